@@ -1,0 +1,1 @@
+"""Recipes that fetch or export the benchmark models and their sample data."""
