@@ -1,0 +1,49 @@
+"""Convert FP32 ONNX models to strongly typed FP16 or BF16, and check the result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from castguard.errors import CastguardError, InputError
+
+if TYPE_CHECKING:
+    from castguard.judge.criteria import Cosine, Custom, MaxError, Tolerance, TopK
+    from castguard.pipeline.base import Finding, Pass
+    from castguard.pipeline.context import Context
+    from castguard.pipeline.manager import Hook, PassManager
+    from castguard.pipeline.run import Result, run
+    from castguard.report.schema import Report, load_report
+
+__all__ = [
+    "CastguardError",
+    "Context",
+    "Cosine",
+    "Custom",
+    "Finding",
+    "Hook",
+    "InputError",
+    "MaxError",
+    "Pass",
+    "PassManager",
+    "Report",
+    "Result",
+    "Tolerance",
+    "TopK",
+    "load_report",
+    "run",
+]
+
+# Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
+_HOMES = {
+    **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "judge.criteria"),
+    **dict.fromkeys(("Finding", "Pass"), "pipeline.base"),
+    "Context": "pipeline.context",
+    **dict.fromkeys(("Hook", "PassManager"), "pipeline.manager"),
+    **dict.fromkeys(("Result", "run"), "pipeline.run"),
+    **dict.fromkeys(("Report", "load_report"), "report.schema"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'castguard' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"castguard.{_HOMES[name]}"), name)

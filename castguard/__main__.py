@@ -1,0 +1,5 @@
+import sys
+
+from castguard.cli.main import main
+
+sys.exit(main())

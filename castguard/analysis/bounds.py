@@ -1,0 +1,166 @@
+"""Bounds that hold for every input, by interval arithmetic. They say nothing about NaN."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.graph import ops, walk
+from castguard.graph.weights import weight_of
+
+# The one assumption: no single dimension is longer than this, as TensorRT requires.
+LONGEST_DIMENSION = 2**31 - 1
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+UNBOUNDED = Interval(-math.inf, math.inf)
+_FIXED = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax", "Hardmax"), Interval(0, 1)),
+    **dict.fromkeys(("Tanh", "Erf", "Sin", "Cos", "Sign", "Softsign"), Interval(-1, 1)),
+    **dict.fromkeys(
+        ("ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"), Interval(0, LONGEST_DIMENSION)
+    ),
+    "Atan": Interval(-1.5708, 1.5708),
+}
+_WITHIN_INPUT = ("ReduceMax", "ReduceMin")
+_MONOTONIC: dict[str, Callable[[float], float]] = {
+    "Relu": lambda x: max(x, 0),
+    "Floor": lambda x: float(np.floor(x)),
+    "Ceil": lambda x: float(np.ceil(x)),
+    "Round": lambda x: float(np.rint(x)),
+    "Sqrt": lambda x: math.sqrt(max(x, 0)),
+    "Exp": lambda x: math.exp(x) if x < 700 else math.inf,
+    "Neg": lambda x: -x,
+}
+# Their float results are rounded, perhaps outward.
+_INEXACT = ("Add", "Sub", "Mul", "Div", "Sqrt", "Exp", "Cast", "CastLike", "Range")
+
+
+class Bounds:
+    """Proved intervals for the tensors of a sorted graph."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self._known: dict[str, Interval] = {}
+        for node in walk.all_nodes(graph):
+            if node.domain or not node.outputs or node.outputs[0].dtype not in dtypes.NUMBERS:
+                continue
+            if (interval := self._derive(node)) is not None:
+                for output in node.outputs if node.op == "Split" else node.outputs[:1]:
+                    self._known[output.name] = _stored(interval, output, node.op in _INEXACT)
+            if node.op == "TopK":
+                self._known[node.outputs[1].name] = Interval(0, LONGEST_DIMENSION)
+
+    def of(self, tensor: gs.Tensor) -> Interval:
+        """Where nothing is proved: an integer type's own limits, or no bound for a float."""
+        if isinstance(tensor, gs.Constant) and tensor.name not in self._known:
+            self._known[tensor.name] = _of_constant(tensor)
+        return self._known.get(tensor.name) or _of_type(tensor.dtype)
+
+    def _derive(self, node: gs.Node) -> Interval | None:
+        op = node.op
+        if op in _FIXED:
+            return _FIXED[op]
+        if op in ops.SHAPE_READERS:
+            return _of_shape(node)
+        if op == "ConstantOfShape":
+            return _of_constant(node.attrs["value"]) if "value" in node.attrs else Interval(0, 0)
+        if op in ("Min", "Max"):
+            pick, every = min if op == "Min" else max, [self.of(t) for t in node.inputs]
+            return Interval(pick(i.low for i in every), pick(i.high for i in every))
+        if carried := ops.carried_inputs(node):
+            return _hull(*(end for index in carried for end in self.of(node.inputs[index])))
+        if op == "Clip":
+            return self._clipped(node)
+        if op == "Range":
+            return _hull(*self.of(node.inputs[0]), *self.of(node.inputs[1]))
+        if op in _MONOTONIC:
+            return _hull(*map(_MONOTONIC[op], self.of(node.inputs[0])))
+        if op == "Abs":
+            return Interval(0, self.of(node.inputs[0]).magnitude)
+        if op in ops.CASTS or op in _WITHIN_INPUT:
+            return self.of(node.inputs[0])
+        if op in ("Add", "Sub", "Mul", "Div", "Mod"):
+            return _arithmetic(node, self.of(node.inputs[0]), self.of(node.inputs[1]))
+        return None
+
+    def _clipped(self, node: gs.Node) -> Interval:
+        low, high = self.of(node.inputs[0])
+        if (floor := walk.operand(node, 1)) is not None:
+            low, high = max(low, self.of(floor).low), max(high, self.of(floor).high)
+        if (ceiling := walk.operand(node, 2)) is not None:
+            low, high = min(low, self.of(ceiling).low), min(high, self.of(ceiling).high)
+        return Interval(low, high)
+
+
+def _hull(*values: float) -> Interval:
+    return UNBOUNDED if any(v != v for v in values) else Interval(min(values), max(values))
+
+
+def _of_type(dtype: dtypes.DType | None) -> Interval:
+    if dtype is not None and (dtypes.is_integer(dtype) or dtype.kind == "b"):
+        return Interval(*dtypes.limits(dtype))
+    return UNBOUNDED
+
+
+def _of_constant(constant: gs.Constant) -> Interval:
+    weight = weight_of(constant)
+    if weight.dtype not in dtypes.NUMBERS:
+        return _of_type(weight.dtype)
+    values = weight.read()
+    return _hull(values.min().item(), values.max().item()) if values.size else Interval(0, 0)
+
+
+def _of_shape(node: gs.Node) -> Interval | None:
+    declared = node.inputs[0].shape
+    shape = [None] if declared is None else list(declared)
+    if node.op == "Shape" and declared is not None:
+        shape = shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+    sizes = [size for size in shape if isinstance(size, int) and size >= 0]
+    if len(sizes) < len(shape):
+        return Interval(0, LONGEST_DIMENSION) if node.op == "Shape" else None
+    return _hull(math.prod(sizes)) if node.op == "Size" else _hull(*sizes or [0])
+
+
+def _arithmetic(node: gs.Node, left: Interval, right: Interval) -> Interval | None:
+    is_whole = node.outputs[0].dtype in dtypes.INTEGERS
+    if node.op == "Add":
+        return _hull(left.low + right.low, left.high + right.high)
+    if node.op == "Sub":
+        return _hull(left.low - right.high, left.high - right.low)
+    if node.op == "Mul":
+        return _hull(*(a * b for a in left for b in right))
+    if node.op == "Mod":
+        most = right.magnitude - is_whole
+        sign_from = left if node.attrs.get("fmod") else right
+        return Interval(0 if sign_from.low >= 0 else -most, most)
+    if is_whole:
+        return Interval(0 if min(left.low, right.low) >= 0 else -left.magnitude, left.magnitude)
+    return None if right.low <= 0 <= right.high else _hull(*(a / b for a in left for b in right))
+
+
+def _stored(interval: Interval, tensor: gs.Tensor, is_inexact: bool) -> Interval:
+    """What the interval becomes in the tensor's type. Past an integer's limits, anything."""
+    dtype = tensor.dtype
+    assert dtype is not None
+    low, high = dtypes.limits(dtype)
+    if dtype not in dtypes.FLOATS:
+        fits = dtype.kind != "b" and low - 1 < interval.low and interval.high < high + 1
+        return Interval(int(interval.low), int(interval.high)) if fits else _of_type(dtype)
+    if not is_inexact:
+        return interval
+    ends = dtypes.convert(np.array(interval, np.float64), dtype).astype(np.float64)
+    return _hull(*ends.tolist())

@@ -1,0 +1,176 @@
+"""What can go wrong in each Cast, and what was seen to."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.analysis.bounds import Bounds, Interval
+from castguard.analysis.ranges import Ranges
+from castguard.analysis.stats import Stats
+from castguard.dtypes import DType
+from castguard.graph import ops, walk
+
+# A value is far inside a range when this many times it would still fit.
+FAR_INSIDE = 64
+_NEARLY_INT64_MAX = 2**63 - 2**10
+
+
+class Risk(StrEnum):
+    FLOAT_OVERFLOW = "float-overflow"
+    INTEGER_WRAP = "integer-wrap"
+    SIGN_LOSS = "sign-loss"
+    OUT_OF_RANGE = "float-to-int-range"
+    NAN_TO_INTEGER = "float-to-int-nan"
+    LOST_RESOLUTION = "integer-resolution"
+    UNDERFLOW = "float-underflow"
+    HARMLESS = "harmless"
+
+
+OVERFLOWS = frozenset({Risk.FLOAT_OVERFLOW, Risk.INTEGER_WRAP, Risk.SIGN_LOSS, Risk.OUT_OF_RANGE})
+
+
+@dataclass(frozen=True)
+class CastScan:
+    """`possible` is what no proof rules out, worst first; `seen` is what the data did."""
+
+    node: gs.Node
+    source: DType | None
+    target: DType | None
+    possible: tuple[Risk, ...]
+    seen: tuple[Risk, ...]
+    bounds: Interval
+    stats: Stats | None
+    # It narrows INT64_MAX on its way to a Slice, where that only means "to the end".
+    marks_the_end: bool = False
+
+    @property
+    def risk(self) -> Risk:
+        return (
+            Risk.HARMLESS if self.marks_the_end else (*self.seen, *self.possible, Risk.HARMLESS)[0]
+        )
+
+    @property
+    def can_overflow(self) -> bool:
+        return not OVERFLOWS.isdisjoint(self.possible)
+
+    @property
+    def overflows(self) -> bool:
+        return not OVERFLOWS.isdisjoint(self.seen)
+
+    @property
+    def is_integer_to_integer(self) -> bool:
+        return self.source in dtypes.INTEGERS and self.target in dtypes.INTEGERS
+
+    @property
+    def evidence(self) -> Literal["proved", "observed", "unknown"]:
+        if not self.possible and self.source is not None:
+            return "proved"
+        return "unknown" if self.stats is None else "observed"
+
+    def has_room(self, factor: float) -> bool:
+        """Whether values were observed, and would fit if they were `factor` times as large."""
+        if self.stats is None or not self.stats.count or self.target is None:
+            return False
+        low, high = dtypes.limits(self.target)
+        return low <= self.stats.minimum * factor and self.stats.maximum * factor <= high
+
+    @property
+    def threshold(self) -> tuple[float, float] | None:
+        """The bounds for a Clip in front of this Cast."""
+        if not self.can_overflow or self.source is None or self.target is None:
+            return None
+        return dtypes.exact_limits(self.source, self.target)
+
+
+def cast_nodes(graph: gs.Graph) -> list[gs.Node]:
+    return [node for node in walk.all_nodes(graph) if walk.op_of(node) in ops.CASTS]
+
+
+def scan_casts(graph: gs.Graph, ranges: Ranges | None = None) -> list[CastScan]:
+    nodes = cast_nodes(graph)
+    if not nodes:
+        return []
+    bounds = Bounds(graph)
+    return [_scan(node, bounds.of(node.inputs[0]), ranges) for node in nodes]
+
+
+def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
+    source, target = node.inputs[0].dtype, node.outputs[0].dtype
+    stats = ranges.of(node.inputs[0]) if ranges else None
+    if source is None or target is None or not (_is_number(source) and _is_number(target)):
+        return CastScan(node, source, target, (), (), bounds, stats)
+    possible = _range_risks(source, target, bounds)
+    seen = []
+    if stats is not None and stats.count:
+        seen = _range_risks(source, target, Interval(stats.minimum, stats.maximum))
+    if dtypes.is_float(source) and dtypes.is_integer(target):
+        # Bounds never rule NaN out.
+        possible.append(Risk.NAN_TO_INTEGER)
+        if stats is not None:
+            seen += [Risk.OUT_OF_RANGE] * bool(stats.infs) + [Risk.NAN_TO_INTEGER] * bool(
+                stats.nans
+            )
+    elif dtypes.is_float(source) and _loses_small_values(source, target):
+        floor = dtypes.smallest_normal(target)
+        if bounds.low < floor and bounds.high > -floor and bounds.magnitude > 0:
+            possible.append(Risk.UNDERFLOW)
+        if stats is not None and 0 < stats.typical < floor:
+            seen.append(Risk.UNDERFLOW)
+    extreme = stats.magnitude if stats is not None else 0
+    if stats is None and isinstance(node.inputs[0], gs.Constant):
+        extreme = bounds.magnitude
+    if source == dtypes.INT64 and extreme >= _NEARLY_INT64_MAX and _only_bounds_slices(node):
+        return CastScan(node, source, target, (), (), bounds, stats, marks_the_end=bool(possible))
+    seen_in_order = tuple(risk for risk in possible if risk in seen)
+    return CastScan(node, source, target, tuple(possible), seen_in_order, bounds, stats)
+
+
+def _is_number(dtype: DType) -> bool:
+    return dtypes.is_float(dtype) or dtypes.is_integer(dtype)
+
+
+def _loses_small_values(source: DType, target: DType) -> bool:
+    return dtypes.smallest_normal(target) > dtypes.smallest_normal(source)
+
+
+def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:
+    low, high = dtypes.limits(target)
+    if dtypes.is_integer(target):
+        if dtypes.is_float(source):
+            return [] if low - 1 < values.low and values.high < high + 1 else [Risk.OUT_OF_RANGE]
+        flips_sign = values.low < 0 == low or (
+            values.high > high and source.kind == "u" and source.itemsize == target.itemsize
+        )
+        wraps = not values.within(low, high) and (
+            not flips_sign or (values.high > high and source.itemsize > target.itemsize)
+        )
+        return [Risk.INTEGER_WRAP] * wraps + [Risk.SIGN_LOSS] * flips_sign
+    # Infinities cross over as they are.
+    finite = min(values.magnitude, dtypes.limits(source)[1])
+    risks = [Risk.FLOAT_OVERFLOW] if finite > high and not _same_binades(source, target) else []
+    if dtypes.is_integer(source) and values.magnitude > 2 / dtypes.epsilon(target):
+        risks.append(Risk.LOST_RESOLUTION)
+    return risks
+
+
+def _same_binades(source: DType, target: DType) -> bool:
+    """BF16 has FP32's exponents, so only FP32's very largest values round past its limit."""
+    return math.frexp(dtypes.limits(source)[1])[1] == math.frexp(dtypes.limits(target)[1])[1] and (
+        dtypes.is_float(source)
+    )
+
+
+def _only_bounds_slices(cast: gs.Node) -> bool:
+    def passes_on(node: gs.Node) -> bool:
+        return walk.op_of(node) in (*ops.REARRANGING, *ops.CASTS, "Concat", "Gather")
+
+    route = walk.flood([cast], lambda node: filter(passes_on, walk.consumers(node)))
+    for tensor in (node.outputs[0] for node in route):
+        ends = [reader for reader in tensor.outputs if not passes_on(reader)]
+        if not tensor.outputs or any(n.op != "Slice" or n.inputs[0] is tensor for n in ends):
+            return False
+    return True

@@ -1,0 +1,121 @@
+"""Running statistics of a tensor, in constant memory."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from castguard import dtypes
+from castguard.dtypes import Array
+
+# Small enough that the several sweeps over a chunk stay in the processor's cache.
+_CHUNK = 2**16
+_EXPONENT_BIAS = 127
+_NOT_FINITE = 255
+# Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
+_SAFE_TO_SQUARE = (1e-12, 1e15)
+
+
+@dataclass
+class Stats:
+    """Everything but `nans` and `infs` describes the finite values. Integer limits are exact."""
+
+    count: int = 0
+    minimum: float = math.inf
+    maximum: float = -math.inf
+    smallest_nonzero: float = math.inf
+    mean: float = 0.0
+    squared_deviation: float = 0.0
+    zeros: int = 0
+    nans: int = 0
+    infs: int = 0
+    # Non-zero values, by their FP32 exponent field.
+    exponents: Array = field(default_factory=lambda: np.zeros(_NOT_FINITE + 1, np.int64))
+
+    @classmethod
+    def of(cls, values: Array) -> "Stats":
+        stats = cls()
+        stats.add(values)
+        return stats
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.minimum, self.maximum, 0)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation."""
+        return math.sqrt(self.squared_deviation / self.count) if self.count else 0.0
+
+    @property
+    def typical(self) -> float:
+        """The root mean square of the non-zero values, or 0 if there are none."""
+        nonzero = self.count - self.zeros
+        energy = self.squared_deviation + self.count * self.mean * self.mean
+        return math.sqrt(energy / nonzero) if nonzero else 0.0
+
+    def histogram(self) -> dict[int, int]:
+        """How many magnitudes lie in [2**e, 2**(e + 1)), for each e that has any."""
+        used = np.flatnonzero(self.exponents)
+        return {int(index) - _EXPONENT_BIAS: int(self.exponents[index]) for index in used}
+
+    def scaled(self, exponent: int) -> "Stats":
+        """The statistics of the same values times 2**exponent."""
+        factor = 2.0**exponent
+        shifted = np.zeros_like(self.exponents)
+        places = np.clip(np.arange(len(shifted)) + exponent, 0, _NOT_FINITE - 1)
+        np.add.at(shifted, places, self.exponents)
+        return replace(
+            self,
+            minimum=self.minimum * factor,
+            maximum=self.maximum * factor,
+            smallest_nonzero=self.smallest_nonzero * factor,
+            mean=self.mean * factor,
+            squared_deviation=self.squared_deviation * factor * factor,
+            exponents=shifted,
+        )
+
+    def add(self, values: Array) -> None:
+        flat = values.reshape(-1)
+        for start in range(0, flat.size, _CHUNK):
+            self._add_chunk(flat[start : start + _CHUNK])
+
+    def _add_chunk(self, chunk: Array) -> None:
+        if chunk.dtype in dtypes.LOW or chunk.dtype.kind == "b":
+            chunk = chunk.astype(np.float32)
+        low, high = chunk.min().item(), chunk.max().item()
+        if not (math.isfinite(low) and math.isfinite(high)):
+            finite, nans = chunk[np.isfinite(chunk)], int(np.isnan(chunk).sum())
+            self.nans += nans
+            self.infs += chunk.size - finite.size - nans
+            self.add(finite)
+            return
+        self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
+        if chunk.dtype == dtypes.FP32:
+            self._add_magnitudes(chunk)
+        else:
+            limit = dtypes.limits(dtypes.FP32)[1]
+            self._add_magnitudes(chunk.astype(np.float64).clip(-limit, limit).astype(np.float32))
+        is_safe = _SAFE_TO_SQUARE[0] < max(-low, high) < _SAFE_TO_SQUARE[1]
+        self._add_moments(chunk if is_safe and chunk.dtype == dtypes.FP32 else chunk.astype(float))
+
+    def _add_magnitudes(self, chunk: Array) -> None:
+        bits = chunk.view(np.uint32) & np.uint32(0x7FFFFFFF)
+        zeros = bits.size - int(np.count_nonzero(bits))
+        self.exponents += np.bincount(bits >> np.uint32(23), minlength=len(self.exponents))
+        self.exponents[0] -= zeros
+        self.zeros += zeros
+        if zeros < bits.size:
+            # Subtracting one wraps zero to the top, out of the minimum's way.
+            bits -= np.uint32(1)
+            least = np.uint32(bits.min() + 1).view(np.float32)
+            self.smallest_nonzero = min(self.smallest_nonzero, float(least))
+
+    def _add_moments(self, chunk: Array) -> None:
+        mean = float(np.einsum("i->", chunk)) / chunk.size
+        deviations = chunk - mean
+        total, shift = self.count + chunk.size, mean - self.mean
+        self.squared_deviation += float(np.einsum("i,i->", deviations, deviations))
+        self.squared_deviation += shift * shift * self.count * chunk.size / total
+        self.mean += shift * chunk.size / total
+        self.count = total

@@ -1,0 +1,1 @@
+"""Places to build and run a typed graph."""

@@ -1,0 +1,1 @@
+"""Calibration data: read lazily and fitted to a model's inputs."""

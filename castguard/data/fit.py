@@ -1,0 +1,174 @@
+"""Match a record's arrays to a model's inputs: names, types, and how samples are stacked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.data.sources import UNNAMED, Record
+from castguard.data.stored import Reader, StoredArray
+from castguard.dtypes import Array
+from castguard.errors import InputError, listed, suggest
+
+Shape = Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a record divides into `count` samples. An array that is not stacked is in every one."""
+
+    origin: str
+    arrays: Mapping[str, StoredArray | Array]
+    count: int = 1
+    on_batch_axis: Mapping[str, int] = field(default_factory=dict)  # rows in a sample
+    on_extra_axis: frozenset[str] = frozenset()
+
+    def read(self, reader: Reader, index: int, tensor: gs.Tensor) -> Array:
+        values = self._part(reader, index, self.arrays[tensor.name], tensor.name)
+        if values.ndim == 0 and tensor.shape:
+            values = values.reshape((1,) * len(tensor.shape))
+        return _to_input_type(values, tensor, self.origin)
+
+    def read_unused(self, reader: Reader, index: int, name: str) -> Array:
+        """An array that is no input is divided like an input of the same length, or not at all."""
+        array = self.arrays[name]
+        for other in (*self.on_batch_axis, *sorted(self.on_extra_axis)):
+            if array.shape[:1] == self.arrays[other].shape[:1]:
+                return self._part(reader, index, array, other)
+        return reader.read(array)
+
+    def _part(
+        self, reader: Reader, index: int, array: StoredArray | Array, stacked_like: str
+    ) -> Array:
+        if stacked_like in self.on_extra_axis:
+            return reader.read(array, slice(index, index + 1)).reshape(array.shape[1:])
+        rows = self.on_batch_axis.get(stacked_like)
+        return reader.read(array, slice(index * rows, (index + 1) * rows) if rows else None)
+
+    def in_batches(self, names: Sequence[str], rows: int) -> "Layout":
+        count = -(-self.arrays[names[0]].shape[0] // rows)
+        return replace(self, count=count, on_batch_axis=dict.fromkeys(names, rows))
+
+
+def is_dynamic(dimension: int | str | None) -> bool:
+    return not isinstance(dimension, int) or dimension < 0
+
+
+def batched_inputs(layout: Layout, inputs: Sequence[gs.Tensor]) -> list[str]:
+    """The inputs of a single feed that share a free leading dimension longer than one."""
+    lengths = {
+        tensor.name: shape[0]
+        for tensor in inputs
+        if (shape := layout.arrays[tensor.name].shape)
+        and shape[0] > 1
+        and (tensor.shape is None or is_dynamic(tensor.shape[0]))
+    }
+    first = next(iter(lengths.values()), None)
+    return [name for name, length in lengths.items() if length == first and layout.count == 1]
+
+
+def fit_record(record: Record, inputs: Sequence[gs.Tensor]) -> Layout:
+    arrays = _match_names(record, inputs)
+    counts: dict[str, int] = {}
+    on_batch_axis, on_extra_axis = {}, set()
+    for tensor in inputs:
+        shape, declared = arrays[tensor.name].shape, tensor.shape
+        if declared is None or _fits(shape, declared) or (not shape and set(declared) == {1}):
+            continue
+        batch = declared[0] if declared else None
+        if shape and shape[0] and _fits(shape[1:], declared):
+            on_extra_axis.add(tensor.name)
+            counts[tensor.name] = shape[0]
+        elif isinstance(batch, int) and _is_multiple(shape, batch, declared):
+            on_batch_axis[tensor.name] = batch
+            counts[tensor.name] = shape[0] // batch
+        else:
+            raise _wrong_shape(record, tensor, shape)
+    if len(set(counts.values())) > 1:
+        held = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
+        cause = f"{record.origin} holds different numbers of samples: {held}"
+        raise InputError(cause, "Stack the same number for every input.")
+    layout = Layout(record.origin, arrays)
+    count = next(iter(counts.values()), 1)
+    for name in batched_inputs(layout, inputs):
+        if count > 1 and name not in counts and arrays[name].shape[0] == count:
+            on_batch_axis[name] = 1
+    return Layout(record.origin, arrays, count, on_batch_axis, frozenset(on_extra_axis))
+
+
+def _fits(shape: Sequence[int], declared: Shape) -> bool:
+    return len(shape) == len(declared) and all(
+        is_dynamic(wanted) or size == wanted for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _is_multiple(shape: Sequence[int], batch: int, declared: Shape) -> bool:
+    return (
+        bool(shape)
+        and 0 < batch < shape[0]
+        and not shape[0] % batch
+        and _fits(shape[1:], declared[1:])
+    )
+
+
+def shape_text(shape: Shape | None) -> str:
+    if shape is None:
+        return "[any shape]"
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _wrong_shape(record: Record, tensor: gs.Tensor, shape: tuple[int, ...]) -> InputError:
+    declared = tensor.shape or ()
+    cause = (
+        f"input {tensor.name!r} has shape {shape_text(shape)} in {record.origin}, "
+        f"but the model takes {shape_text(declared)}"
+    )
+    if len(shape) == 4 and _fits((shape[3], *shape[1:3]), declared[1:]):
+        return InputError(cause, "The channels seem to come last: transpose by (0, 3, 1, 2).")
+    if _fits((1, *shape), declared):
+        return InputError(cause, "Add the batch axis.")
+    return InputError(
+        cause, "Give it that shape; samples may be stacked on the first or a new axis."
+    )
+
+
+def _match_names(record: Record, inputs: Sequence[gs.Tensor]) -> Mapping[str, StoredArray | Array]:
+    names = [tensor.name for tensor in inputs]
+    if list(record.arrays) == [UNNAMED] and len(names) == 1:
+        return {names[0]: record.arrays[UNNAMED]}
+    missing = [name for name in names if name not in record.arrays]
+    if not missing:
+        return record.arrays
+    cause = f"{record.origin} has no array for input {listed(missing)}"
+    unused = [name for name in record.arrays if name not in names]
+    if not unused or UNNAMED in unused:
+        raise InputError(
+            cause, f"Save an .npz with an array named for each of {listed(names, 12)}."
+        )
+    cause += f"; it has {listed(unused)}, which the model does not take"
+    raise InputError(cause, f"Rename {unused[0]!r}. {suggest(unused[0], missing)}")
+
+
+def _to_input_type(values: Array, tensor: gs.Tensor, origin: str) -> Array:
+    wanted = tensor.dtype
+    if wanted is None or values.dtype == wanted:
+        return np.asarray(values, order="C")
+    cause = (
+        f"input {tensor.name!r} takes {dtypes.name_of(wanted)}, "
+        f"but {origin} holds {dtypes.name_of(values.dtype)}"
+    )
+    if wanted.kind == "O" and values.dtype.kind in "US":
+        return np.asarray(values.astype(str), object, order="C")
+    if wanted.kind == "O" or not (values.dtype.kind in "biuf" or values.dtype == dtypes.BF16):
+        raise InputError(cause, f"Save it as {dtypes.name_of(wanted)}.")
+    converted = dtypes.convert(values, wanted)
+    if dtypes.is_float(wanted):
+        lost = np.isfinite(values) & ~np.isfinite(converted)
+    else:
+        lost = converted != values
+    if np.any(lost):
+        cause += f" with values that do not fit, such as {values[lost][0]}"
+        raise InputError(cause, "Check that this is the right array for that input.")
+    return np.asarray(converted, order="C")

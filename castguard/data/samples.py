@@ -1,0 +1,124 @@
+"""A data set as a sequence of feeds."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.data.fit import Layout, batched_inputs, fit_record
+from castguard.data.sources import UNNAMED, Data, read_records
+from castguard.data.stored import Reader
+from castguard.dtypes import Array
+from castguard.errors import InputError, counted, listed
+from castguard.graph import ir
+
+Feed = dict[str, Array]
+# Says whether the rows of a feed, along these inputs' first axis, are independent samples.
+SplitTest = Callable[[Layout, list[str]], bool]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Feeds in the model's input types, read from their files on each visit."""
+
+    inputs: Sequence[gs.Tensor]
+    places: Sequence[tuple[Layout, int]]
+    description: str = ""
+    warnings: list[str] = field(default_factory=list)
+    is_random: bool = False
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __iter__(self) -> Iterator[Feed]:
+        for layout, reader, index in self._visit():
+            yield {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
+
+    def with_unused_arrays(self) -> Iterator[Feed]:
+        """Each feed, with its share of the arrays that the model does not take."""
+        for layout, reader, index in self._visit():
+            feed = {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
+            yield {
+                n: layout.read_unused(reader, index, n) for n in layout.arrays if n not in feed
+            } | feed
+
+    def _visit(self) -> Iterator[tuple[Layout, Reader, int]]:
+        for _, run in itertools.groupby(self.places, key=lambda place: id(place[0])):
+            with Reader() as reader:
+                yield from ((layout, reader, index) for layout, index in run)
+
+    def subset(self, indices: Iterable[int]) -> "Samples":
+        return replace(self, places=[self.places[index] for index in indices])
+
+
+def open_samples(
+    data: Data,
+    inputs: Sequence[gs.Tensor],
+    scratch: Path,
+    batch_size: int | None,
+    can_split: SplitTest,
+) -> Samples:
+    """Read all of `data` once, so that whatever is wrong with it is said before any work."""
+    require_tensor_inputs(inputs)
+    names = [tensor.name for tensor in inputs]
+    records = read_records(data, names, scratch)
+    if not records:
+        raise InputError("the data holds no samples", "Give at least one.")
+    layouts = [fit_record(record, inputs) for record in records]
+    layouts, how = _divide(layouts, inputs, batch_size, can_split)
+    places = [(layout, index) for layout in layouts for index in range(layout.count)]
+    source = records[0].origin if len(records) == 1 else counted(len(records), "record")
+    samples = Samples(inputs, places, f"{counted(len(places), 'sample')} from {source}, {how}")
+    unused = {name: None for r in records for name in r.arrays if name not in (*names, UNNAMED)}
+    if unused:
+        samples.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
+    samples.warnings.extend(_check_values(samples))
+    return samples
+
+
+def require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
+    for tensor in inputs:
+        if ir.container_type_of(tensor) is not None or tensor.dtype is None:
+            cause = f"input {tensor.name!r} is not a plain tensor, and data files hold only those"
+            raise InputError(cause, "Export the model with one tensor input for each element.")
+
+
+def _divide(
+    layouts: list[Layout], inputs: Sequence[gs.Tensor], batch_size: int | None, can_split: SplitTest
+) -> tuple[list[Layout], str]:
+    batched = [batched_inputs(layout, inputs) for layout in layouts]
+    fixed = {rows for layout in layouts for rows in layout.on_batch_axis.values()}
+    if batch_size is not None and fixed and batch_size not in fixed:
+        cause = f"--batch-size is {batch_size}, but the model's batch is fixed at {max(fixed)}"
+        raise InputError(cause, "Leave the option out.")
+    if any(layout.on_extra_axis for layout in layouts):
+        return layouts, "stacked on an extra axis"
+    if fixed:
+        return layouts, f"in batches of {max(fixed)}, as the model takes them"
+    first = next((pair for pair in zip(layouts, batched, strict=True) if pair[1]), None)
+    if first is None:
+        return layouts, "read as it is"
+    if batch_size is None and not can_split(*first):
+        return layouts, "not split, since rows run alone do not give the results of the whole"
+    divided = [
+        layout.in_batches(names, batch_size or 1) if names else layout
+        for layout, names in zip(layouts, batched, strict=True)
+    ]
+    return divided, f"in batches of {batch_size}" if batch_size else "split along the batch axis"
+
+
+def _check_values(samples: Samples) -> list[str]:
+    first_seen: dict[tuple[str, str], int] = {}
+    for index, feed in enumerate(samples):
+        for name, values in feed.items():
+            for kind, test in (("NaN", np.isnan), ("Inf", np.isinf)):
+                if values.dtype in dtypes.FLOATS and test(values).any():
+                    first_seen.setdefault((name, kind), index)
+    return [
+        f"Input {name!r} holds {kind}, first in sample {index}. Results there check little."
+        for (name, kind), index in first_seen.items()
+    ]

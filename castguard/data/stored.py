@@ -1,0 +1,112 @@
+"""Arrays in .npy and .npz files, read a few rows at a time and never unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from castguard.dtypes import Array, DType
+from castguard.errors import InputError, one_line
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, OSError)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Where an array lies: in the file `path`, or in its `member` if that is an archive."""
+
+    path: Path
+    member: str | None
+    offset: int
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran_order: bool
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = f"{path} is truncated or is not NumPy data ({one_line(error)})"
+        raise InputError(cause, "Write it again with numpy.savez or numpy.save.") from error
+
+
+def index_npy(path: Path) -> StoredArray:
+    with _reading(path), path.open("rb") as file:
+        return _read_header(file, path, None, path.stat().st_size)
+
+
+def index_npz(path: Path) -> dict[str, StoredArray]:
+    arrays = {}
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as file:
+                array = _read_header(file, path, entry.filename, entry.file_size)
+            arrays[entry.filename.removesuffix(".npy")] = array
+    return arrays
+
+
+def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> StoredArray:
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read(file)
+    if dtype.hasobject:
+        cause = f"{member or 'the array'} in {path} holds pickled objects, which could run code"
+        step = (
+            "Save plain arrays, one per input; samples of different shapes go in a folder of .npz."
+        )
+        raise InputError(cause, step)
+    if file.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise EOFError(f"it is too short for an array of shape {shape}")
+    return StoredArray(path, member, file.tell(), shape, dtype, fortran_order)
+
+
+class Reader(ExitStack):
+    """Keeps its files open, since a compressed array can only be read from its start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[StoredArray, IO[bytes]] = {}
+        self._archives: dict[Path, zipfile.ZipFile] = {}
+        self._column_major: dict[StoredArray, Array] = {}
+
+    def read(self, array: StoredArray | Array, rows: slice | None = None) -> Array:
+        if isinstance(array, np.ndarray):
+            return array if rows is None else array[rows]
+        if array.fortran_order:
+            if array not in self._column_major:
+                self._column_major[array] = self._values(array, 0, array.shape[::-1]).T
+            return self.read(self._column_major[array], rows)
+        if rows is None:
+            return self._values(array, 0, array.shape)
+        start, stop, _ = rows.indices(array.shape[0])
+        row = array.shape[1:]
+        return self._values(array, start * math.prod(row), (stop - start, *row))
+
+    def _values(self, array: StoredArray, skipped: int, shape: tuple[int, ...]) -> Array:
+        with _reading(array.path):
+            file = self._open(array)
+            position = array.offset + skipped * array.dtype.itemsize
+            if file.tell() != position:
+                file.seek(position)
+            raw = file.read(math.prod(shape) * array.dtype.itemsize)
+            return np.frombuffer(raw, array.dtype).reshape(shape)
+
+    def _open(self, array: StoredArray) -> IO[bytes]:
+        if array not in self._files:
+            if array.member is None:
+                self._files[array] = self.enter_context(array.path.open("rb"))
+            else:
+                if array.path not in self._archives:
+                    self._archives[array.path] = self.enter_context(zipfile.ZipFile(array.path))
+                member = self._archives[array.path].open(array.member)
+                self._files[array] = self.enter_context(member)
+        return self._files[array]

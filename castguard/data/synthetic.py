@@ -1,0 +1,58 @@
+"""Seeded random inputs, for a run without calibration data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.data.fit import Layout, is_dynamic
+from castguard.data.samples import Samples, require_tensor_inputs
+from castguard.dtypes import Array
+from castguard.graph import walk
+from castguard.graph.weights import weight_of
+
+WARNING = (
+    "No calibration data was given. Random inputs prove little: real data has other ranges "
+    "and can overflow where these do not. Pass --calib."
+)
+_SAMPLES = 4
+# Long enough to survive the strides of most convolutional networks.
+_FREE_LENGTH = 32
+
+
+def random_samples(inputs: Sequence[gs.Tensor], seed: int) -> Samples:
+    require_tensor_inputs(inputs)
+    generator = np.random.default_rng(seed)
+    feeds = [{tensor.name: _draw(tensor, generator) for tensor in inputs} for _ in range(_SAMPLES)]
+    places = [(Layout("the random data", feed), 0) for feed in feeds]
+    description = f"{_SAMPLES} random samples (seed {seed}), which prove little"
+    return Samples(inputs, places, description, [WARNING], is_random=True)
+
+
+def _draw(tensor: gs.Tensor, generator: np.random.Generator) -> Array:
+    declared = (None,) if tensor.shape is None else tensor.shape
+    free = [1 if axis == 0 and len(declared) > 1 else _FREE_LENGTH for axis in range(len(declared))]
+    shape = [f if is_dynamic(d) else int(d or 0) for d, f in zip(declared, free, strict=True)]
+    if tensor.dtype in dtypes.FLOATS:
+        return np.asarray(generator.standard_normal(shape, np.float32))
+    if tensor.dtype is not None and tensor.dtype.kind == "O":
+        return np.asarray(generator.integers(0, 10, shape)).astype(str)
+    if tensor.dtype == np.uint8:
+        return np.asarray(generator.integers(0, 256, shape))
+    if rows := _table_rows(tensor):
+        return np.asarray(generator.integers(0, rows, shape))
+    # One is a valid mask, length and index alike.
+    return np.ones(shape, np.int64)
+
+
+def _table_rows(tensor: gs.Tensor) -> int | None:
+    """The length of the shortest table that `tensor` indexes, directly or once reshaped."""
+    reshaped = [n.outputs[0] for n in tensor.outputs if walk.op_of(n) in ("Reshape", "Cast")]
+    lengths = [
+        weight_of(table).shape[node.attrs.get("axis", 0)]
+        for index in (tensor, *reshaped)
+        for node in index.outputs
+        if walk.op_of(node) == "Gather" and isinstance(table := node.inputs[0], gs.Constant)
+    ]
+    return min(lengths, default=None)

@@ -1,0 +1,55 @@
+"""The errors that castguard raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CastguardError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(CastguardError):
+    """The model, the data or an option cannot be used. The command exits with 2."""
+
+    def __init__(self, cause: str, next_step: str) -> None:
+        super().__init__(cause, next_step)
+        self.cause = cause
+        self.next_step = next_step
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('. ')}. {self.next_step}"
+
+
+class GraphError(CastguardError):
+    """A graph is invalid, or a runtime refused it."""
+
+
+class ConversionError(CastguardError):
+    """A converter failed, or its result does not follow the plan."""
+
+
+def suggest(wanted: str, known: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to a misspelt one."""
+    names = list(dict.fromkeys(known))
+    lowered = {name.lower(): name for name in names}
+    near = difflib.get_close_matches(wanted.lower(), lowered, n=3, cutoff=0.4)
+    if near:
+        return f"Did you mean {' or '.join(repr(lowered[name]) for name in near)}?"
+    return f"Choose from {listed(names)}." if names else "There are none to choose from."
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    """Quoted names for a message, cut off after `most`."""
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(repr(name) for name in every[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def one_line(error: BaseException | str, most: int = 600) -> str:
+    """Another library's message, fit for one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= most else f"{text[:most]}..."

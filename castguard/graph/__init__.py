@@ -1,0 +1,1 @@
+"""Load, walk, edit, validate and save ONNX graphs."""

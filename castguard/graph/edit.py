@@ -1,0 +1,214 @@
+"""Small graph edits that keep names unique and def-use links true."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import DType
+from castguard.graph import ir, walk
+from castguard.graph.importer import copy_constant
+from castguard.graph.weights import Weight, weight_of
+
+
+class Names:
+    """Hands out names that are not in use."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._next_suffix: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next_suffix[wanted] = self._next_suffix.get(wanted, 1) + 1
+            name = f"{wanted}_{self._next_suffix[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class Editor:
+    """Adds nodes to a graph and its bodies. `finish` puts them in order."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph = graph
+        self.scope_of = {node: scope for scope, node in walk.scoped_nodes(graph)}
+        self.owner_of = {body: node for node in self.scope_of for body in walk.bodies(node)}
+        self.interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
+        self.added: list[gs.Node] = []
+        tensors = (tensor.name for tensor in walk.all_tensors(graph))
+        self.names = Names([*tensors, *(node.name for node in self.scope_of)])
+        self._conversions: dict[tuple[gs.Tensor, DType, gs.Graph | None], gs.Tensor] = {}
+
+    def variable(self, name: str, dtype: DType | None, like: gs.Tensor | None = None) -> gs.Tensor:
+        return ir.Variable(self.names.fresh(name), dtype, None if like is None else like.shape)
+
+    def constant(self, name: str, values: Any, dtype: DType | None = None) -> gs.Constant:
+        weight = values if isinstance(values, Weight) else Weight.of(np.array(values, dtype))
+        return ir.Constant(self.names.fresh(name), weight)
+
+    def connect(
+        self, scope: gs.Graph, op: str, inputs: Sequence[gs.Tensor], output: gs.Tensor, **attrs: Any
+    ) -> gs.Node:
+        """Add a node that produces `output`."""
+        node = ir.Node(op, self.names.fresh(f"{output.name}/{op}"), attrs, inputs, [output])
+        scope.nodes.append(node)
+        self.scope_of[node] = scope
+        self.added.append(node)
+        return node
+
+    def compute(
+        self,
+        scope: gs.Graph,
+        op: str,
+        inputs: Sequence[gs.Tensor],
+        name: str,
+        dtype: DType | None,
+        **attrs: Any,
+    ) -> gs.Tensor:
+        """Add a node, and return its new output."""
+        output = self.variable(name, dtype)
+        self.connect(scope, op, inputs, output, **attrs)
+        return output
+
+    def cast(self, scope: gs.Graph, source: gs.Tensor, output: gs.Tensor) -> gs.Node:
+        assert output.dtype is not None
+        return self.connect(scope, "Cast", [source], output, to=dtypes.to_onnx(output.dtype))
+
+    def converted(self, scope: gs.Graph, tensor: gs.Tensor, dtype: DType) -> gs.Tensor:
+        """`tensor` in another type: a converted constant, or one Cast for all its readers."""
+        if tensor.dtype is not None and tensor.dtype == dtype:
+            return tensor
+        key = (tensor, dtype, None if isinstance(tensor, gs.Constant) else scope)
+        if key not in self._conversions:
+            name = f"{tensor.name}_{dtypes.name_of(dtype)}"
+            if isinstance(tensor, gs.Constant):
+                self._conversions[key] = self.constant(name, weight_of(tensor).astype(dtype))
+            else:
+                self._conversions[key] = self.variable(name, dtype, tensor)
+                self.cast(scope, tensor, self._conversions[key])
+        return self._conversions[key]
+
+    def divert(self, node: gs.Node, index: int, name: str, dtype: DType | None) -> gs.Tensor:
+        """Give a node a new output. The caller must produce the old one some other way."""
+        node.outputs[index] = self.variable(name, dtype, node.outputs[index])
+        return node.outputs[index]
+
+    def remove(self, node: gs.Node) -> None:
+        node.inputs.clear()
+        node.outputs.clear()
+
+    def bypass(self, node: gs.Node) -> None:
+        """Remove a node that only copies its first input, keeping the names of graph outputs."""
+        source, copy = node.inputs[0], node.outputs[0]
+        maker = walk.producer(source)
+        if copy not in self.interface:
+            self.remove(node)
+            redirect(copy, source)
+        elif (
+            source in self.interface or not maker or self.scope_of[maker] is not self.scope_of[node]
+        ):
+            node.op, node.attrs = "Identity", {}
+            node.inputs = [source]
+        else:
+            self.remove(node)
+            maker.outputs[maker.outputs.index(source)] = copy
+            redirect(source, copy)
+
+    def finish(self) -> None:
+        prune(self.graph)
+        # A converted constant that has replaced its original everywhere takes its name.
+        for (original, _, _), twin in self._conversions.items():
+            if isinstance(twin, ir.Constant) and twin.outputs and not original.outputs:
+                twin.name, original.name = original.name, twin.name
+                twin.notes = ir.notes_of(original)
+
+
+def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
+    """Make every reader of `old` read `new`."""
+    for reader in list(old.outputs):
+        for index, tensor in enumerate(reader.inputs):
+            if tensor is old:
+                reader.inputs[index] = new
+
+
+def retarget_cast(node: gs.Node, dtype: DType) -> None:
+    """Make a Cast or CastLike produce `dtype`."""
+    node.op, node.attrs = "Cast", {"to": dtypes.to_onnx(dtype)}
+    node.inputs = node.inputs[:1]
+    node.outputs[0].dtype = dtype
+
+
+def prune(graph: gs.Graph) -> None:
+    """Sort the nodes, and drop those that no output needs."""
+    walk.sort(graph)
+    _drop_unused(graph)
+
+
+def _drop_unused(graph: gs.Graph) -> None:
+    needed = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if needed.isdisjoint(node.outputs):
+            for dead in (node, *(n for body in walk.bodies(node) for n in walk.all_nodes(body))):
+                dead.inputs.clear()
+                dead.outputs.clear()
+            continue
+        for body in walk.bodies(node):
+            _drop_unused(body)
+        needed.update(walk.reads(node))
+        kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def clone(graph: gs.Graph) -> gs.Graph:
+    """A copy whose structure can be edited freely. Weights are shared."""
+    return _clone(graph, {})
+
+
+def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
+    def copied(tensors: Sequence[gs.Tensor]) -> list[gs.Tensor]:
+        for tensor in tensors:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = _copy_tensor(tensor)
+        return [copies[id(tensor)] for tensor in tensors]
+
+    nodes = []
+    for node in graph.nodes:
+        attrs = {
+            name: _clone(value, copies) if isinstance(value, gs.Graph) else value
+            for name, value in node.attrs.items()
+        }
+        inputs, outputs = copied(node.inputs), copied(node.outputs)
+        nodes.append(ir.Node(node.op, node.name, attrs, inputs, outputs, node.domain or None))
+        nodes[-1].notes = ir.notes_of(node)
+    inputs, outputs = copied(graph.inputs), copied(graph.outputs)
+    domains = graph.import_domains
+    twin = ir.Graph(nodes, inputs, outputs, graph.name, graph.doc_string, graph.opset, domains)
+    twin.notes, twin.header = ir.notes_of(graph), ir.header_of(graph)
+    return twin
+
+
+def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
+    if isinstance(tensor, gs.Constant):
+        weight_of(tensor)
+        return copy_constant(tensor)
+    variable = ir.Variable(tensor.name, tensor.dtype, tensor.shape)
+    variable.notes, variable.container_type = ir.notes_of(tensor), ir.container_type_of(tensor)
+    return variable
+
+
+def adopt(graph: gs.Graph, rewritten: gs.Graph) -> None:
+    """Move what an outside tool made of `graph` into it, and restore the notes that it dropped."""
+    for items in (walk.all_nodes, walk.all_tensors):
+        notes = {item.name: ir.notes_of(item) for item in items(graph)}
+        for item in items(rewritten):
+            if isinstance(item, ir.Node | ir.Variable | ir.Constant) and item.name in notes:
+                item.notes = notes[item.name]
+    declared = {tensor.name: tensor.shape for tensor in graph.outputs}
+    for output in rewritten.outputs:
+        output.shape = declared.get(output.name, output.shape)
+    graph.nodes, graph.inputs, graph.outputs = rewritten.nodes, rewritten.inputs, rewritten.outputs
+    graph.opset = rewritten.opset

@@ -1,0 +1,117 @@
+"""Open a model file, leaving its weights on disk."""
+
+import math
+import mmap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+
+from castguard import dtypes
+from castguard.errors import GraphError, InputError, one_line
+from castguard.files import require_file
+from castguard.graph import importer, wire
+from castguard.graph.settle import settle
+from castguard.graph.weights import Weight
+
+_EXPORT_AGAIN = "Export the model again; `onnx.checker.check_model` may say more."
+
+
+class ModelFile:
+    """A model on disk: its graph, and every file that it reads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = {path}
+        require_file(path, "model")
+        model = _parse(path)
+        self.function_count = len(model.functions)
+        weights = {tensor.name for tensor in model.graph.initializer}
+        self.weights_listed_as_inputs = [i.name for i in model.graph.input if i.name in weights]
+        try:
+            if model.functions:
+                model = _inline_functions(model)
+            self.graph: gs.Graph = settle(importer.import_model(model, read_weight=self._weight))
+        except (GraphError, ValueError, TypeError, KeyError) as error:
+            cause = f"{path} is not a valid ONNX model: {one_line(error)}"
+            raise InputError(cause, _EXPORT_AGAIN) from error
+
+    def _weight(self, proto: onnx.TensorProto) -> Weight:
+        if not proto.external_data:
+            return importer.inline_weight(proto)
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        path = self._external_file(entries["location"]) if "location" in entries else self.path
+        offset, available = int(entries.get("offset", 0)), path.stat().st_size
+        length = int(entries.get("length", available - offset))
+        dtype = dtypes.from_onnx(proto.data_type)
+        needed = math.prod(proto.dims) * dtype.itemsize if dtype in dtypes.NUMBERS else length
+        if min(offset, needed) < 0 or length < needed or offset + needed > available:
+            cause = f"{path} is truncated: it lacks part of the weight {proto.name!r}"
+            raise InputError(cause, "Download or export it again.")
+        return Weight.in_file(proto, path.absolute(), offset, needed)
+
+    def _external_file(self, location: str) -> Path:
+        path = self.path.parent / location
+        if path in self.files:
+            return path
+        # A hub's cache links the model and its weights into one folder elsewhere.
+        homes = (self.path.parent.resolve(), self.path.resolve().parent)
+        if not any(path.resolve().is_relative_to(home) for home in homes):
+            cause = f"the model's external weights {location!r} lie outside its folder"
+            raise InputError(cause, "Save the model again with its weights beside it.")
+        if not path.exists():
+            cause = f"the model's external weights file {path} is missing"
+            raise InputError(cause, f"Copy {location!r} into the model's folder.")
+        require_file(path, "external weights file")
+        self.files.add(path)
+        return path
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            model = onnx.ModelProto.FromString(wire.strip_weights(data))
+        if not model.graph.output:
+            raise ValueError("it holds no graph with outputs")
+        if not model.opset_import and model.ir_version >= 3:
+            raise ValueError("it names no opset")
+    except (ValueError, DecodeError) as error:
+        cause = f"{path} is truncated or is not an ONNX model ({one_line(error)})"
+        raise InputError(cause, "Download or export it again.") from error
+    return model
+
+
+def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    for function in model.functions:
+        _apply_defaults_to_calls(function, model)
+    try:
+        inlined = onnx.inliner.inline_local_functions(model, convert_version=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise GraphError(f"its local functions cannot be inlined: {error}") from error
+    local = {function.domain for function in model.functions} - {""}
+    local -= {node.domain for node in _every_node(inlined.graph.node)}
+    kept = [entry for entry in inlined.opset_import if entry.domain not in local]
+    del inlined.opset_import[:]
+    inlined.opset_import.extend(kept)
+    return inlined
+
+
+def _apply_defaults_to_calls(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
+    """ONNX's inliner drops an attribute that a call leaves to the function's default."""
+    if not function.attribute_proto:
+        return
+    for owner in (model.graph.node, *(other.node for other in model.functions)):
+        for call in _every_node(owner):
+            if (call.domain, call.op_type) == (function.domain, function.name):
+                given = {attribute.name for attribute in call.attribute}
+                call.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+
+
+def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _every_node(attribute.g.node)

@@ -1,0 +1,162 @@
+"""Change element types while keeping a graph valid."""
+
+import copy
+from collections.abc import Collection, Iterable, Mapping
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import FP32, INT64, DType
+from castguard.graph import edit, ir, ops, walk
+from castguard.graph.edit import Editor
+from castguard.graph.schemas import signature_of
+from castguard.graph.weights import weight_of
+
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
+
+
+def interface_types(graph: gs.Graph) -> dict[str, DType]:
+    return {t.name: t.dtype for t in (*graph.inputs, *graph.outputs) if t.dtype is not None}
+
+
+def make_fp32(tensors: Iterable[gs.Tensor]) -> None:
+    """Make these float tensors FP32. Each node's tensors of one type must come together."""
+    for tensor in tensors:
+        if isinstance(tensor, gs.Constant):
+            tensor._values = weight_of(tensor).astype(FP32)
+            continue
+        tensor.dtype = FP32
+        if (node := walk.producer(tensor)) is None:
+            continue
+        if walk.op_of(node) in ops.CASTS:
+            edit.retarget_cast(node, FP32)
+        elif walk.op_of(node) == "ConstantOfShape":
+            node.attrs["value"] = ir.Constant("", weight_of(node.attrs["value"]).astype(FP32))
+        for name in _TYPE_ATTRIBUTES:
+            if node.attrs.get(name):
+                node.attrs[name] = dtypes.to_onnx(FP32)
+
+
+def widen_floats(
+    graph: gs.Graph, types: Collection[DType] = dtypes.LOW, spared_casts: Collection[str] = ()
+) -> None:
+    """Make every tensor of these types FP32, inputs and outputs too.
+
+    A spared Cast still rounds: a Cast back to FP32 follows it.
+    """
+    spared = [
+        (node, node.outputs[0].dtype)
+        for node in walk.all_nodes(graph)
+        if node.name in spared_casts and node.outputs[0].dtype in types
+    ]
+    tensors = walk.all_tensors(graph)
+    make_fp32(tensor for tensor in tensors if tensor.dtype in types)
+    for tensor in tensors:
+        _widen_container(tensor, types)
+    if spared:
+        editor = Editor(graph)
+        for node, dtype in spared:
+            assert dtype is not None
+            widened = node.outputs[0]
+            rounded = editor.divert(node, 0, f"{widened.name}_rounded", dtype)
+            edit.retarget_cast(node, dtype)
+            editor.cast(editor.scope_of[node], rounded, widened)
+        editor.finish()
+
+
+def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
+    if not isinstance(tensor, ir.Variable) or tensor.container_type is None:
+        return
+    code = tensor.container_type.sequence_type.elem_type.tensor_type.elem_type
+    if code and dtypes.from_onnx(code) in types:
+        tensor.container_type = copy.deepcopy(tensor.container_type)
+        tensor.container_type.sequence_type.elem_type.tensor_type.elem_type = dtypes.to_onnx(FP32)
+        maker = walk.producer(tensor)
+        if maker is not None and "dtype" in maker.attrs:
+            maker.attrs["dtype"] = dtypes.to_onnx(FP32)
+
+
+def low_region(start: gs.Tensor) -> list[gs.Tensor]:
+    """The low-precision tensors that must change type if `start` does."""
+    region, pending = {start: None}, [start]
+    while pending:
+        tensor = pending.pop()
+        for node in (*tensor.inputs, *tensor.outputs):
+            if walk.op_of(node) in ops.CASTS:
+                continue
+            inner = [t for body in walk.bodies(node) for t in walk.all_tensors(body)]
+            for other in (*node.inputs, *node.outputs, *inner):
+                if other.dtype in dtypes.LOW and other not in region:
+                    region[other] = None
+                    pending.append(other)
+    return list(region)
+
+
+def set_interface_types(graph: gs.Graph, wanted: Mapping[str, DType]) -> None:
+    """Give inputs and outputs these types, with a Cast just inside where that is a change."""
+    editor = Editor(graph)
+    for tensor in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        dtype = wanted.get(tensor.name)
+        if dtype is None or tensor.dtype is None or tensor.dtype == dtype:
+            continue
+        name = f"{tensor.name}_{dtypes.name_of(tensor.dtype)}"
+        inner = editor.variable(name, tensor.dtype, tensor)
+        edit.redirect(tensor, inner)
+        tensor.dtype = dtype
+        if (maker := walk.producer(tensor)) is None:
+            editor.cast(graph, tensor, inner)
+        else:
+            maker.outputs[maker.outputs.index(tensor)] = inner
+            editor.cast(graph, inner, tensor)
+    editor.finish()
+
+
+def widen_integer_casts(graph: gs.Graph, names: Collection[str]) -> None:
+    """Make these Casts produce 64 bits, and the integer arithmetic after them too.
+
+    The main graph's outputs widen with the rest. A Cast back to the narrow type goes before
+    each op that cannot take 64 bits, and before each body's outputs.
+    """
+    editor = Editor(graph)
+    narrow_type: dict[gs.Tensor, DType] = {}
+    for scope, node in walk.scoped_nodes(graph):
+        before = [tensor.dtype for tensor in node.outputs]
+        if node.name in names:
+            source = node.inputs[0].dtype
+            edit.retarget_cast(node, source if source and source.itemsize == 8 else INT64)
+        elif walk.op_of(node) in ops.CASTS:
+            if before[0] is not None and node.inputs[-1] in narrow_type:
+                edit.retarget_cast(node, before[0])
+        elif any(tensor in narrow_type for tensor in node.inputs):
+            _follow_wide_inputs(editor, node, narrow_type)
+        for index, (output, old) in enumerate(zip(list(node.outputs), before, strict=True)):
+            if old is None or output.dtype == old:
+                continue
+            if scope is not graph and output in scope.outputs:
+                wide = editor.divert(node, index, f"{output.name}_wide", output.dtype)
+                edit.redirect(output, wide)
+                output.dtype = old
+                editor.cast(scope, wide, output)
+                output = wide
+            narrow_type[output] = old
+    editor.finish()
+
+
+def _follow_wide_inputs(editor: Editor, node: gs.Node, narrow_type: dict[gs.Tensor, DType]) -> None:
+    scope = editor.scope_of[node]
+    signature = None if walk.bodies(node) else signature_of(node, editor.graph.opset)
+    widened: dict[str, DType] = {}
+    for index, tensor in enumerate(list(node.inputs)):
+        if tensor not in narrow_type or tensor.dtype is None:
+            continue
+        if signature and tensor.dtype in signature.allowed[signature.input_variable(index)]:
+            widened[signature.input_variable(index)] = tensor.dtype
+        else:
+            node.inputs[index] = editor.converted(scope, tensor, narrow_type[tensor])
+    if signature is None:
+        return
+    for index, tensor in enumerate(list(node.inputs)):
+        if tensor.name and (dtype := widened.get(signature.input_variable(index))):
+            node.inputs[index] = editor.converted(scope, tensor, dtype)
+    for index, tensor in enumerate(node.outputs):
+        tensor.dtype = widened.get(signature.output_variable(index), tensor.dtype)

@@ -1,0 +1,73 @@
+"""Write a model one weight at a time."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.graph import ir, walk, wire
+from castguard.graph.exporter import export_skeleton
+from castguard.graph.weights import weight_of
+
+# Protobuf stops at 2 GiB; the rest is room for the records around the weights.
+SINGLE_FILE_BYTES = 2**31 - 2**24
+_PAGE_BYTES = 4096
+
+
+def weight_bytes(graph: gs.Graph) -> int:
+    return sum(weight_of(constant).nbytes for constant in walk.all_constants(graph))
+
+
+def save_model(graph: gs.Graph, path: Path) -> list[Path]:
+    """Write `path`, and `path.data` if the weights do not fit in it. Returns the files."""
+    skeleton = export_skeleton(graph, typed=True)
+    model, constants = skeleton.model, list(skeleton.set_aside.values())
+    if model.ByteSize() + sum(weight_of(c).nbytes for c in constants) <= SINGLE_FILE_BYTES:
+        _write_single_file(model, constants, path)
+        return [path]
+    data_path = path.with_name(f"{path.name}.data")
+    with data_path.open("wb") as file:
+        for constant in constants:
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            header = _header(constant)
+            header.data_location = onnx.TensorProto.EXTERNAL
+            length = weight_of(constant).nbytes
+            place = {"location": data_path.name, "offset": file.tell(), "length": length}
+            for key, value in place.items():
+                header.external_data.add(key=key, value=str(value))
+            model.graph.initializer.append(header)
+            _write_values(constant, file)
+    path.write_bytes(model.SerializeToString())
+    return [path, data_path]
+
+
+def _write_single_file(model: onnx.ModelProto, constants: list[gs.Constant], path: Path) -> None:
+    graph_bytes = model.graph.SerializeToString()
+    model.ClearField("graph")
+    sizes = [weight_of(constant).nbytes for constant in constants]
+    prefixes = []
+    for constant, size in zip(constants, sizes, strict=True):
+        head = _header(constant).SerializeToString() + wire.field_header(wire.TENSOR_RAW_DATA, size)
+        prefixes.append(wire.field_header(wire.GRAPH_INITIALIZER, len(head) + size) + head)
+    graph_length = len(graph_bytes) + sum(map(len, prefixes)) + sum(sizes)
+    with path.open("wb") as file:
+        file.write(model.SerializeToString())
+        file.write(wire.field_header(wire.MODEL_GRAPH, graph_length) + graph_bytes)
+        for constant, prefix in zip(constants, prefixes, strict=True):
+            file.write(prefix)
+            _write_values(constant, file)
+
+
+def _header(constant: gs.Constant) -> onnx.TensorProto:
+    weight = weight_of(constant)
+    code = dtypes.to_onnx(weight.dtype)
+    header = onnx.TensorProto(name=constant.name, data_type=code, dims=weight.shape)
+    ir.notes_of(constant).write(header)
+    return header
+
+
+def _write_values(constant: gs.Constant, file: BinaryIO) -> None:
+    file.write(weight_of(constant).read().reshape(-1).view(np.uint8).data)

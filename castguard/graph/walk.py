@@ -1,0 +1,120 @@
+"""Visit graphs and their nested graphs, in time linear in their size."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.errors import GraphError
+
+
+def op_of(node: gs.Node) -> str:
+    """The op type, with its domain if that is not ONNX's own."""
+    return f"{node.domain}::{node.op}" if node.domain else node.op
+
+
+def bodies(node: gs.Node) -> list[gs.Graph]:
+    return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
+
+
+def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
+    yield graph
+    for node in graph.nodes:
+        for body in bodies(node):
+            yield from all_graphs(body)
+
+
+def scoped_nodes(graph: gs.Graph) -> Iterator[tuple[gs.Graph, gs.Node]]:
+    """Each node with the graph that holds it. A body's nodes come before their owner."""
+    for node in list(graph.nodes):
+        for body in bodies(node):
+            yield from scoped_nodes(body)
+        yield graph, node
+
+
+def all_nodes(graph: gs.Graph) -> list[gs.Node]:
+    return [node for _, node in scoped_nodes(graph)]
+
+
+def all_tensors(graph: gs.Graph) -> list[gs.Tensor]:
+    found: dict[int, gs.Tensor] = {}
+    for scope in all_graphs(graph):
+        found.update((id(tensor), tensor) for tensor in (*scope.inputs, *scope.outputs))
+        for node in scope.nodes:
+            found.update((id(tensor), tensor) for tensor in (*node.inputs, *node.outputs))
+    return [tensor for tensor in found.values() if tensor.name]
+
+
+def all_constants(graph: gs.Graph) -> list[gs.Constant]:
+    return [tensor for tensor in all_tensors(graph) if isinstance(tensor, gs.Constant)]
+
+
+def producer(tensor: gs.Tensor) -> gs.Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def operand(node: gs.Node, index: int) -> gs.Tensor | None:
+    """An optional input, if it is given."""
+    return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
+
+
+def reads(node: gs.Node) -> list[gs.Tensor]:
+    """A node's inputs, and the outer tensors that its bodies capture."""
+    tensors = [tensor for tensor in node.inputs if tensor.name]
+    for body in bodies(node):
+        local = {id(t) for t in body.inputs} | {id(t) for n in body.nodes for t in n.outputs}
+        used = [*(t for inner in body.nodes for t in reads(inner)), *body.outputs]
+        tensors += [tensor for tensor in used if id(tensor) not in local]
+    return tensors
+
+
+def flood(starts: Iterable[gs.Node], step: Callable[[gs.Node], Iterable[gs.Node]]) -> list[gs.Node]:
+    """The nodes reachable from `starts`, in a repeatable order."""
+    reached = dict.fromkeys(starts)
+    pending = list(reached)
+    while pending:
+        for other in step(pending.pop()):
+            if other not in reached:
+                reached[other] = None
+                pending.append(other)
+    return list(reached)
+
+
+def consumers(node: gs.Node) -> list[gs.Node]:
+    return [reader for tensor in node.outputs for reader in tensor.outputs]
+
+
+def producers(node: gs.Node) -> list[gs.Node]:
+    return [source for tensor in node.inputs for source in tensor.inputs]
+
+
+def sort(graph: gs.Graph) -> None:
+    """Order nodes by dependence, moving a node only to just before the first that needs it."""
+    for scope in all_graphs(graph):
+        scope.nodes = _sorted(scope.nodes)
+
+
+def _sorted(nodes: list[gs.Node]) -> list[gs.Node]:
+    made_by = {id(tensor): node for node in nodes for tensor in node.outputs}
+    finished: dict[int, bool] = {}
+    order: list[gs.Node] = []
+    for root in nodes:
+        if id(root) in finished:
+            continue
+        finished[id(root)] = False
+        stack = [(root, iter(reads(root)))]
+        while stack:
+            node, needs = stack[-1]
+            for tensor in needs:
+                source = made_by.get(id(tensor))
+                if source is None or finished.get(id(source)):
+                    continue
+                if id(source) in finished:
+                    raise GraphError(f"the graph has a cycle through node {source.name!r}")
+                finished[id(source)] = False
+                stack.append((source, iter(reads(source))))
+                break
+            else:
+                finished[id(node)] = True
+                order.append(node)
+                stack.pop()
+    return order

@@ -1,0 +1,107 @@
+"""Constant values that are read on demand and shared between copies of a graph."""
+
+import math
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import numpy_helper
+from onnx_graphsurgeon.ir.tensor import LazyValues
+
+from castguard import dtypes
+from castguard.dtypes import Array, DType
+
+# Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
+LARGE_BYTES = 1024
+
+
+class Weight(LazyValues):
+    """An immutable array. It is in memory only while somebody holds what `read` returned."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], fetch: Callable[[], Array]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        self._fetch = fetch
+        self._alive: Callable[[], Array | None] = lambda: None
+        self._converted: dict[DType, Weight] = {}
+
+    @classmethod
+    def of(cls, values: Array) -> "Weight":
+        return cls(values.dtype, values.shape, lambda: values)
+
+    @classmethod
+    def in_file(cls, header: onnx.TensorProto, path: Path, offset: int, length: int) -> "Weight":
+        """The tensor that `header` describes, whose bytes lie in a file."""
+        dtype, shape = dtypes.from_onnx(header.data_type), tuple(header.dims)
+        code = header.data_type
+
+        def fetch() -> Array:
+            raw = np.fromfile(path, np.uint8, count=length, offset=offset)
+            if dtype in dtypes.NUMBERS:
+                return raw.view(dtype).reshape(shape)
+            packed = onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes())
+            return numpy_helper.to_array(packed)
+
+        return cls(dtype, shape, fetch)
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes >= LARGE_BYTES and self.dtype in dtypes.NUMBERS
+
+    def read(self) -> Array:
+        """The values, shared with other readers: never write to them."""
+        values = self._alive()
+        if values is None:
+            values = np.asarray(self._fetch(), order="C")
+            self._alive = weakref.ref(values)
+        return values
+
+    def load(self) -> Array:
+        """GraphSurgeon's `Constant.values`: a private copy that a pass may edit."""
+        return self.read().copy()
+
+    def astype(self, dtype: DType) -> "Weight":
+        """These values in another type. A narrowed copy is made once, and kept for all trials."""
+        if dtype == self.dtype:
+            return self
+        if dtype not in self._converted:
+            kept: list[Array] = []
+
+            def fetch() -> Array:
+                values = kept[0] if kept else dtypes.convert(self.read(), dtype)
+                if dtype.itemsize < self.dtype.itemsize:
+                    kept[:] = [values]
+                return values
+
+            converted = self._converted[dtype] = Weight(dtype, self.shape, fetch)
+            if dtype.itemsize > self.dtype.itemsize:
+                converted._converted[self.dtype] = self
+        return self._converted[dtype]
+
+    def scaled(self, exponent: int) -> "Weight":
+        """These values times 2**exponent."""
+        return Weight(self.dtype, self.shape, lambda: np.ldexp(self.read(), exponent))
+
+
+def weight_of(constant: gs.Constant) -> Weight:
+    """A constant's values, without the copy that `constant.values` makes."""
+    if not isinstance(constant._values, Weight):
+        constant._values = Weight.of(constant.values)
+    weight: Weight = constant._values
+    return weight
+
+
+def scalar_of(tensor: gs.Tensor) -> float | None:
+    """The value of a numeric constant with one element."""
+    if not isinstance(tensor, gs.Constant):
+        return None
+    weight = weight_of(tensor)
+    if weight.size != 1 or weight.dtype not in dtypes.NUMBERS:
+        return None
+    value: float = weight.read().item()
+    return value

@@ -1,0 +1,1 @@
+"""Clips and overflow stubs in front of narrowing Casts."""

@@ -1,0 +1,1 @@
+"""Compare a candidate's outputs with the reference's."""

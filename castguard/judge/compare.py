@@ -1,0 +1,196 @@
+"""Judge a stream of candidate outputs against the reference's, one sample at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import Array
+from castguard.judge import selections
+from castguard.judge.channels import ChannelPool
+from castguard.judge.criteria import REFUSED, Criterion, MaxError, relative_error
+from castguard.patterns import select
+
+
+@dataclass(frozen=True)
+class OutputVerdict:
+    """`error` is relative L2, whatever the criteria; `load` is the share of the budget used."""
+
+    name: str
+    error: float
+    load: float
+    worst_sample: int
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.load <= 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outputs: list[OutputVerdict]
+    # The load of each sample, in the order of arrival.
+    sample_loads: list[float]
+
+    @property
+    def worst(self) -> OutputVerdict:
+        return max(self.outputs, key=lambda output: (output.load, output.error))
+
+    @property
+    def load(self) -> float:
+        return self.worst.load
+
+    @property
+    def error(self) -> float:
+        return max(output.error for output in self.outputs)
+
+    @property
+    def passed(self) -> bool:
+        return self.load <= 1
+
+
+class Judge:
+    """The criteria of each output. One that has none of its own gets `default`."""
+
+    def __init__(self, graph: gs.Graph, criteria: Sequence[Criterion], default: MaxError) -> None:
+        names = list(dict.fromkeys(tensor.name for tensor in graph.outputs))
+        is_float = {
+            t.name: not (t.dtype in dtypes.INTEGERS or t.dtype == dtypes.BOOL)
+            for t in graph.outputs
+        }
+        self.criteria: dict[str, list[Criterion]] = {name: [] for name in names}
+        for criterion in sorted(criteria, key=lambda c: c.output is not None):
+            # An integer output must match exactly, unless a criterion names it.
+            chosen = [name for name in names if is_float[name]]
+            if criterion.output is not None:
+                chosen = select([criterion.output], names, "a criterion", "output")
+            for name in chosen:
+                others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
+                self.criteria[name] = [*others, criterion]
+        self.default = default
+        self.selected = selections.selected_outputs(graph)
+        self.selection_lengths = selections.selection_lengths(graph)
+
+    def start(self, unit: str = "sample") -> "Comparison":
+        return Comparison(self, unit)
+
+
+def _overrides(new: Criterion, old: Criterion) -> bool:
+    return type(new) is type(old) and new.output is not None and old.output is None
+
+
+class Comparison:
+    def __init__(self, judge: Judge, unit: str) -> None:
+        self._judge = judge
+        self._meters = [
+            _Meter(n, criteria, judge.default, unit) for n, criteria in judge.criteria.items()
+        ]
+        self._sample_loads: list[float] = []
+
+    def add(self, sample: int, reference: Mapping[str, Any], candidate: Mapping[str, Any]) -> None:
+        judge = self._judge
+        candidate = selections.match_rows(
+            reference, candidate, judge.selected, judge.selection_lengths
+        )
+        loads = [
+            meter.add(sample, reference[meter.name], candidate[meter.name])
+            for meter in self._meters
+        ]
+        self._sample_loads.append(max(loads))
+
+    def verdict(self) -> Verdict:
+        return Verdict([meter.verdict() for meter in self._meters], self._sample_loads)
+
+
+class _Meter:
+    def __init__(self, name: str, criteria: list[Criterion], default: MaxError, unit: str) -> None:
+        self.name, self._unit = name, unit
+        self._is_named = bool(criteria)
+        self._criteria = criteria or [default]
+        self._figures: list[list[float]] = [[] for _ in self._criteria]
+        self._samples: list[int] = []
+        self._error = 0.0
+        self._pool = ChannelPool()
+        self._fault: OutputVerdict | None = None
+
+    def add(self, sample: int, reference: Any, candidate: Any) -> float:
+        """Returns this sample's load."""
+        reference, candidate = _as_array(reference), _as_array(candidate)
+        if reference.shape != candidate.shape:
+            detail = (
+                f"shape {list(candidate.shape)} where the reference has {list(reference.shape)}"
+            )
+            return self._fail(sample, detail, 1)
+        is_exact = reference.dtype not in dtypes.FLOATS and not self._is_named
+        if is_exact or reference.dtype not in dtypes.NUMBERS:
+            wrong = int(np.count_nonzero(reference != candidate))
+            detail = f"{wrong:,} of {reference.size:,} values differ"
+            return self._fail(sample, detail, wrong / reference.size) if wrong else 0.0
+        first, second = reference.astype(np.float64), candidate.astype(np.float64)
+        special = ~(np.isfinite(first) & np.isfinite(second))
+        if special.any():
+            same = (first == second) | (np.isnan(first) & np.isnan(second))
+            if wrong := int(np.count_nonzero(special & ~same)):
+                detail = (
+                    f"{wrong:,} of {first.size:,} values turned NaN or Inf, or stopped being so"
+                )
+                return self._fail(sample, detail, wrong / first.size)
+            first, second = np.where(special, 0, first), np.where(special, 0, second)
+        error = relative_error(first, second)
+        self._error = max(self._error, error)
+        self._pool.add(first, second)
+        self._samples.append(sample)
+        for criterion, figures in zip(self._criteria, self._figures, strict=True):
+            figures.append(
+                error if isinstance(criterion, MaxError) else criterion.measure(first, second)
+            )
+        return max(c.load(f[-1]) for c, f in zip(self._criteria, self._figures, strict=True))
+
+    def _fail(self, sample: int, detail: str, share: float) -> float:
+        load = REFUSED * (1 + share)
+        if self._fault is None or load > self._fault.load:
+            detail = f"{detail} in {self._unit} {sample}"
+            self._fault = OutputVerdict(self.name, math.inf, load, sample, detail)
+        return load
+
+    def verdict(self) -> OutputVerdict:
+        if self._fault is not None:
+            return self._fault
+        if not self._samples:
+            return OutputVerdict(self.name, 0.0, 0.0, 0, "equal")
+        group = self._pool.worst()
+        error = max(self._error, group.error if group else 0.0)
+        results = []
+        for criterion, figures in zip(self._criteria, self._figures, strict=True):
+            sample = self._samples[int(np.argmax([criterion.load(f) for f in figures]))]
+            figure, place = criterion.combine(figures), f"worst in {self._unit} {sample}"
+            if isinstance(criterion, MaxError) and group and group.error > figure:
+                figure, place = (
+                    group.error,
+                    f"worst in {_channels(group.channels)} of axis {group.axis}",
+                )
+            results.append(
+                (criterion.load(figure), sample, f"{criterion.describe(figure)}, {place}")
+            )
+        load, sample, _ = max(results)
+        return OutputVerdict(self.name, error, load, sample, "; ".join(r[2] for r in results))
+
+
+def _channels(channels: list[int]) -> str:
+    shown = ", ".join(map(str, channels[:4])) + (", ..." if len(channels) > 4 else "")
+    return f"channel{'s' if len(channels) > 1 else ''} {shown}"
+
+
+def _as_array(value: Any) -> Array:
+    """Sequences and maps are judged as the list of their elements."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value)]
+    if value is None or isinstance(value, list):
+        parts = [_as_array(item).reshape(-1) for item in value or ()]
+        return np.concatenate(parts) if parts else np.zeros(0)
+    return np.asarray(value)

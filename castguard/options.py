@@ -1,0 +1,121 @@
+"""The options of a run. Each is a keyword of `castguard.run` and a flag of the command."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from castguard.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from castguard.data.sources import Data
+    from castguard.judge.criteria import Criterion
+
+Precision = Literal["fp16", "bf16"]
+Converter = Literal["auto", "autocast", "builtin"]
+Overflow = Literal["saturate", "flag", "assert", "none"]
+Target = Literal["tensorrt", "onnxruntime"]
+Verify = Literal["each", "final"]
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "precision": get_args(Precision),
+    "converter": get_args(Converter),
+    "overflow": get_args(Overflow),
+    "target": get_args(Target),
+    "verify": get_args(Verify),
+}
+BACKENDS = ("simulate", "tensorrt", "tensorrt-rtx")
+DEFAULT_PASSES = ("prepare", "scan-casts", "ranges", "guard-casts", "rescale", "plan", "autocast")
+DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
+# Guards need Clip on integers and reductions with their axes as inputs.
+OLDEST_OPSET = 13
+
+_LISTS = ("backends", "exclude", "exclude_op", "include", "include_op", "trust", "criteria")
+_LEAST = {
+    "headroom": 1,
+    "data_max": 0,
+    "init_max": 0,
+    "batch_size": 1,
+    "opset": OLDEST_OPSET,
+    "search_time": 0,
+    "state_steps": 1,
+    "seed": 0,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    precision: Precision = "fp16"
+    converter: Converter = "auto"
+    backends: Sequence[str] = ()
+    target: Target = "tensorrt"
+
+    max_error: float | None = None
+    criteria: "Sequence[Criterion]" = ()
+    validation: "Data | None" = None
+    batch_size: int | None = None
+    seed: int = 0
+
+    overflow: Overflow = "saturate"
+    trust: Sequence[str] = ()
+
+    exclude: Sequence[str] = ()
+    exclude_op: Sequence[str] = ()
+    include: Sequence[str] = ()
+    include_op: Sequence[str] = ()
+    data_max: float | None = None
+    init_max: float | None = None
+    headroom: float = 4.0
+    search_time: float = 300.0
+    plan: str | os.PathLike[str] | None = None
+
+    opset: int | None = None
+    low_precision_io: bool = False
+    io_type: Mapping[str, str] = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
+    state_steps: int = 32
+
+    verify: Verify = "each"
+    keep_passes: bool = False
+    save_outputs: str | os.PathLike[str] | None = None
+    save_as: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        known = [option.name for option in fields(cls)]
+        for name in keywords:
+            _require_one_of("the option", name, known)
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            value = getattr(self, name)
+            is_many = isinstance(value, list | tuple | set | frozenset)
+            object.__setattr__(self, name, tuple(value) if is_many else (value,))
+        for name, allowed in CHOICES.items():
+            _require_one_of(flag_of(name), getattr(self, name), allowed)
+        for backend in self.backends:
+            _require_one_of("--backend", backend, BACKENDS)
+        for kind in self.io_type.values():
+            _require_one_of("the type in --io-type", kind, ("fp32", "fp16", "bf16"))
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if value is not None and not value >= least:
+                raise InputError(f"{flag_of(name)} is {value}", f"Give {least} or more.")
+        if math.isinf(self.headroom):
+            raise InputError("--headroom is infinite", "Give a finite factor.")
+        if self.save_as and self.save_outputs is None:
+            raise InputError("--save-as renames what --save-outputs saves", "Give both.")
+
+
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _require_one_of(what: str, value: object, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise InputError(f"{what} cannot be {value!r}", suggest(str(value), allowed))
+
+
+DEFAULTS = Options()

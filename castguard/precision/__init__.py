@@ -1,0 +1,1 @@
+"""Precision plans: choose one, lower it into a graph, simulate the result."""

@@ -1,0 +1,81 @@
+"""Raise light nodes where that saves Casts, so that each precision comes in contiguous regions."""
+
+from collections.abc import Collection, Iterable
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.graph import ops, walk
+from castguard.precision.slots import is_planned
+
+
+class Economy:
+    def __init__(
+        self, graph: gs.Graph, untouchable: Collection[str], low_io: Collection[str]
+    ) -> None:
+        """`untouchable` nodes are never raised. `low_io` names the low inputs and outputs."""
+        self._nodes = list(filter(is_planned, walk.all_nodes(graph)))
+        self._planned = set(self._nodes)
+        self._untouchable, self._low_io = untouchable, low_io
+        self._interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
+
+    def nodes_to_raise(self, low_names: Collection[str]) -> set[str]:
+        low = {node for node in self._nodes if node.name in low_names}
+        free = [
+            n
+            for n in self._nodes
+            if n in low and n.name not in self._untouchable and walk.op_of(n) not in ops.HEAVY
+        ]
+        raised = self._raise_small_regions(low, set(free))
+        # Forward, then backward, so that a chain is peeled from either end.
+        for node in (*free, *reversed(free)):
+            if node in low and self._borders_fp32([node], low) and self._saving([node], low) > 0:
+                low.remove(node)
+                raised.append(node)
+        return {node.name for node in raised}
+
+    def _raise_small_regions(self, low: set[gs.Node], free: set[gs.Node]) -> list[gs.Node]:
+        raised: list[gs.Node] = []
+        seen: set[gs.Node] = set()
+        for start in self._nodes:
+            if start not in low or start in seen:
+                continue
+            region = walk.flood([start], lambda n: (m for m in self._adjacent(n) if m in low))
+            seen.update(region)
+            if (
+                free.issuperset(region)
+                and self._borders_fp32(region, low)
+                and self._saving(region, low) >= 0
+            ):
+                raised += region
+        low.difference_update(raised)
+        return raised
+
+    def _adjacent(self, node: gs.Node) -> list[gs.Node]:
+        makers = (maker for tensor in _activations(node.inputs) for maker in tensor.inputs)
+        readers = (reader for tensor in _activations(node.outputs) for reader in tensor.outputs)
+        return [other for other in (*makers, *readers) if other in self._planned]
+
+    def _borders_fp32(self, region: list[gs.Node], low: set[gs.Node]) -> bool:
+        return any(other not in low for node in region for other in self._adjacent(node))
+
+    def _saving(self, region: list[gs.Node], low: set[gs.Node]) -> int:
+        tensors = set(_activations(t for node in region for t in (*node.inputs, *node.outputs)))
+        before = sum(self._needs_cast(tensor, low) for tensor in tensors)
+        low.difference_update(region)
+        after = sum(self._needs_cast(tensor, low) for tensor in tensors)
+        low.update(region)
+        return before - after
+
+    def _needs_cast(self, tensor: gs.Tensor, low: set[gs.Node]) -> bool:
+        sides = {tensor.name in self._low_io} if tensor in self._interface else set()
+        for node in (*tensor.inputs, *tensor.outputs):
+            if node in self._planned or walk.bodies(node):
+                sides.add(node in low)
+                if len(sides) == 2:
+                    break
+        return len(sides) == 2
+
+
+def _activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
+    return [t for t in tensors if isinstance(t, gs.Variable) and t.dtype in dtypes.PLANNED]

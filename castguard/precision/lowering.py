@@ -1,0 +1,73 @@
+"""From a plan to a typed graph, by either converter."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import DType
+from castguard.errors import ConversionError, GraphError, listed
+from castguard.graph import edit, retype, walk
+from castguard.graph.settle import validate
+from castguard.precision import builtin
+from castguard.precision.flatten import Flat
+from castguard.precision.masks import saturate_masks
+from castguard.precision.plan import Plan
+from castguard.precision.slots import float_tensors, slots_of
+from castguard.precision.tidy import remove_needless_casts
+
+Converter = Callable[[gs.Graph, Collection[str], DType], None]
+
+
+def lower_nodes(
+    flat: Flat,
+    plan: Plan,
+    low_nodes: Collection[str],
+    io_types: Mapping[str, str],
+    converter: Converter = builtin.lower,
+) -> tuple[gs.Graph, dict[str, str]]:
+    """A typed copy of `flat.graph`, and the masks that saturate in it."""
+    graph = edit.clone(flat.graph)
+    saturated = saturate_masks(graph, set(plan.masks), plan.mask_floor, plan.dtype, low_nodes)
+    converter(graph, low_nodes, plan.dtype)
+    changed = {name: dtypes.BY_NAME[kind] for name, kind in io_types.items()}
+    if (wanted := flat.interface | changed) != retype.interface_types(graph):
+        retype.set_interface_types(graph, wanted)
+    return graph, saturated
+
+
+def lower_plan(
+    flat: Flat, plan: Plan, converter: Converter, must_validate: bool
+) -> tuple[gs.Graph, dict[str, str]]:
+    """Like `lower_nodes`, tidied. Raises ConversionError unless the result follows the plan."""
+    graph, saturated = lower_nodes(flat, plan, plan.low_nodes, plan.io_types, converter)
+    _check_against_plan(graph, flat, plan)
+    remove_needless_casts(graph, flat.narrowing_casts)
+    try:
+        if must_validate:
+            validate(graph)
+    except GraphError as error:
+        raise ConversionError(f"it wrote an invalid graph: {error}") from error
+    return graph, saturated
+
+
+def _check_against_plan(graph: gs.Graph, flat: Flat, plan: Plan) -> None:
+    nodes = {node.name: node for node in walk.all_nodes(graph)}
+    wrong = []
+    for original in walk.all_nodes(flat.graph):
+        if (decision := plan.nodes.get(original.name)) is None:
+            continue
+        if (node := nodes.get(original.name)) is None:
+            wrong.append(original.name)
+            continue
+        tensors = float_tensors(node)
+        if decision.type != "fp32":
+            slots = slots_of(original, plan.dtype, graph.opset)
+            tensors = [
+                *(node.inputs[i] for i in slots.inputs),
+                *(node.outputs[i] for i in slots.outputs),
+            ]
+        if any(dtypes.name_of(tensor.dtype) != decision.type for tensor in tensors):
+            wrong.append(node.name)
+    if wrong:
+        raise ConversionError(f"it did not give {listed(wrong)} the planned type")

@@ -1,0 +1,77 @@
+"""ModelOpt's AutoCast as a converter. No other file imports ModelOpt."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Collection, Iterator
+from importlib import metadata
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import DType
+from castguard.errors import ConversionError, GraphError, one_line
+from castguard.graph import edit, importer
+from castguard.graph.exporter import export_open
+from castguard.graph.settle import settle
+
+INSTALL = 'Install castguard with its "autocast" extra, or use --converter builtin.'
+
+
+def installed_version() -> str | None:
+    if importlib.util.find_spec("modelopt") is None:
+        return None
+    return metadata.version("nvidia-modelopt")
+
+
+def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
+    """Lower the named nodes of an all-FP32 graph. On failure it is left as it was.
+
+    AutoCast gets the float constants as inputs. It then places their Casts but never rounds
+    them, which it would do by turning tiny negative weights positive, nor copies them.
+    Its converter is called directly: `convert_to_f16` first fuses and renames nodes, and a plan
+    could not be held to the result.
+    """
+    skeleton = export_open(graph, typed=True, floats_aside=True)
+    names = [node.name for node in graph.nodes]
+    try:
+        with _quiet():
+            from modelopt.onnx.autocast.precisionconverter import PrecisionConverter
+
+            converter = PrecisionConverter(
+                skeleton.model,
+                value_info_map={},
+                initializer_map={},
+                node_to_init_map={},
+                keep_io_types=True,
+                low_precision_type=dtypes.name_of(low),
+                min_opset=graph.opset,
+                sanitize_model=False,
+            )
+            model = converter.convert(
+                [name for name in names if name not in low_nodes],
+                [name for name in names if name in low_nodes],
+            )
+    except Exception as error:  # AutoCast raises plain Exception, among others.
+        raise ConversionError(f"{type(error).__name__}: {one_line(error)}") from error
+    try:
+        edit.adopt(graph, settle(importer.import_model(model, skeleton.set_aside)))
+    except GraphError as error:
+        raise ConversionError(f"it wrote an invalid graph: {error}") from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """ModelOpt configures logging when imported, and logs to standard output."""
+    root = logging.getLogger()
+    handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+        root.handlers[:] = handlers
+        root.setLevel(level)

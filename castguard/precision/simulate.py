@@ -1,0 +1,109 @@
+"""Low precision, simulated truthfully on ONNX Runtime's CPU provider.
+
+That provider computes FP16 nodes in FP32 and drops the Casts between them, so it hides overflow.
+Here the graph becomes FP32 throughout, with a Cast down and up after each low-precision tensor.
+"""
+
+from functools import cache
+
+import numpy as np
+import onnx.parser
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import FP32, DType
+from castguard.errors import GraphError
+from castguard.graph import edit, importer, ops, retype, walk
+from castguard.graph.edit import Editor
+from castguard.graph.settle import settle
+from castguard.graph.weights import weight_of
+from castguard.runtime.session import Session
+
+# Given rounded inputs, their results need no rounding.
+_EXACT = (
+    "Relu",
+    "Abs",
+    "Neg",
+    "Clip",
+    "Trilu",
+    "ConstantOfShape",
+    "If",
+    "Loop",
+    "Scan",
+    "ReduceMax",
+    "ReduceMin",
+)
+
+
+def simulated(typed: gs.Graph) -> gs.Graph:
+    """An FP32 graph that computes what `typed` does if each of its tensors is rounded once."""
+    graph = edit.clone(typed)
+    low = {
+        t: t.dtype for t in walk.all_tensors(graph) if t.dtype is not None and t.dtype in dtypes.LOW
+    }
+    if not low:
+        return graph
+    editor = Editor(graph)
+    stored = {t: weight_of(t) for t in low if isinstance(t, gs.Constant) and weight_of(t).is_large}
+    retype.widen_floats(graph)
+    for tensor, dtype in low.items():
+        maker = walk.producer(tensor)
+        if tensor in stored:
+            _widen_when_read(editor, tensor, editor.constant(tensor.name, stored[tensor]))
+        elif maker is not None and not (maker.op in _EXACT or ops.carried_inputs(maker)):
+            _round_output(editor, maker, tensor, dtype)
+    for tensor in graph.inputs:
+        if tensor in low:
+            rounded = editor.variable(f"{tensor.name}_rounded", FP32)
+            edit.redirect(tensor, rounded)
+            editor.cast(graph, editor.converted(graph, tensor, low[tensor]), rounded)
+    walk.sort(graph)
+    return graph
+
+
+def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType) -> None:
+    scope, index = editor.scope_of[node], node.outputs.index(tensor)
+    if walk.op_of(node) == "Cast":
+        narrow = editor.divert(node, index, f"{tensor.name}_narrow", dtype)
+        edit.retarget_cast(node, dtype)
+    else:
+        narrow = editor.converted(
+            scope, editor.divert(node, index, f"{tensor.name}_exact", FP32), dtype
+        )
+    editor.cast(scope, narrow, tensor)
+
+
+def _widen_when_read(editor: Editor, widened: gs.Tensor, stored: gs.Constant) -> None:
+    """Weights stay narrow in memory. Of an embedding table, only the rows in use are widened."""
+    for reader in list(widened.outputs):
+        scope = editor.scope_of[reader]
+        if walk.op_of(reader) == "Gather":
+            reader.inputs[0], rows = stored, reader.outputs[0]
+            editor.cast(scope, editor.divert(reader, 0, f"{rows.name}_narrow", stored.dtype), rows)
+        else:
+            reader.inputs[reader.inputs.index(widened)] = editor.converted(scope, stored, FP32)
+
+
+_PROBE = """<ir_version: 9, opset_import: ["": 19]>
+probe (float[2] x, bool c) => (float[2] y) {{
+    a = Cast<to={code}>(x)  b = Mul(a, a)
+    r = If(c) <then_branch = t () => ({name}[2] u) {{ d = Add(b, a)  u = Sqrt(d) }},
+               else_branch = e () => ({name}[2] v) {{ v = Neg(b) }}>
+    y = Cast<to=1>(r) }}"""
+
+
+@cache
+def prove_roundings_survive() -> None:
+    """Raise GraphError if this ONNX Runtime optimizes the simulator's Casts away."""
+    for dtype in (dtypes.FP16, dtypes.BF16):
+        text = _PROBE.format(code=dtypes.to_onnx(dtype), name=dtype.name)
+        graph = settle(importer.import_model(onnx.parser.parse_model(text)))
+        x = np.array([1.2345678, 300], np.float32)
+        got = Session(simulated(graph)).run({"x": x, "c": np.array(True)})["y"]
+        with np.errstate(over="ignore"):
+            a = x.astype(dtype)
+            expected = np.sqrt(a * a + a).astype(np.float32)
+        if not np.array_equal(got, expected):
+            raise GraphError(
+                f"this ONNX Runtime drops the simulator's roundings to {dtypes.name_of(dtype)}"
+            )

@@ -1,0 +1,1 @@
+"""The report: its format, and its terminal and HTML views."""

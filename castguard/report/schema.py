@@ -1,0 +1,159 @@
+"""The format of report.json. A new field needs a default, so that older reports still open."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from castguard.documents import load_document
+from castguard.precision.plan import Plan
+
+FORMAT_VERSION = 1
+
+Number = int | float
+
+
+class _Record(BaseModel):
+    # JSON has no infinity, so it is written as the string "Infinity".
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class FindingRow(_Record):
+    message: str
+    node: str | None = None
+    severity: Literal["info", "warning"] = "info"
+
+
+class OutputRow(_Record):
+    name: str
+    error: float
+    passed: bool
+    detail: str
+
+
+class Check(_Record):
+    """One graph on one backend. Only a check that `ran` has an error and a verdict."""
+
+    backend: str
+    status: Literal["ran", "built", "failed", "unavailable"]
+    passed: bool | None = None
+    error: float | None = None
+    detail: str = ""
+    seconds: float = 0.0
+    outputs: list[OutputRow] = []
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status == "failed" or self.passed is False
+
+
+class Changes(_Record):
+    """Counts of nodes."""
+
+    added: int = 0
+    removed: int = 0
+    modified: int = 0
+
+
+class Stage(_Record):
+    name: str
+    seconds: float = 0.0
+    changed: bool = False
+    changes: Changes = Changes()
+    findings: list[FindingRow] = []
+    checks: list[Check] = []
+    # Why the pass, or the graph that it left, stopped the run.
+    failure: str | None = None
+    snapshot: str | None = None
+
+
+class CastRow(_Record):
+    node: str
+    op: str
+    source: str
+    target: str
+    added: bool
+    risk: str
+    possible: list[str]
+    seen: list[str]
+    evidence: Literal["proved", "observed", "unknown"]
+    minimum: Number | None = None
+    maximum: Number | None = None
+    threshold: tuple[Number, Number] | None = None
+    action: Literal["none", "widened", "clipped", "trusted", "removed"] = "none"
+
+
+class GuardRow(_Record):
+    cast: str
+    clip: str
+    bounds: tuple[Number, Number]
+    stub: Literal["saturate", "flag", "assert"]
+    row: int | None = None
+
+
+class RangeRow(_Record):
+    count: int
+    minimum: Number | None
+    maximum: Number | None
+    smallest_nonzero: float | None
+    spread: float
+    nans: int
+    infs: int
+    exponents: dict[int, int]
+    proved: tuple[Number, Number] | None = None
+
+
+class ModelRow(_Record):
+    path: str | None
+    bytes: int
+    opset: int
+    nodes: int
+    casts: int
+
+
+class DataRow(_Record):
+    description: str
+    samples: int
+    random: bool
+    # What else the verdict covers: validation data, fed-back steps.
+    also: list[str] = []
+
+
+class Conversion(_Record):
+    converter: Literal["autocast", "builtin"]
+    reason: str
+
+
+class Report(_Record):
+    format: Literal["castguard-report"] = "castguard-report"
+    format_version: int = FORMAT_VERSION
+    passed: bool
+    verdict: str
+    # The worst relative L2 error of the final graph, over outputs and the backends that ran.
+    error: float | None
+    precision: str
+    # The share of the heavy ops' FLOPs that is in low precision. None if there are none.
+    low_precision_share: float | None
+    warnings: list[str]
+    input: ModelRow
+    output: ModelRow | None
+    data: DataRow
+    reference_differences: list[str]
+    conversion: Conversion | None
+    stages: list[Stage]
+    casts: list[CastRow]
+    guards: list[GuardRow]
+    flag_output: str | None
+    plan: Plan | None
+    autocast_exclusions: list[str]
+    ranges: dict[str, RangeRow]
+    options: dict[str, Any]
+    versions: dict[str, str]
+    # Every file that the run wrote in its output folder. A later run replaces these alone.
+    files: list[str] = []
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Open a report.json of this or any earlier release."""
+    return load_document(Path(path), Report, "report", FORMAT_VERSION)

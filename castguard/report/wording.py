@@ -1,0 +1,72 @@
+"""Phrases that the terminal summary and the HTML page share."""
+
+import math
+from collections import defaultdict
+
+from castguard.errors import counted
+from castguard.precision.plan import Decision
+from castguard.report.schema import Check, Report, Stage
+
+CLIP_CAUTION = (
+    "A Clip guards against inputs that calibration did not see. "
+    "It turns a loud Inf or a wrap into a quiet wrong value"
+)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def error_text(error: float | None) -> str:
+    if error is None:
+        return ""
+    return "mismatch" if math.isinf(error) else f"{error:.1e}" if error else "0"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+
+
+def change_text(stage: Stage) -> str:
+    counts = stage.changes.model_dump()
+    parts = [f"{count} {kind}" for kind, count in counts.items() if count]
+    return ", ".join(parts) or ("changed" if stage.changed else "")
+
+
+def result_text(check: Check) -> str:
+    if check.status != "ran":
+        return check.status
+    return "passed" if check.passed else "missed"
+
+
+def share_text(report: Report) -> str:
+    if report.low_precision_share is None:
+        return "no MatMul, Gemm or Conv ran"
+    # Rounded down, so that 100% means all.
+    share = math.floor(report.low_precision_share * 1000) / 10
+    return f"{share:g}% of FLOPs in {report.precision.upper()}"
+
+
+def clip_text(report: Report) -> str:
+    stubs = {guard.stub for guard in report.guards}
+    if report.flag_output:
+        return f"{CLIP_CAUTION}; the output {report.flag_output!r} counts such values."
+    if "assert" in stubs:
+        return "With an assertion, ONNX Runtime stops at a value outside these; TensorRT does not."
+    return f"{CLIP_CAUTION}; --overflow flag counts such values."
+
+
+def kept_in_fp32(report: Report) -> dict[str, list[tuple[str, Decision]]]:
+    """The FP32 nodes by reason, the commonest reason first."""
+    groups = defaultdict(list)
+    for name, decision in report.plan.nodes.items() if report.plan else ():
+        if decision.type == "fp32":
+            groups[decision.reason].append((name, decision))
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def kept_text(report: Report) -> str:
+    kept = sum(map(len, kept_in_fp32(report).values()))
+    return f"{kept:,} of {counted(len(report.plan.nodes) if report.plan else 0, 'float node')}"

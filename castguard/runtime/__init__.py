@@ -1,0 +1,1 @@
+"""Run FP32 graphs on ONNX Runtime's CPU provider."""

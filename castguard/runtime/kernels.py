@@ -1,0 +1,95 @@
+"""Single ops on ONNX Runtime's kernels. Nodes of one op, attributes and types share a session."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime as ort
+from onnx import helper
+
+from castguard import dtypes
+from castguard.errors import GraphError
+from castguard.graph import edit, ir, ops, walk
+from castguard.graph.exporter import export_open
+from castguard.runtime.session import open_session, runtime_message
+
+Kernel = Callable[[list[Any]], list[Any]]
+
+_NUMPY_TYPES = {
+    f"tensor({onnx.TensorProto.DataType.Name(dtypes.to_onnx(dtype)).lower()})"
+    for dtype in (dtypes.NUMBERS - {dtypes.BF16}) | {np.dtype(object)}
+}
+
+
+def fed_tensors(node: gs.Node) -> list[gs.Tensor]:
+    """What a node's kernel takes. Constants that NumPy cannot hand over are built into it."""
+    return [
+        tensor
+        for tensor in dict.fromkeys(walk.reads(node))
+        if not isinstance(tensor, gs.Constant) or tensor.dtype in dtypes.NUMBERS
+    ]
+
+
+class Kernels:
+    def __init__(self, graph: gs.Graph) -> None:
+        self._graph = graph
+        self._shared: dict[Hashable, Kernel] = {}
+
+    def kernel_for(self, node: gs.Node, values: list[Any]) -> Kernel:
+        """`values` are those of `fed_tensors(node)`. The kernel returns the named outputs."""
+        fed = fed_tensors(node)
+        types = [
+            value.dtype if isinstance(value, np.ndarray) and not ir.container_type_of(t) else None
+            for t, value in zip(fed, values, strict=True)
+        ]
+        key: Hashable = node
+        is_plain = all(t is not None for t in types) and len(fed) == len(set(walk.reads(node)))
+        if is_plain and not any(isinstance(v, gs.Graph | gs.Constant) for v in node.attrs.values()):
+            places = {tensor: index for index, tensor in enumerate(fed)}
+            wiring = [places.get(t) for t in node.inputs], [bool(t.name) for t in node.outputs]
+            key = (walk.op_of(node), repr(node.attrs), repr(wiring), *types)
+        if key not in self._shared:
+            self._shared[key] = self._build(node, fed, types)
+        return self._shared[key]
+
+    def _build(
+        self, node: gs.Node, fed: list[gs.Tensor], types: list[dtypes.DType | None]
+    ) -> Kernel:
+        outputs = [tensor for tensor in node.outputs if tensor.name]
+        opset, domains = self._graph.opset, self._graph.import_domains
+        alone = edit.clone(ir.Graph([node], fed, outputs, "step", "", opset, domains))
+        for index, (tensor, dtype) in enumerate(zip(list(alone.inputs), types, strict=True)):
+            bare = ir.Variable(tensor.name, tensor.dtype if dtype is None else dtype)
+            bare.container_type = ir.container_type_of(tensor)
+            edit.redirect(tensor, bare)
+            alone.inputs[index] = bare
+        model = export_open(alone).model
+        del model.graph.output[:]
+        model.graph.output.extend(helper.make_empty_tensor_value_info(t.name) for t in outputs)
+        # A thread pool for each of many small sessions would cost more than it saves.
+        session = open_session(model, threads=0 if walk.op_of(node) in ops.HEAVY else 1)
+        return _bind(session, [t.name for t in fed], [t.name for t in outputs])
+
+
+def _bind(session: Any, inputs: list[str], outputs: list[str]) -> Kernel:
+    types = [output.type for output in session.get_outputs()]
+    opaque = [kind.startswith("tensor") and kind not in _NUMPY_TYPES for kind in types]
+
+    def run(values: list[Any]) -> list[Any]:
+        feed = dict(zip(inputs, values, strict=True))
+        try:
+            if not any(opaque):
+                return list(session.run(outputs, feed))
+            # FP8 and 4-bit results stay inside ONNX Runtime's own values.
+            wrapped = {
+                name: ort.OrtValue.ortvalue_from_numpy(v) if isinstance(v, np.ndarray) else v
+                for name, v in feed.items()
+            }
+            results = session.run_with_ort_values(outputs, wrapped)
+        except Exception as error:
+            raise GraphError(runtime_message(error)) from error
+        return [v if hidden else v.numpy() for v, hidden in zip(results, opaque, strict=True)]
+
+    return run

@@ -1,0 +1,103 @@
+"""Whole-graph runs. Weights are fed like inputs, so that no session copies them."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime as ort
+
+from castguard import dtypes
+from castguard.dtypes import Array
+from castguard.errors import GraphError, one_line
+from castguard.graph import edit, ops, walk
+from castguard.graph.exporter import export_open
+from castguard.graph.weights import scalar_of, weight_of
+
+# Arrays, or lists of them where a model has sequences.
+Values: TypeAlias = dict[str, Any]
+
+# ONNX Runtime refuses IR versions newer than itself, even when nothing new is used.
+_NEWEST_IR_VERSION = 10
+_FATAL_ONLY = 4
+
+
+def open_session(model: onnx.ModelProto, threads: int = 0, arena: bool = False) -> Any:
+    """A CPU session that runs the nodes as they are written, in their order."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # The default order widens every low-precision weight before it uses the first.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = arena
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
+    try:
+        return ort.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise GraphError(f"ONNX Runtime cannot load the graph: {runtime_message(error)}") from error
+
+
+def runtime_message(error: Exception) -> str:
+    return one_line(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)))
+
+
+def feedable(values: Array) -> Any:
+    """NumPy has no BF16 that ONNX Runtime knows."""
+    if values.dtype != dtypes.BF16:
+        return values
+    code = dtypes.to_onnx(dtypes.BF16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(values.view(np.uint16), code)
+
+
+def is_random(node: gs.Node) -> bool:
+    op = walk.op_of(node)
+    if op == "Dropout":
+        training = walk.operand(node, 2)
+        return training is not None and scalar_of(training) != 0
+    return op in ops.RANDOM
+
+
+def seeded(graph: gs.Graph) -> gs.Graph:
+    """A copy in which each random op draws the same values as its namesake in any other."""
+    graph = edit.clone(graph)
+    for node in filter(is_random, walk.all_nodes(graph)):
+        seed = zlib.crc32(node.name.encode()) % 2**23
+        node.attrs.setdefault("seed", seed if node.op == "Dropout" else float(seed))
+    return graph
+
+
+class Session:
+    """Runs a graph that has no low-precision arithmetic."""
+
+    def __init__(self, graph: gs.Graph, arena: bool = True) -> None:
+        self._random = any(map(is_random, walk.all_nodes(graph)))
+        skeleton = export_open(seeded(graph) if self._random else graph)
+        self._model, self._arena = skeleton.model, arena
+        self._session = open_session(self._model, arena=arena)
+        self._weights = {n: feedable(weight_of(c).read()) for n, c in skeleton.set_aside.items()}
+        self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
+        self._output_names = [tensor.name for tensor in graph.outputs]
+
+    def run(self, feed: Mapping[str, Any]) -> Values:
+        inputs = {name: as_type(feed[name], dtype) for name, dtype in self._input_types.items()}
+        # A generator's state lives in its session; a new one makes runs independent of order.
+        session = open_session(self._model, arena=self._arena) if self._random else self._session
+        try:
+            outputs = session.run(self._output_names, self._weights | inputs)
+        except Exception as error:
+            raise GraphError(f"ONNX Runtime failed: {runtime_message(error)}") from error
+        # An output that points into the arena would keep all of it alive.
+        owned = (np.array(v) if self._arena and isinstance(v, np.ndarray) else v for v in outputs)
+        return dict(zip(self._output_names, owned, strict=True))
+
+
+def as_type(value: Any, dtype: dtypes.DType | None) -> Any:
+    return value if dtype is None else dtypes.convert(value, dtype)

@@ -1,0 +1,109 @@
+"""Write the plan into the graph, and guard the boundaries that this makes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.analysis.ranges import Ranges
+from castguard.errors import ConversionError, counted
+from castguard.graph import edit, walk
+from castguard.options import DEFAULTS, Converter, Overflow
+from castguard.pipeline.base import Finding, Pass
+from castguard.pipeline.context import Context
+from castguard.precision import builtin, modelopt
+from castguard.precision.flatten import Flat
+from castguard.precision.lowering import lower_plan
+from castguard.precision.plan import Plan
+from castguard.precision.slots import is_planned, slots_of
+from castguard.precision.tidy import fold_casts_into_sources
+from castguard.report.schema import Conversion
+from castguard.report.wording import number
+
+Lowered = tuple[gs.Graph, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class AutoCast(Pass):
+    name: ClassVar[str] = "autocast"
+    requires: ClassVar[tuple[str, ...]] = ("plan",)
+    keeps_ranges: ClassVar[bool] = True
+    converter: Converter = DEFAULTS.converter
+    overflow: Overflow = DEFAULTS.overflow
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        plan, ranges = context.plan, context.ranges(graph)
+        assert plan is not None
+        flat = context.flat(graph)
+        yield from _changed_weights(flat, plan, ranges)
+        edit.adopt(graph, edit.clone(flat.graph))
+        with ranges.following(graph):
+            (lowered, saturated), context.conversion = self._lower(flat, plan, context)
+            edit.adopt(graph, lowered)
+        for mask in saturated:
+            yield Finding(
+                f"The mask {mask!r} saturates at {number(plan.mask_floor)} on its way to a Softmax."
+            )
+        own = {scan.node.name for scan in context.own_casts}
+        for scan in context.guard(graph, self.overflow):
+            if scan.node.name not in own and scan.threshold:
+                verb = "Suggested" if self.overflow == "none" else "Added"
+                yield Finding(
+                    f"{verb} a Clip at ±{number(scan.threshold[1])} for this new Cast.",
+                    scan.node.name,
+                )
+        fold_casts_into_sources(graph)
+
+    def _lower(self, flat: Flat, plan: Plan, context: Context) -> tuple[Lowered, Conversion]:
+        reason = (
+            "asked for by name" if self.converter == "builtin" else _against_modelopt(flat, plan)
+        )
+        if reason is None:
+            context.progress("running ModelOpt AutoCast")
+            try:
+                lowered = lower_plan(flat, plan, modelopt.lower, must_validate=True)
+                return lowered, Conversion(
+                    converter="autocast", reason=f"ModelOpt {modelopt.installed_version()}"
+                )
+            except ConversionError as error:
+                reason = f"ModelOpt AutoCast failed: {error}"
+        if self.converter == "autocast":
+            raise ConversionError(f"{reason}. Try --converter builtin")
+        return lower_plan(flat, plan, builtin.lower, must_validate=False), Conversion(
+            converter="builtin", reason=reason
+        )
+
+
+def _against_modelopt(flat: Flat, plan: Plan) -> str | None:
+    if modelopt.installed_version() is None:
+        return "ModelOpt is not installed"
+    if not plan.low_nodes <= {node.name for node in flat.graph.nodes}:
+        return "ModelOpt AutoCast cannot lower the plan's nested graphs"
+    return None
+
+
+def _changed_weights(flat: Flat, plan: Plan, ranges: Ranges) -> Iterator[Finding]:
+    """Report each constant that loses more than its last bits."""
+    low, masks = plan.low_nodes, set(plan.masks)
+    constants = {
+        node.inputs[index]: None
+        for node in filter(is_planned, walk.all_nodes(flat.graph))
+        if node.name in low
+        for index in slots_of(node, plan.dtype, flat.graph.opset).inputs
+        if isinstance(node.inputs[index], gs.Constant) and node.inputs[index].name not in masks
+    }
+    vanishing = dtypes.smallest_normal(plan.dtype) * dtypes.epsilon(plan.dtype) / 2
+    for constant in constants:
+        if (stats := ranges.of(constant)) is None:
+            continue
+        if stats.magnitude > dtypes.limits(plan.dtype)[1]:
+            message = f"The constant {constant.name!r} reaches {number(stats.magnitude)}, beyond {plan.precision}."
+            yield Finding(message, severity="warning")
+        if lost := sum(
+            count for exponent, count in stats.histogram().items() if 2.0**exponent < vanishing
+        ):
+            yield Finding(
+                f"{lost:,} of {counted(stats.count, 'value')} in {constant.name!r} round to zero."
+            )

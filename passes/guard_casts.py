@@ -1,0 +1,97 @@
+"""Repair the model's own Casts where they overflow, and guard them where they might."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.analysis.casts import CastScan, Risk, scan_casts
+from castguard.graph import edit, retype
+from castguard.options import DEFAULTS, Overflow
+from castguard.pipeline.base import Finding, Pass
+from castguard.pipeline.context import Context
+from castguard.report.wording import number
+
+
+@dataclass(frozen=True)
+class GuardCasts(Pass):
+    """1. A Cast to FP16 or BF16 that overflows, underflows or lacks headroom goes to FP32, with
+       the low-precision nodes that it feeds.
+    2. An integer Cast that wraps goes to 64 bits, with the arithmetic that it feeds.
+    3. Each narrowing Cast that is left, and is neither proved safe nor far inside its range, gets
+       a Clip and an overflow stub.
+    """
+
+    name: ClassVar[str] = "guard-casts"
+    keeps_ranges: ClassVar[bool] = True
+    overflow: Overflow = DEFAULTS.overflow
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        ranges = context.ranges(graph)
+        edit.adopt(graph, context.guards.stripped(graph))
+        context.own_casts = scan_casts(edit.clone(graph), ranges)
+        scans = [
+            s
+            for s in scan_casts(graph, ranges)
+            if s.node.name not in context.reference.trusted_casts
+        ]
+        floats = [scan for scan in scans if _is_cramped(scan, context.options.headroom)]
+        integers = [scan for scan in scans if scan.node.name in context.reference.wrapping_casts]
+        yield from map(_widening, (*floats, *integers))
+        if floats or integers:
+            with ranges.following(graph):
+                _widen(graph, floats, integers)
+            context.widened_casts.update(scan.node.name for scan in (*floats, *integers))
+        for scan in context.guard(graph, self.overflow):
+            yield _guarding(scan, self.overflow)
+
+
+def _is_cramped(scan: CastScan, headroom: float) -> bool:
+    if scan.target not in dtypes.LOW or scan.stats is None or not scan.stats.count:
+        return False
+    is_lossy = Risk.UNDERFLOW in scan.seen or Risk.LOST_RESOLUTION in scan.seen
+    return is_lossy or (scan.can_overflow and not scan.has_room(headroom))
+
+
+def _widen(graph: gs.Graph, floats: list[CastScan], integers: list[CastScan]) -> None:
+    interface = retype.interface_types(graph)
+    for scan in floats:
+        if scan.node.outputs[0].dtype in dtypes.LOW:
+            retype.make_fp32(retype.low_region(scan.node.outputs[0]))
+    retype.widen_integer_casts(graph, {scan.node.name for scan in integers})
+    retype.set_interface_types(graph, interface)
+
+
+def _values(scan: CastScan) -> str:
+    if scan.stats is None or not scan.stats.count:
+        return "no value was seen"
+    special = " and Inf or NaN" if scan.stats.infs or scan.stats.nans else ""
+    return f"it meets {number(scan.stats.minimum)} to {number(scan.stats.maximum)}{special}"
+
+
+def _widening(scan: CastScan) -> Finding:
+    if scan.marks_the_end:
+        return Finding('Widened, so that its INT64_MAX still means "to the end".', scan.node.name)
+    fault = f"has {scan.seen[0]}" if scan.seen else "has too little headroom"
+    message = (
+        f"The Cast to {dtypes.name_of(scan.target)} {fault} ({_values(scan)}), so it was widened."
+    )
+    if scan.is_integer_to_integer:
+        message += " If the wrap is deliberate, --trust it."
+    return Finding(message, scan.node.name, "warning" if scan.seen else "info")
+
+
+def _guarding(scan: CastScan, overflow: Overflow) -> Finding:
+    assert scan.threshold is not None and scan.target is not None
+    low, high = map(number, scan.threshold)
+    action = f"{'Suggested' if overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
+    if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
+        return Finding(f"{action}; {_values(scan)}.", scan.node.name)
+    message = f"{dtypes.name_of(scan.target)} cannot hold its values ({_values(scan)}). {action}"
+    if overflow == "assert":
+        message += ", with no assertion, since the calibration data would trip it"
+    # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.
+    is_loud = not scan.has_room(1) or overflow in ("flag", "assert")
+    return Finding(f"{message}.", scan.node.name, "warning" if is_loud else "info")

@@ -1,0 +1,62 @@
+"""Bring a model to the opset and float types that the later passes need."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.errors import GraphError, InputError, counted
+from castguard.graph import edit, retype, walk
+from castguard.graph.opset import convert_opset
+from castguard.options import OLDEST_OPSET
+from castguard.pipeline.base import Finding, Pass
+from castguard.pipeline.context import Context
+
+# Conv, the pools and many others take BF16 from this opset on.
+_BF16_OPSET = 22
+
+
+@dataclass(frozen=True)
+class Prepare(Pass):
+    """Loading has already inlined local functions and made names unique."""
+
+    name: ClassVar[str] = "prepare"
+    opset: int | None = None
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        count = len(walk.all_nodes(graph))
+        edit.prune(graph)
+        if unused := count - len(walk.all_nodes(graph)):
+            yield Finding(f"Removed {counted(unused, 'node')} that no output needs.")
+        yield from self._move_opset(graph, context)
+        has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
+        if has_fp64 and context.options.target == "tensorrt":
+            interface = retype.interface_types(graph)
+            retype.widen_floats(graph, {dtypes.FP64})
+            retype.set_interface_types(graph, interface)
+            yield Finding(
+                "FP64 is now FP32, as TensorRT would make it. Inputs and outputs keep their types."
+            )
+
+    def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        before, newest = graph.opset, onnx.defs.onnx_opset_version()
+        least = _BF16_OPSET if context.options.precision == "bf16" else OLDEST_OPSET
+        wanted = self.opset or max(before, least)
+        if self.opset and self.opset > newest:
+            raise InputError(
+                f"--opset is {self.opset}", f"The installed ONNX knows up to {newest}."
+            )
+        if wanted == before:
+            return
+        try:
+            convert_opset(graph, wanted)
+        except GraphError as error:
+            cause = f"the model cannot be converted from opset {before} to {wanted}: {error}"
+            if self.opset or before < OLDEST_OPSET:
+                raise InputError(cause, f"Export it with opset {wanted}.") from error
+            yield Finding(f"Ops without BF16 stay FP32, because {cause}.", severity="warning")
+        else:
+            yield Finding(f"Converted from opset {before} to {wanted}.")

@@ -1,0 +1,52 @@
+"""Scale by powers of two what would overflow or underflow. FP32 results do not change."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx_graphsurgeon as gs
+
+from castguard.errors import counted
+from castguard.graph import ops, walk
+from castguard.options import OLDEST_OPSET
+from castguard.pipeline.base import Finding, Pass
+from castguard.pipeline.context import Context
+from castguard.precision.masks import find_masks
+from castguard.precision.rescale import Rescaler
+from castguard.precision.scaling import choose_scales
+
+
+@dataclass(frozen=True)
+class Rescale(Pass):
+    name: ClassVar[str] = "rescale"
+    keeps_ranges: ClassVar[bool] = True
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        if graph.opset < OLDEST_OPSET:
+            yield Finding(
+                f"Nothing is rescaled below opset {OLDEST_OPSET}; run `prepare` first.",
+                severity="warning",
+            )
+            return
+        ranges, limits, state = context.ranges(graph), context.limits, context.options.state
+        if context.replayed_plan is not None:
+            context.scales = context.replayed_plan.scales
+        else:
+            masks = find_masks(graph, ranges, limits.dtype, limits.largest)
+            context.scales = choose_scales(
+                graph, ranges, limits, masks.tensors, {*state, *state.values()}
+            )
+        rescaler = Rescaler(graph, context.scales, ranges, limits, context.guards.nodes)
+        multiplications = rescaler.run()
+        context.rescaled_nodes.update(rescaler.changed)
+        for node in walk.all_nodes(graph):
+            if walk.op_of(node) in ops.PRODUCTS and rescaler.changed.get(node.name):
+                yield Finding(
+                    f"Its result is scaled by 2^{rescaler.changed[node.name]}.", node.name
+                )
+        if rescaler.changed:
+            changed, added = (
+                counted(len(rescaler.changed), "node"),
+                counted(multiplications, "added Mul"),
+            )
+            yield Finding(f"Scaled values pass through {changed}, with {added}.")
