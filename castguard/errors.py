@@ -24,6 +24,10 @@ class GraphError(CastguardError):
     """A graph is invalid, or a runtime refused it."""
 
 
+class LoadError(GraphError):
+    """A runtime refused a graph before it saw any data."""
+
+
 class ConversionError(CastguardError):
     """A converter failed, or its result does not follow the plan."""
 

@@ -10,19 +10,16 @@ from castguard import dtypes
 from castguard.analysis.ranges import Ranges
 from castguard.errors import ConversionError, counted
 from castguard.graph import edit, walk
-from castguard.options import DEFAULTS, Converter, Overflow
+from castguard.options import DEFAULTS, Converter
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.pipeline.finish import Finished, finish
 from castguard.precision import builtin, modelopt
 from castguard.precision.flatten import Flat
-from castguard.precision.lowering import lower_plan
 from castguard.precision.plan import Plan
 from castguard.precision.slots import is_planned, slots_of
-from castguard.precision.tidy import fold_casts_into_sources
 from castguard.report.schema import Conversion
 from castguard.report.wording import number
-
-Lowered = tuple[gs.Graph, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -31,49 +28,46 @@ class AutoCast(Pass):
     requires: ClassVar[tuple[str, ...]] = ("plan",)
     keeps_ranges: ClassVar[bool] = True
     converter: Converter = DEFAULTS.converter
-    overflow: Overflow = DEFAULTS.overflow
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         plan, ranges = context.plan, context.ranges(graph)
         assert plan is not None
         flat = context.flat(graph)
         yield from _changed_weights(flat, plan, ranges)
-        edit.adopt(graph, edit.clone(flat.graph))
-        with ranges.following(graph):
-            (lowered, saturated), context.conversion = self._lower(flat, plan, context)
-            edit.adopt(graph, lowered)
-        for mask in saturated:
-            yield Finding(
-                f"The mask {mask!r} saturates at {number(plan.mask_floor)} on its way to a Softmax."
-            )
+        finished, context.conversion = self._lower(flat, plan, ranges, context)
+        edit.replace_contents(graph, finished.graph)
+        context.guards = finished.guards
+        for mask in finished.saturated_masks:
+            floor = number(plan.mask_floor)
+            yield Finding(f"The mask {mask!r} saturates at {floor} on its way to a Softmax.")
         own = {scan.node.name for scan in context.own_casts}
-        for scan in context.guard(graph, self.overflow):
+        verb = "Suggested" if context.options.overflow == "none" else "Added"
+        for scan in finished.risky_casts:
             if scan.node.name not in own and scan.threshold:
-                verb = "Suggested" if self.overflow == "none" else "Added"
+                low, high = map(number, scan.threshold)
                 yield Finding(
-                    f"{verb} a Clip at ±{number(scan.threshold[1])} for this new Cast.",
-                    scan.node.name,
+                    f"{verb} a Clip to [{low}, {high}] for this new Cast.", scan.node.name
                 )
-        fold_casts_into_sources(graph)
 
-    def _lower(self, flat: Flat, plan: Plan, context: Context) -> tuple[Lowered, Conversion]:
+    def _lower(
+        self, flat: Flat, plan: Plan, ranges: Ranges, context: Context
+    ) -> tuple[Finished, Conversion]:
         reason = (
             "asked for by name" if self.converter == "builtin" else _against_modelopt(flat, plan)
         )
         if reason is None:
             context.progress("running ModelOpt AutoCast")
             try:
-                lowered = lower_plan(flat, plan, modelopt.lower, must_validate=True)
-                return lowered, Conversion(
-                    converter="autocast", reason=f"ModelOpt {modelopt.installed_version()}"
-                )
+                finished = finish(flat, plan, modelopt.lower, ranges, context)
             except ConversionError as error:
                 reason = f"ModelOpt AutoCast failed: {error}"
+            else:
+                version = f"ModelOpt {modelopt.installed_version()}"
+                return finished, Conversion(converter="autocast", reason=version)
         if self.converter == "autocast":
             raise ConversionError(f"{reason}. Try --converter builtin")
-        return lower_plan(flat, plan, builtin.lower, must_validate=False), Conversion(
-            converter="builtin", reason=reason
-        )
+        finished = finish(flat, plan, builtin.lower, ranges, context)
+        return finished, Conversion(converter="builtin", reason=reason)
 
 
 def _against_modelopt(flat: Flat, plan: Plan) -> str | None:
@@ -99,7 +93,10 @@ def _changed_weights(flat: Flat, plan: Plan, ranges: Ranges) -> Iterator[Finding
         if (stats := ranges.of(constant)) is None:
             continue
         if stats.magnitude > dtypes.limits(plan.dtype)[1]:
-            message = f"The constant {constant.name!r} reaches {number(stats.magnitude)}, beyond {plan.precision}."
+            message = (
+                f"The constant {constant.name!r} reaches {number(stats.magnitude)}, "
+                f"beyond {plan.precision}."
+            )
             yield Finding(message, severity="warning")
         if lost := sum(
             count for exponent, count in stats.histogram().items() if 2.0**exponent < vanishing

@@ -7,9 +7,9 @@ from typing import ClassVar
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.analysis.casts import CastScan, Risk, scan_casts
+from castguard.analysis.casts import CastScan, Risk, cast_nodes, scan_casts
 from castguard.graph import edit, retype
-from castguard.options import DEFAULTS, Overflow
+from castguard.options import Overflow
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.report.wording import number
@@ -26,26 +26,25 @@ class GuardCasts(Pass):
 
     name: ClassVar[str] = "guard-casts"
     keeps_ranges: ClassVar[bool] = True
-    overflow: Overflow = DEFAULTS.overflow
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         ranges = context.ranges(graph)
-        edit.adopt(graph, context.guards.stripped(graph))
-        context.own_casts = scan_casts(edit.clone(graph), ranges)
-        scans = [
-            s
-            for s in scan_casts(graph, ranges)
-            if s.node.name not in context.reference.trusted_casts
-        ]
+        before = context.guards.stripped(graph)
+        context.own_casts = scan_casts(before, ranges)
+        trusted, wrapping = context.reference.trusted_casts, context.reference.wrapping_casts
+        scans = [scan for scan in context.own_casts if scan.node.name not in trusted]
         floats = [scan for scan in scans if _is_cramped(scan, context.options.headroom)]
-        integers = [scan for scan in scans if scan.node.name in context.reference.wrapping_casts]
+        integers = [scan for scan in scans if scan.node.name in wrapping]
         yield from map(_widening, (*floats, *integers))
+        if context.guards.items:
+            edit.replace_contents(graph, edit.clone(before))
         if floats or integers:
-            with ranges.following(graph):
-                _widen(graph, floats, integers)
+            _widen(graph, *({scan.node.name for scan in each} for each in (floats, integers)))
+            ranges.follow(before, graph)
             context.widened_casts.update(scan.node.name for scan in (*floats, *integers))
-        for scan in context.guard(graph, self.overflow):
-            yield _guarding(scan, self.overflow)
+        context.guards, risky = context.guard(graph, ranges)
+        for scan in risky:
+            yield _guarding(scan, context.options.overflow)
 
 
 def _is_cramped(scan: CastScan, headroom: float) -> bool:
@@ -55,12 +54,12 @@ def _is_cramped(scan: CastScan, headroom: float) -> bool:
     return is_lossy or (scan.can_overflow and not scan.has_room(headroom))
 
 
-def _widen(graph: gs.Graph, floats: list[CastScan], integers: list[CastScan]) -> None:
+def _widen(graph: gs.Graph, floats: set[str], integers: set[str]) -> None:
     interface = retype.interface_types(graph)
-    for scan in floats:
-        if scan.node.outputs[0].dtype in dtypes.LOW:
-            retype.make_fp32(retype.low_region(scan.node.outputs[0]))
-    retype.widen_integer_casts(graph, {scan.node.name for scan in integers})
+    for node in cast_nodes(graph):
+        if node.name in floats and node.outputs[0].dtype in dtypes.LOW:
+            retype.make_fp32(retype.low_region(node.outputs[0]))
+    retype.widen_integer_casts(graph, integers)
     retype.set_interface_types(graph, interface)
 
 

@@ -13,6 +13,7 @@ from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.pipeline.tuning import Tuner
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import find_masks
 from castguard.precision.plan import Plan
@@ -56,24 +57,26 @@ class PlanPrecision(Pass):
                 for name in context.reference.trusted_casts & flat.narrowing_casts
             }
         )
-        planner = Planner(flat, ranges, masks, wishes, options.precision)
+        planner = Planner(flat, masks, wishes, options.precision)
         planner.protect(
             apply_rules(flat, planner.candidates, ranges, masks, limits, options.target)
         )
         if options.converter == "autocast":
             planner.protect(_nested_nodes(flat.graph))
+        tuner = Tuner(planner, ranges, context, self.search_time)
         if self.search_time:
-            # Validation data is for the verdict alone.
-            suites = [
-                s for s in context.reference.suites if s.state or s is context.reference.suites[0]
-            ]
-            planner.search(suites, context.judge, self.search_time, context.progress)
-        context.plan = planner.plan().model_copy(update={"scales": context.scales})
+            tuner.tune(context.backends.started[0])
+        if tuner.ran_out_of_time:
+            message = (
+                f"The search used up its {self.search_time:g} s. More --search-time may lower more."
+            )
+            yield Finding(message, severity="warning")
+        context.plan = planner.plan({}).model_copy(update={"scales": context.scales})
         lowered = (
             f"{len(context.plan.low_nodes):,} of {counted(len(context.plan.nodes), 'float node')}"
         )
         yield Finding(
-            f"{lowered} go to {options.precision}, after {counted(planner.trials, 'trial')}."
+            f"{lowered} go to {options.precision}, after {counted(tuner.trials, 'trial')}."
         )
         for warning in (*planner.warnings, *_disappointments(context.plan, flat, ranges, context)):
             yield Finding(warning, severity="warning")
@@ -91,7 +94,10 @@ def _disappointments(plan: Plan, flat: Flat, ranges: Ranges, context: Context) -
     low = plan.low_nodes
     if not low or (ranges.flops and low.isdisjoint(ranges.flops)):
         what = "MatMul, Gemm or Conv" if low else "node"
-        yield f"No {what} is in {plan.precision}, so expect no speed-up. The report gives each node's reason."
+        yield (
+            f"No {what} is in {plan.precision}, so expect no speed-up. "
+            "The report gives each node's reason."
+        )
     if stuck := [
         n
         for n in context.options.state
@@ -116,7 +122,10 @@ def _check_replay(plan: Plan, flat: Flat, context: Context) -> None:
     planned = {(name, decision.op) for name, decision in plan.nodes.items()}
     differing = {name for name, _ in planned ^ {(name, node.op) for name, node in nodes.items()}}
     if differing := differing | (plan.io_types.keys() - flat.interface.keys()):
-        cause = f"the plan {options.plan} is for another model: they differ in {listed(sorted(differing), 3)}"
+        cause = (
+            f"the plan {options.plan} is for another model: "
+            f"they differ in {listed(sorted(differing), 3)}"
+        )
         raise InputError(cause, "Run without --plan to make a new one.")
     for name in sorted(plan.low_nodes):
         if why := obstacle(nodes[name], plan.dtype, flat.graph.opset):

@@ -24,10 +24,11 @@ class Prepare(Pass):
     """Loading has already inlined local functions and made names unique."""
 
     name: ClassVar[str] = "prepare"
+    keeps_ranges: ClassVar[bool] = True
     opset: int | None = None
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        count = len(walk.all_nodes(graph))
+        count, known = len(walk.all_nodes(graph)), _computed_tensors(graph)
         edit.prune(graph)
         if unused := count - len(walk.all_nodes(graph)):
             yield Finding(f"Removed {counted(unused, 'node')} that no output needs.")
@@ -40,6 +41,8 @@ class Prepare(Pass):
             yield Finding(
                 "FP64 is now FP32, as TensorRT would make it. Inputs and outputs keep their types."
             )
+        if not _computed_tensors(graph) <= known:
+            context.measured = None
 
     def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         before, newest = graph.opset, onnx.defs.onnx_opset_version()
@@ -60,3 +63,7 @@ class Prepare(Pass):
             yield Finding(f"Ops without BF16 stay FP32, because {cause}.", severity="warning")
         else:
             yield Finding(f"Converted from opset {before} to {wanted}.")
+
+
+def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:
+    return {(node.op, tensor.name) for node in walk.all_nodes(graph) for tensor in node.outputs}

@@ -19,10 +19,11 @@ class MeasureRanges(Pass):
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         ranges = context.ranges(graph)
-        if context.own_casts and not context.guards.items:
+        if any(scan.stats is None for scan in context.own_casts) and not context.guards.items:
             context.own_casts = scan_casts(graph, ranges)
         yield Finding(
-            f"Observed {counted(len(ranges.tensors), 'tensor')} over {counted(len(context.reference.samples), 'sample')}."
+            f"Observed {counted(len(ranges.tensors), 'tensor')} over "
+            f"{counted(len(context.reference.samples), 'sample')}."
         )
         idle = [
             node.name
@@ -31,5 +32,8 @@ class MeasureRanges(Pass):
             if node.outputs[0].dtype is not None and node.outputs[0].name not in ranges.tensors
         ]
         if idle:
-            message = f"No sample reached {listed(idle, 3)}. Those nodes are unchecked, and stay FP32 unless proved safe."
+            message = (
+                f"No sample reached {listed(idle, 3)}. Those nodes are unchecked, "
+                "and stay FP32 unless proved safe."
+            )
             yield Finding(message, severity="warning")

@@ -1,8 +1,7 @@
 """Observe every tensor of a graph over a data set."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.stats import Stats
 from castguard.analysis.work import flops
+from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.stepper import Stepper
@@ -48,52 +48,63 @@ class Ranges:
             self.tensors[tensor.name] = stats
             self.elements[tensor.name] = self.elements[source.name]
 
-    @contextmanager
-    def following(self, graph: gs.Graph) -> Iterator[None]:
-        """Keep up with an edit that renames the outputs of nodes or the inputs of the graph."""
-        before = {node.name: [t.name for t in node.outputs] for node in walk.all_nodes(graph)}
-        yield
-        for node in walk.all_nodes(graph):
-            old_names = before.get(node.name) or [
-                t.name for t in node.inputs[:1] if ops.is_float_cast(node)
-            ]
-            for tensor, old_name in zip(node.outputs, old_names, strict=False):
-                if old_name in self.tensors:
-                    self.tensors.setdefault(tensor.name, self.tensors[old_name])
+    def follow(self, before: gs.Graph, after: gs.Graph) -> None:
+        """Keep up with an edit that renamed the outputs of nodes, or added Casts among floats."""
+        old = {node.name: node.outputs for node in walk.all_nodes(before)}
+        for node in walk.all_nodes(after):
+            sources = old.get(node.name, node.inputs[:1] if ops.is_float_cast(node) else [])
+            for tensor, source in zip(node.outputs, sources, strict=False):
+                if source.name in self.tensors:
+                    self.tensors[tensor.name] = self.tensors[source.name]
 
 
-def measure(
-    graph: gs.Graph,
-    feeds: Iterable[Mapping[str, Any]],
-    only: Collection[str] | None = None,
-    on_sample: Callable[[int], None] = lambda index: None,
-) -> Ranges:
-    """Run an FP32 graph on each feed. `only` limits the statistics to the tensors it names."""
-    ranges = Ranges()
+class Meter:
+    """Runs an FP32 graph, and adds what it sees to `ranges`. `only` names the tensors to watch."""
 
-    def observe(node: gs.Node | None, made: list[gs.Tensor], live: Mapping[gs.Tensor, Any]) -> None:
-        for tensor in made:
+    def __init__(self, graph: gs.Graph, only: Collection[str] | None = None) -> None:
+        self.ranges = Ranges()
+        self._only, self._is_watching = only, True
+        self._scope_of = {
+            tensor.name: scope
+            for scope in walk.all_graphs(graph)
+            for tensor in (*scope.inputs, *(t for node in scope.nodes for t in node.outputs))
+        }
+        self._stepper = Stepper(graph, self._observe)
+
+    def run(self, feed: Mapping[str, Any], watching: bool = True) -> dict[str, Any]:
+        self._is_watching = watching
+        return self._stepper.run(feed)
+
+    def close(self) -> Ranges:
+        """Let go of the weights."""
+        del self._stepper
+        return self.ranges
+
+    def _observe(
+        self, node: gs.Node | None, made: list[gs.Tensor], live: Mapping[gs.Tensor, Any]
+    ) -> None:
+        ranges = self.ranges
+        for tensor in made if self._is_watching else ():
             values = live[tensor]
             if not isinstance(values, np.ndarray) or values.dtype not in dtypes.NUMBERS:
                 continue
             ranges.elements[tensor.name] += values.size
-            if only is None and node and _repeats_its_input(node, ranges, scope_of):
+            if self._only is None and node and _repeats_its_input(node, ranges, self._scope_of):
                 ranges.derive(tensor, node.inputs[0])
-            elif only is None or tensor.name in only:
+            elif self._only is None or tensor.name in self._only:
                 _add(ranges, tensor.name, values)
-        if node is not None and made:
+        if self._is_watching and node is not None and made:
             _count_work(ranges, node, live, live[made[0]])
 
-    scope_of = {
-        tensor.name: scope
-        for scope in walk.all_graphs(graph)
-        for tensor in (*scope.inputs, *(t for node in scope.nodes for t in node.outputs))
-    }
-    stepper = Stepper(graph, observe)
-    for sample, feed in enumerate(feeds):
-        on_sample(sample)
-        stepper.run(feed)
-    return ranges
+
+def measure(
+    graph: gs.Graph, samples: Iterable[Samples], only: Collection[str] | None = None
+) -> Ranges:
+    meter = Meter(graph, only)
+    for each in samples:
+        for feed, _ in each.batching.joined(each):
+            meter.run(feed)
+    return meter.close()
 
 
 def _repeats_its_input(node: gs.Node, ranges: Ranges, scope_of: Mapping[str, gs.Graph]) -> bool:

@@ -1,6 +1,8 @@
 """Running statistics of a tensor, in constant memory."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +11,9 @@ from castguard import dtypes
 from castguard.dtypes import Array
 
 # Small enough that the several sweeps over a chunk stay in the processor's cache.
-_CHUNK = 2**16
+_CHUNK = 2**17
+_WORTH_A_THREAD = 2**18
+_THREADS = min(os.cpu_count() or 1, 8)
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
 # Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
@@ -77,8 +81,32 @@ class Stats:
 
     def add(self, values: Array) -> None:
         flat = values.reshape(-1)
+        parts = min(flat.size // _WORTH_A_THREAD, _THREADS)
+        if parts < 2:
+            self._add_flat(flat)
+            return
+        partial = [Stats() for _ in range(parts)]
+        with ThreadPoolExecutor(parts) as pool:
+            list(pool.map(Stats._add_flat, partial, np.array_split(flat, parts)))
+        for other in partial:
+            self._merge(other)
+
+    def _add_flat(self, flat: Array) -> None:
         for start in range(0, flat.size, _CHUNK):
             self._add_chunk(flat[start : start + _CHUNK])
+
+    def _merge(self, other: "Stats") -> None:
+        self.minimum, self.maximum = (
+            min(self.minimum, other.minimum),
+            max(self.maximum, other.maximum),
+        )
+        self.smallest_nonzero = min(self.smallest_nonzero, other.smallest_nonzero)
+        self.zeros += other.zeros
+        self.nans += other.nans
+        self.infs += other.infs
+        self.exponents += other.exponents
+        if other.count:
+            self._add_moments(other.count, other.mean, other.squared_deviation)
 
     def _add_chunk(self, chunk: Array) -> None:
         if chunk.dtype in dtypes.LOW or chunk.dtype.kind == "b":
@@ -88,7 +116,7 @@ class Stats:
             finite, nans = chunk[np.isfinite(chunk)], int(np.isnan(chunk).sum())
             self.nans += nans
             self.infs += chunk.size - finite.size - nans
-            self.add(finite)
+            self._add_flat(finite)
             return
         self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
         if chunk.dtype == dtypes.FP32:
@@ -97,7 +125,10 @@ class Stats:
             limit = dtypes.limits(dtypes.FP32)[1]
             self._add_magnitudes(chunk.astype(np.float64).clip(-limit, limit).astype(np.float32))
         is_safe = _SAFE_TO_SQUARE[0] < max(-low, high) < _SAFE_TO_SQUARE[1]
-        self._add_moments(chunk if is_safe and chunk.dtype == dtypes.FP32 else chunk.astype(float))
+        exact = chunk if is_safe and chunk.dtype == dtypes.FP32 else chunk.astype(float)
+        mean = float(np.einsum("i->", exact)) / chunk.size
+        deviations = exact - mean
+        self._add_moments(chunk.size, mean, float(np.einsum("i,i->", deviations, deviations)))
 
     def _add_magnitudes(self, chunk: Array) -> None:
         bits = chunk.view(np.uint32) & np.uint32(0x7FFFFFFF)
@@ -111,11 +142,8 @@ class Stats:
             least = np.uint32(bits.min() + 1).view(np.float32)
             self.smallest_nonzero = min(self.smallest_nonzero, float(least))
 
-    def _add_moments(self, chunk: Array) -> None:
-        mean = float(np.einsum("i->", chunk)) / chunk.size
-        deviations = chunk - mean
-        total, shift = self.count + chunk.size, mean - self.mean
-        self.squared_deviation += float(np.einsum("i,i->", deviations, deviations))
-        self.squared_deviation += shift * shift * self.count * chunk.size / total
-        self.mean += shift * chunk.size / total
+    def _add_moments(self, count: int, mean: float, squared_deviation: float) -> None:
+        total, shift = self.count + count, mean - self.mean
+        self.squared_deviation += squared_deviation + shift * shift * self.count * count / total
+        self.mean += shift * count / total
         self.count = total

@@ -1,15 +1,16 @@
 """The interface of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.data.samples import Feed
+from castguard.data.batching import Feed, Run
 from castguard.errors import CastguardError
+from castguard.judge.compare import Judge, Verdict
+from castguard.judge.suite import Suite
 
 
 class Unavailable(CastguardError):
@@ -24,12 +25,22 @@ class Unavailable(CastguardError):
 class Loaded:
     """A graph that a backend has accepted. `run` is None where it can build but not run."""
 
-    run: Callable[[Feed], dict[str, Any]] | None
+    run: Run | None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One verdict for each suite, or none from a backend that only built."""
+
+    verdicts: list[Verdict]
     detail: str = ""
 
 
 class Backend(ABC):
     name: str
+    # False where it can only build. Known once it has started.
+    runs = True
 
     @abstractmethod
     def start(self) -> str:
@@ -37,4 +48,11 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
-        """Prepare to run `feeds`. This and `Loaded.run` raise GraphError if the graph is refused."""
+        """Prepare to run `feeds`. Raises GraphError, now or in a run, if the graph is refused."""
+
+    def judge(self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge) -> Outcome:
+        with self.load(
+            graph, (feed for suite in suites for feed in suite.feeds_as_run())
+        ) as loaded:
+            verdicts = [suite.judge(loaded.run, judge) for suite in suites] if loaded.run else []
+            return Outcome(verdicts, loaded.detail)

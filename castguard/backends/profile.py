@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castguard.data.samples import Feed
+from castguard.data.batching import Feed
 
 # A shape tensor has one element for each dimension of some tensor, and TensorRT allows eight.
 _MOST_SHAPE_ELEMENTS = 8

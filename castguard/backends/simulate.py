@@ -1,20 +1,28 @@
 """The simulator as a backend."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import onnx_graphsurgeon as gs
 import onnxruntime
 
-from castguard.backends.base import Backend, Loaded, Unavailable
-from castguard.data.samples import Feed
+from castguard.backends.base import Backend, Loaded, Outcome, Unavailable
+from castguard.data.batching import Feed
 from castguard.errors import GraphError
+from castguard.graph.fingerprint import Fingerprints
+from castguard.judge.compare import Judge, Verdict
+from castguard.judge.suite import Suite
 from castguard.precision.simulate import prove_roundings_survive, simulated
 from castguard.runtime.session import Session
 
 
 class Simulate(Backend):
     name = "simulate"
+
+    def __init__(self) -> None:
+        self._fingerprints = Fingerprints()
+        self._last_graph: Hashable = None
+        self._last_verdicts: dict[Suite, Verdict] = {}
 
     def start(self) -> str:
         try:
@@ -26,3 +34,12 @@ class Simulate(Backend):
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
         yield Loaded(Session(simulated(graph)).run)
+
+    def judge(self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge) -> Outcome:
+        """The planner's last trial is usually the final graph itself, which need not run twice."""
+        if (fingerprint := self._fingerprints.of(graph)) != self._last_graph:
+            self._last_graph, self._last_verdicts = fingerprint, {}
+        if new := [suite for suite in suites if suite not in self._last_verdicts]:
+            verdicts = super().judge(graph, new, judge).verdicts
+            self._last_verdicts.update(zip(new, verdicts, strict=True))
+        return Outcome([self._last_verdicts[suite] for suite in suites])

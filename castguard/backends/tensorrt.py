@@ -14,7 +14,7 @@ from castguard import dtypes
 from castguard.backends.base import Backend, Loaded, Unavailable
 from castguard.backends.profile import profile_of
 from castguard.backends.worker import Worker, spawn
-from castguard.data.samples import Feed
+from castguard.data.batching import Feed
 from castguard.errors import GraphError, one_line
 from castguard.graph import edit, retype
 from castguard.graph.save import save_model
@@ -28,7 +28,7 @@ class TensorRT(Backend):
     def __init__(self, scratch: Path, rtx: bool) -> None:
         self.name = "tensorrt-rtx" if rtx else "tensorrt"
         self._scratch, self._rtx = scratch, rtx
-        self._has_gpu = False
+        self.runs = False
 
     @property
     def is_installed(self) -> bool:
@@ -40,14 +40,14 @@ class TensorRT(Backend):
             raise Unavailable(f"{self.name} is not installed", install)
         try:
             with self._worker() as worker:
-                version, self._has_gpu = worker.call("describe")
+                version, self.runs = worker.call("describe")
         except GraphError as error:
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
         if self._rtx:
             return f"TensorRT-RTX {version}"
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
             raise Unavailable(f"TensorRT {version} is older than 10.12", install)
-        if not self._has_gpu:
+        if not self.runs:
             raise Unavailable(
                 "TensorRT needs an NVIDIA GPU", "Use tensorrt-rtx, which builds without one."
             )
@@ -62,7 +62,7 @@ class TensorRT(Backend):
 
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        if self._has_gpu:
+        if self.runs:
             graph = _with_numpy_interface(graph)
         profile = profile_of(feeds)
         spans = [{name: tuple(span) for name, span in part.items()} for part in profile]
@@ -88,9 +88,7 @@ class TensorRT(Backend):
                 return outputs
 
             yield (
-                Loaded(run, detail)
-                if self._has_gpu
-                else Loaded(None, f"not run (no GPU); {detail}")
+                Loaded(run, detail) if self.runs else Loaded(None, f"not run (no GPU); {detail}")
             )
 
 
@@ -108,8 +106,6 @@ def _with_numpy_interface(graph: gs.Graph) -> gs.Graph:
 
 
 def _first_complaint(log: str) -> str:
-    """The parser's summary names the node. A builder's own first error is better than its last."""
-    found = re.search(r"^\[!\] (In node .*)", log, re.MULTILINE) or re.search(
-        r"^\[E\] (.*)", log, re.MULTILINE
-    )
+    """The parser's summary names the node. Failing that, the first error is the cause."""
+    found = re.search(r"^\[E\] (In node .*)", log, re.M) or re.search(r"^\[E\] (.*)", log, re.M)
     return one_line(found[1]) if found else ""

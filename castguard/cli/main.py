@@ -15,7 +15,9 @@ PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="castguard",
-        description="Convert FP32 ONNX models to strongly typed FP16 or BF16, and check the result.",
+        description=(
+            "Convert FP32 ONNX models to strongly typed FP16 or BF16, and check the result."
+        ),
         epilog="Exit status: 0 passed, 1 ran and did not pass, 2 bad input or usage.",
     )
     parser.add_argument(
@@ -40,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         message = str(error)
         if not isinstance(error, CastguardError):
-            message = f"unexpected {type(error).__name__}: {error}. Run with --debug and report the traceback."
+            message = (
+                f"unexpected {type(error).__name__}: {error}. "
+                "Run with --debug and report the traceback."
+            )
         print(f"castguard: error: {message}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else NOT_PASSED

@@ -19,9 +19,14 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     parser = commands.add_parser(
         "run",
         help="convert a model and check the result",
-        description="Convert MODEL to mixed precision, and check each pass against the FP32 original.",
+        description=(
+            "Convert MODEL to mixed precision, and check each pass against the FP32 original."
+        ),
         usage="%(prog)s MODEL --calib DATA [-o DIR] [options]",
-        epilog="AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, --data_max and so on.",
+        epilog=(
+            "AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, "
+            "--data_max and so on."
+        ),
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -32,7 +37,10 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         "--calibration_data",
         default=None,
         metavar="DATA",
-        help="an .npz, an .npy, Polygraphy's .json, or a folder of them (default: random inputs, which prove little)",
+        help=(
+            "an .npz, an .npy, Polygraphy's .json, or a folder of them (default: random inputs, "
+            "which prove little)"
+        ),
     )
     parser.add_argument(
         "-o",

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.data.batching import Feed
 from castguard.data.fit import is_dynamic
-from castguard.data.samples import Feed
 from castguard.dtypes import Array
 
 

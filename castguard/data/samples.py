@@ -9,16 +9,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
+from castguard.data.batching import Batching, Feed
 from castguard.data.fit import Layout, batched_inputs, fit_record
 from castguard.data.sources import UNNAMED, Data, read_records
 from castguard.data.stored import Reader
-from castguard.dtypes import Array
 from castguard.errors import InputError, counted, listed
 from castguard.graph import ir
 
-Feed = dict[str, Array]
-# Says whether the rows of a feed, along these inputs' first axis, are independent samples.
-SplitTest = Callable[[Layout, list[str]], bool]
+# Gives None unless the rows of a feed, along these inputs' first axis, are independent samples.
+SplitTest = Callable[[Layout, list[str]], Batching | None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Samples:
     description: str = ""
     warnings: list[str] = field(default_factory=list)
     is_random: bool = False
+    batching: Batching = field(default_factory=Batching)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -69,10 +69,15 @@ def open_samples(
     if not records:
         raise InputError("the data holds no samples", "Give at least one.")
     layouts = [fit_record(record, inputs) for record in records]
-    layouts, how = _divide(layouts, inputs, batch_size, can_split)
+    layouts, how, batching = _divide(layouts, inputs, batch_size, can_split)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]
     source = records[0].origin if len(records) == 1 else counted(len(records), "record")
-    samples = Samples(inputs, places, f"{counted(len(places), 'sample')} from {source}, {how}")
+    samples = Samples(
+        inputs,
+        places,
+        f"{counted(len(places), 'sample')} from {source}, {how}",
+        batching=batching or Batching(),
+    )
     unused = {name: None for r in records for name in r.arrays if name not in (*names, UNNAMED)}
     if unused:
         samples.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
@@ -89,26 +94,31 @@ def require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
 
 def _divide(
     layouts: list[Layout], inputs: Sequence[gs.Tensor], batch_size: int | None, can_split: SplitTest
-) -> tuple[list[Layout], str]:
+) -> tuple[list[Layout], str, Batching | None]:
     batched = [batched_inputs(layout, inputs) for layout in layouts]
     fixed = {rows for layout in layouts for rows in layout.on_batch_axis.values()}
     if batch_size is not None and fixed and batch_size not in fixed:
         cause = f"--batch-size is {batch_size}, but the model's batch is fixed at {max(fixed)}"
         raise InputError(cause, "Leave the option out.")
     if any(layout.on_extra_axis for layout in layouts):
-        return layouts, "stacked on an extra axis"
+        return layouts, "stacked on an extra axis", None
     if fixed:
-        return layouts, f"in batches of {max(fixed)}, as the model takes them"
+        return layouts, f"in batches of {max(fixed)}, as the model takes them", None
     first = next((pair for pair in zip(layouts, batched, strict=True) if pair[1]), None)
     if first is None:
-        return layouts, "read as it is"
-    if batch_size is None and not can_split(*first):
-        return layouts, "not split, since rows run alone do not give the results of the whole"
+        return layouts, "read as it is", None
+    batching = None if batch_size else can_split(*first)
+    if batch_size is None and batching is None:
+        return layouts, "not split, since rows run alone do not give the results of the whole", None
     divided = [
         layout.in_batches(names, batch_size or 1) if names else layout
         for layout, names in zip(layouts, batched, strict=True)
     ]
-    return divided, f"in batches of {batch_size}" if batch_size else "split along the batch axis"
+    return (
+        divided,
+        f"in batches of {batch_size}" if batch_size else "split along the batch axis",
+        batching,
+    )
 
 
 def _check_values(samples: Samples) -> list[str]:

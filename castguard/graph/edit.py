@@ -210,5 +210,9 @@ def adopt(graph: gs.Graph, rewritten: gs.Graph) -> None:
     declared = {tensor.name: tensor.shape for tensor in graph.outputs}
     for output in rewritten.outputs:
         output.shape = declared.get(output.name, output.shape)
-    graph.nodes, graph.inputs, graph.outputs = rewritten.nodes, rewritten.inputs, rewritten.outputs
-    graph.opset = rewritten.opset
+    replace_contents(graph, rewritten)
+
+
+def replace_contents(graph: gs.Graph, other: gs.Graph) -> None:
+    graph.nodes, graph.inputs, graph.outputs = other.nodes, other.inputs, other.outputs
+    graph.opset = other.opset

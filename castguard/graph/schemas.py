@@ -64,6 +64,6 @@ def _runtime_schemas() -> dict[tuple[str, str], Any]:
     from onnxruntime.capi import _pybind_state
 
     # Some builds of ONNX Runtime leave this function out.
-    schemas = getattr(_pybind_state, "get_all_operator_schema", list)()
+    schemas: list[Any] = getattr(_pybind_state, "get_all_operator_schema", list)()
     ordered = sorted(schemas, key=lambda schema: schema.since_version)
     return {(schema.domain, schema.name): schema for schema in ordered}

@@ -89,7 +89,7 @@ def _infer_types(graph: gs.Graph) -> None:
 
 
 def _type_from_schemas(graph: gs.Graph) -> bool:
-    """Type what ONNX's inference cannot: the outputs of ONNX Runtime's own ops, and what follows."""
+    """Type what ONNX's inference cannot: ONNX Runtime's own ops, and what follows them."""
     found = False
     for node in walk.all_nodes(graph):
         for index, output in enumerate(node.outputs):

@@ -33,7 +33,7 @@ class Guard:
 
 
 def needs_guard(scan: CastScan) -> bool:
-    """An integer result that overflows is garbage and not a loud Inf, so there only proof will do."""
+    """An integer that overflows is garbage and not a loud Inf, so there only proof will do."""
     if (
         not scan.can_overflow
         or scan.source not in dtypes.NUMBERS
@@ -84,11 +84,8 @@ class Guards:
             values = editor.compute(
                 scope, "Cast", [values], f"{name}_wide", dtype, to=dtypes.to_onnx(dtype)
             )
-        low, high = (editor.constant(f"{name}_bound", end, dtype) for end in bounds)
-        clipped = editor.variable(name, dtype, values)
-        clip = editor.connect(scope, "Clip", [values, low, high], clipped)
-        cast.inputs[0] = clipped
-
+        low: gs.Tensor = editor.constant(f"{name}_low", bounds[0], dtype)
+        high: gs.Tensor = editor.constant(f"{name}_high", bounds[1], dtype)
         stub: Literal["saturate", "flag", "assert"] = "saturate"
         row = None
         if overflow == "flag" and _can_lift(editor, scope):
@@ -98,15 +95,14 @@ class Guards:
         # An assertion that the calibration data trips would make the model useless.
         elif overflow == "assert" and not (scan.overflows or (scan.stats and scan.stats.nans)):
             faults = counters.count_faults(editor, scope, values, scan.target, bounds, name)
-            worst = editor.compute(
-                scope, "ReduceMax", [faults], f"{name}_faults", INT32, keepdims=0
-            )
+            worst = editor.compute(scope, "ReduceMax", [faults], f"{name}_worst", INT32, keepdims=0)
             # Any fault indexes past this one-element table, and the error gives the node's name.
             table = editor.constant(f"{name}_table", [bounds[1]], dtype)
-            clip.inputs[2] = editor.compute(scope, "Gather", [table, worst], f"{name}_high", dtype)
+            high = editor.compute(scope, "Gather", [table, worst], f"{name}_high", dtype)
             editor.added[-1].name = editor.names.fresh(f"overflow or NaN in Cast {cast.name}")
             stub = "assert"
-        return Guard(cast.name, clip.name, editor.added[first].name, bounds, stub, row)
+        cast.inputs[0] = _saturate(editor, scope, values, (low, high), bounds[1], name)
+        return Guard(cast.name, editor.added[-1].name, editor.added[first].name, bounds, stub, row)
 
     def stripped(self, graph: gs.Graph) -> gs.Graph:
         """A copy of `graph` without these guards."""
@@ -118,11 +114,35 @@ class Guards:
             if guard.cast in nodes and guard.entry in nodes:
                 nodes[guard.cast].inputs[0] = nodes[guard.entry].inputs[0]
         owners = [node for node in nodes.values() if walk.bodies(node)]
-        for holder in (*walk.all_graphs(graph), *owners):
+        holders: list[gs.Graph | gs.Node] = [*walk.all_graphs(graph), *owners]
+        for holder in holders:
             holder.inputs = [t for t in holder.inputs if t.name not in self._plumbing]
             holder.outputs = [t for t in holder.outputs if t.name not in self._plumbing]
         edit.prune(graph)
         return graph
+
+
+def _saturate(
+    editor: Editor,
+    scope: gs.Graph,
+    values: gs.Tensor,
+    ends: tuple[gs.Tensor, gs.Tensor],
+    most: float,
+    name: str,
+) -> gs.Tensor:
+    """ONNX Runtime's INT64 Clip, Min and Max misorder values that differ only in bit 31.
+
+    They let 2**31 past a bound of 2**31 - 1. Its comparisons are right, so those saturate first.
+    The Clip then changes nothing, but states the bounds where other tools look for them.
+    """
+    dtype = values.dtype
+    if dtype in {INT64}:
+        for op, end in zip(("Less", "Greater"), ends, strict=True):
+            beyond = editor.compute(scope, op, [values, end], f"{name}_beyond", dtypes.BOOL)
+            values = editor.compute(scope, "Where", [beyond, end, values], f"{name}_kept", dtype)
+        if most > dtypes.limits(INT32)[1]:
+            return values
+    return editor.compute(scope, "Clip", [values, *ends], name, dtype)
 
 
 def _can_lift(editor: Editor, scope: gs.Graph) -> bool:

@@ -126,7 +126,7 @@ class Cosine(Criterion):
 
 @dataclass(frozen=True)
 class TopK(Criterion):
-    """The share of the reference's `k` largest along the last axis that the candidate also picks."""
+    """The share of the `k` largest along the last axis on which both agree."""
 
     k: int
     agreement: float = 1.0

@@ -1,4 +1,4 @@
-"""Outputs that follow a TopK or an NMS are sets: rounding may reorder rows of nearly equal score."""
+"""Outputs after a TopK or an NMS are sets: rounding may reorder rows of nearly equal score."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from castguard.data.batching import Batching, Feed, Run
 from castguard.data.rollout import next_feed
-from castguard.data.samples import Feed, Samples
+from castguard.data.samples import Samples
 from castguard.judge.compare import Judge, Verdict
-
-Run = Callable[[Feed], dict[str, Any]]
 
 
 class Shelf:
@@ -31,7 +30,7 @@ class Shelf:
         return values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Suite:
     """With `state`, the samples are consecutive steps, and a runner gets its own state back."""
 
@@ -40,6 +39,7 @@ class Suite:
     read_feeds: Callable[[Sequence[int]], Iterable[Feed]]
     expected: Shelf
     state: Mapping[str, str] = field(default_factory=dict)
+    batching: Batching = field(default_factory=Batching)
 
     def feeds(self) -> Iterator[Feed]:
         return iter(self.read_feeds(self.indices))
@@ -48,21 +48,24 @@ class Suite:
         chosen = sorted(indices)
         return replace(self, indices=range(chosen[-1] + 1) if self.state else chosen)
 
+    def feeds_as_run(self) -> Iterator[Feed]:
+        return (feed for feed, _ in self.batching.joined(self.feeds()))
+
     def judge(self, run: Run, judge: Judge) -> Verdict:
         comparison = judge.start(self.unit)
         carried: Feed = {}
-        for index, feed in zip(self.indices, self.feeds(), strict=True):
-            outputs = run(feed | carried)
+        results = self.batching.run_each(lambda feed: run(feed | carried), self.feeds())
+        for index, outputs in zip(self.indices, results, strict=True):
             comparison.add(index, self.expected.get(index), outputs)
-            carried = {name: outputs[output] for output, name in self.state.items()}
+            carried.update({name: outputs[output] for output, name in self.state.items()})
         return comparison.verdict()
 
 
 def record_samples(unit: str, samples: Samples, run: Run, scratch: Path) -> Suite:
     expected = Shelf(scratch)
-    for index, feed in enumerate(samples):
-        expected.put(index, run(feed))
-    return Suite(unit, range(len(samples)), samples.subset, expected)
+    for index, outputs in enumerate(samples.batching.run_each(run, samples)):
+        expected.put(index, outputs)
+    return Suite(unit, range(len(samples)), samples.subset, expected, batching=samples.batching)
 
 
 def record_steps(
@@ -81,7 +84,3 @@ def record_steps(
     return Suite(
         "fed-back step", range(steps + 1), lambda chosen: map(feeds.get, chosen), expected, state
     )
-
-
-def judge_all(suites: Sequence[Suite], run: Run, judge: Judge) -> list[Verdict]:
-    return [suite.judge(run, judge) for suite in suites]

@@ -8,10 +8,11 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.casts import CastScan, scan_casts
 from castguard.analysis.ranges import Ranges, measure
+from castguard.backends.select import Backends
 from castguard.errors import InputError
 from castguard.guards.guards import Guards, needs_guard
 from castguard.judge.compare import Judge
-from castguard.options import OLDEST_OPSET, Options, Overflow
+from castguard.options import OLDEST_OPSET, Options
 from castguard.pipeline.reference import Reference
 from castguard.precision.flatten import Flat, flatten
 from castguard.precision.plan import Plan
@@ -26,6 +27,7 @@ class Context:
     options: Options
     reference: Reference
     judge: Judge
+    backends: Backends
     progress: Callable[[str], None]
     # The plan that --plan gave, and the one that the `plan` pass settled on.
     replayed_plan: Plan | None = None
@@ -48,30 +50,24 @@ class Context:
     def ranges(self, graph: gs.Graph) -> Ranges:
         """The statistics of the current graph's tensors, measured now if they are not known."""
         if self.measured is None:
-            samples = self.reference.samples
-            self.measured = measure(
-                self.reference.as_meant(self.guards.stripped(graph)),
-                samples,
-                on_sample=lambda index: self.progress(
-                    f"measuring sample {index + 1} of {len(samples)}"
-                ),
-            )
+            self.progress("measuring ranges")
+            as_meant = self.reference.as_meant(self.guards.stripped(graph))
+            self.measured = measure(as_meant, [self.reference.samples])
         return self.measured
 
     def flat(self, graph: gs.Graph) -> Flat:
         """The current graph as plans see it: all FP32, and without guards."""
         return flatten(self.guards.stripped(graph), self.widened_casts)
 
-    def guard(self, graph: gs.Graph, overflow: Overflow) -> list[CastScan]:
-        """Guard the Casts that need it, in a graph that has no guards. Returns those Casts."""
+    def guard(self, graph: gs.Graph, ranges: Ranges) -> tuple[Guards, list[CastScan]]:
+        """Guard the Casts that need it, in a graph that has no guards. Also gives those Casts."""
         scans = [
             scan
-            for scan in scan_casts(graph, self.ranges(graph))
+            for scan in scan_casts(graph, ranges)
             if needs_guard(scan) and scan.node.name not in self.reference.trusted_casts
         ]
         if scans and graph.opset < OLDEST_OPSET:
             raise InputError(
                 f"guards need opset {OLDEST_OPSET}", "Put `prepare` first in --passes."
             )
-        self.guards = Guards.insert(graph, scans, overflow)
-        return scans
+        return Guards.insert(graph, scans, self.options.overflow), scans

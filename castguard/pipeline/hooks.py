@@ -10,12 +10,11 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.backends.base import Backend
-from castguard.backends.select import Backends
 from castguard.errors import GraphError, listed
 from castguard.graph.save import save_model
 from castguard.graph.settle import validate
 from castguard.judge.compare import OutputVerdict, Verdict
-from castguard.judge.suite import Suite, judge_all
+from castguard.judge.suite import Suite
 from castguard.judge.ties import describe_near_tie
 from castguard.pipeline.context import Context
 from castguard.pipeline.manager import Hook
@@ -72,8 +71,8 @@ def _outline(tensor: gs.Tensor, may_change_type: bool) -> tuple[str, Hashable, H
 class Verify(Hook):
     """Run the graph on each backend, and compare it with the reference."""
 
-    def __init__(self, original: gs.Graph, context: Context, backends: Backends) -> None:
-        self._original, self._context, self._backends = original, context, backends
+    def __init__(self, original: gs.Graph, context: Context) -> None:
+        self._original, self._context, self._backends = original, context, context.backends
         self._refuses_original: dict[str, bool] = {}
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
@@ -107,15 +106,13 @@ class Verify(Hook):
     def _attempt(self, backend: Backend, graph: gs.Graph) -> Check:
         suites = self._context.reference.suites
         try:
-            with backend.load(
-                graph, (feed for suite in suites for feed in suite.feeds())
-            ) as loaded:
-                if loaded.run is None:
-                    return Check(backend=backend.name, status="built", detail=loaded.detail)
-                verdicts = judge_all(suites, loaded.run, self._context.judge)
+            outcome = backend.judge(graph, suites, self._context.judge)
         except GraphError as error:
             return Check(backend=backend.name, status="failed", detail=str(error))
-        return self._summed_up(backend, list(zip(suites, verdicts, strict=True)), loaded.detail)
+        if not outcome.verdicts:
+            return Check(backend=backend.name, status="built", detail=outcome.detail)
+        results = list(zip(suites, outcome.verdicts, strict=True))
+        return self._summed_up(backend, results, outcome.detail)
 
     def _summed_up(
         self, backend: Backend, results: list[tuple[Suite, Verdict]], note: str

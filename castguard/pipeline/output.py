@@ -98,5 +98,6 @@ class OutputFolder:
             cause = f"{self.path} holds {listed(foreign)}, which castguard did not write"
             raise InputError(
                 cause,
-                f"Move {'it' if len(foreign) == 1 else 'them'} away, or choose another folder with -o.",
+                f"Move {'it' if len(foreign) == 1 else 'them'} away, "
+                "or choose another folder with -o.",
             )

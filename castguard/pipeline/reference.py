@@ -1,6 +1,7 @@
 """The reference: the model as its author meant it, and what it computes."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +13,13 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.analysis.casts import cast_nodes, scan_casts
-from castguard.analysis.ranges import measure
+from castguard.analysis.ranges import Meter, Ranges, measure
+from castguard.data.batching import Feed, Run
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data
-from castguard.data.splitting import rows_are_independent
+from castguard.data.splitting import try_splitting
 from castguard.data.synthetic import random_samples
-from castguard.errors import GraphError, InputError, counted, listed
+from castguard.errors import GraphError, InputError, LoadError, counted, listed
 from castguard.graph import edit, retype, walk
 from castguard.graph.exporter import export_open
 from castguard.graph.opset import convert_opset
@@ -25,11 +27,17 @@ from castguard.judge.suite import Suite, record_samples, record_steps
 from castguard.options import OLDEST_OPSET, Options
 from castguard.runtime.session import Session, is_random, open_session
 
+_USE_RUNNABLE_OPS = (
+    "The reference runs on ONNX Runtime's CPU provider: export with ops that it has."
+)
+
 
 @dataclass(frozen=True)
 class Reference:
     graph: gs.Graph
     samples: Samples
+    # Taken while the reference ran, unless ONNX Runtime needed it in another opset.
+    ranges: Ranges | None
     # Calibration first; then validation and fed-back steps, where they were asked for.
     suites: list[Suite]
     other_data: list[str]
@@ -52,7 +60,12 @@ class Reference:
 
 
 def build_reference(
-    original: gs.Graph, data: Data | None, options: Options, trusted: Collection[str], scratch: Path
+    original: gs.Graph,
+    data: Data | None,
+    options: Options,
+    trusted: Collection[str],
+    scratch: Path,
+    progress: Callable[[str], None],
 ) -> Reference:
     graph = edit.clone(original)
     retype.widen_floats(graph, spared_casts=trusted)
@@ -69,7 +82,7 @@ def build_reference(
     probe = _with_wide_integers(graph, doubtful)
 
     def read(source: Data) -> Samples:
-        can_split = partial(rows_are_independent, probe, inputs=original.inputs)
+        can_split = partial(try_splitting, probe, original.inputs)
         return open_samples(source, original.inputs, scratch, options.batch_size, can_split)
 
     samples = random_samples(original.inputs, options.seed) if data is None else read(data)
@@ -81,21 +94,36 @@ def build_reference(
             differences.append(
                 f"Integer Casts that wrap on this data are widened: {listed(wrapping)}."
             )
-        session = Session(graph)
-        suites = [record_samples("sample", samples, session.run, scratch)]
-        warnings = [*samples.warnings, *_doubts(graph, session, suites[0])]
+        meter, counter = Meter(graph), itertools.count()
+
+        def run(feed: Feed) -> dict[str, Any]:
+            done = next(counter) * samples.batching.size
+            progress(
+                f"running the reference, sample {min(done + 1, len(samples))} of {len(samples)}"
+            )
+            return meter.run(feed)
+
+        suites = [record_samples("sample", samples, run, scratch)]
+        warnings = [
+            *samples.warnings,
+            *_doubts(graph, partial(meter.run, watching=False), suites[0]),
+        ]
+    ranges = meter.close()
     other_data = []
     if validation is not None:
         with _blaming_the_data(validation):
-            suites.append(record_samples("validation sample", validation, session.run, scratch))
+            suites.append(
+                record_samples("validation sample", validation, Session(graph).run, scratch)
+            )
         warnings += [f"Validation data: {warning}" for warning in validation.warnings]
         other_data.append(f"for validation, {validation.description}")
     if options.state:
-        suites.append(_fed_back_steps(samples, options, session, scratch))
+        suites.append(_fed_back_steps(samples, options, Session(graph), scratch))
         other_data.append(counted(options.state_steps, "fed-back step"))
     return Reference(
         graph,
         samples,
+        ranges if graph.opset == original.opset else None,
         suites,
         other_data,
         frozenset(trusted),
@@ -129,6 +157,9 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     """ONNX Runtime lacks kernels for the oldest opsets, and for FP64 in many ops."""
     differences = []
     has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
+    is_unusual = any(node.domain or walk.bodies(node) for node in walk.all_nodes(graph))
+    if graph.opset >= OLDEST_OPSET and not has_fp64 and not is_unusual:
+        return []
     first_error = error = _load_error(graph)
     if error and graph.opset < OLDEST_OPSET:
         with suppress(GraphError):
@@ -144,8 +175,7 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
         )
         error = _load_error(graph)
     if error:
-        step = "The reference must run on ONNX Runtime's CPU provider: export with ops that it has."
-        raise InputError(str(first_error), step)
+        raise InputError(str(first_error), _USE_RUNNABLE_OPS)
     return differences
 
 
@@ -163,7 +193,7 @@ def _wrapping_casts(
     if not doubtful:
         return []
     sources = {node.inputs[0].name for node in cast_nodes(graph) if node.name in doubtful}
-    ranges = measure(probe, (feed for samples in data for feed in samples), only=sources)
+    ranges = measure(probe, data, only=sources)
     scans = scan_casts(graph, ranges)
     return [
         s.node.name for s in scans if s.node.name in doubtful and (s.overflows or s.marks_the_end)
@@ -174,6 +204,8 @@ def _wrapping_casts(
 def _blaming_the_data(samples: Samples) -> Iterator[None]:
     try:
         yield
+    except LoadError as error:
+        raise InputError(str(error), _USE_RUNNABLE_OPS) from error
     except GraphError as error:
         shapes = ", ".join(
             f"{name!r} {list(values.shape)}" for name, values in next(iter(samples)).items()
@@ -195,16 +227,19 @@ def _fed_back_steps(samples: Samples, options: Options, session: Session, scratc
         raise InputError(cause, "Check the --state pairs, or lower --state-steps.") from error
 
 
-def _doubts(graph: gs.Graph, session: Session, suite: Suite) -> Iterator[str]:
+def _doubts(graph: gs.Graph, run: Run, suite: Suite) -> Iterator[str]:
     """What makes a comparison with this reference worth less."""
     if random_nodes := [node.name for node in walk.all_nodes(graph) if is_random(node)]:
         yield (
             f"The model draws random numbers ({listed(random_nodes, 3)}). The simulator gets the "
             "reference's draws; other backends draw their own."
         )
-    first, again = suite.expected.get(0), session.run(next(suite.feeds()))
+    first, again = suite.expected.get(0), next(suite.batching.run_each(run, suite.feeds()))
     if unstable := [name for name in first if not _same(first[name], again[name])]:
-        yield f"The reference is not repeatable: {listed(unstable)} differed between two runs of one sample."
+        yield (
+            "The reference is not repeatable: "
+            f"{listed(unstable)} differed between two runs of one sample."
+        )
     broken = {
         name: None
         for index in suite.indices
@@ -214,7 +249,10 @@ def _doubts(graph: gs.Graph, session: Session, suite: Suite) -> Iterator[str]:
         and np.isnan(values).any()
     }
     if broken:
-        yield f"The reference itself gives NaN in {listed(broken)}. Those values only have to stay NaN."
+        yield (
+            f"The reference itself gives NaN in {listed(broken)}. "
+            "Those values only have to stay NaN."
+        )
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -105,11 +105,13 @@ def _convert(
         original, [*explicit, *options.criteria], MaxError(DEFAULT_MAX_ERROR[options.precision])
     )
     backends = start_backends(options.backends, scratch)
-    progress("running the reference")
-    reference = build_reference(original, calib, options, trusted, scratch)
-    context = Context(options, reference, judge, progress, replayed_plan=plan)
+    progress("reading the data")
+    reference = build_reference(original, calib, options, trusted, scratch, progress)
+    context = Context(
+        options, reference, judge, backends, progress, replayed_plan=plan, measured=reference.ranges
+    )
 
-    verify = Verify(original, context, backends)
+    verify = Verify(original, context)
     snapshots: list[Hook] = [Snapshots(folder.staging)] if folder and options.keep_passes else []
     hooks = [*snapshots, Validate(original, context), verify, *manager.hooks]
     graph, stages = run_passes(original, context, passes, hooks)
@@ -127,7 +129,8 @@ def _convert(
     warnings = []
     if source.weights_listed_as_inputs:
         warnings.append(
-            f"Weights that were also inputs are now constants: {listed(source.weights_listed_as_inputs, 3)}."
+            "Weights that were also inputs are now constants: "
+            f"{listed(source.weights_listed_as_inputs, 3)}."
         )
     return assemble.assemble(original, graph, stages, context, models, warnings, backends.versions)
 

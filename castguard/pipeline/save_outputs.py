@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from castguard.data.samples import Feed, Samples
+from castguard.data.batching import Feed
+from castguard.data.samples import Samples
 from castguard.errors import InputError, suggest
 from castguard.judge.suite import Suite
 

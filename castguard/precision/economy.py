@@ -6,7 +6,10 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.graph import ops, walk
+from castguard.graph.weights import weight_of
 from castguard.precision.slots import is_planned
+
+_LARGE_TABLE_BYTES = 2**18
 
 
 class Economy:
@@ -22,9 +25,7 @@ class Economy:
     def nodes_to_raise(self, low_names: Collection[str]) -> set[str]:
         low = {node for node in self._nodes if node.name in low_names}
         free = [
-            n
-            for n in self._nodes
-            if n in low and n.name not in self._untouchable and walk.op_of(n) not in ops.HEAVY
+            n for n in self._nodes if n in low and n.name not in self._untouchable and _is_light(n)
         ]
         raised = self._raise_small_regions(low, set(free))
         # Forward, then backward, so that a chain is peeled from either end.
@@ -79,3 +80,11 @@ class Economy:
 
 def _activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
     return [t for t in tensors if isinstance(t, gs.Variable) and t.dtype in dtypes.PLANNED]
+
+
+def _is_light(node: gs.Node) -> bool:
+    """An embedding's Gather does no arithmetic, but raising it would double its table."""
+    constants = (weight_of(t) for t in node.inputs if isinstance(t, gs.Constant))
+    return walk.op_of(node) not in ops.HEAVY and all(
+        w.nbytes < _LARGE_TABLE_BYTES for w in constants
+    )

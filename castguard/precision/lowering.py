@@ -1,14 +1,13 @@
 """From a plan to a typed graph, by either converter."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.dtypes import DType
-from castguard.errors import ConversionError, GraphError, listed
+from castguard.errors import ConversionError, listed
 from castguard.graph import edit, retype, walk
-from castguard.graph.settle import validate
 from castguard.precision import builtin
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import saturate_masks
@@ -20,34 +19,23 @@ Converter = Callable[[gs.Graph, Collection[str], DType], None]
 
 
 def lower_nodes(
-    flat: Flat,
-    plan: Plan,
-    low_nodes: Collection[str],
-    io_types: Mapping[str, str],
-    converter: Converter = builtin.lower,
-) -> tuple[gs.Graph, dict[str, str]]:
+    flat: Flat, plan: Plan, converter: Converter = builtin.lower
+) -> tuple[gs.Graph, list[str]]:
     """A typed copy of `flat.graph`, and the masks that saturate in it."""
-    graph = edit.clone(flat.graph)
+    graph, low_nodes = edit.clone(flat.graph), plan.low_nodes
     saturated = saturate_masks(graph, set(plan.masks), plan.mask_floor, plan.dtype, low_nodes)
     converter(graph, low_nodes, plan.dtype)
-    changed = {name: dtypes.BY_NAME[kind] for name, kind in io_types.items()}
+    changed = {name: dtypes.BY_NAME[kind] for name, kind in plan.io_types.items()}
     if (wanted := flat.interface | changed) != retype.interface_types(graph):
         retype.set_interface_types(graph, wanted)
     return graph, saturated
 
 
-def lower_plan(
-    flat: Flat, plan: Plan, converter: Converter, must_validate: bool
-) -> tuple[gs.Graph, dict[str, str]]:
+def lower_plan(flat: Flat, plan: Plan, converter: Converter) -> tuple[gs.Graph, list[str]]:
     """Like `lower_nodes`, tidied. Raises ConversionError unless the result follows the plan."""
-    graph, saturated = lower_nodes(flat, plan, plan.low_nodes, plan.io_types, converter)
+    graph, saturated = lower_nodes(flat, plan, converter)
     _check_against_plan(graph, flat, plan)
     remove_needless_casts(graph, flat.narrowing_casts)
-    try:
-        if must_validate:
-            validate(graph)
-    except GraphError as error:
-        raise ConversionError(f"it wrote an invalid graph: {error}") from error
     return graph, saturated
 
 

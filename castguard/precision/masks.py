@@ -109,10 +109,10 @@ def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
 
 def saturate_masks(
     graph: gs.Graph, names: Collection[str], floor: float, low: DType, low_nodes: Collection[str]
-) -> dict[str, str]:
-    """Bound each mask that a low node reads from FP32. Returns each mask's bounded twin."""
+) -> list[str]:
+    """Bound each mask that a low node reads from FP32. Returns those masks."""
     if not names:
-        return {}
+        return []
     editor, ceiling = Editor(graph), dtypes.limits(low)[1]
     twins: dict[gs.Tensor, gs.Tensor] = {}
     for node in walk.all_nodes(graph):
@@ -130,4 +130,4 @@ def saturate_masks(
                 twins[tensor] = editor.compute(scope, "Clip", [tensor, *ends], name, FP32)
             node.inputs[index] = twins[tensor]
     editor.finish()
-    return {mask.name: twin.name for mask, twin in twins.items()}
+    return [mask.name for mask in twins]

@@ -17,16 +17,8 @@ from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of, weight_of
 from castguard.precision.rules import Limits
-from castguard.precision.scaling import Window, is_fp32, scaled_alike, window_of
+from castguard.precision.scaling import NORMS, Window, is_fp32, scaled_alike, window_of
 
-_NORMS = (
-    "LayerNormalization",
-    "InstanceNormalization",
-    "GroupNormalization",
-    "RMSNormalization",
-    "SimplifiedLayerNormalization",
-    "BatchNormalization",
-)
 _DEFAULT_EPSILON = 1e-5
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 
@@ -118,7 +110,7 @@ class Rescaler:
             return {}, 0
         if op in ops.PRODUCTS or op in ("Mul", "Div"):
             return self._product(node)
-        if op in _NORMS and not any(tensor.name for tensor in node.outputs[1:]):
+        if op in NORMS and not any(tensor.name for tensor in node.outputs[1:]):
             return self._normalization(node)
         if op == "LpNormalization":
             return {0: self._has(node.inputs[0])}, 0

@@ -31,6 +31,15 @@ _LOW_END_COMFORT = 4
 # Keeps squares and epsilons of scaled values inside FP32's own range, where scaling is exact.
 _MOST = 40
 
+NORMS = (
+    "LayerNormalization",
+    "InstanceNormalization",
+    "GroupNormalization",
+    "RMSNormalization",
+    "SimplifiedLayerNormalization",
+    "BatchNormalization",
+)
+
 
 def scaled_alike(node: gs.Node) -> list[int]:
     """The inputs that must share a scale, which the FP32 outputs then have too."""
@@ -129,4 +138,10 @@ def _exponent_for(stream: list[gs.Tensor], ranges: Ranges, limits: Limits) -> in
     if at_products.holds(0) and everywhere.high >= 0:
         return 0
     # If no scale suits all, serve the heavy ops; the plan keeps the rest in FP32.
-    return (everywhere if everywhere.low <= everywhere.high else at_products).nearest(0, limits)
+    window = everywhere if everywhere.low <= everywhere.high else at_products
+    exponent = window.nearest(0, limits)
+    if exponent < 0 and any(reader.op in NORMS for tensor in stream for reader in tensor.outputs):
+        # Some kernels square a norm's input in its own type. Since scaling is free, allow for it.
+        squarable = window.high - math.ceil(math.log2(dtypes.limits(limits.dtype)[1]) / 2)
+        return min(exponent, max(squarable, window.low + _LOW_END_COMFORT))
+    return exponent

@@ -11,6 +11,7 @@ from castguard.graph.weights import weight_of
 
 # Not UINT8, which TensorRT cannot convert to BF16.
 _DIRECTLY_CAST = frozenset({dtypes.BOOL, dtypes.INT32, dtypes.INT64})
+_SAME_INTEGERS = [{dtype} for dtype in (*dtypes.INTEGERS, dtypes.BOOL)]
 
 
 def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
@@ -31,6 +32,11 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
             if isinstance(feeding_cast, ir.Node) and feeding_cast.name not in stand_ins:
                 feeding_cast.name, node.name = node.name, feeding_cast.name
                 feeding_cast.notes = ir.notes_of(node)
+            editor.bypass(node)
+        elif (
+            walk.op_of(node) == "Cast"
+            and {node.inputs[0].dtype, node.outputs[0].dtype} in _SAME_INTEGERS
+        ):
             editor.bypass(node)
         elif ops.is_float_cast(node):
             target = node.outputs[0].dtype

@@ -96,7 +96,7 @@ def _op_types(pattern: str, op_types: list[str], flag: str) -> list[str]:
 def _chosen(
     nodes: list[gs.Node], flag: str, patterns: Iterable[str], op_patterns: Iterable[str]
 ) -> dict[str, str]:
-    chosen = {}
+    chosen: dict[str, str] = {}
     for pattern in op_patterns:
         op_types = _op_types(pattern, sorted({node.op for node in nodes}), f"{flag}-op")
         chosen |= {node.name: f"{flag}-op {pattern}" for node in nodes if node.op in op_types}

@@ -13,7 +13,7 @@ from castguard import dtypes
 from castguard.errors import GraphError
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_open
-from castguard.runtime.session import open_session, runtime_message
+from castguard.runtime.session import is_random, open_session, runtime_message
 
 Kernel = Callable[[list[Any]], list[Any]]
 
@@ -44,6 +44,8 @@ class Kernels:
             value.dtype if isinstance(value, np.ndarray) and not ir.container_type_of(t) else None
             for t, value in zip(fed, values, strict=True)
         ]
+        if is_random(node):
+            return self._build(node, fed, types)
         key: Hashable = node
         is_plain = all(t is not None for t in types) and len(fed) == len(set(walk.reads(node)))
         if is_plain and not any(isinstance(v, gs.Graph | gs.Constant) for v in node.attrs.values()):

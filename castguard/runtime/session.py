@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from castguard import dtypes
 from castguard.dtypes import Array
-from castguard.errors import GraphError, one_line
+from castguard.errors import GraphError, LoadError, one_line
 from castguard.graph import edit, ops, walk
 from castguard.graph.exporter import export_open
 from castguard.graph.weights import scalar_of, weight_of
@@ -42,7 +42,7 @@ def open_session(model: onnx.ModelProto, threads: int = 0, arena: bool = False) 
             model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors share no other base.
-        raise GraphError(f"ONNX Runtime cannot load the graph: {runtime_message(error)}") from error
+        raise LoadError(f"ONNX Runtime cannot load the graph: {runtime_message(error)}") from error
 
 
 def runtime_message(error: Exception) -> str:

@@ -11,7 +11,7 @@ from castguard.errors import GraphError
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
 from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
-from castguard.runtime.session import as_type, seeded
+from castguard.runtime.session import Values, as_type, is_random, seeded
 
 Live = dict[gs.Tensor, Any]
 # Called after each node that ran, or with None for a graph's inputs: the new tensors, and a
@@ -31,26 +31,43 @@ class _Step:
 class Stepper:
     """If, Loop and Scan are unrolled here, so the observer sees inside their bodies too."""
 
-    def __init__(self, graph: gs.Graph, observe: Observer) -> None:
-        self._graph = seeded(graph)
+    def __init__(self, graph: gs.Graph, observe: Observer = lambda node, made, live: None) -> None:
+        self._random = any(map(is_random, walk.all_nodes(graph)))
+        self._graph = seeded(graph) if self._random else graph
+        # The most that activations took at once.
+        self.peak_bytes = self._live_bytes = 0
         self._observe = observe
         self._kernels = Kernels(self._graph)
         self._steps = {scope: _schedule(scope) for scope in walk.all_graphs(self._graph)}
         self._live: Live = {c: weight_of(c).read() for c in walk.all_constants(self._graph)}
         self._control = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        return self._call(self._graph, [as_type(feed[t.name], t.dtype) for t in self._graph.inputs])
+    def run(self, feed: Mapping[str, Any]) -> Values:
+        if self._random:
+            # As in a Session, each run starts its generators anew.
+            for step in (s for steps in self._steps.values() for s in steps if is_random(s.node)):
+                step.kernel = None
+        self._live_bytes = 0
+        results = self._call(
+            self._graph, [as_type(feed[t.name], t.dtype) for t in self._graph.inputs]
+        )
+        return {
+            tensor.name: value for tensor, value in zip(self._graph.outputs, results, strict=True)
+        }
 
     def _call(self, graph: gs.Graph, arguments: list[Any]) -> list[Any]:
         live = self._live
         live.update(zip(graph.inputs, arguments, strict=True))
         self._observe(None, graph.inputs, live)
         for step in self._steps[graph]:
-            live.update(self._execute(step))
+            made = self._execute(step)
+            live.update(made)
+            self._live_bytes += sum(getattr(value, "nbytes", 0) for value in made.values())
+            self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+            del made
             self._observe(step.node, step.outputs, live)
             for tensor in step.last_use:
-                del live[tensor]
+                self._live_bytes -= getattr(live.pop(tensor), "nbytes", 0)
         results = [live[tensor] for tensor in graph.outputs]
         for tensor in (*graph.inputs, *graph.outputs):
             live.pop(tensor, None)
@@ -66,7 +83,7 @@ class Stepper:
             step.kernel = step.kernel or self._kernels.kernel_for(node, values)
             return dict(zip(step.outputs, step.kernel(values), strict=True))
         except GraphError as error:
-            raise GraphError(f"node {node.name!r} cannot run: {error}") from error
+            raise type(error)(f"node {node.name!r} cannot run: {error}") from error
 
     def _branch(self, node: gs.Node, inputs: list[Any]) -> list[Any]:
         return self._call(node.attrs["then_branch" if inputs[0].item() else "else_branch"], [])

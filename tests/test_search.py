@@ -1,0 +1,83 @@
+import numpy as np
+
+from graphs import FP16, FP32, error, model_of, node_types, rows, run_truly, weights
+
+LAYERS = 12
+
+
+def deep_model(noisy_layer=None):
+    """A residual network. The noisy layer adds and removes an offset, which costs it its last bits."""
+    body, constants = [], {"offset": np.float32(700)}
+    for i in range(LAYERS):
+        constants[f"W{i}"] = weights(i, 0.5)
+        body.append(f"[mm{i}] h{i} = MatMul(x{i}, W{i}) t{i} = Tanh(h{i})")
+        if i == noisy_layer:
+            body.append(
+                f"[up] u = Add(t{i}, offset) [down] d = Sub(u, offset) x{i + 1} = Add(x{i}, d)"
+            )
+        else:
+            body.append(f"x{i + 1} = Add(x{i}, t{i})")
+    return model_of(
+        f"(float[N,32] x0) => (float[N,32] x{LAYERS}) {{ {' '.join(body)} }}", **constants
+    )
+
+
+def test_only_the_culprit_is_raised_and_the_plan_is_repeatable(convert):
+    model, unseen = deep_model(noisy_layer=7), {"x0": rows(2)}
+    run = convert(model, rows())
+    assert run.report.low_precision_share == 1
+    assert {"up", "down"} <= run.kept.keys() and len(run.kept) <= 4
+    assert "of the budget" in run.report.plan.nodes["up"].evidence
+    assert error(run_truly(model, unseen)[0], run_truly(run.model, unseen)[0]) < 1e-2
+    assert convert(model, rows()).report.plan == run.report.plan
+
+
+def test_without_search_the_same_model_misses(convert):
+    run = convert(deep_model(noisy_layer=7), rows(), search_time=0)
+    assert not run.result.passed and run.result.model_path is None
+
+
+def test_a_tighter_budget_raises_a_part(convert):
+    budget = convert(deep_model(), rows()).report.error / 3
+    run = convert(deep_model(), rows(), max_error=budget)
+    assert run.result.passed and run.report.error <= budget
+    assert 0 < run.report.low_precision_share < 1
+
+
+def test_a_budget_that_only_fp32_meets_says_so(convert):
+    run = convert(deep_model(), rows(), max_error=1e-6)
+    assert run.result.passed and run.report.low_precision_share == 0
+    assert "expect no speed-up" in run.report.warnings[0]
+
+
+def test_running_out_of_time_is_reported(convert):
+    run = convert(deep_model(noisy_layer=7), rows(), search_time=1e-6)
+    assert any("--search-time" in warning for warning in run.report.warnings)
+
+
+def test_the_search_reaches_into_a_loop(convert):
+    model = model_of(
+        '(float[6,32] x) => (float[6,32] y) { n = Constant<value=int64 {2}>() y = Loop(n, "", x) <body = l (int64 i, bool k, float[6,32] s)'
+        " => (bool k2, float[6,32] s2) { k2 = Identity(k) [mm] h = MatMul(s, W) [up] u = Add(h, offset) s2 = Sub(u, offset) }> }",
+        offset=np.float32(700),
+    )
+    types = node_types(convert(model, rows()).model)
+    assert (types["mm"], types["up"]) == (FP16, FP32)
+
+
+def test_one_fragile_sample_among_many_is_repaired(convert):
+    model = model_of(
+        "(float[N,32] x) => (float[N,32] y) { [up] u = Add(x, one) d = Sub(u, one) y = MatMul(d, W) }",
+        one=np.float32(1),
+    )
+    x = rows(shape=(60, 32))
+    x[41] *= 0.002
+    run = convert(model, x)
+    assert "up" in run.kept and run.report.low_precision_share == 1 and run.result.passed
+
+
+def test_validation_data_decides_the_verdict_but_not_the_plan(convert):
+    model = model_of("(float[N,32] x) => (float[N,32] y) { s = Mul(x, x) y = MatMul(s, W) }")
+    run = convert(model, rows(), validation=rows(2, 1000))
+    assert run.kept == {} and not run.result.passed
+    assert "validation sample" in run.report.verdict

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from castguard import InputError
+from castguard.data.rollout import next_feed
+from graphs import FP16, FP32, LINEAR, graph_of, model_of, nodes_of, rows, types_of, weights
+
+DECODER = """(int64[N,S] tokens, float[N,T] mask, int64[N,S] positions, float[N,P,32] past_k) => (float[N,S,32] y, float[N,T,32] next_k) {
+    e = Gather(E, tokens) p = Gather(Q, positions) x = Add(e, p) k = MatMul(x, W) next_k = Concat<axis=1>(past_k, k)
+    t = Transpose<perm=[0,2,1]>(next_k) s = MatMul(x, t) m = Unsqueeze(mask, axes) u = Mul(s, m) a = Softmax(u) y = MatMul(a, next_k) }"""
+TABLES = {"E": weights(1, 2), "Q": weights(2, 2, (64, 32)), "axes": np.array([1])}
+
+
+def step(past, new=1):
+    return {
+        "tokens": np.arange(3 * new).reshape(3, new) + 2,
+        "mask": np.ones((3, past + new), np.float32),
+        "positions": np.tile(np.arange(past, past + new), (3, 1)),
+        "past_k": rows(1, 0.4, (3, past, 32)),
+    }
+
+
+@pytest.mark.parametrize("data", [step(4), step(0, 3)], ids=["decoding", "prompt"])
+def test_a_cache_is_low_and_never_cast(convert, converter, data):
+    run = convert(
+        model_of(DECODER, **TABLES),
+        data,
+        state={"next_*": "past_*"},
+        state_steps=12,
+        converter=converter,
+    )
+    assert (types_of(run.model)["past_k"], types_of(run.model)["next_k"]) == (FP16, FP16)
+    casts = [node for node in nodes_of(run.model.graph) if node.op_type == "Cast"]
+    assert not {"past_k", "next_k"} & {
+        name for node in casts for name in (*node.input, *node.output)
+    }
+    assert run.report.data.also == ["12 fed-back steps"]
+
+
+def test_masks_grow_positions_advance_and_tokens_change():
+    feed = step(4)
+    fresh = feed | {"tokens": feed["tokens"] + 9}
+    outputs = {"next_k": rows(shape=(3, 5, 32))}
+    after = next_feed(
+        graph_of(DECODER, **TABLES).inputs, {"next_k": "past_k"}, feed, outputs, fresh
+    )
+    assert after["past_k"] is outputs["next_k"] and after["mask"].shape == (3, 6)
+    assert (after["positions"].tolist(), after["tokens"].tolist()) == (
+        [[5]] * 3,
+        [[11], [12], [13]],
+    )
+
+
+def test_drift_that_one_step_hides_keeps_the_state_in_fp32(convert):
+    model = model_of(
+        "(float[1,32] x, float[1,32] total) => (float[1,32] sum) { h = MatMul(x, W) [add] sum = Add(total, h) }"
+    )
+    data = {"x": rows(1, 0.2, (1, 32)), "total": np.full((1, 32), 1024, np.float32)}
+    options = {"state": {"sum": "total"}, "max_error": 1e-3}
+    assert types_of(convert(model, data, state_steps=1, **options).model)["sum"] == FP16
+    run = convert(model, data, state_steps=64, **options)
+    assert (types_of(run.model)["sum"], types_of(run.model)["total"]) == (FP32, FP32)
+    assert run.report.low_precision_share == 1
+
+
+def test_a_wrong_pair_is_refused(convert):
+    with pytest.raises(InputError, match="Did you mean 'past_k'"):
+        convert(model_of(DECODER, **TABLES), step(4), state={"next_k": "past"})
+    with pytest.raises(InputError, match="when its state is fed back"):
+        convert(model_of(DECODER, **TABLES), step(4), state={"next_k": "past_k"}, state_steps=99)
+
+
+@pytest.mark.parametrize("name", ["hidden", "hidden.npz"])
+def test_an_encoders_results_calibrate_its_decoder(convert, tmp_path, name):
+    data = {"x": rows(), "ids": np.arange(6)}
+    encoder = convert(model_of(LINEAR), data, save_outputs=tmp_path / name, save_as={"y": "memory"})
+    decoder = model_of(
+        "(float[N,32] memory, int64[N] ids) => (float[N,32] z) { e = Gather(W, ids) z = Add(memory, e) }"
+    )
+    report = convert(decoder, tmp_path / name).report
+    assert report.data.samples == 6 and report.ranges["ids"].maximum == 5
+    assert report.ranges["memory"].maximum == encoder.report.ranges["y"].maximum
+    with pytest.raises(InputError, match="would overwrite"):
+        convert(model_of(LINEAR), data, save_outputs=tmp_path / name)
