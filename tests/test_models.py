@@ -8,6 +8,7 @@ from onnx import helper
 import castguard
 from castguard.graph import save, walk
 from castguard.graph.load import ModelFile
+from castguard.graph.rounding import convert_weight
 from graphs import (
     FP16,
     LINEAR,
@@ -222,3 +223,15 @@ def test_loading_reads_no_weights_and_saving_loses_nothing(tmp_path, monkeypatch
         list(model.graph.initializer),
         ops_of(model),
     )
+
+
+def test_large_weights_round_exactly_as_numpy_does():
+    values = np.random.default_rng(0).integers(0, 2**32, 2**20, np.uint32).view(np.float32)
+    values = np.concatenate(
+        [values[~np.isnan(values)], np.float32([65519.99, 65520, 2049, 2051, 2.0**-25])]
+    )
+    with np.errstate(over="ignore"):
+        assert (
+            convert_weight(values, np.dtype(np.float16)).tobytes()
+            == values.astype(np.float16).tobytes()
+        )

@@ -120,8 +120,7 @@ def _of_constant(constant: gs.Constant) -> Interval:
     weight = weight_of(constant)
     if weight.dtype not in dtypes.NUMBERS:
         return _of_type(weight.dtype)
-    values = weight.read()
-    return _hull(values.min().item(), values.max().item()) if values.size else Interval(0, 0)
+    return _hull(*weight.extent())
 
 
 def _of_shape(node: gs.Node) -> Interval | None:

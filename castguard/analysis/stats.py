@@ -2,8 +2,10 @@
 
 import math
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -12,12 +14,29 @@ from castguard.dtypes import Array
 
 # Small enough that the several sweeps over a chunk stay in the processor's cache.
 _CHUNK = 2**17
-_WORTH_A_THREAD = 2**18
+_WORTH_A_THREAD = 2**17
 _THREADS = min(os.cpu_count() or 1, 8)
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
 # Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
 _SAFE_TO_SQUARE = (1e-12, 1e15)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork leaves the threads behind."""
+    return ThreadPoolExecutor(_THREADS)
+
+
+class _Scratch(threading.local):
+    """Fresh temporaries of this size cost more in page faults than all the arithmetic."""
+
+    def __init__(self) -> None:
+        self.words = np.empty(_CHUNK, np.uint32)
+        self.indices = np.empty(_CHUNK, np.intp)
+
+
+_SCRATCH = _Scratch()
 
 
 @dataclass
@@ -86,8 +105,7 @@ class Stats:
             self._add_flat(flat)
             return
         partial = [Stats() for _ in range(parts)]
-        with ThreadPoolExecutor(parts) as pool:
-            list(pool.map(Stats._add_flat, partial, np.array_split(flat, parts)))
+        list(_pool(os.getpid()).map(Stats._add_flat, partial, np.array_split(flat, parts)))
         for other in partial:
             self._merge(other)
 
@@ -127,13 +145,16 @@ class Stats:
         is_safe = _SAFE_TO_SQUARE[0] < max(-low, high) < _SAFE_TO_SQUARE[1]
         exact = chunk if is_safe and chunk.dtype == dtypes.FP32 else chunk.astype(float)
         mean = float(np.einsum("i->", exact)) / chunk.size
-        deviations = exact - mean
+        room = _SCRATCH.words[: chunk.size].view(np.float32) if exact is chunk else exact
+        deviations = np.subtract(exact, mean, out=room)
         self._add_moments(chunk.size, mean, float(np.einsum("i,i->", deviations, deviations)))
 
     def _add_magnitudes(self, chunk: Array) -> None:
-        bits = chunk.view(np.uint32) & np.uint32(0x7FFFFFFF)
+        bits, fields = _SCRATCH.words[: chunk.size], _SCRATCH.indices[: chunk.size]
+        np.bitwise_and(chunk.view(np.uint32), np.uint32(0x7FFFFFFF), out=bits)
+        np.right_shift(bits, np.uint32(23), out=fields)
         zeros = bits.size - int(np.count_nonzero(bits))
-        self.exponents += np.bincount(bits >> np.uint32(23), minlength=len(self.exponents))
+        self.exponents += np.bincount(fields, minlength=len(self.exponents))
         self.exponents[0] -= zeros
         self.zeros += zeros
         if zeros < bits.size:

@@ -1,6 +1,7 @@
 """The `castguard` command."""
 
 import argparse
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    # Graphs are many small linked objects, which the default threshold scans over and over.
+    gc.set_threshold(200_000, 2, 2)
     try:
         from castguard.cli.run_command import execute
 

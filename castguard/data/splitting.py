@@ -12,7 +12,7 @@ from castguard.data.fit import Layout
 from castguard.data.samples import Samples
 from castguard.errors import GraphError
 from castguard.graph import walk
-from castguard.graph.save import weight_bytes
+from castguard.graph.weights import weight_bytes
 from castguard.runtime.stepper import Stepper
 
 # Below these sizes all rows are tried; above them, the first and the last.

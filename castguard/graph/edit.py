@@ -182,8 +182,11 @@ def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
             for name, value in node.attrs.items()
         }
         inputs, outputs = copied(node.inputs), copied(node.outputs)
-        nodes.append(ir.Node(node.op, node.name, attrs, inputs, outputs, node.domain or None))
-        nodes[-1].notes = ir.notes_of(node)
+        nodes.append(
+            ir.Node(
+                node.op, node.name, attrs, inputs, outputs, node.domain or None, ir.notes_of(node)
+            )
+        )
     inputs, outputs = copied(graph.inputs), copied(graph.outputs)
     domains = graph.import_domains
     twin = ir.Graph(nodes, inputs, outputs, graph.name, graph.doc_string, graph.opset, domains)
@@ -193,10 +196,10 @@ def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
 
 def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
     if isinstance(tensor, gs.Constant):
-        weight_of(tensor)
         return copy_constant(tensor)
-    variable = ir.Variable(tensor.name, tensor.dtype, tensor.shape)
-    variable.notes, variable.container_type = ir.notes_of(tensor), ir.container_type_of(tensor)
+    variable = ir.Variable(tensor.name, tensor.dtype, tensor.shape, ir.notes_of(tensor))
+    if (container := ir.container_type_of(tensor)) is not None:
+        variable.container_type = container
     return variable
 
 

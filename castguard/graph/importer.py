@@ -13,7 +13,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from castguard import dtypes
 from castguard.errors import GraphError
 from castguard.graph import ir
-from castguard.graph.weights import Weight
+from castguard.graph.weights import Weight, weight_of
 
 Scope = ChainMap[str, gs.Tensor]
 ReadWeight = Callable[[onnx.TensorProto], Weight]
@@ -54,9 +54,7 @@ def import_model(
 
 
 def copy_constant(original: gs.Constant) -> ir.Constant:
-    constant = ir.Constant(original.name, original._values)
-    constant.notes = ir.notes_of(original)
-    return constant
+    return ir.Constant(original.name, weight_of(original), ir.notes_of(original))
 
 
 class _Importer:

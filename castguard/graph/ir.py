@@ -4,11 +4,15 @@ They also compare by identity. GraphSurgeon compares nodes field by field, which
 unhashable and makes every edit of a much-used tensor slow.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.util.misc import SynchronizedList
+
+from castguard.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,58 @@ class _Annotated:
         return self is other
 
 
+def _linked(owner: object, field: str, items: Sequence[Any] = ()) -> Any:
+    linked = SynchronizedList.__new__(SynchronizedList)
+    linked.parent_obj, linked.field_name = owner, field
+    if items:
+        linked.extend(items)
+    return linked
+
+
+# Graphs are copied for each pass and trial. These constructors fill the same fields as
+# GraphSurgeon's, but not through its `__setattr__`, which took most of the time.
 class Node(_Annotated, gs.Node):
-    pass
+    def __init__(
+        self,
+        op: str,
+        name: str = "",
+        attrs: dict[str, Any] | None = None,
+        inputs: Sequence[gs.Tensor] = (),
+        outputs: Sequence[gs.Tensor] = (),
+        domain: str | None = None,
+        notes: Notes = NO_NOTES,
+    ) -> None:
+        links = {
+            "inputs": _linked(self, "outputs", inputs),
+            "outputs": _linked(self, "inputs", outputs),
+        }
+        vars(self).update(links, op=op, name=name, attrs=attrs or {}, domain=domain, notes=notes)
+
+
+def _unlinked(tensor: gs.Tensor) -> dict[str, Any]:
+    return {"inputs": _linked(tensor, "outputs"), "outputs": _linked(tensor, "inputs")}
 
 
 class Constant(_Annotated, gs.Constant):
-    pass
+    def __init__(self, name: str, values: Any, notes: Notes = NO_NOTES) -> None:
+        unset = {"data_location": None, "_export_dtype": None}
+        vars(self).update(_unlinked(self), name=name, _values=values, notes=notes, **unset)
 
 
 class Variable(_Annotated, gs.Variable):
     # Set in place of `dtype` for sequences, maps and optionals.
     container_type: onnx.TypeProto | None = None
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType | None = None,
+        shape: Sequence[int | str | None] | None = None,
+        notes: Notes = NO_NOTES,
+    ) -> None:
+        vars(self).update(
+            _unlinked(self), name=name, dtype=dtype, shape=shape, type="tensor_type", notes=notes
+        )
 
 
 class Graph(_Annotated, gs.Graph):

@@ -8,17 +8,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.graph import ir, walk, wire
+from castguard.graph import ir, wire
 from castguard.graph.exporter import export_skeleton
 from castguard.graph.weights import weight_of
 
 # Protobuf stops at 2 GiB; the rest is room for the records around the weights.
 SINGLE_FILE_BYTES = 2**31 - 2**24
 _PAGE_BYTES = 4096
-
-
-def weight_bytes(graph: gs.Graph) -> int:
-    return sum(weight_of(constant).nbytes for constant in walk.all_constants(graph))
 
 
 def save_model(graph: gs.Graph, path: Path) -> list[Path]:

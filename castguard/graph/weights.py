@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from castguard import dtypes
 from castguard.dtypes import Array, DType
+from castguard.graph import walk
+from castguard.graph.rounding import convert_weight
 
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
 LARGE_BYTES = 1024
@@ -28,6 +31,7 @@ class Weight(LazyValues):
         self.nbytes = self.size * dtype.itemsize
         self._fetch = fetch
         self._alive: Callable[[], Array | None] = lambda: None
+        self._extent: tuple[float, float] | None = None
         self._converted: dict[DType, Weight] = {}
 
     @classmethod
@@ -73,19 +77,35 @@ class Weight(LazyValues):
             kept: list[Array] = []
 
             def fetch() -> Array:
-                values = kept[0] if kept else dtypes.convert(self.read(), dtype)
+                values = kept[0] if kept else convert_weight(self.read(), dtype)
                 if dtype.itemsize < self.dtype.itemsize:
                     kept[:] = [values]
                 return values
 
             converted = self._converted[dtype] = Weight(dtype, self.shape, fetch)
+            if self._extent is not None and dtype in dtypes.FLOATS:
+                low, high = dtypes.convert(np.array(self._extent), dtype).astype(float).tolist()
+                converted._extent = (low, high)
             if dtype.itemsize > self.dtype.itemsize:
                 converted._converted[self.dtype] = self
         return self._converted[dtype]
 
     def scaled(self, exponent: int) -> "Weight":
         """These values times 2**exponent."""
-        return Weight(self.dtype, self.shape, lambda: np.ldexp(self.read(), exponent))
+        factor = 2.0**exponent
+        scaled = Weight(self.dtype, self.shape, lambda: self.read() * factor)
+        if self._extent is not None:
+            scaled._extent = (self._extent[0] * factor, self._extent[1] * factor)
+        return scaled
+
+    def extent(self) -> tuple[float, float]:
+        """The least and greatest value."""
+        if self._extent is None:
+            values = self.read()
+            if values.dtype in dtypes.LOW:
+                values = values.astype(np.float32)
+            self._extent = (values.min().item(), values.max().item()) if self.size else (0, 0)
+        return self._extent
 
 
 def weight_of(constant: gs.Constant) -> Weight:
@@ -94,6 +114,18 @@ def weight_of(constant: gs.Constant) -> Weight:
         constant._values = Weight.of(constant.values)
     weight: Weight = constant._values
     return weight
+
+
+def weight_bytes(graph: gs.Graph) -> int:
+    return sum(weight_of(constant).nbytes for constant in walk.all_constants(graph))
+
+
+@contextmanager
+def holding_weights(graph: gs.Graph) -> Iterator[None]:
+    """Keep the weights in memory, so that each session or trial need not read them again."""
+    held = [weight_of(constant).read() for constant in walk.all_constants(graph)]
+    yield
+    held.clear()
 
 
 def scalar_of(tensor: gs.Tensor) -> float | None:

@@ -104,10 +104,10 @@ def build_reference(
             return meter.run(feed)
 
         suites = [record_samples("sample", samples, run, scratch)]
-        warnings = [
-            *samples.warnings,
-            *_doubts(graph, partial(meter.run, watching=False), suites[0]),
-        ]
+        warnings = [*samples.warnings, *_doubts(graph, suites[0])]
+        # Rows that agreed with their batch have already been run twice.
+        if not samples.batching.inputs:
+            warnings += _unrepeatable(partial(meter.run, watching=False), suites[0])
     ranges = meter.close()
     other_data = []
     if validation is not None:
@@ -227,18 +227,12 @@ def _fed_back_steps(samples: Samples, options: Options, session: Session, scratc
         raise InputError(cause, "Check the --state pairs, or lower --state-steps.") from error
 
 
-def _doubts(graph: gs.Graph, run: Run, suite: Suite) -> Iterator[str]:
+def _doubts(graph: gs.Graph, suite: Suite) -> Iterator[str]:
     """What makes a comparison with this reference worth less."""
     if random_nodes := [node.name for node in walk.all_nodes(graph) if is_random(node)]:
         yield (
             f"The model draws random numbers ({listed(random_nodes, 3)}). The simulator gets the "
             "reference's draws; other backends draw their own."
-        )
-    first, again = suite.expected.get(0), next(suite.batching.run_each(run, suite.feeds()))
-    if unstable := [name for name in first if not _same(first[name], again[name])]:
-        yield (
-            "The reference is not repeatable: "
-            f"{listed(unstable)} differed between two runs of one sample."
         )
     broken = {
         name: None
@@ -252,6 +246,15 @@ def _doubts(graph: gs.Graph, run: Run, suite: Suite) -> Iterator[str]:
         yield (
             f"The reference itself gives NaN in {listed(broken)}. "
             "Those values only have to stay NaN."
+        )
+
+
+def _unrepeatable(run: Run, suite: Suite) -> Iterator[str]:
+    first, again = suite.expected.get(0), next(suite.batching.run_each(run, suite.feeds()))
+    if unstable := [name for name in first if not _same(first[name], again[name])]:
+        yield (
+            "The reference is not repeatable: "
+            f"{listed(unstable)} differed between two runs of one sample."
         )
 
 

@@ -15,7 +15,8 @@ from castguard.backends.select import start_backends
 from castguard.data.sources import Data, data_files
 from castguard.errors import InputError, listed
 from castguard.graph.load import ModelFile
-from castguard.graph.save import save_model, weight_bytes
+from castguard.graph.save import save_model
+from castguard.graph.weights import holding_weights, weight_bytes
 from castguard.judge.compare import Judge
 from castguard.judge.criteria import MaxError
 from castguard.options import DEFAULT_MAX_ERROR, DEFAULT_PASSES, Options
@@ -32,6 +33,10 @@ from castguard.precision.plan import Plan, load_plan
 from castguard.precision.wishes import check_wishes, expand_state
 from castguard.report.html import render_html
 from castguard.report.schema import ModelRow, Report, Stage
+from castguard.runtime.session import release_memory
+
+# Larger models are read again for each step that needs them, to save memory and not time.
+_WORTH_HOLDING_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ def run(
     settings = replace(settings, state=expand_state(source.graph, settings.state))
     inputs = [*source.files, *data_files(calib), *data_files(settings.validation)]
     with contextlib.ExitStack() as stack:
+        stack.callback(release_memory)
         stack.enter_context(_explaining_disk_faults())
         folder = (
             None
@@ -77,6 +83,8 @@ def run(
             else stack.enter_context(files.OutputFolder(Path(output), inputs))
         )
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="castguard-")))
+        if weight_bytes(source.graph) <= _WORTH_HOLDING_BYTES:
+            stack.enter_context(holding_weights(source.graph))
         report = _convert(source, calib, manager, settings, plan, folder, scratch)
         if folder is None:
             return Result(report, None, None)

@@ -7,7 +7,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.backends.base import Backend
 from castguard.errors import GraphError, counted
 from castguard.graph import ops, walk
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import holding_weights
 from castguard.judge.criteria import REFUSED
 from castguard.judge.suite import Suite
 from castguard.pipeline.context import Context
@@ -45,9 +45,14 @@ class Tuner:
         first_load, by_sample = self._try_in_full(backend, {})
         if first_load <= MARGIN:
             return
-        # Holding the weights saves each trial from reading them again.
-        held = [weight_of(c).read() for c in walk.all_constants(self._planner.flat.graph)]
-        load = first_load
+        with holding_weights(self._planner.flat.graph):
+            raised, load = self._search_in_rounds(backend, first_load, by_sample)
+        if load < first_load and (first_load > 1 or self._leaves_heavy_work(raised)):
+            self._planner.kept |= raised
+
+    def _search_in_rounds(
+        self, backend: Backend, load: float, by_sample: dict[Place, float]
+    ) -> tuple[Reasons, float]:
         raised: Reasons = {}
         chosen: set[Place] = set()
         for _ in range(_MOST_ROUNDS):
@@ -61,10 +66,7 @@ class Tuner:
             # The margin has done its job if samples that the search never saw stay in budget.
             if load <= (MARGIN + 1) / 2 or (self.ran_out_of_time and load <= 1):
                 break
-        del held
-        is_worthwhile = load < first_load and (first_load > 1 or self._leaves_heavy_work(raised))
-        if is_worthwhile:
-            self._planner.kept |= raised
+        return raised, load
 
     def _leaves_heavy_work(self, raised: Collection[str]) -> bool:
         candidates = self._planner.candidates

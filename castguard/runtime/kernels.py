@@ -17,6 +17,7 @@ from castguard.runtime.session import is_random, open_session, runtime_message
 
 Kernel = Callable[[list[Any]], list[Any]]
 
+_WORTH_THREADS = 2**19
 _NUMPY_TYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(dtypes.to_onnx(dtype)).lower()})"
     for dtype in (dtypes.NUMBERS - {dtypes.BF16}) | {np.dtype(object)}
@@ -44,20 +45,23 @@ class Kernels:
             value.dtype if isinstance(value, np.ndarray) and not ir.container_type_of(t) else None
             for t, value in zip(fed, values, strict=True)
         ]
+        # A thread pool for each of many small sessions would cost more than it saves.
+        is_large = any(getattr(value, "size", 0) >= _WORTH_THREADS for value in values)
+        threads = 0 if is_large or walk.op_of(node) in ops.HEAVY else 1
         if is_random(node):
-            return self._build(node, fed, types)
+            return self._build(node, fed, types, threads)
         key: Hashable = node
         is_plain = all(t is not None for t in types) and len(fed) == len(set(walk.reads(node)))
         if is_plain and not any(isinstance(v, gs.Graph | gs.Constant) for v in node.attrs.values()):
             places = {tensor: index for index, tensor in enumerate(fed)}
             wiring = [places.get(t) for t in node.inputs], [bool(t.name) for t in node.outputs]
-            key = (walk.op_of(node), repr(node.attrs), repr(wiring), *types)
+            key = (walk.op_of(node), repr(node.attrs), repr(wiring), threads, *types)
         if key not in self._shared:
-            self._shared[key] = self._build(node, fed, types)
+            self._shared[key] = self._build(node, fed, types, threads)
         return self._shared[key]
 
     def _build(
-        self, node: gs.Node, fed: list[gs.Tensor], types: list[dtypes.DType | None]
+        self, node: gs.Node, fed: list[gs.Tensor], types: list[dtypes.DType | None], threads: int
     ) -> Kernel:
         outputs = [tensor for tensor in node.outputs if tensor.name]
         opset, domains = self._graph.opset, self._graph.import_domains
@@ -70,8 +74,7 @@ class Kernels:
         model = export_open(alone).model
         del model.graph.output[:]
         model.graph.output.extend(helper.make_empty_tensor_value_info(t.name) for t in outputs)
-        # A thread pool for each of many small sessions would cost more than it saves.
-        session = open_session(model, threads=0 if walk.op_of(node) in ops.HEAVY else 1)
+        session = open_session(model, threads)
         return _bind(session, [t.name for t in fed], [t.name for t in outputs])
 
 

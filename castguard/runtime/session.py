@@ -1,12 +1,15 @@
 """Whole-graph runs. Weights are fed like inputs, so that no session copies them."""
 
+import contextlib
 import re
 import zlib
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
@@ -23,9 +26,29 @@ Values: TypeAlias = dict[str, Any]
 # ONNX Runtime refuses IR versions newer than itself, even when nothing new is used.
 _NEWEST_IR_VERSION = 10
 _FATAL_ONLY = 4
+_IDLE = """<ir_version: 9, opset_import: ["": 19]>
+idle () => (float y) { y = Constant<value_float=0.0>() }"""
 
 
-def open_session(model: onnx.ModelProto, threads: int = 0, arena: bool = False) -> Any:
+@cache
+def _register_shared_arena() -> None:
+    """All our sessions draw on one arena: new pages for each tensor cost more than most ops."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    # It is an error if the application has registered one already, and that one will do.
+    with contextlib.suppress(Exception):
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+def release_memory() -> None:
+    """Give the arena's free memory back to the system."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    open_session(onnx.parser.parse_model(_IDLE), threads=1).run(None, {}, options)
+
+
+def open_session(model: onnx.ModelProto, threads: int = 0) -> Any:
     """A CPU session that runs the nodes as they are written, in their order."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -33,7 +56,10 @@ def open_session(model: onnx.ModelProto, threads: int = 0, arena: bool = False) 
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
-    options.enable_cpu_mem_arena = arena
+    _register_shared_arena()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Planning which buffers to reuse is quadratic in the nodes, and the arena reuses them anyway.
+    options.enable_mem_reuse = False
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
     model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
@@ -77,11 +103,11 @@ def seeded(graph: gs.Graph) -> gs.Graph:
 class Session:
     """Runs a graph that has no low-precision arithmetic."""
 
-    def __init__(self, graph: gs.Graph, arena: bool = True) -> None:
+    def __init__(self, graph: gs.Graph) -> None:
         self._random = any(map(is_random, walk.all_nodes(graph)))
         skeleton = export_open(seeded(graph) if self._random else graph)
-        self._model, self._arena = skeleton.model, arena
-        self._session = open_session(self._model, arena=arena)
+        self._model = skeleton.model
+        self._session = open_session(self._model)
         self._weights = {n: feedable(weight_of(c).read()) for n, c in skeleton.set_aside.items()}
         self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
         self._output_names = [tensor.name for tensor in graph.outputs]
@@ -89,14 +115,12 @@ class Session:
     def run(self, feed: Mapping[str, Any]) -> Values:
         inputs = {name: as_type(feed[name], dtype) for name, dtype in self._input_types.items()}
         # A generator's state lives in its session; a new one makes runs independent of order.
-        session = open_session(self._model, arena=self._arena) if self._random else self._session
+        session = open_session(self._model) if self._random else self._session
         try:
             outputs = session.run(self._output_names, self._weights | inputs)
         except Exception as error:
             raise GraphError(f"ONNX Runtime failed: {runtime_message(error)}") from error
-        # An output that points into the arena would keep all of it alive.
-        owned = (np.array(v) if self._arena and isinstance(v, np.ndarray) else v for v in outputs)
-        return dict(zip(self._output_names, owned, strict=True))
+        return dict(zip(self._output_names, outputs, strict=True))
 
 
 def as_type(value: Any, dtype: dtypes.DType | None) -> Any:

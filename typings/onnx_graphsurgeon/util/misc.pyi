@@ -1,0 +1,5 @@
+from typing import Any
+
+class SynchronizedList(list[Any]):
+    parent_obj: object
+    field_name: str
