@@ -11,6 +11,7 @@ from castguard import dtypes
 from castguard.errors import GraphError, InputError, counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
+from castguard.graph.settle import validate
 from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
@@ -35,12 +36,7 @@ class Prepare(Pass):
         yield from self._move_opset(graph, context)
         has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
         if has_fp64 and context.options.target == "tensorrt":
-            interface = retype.interface_types(graph)
-            retype.widen_floats(graph, {dtypes.FP64})
-            retype.set_interface_types(graph, interface)
-            yield Finding(
-                "FP64 is now FP32, as TensorRT would make it. Inputs and outputs keep their types."
-            )
+            yield _demote_fp64(graph)
         if not _computed_tensors(graph) <= known:
             context.measured = None
 
@@ -63,6 +59,18 @@ class Prepare(Pass):
             yield Finding(f"Ops without BF16 stay FP32, because {cause}.", severity="warning")
         else:
             yield Finding(f"Converted from opset {before} to {wanted}.")
+
+
+def _demote_fp64(graph: gs.Graph) -> Finding:
+    demoted = edit.clone(graph)
+    retype.widen_floats(demoted, {dtypes.FP64})
+    retype.set_interface_types(demoted, retype.interface_types(graph))
+    try:
+        validate(demoted)
+    except GraphError as error:
+        return Finding(f"FP64 stays, since the graph needs it: {error}", severity="warning")
+    edit.replace_contents(graph, demoted)
+    return Finding("FP64 is now FP32, as in TensorRT. Inputs and outputs keep their types.")
 
 
 def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:

@@ -235,3 +235,26 @@ def test_large_weights_round_exactly_as_numpy_does():
             convert_weight(values, np.dtype(np.float16)).tobytes()
             == values.astype(np.float16).tobytes()
         )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MeanVarianceNormalization<axes=[1]>(h)",
+        'y = ScatterElements<reduction="add">(h, places, h)',
+        "y = OptionalGetElement(h)",
+    ],
+)
+def test_ops_whose_schema_promises_too_much_stay_fp32(convert, body):
+    model = model_of(
+        f"(float[6,32] x) => (float[6,32] y) {{ h = MatMul(x, W) [odd] {body} }}",
+        places=np.zeros((6, 32), np.int64),
+    )
+    run = convert(model, X)
+    assert run.kept == {"odd": "not supported"}
+    assert_same_results(model, run.model)
+
+
+def test_an_fp8_output_is_refused_with_the_cause(convert):
+    with pytest.raises(castguard.InputError, match="'y' is float8_e4m3fn"):
+        convert(model_of("(float[N,32] x) => (float8e4m3fn[N,32] y) { y = Cast<to=17>(x) }"), X)

@@ -67,6 +67,7 @@ def build_reference(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> Reference:
+    _require_comparable_outputs(original)
     graph = edit.clone(original)
     retype.widen_floats(graph, spared_casts=trusted)
     differences = list(_float_differences(original, trusted))
@@ -133,6 +134,20 @@ def build_reference(
     )
 
 
+def _require_comparable_outputs(graph: gs.Graph) -> None:
+    for tensor in graph.outputs:
+        if (
+            tensor.dtype is not None
+            and tensor.dtype.kind != "O"
+            and tensor.dtype not in dtypes.NUMBERS
+        ):
+            cause = (
+                f"output {tensor.name!r} is {dtypes.name_of(tensor.dtype)}, "
+                "which ONNX Runtime cannot return"
+            )
+            raise InputError(cause, "End the model with a Cast or a DequantizeLinear.")
+
+
 def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator[str]:
     casts = [
         n.name
@@ -161,7 +176,8 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     if graph.opset >= OLDEST_OPSET and not has_fp64 and not is_unusual:
         return []
     first_error = error = _load_error(graph)
-    if error and graph.opset < OLDEST_OPSET:
+    has_batched_scan = graph.opset < 9 and any(n.op == "Scan" for n in walk.all_nodes(graph))
+    if has_batched_scan or (error and graph.opset < OLDEST_OPSET):
         with suppress(GraphError):
             convert_opset(graph, OLDEST_OPSET)
             differences.append(

@@ -9,6 +9,12 @@ from castguard.dtypes import DType
 from castguard.graph import ir, ops, walk
 from castguard.graph.schemas import signature_of
 
+_SCHEMA_PROMISES_TOO_MUCH = {
+    "BitCast": "it reads the bits of its type",
+    "OptionalGetElement": "its result's type is not tied to its input's",
+    "MeanVarianceNormalization": "its definition adds an FP32 epsilon",
+}
+
 
 class Slots(NamedTuple):
     inputs: tuple[int, ...] = ()
@@ -37,6 +43,10 @@ def obstacle(node: gs.Node, low: DType, opset: int) -> str | None:
         return "the type of one of its tensors is unknown"
     if walk.op_of(node) in ops.RANDOM:
         return "its random draws depend on its type"
+    if node.op.startswith("Scatter") and node.attrs.get("reduction", "none") != "none":
+        return "ONNX Runtime reduces in a Scatter only in FP32"
+    if walk.op_of(node) in _SCHEMA_PROMISES_TOO_MUCH:
+        return _SCHEMA_PROMISES_TOO_MUCH[node.op]
     if not slots_of(node, low, opset).inputs:
         return f"{walk.op_of(node)} does not take {dtypes.name_of(low)} in opset {opset}"
     return None
