@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
+from castguard import dtypes
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import name_of
 from castguard.errors import InputError, counted, listed
 from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
@@ -18,7 +18,7 @@ from castguard.precision.flatten import Flat
 from castguard.precision.masks import find_masks
 from castguard.precision.plan import Plan
 from castguard.precision.planner import Planner
-from castguard.precision.roles import Protection
+from castguard.precision.protection import Protection
 from castguard.precision.rules import apply_rules
 from castguard.precision.slots import is_planned, obstacle
 from castguard.precision.wishes import resolve_wishes
@@ -98,10 +98,17 @@ def _disappointments(plan: Plan, flat: Flat, ranges: Ranges, context: Context) -
             f"No {what} is in {plan.precision}, so expect no speed-up. "
             "The report gives each node's reason."
         )
+    for name, kind in plan.io_types.items():
+        stats = ranges.tensors.get(name)
+        if stats is not None and stats.magnitude > dtypes.limits(dtypes.BY_NAME[kind])[1]:
+            yield (
+                f"{name!r} reaches {stats.magnitude:.4g}, beyond {kind}. "
+                "Make it fp32 with --io-type."
+            )
     if stuck := [
         n
         for n in context.options.state
-        if plan.io_types.get(n, name_of(flat.interface[n])) == "fp32"
+        if plan.io_types.get(n, dtypes.name_of(flat.interface[n])) == "fp32"
     ]:
         yield f"The state {listed(stuck, 3)} is FP32, since a node that reads or writes it is FP32."
 

@@ -70,7 +70,8 @@ def _demote_fp64(graph: gs.Graph) -> Finding:
     except GraphError as error:
         return Finding(f"FP64 stays, since the graph needs it: {error}", severity="warning")
     edit.replace_contents(graph, demoted)
-    return Finding("FP64 is now FP32, as in TensorRT. Inputs and outputs keep their types.")
+    message = "FP64 is now FP32 inside the model, as in TensorRT. --target onnxruntime keeps it."
+    return Finding(message, severity="warning")
 
 
 def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:

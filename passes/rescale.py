@@ -40,7 +40,7 @@ class Rescale(Pass):
         multiplications = rescaler.run()
         context.rescaled_nodes.update(rescaler.changed)
         for node in walk.all_nodes(graph):
-            if walk.op_of(node) in ops.PRODUCTS and rescaler.changed.get(node.name):
+            if ops.is_bilinear(node) and rescaler.changed.get(node.name):
                 yield Finding(
                     f"Its result is scaled by 2^{rescaler.changed[node.name]}.", node.name
                 )

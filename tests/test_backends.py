@@ -113,3 +113,25 @@ def test_on_a_gpu_each_pass_runs_and_is_compared(convert, tmp_path, name, option
     first, last = (stage.checks[1] for stage in report.stages if stage.checks)
     assert first.status == last.status == "ran" and report.passed
     assert first.error < last.error
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_loop_that_passes_its_condition_through_builds(convert):
+    model = model_of(
+        '(float[6,32] x) => (float[6,32] y) { n = Constant<value=int64 {2}>() y = Loop(n, "", x)'
+        " <body = l (int64 i, bool k, float[6,32] s) => (bool k, float[6,32] s2) { s2 = MatMul(s, W) }> }"
+    )
+    report = convert(model, X, backends=["tensorrt-rtx"]).report
+    assert report.passed, report.verdict
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_ops_that_tensorrt_lacks_in_bf16_stay_fp32(convert):
+    model = model_of(
+        "(float[1,4,4,4] x) => (float[1,4,4,4] y) { c = Conv(x, K) h = HardSwish(c) t = ConvTranspose(h, K) y = LpNormalization(t) }",
+        K=weights(shape=(4, 4, 1, 1)),
+    )
+    run = convert(
+        model, rows(shape=(1, 4, 4, 4)), precision="bf16", backends=["tensorrt-rtx"], verify="final"
+    )
+    assert run.result.passed and len(run.kept) == 3

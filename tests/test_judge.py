@@ -150,3 +150,16 @@ def test_a_reference_that_is_not_repeatable_is_named(convert, monkeypatch):
     assert any(
         "not repeatable: 'y'" in warning for warning in convert(model, rows()).report.warnings
     )
+
+
+def test_the_order_of_a_sort_or_of_bare_indices_counts():
+    sort = graph_of("(float[1,3] x) => (float[1,3] y) { y, i = TopK(x, k) }", k=np.array([3]))
+    assert not verdict([([[3.0, 2.0, 1.0]], [[2.0, 3.0, 1.0]])], graph=sort).passed
+    ranks = graph_of("(float[1,9] x) => (int64[1,3] y) { v, y = TopK(x, k) }", k=np.array([3]))
+    assert not verdict([([[3, 2, 1]], [[2, 3, 1]])], graph=ranks).passed
+
+
+def test_logits_cannot_hide_behind_suppressed_ones():
+    reference = rows(shape=(1, 5000))
+    reference[0, :3] = -1e4
+    assert not verdict([(reference, reference + rows(2, 0.02, (1, 5000)))]).passed

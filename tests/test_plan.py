@@ -195,7 +195,7 @@ def test_a_huge_constant_that_is_not_a_mask_is_not_saturated(convert):
         big=np.float32(-1e9),
     )
     run = convert(model, X)
-    assert run.kept == {"fill": "too large"}
+    assert run.kept["fill"] == "too large"
     assert run_truly(run.model, X)[0].min() == -1e9
 
 

@@ -64,6 +64,11 @@ GRAPHS = {
         {"W": weights(1, 200)},
         2,
     ),
+    "einsum": (
+        f'{ROW} {{ h = Einsum<equation="ij,jk->ik">(x, W) n = LayerNormalization(h, g) y = MatMul(n, V) }}',
+        {"W": HUGE},
+        0,
+    ),
     "batch norm": (
         f"{IMAGE} {{ c = Conv(x, K, four) y = BatchNormalization(c, four, four, four, wide) }}",
         {"K": KERNEL},

@@ -125,7 +125,7 @@ def _add(ranges: Ranges, name: str, values: dtypes.Array) -> None:
 
 def _count_work(ranges: Ranges, node: gs.Node, live: Mapping[gs.Tensor, Any], output: Any) -> None:
     op = walk.op_of(node)
-    if op in ops.HEAVY:
+    if op in ops.HEAVY and output.dtype in dtypes.FLOATS:
         shapes = [live[tensor].shape if tensor.name else () for tensor in node.inputs]
         ranges.flops[node.name] += flops(node, shapes, output.shape)
     elif op in ops.SUMMING and output.size:

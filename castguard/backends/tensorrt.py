@@ -108,4 +108,4 @@ def _with_numpy_interface(graph: gs.Graph) -> gs.Graph:
 def _first_complaint(log: str) -> str:
     """The parser's summary names the node. Failing that, the first error is the cause."""
     found = re.search(r"^\[E\] (In node .*)", log, re.M) or re.search(r"^\[E\] (.*)", log, re.M)
-    return one_line(found[1]) if found else ""
+    return one_line(found[1], 300) if found else ""

@@ -13,6 +13,7 @@ from castguard.data.samples import Samples
 from castguard.errors import GraphError
 from castguard.graph import walk
 from castguard.graph.weights import weight_bytes
+from castguard.runtime.session import release_memory
 from castguard.runtime.stepper import Stepper
 
 # Below these sizes all rows are tried; above them, the first and the last.
@@ -45,6 +46,8 @@ def try_splitting(
     try:
         alone = [stepper.run(row) for row in rows]
         affordable = int(max(weights * _BATCH_MEMORY, 2**20) / max(stepper.peak_bytes, 1))
+        # The arena cannot join the buffers of single rows into larger ones.
+        release_memory()
         together = stepper.run(
             rows[0] | {n: np.concatenate([row[n] for row in rows]) for n in batched}
         )

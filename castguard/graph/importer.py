@@ -92,9 +92,9 @@ class _Importer:
         outputs: list[gs.Tensor] = []
         for info in proto.output:
             output = _find(scope, info.name, "a graph output")
-            is_plain = bool(output.inputs) and info.name in local and output not in outputs
+            is_plain = info.name in local and output not in outputs
             if isinstance(output, gs.Constant) or not (is_main or is_plain):
-                # From here on every output has a node of its own graph to edit.
+                # From here on, every output is a variable of its own graph.
                 source, output = output, _variable(info.name, info, True)
                 nodes.append(ir.Node("Identity", inputs=[source], outputs=[output]))
             outputs.append(output)

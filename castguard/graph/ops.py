@@ -37,6 +37,11 @@ RANDOM = _ops("RandomNormal RandomUniform RandomNormalLike RandomUniformLike Ber
 QUANTIZING = _ops("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
 
 
+def is_bilinear(node: gs.Node) -> bool:
+    """Whether a heavy op is linear in each of its first two inputs."""
+    return op_of(node) in PRODUCTS or (op_of(node) == "Einsum" and len(node.inputs) == 2)
+
+
 def is_float_cast(node: gs.Node) -> bool:
     """Whether a node is a Cast among FP32, FP16 and BF16."""
     return op_of(node) in CASTS and {node.inputs[0].dtype, node.outputs[0].dtype} <= dtypes.PLANNED

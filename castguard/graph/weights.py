@@ -128,7 +128,7 @@ def holding_weights(graph: gs.Graph) -> Iterator[None]:
     held.clear()
 
 
-def scalar_of(tensor: gs.Tensor) -> float | None:
+def scalar_of(tensor: gs.Tensor | None) -> float | None:
     """The value of a numeric constant with one element."""
     if not isinstance(tensor, gs.Constant):
         return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.dtypes import Array
-from castguard.judge import selections
 from castguard.judge.channels import ChannelPool
 from castguard.judge.criteria import REFUSED, Criterion, MaxError, relative_error
+from castguard.judge.selections import Selections
 from castguard.patterns import select
+
+# Values at least this negative, and this many times beyond all others, are a mask.
+_SMALLEST_MASK, _MASK_GAP = 1000, 16
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,7 @@ class Judge:
                 others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
                 self.criteria[name] = [*others, criterion]
         self.default = default
-        self.selected = selections.selected_outputs(graph)
-        self.selection_lengths = selections.selection_lengths(graph)
+        self.selections = Selections(graph)
 
     def start(self, unit: str = "sample") -> "Comparison":
         return Comparison(self, unit)
@@ -91,12 +93,11 @@ class Comparison:
             _Meter(n, criteria, judge.default, unit) for n, criteria in judge.criteria.items()
         ]
         self._sample_loads: list[float] = []
+        self._reordered: set[str] = set()
 
     def add(self, sample: int, reference: Mapping[str, Any], candidate: Mapping[str, Any]) -> None:
-        judge = self._judge
-        candidate = selections.match_rows(
-            reference, candidate, judge.selected, judge.selection_lengths
-        )
+        candidate, moved = self._judge.selections.match(reference, candidate)
+        self._reordered |= moved
         loads = [
             meter.add(sample, reference[meter.name], candidate[meter.name])
             for meter in self._meters
@@ -104,7 +105,13 @@ class Comparison:
         self._sample_loads.append(max(loads))
 
     def verdict(self) -> Verdict:
-        return Verdict([meter.verdict() for meter in self._meters], self._sample_loads)
+        outputs = [
+            replace(output, detail=f"{output.detail}, matched as a set since rows changed places")
+            if output.name in self._reordered
+            else output
+            for output in (meter.verdict() for meter in self._meters)
+        ]
+        return Verdict(outputs, self._sample_loads)
 
 
 class _Meter:
@@ -141,7 +148,7 @@ class _Meter:
                 )
                 return self._fail(sample, detail, wrong / first.size)
             first, second = np.where(special, 0, first), np.where(special, 0, second)
-        error = relative_error(first, second)
+        error = max(relative_error(first, second), _error_beside_mask(first, second))
         self._error = max(self._error, error)
         self._pool.add(first, second)
         self._samples.append(sample)
@@ -179,6 +186,17 @@ class _Meter:
             )
         load, sample, _ = max(results)
         return OutputVerdict(self.name, error, load, sample, "; ".join(r[2] for r in results))
+
+
+def _error_beside_mask(reference: Array, candidate: Array) -> float:
+    """A few logits suppressed with -1e4 would otherwise outweigh all the real ones."""
+    lowest = reference.min(initial=0)
+    if lowest > -_SMALLEST_MASK:
+        return 0.0
+    real = reference > lowest / 2
+    if np.abs(reference[real]).max(initial=0) * _MASK_GAP > -lowest:
+        return 0.0
+    return relative_error(reference[real], candidate[real])
 
 
 def _channels(channels: list[int]) -> str:

@@ -16,7 +16,7 @@ from castguard.options import OLDEST_OPSET, Options
 from castguard.pipeline.reference import Reference
 from castguard.precision.flatten import Flat, flatten
 from castguard.precision.plan import Plan
-from castguard.precision.rules import Limits
+from castguard.precision.protection import Limits
 from castguard.report.schema import Conversion
 
 

@@ -19,6 +19,7 @@ from castguard.graph.weights import weight_of
 
 # The rest of the range is for the scores that are added to the mask.
 _SHARE_OF_RANGE = 0.75
+_NORMALIZING = ("Softmax", "Attention")
 _MASK_ARITHMETIC = ("Mul", "Div", "Sub", "Neg")
 
 
@@ -38,7 +39,9 @@ def find_masks(graph: gs.Graph, ranges: Ranges, low: DType, limit: float) -> Mas
     if not readers_at_most:
         return Masks(frozenset(), frozenset(), frozenset(), 0.0)
     # For each tensor that holds a mask: how many saturated masks can add up in it.
-    depth: dict[gs.Tensor, int] = {t: 1 for t in graph.inputs if _is_huge(t, ranges, limit)}
+    depth: dict[gs.Tensor, int] = {
+        t: 1 for t in graph.inputs if _is_huge(t, ranges, limit) or _is_idle(t, ranges)
+    }
     scores: set[gs.Tensor] = set()
     builders, readers = set(), set()
     for node in nodes:
@@ -54,12 +57,12 @@ def find_masks(graph: gs.Graph, ranges: Ranges, low: DType, limit: float) -> Mas
         if not (depths := [depth[tensor] for tensor in operands if tensor in depth]):
             continue
         if node.outputs[0] not in scores:
-            if op != "Softmax":
+            if op not in _NORMALIZING:
                 builders.add(node)
                 depth.update(dict.fromkeys(node.outputs, 1))
         elif node in readers_at_most and all(t in _passed_on(node) for t in operands if t in depth):
             readers.add(node)
-            if op != "Softmax":
+            if op not in _NORMALIZING:
                 depth.update(
                     dict.fromkeys(node.outputs, sum(depths) if op == "Add" else max(depths))
                 )
@@ -82,9 +85,17 @@ def _is_huge(tensor: gs.Tensor | None, ranges: Ranges, limit: float) -> bool:
     return stats.magnitude > limit if is_scalar else stats.minimum < -limit <= -stats.maximum
 
 
+def _is_idle(tensor: gs.Tensor, ranges: Ranges) -> bool:
+    """An additive mask is all zeros in data without padding."""
+    stats = ranges.of(tensor) if tensor.dtype in dtypes.PLANNED else None
+    return stats is not None and stats.count > 0 and not stats.magnitude
+
+
 def _passed_on(node: gs.Node) -> list[gs.Tensor]:
     """The inputs in which a very negative value leaves the output very negative."""
     op = walk.op_of(node)
+    if op == "Attention":
+        return node.inputs[3:4]
     if op in ("Sub", "Softmax", "Trilu") or ops.is_float_cast(node):
         return node.inputs[:1]
     return list(node.inputs) if op == "Add" else [node.inputs[i] for i in ops.carried_inputs(node)]
@@ -101,7 +112,7 @@ def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
         return tensor not in outputs and len(absorbing) == len(readers)
 
     for node in reversed(nodes):
-        is_softmax = walk.op_of(node) == "Softmax"
+        is_softmax = walk.op_of(node) in _NORMALIZING
         if is_softmax or (found and _passed_on(node) and all(map(is_absorbed, node.outputs))):
             found.add(node)
     return found

@@ -12,7 +12,7 @@ from castguard.precision.economy import Economy
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
 from castguard.precision.plan import Decision, Plan, TypeName
-from castguard.precision.roles import Protection
+from castguard.precision.protection import Protection
 from castguard.precision.slots import is_planned, obstacle
 from castguard.precision.wishes import Wishes
 

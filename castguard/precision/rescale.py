@@ -11,12 +11,13 @@ from collections.abc import Collection, Mapping
 
 import onnx_graphsurgeon as gs
 
+from castguard import dtypes
 from castguard.analysis.ranges import Ranges
 from castguard.dtypes import FP32
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of, weight_of
-from castguard.precision.rules import Limits
+from castguard.precision.protection import Limits
 from castguard.precision.scaling import NORMS, Window, is_fp32, scaled_alike, window_of
 
 _DEFAULT_EPSILON = 1e-5
@@ -108,7 +109,7 @@ class Rescaler:
             return dict.fromkeys(places, exponent), exponent
         if not all(is_fp32(tensor) for tensor in (*node.inputs[:1], *node.outputs[:1])):
             return {}, 0
-        if op in ops.PRODUCTS or op in ("Mul", "Div"):
+        if ops.is_bilinear(node) or op in ("Mul", "Div"):
             return self._product(node)
         if op in NORMS and not any(tensor.name for tensor in node.outputs[1:]):
             return self._normalization(node)
@@ -121,7 +122,7 @@ class Rescaler:
 
     def _product(self, node: gs.Node) -> Demand:
         """The factors' exponents add up. One factor, a constant if possible, makes up the rest."""
-        is_heavy = walk.op_of(node) in ops.PRODUCTS
+        is_heavy = ops.is_bilinear(node)
         factors, output = node.inputs[:2], node.outputs[0]
         signs = (1, -1 if node.op == "Div" else 1)
         exponents = [self._wants(t, self._has(t)) if is_heavy else self._has(t) for t in factors]
@@ -148,8 +149,10 @@ class Rescaler:
 
     def _normalization(self, node: gs.Node) -> Demand:
         arriving, result = self._has(node.inputs[0]), self._wants(node.outputs[0], 0)
-        if arriving:
-            epsilon = node.attrs.get("epsilon", _DEFAULT_EPSILON)
-            node.attrs["epsilon"] = epsilon * 4.0**arriving
+        epsilon = node.attrs.get("epsilon", _DEFAULT_EPSILON) * 4.0**arriving
+        if 0 < epsilon < dtypes.smallest_normal(FP32):
+            arriving = 0
+        elif arriving:
+            node.attrs["epsilon"] = epsilon
         # Scale and bias, then BatchNormalization's mean and variance.
         return {0: arriving, 1: result, 2: result, 3: arriving, 4: 2 * arriving}, result

@@ -1,7 +1,7 @@
 """Protect values by what they are for. Calibration never sees the longest input or the zero row."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
@@ -10,7 +10,8 @@ from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
 from castguard.dtypes import DType
 from castguard.graph import ops, walk
-from castguard.graph.weights import scalar_of, weight_of
+from castguard.graph.weights import weight_of
+from castguard.precision.protection import Protection
 
 _ROUNDINGS = ("Floor", "Ceil", "Round", "Mod")
 # By op: the inputs that are coordinates, and those that decide a shape.
@@ -27,10 +28,11 @@ _SHAPING = {
     "ConstantOfShape": (0,),
     "Loop": (0,),
 }
-_SINGULAR = ("Div", "Reciprocal", "Log", "Sqrt", "Pow")
-_SQUARING = ("Pow", "Abs", "Sqrt")
-# An epsilon is at most this many nodes from what it guards.
-_EPSILON_REACH = 5
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+# After these, a count is an ordinary small number.
+_COMPRESSING = ("Sqrt", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "Pow")
+# A count mixed with data, such as a grid offset, is followed this many nodes further.
+_COUNT_REACH = 4
 _LONG_REDUCTION = 4096
 # From here up, FP16 is off by more than 1/256 of a radian.
 _LARGE_ANGLE = 8
@@ -38,15 +40,9 @@ _LARGE_ANGLE = 8
 _OUTER_PRODUCT_TERMS = 4
 
 
-class Protection(NamedTuple):
-    node: gs.Node
-    reason: str
-    evidence: str
-
-
 class Roles:
-    def __init__(self, graph: gs.Graph, ranges: Ranges, low: DType) -> None:
-        self._graph, self._ranges, self._low = graph, ranges, low
+    def __init__(self, graph: gs.Graph, ranges: Ranges, bounds: Bounds, low: DType) -> None:
+        self._graph, self._ranges, self._bounds, self._low = graph, ranges, bounds, low
         self._nodes = walk.all_nodes(graph)
         self._aliases = _control_flow_sources(self._nodes)
 
@@ -55,7 +51,8 @@ class Roles:
         yield from self._discrete()
         yield from self._angles()
         yield from self._counts()
-        yield from self._epsilons()
+        yield from self._comparisons()
+        yield from self._running_sums()
         yield from self._long_reductions()
 
     def _feeders(self, node: gs.Node, floats_only: bool = True) -> list[gs.Node]:
@@ -78,7 +75,7 @@ class Roles:
             return False
         results = self._ranges.elements[node.outputs[0].name]
         is_outer = 0 < self._ranges.flops[node.name] <= 2 * _OUTER_PRODUCT_TERMS * results
-        return not (is_outer and node.op in ("MatMul", "Einsum"))
+        return not is_outer
 
     def _since_last_layer(self, sinks: list[gs.Node]) -> dict[gs.Node, gs.Node]:
         """The float arithmetic that leads to the sinks, each node with a sink that it feeds."""
@@ -137,45 +134,78 @@ class Roles:
             node
             for node in self._nodes
             if walk.op_of(node) in ("Sin", "Cos", "Tan")
-            and (node in growing or self._magnitude(node.inputs[0]) > _LARGE_ANGLE)
+            and (node in growing or self._can_reach(node.inputs[0]) > _LARGE_ANGLE)
         ]
         for node, sink in self._since_last_layer(sinks).items():
             yield Protection(node, "computes an angle", f"{sink.op} {sink.name!r}")
 
     def _counts(self) -> Iterator[Protection]:
-        """Arithmetic on nothing but integers and constants: lengths, positions, their ratios."""
-        bounds, exact_up_to = Bounds(self._graph), 2 / dtypes.epsilon(self._low)
+        """Lengths and positions grow with the input: they, and what they are first mixed into."""
+        exact_up_to = 2 / dtypes.epsilon(self._low)
         origin: dict[gs.Tensor, gs.Node] = {}
+        # The tensors that may grow large, and for how many more mixed nodes that counts.
+        reach: dict[gs.Tensor, int] = {}
         for node in self._nodes:
-            if _reads_integers(node) or walk.op_of(node) == "Range":
-                if (
-                    node.outputs[0].dtype in dtypes.PLANNED
-                    and bounds.of(node.outputs[0]).magnitude > exact_up_to
-                ):
-                    origin[node.outputs[0]] = node
+            op, results = walk.op_of(node), [t for t in node.outputs if t.dtype in dtypes.PLANNED]
+            if _reads_integers(node) or op == "Range":
+                if results and self._bounds.of(results[0]).magnitude > exact_up_to:
+                    origin[results[0]] = node
+                    # Zeros and ones are a mask, until they are summed.
+                    reach[results[0]] = _COUNT_REACH * (self._magnitude(results[0]) > 1)
                 continue
             fed = [
                 t for t in node.inputs if t.dtype in dtypes.PLANNED and isinstance(t, gs.Variable)
             ]
-            if fed and all(t in origin for t in fed) and walk.op_of(node) not in ops.HEAVY:
-                source = origin[fed[0]]
-                origin.update(dict.fromkeys(node.outputs, source))
-                yield Protection(node, "counts in floats", f"integers from {source.name!r}")
+            counts = [tensor for tensor in fed if tensor in origin]
+            if not counts or op in ops.HEAVY:
+                continue
+            left = max(reach.get(tensor, 0) for tensor in counts)
+            is_pure = len(counts) == len(fed) and left in (0, _COUNT_REACH)
+            if not (is_pure or left):
+                continue
+            yield Protection(node, "counts in floats", f"integers from {origin[counts[0]].name!r}")
+            divides = (
+                op == "Div"
+                and node.inputs[0] not in origin
+                and isinstance(node.inputs[0], gs.Variable)
+            )
+            if op in _COMPRESSING or divides:
+                left = 0
+            elif is_pure and op in ops.SUMMING:
+                left = _COUNT_REACH
+            if is_pure or left > 1:
+                origin.update(dict.fromkeys(results, origin[counts[0]]))
+                reach.update(dict.fromkeys(results, left if is_pure else left - 1))
 
-    def _epsilons(self) -> Iterator[Protection]:
-        floor = dtypes.smallest_normal(self._low)
+    def _comparisons(self) -> Iterator[Protection]:
+        """A test of the raw inputs, such as `x == -9999`, is exact for free."""
+        learned: set[gs.Node] = set()
         for node in self._nodes:
-            if walk.op_of(node) not in ("Add", "Max", "Clip"):
-                continue
-            sizes = [self._magnitude(t) for t in node.inputs if isinstance(t, gs.Constant)]
-            epsilon = next((size for size in sizes if 0 < size < floor), None)
-            if epsilon is None or not (guarded := _guarded_path(node, _EPSILON_REACH)):
-                continue
-            # What the epsilon is compared with is as small, and must not vanish either.
-            squares = walk.flood([node], lambda n: filter(_builds_a_norm, walk.producers(n)))
-            for member in (*squares, *guarded):
-                evidence = f"{node.name!r} uses {epsilon:.3g}, below the least normal {floor:.3g}"
-                yield Protection(member, "epsilon guard", evidence)
+            if self._is_learned_layer(node) or not learned.isdisjoint(self._feeders(node)):
+                learned.add(node)
+        tests = [n for n in self._nodes if walk.op_of(n) in _COMPARISONS and n not in learned]
+        for node, sink in self._since_last_layer(tests).items():
+            yield Protection(node, "compares raw inputs", f"{sink.op} {sink.name!r}")
+
+    def _running_sums(self) -> Iterator[Protection]:
+        """A loop's accumulator would be rounded on every turn."""
+        for owner in self._nodes:
+            for body in walk.bodies(owner) if owner.op in ("Loop", "Scan") else ():
+                skipped = 2 if owner.op == "Loop" else 0
+                state = body.inputs[
+                    skipped : len(body.inputs) - owner.attrs.get("num_scan_inputs", 0)
+                ]
+                for old, new in zip(state, body.outputs[skipped // 2 :], strict=False):
+                    after = walk.flood(
+                        filter(_adds, old.outputs), lambda n: filter(_adds, walk.consumers(n))
+                    )
+                    before = walk.flood(
+                        filter(_adds, new.inputs), lambda n: filter(_adds, walk.producers(n))
+                    )
+                    for node in (n for n in after if n in before):
+                        yield Protection(
+                            node, "long reduction", f"it accumulates over {owner.name!r}"
+                        )
 
     def _long_reductions(self) -> Iterator[Protection]:
         for node in self._nodes:
@@ -193,6 +223,11 @@ class Roles:
             dividers = [] if is_mean else [n for n in walk.consumers(node) if n.op == "Div"]
             for member in (node, *dividers):
                 yield Protection(member, "long reduction", evidence)
+
+    def _can_reach(self, tensor: gs.Tensor) -> float:
+        """A finite proved bound, such as a table's, covers the entries that no sample picked."""
+        proved = self._bounds.of(tensor).magnitude
+        return proved if math.isfinite(proved) else self._magnitude(tensor)
 
     def _magnitude(self, tensor: gs.Tensor) -> float:
         stats = self._ranges.of(tensor)
@@ -216,6 +251,10 @@ def _control_flow_sources(nodes: list[gs.Node]) -> dict[gs.Tensor, list[gs.Tenso
     return sources
 
 
+def _adds(node: gs.Node) -> bool:
+    return walk.op_of(node) in ("Add", "Sub", "Sum", "Identity")
+
+
 def _truncates(node: gs.Node) -> bool:
     is_cast = walk.op_of(node) in ops.CASTS
     return (
@@ -232,43 +271,6 @@ def _reads_integers(node: gs.Node) -> bool:
         and node.inputs[0].dtype in dtypes.INTEGERS
         and node.outputs[0].dtype in dtypes.PLANNED
     )
-
-
-def _builds_a_norm(node: gs.Node) -> bool:
-    op = walk.op_of(node)
-    is_square = op == "Mul" and node.inputs[0] is node.inputs[1]
-    return is_square or op in _SQUARING or op in ops.SUMMING
-
-
-def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
-    """The nodes from an epsilon to the division, root or logarithm that it keeps finite."""
-    path = []
-    for reader in walk.consumers(node) if reach else ():
-        op = walk.op_of(reader)
-        if op == "Div" and reader.inputs[1] not in node.outputs:
-            continue
-        inverts = op == "Reciprocal" or (op == "Div" and isinstance(reader.inputs[0], gs.Constant))
-        if inverts or (op == "Pow" and (scalar_of(reader.inputs[1]) or 0) < 0):
-            # The reciprocal of an epsilon overflows until it has multiplied its zero.
-            path += [reader, *_until_multiplied(reader)]
-        elif op in ("Div", "Log"):
-            path.append(reader)
-        elif op in _SINGULAR or op in ops.SELECTING or op in ("Sub", "Add", "Mul"):
-            rest = _guarded_path(reader, reach - 1)
-            path += [reader, *rest] if rest or op in _SINGULAR else []
-    return path
-
-
-def _until_multiplied(node: gs.Node) -> list[gs.Node]:
-    path = []
-    for reader in walk.consumers(node):
-        op = walk.op_of(reader)
-        is_scaling = op == "Mul" and any(isinstance(t, gs.Constant) for t in reader.inputs)
-        if op in ops.SELECTING or op == "Sqrt" or is_scaling:
-            path += [reader, *_until_multiplied(reader)]
-        elif op == "Mul":
-            path.append(reader)
-    return path
 
 
 def _reduces_a_free_axis(node: gs.Node) -> bool:

@@ -1,20 +1,21 @@
 """The first plan: everything is low that no rule keeps in FP32."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import DType
 from castguard.graph import ops, walk
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
-from castguard.precision.roles import Protection, Roles
+from castguard.precision.protection import Limits, Protection
+from castguard.precision.roles import Roles
+from castguard.precision.singularities import protect_singularities
 from castguard.precision.slots import slots_of
 
+# From the parser's operator table, and (the last three) from builds in TensorRT-RTX 1.7.
 _NO_BF16_IN_TENSORRT = (
     "GridSample",
     "RoiAlign",
@@ -22,26 +23,11 @@ _NO_BF16_IN_TENSORRT = (
     "NonMaxSuppression",
     "NonZero",
     "Mish",
+    "ConvTranspose",
+    "HardSwish",
+    "LpNormalization",
 )
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The magnitudes that low precision may hold."""
-
-    dtype: DType
-    headroom: float
-    data_max: float | None = None
-    init_max: float | None = None
-
-    @property
-    def largest(self) -> float:
-        """For activations, which unseen data can make larger."""
-        return dtypes.limits(self.dtype)[1] / self.headroom
-
-    @property
-    def smallest(self) -> float:
-        return dtypes.smallest_normal(self.dtype)
+_KEEPING_MAGNITUDE = ("Add", "Sub", "Mul", "Neg", "LogSoftmax", "ReduceMax", "ReduceMin")
 
 
 def apply_rules(
@@ -71,7 +57,37 @@ def apply_rules(
             is_mask = node.name in masks.readers and tensor.name in masks.tensors
             if problem := _range_problem(tensor, ranges, bounds, limits, is_mask):
                 yield Protection(node, *problem)
-    yield from Roles(flat.graph, ranges, limits.dtype).protections()
+    every = walk.all_nodes(flat.graph)
+    yield from Roles(flat.graph, ranges, bounds, limits.dtype).protections()
+    yield from protect_singularities(every, ranges, limits)
+    yield from _dormant_constants(every, ranges, masks, limits)
+
+
+def _dormant_constants(
+    nodes: list[gs.Node], ranges: Ranges, masks: Masks, limits: Limits
+) -> Iterator[Protection]:
+    """Follow a huge constant that no sample let through, such as a mask's without any padding."""
+    top = dtypes.limits(limits.dtype)[1]
+
+    def magnitude(tensor: gs.Tensor) -> float:
+        stats = ranges.of(tensor) if tensor.dtype in dtypes.PLANNED else None
+        return 0.0 if stats is None else stats.magnitude
+
+    source: dict[gs.Tensor, gs.Tensor] = {}
+    for node in nodes:
+        op = walk.op_of(node)
+        if node.name in masks.readers or op in ops.HEAVY:
+            continue
+        carried = [node.inputs[index] for index in ops.carried_inputs(node)]
+        if op == "Mul" and not magnitude(node.outputs[0]):
+            carried = node.inputs
+        found = [source[t] for t in node.inputs if t in source]
+        if found:
+            yield Protection(node, "too large", f"unseen data can let {found[0].name!r} through")
+        elif op not in ("Min", "Max") and magnitude(node.outputs[0]) <= top:
+            found = [t for t in carried if isinstance(t, gs.Constant) and magnitude(t) > top]
+        if found and (carried or op in _KEEPING_MAGNITUDE):
+            source.update(dict.fromkeys(node.outputs[:1], found[0]))
 
 
 def _range_problem(

@@ -11,7 +11,7 @@ from castguard.analysis.casts import FAR_INSIDE
 from castguard.analysis.ranges import Ranges
 from castguard.dtypes import FP32
 from castguard.graph import ops, walk
-from castguard.precision.rules import Limits
+from castguard.precision.protection import Limits
 
 # f(s * x, ...) == s * f(x, ...) for s > 0, when all the listed inputs are scaled alike.
 _HOMOGENEOUS = {
@@ -99,7 +99,7 @@ def choose_scales(
     scales: dict[str, int] = {}
     seen: set[gs.Tensor] = set()
     for node in walk.all_nodes(graph):
-        for start in (*node.inputs[:2], *node.outputs) if walk.op_of(node) in ops.PRODUCTS else ():
+        for start in (*node.inputs[:2], *node.outputs) if ops.is_bilinear(node) else ():
             if start in seen or isinstance(start, gs.Constant) or not is_fp32(start):
                 continue
             stream = _stream_of(start)
@@ -133,7 +133,7 @@ def _exponent_for(stream: list[gs.Tensor], ranges: Ranges, limits: Limits) -> in
     for tensor in stream:
         window = window_of(tensor, ranges, limits)
         everywhere &= window
-        if any(walk.op_of(node) in ops.PRODUCTS for node in (*tensor.inputs, *tensor.outputs)):
+        if any(ops.is_bilinear(node) for node in (*tensor.inputs, *tensor.outputs)):
             at_products &= window
     if at_products.holds(0) and everywhere.high >= 0:
         return 0

@@ -26,6 +26,7 @@ Values: TypeAlias = dict[str, Any]
 # ONNX Runtime refuses IR versions newer than itself, even when nothing new is used.
 _NEWEST_IR_VERSION = 10
 _FATAL_ONLY = 4
+_GROW_AS_NEEDED = {"arena_extend_strategy": 1}
 _IDLE = """<ir_version: 9, opset_import: ["": 19]>
 idle () => (float y) { y = Constant<value_float=0.0>() }"""
 
@@ -38,7 +39,7 @@ def _register_shared_arena() -> None:
     )
     # It is an error if the application has registered one already, and that one will do.
     with contextlib.suppress(Exception):
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(_GROW_AS_NEEDED))
 
 
 def release_memory() -> None:

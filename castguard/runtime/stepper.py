@@ -40,7 +40,6 @@ class Stepper:
         self._kernels = Kernels(self._graph)
         self._steps = {scope: _schedule(scope) for scope in walk.all_graphs(self._graph)}
         self._live: Live = {c: weight_of(c).read() for c in walk.all_constants(self._graph)}
-        self._control = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}
 
     def run(self, feed: Mapping[str, Any]) -> Values:
         if self._random:
@@ -75,8 +74,8 @@ class Stepper:
 
     def _execute(self, step: _Step) -> Live:
         node = step.node
-        if control := self._control.get(walk.op_of(node)):
-            results = control(node, [self._live.get(tensor) for tensor in node.inputs])
+        if control := _CONTROL.get(walk.op_of(node)):
+            results = control(self, node, [self._live.get(tensor) for tensor in node.inputs])
             return {t: value for t, value in zip(node.outputs, results, strict=False) if t.name}
         values = [self._live[tensor] for tensor in step.fed]
         try:
@@ -125,6 +124,10 @@ class Stepper:
             values = _stack([row[i] for row in rows[::order]], tensor)
             stacked.append(np.moveaxis(values, 0, setting("scan_output_axes", i)).copy())
         return [*state, *stacked]
+
+
+# Not bound methods on the instance: that cycle would keep the weights alive after a run.
+_CONTROL = {"If": Stepper._branch, "Loop": Stepper._loop, "Scan": Stepper._scan}
 
 
 def _stack(rows: list[Any], tensor: gs.Tensor) -> Any:
