@@ -70,7 +70,8 @@ def main() -> None:
                 if is_kept
                 else convert(name, tool, folder, arguments.timeout)
             )
-            if not (arguments.no_judge or result.keys() & {"failure", "error"}):
+            is_judged = tool != "castguard-autocast" and not arguments.no_judge
+            if is_judged and not result.keys() & {"failure", "error"}:
                 result |= judge(name, folder)
             record.write_text(json.dumps(result))
             print(name, tool, result, file=sys.stderr, flush=True)

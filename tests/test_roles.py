@@ -39,6 +39,10 @@ AFTER_A_LAYER = {
         "p = Sigmoid(h) c = Clip(p, small, almost) o = Sub(one, c) r = Div(c, o) l = Log(r) y = MatMul(l, V)",
         SATURATED,
     ),
+    "a minimum just short of one": (
+        "p = Sigmoid(h) c = Min(p, almost) o = Sub(one, c) l = Log(o) y = MatMul(l, V)",
+        SATURATED,
+    ),
     "softplus spelled out": ("e = Exp(h) a = Add(one, e) l = Log(a) y = MatMul(l, V)", LARGER),
     "the log of a softmax": ("p = Softmax(h) l = Log(p) y = MatMul(l, V)", LARGER),
 }

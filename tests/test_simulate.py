@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from castguard.errors import GraphError
+from castguard.graph import walk
 from castguard.graph.fingerprint import Fingerprints
 from castguard.precision import simulate
 from castguard.runtime.session import Session
@@ -54,6 +55,8 @@ def test_low_inputs_outputs_and_weights(kind):
     added = (rows().astype(low) + table[picks]).astype(np.float32)
     expected = (added @ table.astype(np.float32)).astype(low).astype(np.float32)
     got = simulated(text, {"x": rows(), "i": picks}, opset=22, W=table)
+    constants = walk.all_constants(simulate.simulated(graph_of(text, opset=22, W=table)))
+    assert [constant.dtype for constant in constants] == [low]
     assert (got == expected).mean() > 0.98
     np.testing.assert_array_equal(got, got.astype(low).astype(np.float32))
 

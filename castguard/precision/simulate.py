@@ -75,13 +75,17 @@ def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType
 
 def _widen_when_read(editor: Editor, widened: gs.Tensor, stored: gs.Constant) -> None:
     """Weights stay narrow in memory. Of an embedding table, only the rows in use are widened."""
+    copies: dict[gs.Graph, gs.Tensor] = {}
     for reader in list(widened.outputs):
         scope = editor.scope_of[reader]
         if walk.op_of(reader) == "Gather":
             reader.inputs[0], rows = stored, reader.outputs[0]
             editor.cast(scope, editor.divert(reader, 0, f"{rows.name}_narrow", stored.dtype), rows)
         else:
-            reader.inputs[reader.inputs.index(widened)] = editor.converted(scope, stored, FP32)
+            if scope not in copies:
+                copies[scope] = editor.variable(f"{stored.name}_wide", FP32)
+                editor.cast(scope, stored, copies[scope])
+            reader.inputs[reader.inputs.index(widened)] = copies[scope]
 
 
 _PROBE = """<ir_version: 9, opset_import: ["": 19]>

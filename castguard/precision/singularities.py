@@ -11,7 +11,7 @@ from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.precision.protection import Limits, Protection
 
-_ADDING_AN_EPSILON = ("Add", "Sum", "Max", "Clip", "Where")
+_ADDING_AN_EPSILON = ("Add", "Sum", "Max", "Min", "Clip", "Where")
 _SINGULAR = ("Div", "Reciprocal", "Log", "Sqrt", "Pow")
 _SQUARING = ("Pow", "Abs", "Sqrt")
 _ON_THE_WAY = ops.SELECTING | ops.SUMMING | {"Sub", "Add", "Mul", "Neg", "Max", "Clip"}
@@ -55,9 +55,9 @@ def _epsilon_in(node: gs.Node, tiny: dict[gs.Tensor, float], limits: Limits) -> 
     for tensor in node.inputs:
         if tensor in tiny:
             return f"{node.name!r} uses {tiny[tensor]:.3g}, below {limits.smallest:.3g}"
-    top = scalar_of(node.inputs[2]) if node.op == "Clip" and len(node.inputs) > 2 else None
-    if top is not None and 0 < 1 - top < 8 * dtypes.epsilon(limits.dtype):
-        return f"{node.name!r} stops {1 - top:.3g} short of 1, which rounding would lose"
+        top = scalar_of(tensor) if node.op in ("Clip", "Min") else None
+        if top is not None and 0 < 1 - top < 8 * dtypes.epsilon(limits.dtype):
+            return f"{node.name!r} stops {1 - top:.3g} short of 1, which rounding would lose"
     return None
 
 
