@@ -11,7 +11,7 @@ from castguard import dtypes
 from castguard.errors import GraphError, InputError, counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
-from castguard.graph.settle import validate
+from castguard.graph.settle import validate_types
 from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
@@ -66,7 +66,7 @@ def _demote_fp64(graph: gs.Graph) -> Finding:
     retype.widen_floats(demoted, {dtypes.FP64})
     retype.set_interface_types(demoted, retype.interface_types(graph))
     try:
-        validate(demoted)
+        validate_types(demoted)
     except GraphError as error:
         return Finding(f"FP64 stays, since the graph needs it: {error}", severity="warning")
     edit.replace_contents(graph, demoted)

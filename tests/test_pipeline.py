@@ -189,3 +189,10 @@ def test_the_examples_in_the_library_guide_run(workspace):
     result = runpy.run_path("example.py")["result"]
     assert isinstance(result, castguard.Result) and result.passed
     assert "Dropout" not in ops_of(onnx.load(result.model_path))
+
+
+def test_types_are_checked_even_if_the_input_fails_onnxs_checker(convert):
+    model = model_of(LINEAR)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert convert(model, X).result.passed
+    assert "The pass 'edit' failed" in convert(model, X, passes=with_edit(mistype)).report.verdict

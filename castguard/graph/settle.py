@@ -42,6 +42,18 @@ def validate(graph: gs.Graph) -> None:
         raise GraphError(one_line(error)) from error
 
 
+def validate_types(graph: gs.Graph) -> None:
+    """Like `validate`, for a model with ops or output shapes that the checker refuses."""
+    model = export_open(graph).model
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except _ONNX_ERRORS as error:
+        raise GraphError(one_line(error)) from error
+
+
 def _name_uniquely(graph: gs.Graph) -> None:
     tensors = walk.all_tensors(graph)
     interface = [*graph.inputs, *graph.outputs]

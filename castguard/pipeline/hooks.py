@@ -2,8 +2,7 @@
 
 import re
 import time
-from collections.abc import Hashable
-from functools import cached_property
+from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -12,7 +11,7 @@ from castguard import dtypes
 from castguard.backends.base import Backend
 from castguard.errors import GraphError, listed
 from castguard.graph.save import save_model
-from castguard.graph.settle import validate
+from castguard.graph.settle import validate, validate_types
 from castguard.judge.compare import OutputVerdict, Verdict
 from castguard.judge.suite import Suite
 from castguard.judge.ties import describe_near_tie
@@ -31,41 +30,36 @@ class Validate(Hook):
         self._original, self._context = original, context
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
-        try:
-            validate(graph)
-        except GraphError as error:
-            # Models with ONNX Runtime's own ops fail the checker from the start. Loading them in
-            # the simulator is their test.
-            if self._was_valid:
-                raise GraphError(f"it left an invalid graph: {error}") from error
+        # A pass answers for the strictest check that the input model passed.
+        for check in (validate, validate_types):
+            if (fault := _fault_in(graph, check)) is None:
+                break
+            if _fault_in(self._original, check) is None:
+                raise GraphError(f"it left an invalid graph: {fault}")
         plan, flag = self._context.plan, self._context.guards.flag_output
-        before, after = (
-            {
-                (side, index): _outline(tensor, plan is not None and tensor.name in plan.io_types)
-                for side, tensors in enumerate(
-                    (g.inputs, [t for t in g.outputs if g is not graph or t.name != flag])
-                )
-                for index, tensor in enumerate(tensors)
-            }
-            for g in (self._original, graph)
-        )
-        if differing := set(before.items()) ^ set(after.items()):
-            names = sorted({outline[0] for _, outline in differing})
-            raise GraphError(
-                f"it changed the name, order, type or shape of input or output {listed(names)}"
-            )
-
-    @cached_property
-    def _was_valid(self) -> bool:
-        try:
-            validate(self._original)
-        except GraphError:
-            return False
-        return True
+        retyped = plan.io_types if plan else {}
+        before = _outline(self._original.inputs, self._original.outputs, retyped)
+        after = _outline(graph.inputs, [t for t in graph.outputs if t.name != flag], retyped)
+        if names := sorted({name for name, _ in before ^ after}):
+            raise GraphError(f"it changed the order, type, shape or name of {listed(names)}")
 
 
-def _outline(tensor: gs.Tensor, may_change_type: bool) -> tuple[str, Hashable, Hashable]:
-    return tensor.name, may_change_type or dtypes.name_of(tensor.dtype), str(tensor.shape)
+def _fault_in(graph: gs.Graph, check: Callable[[gs.Graph], None]) -> GraphError | None:
+    try:
+        check(graph)
+    except GraphError as error:
+        return error
+    return None
+
+
+def _outline(
+    inputs: list[gs.Tensor], outputs: list[gs.Tensor], retyped: Collection[str]
+) -> set[tuple[str, Hashable]]:
+    return {
+        (tensor.name, (side, index, tensor.name in retyped or str(tensor.dtype), str(tensor.shape)))
+        for side, tensors in enumerate((inputs, outputs))
+        for index, tensor in enumerate(tensors)
+    }
 
 
 class Verify(Hook):

@@ -1,8 +1,8 @@
-"""The reference: the model as its author meant it, and what it computes."""
+"""Run the reference on the data, and keep what it computes."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,24 +12,18 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.analysis.casts import cast_nodes, scan_casts
-from castguard.analysis.ranges import Meter, Ranges, measure
+from castguard.analysis.ranges import Meter, Ranges
 from castguard.data.batching import Feed, Run
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data
 from castguard.data.splitting import try_splitting
 from castguard.data.synthetic import random_samples
 from castguard.errors import GraphError, InputError, LoadError, counted, listed
-from castguard.graph import edit, retype, walk
-from castguard.graph.exporter import export_open
-from castguard.graph.opset import convert_opset
+from castguard.graph import retype, walk
 from castguard.judge.suite import Suite, record_samples, record_steps
-from castguard.options import OLDEST_OPSET, Options
-from castguard.runtime.session import Session, is_random, open_session
-
-_USE_RUNNABLE_OPS = (
-    "The reference runs on ONNX Runtime's CPU provider: export with ops that it has."
-)
+from castguard.options import Options
+from castguard.pipeline.intent import USE_RUNNABLE_OPS, Intent
+from castguard.runtime.session import Session, is_random
 
 
 @dataclass(frozen=True)
@@ -49,13 +43,8 @@ class Reference:
     def as_meant(self, graph: gs.Graph) -> gs.Graph:
         """Widen `graph` as the reference was widened, and return it."""
         retype.widen_floats(graph, spared_casts=self.trusted_casts)
-        narrow = (
-            {s.node.name for s in scan_casts(graph) if s.can_overflow or s.marks_the_end}
-            if self.wrapping_casts
-            else set()
-        )
-        if wrapping := narrow & self.wrapping_casts:
-            retype.widen_integer_casts(graph, wrapping)
+        if self.wrapping_casts:
+            retype.widen_integer_casts(graph, self.wrapping_casts)
         return graph
 
 
@@ -67,34 +56,17 @@ def build_reference(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> Reference:
-    _require_comparable_outputs(original)
-    graph = edit.clone(original)
-    retype.widen_floats(graph, spared_casts=trusted)
-    differences = list(_float_differences(original, trusted))
-    differences += _make_runnable(graph)
-    # The split and the wraps are found with every doubtful Cast widened, lest one crash the run.
-    doubtful = [
-        scan.node.name
-        for scan in scan_casts(graph)
-        if scan.is_integer_to_integer
-        and (scan.can_overflow or scan.marks_the_end)
-        and scan.node.name not in trusted
-    ]
-    probe = _with_wide_integers(graph, doubtful)
+    intent = Intent(original, trusted)
 
     def read(source: Data) -> Samples:
-        can_split = partial(try_splitting, probe, original.inputs)
+        can_split = partial(try_splitting, intent.probe, original.inputs)
         return open_samples(source, original.inputs, scratch, options.batch_size, can_split)
 
     samples = random_samples(original.inputs, options.seed) if data is None else read(data)
     validation = None if options.validation is None else read(options.validation)
     with _blaming_the_data(samples):
-        wrapping = _wrapping_casts(graph, probe, doubtful, [samples, *filter(None, [validation])])
-        if wrapping:
-            retype.widen_integer_casts(graph, wrapping)
-            differences.append(
-                f"Integer Casts that wrap on this data are widened: {listed(wrapping)}."
-            )
+        intent.widen_wraps([samples] if validation is None else [samples, validation])
+        graph = intent.graph
         meter, counter = Meter(graph), itertools.count()
 
         def run(feed: Feed) -> dict[str, Any]:
@@ -128,92 +100,10 @@ def build_reference(
         suites,
         other_data,
         frozenset(trusted),
-        frozenset(wrapping),
-        differences,
+        frozenset(intent.wrapping_casts),
+        intent.differences,
         warnings,
     )
-
-
-def _require_comparable_outputs(graph: gs.Graph) -> None:
-    for tensor in graph.outputs:
-        if (
-            tensor.dtype is not None
-            and tensor.dtype.kind != "O"
-            and tensor.dtype not in dtypes.NUMBERS
-        ):
-            cause = (
-                f"output {tensor.name!r} is {dtypes.name_of(tensor.dtype)}, "
-                "which ONNX Runtime cannot return"
-            )
-            raise InputError(cause, "End the model with a Cast or a DequantizeLinear.")
-
-
-def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator[str]:
-    casts = [
-        n.name
-        for n in cast_nodes(original)
-        if n.outputs[0].dtype in dtypes.LOW and n.name not in trusted
-    ]
-    if casts:
-        yield f"The model's own Casts to FP16 or BF16 are widened to FP32: {listed(casts)}."
-    elif not trusted and any(tensor.dtype in dtypes.LOW for tensor in walk.all_tensors(original)):
-        yield "The model's FP16 or BF16 tensors are computed in FP32."
-
-
-def _load_error(graph: gs.Graph) -> GraphError | None:
-    try:
-        open_session(export_open(graph).model, threads=1)
-    except GraphError as error:
-        return error
-    return None
-
-
-def _make_runnable(graph: gs.Graph) -> list[str]:
-    """ONNX Runtime lacks kernels for the oldest opsets, and for FP64 in many ops."""
-    differences = []
-    has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
-    is_unusual = any(node.domain or walk.bodies(node) for node in walk.all_nodes(graph))
-    if graph.opset >= OLDEST_OPSET and not has_fp64 and not is_unusual:
-        return []
-    first_error = error = _load_error(graph)
-    has_batched_scan = graph.opset < 9 and any(n.op == "Scan" for n in walk.all_nodes(graph))
-    if has_batched_scan or (error and graph.opset < OLDEST_OPSET):
-        with suppress(GraphError):
-            convert_opset(graph, OLDEST_OPSET)
-            differences.append(
-                f"It is upgraded to opset {OLDEST_OPSET}, which ONNX Runtime can run."
-            )
-            error = _load_error(graph)
-    if error and has_fp64:
-        retype.widen_floats(graph, {dtypes.FP64})
-        differences.append(
-            "FP64 is computed in FP32, since ONNX Runtime lacks an FP64 kernel for it."
-        )
-        error = _load_error(graph)
-    if error:
-        raise InputError(str(first_error), _USE_RUNNABLE_OPS)
-    return differences
-
-
-def _with_wide_integers(graph: gs.Graph, casts: list[str]) -> gs.Graph:
-    if not casts:
-        return graph
-    widened = edit.clone(graph)
-    retype.widen_integer_casts(widened, set(casts))
-    return graph if _load_error(widened) else widened
-
-
-def _wrapping_casts(
-    graph: gs.Graph, probe: gs.Graph, doubtful: list[str], data: list[Samples]
-) -> list[str]:
-    if not doubtful:
-        return []
-    sources = {node.inputs[0].name for node in cast_nodes(graph) if node.name in doubtful}
-    ranges = measure(probe, data, only=sources)
-    scans = scan_casts(graph, ranges)
-    return [
-        s.node.name for s in scans if s.node.name in doubtful and (s.overflows or s.marks_the_end)
-    ]
 
 
 @contextmanager
@@ -221,7 +111,7 @@ def _blaming_the_data(samples: Samples) -> Iterator[None]:
     try:
         yield
     except LoadError as error:
-        raise InputError(str(error), _USE_RUNNABLE_OPS) from error
+        raise InputError(str(error), USE_RUNNABLE_OPS) from error
     except GraphError as error:
         shapes = ", ".join(
             f"{name!r} {list(values.shape)}" for name, values in next(iter(samples)).items()

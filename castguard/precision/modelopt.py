@@ -15,7 +15,7 @@ from castguard.dtypes import DType
 from castguard.errors import ConversionError, GraphError, one_line
 from castguard.graph import edit, importer
 from castguard.graph.exporter import export_open
-from castguard.graph.settle import settle, validate
+from castguard.graph.settle import settle, validate_types
 
 INSTALL = 'Install castguard with its "autocast" extra, or use --converter builtin.'
 
@@ -58,7 +58,7 @@ def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
         raise ConversionError(f"{type(error).__name__}: {one_line(error)}") from error
     try:
         converted = settle(importer.import_model(model, skeleton.set_aside))
-        validate(converted)
+        validate_types(converted)
     except GraphError as error:
         raise ConversionError(f"it wrote an invalid graph: {error}") from error
     edit.adopt(graph, converted)

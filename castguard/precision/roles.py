@@ -255,22 +255,17 @@ def _adds(node: gs.Node) -> bool:
     return walk.op_of(node) in ("Add", "Sub", "Sum", "Identity")
 
 
-def _truncates(node: gs.Node) -> bool:
+def _casts(node: gs.Node, sources: frozenset[DType], targets: frozenset[DType]) -> bool:
     is_cast = walk.op_of(node) in ops.CASTS
-    return (
-        is_cast
-        and node.inputs[0].dtype in dtypes.PLANNED
-        and node.outputs[0].dtype in dtypes.INTEGERS
-    )
+    return is_cast and node.inputs[0].dtype in sources and node.outputs[0].dtype in targets
+
+
+def _truncates(node: gs.Node) -> bool:
+    return _casts(node, dtypes.PLANNED, dtypes.INTEGERS)
 
 
 def _reads_integers(node: gs.Node) -> bool:
-    is_cast = walk.op_of(node) in ops.CASTS
-    return (
-        is_cast
-        and node.inputs[0].dtype in dtypes.INTEGERS
-        and node.outputs[0].dtype in dtypes.PLANNED
-    )
+    return _casts(node, dtypes.INTEGERS, dtypes.PLANNED)
 
 
 def _reduces_a_free_axis(node: gs.Node) -> bool:
