@@ -38,8 +38,15 @@ def test_scores_cannot_hide_behind_boxes(channels_first):
 
 
 def test_the_small_end_of_a_smooth_spectrum_cannot_hide():
-    reference = rows(shape=(40, 32)) * np.geomspace(1e3, 1e-9, 32, dtype=np.float32)
-    assert not verdict([(reference, reference.astype(np.float16))]).passed
+    reference = rows(shape=(40, 32)) * np.geomspace(1e3, 1e-5, 32, dtype=np.float32)
+    assert verdict([(reference, reference * 1.001)]).passed
+    assert not verdict([(reference, reference * (np.arange(32) < 20))]).passed
+
+
+def test_a_dead_channel_may_become_zero():
+    reference = rows(shape=(40, 32))
+    reference[:, 7:9] *= np.float32([1e-30, 1e-7])
+    assert verdict([(reference, reference.astype(np.float16))]).passed
 
 
 def test_values_that_are_small_by_chance_are_no_channel():

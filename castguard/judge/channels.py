@@ -16,6 +16,8 @@ _SPAN = 256
 _WELL_MEASURED = 16
 # With fewer non-zero values, a channel is small by chance and not by nature.
 _FEWEST_DENSE, _FEWEST_SPARSE = 3, 16
+# Training leaves some channels at 1e-7 or 1e-30. Beside ordinary ones, they mean zero.
+_DEAD = 1e-6
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ class ChannelPool:
 def _groups(sums: Array) -> list[list[int]]:
     signal, _, nonzero, values = sums
     is_dense = (nonzero == values) & (nonzero >= _FEWEST_DENSE)
-    measured = np.flatnonzero((is_dense | (nonzero >= _FEWEST_SPARSE)) & (signal > 0))
     scale = np.sqrt(signal / np.maximum(nonzero, 1))
+    is_alive = scale > _DEAD * min(scale.max(initial=0), 1)
+    measured = np.flatnonzero((is_dense | (nonzero >= _FEWEST_SPARSE)) & is_alive)
     groups: list[list[int]] = []
     for channel in measured[np.argsort(-scale[measured], kind="stable")].tolist():
         is_alike = bool(groups) and scale[groups[-1][-1]] < _GAP * scale[channel]
