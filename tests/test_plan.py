@@ -105,6 +105,16 @@ def test_io_types(convert, converter, options, expected, casts):
     assert ops_of(model).count("Cast") == casts
 
 
+def test_a_cast_from_bool_may_feed_both_precisions(convert, converter):
+    model = model_of(
+        "(float[N,32] x, bool[N,32] keep) => (float[N,32] y) { k = Cast<to=1>(keep) [high] a = Mul(x, k)"
+        " h = MatMul(a, W) [low] b = Mul(h, k) y = MatMul(b, V) }"
+    )
+    result = convert(model, X | {"keep": rows(3) > 0}, converter=converter, exclude="high").model
+    assert (node_types(result)["high"], node_types(result)["low"]) == (FP32, FP16)
+    assert "Identity" not in ops_of(result)
+
+
 def test_no_weight_changes_sign(convert, converter):
     values = weights()
     values[0, :4] = [-1e-9, 1e-9, -4e-8, -1e-30]

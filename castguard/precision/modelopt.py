@@ -34,8 +34,10 @@ def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
     Its converter is called directly: `convert_to_f16` first fuses and renames nodes, and a plan
     could not be held to the result.
     """
-    skeleton = export_open(graph, typed=True, floats_aside=True)
-    names = [node.name for node in graph.nodes]
+    shielded = edit.clone(graph)
+    shields = _shield_casts(shielded)
+    skeleton = export_open(shielded, typed=True, floats_aside=True)
+    names = [node.name for node in shielded.nodes]
     try:
         with _quiet():
             from modelopt.onnx.autocast.precisionconverter import PrecisionConverter
@@ -61,7 +63,27 @@ def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
         validate_types(converted)
     except GraphError as error:
         raise ConversionError(f"it wrote an invalid graph: {error}") from error
+    editor = edit.Editor(converted)
+    for node in [node for node in converted.nodes if node.name in shields]:
+        editor.bypass(node)
+    editor.finish()
     edit.adopt(graph, converted)
+
+
+def _shield_casts(graph: gs.Graph) -> set[str]:
+    """Put an Identity after each Cast to FP32, and return their names.
+
+    AutoCast 0.49 removes a Cast that another Cast reads, even if other nodes read it too.
+    """
+    editor = edit.Editor(graph)
+    for node in list(graph.nodes):
+        result = node.outputs[0]
+        if node.op == "Cast" and result.dtype in dtypes.PLANNED and result.outputs:
+            copy = editor.variable(f"{result.name}_shielded", result.dtype, result)
+            edit.redirect(result, copy)
+            editor.connect(graph, "Identity", [result], copy)
+    editor.finish()
+    return {node.name for node in editor.added}
 
 
 @contextlib.contextmanager
