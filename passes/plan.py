@@ -13,7 +13,7 @@ from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
-from castguard.pipeline.tuning import Tuner
+from castguard.pipeline.tuning import RAISED, Tuner
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import find_masks
 from castguard.precision.plan import Plan
@@ -97,6 +97,17 @@ def _disappointments(plan: Plan, flat: Flat, ranges: Ranges, context: Context) -
         yield (
             f"No {what} is in {plan.precision}, so expect no speed-up. "
             "The report gives each node's reason."
+        )
+    reasons = {plan.nodes[name].reason for name in ranges.flops.keys() & plan.nodes.keys()}
+    if (
+        RAISED in reasons
+        and not low.isdisjoint(ranges.flops)
+        and context.options.validation is None
+    ):
+        samples = counted(len(context.reference.samples), "sample")
+        yield (
+            f"This model is sensitive to rounding, and its plan was fitted to {samples}. "
+            "Other data may miss the budget: check with --validation."
         )
     for name, kind in plan.io_types.items():
         stats = ranges.tensors.get(name)

@@ -42,6 +42,7 @@ def test_a_tighter_budget_raises_a_part(convert):
     run = convert(deep_model(), rows(), max_error=budget)
     assert run.result.passed and run.report.error <= budget
     assert 0 < run.report.low_precision_share < 1
+    assert "check with --validation" in run.report.warnings[0]
 
 
 def test_a_budget_that_only_fp32_meets_says_so(convert):

@@ -19,6 +19,8 @@ from castguard.precision.planner import Planner, Reasons
 from castguard.precision.regions import Regions
 from castguard.precision.search import MARGIN, Search
 
+RAISED = "needed for the budget"
+
 # The search starts with the worst few samples, and adds those that its result then fails.
 _SEARCH_SAMPLES = 2
 _MOST_ROUNDS = 4
@@ -124,6 +126,6 @@ class Tuner:
                 f"on {backend.name}, lowering only its region of {counted(len(region), 'node')} "
                 f"{effect}"
             )
-            reasons |= dict.fromkeys(regions.names(region), ("needed for the budget", evidence))
+            reasons |= dict.fromkeys(regions.names(region), (RAISED, evidence))
         self.ran_out_of_time |= search.ran_out_of_time
         return reasons
