@@ -17,7 +17,7 @@ from castguard.pipeline.finish import Finished, finish
 from castguard.precision import builtin, modelopt
 from castguard.precision.flatten import Flat
 from castguard.precision.plan import Plan
-from castguard.precision.slots import is_planned, slots_of
+from castguard.precision.slots import slots_of
 from castguard.report.schema import Conversion
 from castguard.report.wording import number
 
@@ -82,11 +82,11 @@ def _changed_weights(flat: Flat, plan: Plan, ranges: Ranges) -> Iterator[Finding
     """Report each constant that loses more than its last bits."""
     low, masks = plan.low_nodes, set(plan.masks)
     constants = {
-        node.inputs[index]: None
-        for node in filter(is_planned, walk.all_nodes(flat.graph))
+        tensor: None
+        for node in walk.all_nodes(flat.graph)
         if node.name in low
-        for index in slots_of(node, plan.dtype, flat.graph.opset).inputs
-        if isinstance(node.inputs[index], gs.Constant) and node.inputs[index].name not in masks
+        for tensor in slots_of(node, plan.dtype, flat.graph.opset).tensors(node)
+        if isinstance(tensor, gs.Constant) and tensor.name not in masks
     }
     vanishing = dtypes.smallest_normal(plan.dtype) * dtypes.epsilon(plan.dtype) / 2
     for constant in constants:

@@ -28,7 +28,6 @@ class ModelFile:
         self.files = {path}
         require_file(path, "model")
         model = _parse(path)
-        self.function_count = len(model.functions)
         weights = {tensor.name for tensor in model.graph.initializer}
         self.weights_listed_as_inputs = [i.name for i in model.graph.input if i.name in weights]
         try:

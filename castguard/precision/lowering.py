@@ -50,11 +50,7 @@ def _check_against_plan(graph: gs.Graph, flat: Flat, plan: Plan) -> None:
             continue
         tensors = float_tensors(node)
         if decision.type != "fp32":
-            slots = slots_of(original, plan.dtype, graph.opset)
-            tensors = [
-                *(node.inputs[i] for i in slots.inputs),
-                *(node.outputs[i] for i in slots.outputs),
-            ]
+            tensors = slots_of(original, plan.dtype, graph.opset).tensors(node)
         if any(dtypes.name_of(tensor.dtype) != decision.type for tensor in tensors):
             wrong.append(node.name)
     if wrong:

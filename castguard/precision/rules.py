@@ -48,12 +48,7 @@ def apply_rules(
             yield Protection(node, "not supported", f"TensorRT has no BF16 {node.op}")
     bounds = Bounds(flat.graph)
     for node in nodes:
-        slots = slots_of(node, limits.dtype, flat.graph.opset)
-        lowered = [
-            *(node.inputs[i] for i in slots.inputs),
-            *(node.outputs[i] for i in slots.outputs),
-        ]
-        for tensor in lowered:
+        for tensor in slots_of(node, limits.dtype, flat.graph.opset).tensors(node):
             is_mask = node.name in masks.readers and tensor.name in masks.tensors
             if problem := _range_problem(tensor, ranges, bounds, limits, is_mask):
                 yield Protection(node, *problem)

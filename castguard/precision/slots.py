@@ -20,6 +20,9 @@ class Slots(NamedTuple):
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
 
+    def tensors(self, node: gs.Node) -> list[gs.Tensor]:
+        return [*(node.inputs[i] for i in self.inputs), *(node.outputs[i] for i in self.outputs)]
+
 
 def float_tensors(node: gs.Node) -> list[gs.Tensor]:
     return [t for t in (*node.inputs, *node.outputs) if t.name and t.dtype in dtypes.PLANNED]

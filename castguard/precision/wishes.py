@@ -38,7 +38,7 @@ def check_wishes(graph: gs.Graph, options: Options) -> None:
                     f"{flag} {pattern!r} matches no op type in the model",
                     suggest(pattern, op_types),
                 )
-    _io_types(graph, options)
+    asked = _io_types(graph, options)
     ends = {"output": graph.outputs, "input": graph.inputs}
     for pair in options.state.items():
         for name, (side, tensors) in zip(pair, ends.items(), strict=True):
@@ -47,7 +47,6 @@ def check_wishes(graph: gs.Graph, options: Options) -> None:
                     f"--state names {name!r}, which is not an {side}", suggest(name, known)
                 )
     for output, source in options.state.items():
-        asked = _io_types(graph, options)
         if asked.get(output, asked.get(source)) != asked.get(source, asked.get(output)):
             raise InputError(
                 f"the state {output!r} and {source!r} must share a type", "Give both one --io-type."
