@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 Precision = Literal["fp16", "bf16"]
 Converter = Literal["auto", "autocast", "builtin"]
 Overflow = Literal["saturate", "flag", "assert", "none"]
-Target = Literal["tensorrt", "onnxruntime"]
+Target = Literal["tensorrt", "onnxruntime", "dla-orin", "dla-woa"]
+Quantize = Literal["int8", "fp8"]
+Builder = Literal["tensorrt", "tensorrt-rtx"]
 Verify = Literal["each", "final"]
+Shapes = Mapping[str, Sequence[int]]
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "precision": get_args(Precision),
@@ -26,12 +29,31 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "verify": get_args(Verify),
 }
 BACKENDS = ("simulate", "tensorrt", "tensorrt-rtx")
-DEFAULT_PASSES = ("prepare", "scan-casts", "ranges", "guard-casts", "rescale", "plan", "autocast")
+DEFAULT_PASSES = (
+    "prepare",
+    "scan-casts",
+    "ranges",
+    "guard-casts",
+    "rescale",
+    "plan",
+    "autocast",
+    "quantize",
+    "specialize",
+)
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
 # Guards need Clip on integers and reductions with their axes as inputs.
 OLDEST_OPSET = 13
 
-_LISTS = ("backends", "exclude", "exclude_op", "include", "include_op", "trust", "criteria")
+_LISTS = (
+    "backends",
+    "exclude",
+    "exclude_op",
+    "include",
+    "include_op",
+    "trust",
+    "criteria",
+    "plugins",
+)
 _LEAST = {
     "headroom": 1,
     "data_max": 0,
@@ -41,6 +63,8 @@ _LEAST = {
     "search_time": 0,
     "state_steps": 1,
     "seed": 0,
+    "dla_core": 0,
+    "backend_timeout": 0.001,
 }
 
 
@@ -50,6 +74,17 @@ class Options:
     converter: Converter = "auto"
     backends: Sequence[str] = ()
     target: Target = "tensorrt"
+    quantize: Quantize | None = None
+
+    shape: Shapes = field(default_factory=dict)
+    min_shapes: Shapes = field(default_factory=dict)
+    opt_shapes: Shapes = field(default_factory=dict)
+    max_shapes: Shapes = field(default_factory=dict)
+    plugins: Sequence[str | os.PathLike[str]] = ()
+    tf32: bool = False
+    backend_timeout: float = 1800.0
+    dla_core: int = 0
+    gpu_fallback: bool | None = None
 
     max_error: float | None = None
     criteria: "Sequence[Criterion]" = ()
@@ -77,6 +112,7 @@ class Options:
     state_steps: int = 32
 
     verify: Verify = "each"
+    probes: bool = True
     keep_passes: bool = False
     save_outputs: str | os.PathLike[str] | None = None
     save_as: Mapping[str, str] = field(default_factory=dict)
@@ -95,6 +131,8 @@ class Options:
             object.__setattr__(self, name, tuple(value) if is_many else (value,))
         for name, allowed in CHOICES.items():
             _require_one_of(flag_of(name), getattr(self, name), allowed)
+        if self.quantize is not None:
+            _require_one_of("--quantize", self.quantize, get_args(Quantize))
         for backend in self.backends:
             _require_one_of("--backend", backend, BACKENDS)
         for kind in self.io_type.values():

@@ -65,7 +65,7 @@ class PlanPrecision(Pass):
             planner.protect(_nested_nodes(flat.graph))
         tuner = Tuner(planner, ranges, context, self.search_time)
         if self.search_time:
-            tuner.tune(context.backends.started[0])
+            tuner.tune()
         if tuner.ran_out_of_time:
             message = (
                 f"The search used up its {self.search_time:g} s. More --search-time may lower more."

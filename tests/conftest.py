@@ -10,7 +10,12 @@ import castguard
 from castguard.cli.main import main
 from graphs import LINEAR, model_of, rows
 
-MODULES = {"modelopt": "autocast", "tensorrt_rtx": "rtx"}
+MODULES = {
+    "modelopt": "autocast",
+    "tensorrt_rtx": "rtx",
+    "distributed": "cluster",
+    "playwright": "dev",
+}
 
 
 def pytest_configure(config):

@@ -2,15 +2,18 @@
 
 import argparse
 import gc
+import importlib
+import importlib.util
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
-from castguard.cli import run_arguments
 from castguard.errors import CastguardError, InputError
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+# Each has NAME_arguments.py, which imports nothing heavy, and NAME_command.py.
+COMMANDS = ("run", "scan", "check", "build", "nightly", "migrate", "doctor")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -25,7 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
         "--version", action="version", version=f"castguard {metadata.version('castguard')}"
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    run_arguments.add_to(commands)
+    for name in COMMANDS:
+        if importlib.util.find_spec(module := f"castguard.cli.{name}_arguments"):
+            importlib.import_module(module).add_to(commands)
     return parser
 
 
@@ -34,9 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Graphs are many small linked objects, which the default threshold scans over and over.
     gc.set_threshold(200_000, 2, 2)
     try:
-        from castguard.cli.run_command import execute
-
-        return PASSED if execute(arguments) else NOT_PASSED
+        command = importlib.import_module(f"castguard.cli.{arguments.command}_command")
+        return PASSED if command.execute(arguments) else NOT_PASSED
     except KeyboardInterrupt:
         print("castguard: interrupted; nothing was written.", file=sys.stderr)
         return INTERRUPTED

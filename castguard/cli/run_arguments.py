@@ -1,9 +1,9 @@
 """The flags of `castguard run`. Nothing heavy is imported here, so that --help is quick."""
 
 import argparse
-from typing import Any
+from typing import Any, get_args
 
-from castguard.options import BACKENDS, CHOICES, DEFAULT_PASSES, DEFAULTS
+from castguard.options import BACKENDS, CHOICES, DEFAULT_PASSES, DEFAULTS, Quantize
 
 # AutoCast's own spellings, each with the option that it stands for.
 _AUTOCAST_LISTS = {
@@ -71,6 +71,18 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     )
     parser.add_argument(
         "--target", choices=CHOICES["target"], help="where the model will run (default: tensorrt)"
+    )
+    parser.add_argument(
+        "--target_dla",
+        dest="target",
+        action="store_const",
+        const="dla-orin",
+        help=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "--quantize",
+        choices=get_args(Quantize),
+        help="also add Q/DQ pairs, with ModelOpt's quantizer",
     )
     _add_budget(
         parser.add_argument_group("budget", "OUTPUT= limits a criterion to the outputs that match")
@@ -205,6 +217,9 @@ def _add_pipeline(group: Any) -> None:
         "--verify",
         choices=CHOICES["verify"],
         help="check after each pass (default) or only at the end",
+    )
+    group.add_argument(
+        "--no-probes", dest="probes", action="store_false", help="skip the per-tensor measurements"
     )
     printed = group.add_mutually_exclusive_group()
     printed.add_argument(

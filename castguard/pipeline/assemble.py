@@ -83,6 +83,8 @@ def assemble(
         ),
         reference_differences=reference.differences,
         conversion=context.conversion,
+        dla=context.dla,
+        quantization=context.quantization,
         stages=stages,
         casts=_cast_rows(original, graph, context),
         guards=[

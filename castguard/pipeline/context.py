@@ -17,6 +17,8 @@ from castguard.pipeline.reference import Reference
 from castguard.precision.flatten import Flat, flatten
 from castguard.precision.plan import Plan
 from castguard.precision.protection import Limits
+from castguard.report.dla_schema import Dla
+from castguard.report.quantize_schema import Quantization
 from castguard.report.schema import Conversion
 
 
@@ -39,6 +41,8 @@ class Context:
     widened_casts: set[str] = field(default_factory=set)
     conversion: Conversion | None = None
     measured: Ranges | None = None
+    dla: Dla | None = None
+    quantization: Quantization | None = None
 
     @property
     def limits(self) -> Limits:

@@ -13,13 +13,14 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import cast_nodes
 from castguard.backends.select import start_backends
 from castguard.data.sources import Data, data_files
+from castguard.dla.targets import check_target
 from castguard.errors import InputError, listed
 from castguard.graph.load import ModelFile
 from castguard.graph.save import save_model
 from castguard.graph.weights import holding_weights, weight_bytes
 from castguard.judge.compare import Judge
 from castguard.judge.criteria import MaxError
-from castguard.options import DEFAULT_MAX_ERROR, DEFAULT_PASSES, Options
+from castguard.options import DEFAULT_PASSES, Options
 from castguard.patterns import select
 from castguard.pipeline import assemble, save_outputs
 from castguard.pipeline import output as files
@@ -27,10 +28,12 @@ from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.hooks import Snapshots, Validate, Verify
 from castguard.pipeline.manager import Hook, PassManager, run_passes
+from castguard.pipeline.probing import Probing
 from castguard.pipeline.reference import build_reference
 from castguard.precision import modelopt
 from castguard.precision.plan import Plan, load_plan
 from castguard.precision.wishes import check_wishes, expand_state
+from castguard.quantize.budget import default_max_error
 from castguard.report.html import render_html
 from castguard.report.schema import ModelRow, Report, Stage
 from castguard.runtime.session import release_memory
@@ -71,6 +74,7 @@ def run(
     plan = None if settings.plan is None else load_plan(Path(settings.plan))
     if plan is not None and "precision" not in options:
         settings = replace(settings, precision=plan.precision)
+    check_target(settings)
     source = ModelFile(Path(model))
     settings = replace(settings, state=expand_state(source.graph, settings.state))
     inputs = [*source.files, *data_files(calib), *data_files(settings.validation)]
@@ -109,9 +113,7 @@ def _convert(
     _check_options(original, options, folder)
     trusted = select(options.trust, [node.name for node in cast_nodes(original)], "--trust", "Cast")
     explicit = [] if options.max_error is None else [MaxError(options.max_error)]
-    judge = Judge(
-        original, [*explicit, *options.criteria], MaxError(DEFAULT_MAX_ERROR[options.precision])
-    )
+    judge = Judge(original, [*explicit, *options.criteria], MaxError(default_max_error(options)))
     backends = start_backends(options.backends, scratch)
     progress("reading the data")
     reference = build_reference(original, calib, options, trusted, scratch, progress)
@@ -121,7 +123,8 @@ def _convert(
 
     verify = Verify(original, context)
     snapshots: list[Hook] = [Snapshots(folder.staging)] if folder and options.keep_passes else []
-    hooks = [*snapshots, Validate(original, context), verify, *manager.hooks]
+    probing = Probing(original, context)
+    hooks = [*snapshots, Validate(original, context), verify, probing, *manager.hooks]
     graph, stages = run_passes(original, context, passes, hooks)
     last_change = next((stage for stage in reversed(stages) if stage.changed), stages[-1])
     if not stages[-1].failure and not last_change.checks:
@@ -140,7 +143,11 @@ def _convert(
             "Weights that were also inputs are now constants: "
             f"{listed(source.weights_listed_as_inputs, 3)}."
         )
-    return assemble.assemble(original, graph, stages, context, models, warnings, backends.versions)
+    report = assemble.assemble(
+        original, graph, stages, context, models, warnings, backends.versions
+    )
+    probing.add_to(report, graph)
+    return report
 
 
 def _check_options(graph: gs.Graph, options: Options, folder: files.OutputFolder | None) -> None:

@@ -41,7 +41,10 @@ class Tuner:
         self.trials = 0
         self.ran_out_of_time = False
 
-    def tune(self, backend: Backend) -> None:
+    def tune(self) -> None:
+        self._tune_on(self._context.backends.started[0])
+
+    def _tune_on(self, backend: Backend) -> None:
         """Keep more nodes in FP32 until the budget is met with a margin, if it is not already."""
         self._context.progress(f"trying the plan on {backend.name}")
         first_load, by_sample = self._try_in_full(backend, {})

@@ -4,35 +4,44 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from castguard.documents import load_document
 from castguard.precision.plan import Plan
+from castguard.report.dla_schema import Dla
+from castguard.report.probe_schema import Probes
+from castguard.report.quantize_schema import Quantization
+from castguard.report.record import Number, Record
 
 FORMAT_VERSION = 1
 
-Number = int | float
 
-
-class _Record(BaseModel):
-    # JSON has no infinity, so it is written as the string "Infinity".
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
-
-class FindingRow(_Record):
+class FindingRow(Record):
     message: str
     node: str | None = None
     severity: Literal["info", "warning"] = "info"
 
 
-class OutputRow(_Record):
+class OutputRow(Record):
     name: str
     error: float
     passed: bool
     detail: str
 
 
-class Check(_Record):
+class KernelRow(Record):
+    """What a real backend ran: a node, or a fused layer of an engine."""
+
+    node: str
+    op: str
+    provider: str
+    type: str
+
+
+class Cost(Record):
+    latency_ms: float | None = None
+    engine_bytes: int | None = None
+
+
+class Check(Record):
     """One graph on one backend. Only a check that `ran` has an error and a verdict."""
 
     backend: str
@@ -42,13 +51,22 @@ class Check(_Record):
     detail: str = ""
     seconds: float = 0.0
     outputs: list[OutputRow] = []
+    # The sample that came nearest to the budget, or went furthest past it.
+    worst_sample: int | None = None
+    tf32: bool | None = None
+    cost: Cost | None = None
+    # The rest is for the final graph alone.
+    fp32_cost: Cost | None = None
+    kernels: list[KernelRow] = []
+    # The simulator's error for kernels that also accumulate in low precision.
+    pessimistic_error: float | None = None
 
     @property
     def is_failure(self) -> bool:
         return self.status == "failed" or self.passed is False
 
 
-class Changes(_Record):
+class Changes(Record):
     """Counts of nodes."""
 
     added: int = 0
@@ -56,7 +74,7 @@ class Changes(_Record):
     modified: int = 0
 
 
-class Stage(_Record):
+class Stage(Record):
     name: str
     seconds: float = 0.0
     changed: bool = False
@@ -68,7 +86,7 @@ class Stage(_Record):
     snapshot: str | None = None
 
 
-class CastRow(_Record):
+class CastRow(Record):
     node: str
     op: str
     source: str
@@ -84,7 +102,7 @@ class CastRow(_Record):
     action: Literal["none", "widened", "clipped", "trusted", "removed"] = "none"
 
 
-class GuardRow(_Record):
+class GuardRow(Record):
     cast: str
     clip: str
     bounds: tuple[Number, Number]
@@ -92,7 +110,7 @@ class GuardRow(_Record):
     row: int | None = None
 
 
-class RangeRow(_Record):
+class RangeRow(Record):
     count: int
     minimum: Number | None
     maximum: Number | None
@@ -104,7 +122,7 @@ class RangeRow(_Record):
     proved: tuple[Number, Number] | None = None
 
 
-class ModelRow(_Record):
+class ModelRow(Record):
     path: str | None
     bytes: int
     opset: int
@@ -112,7 +130,7 @@ class ModelRow(_Record):
     casts: int
 
 
-class DataRow(_Record):
+class DataRow(Record):
     description: str
     samples: int
     random: bool
@@ -120,12 +138,12 @@ class DataRow(_Record):
     also: list[str] = []
 
 
-class Conversion(_Record):
+class Conversion(Record):
     converter: Literal["autocast", "builtin"]
     reason: str
 
 
-class Report(_Record):
+class Report(Record):
     format: Literal["castguard-report"] = "castguard-report"
     format_version: int = FORMAT_VERSION
     passed: bool
@@ -152,6 +170,11 @@ class Report(_Record):
     versions: dict[str, str]
     # Every file that the run wrote in its output folder. A later run replaces these alone.
     files: list[str] = []
+    # Shell lines that do the same with other tools, by the tool's name.
+    commands: dict[str, str] = {}
+    probes: Probes | None = None
+    dla: Dla | None = None
+    quantization: Quantization | None = None
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:

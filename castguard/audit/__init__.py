@@ -1,0 +1,1 @@
+"""Judge models without converting them: scan and check."""

@@ -1,0 +1,1 @@
+"""NVIDIA's Deep Learning Accelerator: its limits, and where each node would run."""

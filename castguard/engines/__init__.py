@@ -1,0 +1,1 @@
+"""Build TensorRT engines, and publish them as bundles."""

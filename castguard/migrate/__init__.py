@@ -1,0 +1,1 @@
+"""Move weakly typed TensorRT build code to strong typing."""

@@ -1,0 +1,1 @@
+"""Many models, against their history."""

@@ -1,0 +1,1 @@
+"""Measurements inside a graph. They explain a verdict and never decide it."""

@@ -1,0 +1,1 @@
+"""INT8 and FP8 through explicit Q/DQ."""

@@ -1,0 +1,7 @@
+"""Part of report.json."""
+
+from castguard.report.record import Record
+
+
+class Dla(Record):
+    pass

@@ -1,0 +1,18 @@
+"""Quantize."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import onnx_graphsurgeon as gs
+
+from castguard.pipeline.base import Finding, Pass
+from castguard.pipeline.context import Context
+
+
+@dataclass(frozen=True)
+class Quantize(Pass):
+    name: ClassVar[str] = "quantize"
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        yield from ()
