@@ -117,6 +117,10 @@ class Options:
     save_outputs: str | os.PathLike[str] | None = None
     save_as: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def for_dla(self) -> bool:
+        return self.target.startswith("dla-")
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         known = [option.name for option in fields(cls)]

@@ -1,6 +1,5 @@
 """Start the backends of a run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from castguard.backends.base import Backend, Unavailable
 from castguard.backends.simulate import Simulate
 from castguard.backends.tensorrt import TensorRT
 from castguard.errors import InputError
+from castguard.options import Options
 
 
 @dataclass
@@ -18,9 +18,9 @@ class Backends:
     unavailable: dict[str, str] = field(default_factory=dict)
 
 
-def start_backends(names: Sequence[str], scratch: Path) -> Backends:
+def start_backends(options: Options, scratch: Path) -> Backends:
     """`simulate` always runs. With no names, so does whichever TensorRT can start."""
-    backends = Backends()
+    backends, names = Backends(), options.backends
     builders = [TensorRT(scratch, rtx=False), TensorRT(scratch, rtx=True)]
     for backend in (Simulate(), *(builder for builder in builders if builder.name in names)):
         try:

@@ -3,7 +3,8 @@
 import argparse
 from typing import Any, get_args
 
-from castguard.options import BACKENDS, CHOICES, DEFAULT_PASSES, DEFAULTS, Quantize
+from castguard.cli.shared_arguments import add_backends, add_budget
+from castguard.options import CHOICES, DEFAULT_PASSES, DEFAULTS, Quantize
 
 # AutoCast's own spellings, each with the option that it stands for.
 _AUTOCAST_LISTS = {
@@ -63,13 +64,6 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="default: auto, which is ModelOpt's AutoCast where it can serve, else builtin",
     )
     parser.add_argument(
-        "--backend",
-        dest="backends",
-        action="append",
-        choices=BACKENDS,
-        help="repeatable; simulate always runs (default: also whichever TensorRT is installed)",
-    )
-    parser.add_argument(
         "--target", choices=CHOICES["target"], help="where the model will run (default: tensorrt)"
     )
     parser.add_argument(
@@ -84,35 +78,13 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         choices=get_args(Quantize),
         help="also add Q/DQ pairs, with ModelOpt's quantizer",
     )
-    _add_budget(
+    add_budget(
         parser.add_argument_group("budget", "OUTPUT= limits a criterion to the outputs that match")
     )
+    add_backends(parser.add_argument_group("backends"))
     _add_plan(parser.add_argument_group("plan"))
     _add_interface(parser.add_argument_group("inputs and outputs"))
     _add_pipeline(parser.add_argument_group("pipeline"))
-
-
-def _add_budget(group: Any) -> None:
-    def criterion(flag: str, value: str, text: str) -> None:
-        group.add_argument(
-            flag, action="append", default=[], metavar=f"[OUTPUT=]{value}", help=text
-        )
-
-    criterion("--max-error", "E", "relative L2 error (default: 1e-2 for fp16, 5e-2 for bf16)")
-    criterion("--rtol", "R", "relative tolerance of each element")
-    criterion("--atol", "A", "absolute tolerance of each element")
-    criterion("--min-cosine", "C", "least cosine similarity along the last axis")
-    criterion(
-        "--top-k", "K[:SHARE]", "agreement on the K largest along the last axis (default: 1.0)"
-    )
-    criterion(
-        "--criterion", "FILE.py:FUNCTION", "FUNCTION(reference, candidate) returns True to pass"
-    )
-    group.add_argument(
-        "--validation", metavar="DATA", help="more data for the verdict, unseen by the plan"
-    )
-    group.add_argument("--batch-size", type=int, metavar="N", help="feed N rows at a time")
-    group.add_argument("--seed", type=int, metavar="N", help="for the random inputs (default: 0)")
 
 
 def _add_plan(group: Any) -> None:

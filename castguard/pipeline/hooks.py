@@ -1,26 +1,20 @@
 """The hooks of every run: validation, checks on each backend, and snapshots."""
 
 import re
-import time
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.backends.base import Backend
 from castguard.errors import GraphError, listed
 from castguard.graph.save import save_model
 from castguard.graph.settle import validate, validate_types
-from castguard.judge.compare import OutputVerdict, Verdict
-from castguard.judge.suite import Suite
-from castguard.judge.ties import describe_near_tie
+from castguard.pipeline.checking import check_on
 from castguard.pipeline.context import Context
 from castguard.pipeline.manager import Hook
-from castguard.report.schema import Check, OutputRow, Stage
-
-# A gap of this many roundings between two scores is within reach of accumulated error.
-_NEAR_TIE_ROUNDINGS = 16
+from castguard.report.schema import Check, Stage
 
 
 class Validate(Hook):
@@ -38,8 +32,10 @@ class Validate(Hook):
                 raise GraphError(f"it left an invalid graph: {fault}")
         plan, flag = self._context.plan, self._context.guards.flag_output
         retyped = plan.io_types if plan else {}
-        before = _outline(self._original.inputs, self._original.outputs, retyped)
-        after = _outline(graph.inputs, [t for t in graph.outputs if t.name != flag], retyped)
+        # A DLA needs static shapes, so there a pass may fix them.
+        outline = partial(_outline, retyped=retyped, with_shapes=not self._context.options.for_dla)
+        before = outline(self._original.inputs, self._original.outputs)
+        after = outline(graph.inputs, [t for t in graph.outputs if t.name != flag])
         if names := sorted({name for name, _ in before ^ after}):
             raise GraphError(f"it changed the order, type, shape or name of {listed(names)}")
 
@@ -53,10 +49,18 @@ def _fault_in(graph: gs.Graph, check: Callable[[gs.Graph], None]) -> GraphError 
 
 
 def _outline(
-    inputs: list[gs.Tensor], outputs: list[gs.Tensor], retyped: Collection[str]
+    inputs: list[gs.Tensor], outputs: list[gs.Tensor], retyped: Collection[str], with_shapes: bool
 ) -> set[tuple[str, Hashable]]:
     return {
-        (tensor.name, (side, index, tensor.name in retyped or str(tensor.dtype), str(tensor.shape)))
+        (
+            tensor.name,
+            (
+                side,
+                index,
+                tensor.name in retyped or str(tensor.dtype),
+                with_shapes and str(tensor.shape),
+            ),
+        )
         for side, tensors in enumerate((inputs, outputs))
         for index, tensor in enumerate(tensors)
     }
@@ -81,63 +85,24 @@ class Verify(Hook):
             stage.checks.append(Check(backend=name, status="unavailable", detail=reason))
 
     def _check_on(self, backend: Backend, graph: gs.Graph) -> Check:
-        self._context.progress(f"checking on {backend.name}")
-        start = time.perf_counter()
-        check = self._attempt(backend, graph)
-        check.seconds = time.perf_counter() - start
-        is_optional = backend.name not in ("simulate", *self._context.options.backends)
+        context = self._context
+        context.progress(f"checking on {backend.name}")
+        trial = partial(
+            check_on,
+            backend,
+            reference=context.reference,
+            judge=context.judge,
+            low=context.limits.dtype,
+        )
+        check = trial(graph)
+        is_optional = backend.name not in ("simulate", *context.options.backends)
         if check.status == "failed" and is_optional:
             if backend.name not in self._refuses_original:
-                refused = self._attempt(backend, self._original).status == "failed"
-                self._refuses_original[backend.name] = refused
+                self._refuses_original[backend.name] = trial(self._original).status == "failed"
             if self._refuses_original[backend.name]:
-                check.status, check.detail = (
-                    "unavailable",
-                    f"it refuses the input model too; {check.detail}",
-                )
+                check.status = "unavailable"
+                check.detail = f"it refuses the input model too; {check.detail}"
         return check
-
-    def _attempt(self, backend: Backend, graph: gs.Graph) -> Check:
-        suites = self._context.reference.suites
-        try:
-            outcome = backend.judge(graph, suites, self._context.judge)
-        except GraphError as error:
-            return Check(backend=backend.name, status="failed", detail=str(error))
-        if not outcome.verdicts:
-            return Check(backend=backend.name, status="built", detail=outcome.detail)
-        results = list(zip(suites, outcome.verdicts, strict=True))
-        return self._summed_up(backend, results, outcome.detail)
-
-    def _summed_up(
-        self, backend: Backend, results: list[tuple[Suite, Verdict]], note: str
-    ) -> Check:
-        rows = []
-        for each in zip(*(verdict.outputs for _, verdict in results), strict=True):
-            worst, error = max(each, key=lambda o: o.load), max(o.error for o in each)
-            rows.append(
-                OutputRow(name=worst.name, error=error, passed=worst.passed, detail=worst.detail)
-            )
-        suite, verdict = max(results, key=lambda result: result[1].load)
-        details = [
-            f"output {verdict.worst.name!r}: {verdict.worst.detail}",
-            self._tie(suite, verdict.worst),
-            note,
-        ]
-        return Check(
-            backend=backend.name,
-            status="ran",
-            passed=verdict.passed,
-            error=max(row.error for row in rows),
-            detail="; ".join(filter(None, details)),
-            outputs=rows,
-        )
-
-    def _tie(self, suite: Suite, output: OutputVerdict) -> str | None:
-        if output.passed:
-            return None
-        *_, feed = suite.subset([output.worst_sample]).feeds()
-        within = _NEAR_TIE_ROUNDINGS * dtypes.epsilon(self._context.limits.dtype)
-        return describe_near_tie(self._context.reference.graph, feed, within)
 
 
 class Snapshots(Hook):

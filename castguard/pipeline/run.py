@@ -114,7 +114,7 @@ def _convert(
     trusted = select(options.trust, [node.name for node in cast_nodes(original)], "--trust", "Cast")
     explicit = [] if options.max_error is None else [MaxError(options.max_error)]
     judge = Judge(original, [*explicit, *options.criteria], MaxError(default_max_error(options)))
-    backends = start_backends(options.backends, scratch)
+    backends = start_backends(options, scratch)
     progress("reading the data")
     reference = build_reference(original, calib, options, trusted, scratch, progress)
     context = Context(

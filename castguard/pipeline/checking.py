@@ -1,0 +1,64 @@
+"""Judge one graph on one backend, and sum that up as a row of a report."""
+
+import time
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.backends.base import Backend
+from castguard.errors import GraphError
+from castguard.judge.compare import Judge, OutputVerdict, Verdict
+from castguard.judge.suite import Suite
+from castguard.judge.ties import describe_near_tie
+from castguard.pipeline.reference import Reference
+from castguard.report.schema import Check, OutputRow
+
+# A gap of this many roundings between two scores is within reach of accumulated error.
+_NEAR_TIE_ROUNDINGS = 16
+
+
+def check_on(
+    backend: Backend, graph: gs.Graph, reference: Reference, judge: Judge, low: dtypes.DType
+) -> Check:
+    """A backend's refusal, crash or hang is a failed row. `low` is the graph's low precision."""
+    start = time.perf_counter()
+    try:
+        outcome = backend.judge(graph, reference.suites, judge)
+    except GraphError as error:
+        check = Check(backend=backend.name, status="failed", detail=str(error))
+    else:
+        check = Check(backend=backend.name, status="built", detail=outcome.detail)
+        if outcome.verdicts:
+            _add_verdicts(check, outcome.verdicts, reference, low)
+    check.seconds = time.perf_counter() - start
+    return check
+
+
+def _add_verdicts(
+    check: Check, verdicts: list[Verdict], reference: Reference, low: dtypes.DType
+) -> None:
+    for each in zip(*(verdict.outputs for verdict in verdicts), strict=True):
+        worst, error = max(each, key=lambda o: o.load), max(o.error for o in each)
+        check.outputs.append(
+            OutputRow(name=worst.name, error=error, passed=worst.passed, detail=worst.detail)
+        )
+    results = zip(reference.suites, verdicts, strict=True)
+    suite, verdict = max(results, key=lambda result: result[1].load)
+    details = [
+        f"output {verdict.worst.name!r}: {verdict.worst.detail}",
+        _near_tie(reference.graph, suite, verdict.worst, low),
+        check.detail,
+    ]
+    check.status, check.passed = "ran", verdict.passed
+    check.error = max(row.error for row in check.outputs)
+    check.detail = "; ".join(filter(None, details))
+    check.worst_sample = verdicts[0].worst.worst_sample
+
+
+def _near_tie(
+    graph: gs.Graph, suite: Suite, output: OutputVerdict, low: dtypes.DType
+) -> str | None:
+    if output.passed:
+        return None
+    *_, feed = suite.subset([output.worst_sample]).feeds()
+    return describe_near_tie(graph, feed, _NEAR_TIE_ROUNDINGS * dtypes.epsilon(low))
