@@ -1,0 +1,93 @@
+"""The short form of a report, in GitHub's Markdown, for a pull request or a job summary."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+
+from castguard.report.summary import printable
+from castguard.report.view import Cell, Facts, Section, Style, Table, marked
+from castguard.report.views import Document, view_of
+
+# GitHub refuses a comment of more than 65,536 characters.
+_MOST_CHARACTERS = 60_000
+_MOST_ROWS = 20
+_MOST_IN_CELL = 500
+_MARKUP = re.compile(
+    r"""[\\`*\[\]|~$#]
+    | (?<![^\W_])_ | _(?![^\W_])  # An underscore inside a word is not emphasis.
+    | :(?=//) | (?<=www)\.        # These would start a link.
+    | ^[-+=] """,
+    re.VERBOSE,
+)
+_SAFE_IN_BACKTICKS = re.compile(r"[\w/.:-]+")
+
+
+def render_markdown(document: Document) -> str:
+    view = view_of(document)
+    parts = [
+        f"## {view.headline}: castguard {view.command} {_code(view.subject)}",
+        _text(view.verdict),
+        " · ".join(f"{_text(each.label)}: **{_text(each.value)}**" for each in view.figures),
+        _list([f"**Warning:** {_text(warning)}" for warning in view.warnings]),
+    ]
+    for section in view.sections:
+        part = "\n\n".join(_section(section))
+        if sum(map(len, parts)) + len(part) > _MOST_CHARACTERS:
+            parts.append("The HTML report has the rest.")
+            break
+        parts.append(part)
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _section(section: Section) -> Iterator[str]:
+    blocks = [b for b in section.blocks if isinstance(b, Table | Facts) and b.is_brief]
+    if blocks:
+        yield f"### {_text(section.title)}"
+        if section.note:
+            yield _text(section.note)
+    for block in blocks:
+        if isinstance(block, Table):
+            yield from _table(block)
+        else:
+            yield _list([f"**{_text(k)}:** {_cell(v, block.style)}" for k, v in block.items])
+
+
+def _table(table: Table) -> Iterator[str]:
+    styles = table.columns.values()
+    rows = [
+        [_text(title) for title in table.columns],
+        ["---:" if style == "number" else "---" for style in styles],
+        *(list(map(_cell, row, styles)) for row in table.rows[:_MOST_ROWS]),
+    ]
+    if table.caption:
+        yield f"**{_text(table.caption)}**"
+    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    if len(table.rows) > _MOST_ROWS:
+        yield f"And {len(table.rows) - _MOST_ROWS:,} more."
+
+
+def _list(items: Sequence[str]) -> str:
+    rest = [f"And {len(items) - _MOST_ROWS:,} more."] if len(items) > _MOST_ROWS else []
+    return "\n".join(f"- {item}" for item in (*items[:_MOST_ROWS], *rest))
+
+
+def _cell(cell: Cell, style: Style) -> str:
+    text, tone, _ = marked(cell)
+    if not text.strip():
+        return ""
+    shown = _code(text) if style == "name" else _text(text)
+    return f"**{shown}**" if tone == "bad" else shown
+
+
+def _code(name: str) -> str:
+    is_plain = len(name) <= _MOST_IN_CELL and _SAFE_IN_BACKTICKS.fullmatch(name)
+    return f"`{name}`" if is_plain else f"<code>{_text(name)}</code>"
+
+
+def _text(text: str) -> str:
+    text = printable(text).strip()
+    if len(text) > _MOST_IN_CELL:
+        text = f"{text[:_MOST_IN_CELL]}..."
+    escaped = html.escape(_MARKUP.sub(r"\\\g<0>", text), quote=False)
+    # GitHub notifies whoever follows an @, even an escaped one.
+    return escaped.replace("@", "@<!-- -->")
