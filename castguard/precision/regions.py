@@ -1,7 +1,7 @@
 """Runs of consecutive nodes, as the search raises them: what they cost and where to cut them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -13,6 +13,9 @@ from castguard.graph import ops, walk
 _FLOPS_PER_BYTE = 20
 _EXTRA_BYTES_IN_FP32 = 2
 _BYTES_PER_CAST_ELEMENT = 6
+# A tensor that leaves or enters a DLA is also reformatted, and each side waits for the other.
+_BYTES_PER_TRANSITION_ELEMENT = 4
+_BYTES_PER_TRANSITION = 2**20
 # From the scores to the weighted sum, an attention has at most this many nodes on either side.
 _ATTENTION_REACH = 8
 
@@ -20,7 +23,10 @@ _ATTENTION_REACH = 8
 class Regions:
     """A region is a `range` of positions in `nodes`, which are in execution order."""
 
-    def __init__(self, nodes: Sequence[gs.Node], ranges: Ranges) -> None:
+    def __init__(
+        self, nodes: Sequence[gs.Node], ranges: Ranges, on_dla: Collection[str] = ()
+    ) -> None:
+        """`on_dla` names the nodes that run on a DLA for as long as they are low."""
         self.nodes = nodes
         place = {node: index for index, node in enumerate(nodes)}
         costs = [
@@ -45,6 +51,7 @@ class Regions:
         self._crossing = list(itertools.accumulate(crossing))
         self._elements = list(itertools.accumulate(elements))
         self._inside_attention = list(itertools.accumulate(attention))
+        self._is_on_dla = [node.name in on_dla for node in nodes]
 
     @property
     def whole(self) -> range:
@@ -57,11 +64,18 @@ class Regions:
         return self._cost_before[region.stop] - self._cost_before[region.start]
 
     def cost(self, region: range) -> float:
-        """What raising a region adds: FLOPs, bytes, and Casts at its ends."""
+        """What raising a region adds: FLOPs, bytes, and Casts and transitions at its ends."""
         ends = min(self._elements[region.start], self.work(region)) + min(
             self._elements[region.stop], self.work(region)
         )
-        return self.work(region) + _BYTES_PER_CAST_ELEMENT * ends / 2
+        transitions = self._transition(region.start) + self._transition(region.stop)
+        return self.work(region) + _BYTES_PER_CAST_ELEMENT * ends / 2 + transitions
+
+    def _transition(self, cut: int) -> float:
+        """The cost of parting two nodes that would both be on the DLA."""
+        if not 0 < cut < len(self.nodes) or not all(self._is_on_dla[cut - 1 : cut + 1]):
+            return 0.0
+        return _BYTES_PER_TRANSITION + _BYTES_PER_TRANSITION_ELEMENT * self._elements[cut]
 
     def halves(self, region: range) -> tuple[range, range]:
         """Cut near the middle, where few tensors cross, and outside attention if possible."""
