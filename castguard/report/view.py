@@ -3,13 +3,17 @@
 Every string is raw text that may come from a user's model. Escaping is the renderers' job.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 Tone = Literal["", "good", "warn", "bad"]
-# A `name` is code, a `label` is one of a few values that a table can be filtered by.
-Style = Literal["text", "name", "label", "number"]
+# A `name` is code. A `label` is one of a few values, so a table can be filtered by it. `heat`
+# is a relative error, which the page also draws in a heat map. `bars` comes from `bars_of`.
+Style = Literal["text", "name", "label", "number", "heat", "bars"]
+CaseOutcome = Literal["passed", "failure", "error", "skipped"]
+
+_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
 class Marked(NamedTuple):
@@ -31,13 +35,24 @@ class Figure(NamedTuple):
     note: str = ""
 
 
+class Limits(NamedTuple):
+    """The magnitudes that a number format holds."""
+
+    name: str
+    smallest: float
+    smallest_normal: float
+    largest: float
+
+
 @dataclass(frozen=True)
 class Table:
-    columns: dict[str, Style]
+    columns: Mapping[str, Style]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
     # Whether it belongs in the short form, for a pull request.
     is_brief: bool = False
+    # What a column of bars is drawn against.
+    limits: Limits | None = None
 
 
 @dataclass(frozen=True)
@@ -47,46 +62,18 @@ class Facts:
     is_brief: bool = False
 
 
-@dataclass(frozen=True)
-class HeatMap:
-    """`errors` has a row for each pass or backend, and in it a relative error for each tensor."""
-
-    tensors: Sequence[str]
-    errors: dict[str, Sequence[float | None]]
-    marked: str | None = None
-
-
-class Span(NamedTuple):
-    """The magnitudes in one tensor. `exponents` counts those in each [2^e, 2^(e+1))."""
-
-    tensor: str
-    least: str
-    greatest: str
-    largest: float
-    remark: Marked
-    exponents: dict[int, int]
-
-
-@dataclass(frozen=True)
-class RangeChart:
-    format: str
-    # The smallest subnormal, the smallest normal and the largest finite number.
-    limits: tuple[float, float, float]
-    spans: Sequence[Span]
-
-
 class Point(NamedTuple):
     label: str
     value: float | None
     text: str
-    tone: Tone
-    link: str
+    status: Marked
 
 
 class Trend(NamedTuple):
     title: str
     points: Sequence[Point]
     baseline: float | None
+    baseline_text: str
 
 
 @dataclass(frozen=True)
@@ -94,7 +81,7 @@ class Trends:
     charts: Sequence[Trend]
 
 
-Block = Table | Facts | HeatMap | RangeChart | Trends
+Block = Table | Facts | Trends
 
 
 @dataclass(frozen=True)
@@ -111,7 +98,7 @@ class Case:
 
     group: str
     name: str
-    outcome: Literal["passed", "failure", "error", "skipped"]
+    outcome: CaseOutcome
     message: str
     seconds: float = 0.0
 
@@ -136,6 +123,21 @@ def marked(cell: Cell) -> Marked:
     return Marked(cell) if isinstance(cell, str) else cell
 
 
+def styled(style: Style, *titles: str) -> dict[str, Style]:
+    return dict.fromkeys(titles, style)
+
+
+def bars_of(*histograms: Mapping[int, int]) -> str:
+    """Histograms by binary exponent, as `FIRST:DIGITS`, each digit the bit length of a count."""
+
+    def encoded(counts: Mapping[int, int]) -> str:
+        exponents = range(min(counts, default=0), max(counts, default=-1) + 1)
+        digits = [_DIGITS[min(counts.get(each, 0).bit_length(), 35)] for each in exponents]
+        return f"{exponents.start}:{''.join(digits)}"
+
+    return " ".join(map(encoded, histograms))
+
+
 def filled(table: Table) -> Table:
     """The table without the columns that are empty in every row."""
     used = [
@@ -147,7 +149,7 @@ def filled(table: Table) -> Table:
         return table
     columns = list(table.columns.items())
     rows = [[row[index] for index in used] for row in table.rows]
-    return Table(dict(columns[index] for index in used), rows, table.caption, table.is_brief)
+    return replace(table, columns=dict(columns[index] for index in used), rows=rows)
 
 
 def section(title: str, note: str, *blocks: Block | None) -> list[Section]:

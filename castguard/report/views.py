@@ -1,13 +1,19 @@
 """Every document that can be rendered, and the way to its view."""
 
+from castguard.report.audit_schema import CheckReport, ScanReport
+from castguard.report.audit_view import check_view, scan_view
 from castguard.report.run_view import run_view
 from castguard.report.schema import Report
 from castguard.report.view import View
 
-Document = Report | View
+Document = Report | ScanReport | CheckReport | View
 
 
 def view_of(document: Document) -> View:
     if isinstance(document, Report):
         return run_view(document)
+    if isinstance(document, ScanReport):
+        return scan_view(document)
+    if isinstance(document, CheckReport):
+        return check_view(document)
     return document

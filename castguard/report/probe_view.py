@@ -1,0 +1,105 @@
+"""What the probes measured, in the reports of `run` and `check`."""
+
+from collections.abc import Sequence
+
+from castguard.errors import listed
+from castguard.report import wording
+from castguard.report.probe_schema import ErrorColumn, Probes
+from castguard.report.schema import Check
+from castguard.report.units import interval, percent
+from castguard.report.view import Cell, Facts, Marked, Section, Style, Table, section, styled
+
+
+def heat_section(probes: Probes | None) -> list[Section]:
+    if probes is None:
+        return []
+    errors = probes.errors
+    titles: dict[str, ErrorColumn] = {}
+    for column in errors.columns:
+        against = f" against {column.against}" * (column.against != "reference")
+        title = f"{f'{column.stage}, ' if column.stage else ''}{column.backend}{against}"
+        # A pass may run twice.
+        while title in titles:
+            title += " again"
+        titles[title] = column
+    texts = [map(wording.error_text, column.errors) for column in titles.values()]
+    rows = [
+        [tensor.name, tensor.op or "input", tensor.node or "", *cells]
+        for tensor, *cells in zip(errors.tensors, *texts, strict=True)
+        if any(cells)
+    ]
+    columns: dict[str, Style] = {"Tensor": "name", "Op": "label", "Node": "name"}
+    note = (
+        f"Relative L2 error of each tensor on {probes.sample or 'one sample'}, in the graph's "
+        "order. Exposing tensors changes fusion, so this locates a fault and decides no verdict."
+    )
+    if errors.exact_stages:
+        note += f" Exact, and so left out: {', '.join(errors.exact_stages)}."
+    return section(
+        "Error by tensor",
+        note,
+        Table(columns | styled("heat", *titles), rows),
+        Facts([("Not measured", text) for text in probes.notes]),
+    )
+
+
+def scales_section(probes: Probes | None) -> list[Section]:
+    scales = sorted(
+        probes.scales if probes else (), key=lambda s: s.fit == "fits" and not s.shifted
+    )
+    rows: list[list[Cell]] = [
+        [
+            each.quantize,
+            each.tensor,
+            each.type,
+            Marked(each.fit, "" if each.fit == "fits" else "warn"),
+            wording.number(each.scale) + f" (worst of {each.scales:,})" * (each.scales > 1),
+            interval(each.representable),
+            interval(each.observed),
+            percent(each.clipped),
+            each.cast or "",
+            Marked(percent(each.cast_shift), "warn" if each.shifted else ""),
+        ]
+        for each in scales
+    ]
+    columns: dict[str, Style] = {
+        **styled("name", "QuantizeLinear", "Tensor"),
+        **styled("label", "Type", "Fit"),
+        **styled("number", "Scale", "Holds", "Observed", "Clipped"),
+        "Cast beside it": "name",
+        "Shift of the scale": "number",
+    }
+    has_fault = any(each.fit != "fits" or each.shifted for each in scales)
+    note = "Whether each scale fits the values of its tensor, and whether a Cast shifts it."
+    return section("Q/DQ scales", note, Table(columns, rows, is_brief=has_fault))
+
+
+def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> list[Section]:
+    summaries = probes.kernels if probes else []
+    counts = [
+        [summary.backend, count.provider, count.type, f"{count.count:,}"]
+        for summary in summaries
+        for count in summary.counts
+    ]
+    surprises = [
+        (f"{summary.backend} {what}", listed(nodes))
+        for summary in summaries
+        for what, nodes in (("ran in FP32", summary.widened), ("ran on the CPU", summary.elsewhere))
+        if nodes
+    ]
+    kernels = [
+        [kernel.node, check.backend, kernel.op, kernel.provider, kernel.type]
+        for check in checks
+        for kernel in check.kernels
+    ]
+    return section(
+        "Kernels",
+        "What really ran, and in which type.",
+        Facts(surprises, is_brief=True),
+        Table(styled("label", "Backend", "Provider", "Type") | {"Kernels": "number"}, counts),
+        Table(
+            styled("name", "Node or layer") | styled("label", "Backend", "Op", "Provider", "Type"),
+            kernels,
+            "Each kernel",
+        ),
+    )

@@ -1,0 +1,137 @@
+"""Tables of magnitudes, drawn against a format's limits."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from castguard import dtypes
+from castguard.options import DEFAULTS
+from castguard.report import wording
+from castguard.report.probe_schema import CastProbe, Distribution
+from castguard.report.schema import RangeRow, Report
+from castguard.report.units import interval
+from castguard.report.view import (
+    Cell,
+    Limits,
+    Marked,
+    Section,
+    Style,
+    Table,
+    bars_of,
+    section,
+    styled,
+)
+
+# The worst first.
+_FITS = ("NaN or Inf", "overflows", "near the limit", "underflows", "fits")
+
+
+def ranges_section(report: Report) -> list[Section]:
+    if (limits := _limits_of(report.precision)) is None:
+        return []
+    headroom = report.options.get("headroom", DEFAULTS.headroom)
+    scales, masks = (report.plan.scales, set(report.plan.masks)) if report.plan else ({}, set())
+    ranked = []
+    for name, seen in report.ranges.items():
+        if isinstance(seen.maximum, int):
+            continue
+        largest = max(abs(seen.minimum or 0), abs(seen.maximum or 0))
+        fit = _fit(seen, largest, limits, headroom)
+        repair = f"scaled by 2^{scales[name]}" if name in scales else "mask" * (name in masks)
+        row: list[Cell] = [
+            name,
+            bars_of(seen.exponents),
+            fit if fit == "fits" else Marked(fit, "warn"),
+            wording.number(seen.minimum),
+            wording.number(seen.maximum),
+            repair,
+            interval(seen.proved),
+        ]
+        ranked.append(((_FITS.index(fit), -largest), row))
+    columns: dict[str, Style] = {
+        "Tensor": "name",
+        "Magnitudes": "bars",
+        "Fit": "label",
+        **styled("number", "Least", "Greatest"),
+        "Repair": "label",
+        "Proved": "number",
+    }
+    rows = [row for _, row in sorted(ranked, key=lambda each: each[0])]
+    note = (
+        f"What the input model's float tensors held on the data, against {limits.name}'s limits "
+        "and before any repair. The worst fit comes first."
+    )
+    return section("Ranges", note, Table(columns, rows, limits=limits))
+
+
+def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
+    """A table for each format that is the narrower side of some Cast."""
+    groups = defaultdict(list)
+    for probe in probes:
+        known = filter(None, map(_limits_of, (probe.source, probe.target)))
+        groups[min(known, key=lambda limits: limits.largest, default=None)].append(probe)
+    columns: dict[str, Style] = {
+        "Cast": "name",
+        "Magnitudes before and after": "bars",
+        **styled("label", "Types"),
+        **styled("number", "Before", "After"),
+        "Lost": "text",
+    }
+    for limits, members in groups.items():
+        rows: list[list[Cell]] = [
+            [
+                probe.node,
+                bars_of(probe.before.exponents, probe.after.exponents) if limits else "",
+                f"{probe.source} → {probe.target}",
+                _extent(probe.before),
+                _extent(probe.after),
+                Marked(_losses(probe), "warn"),
+            ]
+            for probe in sorted(members, key=lambda probe: not _losses(probe))
+        ]
+        caption = f"Values at the Casts to and from {limits.name if limits else 'other types'}"
+        yield Table(columns, rows, caption, limits=limits)
+
+
+@cache
+def _limits_of(name: str) -> Limits | None:
+    try:
+        dtype = dtypes.BY_NAME[name] if name in dtypes.BY_NAME else np.dtype(name)
+    except TypeError:
+        return None
+    if dtypes.is_integer(dtype):
+        return Limits(name.upper(), 1, 1, dtypes.limits(dtype)[1])
+    if not dtypes.is_float(dtype):
+        return None
+    smallest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    return Limits(name.upper(), smallest, dtypes.smallest_normal(dtype), dtypes.limits(dtype)[1])
+
+
+def _fit(seen: RangeRow, largest: float, limits: Limits, headroom: float) -> str:
+    holds = (
+        seen.nans or seen.infs,
+        largest > limits.largest,
+        largest * headroom > limits.largest,
+        0 < largest < limits.smallest_normal,
+        True,
+    )
+    return next(fit for fit, is_so in zip(_FITS, holds, strict=True) if is_so)
+
+
+def _extent(values: Distribution) -> str:
+    if values.minimum is None or values.maximum is None:
+        return "no finite value"
+    return interval((values.minimum, values.maximum))
+
+
+def _losses(probe: CastProbe) -> str:
+    before, after = probe.before, probe.after
+    gains = {
+        "Inf": after.infs - before.infs,
+        "NaN": after.nans - before.nans,
+        "zero": after.zeros - before.zeros,
+    }
+    return ", ".join(f"{count:,} turned {kind}" for kind, count in gains.items() if count > 0)
