@@ -1,0 +1,66 @@
+"""`castguard nightly`: from parsed flags to a run of the config, and from that to the screen."""
+
+import argparse
+import contextlib
+import functools
+import math
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from castguard.cli import report_flags
+from castguard.cli.main import INTERRUPTED
+from castguard.errors import InputError
+from castguard.nightly.cluster import connect
+from castguard.nightly.config import Config, load_config
+from castguard.nightly.folder import Folder
+from castguard.nightly.ledger import Runner, open_ledger
+from castguard.nightly.local import run_locally
+from castguard.nightly.schema import Nightly
+from castguard.nightly.summary import print_summary
+from castguard.nightly.view import nightly_view
+from castguard.report.summary import printable
+
+
+def execute(arguments: argparse.Namespace) -> bool:
+    """Returns whether every model passed, with no regression."""
+    if arguments.jobs < 1:
+        raise InputError(f"--jobs is {arguments.jobs}", "Give 1 or more.")
+    if not 0 < arguments.wait < math.inf:
+        raise InputError(f"--wait is {arguments.wait}", "Give a number of seconds above 0.")
+    report_flags.check(arguments)
+    config = load_config(Path(arguments.config))
+    folder = Folder(Path(arguments.output or config.output))
+    nightly = (_accept if arguments.accept else _run)(arguments, config, folder)
+    if arguments.json:
+        print(nightly.model_dump_json(indent=1, ensure_ascii=True))
+    print_summary(nightly, folder.dashboard, Console(stderr=arguments.json))
+    report_flags.write(arguments, nightly_view(nightly))
+    return nightly.passed
+
+
+def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Nightly:
+    entries = config.select(arguments.only)
+    with contextlib.ExitStack() as stack:
+        runner: Runner = functools.partial(run_locally, most=arguments.jobs)
+        if arguments.scheduler is not None:
+            runner = stack.enter_context(connect(arguments.scheduler, arguments.wait)).run
+        ledger = stack.enter_context(open_ledger(config, folder))
+        try:
+            return ledger.run(entries, runner, not arguments.fresh, _say)
+        except KeyboardInterrupt:
+            _say("castguard: interrupted. Finished models are saved; the same command resumes.")
+            sys.exit(INTERRUPTED)
+
+
+def _accept(arguments: argparse.Namespace, config: Config, folder: Folder) -> Nightly:
+    entries = config.select(arguments.only)
+    if not folder.history.exists():
+        raise InputError(f"there is no history in {folder.path}", "Run without --accept first.")
+    with open_ledger(config, folder) as ledger:
+        return ledger.accept(entries, _say)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

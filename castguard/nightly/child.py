@@ -1,0 +1,102 @@
+"""The process that converts one model. Its argument is a scratch folder that holds a Job."""
+
+import faulthandler
+import os
+import pickle
+import shutil
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from castguard.errors import CastguardError, one_line
+from castguard.nightly import job as files
+from castguard.nightly.isolation import kill_tree
+from castguard.nightly.job import Job
+from castguard.nightly.provenance import provenance_of
+from castguard.nightly.schema import Measurement, Outcome
+from castguard.nightly.settings import arguments_of
+from castguard.options import DEFAULT_PASSES
+from castguard.pipeline.manager import Hook, PassManager
+from castguard.pipeline.run import run
+from castguard.report.destination import write_text
+from castguard.report.html import render_html
+from castguard.report.schema import Report, Stage
+from castguard.report.shared_view import final_checks
+
+
+class _Log(Hook):
+    """After a crash or a time-out, the log's last line says where it happened."""
+
+    def before(self, stage: Stage) -> None:
+        print(f"pass {stage.name}", flush=True)
+
+    def failed(self, stage: Stage, error: Exception) -> None:
+        traceback.print_exception(error)
+
+
+def _work(job: Job, scratch: Path) -> None:
+    provenance = provenance_of(job.entry.settings, job.entry.home)
+    write_text(scratch / files.PROVENANCE, provenance.model_dump_json())
+    answer = "null"
+    if job.earlier is None or provenance.model_dump_json() != job.earlier.model_dump_json():
+        answer = _convert(job, scratch).model_dump_json()
+    write_text(scratch / files.OUTCOME, answer)
+
+
+def _convert(job: Job, scratch: Path) -> Outcome:
+    try:
+        arguments = arguments_of(job.entry.settings, job.entry.home)
+        passes = PassManager(arguments.pop("passes", DEFAULT_PASSES), [_Log()])
+        report = run(**arguments, passes=passes).report
+    except CastguardError as error:
+        print(error, flush=True)
+        return Outcome(status="error", detail=one_line(error))
+    write_text(scratch / files.REPORT, report.model_dump_json())
+    write_text(scratch / files.PAGE, render_html(report))
+    return _outcome_of(report)
+
+
+def _outcome_of(report: Report) -> Outcome:
+    checks = final_checks(report)
+    return Outcome(
+        status="passed" if report.passed else "failed",
+        detail=report.verdict,
+        precision=report.precision,
+        error=report.error if checks else None,
+        low_precision_share=report.low_precision_share if checks else None,
+        backends={
+            check.backend: Measurement(
+                error=check.error, latency_ms=check.cost.latency_ms if check.cost else None
+            )
+            for check in checks
+            if check.error is not None
+        },
+        backend_versions={
+            check.backend: report.versions[check.backend]
+            for check in checks
+            if check.backend in report.versions and check.backend != "simulate"
+        },
+    )
+
+
+def _die_with_parent(lifeline: int, scratch: Path) -> None:
+    """The parent holds the pipe open for as long as it lives, however it dies."""
+    os.read(lifeline, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    kill_tree(os.getpid())
+
+
+def _main(scratch: Path) -> None:
+    faulthandler.enable()
+    job = pickle.loads((scratch / files.JOB).read_bytes())
+    threading.Thread(target=_die_with_parent, args=(os.dup(0), scratch), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _work(job, scratch)
+    # A library's thread or exit handler may hang, and the answer is already written.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,103 @@
+"""Run jobs on a Dask cluster. This is the only module that imports `distributed`."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any
+
+from castguard.errors import CastguardError, InputError, one_line
+from castguard.nightly.isolation import perform
+from castguard.nightly.job import Delivery, Job
+from castguard.nightly.schema import Outcome
+
+GPU = "GPU"
+_POLL_SECONDS = 0.2
+
+
+class Cluster:
+    def __init__(self, client: Any, patience: float) -> None:
+        self._client, self._patience = client, patience
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[Job, Delivery], None, None]:
+        running = {
+            self._client.submit(
+                _perform_on_worker, job, pure=False, resources={GPU: 1} if job.entry.gpu else None
+            ): job
+            for job in jobs
+        }
+        # By whether a job needs a GPU: when a worker for it was last seen.
+        last_seen = dict.fromkeys((False, True), time.monotonic())
+        while running:
+            time.sleep(_POLL_SECONDS)
+            last_seen |= dict.fromkeys(self._served_needs(), time.monotonic())
+            for future, job in list(running.items()):
+                if future.done():
+                    yield running.pop(future), _delivery_of(future)
+                elif time.monotonic() - last_seen[job.entry.gpu] > self._patience:
+                    # Dask itself would wait for ever.
+                    future.cancel()
+                    yield running.pop(future), self._unserved(job)
+
+    def _served_needs(self) -> set[bool]:
+        try:
+            if self._client.status != "running":
+                raise OSError(f"the client is {self._client.status}")
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+        except (OSError, RuntimeError) as error:
+            raise _lost(error) from error
+        has_gpu = any(worker["resources"].get(GPU, 0) >= 1 for worker in workers)
+        return {False, has_gpu} if workers else set()
+
+    def _unserved(self, job: Job) -> Delivery:
+        kind, flag = (" with a GPU", f" --resources {GPU}=1") if job.entry.gpu else ("", "")
+        detail = (
+            f"The cluster had no worker{kind} for {self._patience:g} s. "
+            f"Start one with `dask worker ADDRESS{flag}`, or raise --wait."
+        )
+        return Delivery(Outcome(status="error", detail=detail), {})
+
+
+@contextlib.contextmanager
+def connect(address: str, patience: float) -> Iterator[Cluster]:
+    try:
+        import distributed
+    except ImportError as error:
+        step = 'Install castguard with the "cluster" extra.'
+        raise InputError("--scheduler needs Dask, which is not installed", step) from error
+    try:
+        client = distributed.Client(address, timeout=patience, set_as_default=False)
+    except (OSError, ValueError) as error:
+        cause = f"cannot reach a Dask scheduler at {address} ({one_line(error, 160)})"
+        raise InputError(cause, "Give the tcp:// address that `dask scheduler` prints.") from error
+    try:
+        yield Cluster(client, patience)
+    finally:
+        client.close()
+
+
+def _perform_on_worker(job: Job) -> Delivery:
+    from distributed import get_worker
+
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    # Dask cannot stop a task's thread. It only marks the task, when its client has gone.
+    return perform(job, lambda: bool(task.state == "cancelled"))
+
+
+def _delivery_of(future: Any) -> Delivery:
+    try:
+        delivery: Delivery = future.result()
+    except CancelledError as error:
+        raise _lost(error) from error
+    except Exception as error:  # Such as KilledWorker, or whatever a worker's disk raised.
+        detail = f"Its Dask worker failed: {type(error).__name__}: {one_line(error, 300)}"
+        return Delivery(Outcome(status="crashed", detail=detail), {})
+    return delivery
+
+
+def _lost(error: BaseException) -> CastguardError:
+    return CastguardError(
+        f"lost the Dask scheduler ({one_line(error, 160)}). "
+        "Finished models are saved; the same command resumes the run."
+    )

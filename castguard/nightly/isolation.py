@@ -1,0 +1,105 @@
+"""Run a job in a process of its own, so that a crash or a hang costs only that model."""
+
+import contextlib
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from castguard.errors import one_line
+from castguard.nightly import job as files
+from castguard.nightly.job import Delivery, Job
+from castguard.nightly.schema import Outcome, Provenance
+
+_POLL_SECONDS = 0.2
+_MOST_LOG_BYTES = 2**20
+
+
+def perform(job: Job, is_cancelled: Callable[[], bool]) -> Delivery:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="castguard-", ignore_cleanup_errors=True) as folder:
+        scratch = Path(folder)
+        (scratch / files.JOB).write_bytes(pickle.dumps(job))
+        status = _supervise(scratch, start + job.entry.timeout, is_cancelled)
+        kept = {name: _read(scratch / name) for name in (files.REPORT, files.PAGE)}
+        kept[files.LOG] = _read(scratch / files.LOG, _MOST_LOG_BYTES)
+        if answer := _read(scratch / files.OUTCOME):
+            outcome = TypeAdapter[Outcome | None](Outcome | None).validate_json(answer)
+        else:
+            outcome = _without_answer(status, job.entry.timeout, kept[files.LOG])
+        if outcome is not None:
+            outcome.seconds, outcome.host = time.monotonic() - start, platform.node()
+            outcome.provenance = Provenance(settings=dict(job.entry.settings))
+            if known := _read(scratch / files.PROVENANCE):
+                outcome.provenance = Provenance.model_validate_json(known)
+    return Delivery(outcome, {name: content for name, content in kept.items() if content})
+
+
+def kill_tree(leader: int) -> None:
+    """End a process that `perform` started, and all that it started in turn."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _supervise(scratch: Path, deadline: float, is_cancelled: Callable[[], bool]) -> int | None:
+    """Returns the exit status, or None if the process had to be stopped."""
+    # -P keeps a file in the working folder from standing in for a library.
+    command = [sys.executable, "-P", "-m", "castguard.nightly.child", str(scratch)]
+    # With its temporary files in `scratch`, a killed process leaves none behind.
+    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONIOENCODING": "utf-8:replace"}
+    with (
+        (scratch / files.LOG).open("wb") as log,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            while time.monotonic() < deadline and not is_cancelled():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    return process.wait(_POLL_SECONDS)
+            return None
+        finally:
+            kill_tree(process.pid)
+
+
+def _without_answer(status: int | None, timeout: float, log: bytes) -> Outcome:
+    lines = log.decode(errors="replace").strip().splitlines()
+    passes = [line.removeprefix("pass ") for line in lines if line.startswith("pass ")]
+    where = f"in the pass {passes[-1]!r}" if passes else "before the first pass"
+    if status is None:
+        return Outcome(status="timed out", detail=f"Stopped after {timeout:g} s, {where}")
+    if status < 0:
+        hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+        detail = f"Ended by signal {-status} ({signal.strsignal(-status)}) {where}{hint}"
+        return Outcome(status="crashed", detail=detail)
+    last_words = (
+        f": {one_line(lines[-1], 200)}" if lines and not lines[-1].startswith("pass ") else ""
+    )
+    return Outcome(status="crashed", detail=f"Exited with {status} {where}{last_words}")
+
+
+def _read(path: Path, last_bytes: int | None = None) -> bytes:
+    """Empty if the process did not get as far as that file."""
+    try:
+        with path.open("rb") as file:
+            if last_bytes is not None:
+                file.seek(max(path.stat().st_size - last_bytes, 0))
+            return file.read()
+    except FileNotFoundError:
+        return b""

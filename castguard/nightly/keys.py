@@ -1,0 +1,35 @@
+"""Check the keys and values of one table of the config."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from castguard.errors import InputError, one_line, suggest
+
+
+def require_known(table: Collection[str], known: Collection[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise InputError(f"there is no key {key!r}", suggest(key, known))
+
+
+def checked(table: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """The table, once each key is one of `types` and each value is of its key's type."""
+    require_known(table, types)
+    return {key: _checked_value(key, value, types[key]) for key, value in table.items()}
+
+
+def _checked_value(key: str, value: Any, kind: Any) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    problems = []
+    # As in `castguard.run`, one item may stand for a list of one.
+    for form in (value, [value]):
+        try:
+            adapter.validate_python(form, strict=True)
+        except ValidationError as error:
+            problems.append(error.errors()[0]["msg"])
+        else:
+            return form
+    step = problems[0].replace("Input should be", "It must be")
+    raise InputError(f"{key} cannot be {one_line(repr(value), 80)}", f"{step}.")

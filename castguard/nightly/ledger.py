@@ -1,0 +1,138 @@
+"""A config and its history: run the models, compare each with its baseline, and record it."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from castguard.errors import InputError, counted, listed
+from castguard.nightly import compare
+from castguard.nightly.config import Config, Entry
+from castguard.nightly.folder import Folder
+from castguard.nightly.history import History, now, open_history
+from castguard.nightly.job import Delivery, Job
+from castguard.nightly.schema import VERDICTS, ModelHistory, Nightly, Outcome, Result
+from castguard.nightly.view import nightly_view
+from castguard.report.destination import write_text
+from castguard.report.html import render_html
+
+Runner = Callable[[Sequence[Job]], Generator[tuple[Job, Delivery], None, None]]
+
+_TREND_RUNS = 60
+
+
+class Ledger:
+    def __init__(self, config: Config, folder: Folder, history: History) -> None:
+        self._config, self._folder, self._history = config, folder, history
+
+    def run(
+        self, entries: Sequence[Entry], runner: Runner, resume: bool, say: Callable[[str], None]
+    ) -> Nightly:
+        names = [entry.name for entry in entries]
+        with contextlib.ExitStack() as stack:
+            run, is_resumed = self._claim_run(names, resume, stack)
+            say(f"{'resuming ' * is_resumed}run {run}: {counted(len(names), 'model')}")
+            # Whatever stops the run, the dashboard shows the models that it did finish.
+            stack.callback(self._write_dashboard)
+            jobs = self._jobs(run, entries)
+            deliveries = stack.enter_context(contextlib.closing(runner(jobs)))
+            for count, (job, delivery) in enumerate(deliveries, 1):
+                news = "kept from before the interruption"
+                if delivery.outcome is not None:
+                    result = self._record(run, job.entry, delivery.outcome, delivery.files)
+                    news = f"{result.status} in {result.seconds:.0f} s"
+                say(f"[{count}/{len(jobs)}] {job.entry.name}: {news}")
+            with self._history.transaction():
+                self._history.finish_run(run)
+                old_folders = self._history.forget_old_folders(self._config.keep_runs)
+            for name in old_folders:
+                self._folder.remove(name)
+        self._folder.release(run)
+        return self._document(names, run)
+
+    def accept(self, entries: Sequence[Entry], say: Callable[[str], None]) -> Nightly:
+        """Make each model's latest result its baseline, if that result is within budget."""
+        names = [entry.name for entry in entries]
+        with self._history.transaction():
+            latest = [result for name in names for result in self._history.results(name, 1)]
+            accepted = [result for result in latest if result.status in ("passed", "regressed")]
+            for result in accepted:
+                self._history.set_baseline(result)
+        if not accepted:
+            cause = f"the latest result of {listed(names)} is missing or not within budget"
+            raise InputError(cause, "Mend the model or its budget, and run the config again.")
+        for result in accepted:
+            say(f"{result.model}: run {result.run} is now the baseline")
+        self._write_dashboard()
+        return self._document(names)
+
+    def _claim_run(
+        self, names: Sequence[str], resume: bool, stack: contextlib.ExitStack
+    ) -> tuple[int, bool]:
+        with self._history.transaction():
+            run = self._history.unfinished_run(names) if resume else None
+            if run is not None and self._folder.claim(run, stack):
+                return run, True
+            run = self._history.begin_run(names)
+            self._folder.claim(run, stack)
+            return run, False
+
+    def _jobs(self, run: int, entries: Sequence[Entry]) -> list[Job]:
+        """Untried models go first, so that one that keeps ending the run cannot starve them."""
+        untried, tried = [], []
+        for entry in entries:
+            last = self._history.results(entry.name, 1, run)
+            if last and last[0].run == run:
+                tried.append(Job(entry, last[0].provenance if last[0].status in VERDICTS else None))
+            else:
+                untried.append(Job(entry))
+        return [*untried, *tried]
+
+    def _record(self, run: int, entry: Entry, outcome: Outcome, files: dict[str, bytes]) -> Result:
+        folder = self._folder.store(run, entry.name, files)
+        result = Result(**dict(outcome), model=entry.name, run=run, recorded=now(), folder=folder)
+        with self._history.transaction():
+            if (baseline := self._history.baseline(entry.name)) is not None:
+                result.baseline_run = baseline.run
+                result.changes = list(compare.changes(baseline, result))
+                result.regressions = list(compare.regressions(baseline, result, entry.tolerances))
+            if result.status == "passed" and result.regressions:
+                result.status = "regressed"
+            self._history.add(result)
+            if baseline is None and result.status == "passed":
+                self._history.set_baseline(result)
+        return result
+
+    def _write_dashboard(self) -> None:
+        # In a transaction, so that of two runs the one that writes last has seen all results.
+        with self._history.transaction():
+            document = self._document(list(self._config.entries))
+            if document.models:
+                write_text(self._folder.dashboard, render_html(nightly_view(document)))
+
+    def _document(self, names: Sequence[str], run: int | None = None) -> Nightly:
+        """The results of `run`, or else each model's latest."""
+        models = {}
+        for name in names:
+            if results := self._history.results(name, _TREND_RUNS, run):
+                baseline = self._history.baseline(name)
+                models[name] = ModelHistory(
+                    latest=results[0], baseline=baseline, earlier=results[:0:-1]
+                )
+        faults = [
+            f"{name!r} {'could not run' if model.status == 'error' else model.status}"
+            for name, model in models.items()
+            if not model.passed
+        ]
+        passed = f"{len(models) - len(faults)} of {counted(len(models), 'model')} passed"
+        return Nightly(
+            passed=not faults,
+            verdict="; ".join([passed, *faults]),
+            config=str(self._config.path),
+            run=max((model.latest.run for model in models.values()), default=0),
+            models=models,
+        )
+
+
+@contextlib.contextmanager
+def open_ledger(config: Config, folder: Folder) -> Iterator[Ledger]:
+    with folder.opened(), open_history(folder.history) as history:
+        yield Ledger(config, folder, history)
