@@ -6,13 +6,108 @@ from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.casts import scan_casts
+from castguard.dla.building import settings_for
+from castguard.dla.limits import table_of
+from castguard.dla.placement import Placement
+from castguard.dla.targets import TARGETS
+from castguard.errors import ConversionError, counted, listed
+from castguard.guards.guards import needs_guard
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.report.dla_schema import Dla, NodePlacement
+from castguard.report.target_summary import by_cause
+from castguard.report.wording import size_text
 
 
 @dataclass(frozen=True)
 class Place(Pass):
+    """Without GPU fallback, a node that is known not to run on the DLA fails the run."""
+
     name: ClassVar[str] = "place"
+    requires: ClassVar[tuple[str, ...]] = ("prepare",)
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        yield from ()
+        options = context.options
+        settings = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
+        if settings is None:
+            return
+        placement = Placement(graph, settings, context.guards)
+        prediction = placement.describe(context.ranges(graph).flops)
+        if (planned := context.dla) is not None:
+            prediction.without_policy = planned.without_policy
+            prediction.policy_changes = planned.policy_changes
+        context.dla = prediction
+        _explain_fp32(prediction.nodes, context)
+        if not settings.gpu_fallback and prediction.totals.gpu_nodes:
+            raise ConversionError(_refusal(prediction, context))
+        for warning in (*_warnings(prediction, placement), *_unguarded(graph, prediction, context)):
+            yield Finding(warning, severity="warning")
+
+
+def _explain_fp32(rows: list[NodePlacement], context: Context) -> None:
+    decisions = context.plan.nodes if context.plan else {}
+    for row in rows:
+        decision = decisions.get(row.node)
+        if decision is not None and decision.type == "fp32" and row.device != "DLA":
+            why = ": ".join(filter(None, (decision.reason, decision.evidence)))
+            row.evidence = f"FP32 in the plan, {why}"
+        elif row.node in context.guards.nodes:
+            row.evidence = "it guards a Cast; --overflow none leaves it out"
+
+
+def _refusal(prediction: Dla, context: Context) -> str:
+    refused = [row for row in prediction.nodes if row.device == "GPU"]
+    # A Cast is there because of another node, or of the model's inputs and outputs.
+    culprits = [row for row in refused if row.op != "Cast"] or refused
+    causes = [
+        f"{listed([row.node for row in rows], 3)}: {reason}"
+        + (f" ({rows[0].evidence})" if rows[0].evidence else "")
+        for reason, rows in by_cause(culprits)[:3]
+    ]
+    low = context.plan.low_nodes if context.plan else frozenset[str]()
+    planned = context.plan.nodes if context.plan else {}
+    if culprits[0].op == "Cast":
+        step = "Try --low-precision-io"
+    elif all(row.node in planned and row.node not in low for row in culprits):
+        step = "--include lowers a node all the same, and --headroom 1 allows larger values"
+    else:
+        step = "Change the model there"
+    if TARGETS[prediction.target].has_gpu_fallback:
+        step += ", or allow --gpu-fallback"
+    count = counted(len(culprits), "node")
+    return f"without GPU fallback, {count} cannot run. {step}. {'; '.join(causes)}"
+
+
+def _warnings(prediction: Dla, placement: Placement) -> Iterator[str]:
+    table, totals = table_of(prediction.target), prediction.totals
+    if not totals.loadables:
+        yield "No node is predicted on the DLA."
+    if table.loadables is not None and totals.loadables > table.loadables:
+        yield (
+            f"{totals.loadables} loadables are predicted, but a DLA core holds {table.loadables}. "
+            "Expect less on the DLA than predicted, and compare with --target tensorrt."
+        )
+    for index, subgraph in enumerate(prediction.subgraphs):
+        if table.weight_bytes and (size := placement.weight_bytes(index)) > table.weight_bytes:
+            yield (
+                f"The loadable from {subgraph.first!r} has {size_text(size)} of weights, beyond "
+                "the default pool. Enlarge it with trtexec's --memPoolSize=dlaGlobalDRAM."
+            )
+    if not prediction.gpu_fallback and totals.unknown_nodes:
+        names = [row.node for row in prediction.nodes if row.device == "unknown"]
+        yield f"The build fails unless the DLA has {listed(names, 3)}, which is unconfirmed."
+    on_dla = [row for row in prediction.nodes if row.device == "DLA" and row.reason]
+    for reason, rows in by_cause(on_dla):
+        yield f"{listed([row.node for row in rows], 3)}: {reason}."
+
+
+def _unguarded(graph: gs.Graph, prediction: Dla, context: Context) -> Iterator[str]:
+    if prediction.gpu_fallback:
+        return
+    risky = [s.node.name for s in scan_casts(graph, context.ranges(graph)) if needs_guard(s)]
+    if risky:
+        yield (
+            f"No Clip guards {listed(risky, 3)}, as it could not run on the DLA. "
+            "Larger inputs than calibration saw may overflow there."
+        )

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.analysis.ranges import Ranges
+from castguard.dla.building import settings_for
+from castguard.dla.policy import Policy
 from castguard.errors import InputError, counted, listed
 from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
@@ -19,9 +22,11 @@ from castguard.precision.masks import find_masks
 from castguard.precision.plan import Plan
 from castguard.precision.planner import Planner
 from castguard.precision.protection import Protection
+from castguard.precision.providers import missing_kernels
 from castguard.precision.rules import apply_rules
 from castguard.precision.slots import is_planned, obstacle
-from castguard.precision.wishes import resolve_wishes
+from castguard.precision.wishes import Wishes, resolve_wishes
+from castguard.quantize.pairs import tied_groups
 
 _DECIDED_BY_A_PLAN = (
     "exclude",
@@ -50,19 +55,33 @@ class PlanPrecision(Pass):
             return
         options, limits = context.options, context.limits
         masks = find_masks(flat.graph, ranges, limits.dtype, limits.largest)
-        wishes = resolve_wishes(graph, options)
-        wishes.included.update(
-            {
-                name: f"--trust {name}"
-                for name in context.reference.trusted_casts & flat.narrowing_casts
-            }
+        new_planner = partial(
+            Planner, flat, masks, _wishes(graph, flat, context), options.precision
         )
-        planner = Planner(flat, masks, wishes, options.precision)
-        planner.protect(
-            apply_rules(flat, planner.candidates, ranges, masks, limits, options.target)
+
+        def by_the_rules(planner: Planner, target: str) -> Planner:
+            planner.protect(apply_rules(flat, planner.candidates, ranges, masks, limits, target))
+            planner.protect(missing_kernels(planner.candidates, flat.graph.opset, options))
+            if options.converter == "autocast":
+                planner.protect(_nested_nodes(flat.graph))
+            return planner
+
+        dla = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
+        if dla is None:
+            yield from self._tune(by_the_rules(new_planner(), options.target), ranges, context)
+            return
+        policy, plain = Policy(flat, ranges, context, dla), new_planner()
+        planner = by_the_rules(new_planner(policy.on_dla(plain)), options.target)
+        planner.protect(policy.stranded(planner.plan({})))
+        yield from self._tune(planner, ranges, context)
+        assert context.plan is not None
+        raised = {name: why for name, why in planner.kept.items() if why[0] == RAISED}
+        context.dla = policy.side_by_side(
+            context.plan, by_the_rules(plain, "tensorrt").plan(raised)
         )
-        if options.converter == "autocast":
-            planner.protect(_nested_nodes(flat.graph))
+
+    def _tune(self, planner: Planner, ranges: Ranges, context: Context) -> Iterator[Finding]:
+        flat, options = planner.flat, context.options
         tuner = Tuner(planner, ranges, context, self.search_time)
         if self.search_time:
             tuner.tune()
@@ -82,6 +101,17 @@ class PlanPrecision(Pass):
             yield Finding(warning, severity="warning")
 
 
+def _wishes(graph: gs.Graph, flat: Flat, context: Context) -> Wishes:
+    wishes = resolve_wishes(graph, context.options)
+    included = wishes.included
+    for name in context.reference.trusted_casts & flat.narrowing_casts:
+        included[name] = f"--trust {name}"
+    for group in tied_groups(walk.all_nodes(flat.graph)):
+        if option := next((included[node.name] for node in group if node.name in included), None):
+            included.update({n.name: option for n in group if n.name not in wishes.excluded})
+    return wishes
+
+
 def _nested_nodes(graph: gs.Graph) -> Iterator[Protection]:
     for scope, node in walk.scoped_nodes(graph):
         if scope is not graph:
@@ -92,7 +122,9 @@ def _nested_nodes(graph: gs.Graph) -> Iterator[Protection]:
 
 def _disappointments(plan: Plan, flat: Flat, ranges: Ranges, context: Context) -> Iterator[str]:
     low = plan.low_nodes
-    if not low or (ranges.flops and low.isdisjoint(ranges.flops)):
+    quantized = {node.name for group in tied_groups(flat.graph.nodes) for node in group}
+    gains = (low | quantized) & ranges.flops.keys() if ranges.flops else low
+    if not gains:
         what = "MatMul, Gemm or Conv" if low else "node"
         yield (
             f"No {what} is in {plan.precision}, so expect no speed-up. "

@@ -8,6 +8,10 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
+from castguard.dla import targets
+from castguard.dla.adapting import match_constant_ranks, remove_copies
+from castguard.dla.folding import fold_constants
+from castguard.dla.shapes import fix_shapes_from_data
 from castguard.errors import GraphError, InputError, counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
@@ -15,6 +19,8 @@ from castguard.graph.settle import validate_types
 from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.quantize import budget
+from castguard.quantize.pairs import is_quantizer
 
 # Conv, the pools and many others take BF16 from this opset on.
 _BF16_OPSET = 22
@@ -29,21 +35,28 @@ class Prepare(Pass):
     opset: int | None = None
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        options = context.options
+        if options.quantize and any(map(is_quantizer, walk.all_nodes(graph))):
+            raise InputError("the model already has Q/DQ nodes", "Leave --quantize out.")
         count, known = len(walk.all_nodes(graph)), _computed_tensors(graph)
         edit.prune(graph)
         if unused := count - len(walk.all_nodes(graph)):
             yield Finding(f"Removed {counted(unused, 'node')} that no output needs.")
         yield from self._move_opset(graph, context)
         has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
-        if has_fp64 and context.options.target == "tensorrt":
+        if has_fp64 and options.target != "onnxruntime":
             yield _demote_fp64(graph)
+        if options.for_dla:
+            yield _make_static(graph, context)
         if not _computed_tensors(graph) <= known:
             context.measured = None
 
     def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         before, newest = graph.opset, onnx.defs.onnx_opset_version()
-        least = _BF16_OPSET if context.options.precision == "bf16" else OLDEST_OPSET
-        wanted = self.opset or max(before, least)
+        options = context.options
+        needed = budget.OPSET if options.quantize else OLDEST_OPSET
+        least = _BF16_OPSET if options.precision == "bf16" else needed
+        wanted = self.opset or (targets.OPSET if options.for_dla else max(before, least))
         if self.opset and self.opset > newest:
             raise InputError(
                 f"--opset is {self.opset}", f"The installed ONNX knows up to {newest}."
@@ -54,11 +67,23 @@ class Prepare(Pass):
             convert_opset(graph, wanted)
         except GraphError as error:
             cause = f"the model cannot be converted from opset {before} to {wanted}: {error}"
-            if self.opset or before < OLDEST_OPSET:
+            if self.opset or before < needed:
                 raise InputError(cause, f"Export it with opset {wanted}.") from error
-            yield Finding(f"Ops without BF16 stay FP32, because {cause}.", severity="warning")
+            effect = "The opset stays" if options.for_dla else "Ops without BF16 stay FP32"
+            yield Finding(f"{effect}, because {cause}.", severity="warning")
         else:
             yield Finding(f"Converted from opset {before} to {wanted}.")
+
+
+def _make_static(graph: gs.Graph, context: Context) -> Finding:
+    reference, target = context.reference, context.options.target
+    feeds = (feed for suite in reference.suites for feed in suite.feeds())
+    fix_shapes_from_data(graph, feeds, target)
+    # The reference widens these Casts, so folding them would keep what it repairs.
+    folded = fold_constants(graph, spared=reference.wrapping_casts)
+    remove_copies(graph)
+    match_constant_ranks(graph, target)
+    return Finding(f"Made the shapes static, and folded {counted(folded, 'node')} into constants.")
 
 
 def _demote_fp64(graph: gs.Graph) -> Finding:

@@ -1,4 +1,4 @@
-"""Quantize."""
+"""Add INT8 or FP8 Q/DQ pairs to the FP16 graph, as far as the budget allows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,13 +6,101 @@ from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.ranges import Ranges
+from castguard.errors import counted
+from castguard.graph import ops, walk
+from castguard.options import DEFAULTS
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.precision import modelopt
+from castguard.precision.planner import Reasons
+from castguard.quantize.agreement import top1_agreement
+from castguard.quantize.calibration import allowed_sites, calibrate
+from castguard.quantize.harm import HarmSearch
+from castguard.quantize.sites import FORMATS, insert_pairs
+from castguard.report.quantize_schema import Quantization, QuantizedLayer
 
 
 @dataclass(frozen=True)
 class Quantize(Pass):
+    """ModelOpt chooses the pairs and their scales. They are then written into castguard's own
+    FP16 graph, since ModelOpt's conversion to FP16 would discard the plan and the guards.
+    """
+
     name: ClassVar[str] = "quantize"
+    requires: ClassVar[tuple[str, ...]] = ("prepare", "autocast")
+    keeps_ranges: ClassVar[bool] = True
+    search_time: float = DEFAULTS.search_time
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        yield from ()
+        mode, reference = context.options.quantize, context.reference
+        if mode is None:
+            return
+        assert context.plan is not None
+        ranges = context.ranges(graph)
+        context.progress("calibrating with ModelOpt")
+        proposed = calibrate(context.flat(graph), reference.samples, mode, context.options.for_dla)
+        sites, reasons = allowed_sites(graph, proposed, context.plan)
+        search = HarmSearch(graph, sites, ranges, context, self.search_time)
+        taken_out = search.run()
+        kept = {name: pairs for name, pairs in sites.items() if name not in taken_out}
+        insert_pairs(graph, kept, FORMATS[mode])
+        layers = _layers(graph, ranges, reasons | taken_out)
+        # Validation data, if there is any, comes after the calibration data.
+        suite = [suite for suite in reference.suites if not suite.state][-1]
+        context.quantization = Quantization(
+            format=mode,
+            quantizer=f"ModelOpt {modelopt.installed_version()}",
+            calibration=f"max calibration on {counted(len(reference.samples), 'sample')}",
+            pairs=sum(node.op == "QuantizeLinear" for node in graph.nodes),
+            quantized_share=_quantized_share(layers, ranges),
+            full_error=search.full_error,
+            top1_agreement=top1_agreement(graph, context.backends.started[0], suite),
+            top1_data=counted(len(suite.indices), suite.unit),
+            trials=search.trials if taken_out else 0,
+            layers=layers,
+        )
+        yield Finding(
+            f"Quantized the inputs of {counted(len(kept), 'node')}, and took "
+            f"{len(taken_out):,} out for the budget."
+        )
+        for warning in _warnings(context.quantization, search, context):
+            yield Finding(warning, severity="warning")
+
+
+def _layers(graph: gs.Graph, ranges: Ranges, reasons: Reasons) -> list[QuantizedLayer]:
+    total = sum(ranges.flops.values()) or 1
+    return [
+        QuantizedLayer(
+            node=node.name,
+            op=node.op,
+            quantized=node.name not in reasons,
+            flops_share=ranges.flops[node.name] / total,
+            reason=reasons.get(node.name, ("", ""))[0],
+            evidence=reasons.get(node.name, ("", ""))[1],
+        )
+        for node in walk.all_nodes(graph)
+        if walk.op_of(node) in ops.HEAVY
+    ]
+
+
+def _quantized_share(layers: list[QuantizedLayer], ranges: Ranges) -> float | None:
+    total = sum(ranges.flops.values())
+    return sum(ranges.flops[x.node] for x in layers if x.quantized) / total if total else None
+
+
+def _warnings(result: Quantization, search: HarmSearch, context: Context) -> Iterator[str]:
+    if search.ran_out_of_time:
+        yield "The search for harmful layers ran out of time. More --search-time may quantize more."
+    if not result.quantized_share:
+        yield (
+            f"No MatMul, Gemm or Conv is in {result.format.upper()}, so expect no gain over FP16. "
+            "The report gives each layer's reason."
+        )
+    elif context.reference.samples.is_random:
+        yield "The scales were calibrated on random inputs, so they will not suit real ones."
+    elif context.options.validation is None:
+        yield (
+            "The error was measured on the samples that set the scales. Other data may be "
+            "clipped and miss the budget: check with --validation."
+        )

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
+from castguard.dla.adapting import match_constant_ranks
 from castguard.errors import counted
 from castguard.graph import ops, walk
 from castguard.options import OLDEST_OPSET
@@ -14,6 +15,7 @@ from castguard.pipeline.context import Context
 from castguard.precision.masks import find_masks
 from castguard.precision.rescale import Rescaler
 from castguard.precision.scaling import choose_scales
+from castguard.quantize.pairs import tied_groups
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,22 @@ class Rescale(Pass):
                 severity="warning",
             )
             return
-        ranges, limits, state = context.ranges(graph), context.limits, context.options.state
+        options = context.options
+        ranges, limits, state = context.ranges(graph), context.limits, options.state
         if context.replayed_plan is not None:
             context.scales = context.replayed_plan.scales
         else:
             masks = find_masks(graph, ranges, limits.dtype, limits.largest)
+            # On a DLA, even a light node in FP32 splits a loadable or fails the build.
             context.scales = choose_scales(
-                graph, ranges, limits, masks.tensors, {*state, *state.values()}
+                graph, ranges, limits, masks.tensors, {*state, *state.values()}, options.for_dla
             )
-        rescaler = Rescaler(graph, context.scales, ranges, limits, context.guards.nodes)
+        # A Mul after a DQ would hide the quantized layer from TensorRT.
+        quantized = {node.name for group in tied_groups(walk.all_nodes(graph)) for node in group}
+        rescaler = Rescaler(graph, context.scales, ranges, limits, context.guards.nodes | quantized)
         multiplications = rescaler.run()
+        if multiplications and options.for_dla:
+            match_constant_ranks(graph, options.target)
         context.rescaled_nodes.update(rescaler.changed)
         for node in walk.all_nodes(graph):
             if ops.is_bilinear(node) and rescaler.changed.get(node.name):

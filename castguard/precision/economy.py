@@ -8,6 +8,7 @@ from castguard import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.precision.slots import is_planned
+from castguard.quantize.pairs import tied_groups
 
 _LARGE_TABLE_BYTES = 2**18
 
@@ -16,14 +17,18 @@ class Economy:
     def __init__(
         self, graph: gs.Graph, untouchable: Collection[str], low_io: Collection[str]
     ) -> None:
-        """`untouchable` nodes are never raised. `low_io` names the low inputs and outputs."""
+        """`untouchable` nodes are not raised for economy. `low_io` names the low I/O."""
         self._nodes = list(filter(is_planned, walk.all_nodes(graph)))
         self._planned = set(self._nodes)
-        self._untouchable, self._low_io = untouchable, low_io
+        self._tied = tied_groups(self._nodes)
+        self._untouchable = {*untouchable, *(node.name for group in self._tied for node in group)}
+        self._low_io = low_io
         self._interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
 
     def nodes_to_raise(self, low_names: Collection[str]) -> set[str]:
         low = {node for node in self._nodes if node.name in low_names}
+        parted = [node for group in self._tied if not low.issuperset(group) for node in group]
+        low.difference_update(parted)
         free = [
             n for n in self._nodes if n in low and n.name not in self._untouchable and _is_light(n)
         ]
@@ -33,7 +38,7 @@ class Economy:
             if node in low and self._borders_fp32([node], low) and self._saving([node], low) > 0:
                 low.remove(node)
                 raised.append(node)
-        return {node.name for node in raised}
+        return {node.name for node in (*parted, *raised)}
 
     def _raise_small_regions(self, low: set[gs.Node], free: set[gs.Node]) -> list[gs.Node]:
         raised: list[gs.Node] = []

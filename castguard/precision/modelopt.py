@@ -1,12 +1,14 @@
-"""ModelOpt's AutoCast as a converter. No other file imports ModelOpt."""
+"""ModelOpt's AutoCast as a converter, and its quantizer. No other file imports ModelOpt."""
 
 import contextlib
 import importlib.util
+import inspect
 import io
 import logging
 import warnings
 from collections.abc import Collection, Iterator
 from importlib import metadata
+from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
@@ -68,6 +70,48 @@ def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
         editor.bypass(node)
     editor.finish()
     edit.adopt(graph, converted)
+
+
+def quantize(
+    source: Path, result: Path, mode: str, reader: object, for_dla: bool, has_external_data: bool
+) -> None:
+    """Write the FP32 model `source` with Q/DQ pairs to `result`, calibrated on `reader`'s data."""
+    try:
+        with _quiet(), _restoring_registries(), contextlib.redirect_stderr(io.StringIO()):
+            from modelopt.onnx.quantization import quantize as run_quantizer
+
+            takes_dla = "target_dla" in inspect.signature(run_quantizer).parameters
+            run_quantizer(
+                str(source),
+                output_path=str(result),
+                quantize_mode=mode,
+                calibration_data_reader=reader,
+                # ModelOpt's conversion of the scales to FP8 holds only for this method.
+                calibration_method="max",
+                calibration_eps=["cpu"],
+                high_precision_dtype="fp32",
+                use_external_data_format=has_external_data,
+                **({"target_dla": for_dla} if takes_dla else {}),
+            )
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # It lets the errors of several libraries through.
+        cause = f"ModelOpt's quantizer failed: {type(error).__name__}: {one_line(error)}"
+        raise ConversionError(cause) from error
+
+
+@contextlib.contextmanager
+def _restoring_registries() -> Iterator[None]:
+    """The quantizer deletes ops from ONNX Runtime's tables, which would change its next run."""
+    from onnxruntime.quantization import registry
+
+    saved = [(table, dict(table)) for table in (registry.QDQRegistry, registry.QLinearOpsRegistry)]
+    try:
+        yield
+    finally:
+        for table, entries in saved:
+            table.clear()
+            table.update(entries)
 
 
 def _shield_casts(graph: gs.Graph) -> set[str]:

@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
+from castguard.dla.targets import TARGETS
 from castguard.graph import ops, walk
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
@@ -14,6 +15,7 @@ from castguard.precision.protection import Limits, Protection
 from castguard.precision.roles import Roles
 from castguard.precision.singularities import protect_singularities
 from castguard.precision.slots import slots_of
+from castguard.quantize.pairs import protect_pairs
 
 # From the parser's operator table, and (the last three) from builds in TensorRT-RTX 1.7.
 _NO_BF16_IN_TENSORRT = (
@@ -34,16 +36,14 @@ def apply_rules(
     flat: Flat, nodes: list[gs.Node], ranges: Ranges, masks: Masks, limits: Limits, target: str
 ) -> Iterator[Protection]:
     """Every reason to keep one of `nodes` in FP32. A node's first is the one to report."""
+    every = walk.all_nodes(flat.graph)
+    # A DLA has no FP32, so there the scales of Q/DQ may be rounded.
+    yield from protect_pairs(every, limits.dtype, may_round=target in TARGETS)
     for node in nodes:
         if node.name in flat.islands:
             yield Protection(node, "author's FP32 island", f"opened by {flat.islands[node.name]!r}")
         if node.name in masks.builders:
             yield Protection(node, "builds a mask", "its constant is beyond the format's range")
-        neighbours = (node, *walk.producers(node), *walk.consumers(node))
-        if quantizer := next((n for n in neighbours if walk.op_of(n) in ops.QUANTIZING), None):
-            yield Protection(
-                node, "already quantized", f"a Cast would part it from {quantizer.name!r}"
-            )
         if target == "tensorrt" and limits.dtype == dtypes.BF16 and node.op in _NO_BF16_IN_TENSORRT:
             yield Protection(node, "not supported", f"TensorRT has no BF16 {node.op}")
     bounds = Bounds(flat.graph)
@@ -52,7 +52,6 @@ def apply_rules(
             is_mask = node.name in masks.readers and tensor.name in masks.tensors
             if problem := _range_problem(tensor, ranges, bounds, limits, is_mask):
                 yield Protection(node, *problem)
-    every = walk.all_nodes(flat.graph)
     yield from Roles(flat.graph, ranges, bounds, limits.dtype).protections()
     yield from protect_singularities(every, ranges, limits)
     yield from _dormant_constants(every, ranges, masks, limits)

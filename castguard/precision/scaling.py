@@ -90,16 +90,19 @@ def choose_scales(
     limits: Limits,
     ignored: Collection[str],
     fixed: Collection[str],
+    every_stream: bool = False,
 ) -> dict[str, int]:
     """An exponent for each tensor of each stream that a heavy op touches and that does not fit.
 
     A stream is a set of tensors that must share a scale, such as a whole residual stream.
     The ranges of `ignored` tensors do not count, and a stream with a `fixed` one is left alone.
+    With `every_stream`, one that overflows is scaled even if no heavy op touches it.
     """
     scales: dict[str, int] = {}
     seen: set[gs.Tensor] = set()
     for node in walk.all_nodes(graph):
-        for start in (*node.inputs[:2], *node.outputs) if ops.is_bilinear(node) else ():
+        starts = node.outputs if every_stream else []
+        for start in (*node.inputs[:2], *node.outputs) if ops.is_bilinear(node) else starts:
             if start in seen or isinstance(start, gs.Constant) or not is_fp32(start):
                 continue
             stream = _stream_of(start)

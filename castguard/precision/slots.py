@@ -48,6 +48,8 @@ def obstacle(node: gs.Node, low: DType, opset: int) -> str | None:
         return "its random draws depend on its type"
     if node.op.startswith("Scatter") and node.attrs.get("reduction", "none") != "none":
         return "ONNX Runtime reduces in a Scatter only in FP32"
+    if node.op == "DequantizeLinear" and node.attrs.get("output_dtype"):
+        return "an attribute fixes its result's type"
     if walk.op_of(node) in _SCHEMA_PROMISES_TOO_MUCH:
         return _SCHEMA_PROMISES_TOO_MUCH[node.op]
     if not slots_of(node, low, opset).inputs:
@@ -68,6 +70,9 @@ def slots_of(node: gs.Node, low: DType, opset: int) -> Slots:
         and not (node.op == "Resize" and index > 0)
     )
     variables = {signature.input_variable(index) for index in inputs}
+    if inputs and node.op == "DequantizeLinear":
+        # Its result has its scale's type, though from opset 23 on the schema does not say so.
+        variables.add(signature.output_variable(0))
     if inputs and node.inputs[0].dtype in dtypes.PLANNED and inputs[0] != 0:
         return Slots()
     outputs = tuple(

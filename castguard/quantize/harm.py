@@ -1,0 +1,111 @@
+"""Take the most harmful layers out of quantization until the budget is met."""
+
+import math
+import time
+from collections.abc import Collection, Sequence
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Ranges
+from castguard.errors import GraphError, counted
+from castguard.graph import edit
+from castguard.judge.compare import Verdict
+from castguard.judge.criteria import REFUSED
+from castguard.judge.suite import Suite
+from castguard.pipeline.context import Context
+from castguard.precision.planner import Reasons
+from castguard.precision.regions import Regions
+from castguard.precision.search import Search
+from castguard.quantize.sites import FORMATS, Sites, insert_pairs
+
+TAKEN_OUT = "taken out for the budget"
+
+# Ranking needs only the worst samples. Whether a choice passes is asked of more.
+_RANKING_SAMPLES, _DECIDING_SAMPLES = 2, 16
+_MOST_ROUNDS = 3
+
+
+class HarmSearch:
+    """The planner's search, with "quantized" for "low" and FP16 for FP32."""
+
+    def __init__(
+        self, graph: gs.Graph, sites: Sites, ranges: Ranges, context: Context, seconds: float
+    ) -> None:
+        self._graph, self._sites, self._ranges, self._context = graph, sites, ranges, context
+        self._seconds = seconds
+        # Validation data is for the verdict alone.
+        self._calibration, *others = context.reference.suites
+        self._steps = [suite for suite in others if suite.state]
+        self.trials = 0
+        self.ran_out_of_time = False
+        self.full_error = math.inf
+
+    def run(self) -> Reasons:
+        """The layers to take out. None if quantization is not why the budget is missed."""
+        deadline, every = time.monotonic() + self._seconds, [self._calibration, *self._steps]
+        out: Reasons = {}
+        verdicts = self._judge(self._sites, every)
+        self.full_error = _error(verdicts)
+        if _load(verdicts) <= 1 or not self._seconds or _load(self._judge((), every)) > 1:
+            return out
+        for _ in range(_MOST_ROUNDS):
+            out |= self._search(self._sites.keys() - out.keys(), verdicts, deadline)
+            verdicts = self._judge(self._sites.keys() - out.keys(), every)
+            if _load(verdicts) <= 1:
+                return out
+        return dict.fromkeys(self._sites, (TAKEN_OUT, "no choice of layers passed")) | out
+
+    def _judge(self, names: Collection[str], suites: Sequence[Suite]) -> list[Verdict]:
+        """No verdicts if the graph does not run, as when a value has become a bad index."""
+        context, graph = self._context, edit.clone(self._graph)
+        assert context.options.quantize is not None
+        self.trials += 1
+        context.progress(f"trying {counted(len(names), 'quantized node')}, trial {self.trials}")
+        chosen = {name: self._sites[name] for name in names}
+        insert_pairs(graph, chosen, FORMATS[context.options.quantize])
+        try:
+            return context.backends.started[0].judge(graph, suites, context.judge).verdicts
+        except GraphError:
+            return []
+
+    def _worst(self, verdicts: list[Verdict], count: int) -> list[Suite]:
+        indices = self._calibration.indices
+        loads = verdicts[0].sample_loads if verdicts else [0.0] * len(indices)
+        order = sorted(zip(loads, indices, strict=True), key=lambda pair: -pair[0])
+        return [self._calibration.subset(index for _, index in order[:count]), *self._steps]
+
+    def _search(self, names: set[str], verdicts: list[Verdict], deadline: float) -> Reasons:
+        few, many = (self._worst(verdicts, n) for n in (_RANKING_SAMPLES, _DECIDING_SAMPLES))
+        load, error = _load(verdicts), _error(verdicts)
+        errors: dict[frozenset[str], float] = {}
+
+        def alone(region: frozenset[str]) -> float:
+            found = self._judge(region, few)
+            errors[region] = _error(found)
+            # A criterion that counts, such as top-k, cannot rank small harms. The error can.
+            is_comparable = 0 < error < math.inf
+            return min(load, 2) * errors[region] / error if is_comparable else _load(found)
+
+        def without(region: frozenset[str]) -> float:
+            return _load(self._judge(names - region, many))
+
+        regions = Regions([node for node in self._graph.nodes if node.name in names], self._ranges)
+        search = Search(regions, alone, without, deadline)
+        reasons: Reasons = {}
+        for region in search.run(load) or {}:
+            members = frozenset(regions.names(region))
+            evidence = (
+                f"quantizing only its region of {counted(len(region), 'node')} "
+                f"gives an error of {errors.get(members, error):.2g}"
+            )
+            reasons |= dict.fromkeys(members, (TAKEN_OUT, evidence))
+        self.ran_out_of_time |= search.ran_out_of_time
+        return reasons
+
+
+def _load(verdicts: list[Verdict]) -> float:
+    return max((verdict.load for verdict in verdicts), default=REFUSED)
+
+
+def _error(verdicts: list[Verdict]) -> float:
+    return max((verdict.error for verdict in verdicts), default=math.inf)
