@@ -12,7 +12,7 @@ from castguard.nightly.job import Delivery, Job
 from castguard.nightly.schema import Outcome
 
 GPU = "GPU"
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 
 
 class Cluster:

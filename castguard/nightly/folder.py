@@ -29,7 +29,7 @@ class Folder:
                 raise InputError(f"the output folder {self.path} is a file", another)
             if self.dashboard.exists() and not self.history.exists():
                 cause = f"{self.dashboard} is in the way, with no history beside it"
-                raise InputError(cause, f"Move it away. Or: {another}")
+                raise InputError(cause, "Move it away, or choose another folder with -o.")
             self.path.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:

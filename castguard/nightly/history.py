@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import sqlite3
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -29,7 +28,6 @@ _TABLES = (
     model TEXT PRIMARY KEY, result INTEGER NOT NULL REFERENCES results, since TEXT NOT NULL)""",
 )
 _JSON_COLUMNS = ("backends", "backend_versions", "provenance", "regressions", "changes")
-_NEWEST_FIRST = "ORDER BY run DESC, id DESC"
 
 
 def now() -> str:
@@ -63,20 +61,21 @@ class History:
     def add(self, result: Result) -> None:
         values = json.loads(result.model_dump_json())
         values |= {column: json.dumps(values[column]) for column in _JSON_COLUMNS}
-        # SQLite has infinity, but turns NaN into NULL.
-        is_nan = result.error is not None and math.isnan(result.error)
-        values["error"] = math.inf if is_nan else result.error
+        # JSON writes infinity as a string, where SQLite has a number for it.
+        values["error"] = result.error
         places = ", ".join(f":{column}" for column in values)
         self._sql(f"INSERT INTO results ({', '.join(values)}) VALUES ({places})", values)
 
-    def results(self, model: str, most: int, up_to_run: int | None = None) -> list[Result]:
-        """Newest first. A model that a resumed run tried again counts once."""
+    def results(self, model: str, most: int, from_run: int | None = None) -> list[Result]:
+        """Newest first, from the one of `from_run` back. A model that a run retried counts once."""
         sql = (
-            "SELECT * FROM results WHERE id IN "
-            "(SELECT max(id) FROM results WHERE model = ? AND run <= ? GROUP BY run) "
-            f"{_NEWEST_FIRST} LIMIT ?"
+            "SELECT * FROM results "
+            "WHERE id IN (SELECT max(id) FROM results WHERE model = :model GROUP BY run) AND id <= "
+            "(SELECT max(id) FROM results WHERE model = :model AND run = coalesce(:run, run)) "
+            "ORDER BY id DESC LIMIT :most"
         )
-        return [_result_of(row) for row in self._sql(sql, (model, up_to_run or math.inf, most))]
+        rows = self._sql(sql, {"model": model, "run": from_run, "most": most})
+        return [_result_of(row) for row in rows]
 
     def baseline(self, model: str) -> Result | None:
         sql = "SELECT * FROM results WHERE id = (SELECT result FROM baselines WHERE model = ?)"
@@ -94,7 +93,7 @@ class History:
         """The folders of all but each model's baseline and its last `keep` results."""
         sql = (
             "SELECT id, folder FROM (SELECT id, folder, "
-            f"row_number() OVER (PARTITION BY model {_NEWEST_FIRST}) AS age FROM results) "
+            "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
             "WHERE age > ? AND folder IS NOT NULL AND id NOT IN (SELECT result FROM baselines)"
         )
         rows = self._sql(sql, (keep,)).fetchall()

@@ -1,6 +1,6 @@
 """Check the keys and values of one table of the config."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -8,15 +8,11 @@ from pydantic import TypeAdapter, ValidationError
 from castguard.errors import InputError, one_line, suggest
 
 
-def require_known(table: Collection[str], known: Collection[str]) -> None:
-    for key in table:
-        if key not in known:
-            raise InputError(f"there is no key {key!r}", suggest(key, known))
-
-
 def checked(table: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
     """The table, once each key is one of `types` and each value is of its key's type."""
-    require_known(table, types)
+    for key in table:
+        if key not in types:
+            raise InputError(f"there is no key {key!r}", suggest(key, types))
     return {key: _checked_value(key, value, types[key]) for key, value in table.items()}
 
 
@@ -28,8 +24,12 @@ def _checked_value(key: str, value: Any, kind: Any) -> Any:
         try:
             adapter.validate_python(form, strict=True)
         except ValidationError as error:
-            problems.append(error.errors()[0]["msg"])
+            problems.append(error.errors()[0])
         else:
             return form
-    step = problems[0].replace("Input should be", "It must be")
+    # Where a list is due and one item was given, the fault lies in that item.
+    wants_list = problems[0]["type"] in ("is_instance_of", "sequence_str")
+    step = problems[wants_list]["msg"].replace("Input should be", "It must be")
+    step = step.replace("a valid ", "a ").replace("a integer", "an integer")
+    step = step.replace("dictionary", "table")
     raise InputError(f"{key} cannot be {one_line(repr(value), 80)}", f"{step}.")

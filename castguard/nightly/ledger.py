@@ -79,8 +79,7 @@ class Ledger:
         """Untried models go first, so that one that keeps ending the run cannot starve them."""
         untried, tried = [], []
         for entry in entries:
-            last = self._history.results(entry.name, 1, run)
-            if last and last[0].run == run:
+            if last := self._history.results(entry.name, 1, run):
                 tried.append(Job(entry, last[0].provenance if last[0].status in VERDICTS else None))
             else:
                 untried.append(Job(entry))

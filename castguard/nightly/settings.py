@@ -20,7 +20,7 @@ _OPTION_TYPES = get_type_hints(Options, localns={"Data": _PATH, "Criterion": dic
 # A nightly run keeps reports and no models.
 del _OPTION_TYPES["keep_passes"]
 
-SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": Sequence[str], **_OPTION_TYPES}
+SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": str | Sequence[str], **_OPTION_TYPES}
 _PATH_KEYS = {key for key, kind in SETTING_TYPES.items() if "PathLike" in repr(kind)}
 _DESTINATIONS = {"save_outputs"}
 

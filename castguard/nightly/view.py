@@ -6,7 +6,6 @@ from castguard.nightly.job import LOG, PAGE
 from castguard.nightly.schema import VERDICTS, ModelHistory, Nightly, Result
 from castguard.report.units import fine_error_text, hash_text, latency_text, percent
 from castguard.report.view import (
-    Block,
     Case,
     CaseOutcome,
     Cell,
@@ -45,7 +44,7 @@ def nightly_view(nightly: Nightly) -> View:
     ]
     sections = [
         *section("Models", "Each model's latest result.", overview(models)),
-        *(_model_section(name, model) for name, model in models.items()),
+        *(each for name, model in models.items() for each in _model_section(name, model)),
     ]
     cases = [_case(name, model) for name, model in models.items()]
     return View(
@@ -79,6 +78,8 @@ def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
         yield "Verdict" if latest.status in VERDICTS else "Cause", latest.detail
     if latest.regressions:
         yield f"Worse than run {latest.baseline_run}", "; ".join(latest.regressions)
+    elif _has_improved(model):
+        yield "Improved", "The error is under half its baseline's. --accept holds it to that."
     if latest.baseline_run is not None and latest.provenance.versions:
         changes = "; ".join(latest.changes) or "nothing that castguard records"
         yield f"Changed since run {latest.baseline_run}", changes
@@ -90,7 +91,12 @@ def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
         )
 
 
-def _model_section(name: str, model: ModelHistory) -> Section:
+def _has_improved(model: ModelHistory) -> bool:
+    now, before = model.latest.error, model.baseline.error if model.baseline else None
+    return model.passed and now is not None and before is not None and now < before / 2
+
+
+def _model_section(name: str, model: ModelHistory) -> list[Section]:
     latest, baseline = model.latest, model.baseline
     known = latest.provenance
     facts = [
@@ -99,14 +105,17 @@ def _model_section(name: str, model: ModelHistory) -> Section:
         ("Versions", ", ".join(f"{tool} {each}" for tool, each in known.versions.items())),
         ("Host", latest.host),
     ]
-    blocks: list[Block] = [
+    badge = Marked(model.status, _tone(model.status), link_of(latest))
+    return section(
+        name,
+        "",
         Facts(list(findings(model)), is_brief=not model.passed),
         Trends(
             [trend for trend in _trends(model) if any(p.value is not None for p in trend.points)]
         ),
         Facts([(label, text) for label, text in facts if text]),
-    ]
-    return Section(name, "", blocks, Marked(model.status, _tone(model.status), link_of(latest)))
+        badge=badge,
+    )
 
 
 def _trends(model: ModelHistory) -> Iterator[Trend]:

@@ -152,13 +152,19 @@ def filled(table: Table) -> Table:
     return replace(table, columns=dict(columns[index] for index in used), rows=rows)
 
 
-def section(title: str, note: str, *blocks: Block | None) -> list[Section]:
+def section(
+    title: str, note: str, *blocks: Block | None, badge: Marked | None = None
+) -> list[Section]:
     """A section of the blocks that have something to show, or no section at all."""
     shown = [
         filled(block) if isinstance(block, Table) else block
         for block in blocks
-        if block is not None
-        and not (isinstance(block, Table) and not block.rows)
-        and not (isinstance(block, Facts) and not block.items)
+        if block is not None and not _is_empty(block)
     ]
-    return [Section(title, note, shown)] if shown else []
+    return [Section(title, note, shown, badge)] if shown else []
+
+
+def _is_empty(block: Block) -> bool:
+    if isinstance(block, Table):
+        return not block.rows
+    return not (block.items if isinstance(block, Facts) else block.charts)
