@@ -19,6 +19,10 @@ function legendOf(...items) {
   return element("p", { class: "legend note" }, ...items.map((parts) => element("span", {}, ...parts)));
 }
 
+function breakingAtSlashes(name) {
+  return name.split(/(?=\/)/).flatMap((part) => [part, element("wbr")]);
+}
+
 // A cell is a text, or [text, tone, link].
 const textOf = (cell) => (typeof cell === "string" ? cell : cell[0]);
 

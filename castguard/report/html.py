@@ -16,7 +16,7 @@ from castguard.report.view import Cell, Table, marked
 from castguard.report.views import Document, view_of
 
 # A longer table goes into the page as JSON, and the page draws this many rows of it at a time.
-PAGE_ROWS = 15
+PAGE_ROWS = 12
 _SCRIPTS = ("dom.js", "bars.js", "heat.js", "table.js")
 
 

@@ -26,21 +26,22 @@ from castguard.report.view import (
 )
 
 # The worst first.
-_FITS = ("NaN or Inf", "overflows", "near the limit", "underflows", "fits")
+_FITS = ("overflows", "near the limit", "underflows", "not finite in FP32", "fits")
+_MASK = "saturated mask"
 
 
 def ranges_section(report: Report) -> list[Section]:
     if (limits := _limits_of(report.precision)) is None:
         return []
     headroom = report.options.get("headroom", DEFAULTS.headroom)
-    scales, masks = (report.plan.scales, set(report.plan.masks)) if report.plan else ({}, set())
+    repairs = _repairs(report)
     ranked = []
     for name, seen in report.ranges.items():
         if isinstance(seen.maximum, int):
             continue
         largest = max(abs(seen.minimum or 0), abs(seen.maximum or 0))
         fit = _fit(seen, largest, limits, headroom)
-        repair = f"scaled by 2^{scales[name]}" if name in scales else "mask" * (name in masks)
+        repair = repairs.get(name, "")
         row: list[Cell] = [
             name,
             bars_of(seen.exponents),
@@ -50,13 +51,13 @@ def ranges_section(report: Report) -> list[Section]:
             repair,
             interval(seen.proved),
         ]
-        ranked.append(((_FITS.index(fit), -largest), row))
+        ranked.append(((_FITS.index(fit), repair == _MASK, -largest), row))
     columns: dict[str, Style] = {
         "Tensor": "name",
         "Magnitudes": "bars",
         "Fit": "label",
         **styled("number", "Least", "Greatest"),
-        "Repair": "label",
+        "Plan": "label",
         "Proved": "number",
     }
     rows = [row for _, row in sorted(ranked, key=lambda each: each[0])]
@@ -80,7 +81,8 @@ def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
         **styled("number", "Before", "After"),
         "Lost": "text",
     }
-    for limits, members in groups.items():
+    # Floats before integers, and the narrowest first.
+    for limits in sorted(groups, key=lambda g: (g.smallest == 1, g.largest) if g else (2, 0)):
         rows: list[list[Cell]] = [
             [
                 probe.node,
@@ -90,10 +92,23 @@ def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
                 _extent(probe.after),
                 Marked(_losses(probe), "warn"),
             ]
-            for probe in sorted(members, key=lambda probe: not _losses(probe))
+            for probe in sorted(groups[limits], key=lambda probe: not _losses(probe))
         ]
         caption = f"Values at the Casts to and from {limits.name if limits else 'other types'}"
         yield Table(columns, rows, caption, limits=limits)
+
+
+def _repairs(report: Report) -> dict[str, str]:
+    """What the plan does about each tensor that it does not simply lower."""
+    if (plan := report.plan) is None:
+        return {}
+    kept = plan.nodes.keys() - plan.low_nodes
+    # Only the probes record which node makes a tensor.
+    tensors = report.probes.errors.tensors if report.probes else []
+    repairs = {tensor.name: "FP32" for tensor in tensors if tensor.node in kept}
+    for name, exponent in plan.scales.items():
+        repairs[name] = ", ".join(filter(None, (f"×2^{exponent}", repairs.get(name))))
+    return repairs | dict.fromkeys(plan.masks, _MASK)
 
 
 @cache
@@ -112,10 +127,10 @@ def _limits_of(name: str) -> Limits | None:
 
 def _fit(seen: RangeRow, largest: float, limits: Limits, headroom: float) -> str:
     holds = (
-        seen.nans or seen.infs,
         largest > limits.largest,
         largest * headroom > limits.largest,
         0 < largest < limits.smallest_normal,
+        seen.nans or seen.infs,
         True,
     )
     return next(fit for fit, is_so in zip(_FITS, holds, strict=True) if is_so)
@@ -129,9 +144,10 @@ def _extent(values: Distribution) -> str:
 
 def _losses(probe: CastProbe) -> str:
     before, after = probe.before, probe.after
+    # Dropping a fraction is what a Cast to an integer is for.
     gains = {
         "Inf": after.infs - before.infs,
         "NaN": after.nans - before.nans,
-        "zero": after.zeros - before.zeros,
+        "zero": (after.zeros - before.zeros) * ("int" not in probe.target),
     }
     return ", ".join(f"{count:,} turned {kind}" for kind, count in gains.items() if count > 0)

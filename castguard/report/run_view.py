@@ -15,11 +15,13 @@ from castguard.report.view import Cell, Facts, Figure, Marked, Section, Table, V
 
 def run_view(report: Report) -> View:
     checks = shared.final_checks(report)
+    idle = [f"{each.name} ({each.seconds:.1f} s)" for each in report.stages if _is_idle(each)]
     sections = [
         *section(
             "Error by pass and backend",
             "Relative L2 error against the reference, after each pass that changed the graph.",
-            _pass_table(report.stages),
+            _pass_table([stage for stage in report.stages if not _is_idle(stage)]),
+            Facts([("Left the graph as it was", ", ".join(idle))] if idle else []),
             shared.backend_table(checks),
             shared.output_table(checks),
         ),
@@ -72,25 +74,30 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
     ]
 
 
+def _is_idle(stage: Stage) -> bool:
+    return not (stage.changed or stage.checks or stage.failure)
+
+
 def _pass_table(stages: Sequence[Stage]) -> Table:
     def cell(check: Check | None) -> Cell:
         if check is None:
             return ""
         word = wording.result_text(check)
-        text = f"{wording.error_text(check.error)} {word}".strip()
-        return shared.status(word)._replace(text=text)
+        error = "exact" if check.error == 0 else wording.error_text(check.error)
+        return shared.status(word)._replace(text=f"{error} ({word})" if error else word)
 
     backends = dict.fromkeys(check.backend for stage in stages for check in stage.checks)
     rows = []
     for stage in stages:
         checks = {check.backend: check for check in stage.checks}
+        faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
         rows.append(
             [
                 stage.name,
                 wording.change_text(stage),
                 f"{stage.seconds:.1f} s",
                 *(cell(checks.get(backend)) for backend in backends),
-                Marked(stage.failure or "", "bad"),
+                "; ".join(filter(None, faults)),
             ]
         )
     columns = styled("text", "Pass", "Nodes") | styled("number", "Time", *backends)
@@ -129,7 +136,9 @@ def _casts(report: Report) -> list[Section]:
     ]
     casts = [
         [*shared.cast_cells(cast), "added" if cast.added else "the model's", cast.action]
-        for cast in sorted(report.casts, key=lambda cast: (not cast.seen, cast.action == "none"))
+        for cast in sorted(
+            report.casts, key=lambda c: (not c.seen, c.action == "removed", not c.possible)
+        )
     ]
     columns = styled("name", "Before the Cast") | styled("number", "From", "To")
     return section(

@@ -52,7 +52,8 @@ class Browser {
     });
     const inputs = [this.search, ...this.filters.map(({ menu }) => menu)];
     for (const input of inputs) input.addEventListener("input", () => this.#select());
-    return element("div", { class: "controls" }, ...inputs, this.count, ...this.turners);
+    const pager = element("div", { class: "pager" }, this.count, ...this.turners);
+    return element("div", { class: "controls" }, ...inputs, pager);
   }
 
   #makeSortable(header, index) {
@@ -127,6 +128,7 @@ class Browser {
     if (style === "bars") content = this.bars.strips(text);
     else if (style === "heat" && text) content.push(heatKey(numberOf(text)));
     else if (link) content = [element("a", { href: link, class: tone }, text)];
+    else if (style === "name" && !tone) content = breakingAtSlashes(text);
     else if (tone) content = [element("span", { class: tone }, text)];
     return element("td", { class: style }, ...content);
   }
