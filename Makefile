@@ -13,7 +13,7 @@ override CALIB := $(value CALIB)
 override OUT := $(value OUT)
 export MODEL CALIB OUT
 
-.PHONY: help install demo run test lint models bench
+.PHONY: help install demo run test lint models bench nightly
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -45,6 +45,9 @@ bench: models ## Compare castguard with other converters on the zoo: [NAMES=...]
 	$(BIN)/python -m benchmarks.zoo $(NAMES) $(ARGS)
 	$(BIN)/python -m benchmarks.table
 	$(BIN)/python -m benchmarks.scale
+
+nightly: models ## Convert the zoo and compare it with its history: [NAMES=...] [ARGS="--jobs 2"]
+	$(BIN)/castguard nightly nightly.toml $(addprefix --only ,$(NAMES)) $(ARGS)
 
 $(CORE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("castguard needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -3,17 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from castguard.errors import CastguardError, InputError
+from castguard.errors import BuildError, CastguardError, InputError
 
 if TYPE_CHECKING:
+    from castguard.engines.bundle import Bundle, BundleWriter, read_bundle
+    from castguard.engines.request import BuildRequest, ShapeProfile
     from castguard.judge.criteria import Cosine, Custom, MaxError, Tolerance, TopK
     from castguard.pipeline.base import Finding, Pass
+    from castguard.pipeline.build import build
     from castguard.pipeline.context import Context
     from castguard.pipeline.manager import Hook, PassManager
     from castguard.pipeline.run import Result, run
     from castguard.report.schema import Report, load_report
 
 __all__ = [
+    "BuildError",
+    "BuildRequest",
+    "Bundle",
+    "BundleWriter",
     "CastguardError",
     "Context",
     "Cosine",
@@ -26,14 +33,20 @@ __all__ = [
     "PassManager",
     "Report",
     "Result",
+    "ShapeProfile",
     "Tolerance",
     "TopK",
+    "build",
     "load_report",
+    "read_bundle",
     "run",
 ]
 
 # Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
 _HOMES = {
+    **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "engines.bundle"),
+    **dict.fromkeys(("BuildRequest", "ShapeProfile"), "engines.request"),
+    "build": "pipeline.build",
     **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "judge.criteria"),
     **dict.fromkeys(("Finding", "Pass"), "pipeline.base"),
     "Context": "pipeline.context",

@@ -29,4 +29,4 @@ def load_document(path: Path, kind: type[Document], noun: str, newest_version: i
             first = error.errors()[0]
             problem = ": ".join([*map(str, first["loc"]), first["msg"]])
         cause = f"{path} is not a castguard {noun} ({one_line(problem)})"
-        raise InputError(cause, f"Use the {noun}.json of an earlier run.") from error
+        raise InputError(cause, f"Use a {noun} that castguard wrote.") from error

@@ -32,6 +32,10 @@ class ConversionError(CastguardError):
     """A converter failed, or its result does not follow the plan."""
 
 
+class BuildError(CastguardError):
+    """A model of a bundle was refused or missed its budget, so nothing was published."""
+
+
 def suggest(wanted: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to a misspelt one."""
     names = list(dict.fromkeys(known))

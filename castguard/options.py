@@ -1,6 +1,7 @@
 """The options of a run. Each is a keyword of `castguard.run` and a flag of the command."""
 
 import math
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -27,8 +28,11 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "overflow": get_args(Overflow),
     "target": get_args(Target),
     "verify": get_args(Verify),
+    "builder": get_args(Builder),
 }
-BACKENDS = ("simulate", "tensorrt", "tensorrt-rtx")
+BUILDERS: tuple[str, ...] = get_args(Builder)
+BACKENDS = ("simulate", *BUILDERS, "ort-cuda", "ort-webgpu")
+SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")
 DEFAULT_PASSES = (
     "prepare",
     "scan-casts",
@@ -39,6 +43,7 @@ DEFAULT_PASSES = (
     "autocast",
     "quantize",
     "specialize",
+    "place",
 )
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
 # Guards need Clip on integers and reductions with their axes as inputs.
@@ -93,6 +98,8 @@ class Options:
     seed: int = 0
 
     overflow: Overflow = "saturate"
+    # None means: for the target onnxruntime, unless `overflow` was given.
+    assert_integers: bool | None = None
     trust: Sequence[str] = ()
 
     exclude: Sequence[str] = ()
@@ -111,6 +118,9 @@ class Options:
     state: Mapping[str, str] = field(default_factory=dict)
     state_steps: int = 32
 
+    build: bool = False
+    builder: Builder = "tensorrt"
+
     verify: Verify = "each"
     probes: bool = True
     keep_passes: bool = False
@@ -126,7 +136,11 @@ class Options:
         known = [option.name for option in fields(cls)]
         for name in keywords:
             _require_one_of("the option", name, known)
-        return cls(**keywords)
+        if "builder" in keywords and not keywords.get("build"):
+            raise InputError("--builder says what --build builds with", "Give both.")
+        by_default = keywords.get("target") == "onnxruntime" and "overflow" not in keywords
+        given = keywords.get("assert_integers")
+        return cls(**{**keywords, "assert_integers": by_default if given is None else given})
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -145,6 +159,14 @@ class Options:
             value = getattr(self, name)
             if value is not None and not value >= least:
                 raise InputError(f"{flag_of(name)} is {value}", f"Give {least} or more.")
+        for name in SHAPE_OPTIONS:
+            object.__setattr__(self, name, _shapes(name, getattr(self, name)))
+        if self.assert_integers and self.overflow not in ("saturate", "assert"):
+            cause = f"--assert-integers contradicts --overflow {self.overflow}"
+            raise InputError(cause, "Leave one out.")
+        if self.build and self.target == "onnxruntime":
+            cause = "an engine cannot be built for --target onnxruntime"
+            raise InputError(cause, "Use --target tensorrt; ONNX Runtime loads the model itself.")
         if math.isinf(self.headroom):
             raise InputError("--headroom is infinite", "Give a finite factor.")
         if self.save_as and self.save_outputs is None:
@@ -153,6 +175,17 @@ class Options:
 
 def flag_of(option: str) -> str:
     return f"--{option.replace('_', '-')}"
+
+
+def _shapes(option: str, given: Shapes) -> Shapes:
+    try:
+        shapes = {name: tuple(map(operator.index, dims)) for name, dims in given.items()}
+    except (AttributeError, TypeError):
+        shapes = None
+    if shapes is None or any(size < 0 for dims in shapes.values() for size in dims):
+        cause = f"{flag_of(option)} cannot be {given!r}"
+        raise InputError(cause, "Give each input's sizes, like {'images': (1, 3, 224, 224)}.")
+    return shapes
 
 
 def _require_one_of(what: str, value: object, allowed: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import scalar_of, weight_of
 
 # The one assumption: no single dimension is longer than this, as TensorRT requires.
 LONGEST_DIMENSION = 2**31 - 1
@@ -81,12 +81,18 @@ class Bounds:
         if op in ("Min", "Max"):
             pick, every = min if op == "Min" else max, [self.of(t) for t in node.inputs]
             return Interval(pick(i.low for i in every), pick(i.high for i in every))
+        if (size := _of_one_axis(node)) is not None:
+            return size
         if carried := ops.carried_inputs(node):
             return _hull(*(end for index in carried for end in self.of(node.inputs[index])))
         if op == "Clip":
             return self._clipped(node)
         if op == "Range":
-            return _hull(*self.of(node.inputs[0]), *self.of(node.inputs[1]))
+            start, limit, step = map(self.of, node.inputs)
+            stops_short = node.outputs[0].dtype in dtypes.INTEGERS and step.low > 0
+            return _hull(
+                *start, *(max(end - 1, start.low) if stops_short else end for end in limit)
+            )
         if op in _MONOTONIC:
             return _hull(*map(_MONOTONIC[op], self.of(node.inputs[0])))
         if op == "Abs":
@@ -132,6 +138,21 @@ def _of_shape(node: gs.Node) -> Interval | None:
     if len(sizes) < len(shape):
         return Interval(0, LONGEST_DIMENSION) if node.op == "Shape" else None
     return _hull(math.prod(sizes)) if node.op == "Size" else _hull(*sizes or [0])
+
+
+def _of_one_axis(node: gs.Node) -> Interval | None:
+    """Exporters read one size from a Shape with a Gather, or with a Slice."""
+    maker = walk.producer(node.inputs[0]) if node.op in ("Gather", "Slice") else None
+    if maker is None or walk.op_of(maker) != "Shape" or maker.inputs[0].shape is None:
+        return None
+    sizes = list(maker.inputs[0].shape)[maker.attrs.get("start", 0) : maker.attrs.get("end")]
+    first, end, _, step = (scalar_of(walk.operand(node, index)) for index in (1, 2, 3, 4))
+    if node.op == "Gather" and first is not None and -len(sizes) <= first < len(sizes):
+        sizes = [sizes[int(first)]]
+    elif first is not None and end is not None and (walk.operand(node, 4) is None or step == 1):
+        sizes = sizes[int(first) : int(end)]
+    known = [size for size in sizes if isinstance(size, int) and size >= 0]
+    return _hull(*known) if known and known == sizes else None
 
 
 def _arithmetic(node: gs.Node, left: Interval, right: Interval) -> Interval | None:

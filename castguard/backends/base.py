@@ -1,16 +1,20 @@
 """The interface of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Feed, Run
+from castguard.backends.worker import Worker
+from castguard.data.batching import Batching, Feed, Run
 from castguard.errors import CastguardError
 from castguard.judge.compare import Judge, Verdict
 from castguard.judge.suite import Suite
+from castguard.report.schema import Cost, KernelRow
+from castguard.runtime.session import as_type
 
 
 class Unavailable(CastguardError):
@@ -27,6 +31,18 @@ class Loaded:
 
     run: Run | None
     detail: str = ""
+    tf32: bool | None = None
+    engine_bytes: int | None = None
+    # Milliseconds for one feed.
+    latency: Callable[[Feed], float] | None = None
+    # After a run: what ran where and in which type, and that in a few words.
+    placement: Callable[[], tuple[list[KernelRow], str]] = lambda: ([], "")
+
+    def cost(self, feed: Feed | None) -> Cost | None:
+        """With a latency if there is a feed to time."""
+        latency = self.latency(feed) if self.latency and feed is not None else None
+        cost = Cost(latency_ms=latency, engine_bytes=self.engine_bytes)
+        return None if cost == Cost() else cost
 
 
 @dataclass(frozen=True)
@@ -35,24 +51,43 @@ class Outcome:
 
     verdicts: list[Verdict]
     detail: str = ""
+    tf32: bool | None = None
+    cost: Cost | None = None
+    kernels: list[KernelRow] = field(default_factory=list)
 
 
 class Backend(ABC):
     name: str
     # False where it can only build. Known once it has started.
     runs = True
+    # A real backend picks its kernels by shape, so it gets the samples as the user gave them.
+    joins_samples = False
 
     @abstractmethod
     def start(self) -> str:
         """Returns the version of what is behind it, or raises Unavailable."""
 
+    def stop(self) -> None:  # noqa: B027
+        """Let go of whatever it keeps between graphs."""
+
     @abstractmethod
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
         """Prepare to run `feeds`. Raises GraphError, now or in a run, if the graph is refused."""
 
-    def judge(self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge) -> Outcome:
-        with self.load(
-            graph, (feed for suite in suites for feed in suite.feeds_as_run())
-        ) as loaded:
+    def judge(
+        self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge, timed: bool = False
+    ) -> Outcome:
+        if not self.joins_samples:
+            suites = [replace(suite, batching=Batching()) for suite in suites]
+        with self.load(graph, (feed for suite in suites for feed in suite.feeds())) as loaded:
             verdicts = [suite.judge(loaded.run, judge) for suite in suites] if loaded.run else []
-            return Outcome(verdicts, loaded.detail)
+            kernels, where = loaded.placement()
+            detail = "; ".join(filter(None, (loaded.detail, where)))
+            cost = loaded.cost(next(suites[0].feeds()) if timed else None)
+            return Outcome(verdicts, detail, loaded.tf32, cost, kernels)
+
+
+def remotely(worker: Worker, method: str, graph: gs.Graph) -> Callable[[Feed], Any]:
+    """A worker's method, as a function of a feed that is first given the graph's input types."""
+    types = {tensor.name: tensor.dtype for tensor in graph.inputs}
+    return lambda feed: worker.call(method, {n: as_type(feed[n], t) for n, t in types.items()})

@@ -1,20 +1,36 @@
-"""Optimization profiles, taken from the data."""
+"""Optimization profiles: the user's shapes, completed from the data."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
+from castguard import dtypes
 from castguard.data.batching import Feed
+from castguard.data.fit import fits, is_dynamic
+from castguard.errors import InputError, listed, suggest
+from castguard.options import SHAPE_OPTIONS, Options, flag_of
 
 # A shape tensor has one element for each dimension of some tensor, and TensorRT allows eight.
 _MOST_SHAPE_ELEMENTS = 8
 
+Dims = tuple[int, ...]
+# What is given for one axis: its least, usual and greatest size.
+_Ends = Sequence[int | None]
+
 
 class Span(NamedTuple):
-    least: tuple[int, ...]
-    usual: tuple[int, ...]
-    most: tuple[int, ...]
+    least: Dims
+    usual: Dims
+    most: Dims
+
+    def joined(self, other: "Span") -> "Span":
+        if len(other.usual) != len(self.usual):
+            return self
+        least, most = map(min, self.least, other.least), map(max, self.most, other.most)
+        return Span(tuple(least), self.usual, tuple(most))
 
 
 class Profile(NamedTuple):
@@ -23,19 +39,158 @@ class Profile(NamedTuple):
     shapes: dict[str, Span]
     values: dict[str, Span]
 
+    def joined(self, other: "Profile") -> "Profile":
+        shapes, values = (
+            theirs | {name: span.joined(theirs.get(name, span)) for name, span in ours.items()}
+            for ours, theirs in zip(self, other, strict=True)
+        )
+        return Profile(shapes, values)
+
+
+def dims_text(dims: Sequence[int | str | None]) -> str:
+    return "x".join("?" if size is None else str(size) for size in dims) or "scalar"
+
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
     """The usual shapes are the first feed's, so that they agree with each other."""
     profile = Profile({}, {})
     for feed in feeds:
-        for name, array in feed.items():
-            _widen(profile.shapes, name, array.shape)
-            if array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MOST_SHAPE_ELEMENTS:
-                _widen(profile.values, name, tuple(np.ravel(array).tolist()))
+        shapes = {
+            name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)
+        }
+        values = {
+            name: tuple(np.ravel(feed[name]).tolist())
+            for name, shape in shapes.items()
+            if _may_be_a_shape(feed[name].dtype, shape)
+        }
+        points = ({name: Span(x, x, x) for name, x in part.items()} for part in (shapes, values))
+        profile = profile.joined(Profile(*points))
     return profile
 
 
-def _widen(spans: dict[str, Span], name: str, seen: tuple[int, ...]) -> None:
-    least, usual, most = spans.get(name, Span(seen, seen, seen))
-    if len(seen) == len(usual):
-        spans[name] = Span(tuple(map(min, least, seen)), usual, tuple(map(max, most, seen)))
+def resolve_profile(inputs: Sequence[gs.Tensor], options: Options, seen: Profile) -> Profile:
+    """A size that is given for one input holds for each axis of that name."""
+    given = given_ends(inputs, options)
+    by_symbol: list[dict[object, int]] = [{}, {}, {}]
+    for tensor in inputs:
+        for sizes, end in zip(by_symbol, given, strict=True):
+            for symbol, size in zip(tensor.shape or (), end.get(tensor.name, ()), strict=False):
+                if isinstance(symbol, str) and sizes.setdefault(symbol, size) != size:
+                    cause = f"the axis {symbol!r} is given as both {sizes[symbol]} and {size}"
+                    raise InputError(cause, "Give it one size in all inputs.")
+    profile = Profile({}, dict(seen.values))
+    for tensor in inputs:
+        name, ends = tensor.name, [end.get(tensor.name) for end in given]
+        if any(ends) and _is_given_by_value(tensor, next(filter(None, ends))):
+            free = [None] * math.prod(map(int, filter(None, tensor.shape or ())))
+            profile.values[name] = _span(name, free, ends, by_symbol, seen.values.get(name))
+            ends = [None] * 3
+        declared = tensor.shape
+        if declared is None:
+            declared = [None] * len(next(filter(None, (*ends, *seen.shapes.get(name, ()))), ()))
+        profile.shapes[name] = _span(name, declared, ends, by_symbol, seen.shapes.get(name))
+    return profile
+
+
+def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, Dims]]:
+    """The least, usual and greatest shapes that the user gave. Raises InputError on a misfit."""
+    tensors = {tensor.name: tensor for tensor in inputs}
+    for option in SHAPE_OPTIONS:
+        for name, dims in getattr(options, option).items():
+            if name not in tensors:
+                cause = f"{flag_of(option)} names {name!r}, which is not an input"
+                raise InputError(cause, suggest(name, tensors))
+            if option != "shape" and name in options.shape:
+                raise InputError(f"--shape and {flag_of(option)} both give {name!r}", "Keep one.")
+            declared = tensors[name].shape
+            if declared is not None and not (
+                fits(dims, declared) or _is_given_by_value(tensors[name], dims)
+            ):
+                raise InputError(
+                    f"{flag_of(option)} gives {name!r} {dims_text(dims)}, "
+                    f"but it is {dims_text(declared)}",
+                    "Change only the free dimensions.",
+                )
+    ends = (options.min_shapes, options.opt_shapes, options.max_shapes)
+    return [{n: tuple(dims) for n, dims in {**options.shape, **end}.items()} for end in ends]
+
+
+def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
+    pinned = {
+        size if isinstance(size, str) else f"{tensor.name}[{axis}]": span.most[axis]
+        for tensor in inputs
+        for span in [profile.shapes[tensor.name]]
+        for axis, size in enumerate(tensor.shape or ())
+        if is_dynamic(size) and span.least[axis] == span.most[axis]
+    }
+    if pinned:
+        yield (
+            f"The profile pins {listed(f'{axis}={size}' for axis, size in pinned.items())}, which "
+            "the model leaves free. An engine takes no other size: give --minShapes and "
+            "--maxShapes for a range."
+        )
+
+
+def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
+    for name, data in seen.shapes.items():
+        span = profile.shapes[name]
+        if data.joined(span).most != data.most:
+            yield (
+                f"The profile lets {name!r} reach {dims_text(span.most)}, but the data stops at "
+                f"{dims_text(data.most)}. Ranges and errors beyond that are unchecked."
+            )
+        if span.joined(data) != span:
+            sizes = " to ".join(dict.fromkeys(map(dims_text, (data.least, data.most))))
+            yield f"The data gives {name!r} {sizes}, which lies outside the profile."
+
+
+def _may_be_a_shape(dtype: dtypes.DType | None, shape: Sequence[int | str | None]) -> bool:
+    is_short = all(isinstance(size, int) and 0 <= size <= _MOST_SHAPE_ELEMENTS for size in shape)
+    return dtype in {dtypes.INT32, dtypes.INT64} and len(shape) <= 1 and is_short
+
+
+def _is_given_by_value(tensor: gs.Tensor, dims: Sequence[int]) -> bool:
+    """As in trtexec, what is given for a shape tensor is its content."""
+    shape = tensor.shape
+    return (
+        shape is not None
+        and _may_be_a_shape(tensor.dtype, shape)
+        and len(dims) == (shape[0] if shape else 1)
+    )
+
+
+def _span(
+    name: str,
+    declared: Sequence[int | str | None],
+    ends: Sequence[Dims | None],
+    by_symbol: Sequence[Mapping[object, int]],
+    seen: Span | None,
+) -> Span:
+    axes = []
+    for axis, size in enumerate(declared):
+        given = [
+            end[axis] if end else sizes.get(size)
+            for end, sizes in zip(ends, by_symbol, strict=True)
+        ]
+        data = [end[axis] for end in seen or ()] if is_dynamic(size) else [int(size or 0)] * 3
+        axes.append(_complete(name, axis, given, data))
+    return Span(*(tuple(sizes[end] for sizes in axes) for end in range(3)))
+
+
+def _complete(name: str, axis: int, given: _Ends, data: Sequence[int]) -> Dims:
+    known = [size for size in given if size is not None]
+    if not known and not data:
+        raise InputError(
+            f"nothing gives a size to axis {axis} of the input {name!r}",
+            "Give --calib, --shape, or --minShapes and --maxShapes.",
+        )
+    if known != sorted(known):
+        cause = f"axis {axis} of {name!r} is given as {', '.join(map(str, known))}"
+        raise InputError(cause, "Order its sizes as least <= usual <= greatest.")
+    least, usual, most = given
+    # As in trtexec, the usual shape alone is the only one.
+    sizes = known if least is most is None and known else [*known, *data]
+    least, most = min(sizes) if least is None else least, max(sizes) if most is None else most
+    if usual is None:
+        usual = min(max(data[1], least), most) if data else most
+    return least, usual, most

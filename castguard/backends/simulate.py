@@ -18,6 +18,7 @@ from castguard.runtime.session import Session
 
 class Simulate(Backend):
     name = "simulate"
+    joins_samples = True
 
     def __init__(self) -> None:
         self._fingerprints = Fingerprints()
@@ -35,7 +36,9 @@ class Simulate(Backend):
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
         yield Loaded(Session(simulated(graph)).run)
 
-    def judge(self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge) -> Outcome:
+    def judge(
+        self, graph: gs.Graph, suites: Sequence[Suite], judge: Judge, timed: bool = False
+    ) -> Outcome:
         """The planner's last trial is usually the final graph itself, which need not run twice."""
         if (fingerprint := self._fingerprints.of(graph)) != self._last_graph:
             self._last_graph, self._last_verdicts = fingerprint, {}

@@ -1,33 +1,37 @@
 """TensorRT and TensorRT-RTX as backends: always strongly typed, and run where there is a GPU."""
 
 import importlib.util
-import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.backends.base import Backend, Loaded, Unavailable
-from castguard.backends.profile import profile_of
-from castguard.backends.worker import Worker, spawn
+from castguard.backends.base import Backend, Loaded, Unavailable, remotely
+from castguard.backends.builder import Builder, Built, Settings, Transform
+from castguard.backends.profile import Profile, profile_of, resolve_profile
+from castguard.backends.worker import Worker
 from castguard.data.batching import Feed
-from castguard.errors import GraphError, one_line
-from castguard.graph import edit, retype
+from castguard.dla.building import DlaSettings, settings_for
+from castguard.errors import GraphError, InputError, counted, listed
+from castguard.files import require_file
+from castguard.graph import walk
 from castguard.graph.save import save_model
-from castguard.runtime.session import as_type
+from castguard.options import Options
+from castguard.report.schema import KernelRow
+from castguard.report.wording import size_text
 
 _OLDEST_STRONGLY_TYPED = (10, 12)
-_TYPE_NAMES = {"FLOAT": "FP32", "HALF": "FP16"}
 
 
 class TensorRT(Backend):
-    def __init__(self, scratch: Path, rtx: bool) -> None:
-        self.name = "tensorrt-rtx" if rtx else "tensorrt"
-        self._scratch, self._rtx = scratch, rtx
+    def __init__(self, name: str, options: Options, scratch: Path) -> None:
+        self.name, self._options, self._scratch = name, options, scratch
+        self._is_rtx = name == "tensorrt-rtx"
+        self._plugins = tuple(str(Path(path).absolute()) for path in options.plugins)
         self.runs = False
 
     @property
@@ -35,15 +39,24 @@ class TensorRT(Backend):
         return importlib.util.find_spec(self.name.replace("-", "_")) is not None
 
     def start(self) -> str:
-        install = f'Install castguard with its "{"rtx" if self._rtx else "tensorrt"}" extra.'
+        install = f'Install castguard with its "{"rtx" if self._is_rtx else "tensorrt"}" extra.'
+        for path in self._options.plugins:
+            require_file(Path(path), "plugin library")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
         try:
             with self._worker() as worker:
-                version, self.runs = worker.call("describe")
+                version, self.runs, cores = worker.call("describe")
         except GraphError as error:
+            if any(path in str(error) for path in self._plugins):
+                step = f"Build it against the installed {self.name}."
+                raise InputError(f"a plugin library does not load: {error}", step) from error
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
-        if self._rtx:
+        if self._options.for_dla:
+            dla = DlaSettings(self._options.target, self._options.dla_core, True, False)
+            if refusal := dla.refusal(version, self._is_rtx, cores):
+                raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
+        if self._is_rtx:
             return f"TensorRT-RTX {version}"
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
             raise Unavailable(f"TensorRT {version} is older than 10.12", install)
@@ -53,59 +66,86 @@ class TensorRT(Backend):
             )
         return f"TensorRT {version}"
 
-    def _worker(self) -> AbstractContextManager[Worker]:
+    def _worker(self) -> Worker:
         environment = {
-            "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self._rtx)),
+            "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self._is_rtx)),
             "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
         }
-        return spawn("castguard.backends.polygraphy_engine:Engine", environment)
+        return Worker(
+            "castguard.backends.engine_runner:EngineRunner",
+            (self.name, self._plugins),
+            environment,
+            self._options.backend_timeout,
+        )
+
+    def _dla(self, graph: gs.Graph) -> DlaSettings | None:
+        options = self._options
+        return settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
+
+    def build(
+        self,
+        graph: gs.Graph,
+        profile: Profile,
+        engine: Path,
+        transform: Transform | None = None,
+        for_this_gpu: bool = False,
+    ) -> Built:
+        """Write the engine. Raises GraphError if it is refused, or whatever `transform` raises."""
+        cache = self._scratch / "timing.cache"
+        settings = Settings(profile, self._options.tf32, self._dla(graph), cache, for_this_gpu)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            save_model(graph, model := Path(folder, "model.onnx"))
+            if transform is not None:
+                return Builder(self.name, self._plugins).build(model, engine, settings, transform)
+            with self._worker() as worker:
+                built: Built = worker.call("build", model, engine.absolute(), settings)
+        return built
 
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        if self.runs:
-            graph = _with_numpy_interface(graph)
-        profile = profile_of(feeds)
-        spans = [{name: tuple(span) for name, span in part.items()} for part in profile]
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder, self._worker() as worker:
-            path = Path(folder, "model.onnx")
-            save_model(graph, path)
-            try:
-                size, heavy = worker.call("build", str(path), *spans)
-            except GraphError as error:
-                raise GraphError(
-                    f"the build failed: {_first_complaint(worker.log()) or error}"
-                ) from error
-            layers = ", ".join(
-                f"{count} {_TYPE_NAMES.get(kind, kind)}" for kind, count in sorted(heavy.items())
-            )
-            detail = f"{size / 1e6:.1f} MB engine" + (f", heavy layers {layers}" if layers else "")
+        seen = profile_of(feeds)
+        profile = resolve_profile(graph.inputs, self._options, seen)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            engine = Path(folder, "model.engine")
+            # An engine that is to run has to take the data, whatever the user's profile says.
+            profile = profile.joined(seen) if self.runs else profile
+            built = self.build(graph, profile, engine, for_this_gpu=self.runs)
+            with self.open(graph, engine, built) as loaded:
+                yield loaded
 
-            def run(feed: Feed) -> dict[str, Any]:
-                typed = {
-                    tensor.name: as_type(feed[tensor.name], tensor.dtype) for tensor in graph.inputs
-                }
-                outputs: dict[str, Any] = worker.call("run", typed)
-                return outputs
+    @contextmanager
+    def open(self, graph: gs.Graph, engine: Path, built: Built) -> Iterator[Loaded]:
+        """Prepare to run an engine that `build` made of `graph`."""
+        detail = describe(graph, built)
+        if not self.runs:
+            yield Loaded(None, f"not run (no GPU); {detail}", built.tf32, built.bytes)
+            return
+        with self._worker() as worker:
+            worker.call("load", engine.absolute(), self._dla(graph))
 
-            yield (
-                Loaded(run, detail) if self.runs else Loaded(None, f"not run (no GPU); {detail}")
-            )
+            def placement() -> tuple[list[KernelRow], str]:
+                kernels = [KernelRow(**row) for row in worker.call("kernels")]
+                counts = Counter(kernel.provider for kernel in kernels).items()
+                return kernels, ", ".join(f"{counted(n, 'layer')} on {at}" for at, n in counts)
+
+            run, latency = (remotely(worker, method, graph) for method in ("run", "latency"))
+            yield Loaded(run, detail, built.tf32, built.bytes, latency, placement)
 
 
-def _with_numpy_interface(graph: gs.Graph) -> gs.Graph:
-    """Polygraphy cannot pass BF16 through NumPy, and TensorRT reads FP64 as FP32."""
-    awkward = [
-        n
-        for n, dtype in retype.interface_types(graph).items()
-        if dtype in (dtypes.BF16, dtypes.FP64)
+def describe(graph: gs.Graph, built: Built) -> str:
+    parts = [f"{size_text(built.bytes)} engine"]
+    layers = [
+        f"{count} {kind.replace('fp', 'FP').replace('bf', 'BF')}"
+        for kind, count in sorted(built.heavy_layers.items())
     ]
-    if awkward:
-        graph = edit.clone(graph)
-        retype.set_interface_types(graph, dict.fromkeys(awkward, dtypes.FP32))
-    return graph
-
-
-def _first_complaint(log: str) -> str:
-    """The parser's summary names the node. Failing that, the first error is the cause."""
-    found = re.search(r"^\[E\] (In node .*)", log, re.M) or re.search(r"^\[E\] (.*)", log, re.M)
-    return one_line(found[1], 300) if found else ""
+    if layers:
+        parts.append(f"heavy layers {', '.join(layers)}")
+    if split := [
+        node.name
+        for node in walk.all_nodes(graph)
+        if node.op == "Clip"
+        and node.outputs[0].dtype in dtypes.FLOATS
+        and node.name in built.elementwise_nodes
+    ]:
+        parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""An object in a process of its own, so that a crash in a vendor's library does not end the run."""
+"""An object in a process of its own, so that a vendor's crash or hang does not end the run."""
 
 import contextlib
 import importlib
@@ -7,72 +7,119 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Self
 
 from castguard.errors import GraphError, one_line
 
 
 class Worker:
-    def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
-        self._process, self._log = process, log
+    """Serves `module:Class(*arguments)`. The process starts at a call, and anew after a death."""
+
+    def __init__(
+        self,
+        class_path: str,
+        arguments: Sequence[Any] = (),
+        environment: Mapping[str, str] | None = None,
+        timeout: float = threading.TIMEOUT_MAX,
+    ) -> None:
+        self._recipe = (class_path, tuple(arguments))
+        self._environment = {**os.environ, **(environment or {})}
+        self._timeout = min(timeout, threading.TIMEOUT_MAX)
+        self._process: _Process | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the remote object. Its failure or its death raises GraphError."""
-        requests, replies = self._process.stdin, self._process.stdout
-        assert requests is not None and replies is not None
+        """Call a method of the remote object. Its failure, death or hang raises GraphError."""
+        process = self._process = self._process or _Process(self._environment)
         try:
-            pickle.dump((method, arguments), requests)
-            requests.flush()
-            succeeded, result = pickle.load(replies)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-            status = self._process.wait()
-            last_words = one_line(self.log()[-400:] or "no message")
-            raise GraphError(f"its process died with status {status} ({last_words})") from error
+            succeeded, result = process.exchange((self._recipe, method, arguments), self._timeout)
+        except BaseException:
+            self.close()
+            raise
         if not succeeded:
             raise GraphError(result)
         return result
 
-    def log(self) -> str:
-        """All that the process has printed."""
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.end()
+        self._process = None
 
 
-@contextlib.contextmanager
-def spawn(class_path: str, environment: Mapping[str, str]) -> Iterator[Worker]:
-    """Start a process that serves an instance of `module:Class`."""
-    # -P keeps a file in the working folder from standing in for a library.
-    command = [sys.executable, "-P", "-m", __name__, class_path]
-    pipe = subprocess.PIPE
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=log, env={**os.environ, **environment}
+class _Process:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        # -P keeps a file in the working folder from standing in for a library.
+        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment
         )
+        self.end = weakref.finalize(self, _end, self._child, self._log)
+
+    def exchange(self, request: Any, timeout: float) -> Any:
+        child, hung = self._child, threading.Event()
+        assert child.stdin is not None and child.stdout is not None
+
+        def give_up() -> None:
+            hung.set()
+            child.kill()
+
+        watchdog = threading.Timer(timeout, give_up)
+        watchdog.start()
         try:
-            yield Worker(process, log)
+            pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            status = child.wait()
+            if hung.is_set():
+                problem = f"it gave no answer in {timeout:g} s (--backend-timeout), and was stopped"
+            else:
+                problem = f"its process died with status {status} ({self._last_words()})"
+            raise GraphError(problem) from error
         finally:
-            process.kill()
-            with contextlib.suppress(BrokenPipeError):
-                process.communicate()
+            watchdog.cancel()
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        return one_line(self._log.read()[-400:].decode(errors="replace") or "no message")
 
 
-def _serve(class_path: str) -> None:
+def _end(child: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    child.kill()
+    with contextlib.suppress(BrokenPipeError):
+        child.communicate()
+    log.close()
+
+
+def _serve() -> None:
     # Libraries print to standard output, so the replies move to a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    module, name = class_path.split(":")
     served = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        method, arguments = pickle.load(sys.stdin.buffer)
+        (class_path, recipe), method, arguments = pickle.load(sys.stdin.buffer)
+        module, name = class_path.split(":")
         try:
-            served = served or getattr(importlib.import_module(module), name)()
+            served = served or getattr(importlib.import_module(module), name)(*recipe)
             reply = (True, getattr(served, method)(*arguments))
         except Exception as error:  # Whatever the vendor raises is the answer.
             reply = (False, one_line(error))
-        pickle.dump(reply, replies)
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve()

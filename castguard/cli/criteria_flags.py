@@ -35,7 +35,7 @@ def criteria_from(arguments: argparse.Namespace) -> Iterator[Criterion]:
         yield Cosine(minimum, output=output)
     for output, (k, share) in given("top_k", _k_and_share, "5:0.99").items():
         yield TopK(k, share, output=output)
-    for output, function in given("criterion", _function, "checks.py:is_close").items():
+    for output, function in given("criterion", load_function, "checks.py:is_close").items():
         yield Custom(function, output=output)
 
 
@@ -44,7 +44,7 @@ def _k_and_share(text: str) -> tuple[int, float]:
     return int(k), float(share or 1)
 
 
-def _function(text: str) -> Any:
+def load_function(text: str) -> Any:
     place, name = text.rsplit(":", 1)
     try:
         is_file = place.endswith(".py")

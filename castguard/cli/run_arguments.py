@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, get_args
 
+from castguard.cli import report_flags
 from castguard.cli.shared_arguments import add_backends, add_budget
 from castguard.options import CHOICES, DEFAULT_PASSES, DEFAULTS, Quantize
 
@@ -81,7 +82,13 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     add_budget(
         parser.add_argument_group("budget", "OUTPUT= limits a criterion to the outputs that match")
     )
-    add_backends(parser.add_argument_group("backends"))
+    backends = parser.add_argument_group("backends")
+    add_backends(backends)
+    backends.add_argument(
+        "--build", action="store_true", help="also build an engine, into DIR/bundle"
+    )
+    backends.add_argument("--builder", choices=CHOICES["builder"], help="default: tensorrt")
+    report_flags.add_to(parser)
     _add_plan(parser.add_argument_group("plan"))
     _add_interface(parser.add_argument_group("inputs and outputs"))
     _add_pipeline(parser.add_argument_group("pipeline"))
@@ -131,6 +138,11 @@ def _add_plan(group: Any) -> None:
     group.add_argument("--plan", metavar="FILE", help="replay an earlier plan.json, with no search")
     group.add_argument(
         "--overflow", choices=CHOICES["overflow"], help="what a guard does (default: saturate)"
+    )
+    group.add_argument(
+        "--assert-integers",
+        action=argparse.BooleanOptionalAction,
+        help="guards of integer Casts assert (default: for --target onnxruntime)",
     )
     group.add_argument(
         "--trust",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from castguard.cli import report_flags
 from castguard.cli.criteria_flags import criteria_from
 from castguard.cli.progress import Progress
 from castguard.errors import InputError
@@ -34,6 +35,7 @@ def execute(arguments: argparse.Namespace) -> bool:
     options |= {name: _pairs(name, options[name]) for name in _PAIRS if name in options}
     options["criteria"] = list(criteria_from(arguments))
 
+    report_flags.check(arguments)
     errors = Console(stderr=True)
     progress = Progress(errors, arguments.debug)
     with progress.status:
@@ -44,6 +46,7 @@ def execute(arguments: argparse.Namespace) -> bool:
             passes=PassManager(arguments.passes, [progress]),
             **options,
         )
+    report_flags.write(arguments, result.report)
     if arguments.json:
         print(result.report.model_dump_json(indent=1, ensure_ascii=True))
     elif arguments.print_exclusions:

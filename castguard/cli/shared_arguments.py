@@ -15,7 +15,11 @@ def add_budget(group: Any) -> None:
             flag, action="append", default=[], metavar=f"[OUTPUT=]{value}", help=text
         )
 
-    criterion("--max-error", "E", "relative L2 error (default: 1e-2 for fp16, 5e-2 for bf16)")
+    criterion(
+        "--max-error",
+        "E",
+        "relative L2 error (default: 1e-2 for fp16, 5e-2 for bf16, 0.1 quantized)",
+    )
     criterion("--rtol", "R", "relative tolerance of each element")
     criterion("--atol", "A", "absolute tolerance of each element")
     criterion("--min-cosine", "C", "least cosine similarity along the last axis")

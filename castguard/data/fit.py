@@ -75,10 +75,10 @@ def fit_record(record: Record, inputs: Sequence[gs.Tensor]) -> Layout:
     on_batch_axis, on_extra_axis = {}, set()
     for tensor in inputs:
         shape, declared = arrays[tensor.name].shape, tensor.shape
-        if declared is None or _fits(shape, declared) or (not shape and set(declared) == {1}):
+        if declared is None or fits(shape, declared) or (not shape and set(declared) == {1}):
             continue
         batch = declared[0] if declared else None
-        if shape and shape[0] and _fits(shape[1:], declared):
+        if shape and shape[0] and fits(shape[1:], declared):
             on_extra_axis.add(tensor.name)
             counts[tensor.name] = shape[0]
         elif isinstance(batch, int) and _is_multiple(shape, batch, declared):
@@ -98,7 +98,7 @@ def fit_record(record: Record, inputs: Sequence[gs.Tensor]) -> Layout:
     return Layout(record.origin, arrays, count, on_batch_axis, frozenset(on_extra_axis))
 
 
-def _fits(shape: Sequence[int], declared: Shape) -> bool:
+def fits(shape: Sequence[int], declared: Shape) -> bool:
     return len(shape) == len(declared) and all(
         is_dynamic(wanted) or size == wanted for size, wanted in zip(shape, declared, strict=True)
     )
@@ -109,7 +109,7 @@ def _is_multiple(shape: Sequence[int], batch: int, declared: Shape) -> bool:
         bool(shape)
         and 0 < batch < shape[0]
         and not shape[0] % batch
-        and _fits(shape[1:], declared[1:])
+        and fits(shape[1:], declared[1:])
     )
 
 
@@ -125,9 +125,9 @@ def _wrong_shape(record: Record, tensor: gs.Tensor, shape: tuple[int, ...]) -> I
         f"input {tensor.name!r} has shape {shape_text(shape)} in {record.origin}, "
         f"but the model takes {shape_text(declared)}"
     )
-    if len(shape) == 4 and _fits((shape[3], *shape[1:3]), declared[1:]):
+    if len(shape) == 4 and fits((shape[3], *shape[1:3]), declared[1:]):
         return InputError(cause, "The channels seem to come last: transpose by (0, 3, 1, 2).")
-    if _fits((1, *shape), declared):
+    if fits((1, *shape), declared):
         return InputError(cause, "Add the batch axis.")
     return InputError(
         cause, "Give it that shape; samples may be stacked on the first or a new axis."

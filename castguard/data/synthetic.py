@@ -1,6 +1,6 @@
 """Seeded random inputs, for a run without calibration data."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,6 +11,7 @@ from castguard.data.samples import Samples, require_tensor_inputs
 from castguard.dtypes import Array
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
+from castguard.options import Shapes
 
 WARNING = (
     "No calibration data was given. Random inputs prove little: real data has other ranges "
@@ -21,19 +22,44 @@ _SAMPLES = 4
 _FREE_LENGTH = 32
 
 
-def random_samples(inputs: Sequence[gs.Tensor], seed: int) -> Samples:
+def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Samples:
+    """A size in `shapes` holds for each axis of that name."""
     require_tensor_inputs(inputs)
     generator = np.random.default_rng(seed)
-    feeds = [{tensor.name: _draw(tensor, generator) for tensor in inputs} for _ in range(_SAMPLES)]
+    sizes = {
+        _key_of(tensor, axis): size
+        for tensor in inputs
+        for axis, size in enumerate(shapes.get(tensor.name, ()))
+    }
+    feeds = [
+        {
+            t.name: _draw(t, _shape_of(t, sizes, len(shapes.get(t.name, (1,)))), generator)
+            for t in inputs
+        }
+        for _ in range(_SAMPLES)
+    ]
     places = [(Layout("the random data", feed), 0) for feed in feeds]
     description = f"{_SAMPLES} random samples (seed {seed}), which prove little"
     return Samples(inputs, places, description, [WARNING], is_random=True)
 
 
-def _draw(tensor: gs.Tensor, generator: np.random.Generator) -> Array:
-    declared = (None,) if tensor.shape is None else tensor.shape
-    free = [1 if axis == 0 and len(declared) > 1 else _FREE_LENGTH for axis in range(len(declared))]
-    shape = [f if is_dynamic(d) else int(d or 0) for d, f in zip(declared, free, strict=True)]
+def _key_of(tensor: gs.Tensor, axis: int) -> Hashable:
+    symbol = tensor.shape[axis] if axis < len(tensor.shape or ()) and tensor.shape else None
+    return symbol if isinstance(symbol, str) else (tensor.name, axis)
+
+
+def _shape_of(tensor: gs.Tensor, sizes: Mapping[Hashable, int], rank: int) -> list[int]:
+    """`rank` is for an input that declares none."""
+    declared = [None] * rank if tensor.shape is None else tensor.shape
+    return [
+        sizes.get(_key_of(tensor, axis), 1 if axis == 0 and len(declared) > 1 else _FREE_LENGTH)
+        if is_dynamic(size)
+        else int(size or 0)
+        for axis, size in enumerate(declared)
+    ]
+
+
+def _draw(tensor: gs.Tensor, shape: list[int], generator: np.random.Generator) -> Array:
     if tensor.dtype in dtypes.FLOATS:
         return np.asarray(generator.standard_normal(shape, np.float32))
     if tensor.dtype is not None and tensor.dtype.kind == "O":

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -18,6 +18,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.graph import walk
 from castguard.options import Options
 from castguard.pipeline.context import Context
+from castguard.pipeline.reference import Reference
 from castguard.report import schema
 
 
@@ -55,7 +56,6 @@ def assemble(
     context: Context,
     models: tuple[schema.ModelRow, schema.ModelRow | None],
     warnings: list[str],
-    versions: Mapping[str, str],
 ) -> schema.Report:
     reference, ranges = context.reference, context.measured
     passed, verdict = verdict_of(stages)
@@ -71,16 +71,13 @@ def assemble(
         verdict=verdict,
         error=max((c.error for c in final_checks if c.error is not None), default=None),
         precision=context.options.precision,
-        low_precision_share=_low_share(graph, ranges),
+        low_precision_share=_low_share(
+            graph, ranges, context.plan.wide_sums if context.plan else ()
+        ),
         warnings=list(dict.fromkeys([*warnings, *reference.warnings, *found])),
         input=models[0],
         output=models[1],
-        data=schema.DataRow(
-            description=reference.samples.description,
-            samples=len(reference.samples),
-            random=reference.samples.is_random,
-            also=reference.other_data,
-        ),
+        data=data_row(reference),
         reference_differences=reference.differences,
         conversion=context.conversion,
         dla=context.dla,
@@ -98,15 +95,30 @@ def assemble(
         options={
             f.name: _plain(getattr(context.options, f.name)) for f in dataclasses.fields(Options)
         },
-        versions={"castguard": metadata.version("castguard"), "onnx": onnx.__version__, **versions},
+        versions=tool_versions(context.backends.versions),
     )
 
 
-def _low_share(graph: gs.Graph, ranges: Ranges | None) -> float | None:
+def data_row(reference: Reference) -> schema.DataRow:
+    samples = reference.samples
+    return schema.DataRow(
+        description=samples.description,
+        samples=len(samples),
+        random=samples.is_random,
+        also=reference.other_data,
+    )
+
+
+def tool_versions(others: Mapping[str, str]) -> dict[str, str]:
+    return {"castguard": metadata.version("castguard"), "onnx": onnx.__version__, **others}
+
+
+def _low_share(graph: gs.Graph, ranges: Ranges | None, wide_sums: Collection[str]) -> float | None:
     if ranges is None or not (total := sum(ranges.flops.values())):
         return None
     heavy = (node for node in walk.all_nodes(graph) if node.name in ranges.flops)
-    return sum(ranges.flops[n.name] for n in heavy if n.inputs[0].dtype in dtypes.LOW) / total
+    low = {node.name for node in heavy if node.inputs[0].dtype in dtypes.LOW}.union(wide_sums)
+    return sum(ranges.flops[name] for name in low) / total
 
 
 def _cast_rows(original: gs.Graph, graph: gs.Graph, context: Context) -> list[schema.CastRow]:
@@ -121,12 +133,12 @@ def _cast_rows(original: gs.Graph, graph: gs.Graph, context: Context) -> list[sc
     }
     added = [scan for scan in final if scan.node.name not in own]
     return [
-        _cast_row(scan, scan.node.name not in own, actions.get(scan.node.name, "none"))
+        cast_row(scan, scan.node.name not in own, actions.get(scan.node.name, "none"))
         for scan in (*(s for s in context.own_casts if s.node.name in own), *added)
     ]
 
 
-def _cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
+def cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
     low, high = (
         (scan.stats.minimum, scan.stats.maximum) if scan.stats and scan.stats.count else scan.bounds
     )
@@ -174,7 +186,10 @@ def _autocast_exclusions(original: gs.Graph, context: Context) -> list[str]:
     """Plain AutoCast neither rescales nor saturates masks, so there those nodes stay FP32 too."""
     if (plan := context.plan) is None:
         return []
-    kept, masks = (plan.nodes.keys() - plan.low_nodes) | context.rescaled_nodes, set(plan.masks)
+    kept, masks = (
+        (plan.nodes.keys() - plan.low_nodes) | context.rescaled_nodes | set(plan.wide_sums),
+        set(plan.masks),
+    )
     return [
         f"^{re.escape(node.name)}$"
         for node in original.nodes
@@ -190,6 +205,6 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(item, str) for item in value.values()):
-        return dict(value)
+    if isinstance(value, Mapping) and all(isinstance(item, str | tuple) for item in value.values()):
+        return {name: _plain(item) for name, item in value.items()}
     return repr(value) if dataclasses.is_dataclass(value) else f"<{type(value).__name__}>"

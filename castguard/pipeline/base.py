@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import onnx_graphsurgeon as gs
 
+from castguard.options import Options
+
 if TYPE_CHECKING:
     from castguard.pipeline.context import Context
 
@@ -32,6 +34,10 @@ class Pass(ABC):
     requires: ClassVar[tuple[str, ...]] = ()
     # Whether `context.ranges` is still true after this pass has changed the graph.
     keeps_ranges: ClassVar[bool] = False
+
+    def applies_to(self, options: Options) -> bool:
+        """A pass that says no is left out of the run."""
+        return True
 
     @abstractmethod
     def run(self, graph: gs.Graph, context: "Context") -> Iterable[Finding] | None:

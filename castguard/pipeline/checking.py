@@ -23,11 +23,12 @@ def check_on(
     """A backend's refusal, crash or hang is a failed row. `low` is the graph's low precision."""
     start = time.perf_counter()
     try:
-        outcome = backend.judge(graph, reference.suites, judge)
+        outcome = backend.judge(graph, reference.suites, judge, timed=True)
     except GraphError as error:
         check = Check(backend=backend.name, status="failed", detail=str(error))
     else:
         check = Check(backend=backend.name, status="built", detail=outcome.detail)
+        check.tf32, check.cost, check.kernels = outcome.tf32, outcome.cost, outcome.kernels
         if outcome.verdicts:
             _add_verdicts(check, outcome.verdicts, reference, low)
     check.seconds = time.perf_counter() - start

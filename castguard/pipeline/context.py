@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.casts import CastScan, scan_casts
 from castguard.analysis.ranges import Ranges, measure
+from castguard.backends.pessimistic import Prediction, affordable
 from castguard.backends.select import Backends
 from castguard.errors import InputError
 from castguard.guards.guards import Guards, needs_guard
@@ -58,6 +59,13 @@ class Context:
             as_meant = self.reference.as_meant(self.guards.stripped(graph))
             self.measured = measure(as_meant, [self.reference.samples])
         return self.measured
+
+    def predict(self, graph: gs.Graph) -> Prediction | None:
+        """What kernels that accumulate in FP16 would make of the first samples."""
+        self.progress("simulating FP16 accumulators")
+        flops = sum(self.measured.flops.values()) if self.measured else 0
+        suite = affordable(self.reference.suites[0], flops)
+        return self.backends.pessimist.predict(graph, suite, self.judge)
 
     def flat(self, graph: gs.Graph) -> Flat:
         """The current graph as plans see it: all FP32, and without guards."""

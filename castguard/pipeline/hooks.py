@@ -11,6 +11,7 @@ from castguard.backends.base import Backend
 from castguard.errors import GraphError, listed
 from castguard.graph.save import save_model
 from castguard.graph.settle import validate, validate_types
+from castguard.options import BUILDERS
 from castguard.pipeline.checking import check_on
 from castguard.pipeline.context import Context
 from castguard.pipeline.manager import Hook
@@ -80,7 +81,15 @@ class Verify(Hook):
                 raise GraphError(f"it left a graph that does not run: {stage.checks[0].detail}")
 
     def check(self, stage: Stage, graph: gs.Graph) -> None:
-        stage.checks = [self._check_on(backend, graph) for backend in self._backends.started]
+        context, backends = self._context, self._backends.started
+        # No DLA takes the passes that are still FP32.
+        if (
+            context.options.for_dla
+            and context.conversion is None
+            and context.options.verify == "each"
+        ):
+            backends = [backend for backend in backends if backend.name not in BUILDERS]
+        stage.checks = [self._check_on(backend, graph) for backend in backends]
         for name, reason in self._backends.unavailable.items():
             stage.checks.append(Check(backend=name, status="unavailable", detail=reason))
 

@@ -53,8 +53,12 @@ class PassManager:
 
     def resolve(self, options: Options) -> list[Pass]:
         passes = [_create(item, options) if isinstance(item, str) else item for item in self.passes]
-        if not passes:
-            raise InputError("--passes is empty", f"The default is {','.join(DEFAULT_PASSES)}.")
+        if options.quantize and all(step.name != "quantize" for step in passes):
+            raise InputError("--quantize needs the pass 'quantize'", "Add it to --passes.")
+        if not (passes := [step for step in passes if step.applies_to(options)]):
+            raise InputError(
+                "--passes is empty for these options", f"The default is {','.join(DEFAULT_PASSES)}."
+            )
         for index, step in enumerate(passes):
             for needed in step.requires:
                 if all(earlier.name != needed for earlier in passes[:index]):

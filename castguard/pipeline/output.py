@@ -4,12 +4,13 @@ import contextlib
 import json
 import re
 import shutil
-import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import TracebackType
+from typing import ClassVar, Self
 
 from castguard.errors import InputError, listed
+from castguard.staging import create_staging
 
 MODEL, REJECTED_MODEL = "model.onnx", "rejected.onnx"
 REPORT, PAGE, PLAN = "report.json", "report.html", "plan.json"
@@ -22,31 +23,27 @@ _USUAL_NAMES = (
     PAGE,
     PLAN,
 )
-_SNAPSHOT = re.compile(r"passes/\d+-[\w.-]+")
+BUNDLE = "bundle"
+_IN_SUBFOLDER = re.compile(rf"(passes/\d+-|{BUNDLE}/\w)[\w.-]+")
 _ANOTHER_FOLDER = "Choose another folder with -o."
 
 
 class OutputFolder:
     """Files are written to `staging`, and moved into `path` by `publish`."""
 
+    # The reports whose lists of files are believed, and the names that those may hold.
+    FORMATS: ClassVar[tuple[str, ...]] = ("castguard-report",)
+    USUAL_NAMES: ClassVar[tuple[str, ...]] = _USUAL_NAMES
+
     def __init__(self, path: Path, inputs: Collection[Path]) -> None:
         self.path = path
         self._inputs = {file.resolve() for file in inputs}
         if path.exists() and not path.is_dir():
             raise InputError(f"the output folder {path} is a file", _ANOTHER_FOLDER)
-        self._require_free(_USUAL_NAMES)
-        # On the target's file system, so that publishing is a rename.
-        home = next(
-            folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists()
-        )
-        self.staging = home / f".castguard-{uuid.uuid4().hex[:12]}"
+        self._require_free(self.USUAL_NAMES)
 
-    def __enter__(self) -> "OutputFolder":
-        try:
-            self.staging.mkdir()
-        except OSError as error:
-            cause = f"cannot write in {self.staging.parent}: {error.strerror}"
-            raise InputError(cause, _ANOTHER_FOLDER) from error
+    def __enter__(self) -> Self:
+        self.staging = create_staging(self.path)
         return self
 
     def __exit__(
@@ -72,8 +69,9 @@ class OutputFolder:
         # is never absent. So even a kill here leaves no model beside another run's report.
         for name in sorted(self._earlier_files() - {REPORT}, key=lambda name: name != MODEL):
             (self.path / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            (self.path / "passes").rmdir()
+        for subfolder in ("passes", BUNDLE):
+            with contextlib.suppress(OSError):
+                (self.path / subfolder).rmdir()
         for name in sorted(names, key=lambda name: (name != REPORT, name == MODEL)):
             (self.path / name).parent.mkdir(exist_ok=True)
             (self.staging / name).replace(self.path / name)
@@ -82,8 +80,10 @@ class OutputFolder:
         """What an earlier run says that it wrote here."""
         try:
             report = json.loads((self.path / REPORT).read_bytes())
-            files = report["files"] if report["format"] == "castguard-report" else []
-            return {name for name in files if name in _USUAL_NAMES or _SNAPSHOT.fullmatch(name)}
+            files = report["files"] if report["format"] in self.FORMATS else []
+            return {
+                name for name in files if name in self.USUAL_NAMES or _IN_SUBFOLDER.fullmatch(name)
+            }
         except (OSError, ValueError, LookupError, TypeError):
             return set()
 
@@ -101,3 +101,13 @@ class OutputFolder:
                 f"Move {'it' if len(foreign) == 1 else 'them'} away, "
                 "or choose another folder with -o.",
             )
+
+
+@contextlib.contextmanager
+def explaining_disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot use {error.filename or 'the disk'}: {error.strerror or error}"
+        step = "Check the space and permissions of the output folder and of TMPDIR."
+        raise InputError(cause, step) from error

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.analysis.ranges import Meter, Ranges
-from castguard.data.batching import Feed, Run
+from castguard.data.batching import Batching, Feed, Run
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data
 from castguard.data.splitting import try_splitting
@@ -39,6 +39,7 @@ class Reference:
     wrapping_casts: frozenset[str]
     differences: list[str]
     warnings: list[str]
+    validation: Samples | None = None
 
     def as_meant(self, graph: gs.Graph) -> gs.Graph:
         """Widen `graph` as the reference was widened, and return it."""
@@ -60,11 +61,14 @@ def build_reference(
 
     def read(source: Data) -> Samples:
         can_split = partial(try_splitting, intent.probe, original.inputs)
-        return open_samples(source, original.inputs, scratch, options.batch_size, can_split)
+        samples = open_samples(source, original.inputs, scratch, options.batch_size, can_split)
+        # A graph for a DLA takes the shape of one sample, and no other.
+        return replace(samples, batching=Batching()) if options.for_dla else samples
 
-    samples = random_samples(original.inputs, options.seed) if data is None else read(data)
+    shapes = {**options.max_shapes, **options.opt_shapes, **options.shape}
+    samples = random_samples(original.inputs, options.seed, shapes) if data is None else read(data)
     validation = None if options.validation is None else read(options.validation)
-    with _blaming_the_data(samples):
+    with blaming_the_data(samples):
         intent.widen_wraps([samples] if validation is None else [samples, validation])
         graph = intent.graph
         meter, counter = Meter(graph), itertools.count()
@@ -84,7 +88,7 @@ def build_reference(
     ranges = meter.close()
     other_data = []
     if validation is not None:
-        with _blaming_the_data(validation):
+        with blaming_the_data(validation):
             suites.append(
                 record_samples("validation sample", validation, Session(graph).run, scratch)
             )
@@ -103,11 +107,12 @@ def build_reference(
         frozenset(intent.wrapping_casts),
         intent.differences,
         warnings,
+        validation,
     )
 
 
 @contextmanager
-def _blaming_the_data(samples: Samples) -> Iterator[None]:
+def blaming_the_data(samples: Samples) -> Iterator[None]:
     try:
         yield
     except LoadError as error:

@@ -13,15 +13,20 @@ from castguard.precision.flatten import Flat
 from castguard.precision.masks import saturate_masks
 from castguard.precision.plan import Plan
 from castguard.precision.slots import float_tensors, slots_of
+from castguard.precision.sums import accumulate_in_fp32
 from castguard.precision.tidy import remove_needless_casts
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
 
 
-def lower_nodes(
-    flat: Flat, plan: Plan, converter: Converter = builtin.lower
-) -> tuple[gs.Graph, list[str]]:
-    """A typed copy of `flat.graph`, and the masks that saturate in it."""
+def lower_nodes(flat: Flat, plan: Plan) -> gs.Graph:
+    """A typed copy of `flat.graph`, quickly, for a trial."""
+    graph, _ = _convert(flat, plan, builtin.lower)
+    accumulate_in_fp32(graph, plan.wide_sums)
+    return graph
+
+
+def _convert(flat: Flat, plan: Plan, converter: Converter) -> tuple[gs.Graph, list[str]]:
     graph, low_nodes = edit.clone(flat.graph), plan.low_nodes
     saturated = saturate_masks(graph, set(plan.masks), plan.mask_floor, plan.dtype, low_nodes)
     converter(graph, low_nodes, plan.dtype)
@@ -32,10 +37,14 @@ def lower_nodes(
 
 
 def lower_plan(flat: Flat, plan: Plan, converter: Converter) -> tuple[gs.Graph, list[str]]:
-    """Like `lower_nodes`, tidied. Raises ConversionError unless the result follows the plan."""
-    graph, saturated = lower_nodes(flat, plan, converter)
+    """A tidy, typed copy of `flat.graph`, and the masks that saturate in it.
+
+    Raises ConversionError unless the converter followed the plan.
+    """
+    graph, saturated = _convert(flat, plan, converter)
     _check_against_plan(graph, flat, plan)
     remove_needless_casts(graph, flat.narrowing_casts)
+    accumulate_in_fp32(graph, plan.wide_sums)
     return graph, saturated
 
 

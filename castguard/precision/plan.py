@@ -7,8 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from castguard import dtypes
 from castguard.documents import load_document
+from castguard.precision.sums import FUSED_WITH_CASTS
 
-FORMAT_VERSION = 1
+# Version 2 adds `wide_sums`. A plan without any is written as version 1.
+FORMAT_VERSION = 2
 
 TypeName = Literal["fp32", "fp16", "bf16"]
 
@@ -28,7 +30,7 @@ class Plan(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Literal["castguard-plan"] = "castguard-plan"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     precision: Literal["fp16", "bf16"]
     # By node name. Nodes without float arithmetic are not listed.
     nodes: dict[str, Decision]
@@ -39,12 +41,22 @@ class Plan(BaseModel):
     mask_floor: float = 0.0
     # The inputs and outputs whose type changes.
     io_types: dict[str, TypeName] = Field(default_factory=dict)
+    # Low-precision MatMuls and Gemms that accumulate in FP32.
+    wide_sums: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
 
     @model_validator(mode="after")
     def _has_one_low_type(self) -> "Plan":
         for name, decision in self.nodes.items():
             if decision.type not in ("fp32", self.precision):
                 raise ValueError(f"node {name!r} is {decision.type} in a plan for {self.precision}")
+        return self
+
+    @model_validator(mode="after")
+    def _widens_only_low_products(self) -> "Plan":
+        low = self.low_nodes
+        for name in self.wide_sums:
+            if name not in low or self.nodes[name].op not in FUSED_WITH_CASTS:
+                raise ValueError(f"wide_sums has {name!r}, which is no low MatMul or Gemm")
         return self
 
     @property

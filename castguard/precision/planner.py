@@ -11,7 +11,7 @@ from castguard.options import Precision
 from castguard.precision.economy import Economy
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
-from castguard.precision.plan import Decision, Plan, TypeName
+from castguard.precision.plan import FORMAT_VERSION, Decision, Plan, TypeName
 from castguard.precision.protection import Protection
 from castguard.precision.slots import is_planned, obstacle
 from castguard.precision.wishes import Wishes
@@ -23,13 +23,22 @@ _SAVES_CASTS = ("saves Casts", "its neighbours are FP32")
 
 
 class Planner:
-    def __init__(self, flat: Flat, masks: Masks, wishes: Wishes, precision: Precision) -> None:
-        self.flat, self._wishes = flat, wishes
+    def __init__(
+        self,
+        flat: Flat,
+        masks: Masks,
+        wishes: Wishes,
+        precision: Precision,
+        on_dla: Collection[str] = (),
+    ) -> None:
+        self.flat, self._wishes, self.on_dla = flat, wishes, on_dla
         self._blank = Plan(
             precision=precision, nodes={}, masks=sorted(masks.tensors), mask_floor=masks.floor
         )
         self._nodes = list(filter(is_planned, walk.all_nodes(flat.graph)))
         self.kept: Reasons = {}
+        # The nodes that accumulate in FP32 while they are low, each with the evidence.
+        self.wide_sums: dict[str, str] = {}
         self.warnings: list[str] = []
         for node in self._nodes:
             if node.name in wishes.excluded:
@@ -40,7 +49,9 @@ class Planner:
         declared = {name: dtypes.name_of(dtype) for name, dtype in flat.interface.items()}
         low_io = {name for name, kind in (declared | wishes.io_types).items() if kind != "fp32"}
         self._economy = Economy(
-            flat.graph, wishes.included, {*low_io, *wishes.state, *wishes.state.values()}
+            flat.graph,
+            {*wishes.included, *on_dla},
+            {*low_io, *wishes.state, *wishes.state.values()},
         )
 
     @property
@@ -73,8 +84,13 @@ class Planner:
             if node.name in low:
                 kind, evidence = self._blank.precision, self._wishes.included.get(node.name, "")
                 reason = "included" if evidence else "allowed"
+                if node.name in self.wide_sums:
+                    reason, evidence = "accumulates in FP32", self.wide_sums[node.name]
             nodes[node.name] = Decision(op=node.op, type=kind, reason=reason, evidence=evidence)
-        return self._blank.model_copy(update={"nodes": nodes, "io_types": self._io_types(low)})
+        plan = self._blank.model_copy(update={"nodes": nodes, "io_types": self._io_types(low)})
+        if wide_sums := [name for name in self.wide_sums if name in low]:
+            plan.wide_sums, plan.format_version = wide_sums, FORMAT_VERSION
+        return plan
 
     def _io_types(self, low: Collection[str]) -> dict[str, str]:
         """State is low when the nodes that read and write it are, so that no step casts it."""

@@ -1,5 +1,7 @@
 """The short summary that ends a run in the terminal."""
 
+import re
+from functools import partial
 from pathlib import Path
 
 from rich import box
@@ -10,17 +12,14 @@ from rich.text import Text
 from castguard.errors import counted
 from castguard.report import wording
 from castguard.report.schema import Report
+from castguard.report.target_summary import target_lines
 
 _MOST_CLIPS = 5
 _COLOURS = {"passed": "green", "missed": "red", "failed": "red", "unavailable": "yellow"}
 
 
 def print_summary(report: Report, folder: Path | None, console: Console) -> None:
-    """Everything goes through Text, so that a node's name is never read as markup."""
-
-    def line(label: str, text: str, style: str = "bold") -> None:
-        console.print(Text.assemble((f"{label:<11}", style), printable(text)), soft_wrap=True)
-
+    line = partial(print_line, console)
     line(
         "PASSED" if report.passed else "FAILED",
         report.verdict,
@@ -33,6 +32,10 @@ def print_summary(report: Report, folder: Path | None, console: Console) -> None
     for check in next((stage.checks for stage in reversed(report.stages) if stage.checks), ()):
         if check.detail and check.backend != "simulate":
             line("Backend", f"{check.backend} {check.status}: {check.detail}")
+        if check.pessimistic_error is not None:
+            line("Pessimistic", wording.pessimistic_text(check))
+        if check.cost is not None and check.fp32_cost is not None:
+            line("Cost", f"{check.backend}: {wording.cost_text(check.cost, check.fp32_cost)}")
     if report.output is not None:
         sizes = (
             f"{wording.size_text(report.input.bytes)} -> {wording.size_text(report.output.bytes)}"
@@ -51,6 +54,8 @@ def print_summary(report: Report, folder: Path | None, console: Console) -> None
         name, decision = members[0]
         example = f"{name!r}" + (f": {decision.evidence}" if decision.evidence else "")
         line("", f"{len(members):>5} {reason} ({'e.g. ' * (len(members) > 1)}{example})")
+    for label, text in target_lines(report):
+        line(label, text)
     if report.guards:
         line("Clips", f"{len(report.guards)}. {wording.clip_text(report)}")
     for guard in report.guards[:_MOST_CLIPS]:
@@ -59,24 +64,37 @@ def print_summary(report: Report, folder: Path | None, console: Console) -> None
     if len(report.guards) > _MOST_CLIPS:
         line("", f"      and {len(report.guards) - _MOST_CLIPS} more in the report")
     for warning in report.warnings:
-        line("Warning", warning, "bold yellow")
+        line("Warning", warning)
+    if report.passed and report.options.get("target") != "onnxruntime" and report.commands:
+        line("Build", report.commands["trtexec"])
     if folder is not None:
-        names = [name for name in report.files if "/" not in name]
+        names = dict.fromkeys(re.sub("/.*", "/", name) for name in report.files)
         line("Wrote", f"{folder}: {', '.join(names)}")
+
+
+def print_line(console: Console, label: str, text: str, style: str = "bold") -> None:
+    """Everything goes through Text, so that a node's name is never read as markup."""
+    style = "bold yellow" if label == "Warning" else style
+    console.print(Text.assemble((f"{label:<12}", style), printable(text)), soft_wrap=True)
 
 
 def printable(text: str) -> str:
     """A name may hold a terminal's escape codes."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _stage_table(report: Report) -> Table:
     table = Table("pass", "nodes", "time", "backend", "error", "result", box=box.SIMPLE_HEAD)
+    shown: list[list[str]] = []
     for stage in report.stages:
         first = [stage.name, wording.change_text(stage), f"{stage.seconds:.1f} s"]
         rows = [
             [c.backend, wording.error_text(c.error), wording.result_text(c)] for c in stage.checks
         ]
+        # The last stage repeats the checks of the one that made the graph.
+        rows, shown = [row for row in rows if stage.changed or row not in shown], rows or shown
         for row in rows or [["", "", "failed" if stage.failure else ""]]:
             cells = [Text(printable(cell)) for cell in (*first, *row[:2])]
             table.add_row(*cells, Text(row[2], _COLOURS.get(row[2], "")))

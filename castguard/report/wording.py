@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from castguard.errors import counted
 from castguard.precision.plan import Decision
-from castguard.report.schema import Check, Report, Stage
+from castguard.report.schema import Check, Cost, Report, Stage
 
 CLIP_CAUTION = (
     "A Clip guards against inputs that calibration did not see. "
@@ -39,6 +39,22 @@ def result_text(check: Check) -> str:
     if check.status != "ran":
         return check.status
     return "passed" if check.passed else "missed"
+
+
+def pessimistic_text(check: Check) -> str:
+    error = error_text(check.pessimistic_error)
+    return f"{error} if kernels also accumulate in FP16 (simulated; not part of the verdict)"
+
+
+def cost_text(cost: Cost, fp32: Cost) -> str:
+    parts = []
+    if cost.latency_ms is not None and fp32.latency_ms is not None:
+        parts.append(f"{cost.latency_ms:.3g} ms against {fp32.latency_ms:.3g} ms in FP32")
+    if cost.engine_bytes is not None and fp32.engine_bytes is not None:
+        parts.append(
+            f"engine {size_text(cost.engine_bytes)} against {size_text(fp32.engine_bytes)}"
+        )
+    return "; ".join(parts)
 
 
 def share_text(report: Report) -> str:

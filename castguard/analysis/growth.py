@@ -1,0 +1,77 @@
+"""What the proved bounds say of larger shapes than the data had: positions, lengths and counts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.analysis.bounds import LONGEST_DIMENSION, Bounds
+from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
+from castguard.graph import edit, importer, ir, walk
+from castguard.graph.exporter import export_open
+from castguard.graph.weights import scalar_of, weight_of
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> dict[str, str]:
+    """By node name: what the bounds allow at `largest`, and rule out at `known_good`."""
+    if largest == known_good:
+        return {}
+    already = dict(_faults(_at_shapes(graph, known_good)))
+    return {n: why for n, why in _faults(_at_shapes(graph, largest)) if n not in already}
+
+
+def _at_shapes(graph: gs.Graph, shapes: Shapes) -> gs.Graph:
+    graph = edit.clone(graph)
+    for tensor in graph.inputs:
+        tensor.shape = list(shapes[tensor.name])
+    for tensor in graph.outputs:
+        if isinstance(tensor, gs.Variable) and tensor not in graph.inputs:
+            tensor.shape = None
+    inferred = onnx.shape_inference.infer_shapes(export_open(graph).model, data_prop=True).graph
+    variables = {t.name: t for node in graph.nodes for t in node.outputs}
+    for info in (*inferred.value_info, *inferred.output):
+        if isinstance(variable := variables.get(info.name), ir.Variable):
+            importer.read_type(variable, info.type, keep_symbols=False)
+    return graph
+
+
+def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:
+    for scan in scan_casts(graph):
+        risks = [risk for risk in scan.possible if risk in OVERFLOWS | {Risk.LOST_RESOLUTION}]
+        if risks:
+            what = "holds exactly" if risks[0] is Risk.LOST_RESOLUTION else "holds"
+            reach = f"can meet {scan.bounds.magnitude:.10g}"
+            yield scan.node.name, f"{reach}, more than {dtypes.name_of(scan.target)} {what}"
+    bounds = Bounds(graph)
+    for node in walk.all_nodes(graph):
+        if (rows := _table_length(node)) is not None:
+            is_slice = node.op == "Slice"
+            needed = bounds.of(node.inputs[2 if is_slice else 1]).high + (not is_slice)
+            if needed > rows:
+                yield node.name, f"can need {needed:.10g} entries of a table that has {rows}"
+        elif (result := node.outputs[0]).dtype in {dtypes.FP16} and node.op != "Cast":
+            reach_of_result = bounds.of(result).magnitude
+            if reach_of_result > dtypes.limits(dtypes.FP16)[1]:
+                yield node.name, "can overflow fp16"
+        if any(_elements(tensor) > LONGEST_DIMENSION for tensor in node.outputs):
+            yield node.name, "makes more elements than an INT32 counts"
+
+
+def _table_length(node: gs.Node) -> int | None:
+    """The length of the constant that a Gather or a Slice cuts from, along its axis."""
+    if walk.op_of(node) not in ("Gather", "Slice") or len(node.inputs) < 2:
+        return None
+    axis = node.attrs.get("axis", 0)
+    if walk.operand(node, 3) is not None:
+        axis = scalar_of(node.inputs[3])
+    if not isinstance(table := node.inputs[0], gs.Constant) or axis is None:
+        return None
+    return weight_of(table).shape[int(axis)]
+
+
+def _elements(tensor: gs.Tensor) -> int:
+    return math.prod(size for size in tensor.shape or () if isinstance(size, int))

@@ -1,0 +1,225 @@
+"""Parse and build one engine. No other file imports TensorRT or TensorRT-RTX.
+
+This runs in a worker, unless a transform in the caller's process has to see the network.
+"""
+
+import ctypes
+import importlib
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from castguard.backends.profile import Profile, Span
+from castguard.dla.building import DlaSettings
+from castguard.errors import GraphError, one_line
+
+Transform = Callable[[Any], object]
+
+_TYPE_NAMES = {"FLOAT": "fp32", "HALF": "fp16"}
+_HEAVY_LAYERS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
+_NODE_OF_LAYER = re.compile(r"\[ONNX Layer: (.*)\]", re.S)
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: Profile
+    tf32: bool
+    dla: DlaSettings | None
+    timing_cache: Path
+    # TensorRT-RTX builds for every RTX GPU, unless it is told to build for this one.
+    for_this_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    type: str
+    # -1 where a size is free.
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    """What the parsed network held."""
+
+    bytes: int
+    tf32: bool
+    inputs: list[Port]
+    outputs: list[Port]
+    profile: Profile
+    heavy_layers: dict[str, int]
+    # The nodes that became elementwise layers. A Clip among them was split into Max and Min.
+    elementwise_nodes: frozenset[str]
+
+
+class Builder:
+    def __init__(self, name: str, plugins: tuple[str, ...]) -> None:
+        self.trt, self._is_rtx = importlib.import_module(name.replace("-", "_")), "rtx" in name
+        self._logger, self._errors = _logger(self.trt)
+        self.trt.init_libnvinfer_plugins(self._logger, "")
+        for path in plugins:
+            self._load_plugins(path)
+
+    def _load_plugins(self, path: str) -> None:
+        """An older library registers its plugins as it loads; a newer one lists them."""
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            self.trt.get_plugin_registry().load_library(path)
+
+    def describe(self) -> tuple[str, bool, int]:
+        """The version, whether there is a GPU, and the number of DLA cores."""
+        cores = self.trt.Builder(self._logger).num_DLA_cores if has_gpu() else 0
+        return self.trt.__version__, has_gpu(), cores
+
+    def build(
+        self, model: Path, engine: Path, settings: Settings, transform: Transform | None = None
+    ) -> Built:
+        trt = self.trt
+        self._errors.clear()
+        builder = trt.Builder(self._logger)
+        # TensorRT 11 types every network strongly, and may drop the flag.
+        strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        network = builder.create_network(0 if strong is None else 1 << int(strong))
+        config = self._configure(builder, settings)
+        # The parser owns the weights, so it has to live until the engine is built.
+        parser = trt.OnnxParser(network, self._logger)
+        if settings.dla is not None:
+            parser.set_builder_config(config)
+            for flag in settings.dla.parser_flags():
+                parser.set_flag(getattr(trt.OnnxParserFlag, flag))
+        if not parser.parse_from_file(str(model)):
+            raise GraphError(f"the parser refused {_first_complaint(parser)}")
+        if transform is not None:
+            transform(network)
+        profile = _add_profile(builder, config, network, settings.profile)
+        serialized = builder.build_serialized_network(network, config)
+        if serialized is None:
+            cause = one_line(self._errors[0], 400) if self._errors else "no reason was logged"
+            raise GraphError(f"the build failed: {cause}")
+        engine.write_bytes(serialized)
+        if not self._is_rtx:
+            settings.timing_cache.write_bytes(config.get_timing_cache().serialize())
+        return Built(
+            serialized.nbytes,
+            config.get_flag(trt.BuilderFlag.TF32),
+            [_port(network.get_input(index)) for index in range(network.num_inputs)],
+            [_port(network.get_output(index)) for index in range(network.num_outputs)],
+            profile,
+            dict(Counter(_heavy_types(network))),
+            frozenset(_elementwise_nodes(network)),
+        )
+
+    def _configure(self, builder: Any, settings: Settings) -> Any:
+        trt, config = self.trt, builder.create_builder_config()
+        (config.set_flag if settings.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if settings.dla is not None:
+            settings.dla.configure(config, trt)
+        if not self._is_rtx:
+            earlier = settings.timing_cache.read_bytes() if settings.timing_cache.exists() else b""
+            # The config only points at its cache.
+            self._cache = config.create_timing_cache(earlier)
+            config.set_timing_cache(self._cache, ignore_mismatch=False)
+        elif settings.for_this_gpu:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        return config
+
+    def deserialize(self, engine: Path, dla: DlaSettings | None) -> Any:
+        self._runtime = self.trt.Runtime(self._logger)
+        if dla is not None:
+            self._runtime.DLA_core = dla.core
+        if (loaded := self._runtime.deserialize_cuda_engine(engine.read_bytes())) is None:
+            raise GraphError(f"the engine does not load: {' '.join(self._errors[-1:])}")
+        return loaded
+
+
+def type_name(dtype: Any) -> str:
+    return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
+
+
+@cache
+def has_gpu() -> bool:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return (
+        driver.cuInit(0) == 0
+        and driver.cuDeviceGetCount(ctypes.byref(count)) == 0
+        and count.value > 0
+    )
+
+
+@cache
+def _logger(trt: Any) -> tuple[Any, list[str]]:
+    """TensorRT keeps the first logger that it is given for as long as the process lives."""
+    errors: list[str] = []
+
+    def log(self: Any, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.ERROR):
+            errors.append(message)
+
+    return type("Logger", (trt.ILogger,), {"log": log})(), errors
+
+
+def _first_complaint(parser: Any) -> str:
+    if not parser.num_errors:
+        return "the model"
+    error = parser.get_error(0)
+    where = (
+        f"node {error.node_name()!r} ({error.node_operator()})"
+        if error.node_name()
+        else "the model"
+    )
+    return f"{where}: {one_line(error.desc(), 300)}"
+
+
+def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Profile:
+    """Returns the part of `wanted` that the network needs."""
+    profile, used = builder.create_optimization_profile(), Profile({}, {})
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            used.values[tensor.name] = span = _span_of(tensor.name, wanted.values, "values")
+            profile.set_shape_input(tensor.name, *map(list, span))
+        elif -1 in tuple(tensor.shape):
+            used.shapes[tensor.name] = span = _span_of(tensor.name, wanted.shapes, "shapes")
+            profile.set_shape(tensor.name, *span)
+    config.add_optimization_profile(profile)
+    return used
+
+
+def _span_of(name: str, spans: dict[str, Span], what: str) -> Span:
+    if name not in spans:
+        raise GraphError(f"the profile needs the {what} of the input {name!r}: give --shape")
+    return spans[name]
+
+
+def _port(tensor: Any) -> Port:
+    return Port(tensor.name, type_name(tensor.dtype), tuple(tensor.shape))
+
+
+def _heavy_types(network: Any) -> Iterator[str]:
+    """A product of operands that were only just widened is a request for an FP32 accumulator."""
+    narrow: dict[str, str] = {}
+    for layer in network:
+        kind = layer.type.name
+        if kind in ("CAST", "SHUFFLE"):
+            source = layer.get_input(0)
+            narrow[layer.get_output(0).name] = narrow.get(source.name, type_name(source.dtype))
+        elif kind in _HEAVY_LAYERS:
+            made = type_name(layer.get_output(0).dtype)
+            fed = {narrow.get(layer.get_input(index).name) for index in range(layer.num_inputs)}
+            yield "fp16 with fp32 sums" if made == "fp32" and fed == {"fp16"} else made
+
+
+def _elementwise_nodes(network: Any) -> Iterator[str]:
+    for layer in network:
+        if layer.type.name == "ELEMENTWISE" and (match := _NODE_OF_LAYER.match(layer.metadata)):
+            yield match[1]

@@ -1,0 +1,80 @@
+"""`castguard doctor`: start each converter and backend."""
+
+import argparse
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from castguard.backends.base import Unavailable
+from castguard.backends.select import create_backend
+from castguard.backends.worker import Worker
+from castguard.errors import GraphError
+from castguard.options import BACKENDS, DEFAULTS
+from castguard.pipeline.job import scratch_folder
+from castguard.precision import modelopt
+from castguard.report.summary import printable
+
+_COLOURS = {"works": "green", "builds only": "yellow", "unavailable": "red"}
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: str
+    name: str
+    status: str
+    detail: str
+    remedy: str = ""
+
+
+def execute(arguments: argparse.Namespace) -> bool:
+    """Passes if the main job can run, which takes only the simulator."""
+    with scratch_folder() as scratch, Console(stderr=True).status("starting each"):
+        backends = [_backend(name, scratch) for name in BACKENDS]
+        rows = [Row("converter", "builtin", "works", "needs nothing else"), _modelopt(), *backends]
+    if arguments.json:
+        tools = [asdict(row) for row in rows]
+        print(
+            json.dumps(
+                {"format": "castguard-doctor", "format_version": 1, "tools": tools}, indent=1
+            )
+        )
+    else:
+        table = Table("", "name", "status", "", box=box.SIMPLE_HEAD)
+        for row in rows:
+            about = Text(printable(". ".join(filter(None, (row.detail, row.remedy)))))
+            table.add_row(row.kind, row.name, Text(row.status, _COLOURS[row.status]), about)
+        Console().print(table)
+    return backends[0].status == "works"
+
+
+def _backend(name: str, scratch: Path) -> Row:
+    backend = create_backend(name, DEFAULTS, scratch)
+    try:
+        version = backend.start()
+    except Unavailable as error:
+        return Row("backend", name, "unavailable", str(error), error.remedy)
+    finally:
+        backend.stop()
+    if backend.runs:
+        return Row("backend", name, "works", version)
+    return Row("backend", name, "builds only", version, "Running an engine needs an NVIDIA GPU.")
+
+
+def _modelopt() -> Row:
+    """A broken install shows only on import."""
+    if (version := modelopt.installed_version()) is None:
+        return Row(
+            "converter", "autocast", "unavailable", "ModelOpt is not installed", modelopt.INSTALL
+        )
+    try:
+        with Worker("importlib:import_module", ["modelopt.onnx.autocast"]) as worker:
+            worker.call("__repr__")
+    except GraphError as error:
+        problem = f"ModelOpt {version} does not import: {error}"
+        return Row("converter", "autocast", "unavailable", problem, modelopt.INSTALL)
+    return Row("converter", "autocast", "works", f"ModelOpt {version}, which --quantize uses too")

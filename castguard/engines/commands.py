@@ -1,0 +1,71 @@
+"""The trtexec and Polygraphy lines that build and compare a model as castguard does."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from castguard.backends.profile import Dims, Profile, Span, dims_text
+from castguard.data.fit import is_dynamic
+from castguard.dla.building import settings_for
+from castguard.options import SHAPE_OPTIONS, Options
+
+_ENDS = ("min", "opt", "max")
+
+
+def commands_for(
+    graph: gs.Graph, model: Path, original: Path, profile: Profile, options: Options, budget: float
+) -> dict[str, str]:
+    """`original` gives Polygraphy its reference, since ONNX Runtime's CPU hides FP16's faults."""
+    given = {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
+    spans = {
+        tensor.name: profile.shapes[tensor.name]
+        for tensor in graph.inputs
+        if tensor.name in profile.shapes and any(map(is_dynamic, tensor.shape or ()))
+    }
+    spans |= {name: span for name, span in profile.values.items() if name in given}
+    dla = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
+    plugins = [os.fspath(path) for path in options.plugins]
+
+    trtexec = ["trtexec", f"--onnx={model}", "--stronglyTyped", *["--noTF32"] * (not options.tf32)]
+    for end, shapes in _ends(spans):
+        pairs = (f"{_trtexec_name(name)}:{dims_text(dims)}" for name, dims in shapes.items())
+        trtexec.append(f"--{end}Shapes={','.join(pairs)}")
+    trtexec += [f"--staticPlugins={path}" for path in plugins] + (
+        dla.trtexec_flags() if dla else []
+    )
+    trtexec.append(f"--saveEngine={model.with_suffix('.engine').name}")
+
+    record = ["polygraphy", "run", _as_argument(original), "--onnxrt"]
+    compare = ["polygraphy", "run", _as_argument(model), "--trt", "--strongly-typed"]
+    for end, shapes in _ends(spans):
+        listed = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in shapes.items()]
+        compare += [f"--trt-{end}-shapes", *listed]
+        record += ["--input-shapes", *listed] if end == "opt" else []
+    compare += ["--tf32"] * options.tf32 + (["--plugins", *plugins] if plugins else [])
+    compare += ["--use-dla", *["--allow-gpu-fallback"] * dla.gpu_fallback] if dla else []
+    record += ["--save-inputs", "inputs.json", "--save-outputs", "reference.json"]
+    compare += ["--load-inputs", "inputs.json", "--load-outputs", "reference.json"]
+    compare += ["--check-error-stat", "mean", "--rtol", f"{budget:g}", "--atol", f"{budget:g}"]
+    return {
+        "trtexec": shlex.join(trtexec),
+        "polygraphy": f"{shlex.join(record)} && {shlex.join(compare)}",
+    }
+
+
+def _ends(spans: Mapping[str, Span]) -> list[tuple[str, dict[str, Dims]]]:
+    return [
+        (end, {name: span[index] for name, span in spans.items()})
+        for index, end in enumerate(_ENDS if spans else ())
+    ]
+
+
+def _trtexec_name(name: str) -> str:
+    return f"'{name}'" if re.search("[:,]", name) else name
+
+
+def _as_argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)

@@ -1,0 +1,147 @@
+"""Take one model through the passes and their checks. Nothing is published here."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.casts import cast_nodes
+from castguard.backends.profile import given_ends
+from castguard.backends.select import start_backends
+from castguard.data.sources import Data
+from castguard.dla.engine import engine_differences
+from castguard.dla.shapes import fix_given_shapes
+from castguard.dla.targets import check_target
+from castguard.engines.commands import commands_for
+from castguard.errors import InputError, listed
+from castguard.graph.load import ModelFile
+from castguard.graph.weights import holding_weights, weight_bytes
+from castguard.judge.compare import Judge
+from castguard.judge.criteria import MaxError
+from castguard.options import Options
+from castguard.patterns import select
+from castguard.pipeline import assemble
+from castguard.pipeline.context import Context
+from castguard.pipeline.final_checks import complete_final_checks
+from castguard.pipeline.hooks import Validate, Verify
+from castguard.pipeline.manager import Hook, PassManager, run_passes
+from castguard.pipeline.output import explaining_disk_faults
+from castguard.pipeline.probing import Probing
+from castguard.pipeline.profiles import Shipping
+from castguard.pipeline.reference import build_reference
+from castguard.precision import modelopt
+from castguard.precision.plan import Plan
+from castguard.precision.wishes import check_wishes, expand_state
+from castguard.quantize.budget import default_max_error
+from castguard.report.schema import ModelRow, Report, Stage
+from castguard.runtime.session import release_memory
+
+# Larger models are read again for each step that needs them, to save memory and not time.
+_WORTH_HOLDING_BYTES = 2**30
+
+
+@dataclass
+class Job:
+    """A model after the passes."""
+
+    source: ModelFile
+    graph: gs.Graph
+    stages: list[Stage]
+    context: Context
+    probing: Probing
+    warnings: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return assemble.verdict_of(self.stages)[0]
+
+    @cached_property
+    def shipping(self) -> Shipping:
+        context = self.context
+        return Shipping(context.guards.stripped(self.graph), context.options, context.reference)
+
+    def report(self, output: ModelRow | None, model_path: Path) -> Report:
+        """`model_path` is where the commands in the report find the result."""
+        source, context = self.source, self.context
+        size = sum(path.stat().st_size for path in source.files)
+        models = assemble.model_row(source.graph, str(source.path), size), output
+        warnings = [*self.warnings, *self.shipping.warnings()]
+        report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
+        if output is not None:
+            profile, budget = self.shipping.profile, default_max_error(context.options)
+            report.commands = commands_for(
+                self.graph, model_path, source.path, profile, context.options, budget
+            )
+        for check in self.stages[-1].checks if report.dla else ():
+            if report.dla and check.kernels and check.backend == "tensorrt":
+                report.dla.engine_differences = engine_differences(report.dla, check.kernels)
+        self.probing.add_to(report, self.graph)
+        return report
+
+
+def open_model(path: Path, options: Options) -> tuple[ModelFile, Options]:
+    """Whatever can be refused is refused here, before the long work."""
+    options = check_target(options)
+    source = ModelFile(path)
+    given_ends(source.graph.inputs, options)
+    fix_given_shapes(source.graph, options)
+    options = replace(options, state=expand_state(source.graph, options.state))
+    check_wishes(source.graph, options)
+    if options.converter == "autocast" and modelopt.installed_version() is None:
+        raise InputError(
+            "--converter autocast needs ModelOpt, which is not installed", modelopt.INSTALL
+        )
+    return source, options
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with explaining_disk_faults(), tempfile.TemporaryDirectory(prefix="castguard-") as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def converted(
+    source: ModelFile,
+    calib: Data | None,
+    manager: PassManager,
+    options: Options,
+    scratch: Path,
+    plan: Plan | None = None,
+    first_hooks: Sequence[Hook] = (),
+) -> Iterator[Job]:
+    def progress(text: str) -> None:
+        for hook in manager.hooks:
+            hook.progress(text)
+
+    original, passes = source.graph, manager.resolve(options)
+    trusted = select(options.trust, [node.name for node in cast_nodes(original)], "--trust", "Cast")
+    explicit = [] if options.max_error is None else [MaxError(options.max_error)]
+    judge = Judge(original, [*explicit, *options.criteria], MaxError(default_max_error(options)))
+    with contextlib.ExitStack() as stack:
+        stack.callback(release_memory)
+        if weight_bytes(original) <= _WORTH_HOLDING_BYTES:
+            stack.enter_context(holding_weights(original))
+        backends = start_backends(options, scratch)
+        stack.callback(backends.stop)
+        progress("reading the data")
+        reference = build_reference(original, calib, options, trusted, scratch, progress)
+        # A profile that contradicts itself is bad input, and not a failed build later on.
+        Shipping(original, options, reference)
+        context = Context(
+            options, reference, judge, backends, progress, plan, measured=reference.ranges
+        )
+        verify, probing = Verify(original, context), Probing(original, context)
+        hooks = [*first_hooks, Validate(original, context), verify, probing, *manager.hooks]
+        graph, stages = run_passes(original, context, passes, hooks)
+        warnings = []
+        if source.weights_listed_as_inputs:
+            names = listed(source.weights_listed_as_inputs, 3)
+            warnings.append(f"Weights that were also inputs are now constants: {names}.")
+        if not stages[-1].failure:
+            warnings += complete_final_checks(graph, stages, verify, context)
+        yield Job(source, graph, stages, context, probing, warnings)
