@@ -1,0 +1,179 @@
+"""Tell the builds in one program apart: which code serves which, and which can use DLA."""
+
+import re
+from collections import defaultdict
+
+from castguard.migrate.api import Api, Use
+from castguard.migrate.intent import Build
+from castguard.migrate.names import Path
+from castguard.migrate.tree import Node
+
+_POLYGRAPHY_NETWORKS = re.compile(r"(?i)create_?network|network_?from_?onnx_?(path|bytes)")
+_POLYGRAPHY_CONFIGS = re.compile(r"(?i)create_?config")
+# Calls that hand on the file that their first argument, or else their owner, names.
+_FILE_WRAPPERS = re.compile(r"open|str|Path|c_str|string|read|read_bytes|load|SerializeToString")
+
+
+def is_polygraphy_network(path: Path) -> bool:
+    return path[:1] == ("polygraphy",) and bool(_POLYGRAPHY_NETWORKS.fullmatch(path[-1]))
+
+
+def is_polygraphy_config(path: Path) -> bool:
+    return path[:1] == ("polygraphy",) and bool(_POLYGRAPHY_CONFIGS.fullmatch(path[-1]))
+
+
+class Builds:
+    """A function or class that makes both a network and a config stands alone.
+
+    The rest of the file is one more such unit, which the others may lean on.
+    """
+
+    def __init__(self, api: Api, keeps_dla: bool) -> None:
+        self._api, self._names, self._root = api, api.names, api.program.root
+        calls = [node for node in api.names.nodes if node.kind == "call"]
+        self._callers: dict[str, list[Node]] = defaultdict(list)
+        for call in calls:
+            self._callers[call.children[0].value].append(call)
+        self._networks = [call for call in calls if self._makes_network(call)]
+        self._configs = [call for call in calls if self._makes_config(call)]
+        self._units = _homes(self._networks) & _homes(self._configs)
+        self.found: dict[Node, Build] = {}
+        self.dla = {self._unit(node): node for node in reversed(self._dla_signs())}
+        self._keeps_dla = keeps_dla
+        for sign in self.dla.values():
+            for build in self.served_by(sign):
+                build.uses_dla = True
+        self._hand_built = {
+            network
+            for use in api.uses
+            if use.name == "add_input" and api.may_be(use.owner, "network")
+            for network in self.networks_of(use.node)
+        }
+        self._find_models(calls)
+
+    def _makes_network(self, call: Node) -> bool:
+        if (use := self._api.use(call)) and self._api.creates_network(use):
+            return True
+        return is_polygraphy_network(self._names.path(call.children[0]))
+
+    def _makes_config(self, call: Node) -> bool:
+        if (use := self._api.use(call)) and use.name == "create_builder_config":
+            return True
+        return is_polygraphy_config(self._names.path(call.children[0]))
+
+    def _unit(self, node: Node) -> Node:
+        return next((outer for outer in node.ancestors() if outer in self._units), self._root)
+
+    def _dla_signs(self) -> list[Node]:
+        signs = [use.node for use in self._api.uses if self._sets_dla(use)]
+        for node in self._names.nodes:
+            is_wish = node.matches("keyword", "use_dla") and node.children[0].value not in (
+                "false",
+                "none",
+            )
+            is_helper = node.kind == "call" and node.children[0].value.lower() in (
+                "enabledla",
+                "enable_dla",
+            )
+            if is_wish or is_helper or self._names.constant(node, "DeviceType") == "DLA":
+                signs.append(node)
+        return signs if self._names.uses_tensorrt else []
+
+    def _sets_dla(self, use: Use) -> bool:
+        if use.name.lower() != "dla_core" or use.action != "=":
+            return False
+        return self._api.role(use.owner) == "config" or self._api.is_named_like(
+            use.owner, "config|cfg"
+        )
+
+    def is_frozen(self, node: Node) -> bool:
+        """Whether a DLA build that has to stay as it is may depend on this code."""
+        if not (self._keeps_dla and self.dla):
+            return False
+        unit = self._unit(node)
+        dla_units = [*self.dla, *(self._unit(n) for n, b in self.found.items() if b.uses_dla)]
+        return any(map(unit.holds, dla_units)) or any(
+            self._unit(network) in dla_units for network in self.networks_of(node)
+        )
+
+    def networks_of(self, node: Node, seen: frozenset[Node] = frozenset()) -> list[Node]:
+        """The calls that make the networks which a piece of code configures."""
+        unit, function = self._unit(node), node.enclosing("function")
+        own = [network for network in self._networks if self._unit(network) is unit]
+        if function and not any(map(function.holds, own)):
+            calls = [] if function in seen else self._callers.get(function.value, [])
+            found = [n for call in calls for n in self.networks_of(call, seen | {function})]
+            return list(dict.fromkeys(found)) or own
+        # Builds in a row: each begins with its network or its config, whichever comes first.
+        configs = [config for config in self._configs if self._unit(config) is unit]
+        pairs = zip(own, configs if len(configs) == len(own) else own, strict=True)
+        end = (node.enclosing("statement") or node).end
+        return [n for n, config in pairs if min(n.start, config.start) < end][-1:] or own[:1]
+
+    def build_of(self, network: Node) -> Build:
+        return self.found.setdefault(network, Build(network.start))
+
+    def served_by(self, node: Node) -> list[Build]:
+        if networks := self.networks_of(node):
+            return [self.build_of(network) for network in networks]
+        # The network is made in another file.
+        return [self.found.setdefault(node.enclosing("function") or self._root, Build(node.start))]
+
+    def is_hand_built(self, network: Node) -> bool:
+        return network in self._hand_built
+
+    def _find_models(self, calls: list[Node]) -> None:
+        for call in calls:
+            use = self._api.use(call)
+            is_parse = use and (
+                use.name == "parse_from_file"
+                or (use.name == "parse" and self._is_parser(use.owner))
+            )
+            if call.arguments and (
+                is_parse or is_polygraphy_network(self._names.path(call.children[0]))
+            ):
+                self._hand_built -= set(self.networks_of(call))
+                for build in self.served_by(call):
+                    build.model = self._file_name(call.arguments[0])
+
+    def _is_parser(self, node: Node) -> bool:
+        made_by = " ".join(map(self._api.program.source, self._names.values(node)))
+        return bool(re.search(r"(?i)onnx|createParser|^parser$", made_by))
+
+    def _file_name(self, node: Node, depth: int = 6) -> str | None:
+        value, *others = self._names.values(node)
+        if others or not depth:
+            return None
+        if value.kind == "string":
+            return value.value
+        if value.kind == "call" and _FILE_WRAPPERS.fullmatch(value.children[0].value):
+            inner = [*value.arguments, *value.children[0].children]
+            return self._file_name(inner[0], depth - 1) if inner else None
+        argument = self._only_argument(value)
+        return self._file_name(argument, depth - 1) if argument else None
+
+    def _only_argument(self, node: Node) -> Node | None:
+        """What a parameter is given, if its function is called once."""
+        definitions = self._names.definitions(node)
+        function = definitions[0].enclosing("function") if len(definitions) == 1 else None
+        if not function or len(calls := self._callers.get(function.value, [])) != 1:
+            return None
+        body, given = function.children[-1], calls[0].children[1:]
+        parameters = [
+            assign
+            for assign in function.walk()
+            if assign.kind == "assign" and assign.end <= body.start
+            if not self._names.is_self(assign.children[0])
+        ]
+        if definitions[0] not in parameters:
+            return None
+        position = parameters.index(definitions[0])
+        named = [each.children[0] for each in given if each.matches("keyword", node.value)]
+        placed = [each for each in given[position : position + 1] if each.kind != "keyword"]
+        return next(iter([*named, *placed, *definitions[0].children[1:]]), None)
+
+
+def _homes(calls: list[Node]) -> set[Node]:
+    return {
+        outer for call in calls for outer in call.ancestors() if outer.kind in ("function", "class")
+    }

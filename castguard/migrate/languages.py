@@ -1,0 +1,66 @@
+"""Tell a file's language, and hand it to the code that migrates it."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from castguard.migrate import views
+from castguard.migrate.code import migrate_code
+from castguard.migrate.cpp_tree import parse_cpp
+from castguard.migrate.edits import UnsafeError
+from castguard.migrate.findings import Findings
+from castguard.migrate.mentions import PYTHON_BUILD_WORDS
+from castguard.migrate.python_tree import parse_python, syntax_error_line
+from castguard.migrate.trtexec import migrate_commands
+
+PYTHON, OTHER = "python", "other"
+
+_FILE_NAMES = {
+    PYTHON: r".*\.pyw?",
+    "c++": r".*\.(cc|cp|cpp|cxx|c\+\+|cu|cuh|h|hh|hpp|hxx|inl|ipp|tpp)",
+    "shell": r".*\.(sh|bash|zsh|ksh|slurm|sbatch)",
+    "windows": r".*\.(bat|cmd|ps1)",
+    "yaml": r".*\.ya?ml",
+    "markdown": r".*\.(md|mdx|markdown)",
+    "make": r"(gnu)?makefile(\..*)?|.*\.(mk|mak|make)",
+    "docker": r"(docker|container)file([._-].*)?|.*\.(docker|container)file",
+    # Build code that is listed, but not rewritten.
+    OTHER: r".*\.(ipynb|cmake|pyx|rst)|cmakelists\.txt|jenkinsfile",
+}
+_INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\bmake\b"}
+
+
+def _migrate_python(text: str, keeps_dla: bool) -> Findings:
+    # LibCST takes about a second for a long file, and most that import TensorRT only run engines.
+    if not PYTHON_BUILD_WORDS.search(text) and syntax_error_line(text) is None:
+        return Findings()
+    return migrate_code(text, parse_python, keeps_dla)
+
+
+def _list_only(text: str, keeps_dla: bool) -> Findings:
+    raise UnsafeError("castguard does not rewrite this kind of file")
+
+
+MIGRATIONS: dict[str, Callable[..., Findings]] = {
+    PYTHON: _migrate_python,
+    "c++": partial(migrate_code, parse=parse_cpp),
+    "shell": partial(migrate_commands, view_of=views.shell_view),
+    "windows": partial(migrate_commands, view_of=views.windows_view),
+    "yaml": partial(migrate_commands, view_of=views.yaml_view),
+    "markdown": partial(migrate_commands, view_of=views.markdown_view),
+    "make": partial(migrate_commands, view_of=views.make_view),
+    "docker": partial(migrate_commands, view_of=views.docker_view),
+    OTHER: _list_only,
+}
+
+
+def language_by_name(name: str) -> str | None:
+    return next(
+        (k for k, pattern in _FILE_NAMES.items() if re.fullmatch(pattern, name.lower())), None
+    )
+
+
+def language_by_first_line(line: str) -> str | None:
+    if not line.startswith("#!"):
+        return None
+    return next((k for k, pattern in _INTERPRETERS.items() if re.search(pattern, line)), None)

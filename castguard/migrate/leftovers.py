@@ -1,0 +1,172 @@
+"""List whatever a rewritten program still uses of weak typing."""
+
+import re
+from collections.abc import Iterator
+
+from castguard.migrate import advice
+from castguard.migrate.api import FOREIGN, OWN, Use
+from castguard.migrate.builder_flags import (
+    PRECISIONS,
+    QUANTIZATION_SETTERS,
+    REMOVED_BUILDER_FLAGS,
+    removed_flag,
+)
+from castguard.migrate.builds import is_polygraphy_config, is_polygraphy_network
+from castguard.migrate.conditions import GATES
+from castguard.migrate.findings import Note
+from castguard.migrate.mentions import REMOVED_API
+from castguard.migrate.names import TENSORRT
+from castguard.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
+from castguard.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
+from castguard.migrate.polygraphy_calls import LAYER_PRECISIONS, REMOVED_KEYWORDS
+from castguard.migrate.rewrite import TODO, Rewrite
+from castguard.migrate.tree import Node
+from castguard.migrate.trtexec_flags import REMOVED_FLAG
+
+_REMOVED_MEMBERS = {
+    r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
+    r"((re)?set_|get_|get_tensors_with_)?dynamic_range(_min|_max|_is_set)?": advice.DYNAMIC_RANGE,
+    "|".join([*QUANTIZATION_SETTERS, "get_quantization_flag"]): advice.DELETE,
+    r"algorithm_selector": advice.SELECTOR,
+    r"(fp16|int8)_mode|strict_type_constraints": advice.FLAG,
+    "|".join(GATES): "Delete the test. Setting the TF32 flag is harmless on a GPU that lacks it.",
+}
+_REMOVED_TYPES = {
+    r"IInt8\w*Calibrator\w*|CalibrationAlgoType|Calibrator": advice.CALIBRATOR,
+    r"IAlgorithmSelector|TacticRe(corder|player)": advice.SELECTOR,
+    r"QuantizationFlag": advice.DELETE,
+    r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
+    "|".join(LAYER_PRECISIONS): advice.PIN,
+}
+_STRINGS = ("FormattedStringText", "raw_string_literal")
+
+
+def leftovers(program: Rewrite) -> Iterator[Note]:
+    for use in program.uses:
+        if found := _member_advice(program, use):
+            problem = f"{program.program.quoted(use.node)} is not possible with strong typing"
+            yield Note(use.node.start, problem, found)
+        elif program.api.creates_network(use) and _is_starred(use.node):
+            yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
+    for node in program.names.nodes:
+        if not program.builds.is_frozen(node):
+            yield from _node_notes(program, node)
+    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", program.program.text):
+        next_step = "Delete the comment once the graph has the types that you want."
+        yield Note(todo.start(), todo[1].strip().rstrip("."), next_step)
+
+
+def _advice_for(table: dict[str, str], name: str) -> str | None:
+    return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)
+
+
+def _member_advice(program: Rewrite, use: Use) -> str | None:
+    api = program.api
+    role = api.role(use.owner)
+    is_typed = bool(use.arguments and api.data_type(use.arguments[-1]))
+    if role == OWN or api.names.path(use.owner):
+        return None
+    if use.name in PIN_NAMES:
+        is_common_word = use.name == "precision" and not api.is_named_like(use.owner, "layer")
+        is_possible = api.may_be(use.owner, "layer") and not is_common_word
+        return (
+            pin_advice(api, use) if is_surely_layer(api, use) or is_typed or is_possible else None
+        )
+    if use.name == "dtype" and use.action == "=":
+        return advice.IO_TYPE if role == "tensor" or (is_typed and role is None) else None
+    if use.name.endswith("_mode") and role != "builder":
+        return None
+    is_possible = role != FOREIGN and (api.names.uses_tensorrt or use.name in GATES)
+    return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
+
+
+def _node_notes(program: Rewrite, node: Node) -> Iterator[Note]:
+    quoted = program.program.quoted
+    if node.kind == "call":
+        yield from _call_notes(program, node)
+    if node.kind in ("name", "member", "call") and not _is_alias(program, node):
+        if found := _path_advice(program, node):
+            yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
+    elif node.matches("other", "preproc_arg"):
+        if found_api := REMOVED_API.search(program.program.source(node)):
+            yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.FLAG)
+    elif _is_trtexec_string(program, node):
+        yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
+
+
+def _is_alias(program: Rewrite, node: Node) -> bool:
+    """A variable is listed where it gets its value, and an import where it is used."""
+    definitions = program.names.definitions(node)
+    return any(d.value != "import" or d.children[0] is node for d in definitions)
+
+
+def _path_advice(program: Rewrite, node: Node) -> str | None:
+    names = program.names
+    path = names.path(node)
+    if flag := removed_flag(names, node):
+        return advice.FLAG if flag in PRECISIONS else advice.DELETE
+    if names.constant(node, ENUM) in REMOVED_CREATION_FLAGS:
+        return f"Delete it, and create the network with the bit of {STRONG}."
+    if path[:1] in [(TENSORRT,), ("polygraphy",)]:
+        return _advice_for(_REMOVED_TYPES, path[-1])
+    if not program.program.is_python:
+        return None
+    # A `trt` that is passed in, or comes through another module, is probably TensorRT.
+    written = re.fullmatch(
+        r"(?:\w+\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or program.program.source(node)
+    )
+    removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
+    if written and written[1] in removed:
+        return "If this is TensorRT, import it in this file and run `castguard migrate` again."
+    return None
+
+
+def _call_notes(program: Rewrite, call: Node) -> Iterator[Note]:
+    callee, *given = call.children
+    names, quoted = program.names, program.program.quoted
+    path = names.path(callee)
+    if is_polygraphy_config(path):
+        others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
+        hides_flags = re.search(r"\b(fp16|bf16|int8|fp8)\b", program.program.text)
+        for position, argument in enumerate(given):
+            is_hidden = argument.matches("keyword", "*", "**") or (
+                argument.kind != "keyword" and position
+            )
+            if argument.matches("keyword", *REMOVED_KEYWORDS, *others) or (
+                is_hidden and hides_flags
+            ):
+                found = others.get(argument.value, advice.FLAG)
+                yield Note(argument.start, f"{quoted(argument)} can ask for weak typing", found)
+    elif is_polygraphy_network(path):
+        if not any(
+            a.matches("keyword", "strongly_typed") and a.children[0].value == "true" for a in given
+        ):
+            yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
+    elif callee.matches("name", "getattr") and len(given) > 1:
+        if names.path(given[0]) == (TENSORRT, "BuilderFlag") and given[1].kind != "string":
+            yield Note(call.start, f"{quoted(call)} may pick a precision flag", advice.FLAG)
+    elif (
+        callee.matches("member", "createNetwork")
+        and program.api.role(callee.children[0]) == "builder"
+    ):
+        yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
+
+
+def _is_starred(call: Node) -> bool:
+    return any(argument.matches("keyword", "*", "**") for argument in call.children)
+
+
+def _is_trtexec_string(program: Rewrite, node: Node) -> bool:
+    if not (node.kind == "string" or node.matches("other", *_STRINGS)):
+        return False
+    if not REMOVED_FLAG.search(program.program.source(node)) or not node.parent:
+        return False
+    call = node.enclosing("call")
+    is_prose = node.parent.kind == "statement" or bool(
+        call
+        and re.search(
+            r"print|log|info|warn|debug|error|add_argument|option", call.children[0].value, re.I
+        )
+    )
+    home = node.enclosing("function") or program.program.root
+    return not is_prose and "trtexec" in program.program.source(home).lower()

@@ -1,0 +1,186 @@
+"""Make each network strongly typed, and keep its other creation flags."""
+
+from castguard.migrate.api import Use
+from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted, without_operand
+from castguard.migrate.names import TENSORRT
+from castguard.migrate.rewrite import Rewrite
+from castguard.migrate.tree import Node
+
+ENUM, STRONG = "NetworkDefinitionCreationFlag", "STRONGLY_TYPED"
+REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
+
+
+class NetworkFlags:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite, self._names, self._program = rewrite, rewrite.names, rewrite.program
+        self._calls = [use for use in rewrite.uses if rewrite.api.creates_network(use)]
+        self._renamed: set[Node] = set()
+
+    def run(self) -> None:
+        for node in self._names.nodes:
+            if self._bit(node) in REMOVED_CREATION_FLAGS and node.kind == "binary":
+                self._retire(node)
+        for use in self._calls:
+            self._make_strong(use)
+
+    def _bit(self, node: Node) -> str | None:
+        flag = shifted(node)
+        values = self._names.values(flag) if flag else []
+        return self._names.constant(values[0], ENUM) if len(values) == 1 else None
+
+    def _retire(self, bit: Node) -> None:
+        """The bit of a removed flag becomes the strong one, or goes if that is beside it."""
+        term = _with_wrappers(bit)
+        union = term
+        while union.parent and (is_union(union.parent) or union.parent.kind == "group"):
+            union = union.parent
+        user = union.parent
+        while user and user.kind in ("choice", "group", "keyword"):
+            user = user.parent
+        is_stored = user and (
+            user.kind == "assign" or self._program.source(user).startswith("return")
+        )
+        if not (is_stored or self._is_creation(user)) or self._rewrite.builds.is_frozen(bit):
+            return
+        if term.parent and is_union(term.parent) and self._is_strong(union):
+            self._rewrite.findings.edits.append(
+                without_operand(self._program.text, term.parent, term)
+            )
+            statement = user.parent if user and union.parent is user else None
+            is_only_change = statement and statement.kind == "statement" and term.parent is union
+            if statement and user and is_only_change and self._extends(user):
+                self._rewrite.doomed.add(statement)
+            return
+        flag = self._names.values(bit.children[1])[0]
+        if flag.kind == "member" and not self._rewrite.builds.is_frozen(flag):
+            self._rewrite.replace(
+                flag, self._program.source(flag).removesuffix(flag.value) + self._strong_name
+            )
+            self._renamed.add(bit)
+
+    @property
+    def _strong_name(self) -> str:
+        return self._program.spell(STRONG, f"k{STRONG}")
+
+    def _is_creation(self, node: Node | None) -> bool:
+        return any(use.node is node for use in self._calls)
+
+    def _is_strong(self, node: Node, depth: int = 6) -> bool:
+        """Whether the strong bit is set, whichever way the program goes."""
+        node = node.bare
+        if node in self._renamed or self._bit(node) == STRONG:
+            return True
+        if is_union(node):
+            return any(self._is_strong(child, depth) for child in node.children)
+        if node.kind == "choice":
+            return all(self._is_strong(child, depth) for child in node.children[1:])
+        starts = self._starts(node) if depth else None
+        return starts is not None and all(self._stays_strong(s, node, depth - 1) for s in starts)
+
+    def _starts(self, variable: Node) -> list[Node] | None:
+        """The assignments that set a variable anew, if all others only add bits."""
+        definitions = self._names.definitions(variable)
+        only_adds = all(assign.value in ("=", "|=") for assign in definitions)
+        if not (only_adds and self._names.is_in_sight(variable)):
+            return None
+        return [
+            assign for assign in definitions if assign.value == "=" and not self._extends(assign)
+        ] or None
+
+    def _extends(self, assign: Node) -> bool:
+        value, own = assign.children[-1], self._names.variable(assign.children[0])
+        return is_union(value) and any(self._names.variable(c) == own for c in value.children)
+
+    def _stays_strong(self, start: Node, read: Node, depth: int) -> bool:
+        return self._is_strong(start.children[1], depth) or any(
+            start.end <= later.start < read.start
+            and later.enclosing("block") is start.enclosing("block")
+            and (later.value == "|=" or self._extends(later))
+            and self._is_strong(later.children[1], 0)
+            for later in self._names.definitions(read)
+        )
+
+    def _make_strong(self, use: Use) -> None:
+        if any(argument.matches("keyword", "*", "**") for argument in use.node.children):
+            return
+        if not use.arguments:
+            if bit := self._strong_bit(use.node):
+                self._rewrite.insert(use.node.end - 1, bit)
+            return
+        flags = use.arguments[0]
+        if (blanks := self._blanks(flags)) is not None:
+            bits = [self._strong_bit(blank) for blank in blanks]
+            for blank, bit in zip(blanks, bits, strict=True):
+                if bit:
+                    self._rewrite.replace(blank, bit)
+        elif bit := self._strong_bit(flags):
+            is_loose = flags.kind in ("choice", "assign", "other") or flags.matches(
+                "binary", "or", "and"
+            )
+            self._rewrite.insert(flags.start, "(" if is_loose else "")
+            self._rewrite.insert(flags.end, f"{')' if is_loose else ''} | {bit}")
+
+    def _blanks(self, node: Node, depth: int = 6) -> list[Node] | None:
+        """The spellings of "no flags" to replace so that the mask is strong, if that is enough."""
+        if self._is_strong(node):
+            return []
+        bare = node.bare
+        # Bit 0 was EXPLICIT_BATCH, whose own value is 0.
+        is_first_bit = bare.matches("number", "1") or ((by := shifted(bare)) and is_zero(by))
+        if is_zero(bare) or is_first_bit or self._names.constant(bare, ENUM) == "EXPLICIT_BATCH":
+            return [bare]
+        if bare.kind == "choice":
+            parts = bare.children[1:]
+        elif depth and (starts := self._starts(bare)) and self._is_private(bare, starts):
+            parts = [s.children[1] for s in starts if not self._stays_strong(s, bare, depth - 1)]
+        else:
+            return None
+        found = [self._blanks(part, depth - 1) for part in parts]
+        return None if None in found else [blank for each in found for blank in each or []]
+
+    def _is_private(self, variable: Node, starts: list[Node]) -> bool:
+        is_frozen = any(map(self._rewrite.builds.is_frozen, starts))
+        return not is_frozen and flows_only_to(self._names, variable, self._is_creation)
+
+    def _strong_bit(self, at: Node) -> str | None:
+        enum = self._enum_spelling(at)
+        if enum is None:
+            problem = "TensorRT is not imported here, so the network stays weakly typed"
+            self._rewrite.findings.note(at.start, problem, f"Pass it the bit of {ENUM}.{STRONG}.")
+            return None
+        bit = self._program.spell(
+            f"1 << int({enum}.{STRONG})", f"1U << static_cast<uint32_t>({enum}::k{STRONG})"
+        )
+        return (
+            f"({bit})"
+            if at.parent
+            and at.parent.kind == "cast"
+            and self._program.text[at.start - 1] not in "({"
+            else bit
+        )
+
+    def _enum_spelling(self, at: Node) -> str | None:
+        if not self._program.is_python:
+            return f"nvinfer1::{ENUM}"
+        siblings = []
+        for node in self._names.visible_imports(at):
+            name, path = node.children[0].value, self._names.path(node.children[1])
+            if path == (TENSORRT,):
+                return ENUM if name == "*" else f"{name}.{ENUM}"
+            if path == (TENSORRT, ENUM):
+                return name
+            siblings += [node] if len(path) == 2 and path[0] == TENSORRT else []
+        function = at.enclosing("function") or self._program.root
+        for node in function.walk():
+            if node.kind == "member" and self._names.path(node.children[0]) == (TENSORRT,):
+                return f"{self._program.source(node.children[0])}.{ENUM}"
+        if siblings:
+            self._rewrite.insert(siblings[0].start, f"{ENUM}, ")
+            return ENUM
+        return None
+
+
+def _with_wrappers(node: Node) -> Node:
+    while node.parent and node.parent.kind in ("group", "cast"):
+        node = node.parent
+    return node

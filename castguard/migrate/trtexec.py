@@ -1,0 +1,292 @@
+"""Migrate the trtexec commands of one file."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from castguard.migrate import advice
+from castguard.migrate.edits import Edit, UnsafeError, applied, without_items
+from castguard.migrate.findings import Findings
+from castguard.migrate.intent import FOUR_BITS, Build, Request
+from castguard.migrate.script import Assignment, Script
+from castguard.migrate.shell import Word
+from castguard.migrate.trtexec_flags import (
+    FORMAT_FLAGS,
+    FORMAT_TYPE,
+    PIN_FLAGS,
+    PRECISION_FLAGS,
+    REMOVED_FLAG,
+    REMOVED_FLAGS,
+    SHAPE_FLAGS,
+    SHAPES,
+    STRONG_FLAG,
+    VALUE_FLAGS,
+    asks_for_dla,
+    pins_of,
+)
+from castguard.migrate.views import make_view
+
+_COMPUTED_FLAG = re.compile(r"--([$%]|\{\{|(fp|bf|int)[$%{])")
+_OUTSIDE_VALUE = re.compile(r"[$%].*")
+
+
+@dataclass
+class _Argument:
+    word: Word
+    # The assignment that it stands in, if it comes through a variable.
+    home: Assignment | None
+
+    @property
+    def flag(self) -> str:
+        return self.word.text.partition("=")[0]
+
+    @property
+    def value(self) -> str:
+        return self.word.text.partition("=")[2]
+
+
+def migrate_commands(text: str, view_of: Callable[[str], str], keeps_dla: bool) -> Findings:
+    findings = _Migration(text, Script(view_of(text), view_of is make_view), keeps_dla).run()
+    try:
+        view_of(applied(text, findings.edits))
+    except UnsafeError as error:
+        raise UnsafeError("its rewrite would not parse", findings.edits[0].start) from error
+    return findings
+
+
+class _Migration:
+    def __init__(self, text: str, script: Script, keeps_dla: bool) -> None:
+        self._text, self._script, self._keeps_dla = text, script, keeps_dla
+        self._findings = Findings()
+        self._invocations = list(script.invocations())
+        # The commands that may be rewritten. One that is held back holds its variables back too.
+        self._open = self._invocations
+
+    def run(self) -> Findings:
+        while held := [words for words in self._open if self._is_held_back(words)]:
+            self._open = [words for words in self._open if words not in held]
+        for words in self._invocations:
+            self._record_intent(words)
+        for words in self._open:
+            self._rewrite(words)
+        self._note_unreached()
+        return self._findings
+
+    def _arguments(self, words: list[Word]) -> list[_Argument]:
+        return [_Argument(word, home) for word, home in self._script.expanded(words)]
+
+    def _is_dla(self, words: list[Word]) -> bool:
+        return any(
+            asks_for_dla(a.flag, self._script.literal(a.value)) for a in self._arguments(words)
+        )
+
+    def _is_held_back(self, words: list[Word]) -> bool:
+        """With --stronglyTyped beside a precision flag, 10.x would build in FP32 or not at all."""
+        arguments = self._arguments(words)
+        if self._keeps_dla and self._is_dla(words):
+            if not any(argument.flag == "--loadEngine" for argument in arguments):
+                self._findings.note(words[0].start, advice.DLA_PROBLEM, advice.DLA)
+            return True
+        obstacles = [argument.word for argument in arguments[1:] if self._is_obstacle(argument)]
+        if self._outside_words(arguments):
+            obstacles += self._stray_flags()
+        for word in obstacles:
+            problem = (
+                f"`{word.text}` can give trtexec a precision flag, so its command is left alone"
+            )
+            self._findings.note(word.start, problem, advice.TRTEXEC)
+        return bool(obstacles)
+
+    def _is_obstacle(self, argument: _Argument) -> bool:
+        word = argument.word
+        if argument.flag in REMOVED_FLAGS or self._type_prefixes(argument):
+            return not word.is_whole or not (argument.home is None or self._may_edit(argument.home))
+        if argument.flag in FORMAT_FLAGS:
+            return bool(re.search(r"[$%]", argument.value)) and ":" in self._script.literal(
+                argument.value
+            )
+        is_buried = not argument.word.text.startswith("--") and REMOVED_FLAG.search(word.text)
+        return bool(is_buried or _COMPUTED_FLAG.match(word.text))
+
+    def _type_prefixes(self, argument: _Argument) -> list[re.Match[str]]:
+        if argument.flag not in FORMAT_FLAGS:
+            return []
+        return list(FORMAT_TYPE.finditer(self._text, *argument.word.span))
+
+    def _outside_words(self, arguments: list[_Argument]) -> list[Word]:
+        """Words such as "$@", whose values the file does not give."""
+        return [
+            argument.word
+            for argument in arguments[1:]
+            if _OUTSIDE_VALUE.fullmatch(argument.word.text)
+            and "trtexec" not in argument.word.text.lower()
+            and self._script.variable(argument.word) not in self._script.assignments
+        ]
+
+    def _stray_flags(self) -> list[Word]:
+        """Precision flags given to the script's own functions, or stored as plain values."""
+        view = self._script.view
+        stray = []
+        for first, *rest in self._script.commands:
+            is_function = re.search(
+                rf"(?<![\w-]){re.escape(first.text)} *\(\)|function {re.escape(first.text)}\b", view
+            )
+            is_case = re.compile(r"[\w|=* -]*\)").match(view, first.end)
+            if is_function or (first.text.startswith("--") and not is_case):
+                stray += [word for word in [first, *rest] if REMOVED_FLAG.search(word.text)]
+        return stray
+
+    def _may_edit(self, home: Assignment, seen: frozenset[str] = frozenset()) -> bool:
+        """Whether a variable serves nothing but trtexec commands that are being rewritten."""
+        script, name = self._script, home.name
+        if name in seen:
+            return True
+        if not all(assignment.is_private for assignment in script.assignments[name]):
+            return False
+        uses = [
+            word
+            for words in self._open
+            for word in words
+            # An emptied "$FLAG" would still be an argument.
+            if word is words[0] or not word.quoted or "[@]" in word.text
+        ]
+        for other in (each for assignments in script.assignments.values() for each in assignments):
+            passed = [word for word in other.words if script.variable(word) == name]
+            uses += passed if passed and self._may_edit(other, seen | {name}) else []
+        harmless = [word for word in uses if script.variable(word) == name] + script.printed
+        return all(
+            any(word.start <= found.start() < word.end for word in harmless)
+            for found in re.finditer(rf"[$%][{{(#]*{name}\b", script.view)
+        )
+
+    def _record_intent(self, words: list[Word]) -> None:
+        arguments, literal = self._arguments(words), self._script.literal
+        build = Build(words[0].start, uses_dla=self._is_dla(words))
+        if (build.uses_dla and self._keeps_dla) or any(a.flag == "--loadEngine" for a in arguments):
+            return
+        for argument in arguments:
+            flag, value = literal(argument.flag), literal(argument.value)
+            # Each assignment to a variable may be the only one that runs.
+            branches = frozenset([id(argument.home)] if argument.home else [])
+            build.requests += [Request(name, branches) for name in PRECISION_FLAGS.get(flag, ())]
+            if flag == "--onnx" and argument.word.is_whole:
+                build.model = value
+            elif flag in PIN_FLAGS and _OUTSIDE_VALUE.search(value):
+                problem = f"the layers of {flag} are only known at run time"
+                self._findings.note(argument.word.start, problem, advice.EXCLUDE)
+            elif flag in PIN_FLAGS:
+                build.pins += pins_of(value)
+            elif flag in SHAPE_FLAGS and SHAPES.fullmatch(value):
+                build.options.append(f"{flag}={value}")
+        if any(request.precision in FOUR_BITS for request in build.requests):
+            self._findings.note(build.offset, "this build asked for 4 bits", advice.FOUR_BITS)
+        if {a.flag for a in arguments if self._io_types(a) == {"fp16"}} == set(FORMAT_FLAGS):
+            build.options.append("--low-precision-io")
+        self._findings.builds.append(build)
+
+    def _io_types(self, argument: _Argument) -> set[str]:
+        return {found[1] for found in self._type_prefixes(argument)}
+
+    def _rewrite(self, words: list[Word]) -> None:
+        arguments, edits = self._arguments(words), self._findings.edits
+        count = len(edits)
+        for argument in arguments:
+            edits += [Edit(*found.span()) for found in self._type_prefixes(argument)]
+            if types := self._io_types(argument) - {"fp32"}:
+                problem = f"{argument.flag} asked for {' and '.join(sorted(types))}"
+                self._findings.note(argument.word.start, problem, advice.IO_TYPE)
+        flags = {argument.flag for argument in arguments}
+        is_build = "--loadEngine" not in flags and flags & {
+            "--onnx",
+            "--saveEngine",
+            *REMOVED_FLAGS,
+        }
+        gone = _removed(words)
+        if is_build and STRONG_FLAG not in flags:
+            gone = self._add_strong_flag(words, arguments, gone)
+        self._delete(words, gone)
+        for home in {id(a.home): a.home for a in arguments if a.home}.values():
+            self._delete(home.words, _removed(home.words))
+        for word in self._outside_words(arguments) if len(edits) > count else []:
+            problem = f"`{word.text}` is set outside this file"
+            self._findings.note(word.start, problem, "Check that it holds no precision flag.")
+
+    def _add_strong_flag(
+        self, words: list[Word], arguments: list[_Argument], gone: list[int]
+    ) -> list[int]:
+        """Returns the words that are still to be deleted."""
+        models = [argument for argument in arguments if argument.flag == "--onnx"]
+        # After `bash -c "$COMMAND"` the flag would not reach trtexec, so it goes in the variable.
+        is_stored = any(a.home and a.flag.startswith("--") for a in self._arguments(words[:1]))
+        if is_stored and models and all(a.home and self._may_edit(a.home) for a in models):
+            places = [(a.word, a.home.words) for a in models if a.home]
+        elif gone:
+            self._findings.edits.append(self._respelled(words[gone[-1]], words))
+            return gone[:-1]
+        else:
+            direct = [a.word for a in models if a.home is None and a.value and a.word.is_whole]
+            places = [(direct[0] if direct else words[0], words)]
+        for word, row in places:
+            separator = self._separator(row)
+            self._findings.edits.append(
+                Edit(word.end, word.end, separator + self._respelled(word, row).text)
+            )
+        return gone
+
+    def _is_list(self, words: list[Word]) -> bool:
+        """Whether the words are the items of a YAML or JSON list."""
+        return self._separator(words) != " "
+
+    def _separator(self, words: list[Word]) -> str:
+        gap = self._text[words[-2].end : words[-1].start] if len(words) > 1 else ""
+        if item := re.search(r"\r?\n *- +\Z", gap):
+            return item[0]
+        return ", " if re.search(r"^\s*,|\[\s*\Z", gap) else " "
+
+    def _respelled(self, word: Word, row: list[Word]) -> Edit:
+        """The strong flag in a word's place, quoted like it if the row is a list."""
+        quote = (
+            self._text[word.start] if self._is_list(row) and self._text[word.start] in "'\"" else ""
+        )
+        return Edit(*word.span, f"{quote}{STRONG_FLAG}{quote}")
+
+    def _delete(self, words: list[Word], gone: list[int]) -> None:
+        spans = [word.span for word in words]
+        while spans and len(spans) - 1 in gone:
+            spans.pop()
+        self._findings.edits += without_items(self._text, spans, gone)
+        if len(spans) == len(words):
+            return
+        # The last words take with them the continuation, or comma, that led to them.
+        start, end = spans[-1][1] if spans else words[0].start, words[-1].end
+        between = self._text[start:end]
+        if not re.search(r"\s#", between):
+            self._findings.edits.append(Edit(start, end))
+        elif re.search(r"\\\s*\n", between):
+            raise UnsafeError("a comment stands before the last flag of a command", end)
+        else:
+            self._findings.edits += without_items(self._text, [w.span for w in words], gone)
+
+    def _note_unreached(self) -> None:
+        """Commands that are stored or written out, and not run by this file."""
+        reached = {a.word.start for words in self._invocations for a in self._arguments(words)}
+        rows = [self._script.written]
+        rows += [a.words for assignments in self._script.assignments.values() for a in assignments]
+        for row in rows:
+            flagged = [
+                w
+                for w in row
+                if REMOVED_FLAG.search(w.text) and w.start not in reached and not w.substituted
+            ]
+            if flagged and any("trtexec" in word.text.lower() for word in row):
+                problem = "this text holds a trtexec command with a precision flag"
+                self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
+
+
+def _removed(words: list[Word]) -> list[int]:
+    gone = []
+    for index, word in enumerate(words):
+        is_value = index and words[index - 1].text in VALUE_FLAGS and not word.text.startswith("-")
+        if is_value or word.text.partition("=")[0] in REMOVED_FLAGS:
+            gone.append(index)
+    return gone
