@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from castguard.errors import counted
 from castguard.report import shared_view as shared
-from castguard.report import wording
 from castguard.report.audit_schema import AuditedCast, CheckReport, Fault, ScanReport
 from castguard.report.probe_view import heat_section, kernels_section, scales_section
 from castguard.report.ranges_view import cast_tables
@@ -130,18 +129,12 @@ def _culprit(report: CheckReport) -> list[Section]:
         return []
     names = [
         ("Node", f"{fault.node} ({fault.op})" if fault.node else ""),
-        ("In the reference", fault.reference_node or ""),
+        ("The reference's node", fault.reference_node or ""),
         ("Inside", " > ".join(fault.inside)),
         ("Tensor", f"{fault.tensor} ({fault.type})"),
     ]
-    values = ""
-    if fault.expected is not None and fault.got is not None:
-        values = f"{wording.number(fault.got)} instead of {wording.number(fault.expected)}"
-        values += f", at {fault.index}" * bool(fault.index)
     story = [
         (fault.kind.replace("-", " ").capitalize(), fault.detail),
-        ("Worst value", values),
-        ("Extent", _extent(fault)),
         ("Seen in", f"{fault.sample}, on {fault.backend}"),
         ("Effect", fault.effect),
         ("What to do", fault.advice),
@@ -163,7 +156,8 @@ def _faults(faults: Sequence[Fault]) -> list[Section]:
             fault.op or "input",
             Marked(fault.role, _ROLES[fault.role]),
             fault.kind,
-            _sentences(fault.detail, fault.effect, fault.advice),
+            fault.detail,
+            _sentences(fault.effect, fault.advice),
             fault.follows or "",
             fault.sample,
         ]
@@ -173,6 +167,7 @@ def _faults(faults: Sequence[Fault]) -> list[Section]:
         styled("name", "Node")
         | styled("label", "Op", "Role", "Kind")
         | styled("text", "What happens")
+        | styled("aside", "Effect and remedy")
         | styled("name", "Follows")
         | styled("number", "Seen in")
     )
@@ -189,10 +184,6 @@ def _about(
 ) -> list[Section]:
     versions = [("Versions", shared.versions_text(report.versions))] if report.versions else []
     return section(title, "", Facts(facts, is_brief=True), Facts(versions))
-
-
-def _extent(fault: Fault) -> str:
-    return f"{fault.affected:,} of {counted(fault.size, 'value')}" if fault.affected else ""
 
 
 def _sentences(*texts: str) -> str:

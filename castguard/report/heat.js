@@ -1,9 +1,10 @@
 // A table's relative errors as a map: its rows run left to right, its columns top to bottom.
 
 const BAND_HEIGHT = 28;
-// From 1e-5 to 1, a colour for each power of ten. They darken in order, so grey tells them apart.
+// From 1e-5 to 1, a colour for each power of ten. Small errors fade into a light or a dark page.
 const HEAT_COLOURS = [
-  [226, 238, 246], [190, 222, 214], [250, 222, 130], [245, 158, 66], [214, 64, 52], [140, 16, 60],
+  [110, 160, 210, 0.2], [80, 180, 160, 0.4], [245, 205, 80, 0.7],
+  [245, 150, 55, 1], [222, 62, 48, 1], [160, 16, 66, 1],
 ];
 const LEAST_DECADE = -5;
 const MISMATCH_COLOUR = "rgb(150 60 220)";
@@ -12,7 +13,7 @@ function heatColour(error) {
   if (error === Infinity) return MISMATCH_COLOUR;
   const place = clamp(Math.log10(error) - LEAST_DECADE, 0, HEAT_COLOURS.length - 1);
   const [below, above] = [HEAT_COLOURS[Math.floor(place)], HEAT_COLOURS[Math.ceil(place)]];
-  return `rgb(${below.map((part, i) => part + (above[i] - part) * (place % 1)).join(" ")})`;
+  return `rgb(${below.map((part, i) => part + (above[i] - part) * (place % 1)).join()})`;
 }
 
 function heatKey(error) {

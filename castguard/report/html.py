@@ -71,5 +71,5 @@ def _table_data(table: Table) -> Markup | None:
 
 def _plain(cell: Cell) -> Any:
     if isinstance(cell, str):
-        return cell if cell.isprintable() else printable(cell)
+        return printable(cell)
     return [_plain(cell.text), cell.tone, cell.link]

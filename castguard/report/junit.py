@@ -1,10 +1,11 @@
 """A report as JUnit XML, which most CI systems display."""
 
 from collections import Counter
+from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from castguard.report.summary import printable
-from castguard.report.view import Case
+from castguard.report.view import Case, Table, View, marked
 from castguard.report.views import Document, view_of
 
 
@@ -22,11 +23,26 @@ def render_junit(document: Document) -> str:
     suite = _element(root, "testsuite", **totals, skipped=str(counts["skipped"]))
     for case in view.cases:
         _add_case(suite, view.command, case)
-    lines = [view.verdict, *(f"Warning: {warning}" for warning in view.warnings)]
-    _element(suite, "system-out").text = "\n".join(map(printable, lines))
+    _element(suite, "system-out").text = "\n".join(map(printable, _lines(view)))
     ElementTree.indent(root)
     body = ElementTree.tostring(root, encoding="unicode")
     return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
+
+
+def _lines(view: View) -> Iterator[str]:
+    """The short form, as plain text."""
+    yield view.verdict
+    yield from (f"Warning: {warning}" for warning in view.warnings)
+    for section in view.sections:
+        for block in section.brief:
+            yield ""
+            if isinstance(block, Table):
+                yield block.caption or section.title
+                for row in (block.columns, *block.rows):
+                    yield " | ".join(marked(cell).text for cell in row)
+            else:
+                yield section.title
+                yield from (f"{label}: {text}" for label, text in block.items)
 
 
 def _add_case(suite: ElementTree.Element, command: str, case: Case) -> None:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 from castguard.report.summary import printable
-from castguard.report.view import Cell, Facts, Section, Style, Table, marked
+from castguard.report.view import Cell, Section, Style, Table, marked
 from castguard.report.views import Document, view_of
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_CHARACTERS = 60_000
 _MOST_ROWS = 20
-_MOST_IN_CELL = 500
+_MOST_IN_CELL = 1000
 _MARKUP = re.compile(
     r"""[\\`*\[\]|~$#]
     | (?<![^\W_])_ | _(?![^\W_])  # An underscore inside a word is not emphasis.
@@ -29,19 +29,16 @@ def render_markdown(document: Document) -> str:
         _text(view.verdict),
         " · ".join(f"{_text(each.label)}: **{_text(each.value)}**" for each in view.figures),
         _list([f"**Warning:** {_text(warning)}" for warning in view.warnings]),
+        *("\n\n".join(_section(section)) for section in view.sections),
     ]
-    for section in view.sections:
-        part = "\n\n".join(_section(section))
-        if sum(map(len, parts)) + len(part) > _MOST_CHARACTERS:
-            parts.append("The HTML report has the rest.")
-            break
-        parts.append(part)
+    while sum(map(len, parts)) > _MOST_CHARACTERS:
+        longest = max(parts, key=len)
+        parts[parts.index(longest)] = "A part that is too long for a comment is left out here."
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _section(section: Section) -> Iterator[str]:
-    blocks = [b for b in section.blocks if isinstance(b, Table | Facts) and b.is_brief]
-    if blocks:
+    if blocks := section.brief:
         yield f"### {_text(section.title)}"
         if section.note:
             yield _text(section.note)

@@ -24,11 +24,16 @@ def heat_section(probes: Probes | None) -> list[Section]:
         titles[title] = column
     texts = [map(wording.error_text, column.errors) for column in titles.values()]
     rows = [
-        [tensor.name, tensor.op or "input", tensor.node or "", *cells]
+        [tensor.name, *cells, tensor.op or "input", tensor.node or ""]
         for tensor, *cells in zip(errors.tensors, *texts, strict=True)
         if any(cells)
     ]
-    columns: dict[str, Style] = {"Tensor": "name", "Op": "label", "Node": "name"}
+    columns: dict[str, Style] = {
+        "Tensor": "name",
+        **styled("heat", *titles),
+        "Op": "label",
+        "Node": "name",
+    }
     note = (
         f"Relative L2 error of each tensor on {probes.sample or 'one sample'}, in the graph's "
         "order. Exposing tensors changes fusion, so this locates a fault and decides no verdict."
@@ -38,7 +43,7 @@ def heat_section(probes: Probes | None) -> list[Section]:
     return section(
         "Error by tensor",
         note,
-        Table(columns | styled("heat", *titles), rows),
+        Table(columns, rows),
         Facts([("Not measured", text) for text in probes.notes]),
     )
 

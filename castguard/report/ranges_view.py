@@ -92,7 +92,9 @@ def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
                 _extent(probe.after),
                 Marked(_losses(probe), "warn"),
             ]
-            for probe in sorted(groups[limits], key=lambda probe: not _losses(probe))
+            for probe in sorted(
+                groups[limits], key=lambda p: (not _losses(p), p.source == p.target)
+            )
         ]
         caption = f"Values at the Casts to and from {limits.name if limits else 'other types'}"
         yield Table(columns, rows, caption, limits=limits)
@@ -115,7 +117,7 @@ def _repairs(report: Report) -> dict[str, str]:
 def _limits_of(name: str) -> Limits | None:
     try:
         dtype = dtypes.BY_NAME[name] if name in dtypes.BY_NAME else np.dtype(name)
-    except TypeError:
+    except (TypeError, ValueError):
         return None
     if dtypes.is_integer(dtype):
         return Limits(name.upper(), 1, 1, dtypes.limits(dtype)[1])

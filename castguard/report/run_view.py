@@ -1,6 +1,6 @@
 """What the report of `castguard run` says."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from castguard.errors import counted
 from castguard.report import shared_view as shared
@@ -15,13 +15,14 @@ from castguard.report.view import Cell, Facts, Figure, Marked, Section, Table, V
 
 def run_view(report: Report) -> View:
     checks = shared.final_checks(report)
-    idle = [f"{each.name} ({each.seconds:.1f} s)" for each in report.stages if _is_idle(each)]
+    active, idle = _split_stages(report.stages)
+    idle_text = ", ".join(f"{stage.name} ({stage.seconds:.1f} s)" for stage in idle)
     sections = [
         *section(
             "Error by pass and backend",
             "Relative L2 error against the reference, after each pass that changed the graph.",
-            _pass_table([stage for stage in report.stages if not _is_idle(stage)]),
-            Facts([("Left the graph as it was", ", ".join(idle))] if idle else []),
+            _pass_table(active),
+            Facts([("Left the graph as it was", idle_text)] if idle else []),
             shared.backend_table(checks),
             shared.output_table(checks),
         ),
@@ -74,8 +75,17 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
     ]
 
 
-def _is_idle(stage: Stage) -> bool:
-    return not (stage.changed or stage.checks or stage.failure)
+def _split_stages(stages: Sequence[Stage]) -> tuple[list[Stage], list[Stage]]:
+    """The passes with something to show, and the idle ones."""
+    active: list[Stage] = []
+    idle: list[Stage] = []
+    shown: Set[object] = set()
+    for stage in stages:
+        results = {(check.backend, check.status, check.error) for check in stage.checks}
+        # The last stage repeats the checks of the one that made the graph.
+        (active if stage.changed or stage.failure or results - shown else idle).append(stage)
+        shown = results or shown
+    return active, idle
 
 
 def _pass_table(stages: Sequence[Stage]) -> Table:

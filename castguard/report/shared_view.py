@@ -65,7 +65,7 @@ def backend_table(checks: Sequence[Check]) -> Table:
         ]
         for check in checks
     ]
-    figures = ("Error", "Low-precision sums", "Latency", "Engine", "FP32 latency", "FP32 engine")
+    figures = ("Error", "With FP16 sums", "Latency", "Engine", "FP32 latency", "FP32 engine")
     columns = {
         **styled("label", "Backend", "Result"),
         **styled("number", *figures, "TF32"),

@@ -5,12 +5,14 @@ Every string is raw text that may come from a user's model. Escaping is the rend
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal, NamedTuple
 
 Tone = Literal["", "good", "warn", "bad"]
 # A `name` is code. A `label` is one of a few values, so a table can be filtered by it. `heat`
 # is a relative error, which the page also draws in a heat map. `bars` comes from `bars_of`.
-Style = Literal["text", "name", "label", "number", "heat", "bars"]
+# An `aside` is text that the short form leaves out.
+Style = Literal["text", "aside", "name", "label", "number", "heat", "bars"]
 CaseOutcome = Literal["passed", "failure", "error", "skipped"]
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -91,6 +93,17 @@ class Section:
     blocks: Sequence[Block]
     badge: Marked | None = None
 
+    @property
+    def brief(self) -> list[Table | Facts]:
+        """The blocks of the short form."""
+        return [
+            _with_columns(block, [style != "aside" for style in block.columns.values()])
+            if isinstance(block, Table)
+            else block
+            for block in self.blocks
+            if not isinstance(block, Trends) and block.is_brief
+        ]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -140,16 +153,15 @@ def bars_of(*histograms: Mapping[int, int]) -> str:
 
 def filled(table: Table) -> Table:
     """The table without the columns that are empty in every row."""
-    used = [
-        index
-        for index in range(len(table.columns))
-        if any(marked(row[index]).text for row in table.rows)
-    ]
-    if len(used) == len(table.columns):
+    places = range(len(table.columns))
+    return _with_columns(table, [any(marked(row[at]).text for row in table.rows) for at in places])
+
+
+def _with_columns(table: Table, kept: Sequence[bool]) -> Table:
+    if all(kept):
         return table
-    columns = list(table.columns.items())
-    rows = [[row[index] for index in used] for row in table.rows]
-    return replace(table, columns=dict(columns[index] for index in used), rows=rows)
+    rows = [list(compress(row, kept)) for row in table.rows]
+    return replace(table, columns=dict(compress(table.columns.items(), kept)), rows=rows)
 
 
 def section(
