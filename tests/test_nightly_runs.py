@@ -137,8 +137,8 @@ def test_a_crash_a_time_out_and_bad_input_each_cost_one_model(workspace, capsys)
 @needs_proc
 def test_stopping_a_model_ends_its_children(workspace):
     configure(faulty("hang"))
-    delivery = perform(Job(load_config(Path("c.toml")).entries["hang"]), Path("pids").exists)
-    assert delivery.outcome.status == "timed out" and b"pass prepare" in delivery.files["log.txt"]
+    with pytest.raises(InterruptedError):
+        perform(Job(load_config(Path("c.toml")).entries["hang"]), Path("pids").exists)
     wait_until(hung_processes_are_gone)
 
 

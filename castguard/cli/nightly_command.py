@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import logging
 import math
 import sys
 from pathlib import Path
@@ -46,6 +47,9 @@ def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Night
         runner: Runner = functools.partial(run_locally, most=arguments.jobs)
         if arguments.scheduler is not None:
             runner = stack.enter_context(connect(arguments.scheduler, arguments.wait)).run
+            if not arguments.debug:
+                # Dask logs a traceback for each fault that is reported here in a sentence.
+                logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         ledger = stack.enter_context(open_ledger(config, folder))
         try:
             return ledger.run(entries, runner, not arguments.fresh, _say)

@@ -13,6 +13,7 @@ from castguard.nightly.schema import Outcome
 
 GPU = "GPU"
 _POLL_SECONDS = 0.5
+_WORKER_ENDS = ("closing", "closed")
 
 
 class Cluster:
@@ -66,9 +67,11 @@ def connect(address: str, patience: float) -> Iterator[Cluster]:
         step = 'Install castguard with the "cluster" extra.'
         raise InputError("--scheduler needs Dask, which is not installed", step) from error
     try:
+        # A client with a malformed address would be left half made, and complain at exit.
+        distributed.comm.get_address_host_port(address)
         client = distributed.Client(address, timeout=patience, set_as_default=False)
     except (OSError, ValueError) as error:
-        cause = f"cannot reach a Dask scheduler at {address} ({one_line(error, 160)})"
+        cause = f"cannot reach a Dask scheduler at {address!r} ({one_line(error, 160)})"
         raise InputError(cause, "Give the tcp:// address that `dask scheduler` prints.") from error
     try:
         yield Cluster(client, patience)
@@ -81,8 +84,8 @@ def _perform_on_worker(job: Job) -> Delivery:
 
     worker = get_worker()
     task = worker.state.tasks[worker.get_current_task()]
-    # Dask cannot stop a task's thread. It only marks the task, when its client has gone.
-    return perform(job, lambda: bool(task.state == "cancelled"))
+    # Dask cannot stop a task's thread, so the task looks whether anybody still waits for it.
+    return perform(job, lambda: task.state == "cancelled" or worker.status.name in _WORKER_ENDS)
 
 
 def _delivery_of(future: Any) -> Delivery:

@@ -53,7 +53,7 @@ def kill_tree(leader: int) -> None:
 
 
 def _supervise(scratch: Path, deadline: float, is_cancelled: Callable[[], bool]) -> int | None:
-    """Returns the exit status, or None if the process had to be stopped."""
+    """Returns the exit status, or None after a time-out."""
     # -P keeps a file in the working folder from standing in for a library.
     command = [sys.executable, "-P", "-m", "castguard.nightly.child", str(scratch)]
     # With its temporary files in `scratch`, a killed process leaves none behind.
@@ -70,7 +70,9 @@ def _supervise(scratch: Path, deadline: float, is_cancelled: Callable[[], bool])
         ) as process,
     ):
         try:
-            while time.monotonic() < deadline and not is_cancelled():
+            while time.monotonic() < deadline:
+                if is_cancelled():
+                    raise InterruptedError("the job was cancelled")
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return process.wait(_POLL_SECONDS)
             return None
