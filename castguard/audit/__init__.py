@@ -1,1 +1,1 @@
-"""Judge models without converting them: scan and check."""
+"""Judge models without changing them: `scan` audits Casts, and `check` anyone's conversion."""

@@ -1,1 +1,1 @@
-"""Measurements inside a graph. They explain a verdict and never decide it."""
+"""Measurements inside a converted graph. They explain a verdict, and never decide one."""

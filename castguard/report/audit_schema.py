@@ -62,7 +62,7 @@ class Fault(Record):
     op: str | None
     tensor: str
     type: str
-    # The reference's node, where its name differs.
+    # The reference's node, where its name differs. For an added Cast: the node before it.
     reference_node: str | None = None
     # The If, Loop and Scan nodes around it, outermost first, each with its branch or turn.
     inside: list[str] = []

@@ -1,8 +1,8 @@
 """Run a graph node by node, to see every tensor while holding only the live ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -13,81 +13,129 @@ from castguard.graph.weights import weight_of
 from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
 from castguard.runtime.session import Values, as_type, is_random, seeded
 
-Live = dict[gs.Tensor, Any]
 # Called after each node that ran, or with None for a graph's inputs: the new tensors, and a
 # mapping that holds their values and those of the node's inputs.
 Observer = Callable[[gs.Node | None, list[gs.Tensor], Mapping[gs.Tensor, Any]], None]
+# For each If, Loop or Scan around a node, outermost first: the turn, or 0 for "then", 1 for "else".
+Turns: TypeAlias = tuple[int, ...]
+BRANCHES = ("then_branch", "else_branch")
+
+
+class Live(dict[gs.Tensor, Any]):
+    """The values in use. A constant is read when it is first asked for."""
+
+    def __missing__(self, tensor: gs.Tensor) -> Any:
+        if not isinstance(tensor, gs.Constant):
+            raise KeyError(tensor.name)
+        return self.setdefault(tensor, weight_of(tensor).read())
 
 
 @dataclass
-class _Step:
-    node: gs.Node
+class Step:
+    """A node, or None for the arrival of a graph's inputs. If, Loop and Scan have no kernel."""
+
+    node: gs.Node | None
     fed: list[gs.Tensor]
     outputs: list[gs.Tensor]
     last_use: list[gs.Tensor]
     kernel: Kernel | None = None
 
 
-class Stepper:
-    """If, Loop and Scan are unrolled here, so the observer sees inside their bodies too."""
+class Moment(NamedTuple):
+    step: Step
+    turns: Turns
 
-    def __init__(self, graph: gs.Graph, observe: Observer = lambda node, made, live: None) -> None:
+
+_Moments: TypeAlias = Generator[Moment, None, list[Any]]
+
+
+class Stepper:
+    """If, Loop and Scan are unrolled here, so the observer sees inside their bodies too.
+
+    Without `holds_weights`, each weight is in memory only while its node runs.
+    """
+
+    def __init__(
+        self,
+        graph: gs.Graph,
+        observe: Observer = lambda node, made, live: None,
+        holds_weights: bool = True,
+    ) -> None:
         self._random = any(map(is_random, walk.all_nodes(graph)))
         self._graph = seeded(graph) if self._random else graph
         # The most that activations took at once.
         self.peak_bytes = self._live_bytes = 0
-        self._observe = observe
+        # The last node that was begun: after an error, the one that could not run.
+        self.running: gs.Node | None = None
+        self._observe, self._holds_weights = observe, holds_weights
         self._kernels = Kernels(self._graph)
         self._steps = {scope: _schedule(scope) for scope in walk.all_graphs(self._graph)}
-        self._live: Live = {c: weight_of(c).read() for c in walk.all_constants(self._graph)}
+        held = walk.all_constants(self._graph) if holds_weights else []
+        self.live = Live({constant: weight_of(constant).read() for constant in held})
 
     def run(self, feed: Mapping[str, Any]) -> Values:
+        moments = self.moments(feed)
+        while True:
+            try:
+                step = next(moments).step
+            except StopIteration as end:
+                return {t.name: v for t, v in zip(self._graph.outputs, end.value, strict=True)}
+            self._observe(step.node, step.outputs, self.live)
+
+    def moments(self, feed: Mapping[str, Any]) -> _Moments:
+        """Pause after each step. The caller may read `live`, and replace the step's outputs."""
         if self._random:
             # As in a Session, each run starts its generators anew.
-            for step in (s for steps in self._steps.values() for s in steps if is_random(s.node)):
-                step.kernel = None
+            for step in (step for steps in self._steps.values() for step in steps):
+                if step.node and is_random(step.node):
+                    step.kernel = None
         self._live_bytes = 0
-        results = self._call(
-            self._graph, [as_type(feed[t.name], t.dtype) for t in self._graph.inputs]
-        )
-        return {
-            tensor.name: value for tensor, value in zip(self._graph.outputs, results, strict=True)
-        }
+        arguments = [as_type(feed[tensor.name], tensor.dtype) for tensor in self._graph.inputs]
+        return self._call(self._graph, arguments, ())
 
-    def _call(self, graph: gs.Graph, arguments: list[Any]) -> list[Any]:
-        live = self._live
+    def _call(self, graph: gs.Graph, arguments: list[Any], turns: Turns) -> _Moments:
+        live = self.live
         live.update(zip(graph.inputs, arguments, strict=True))
-        self._observe(None, graph.inputs, live)
         for step in self._steps[graph]:
-            made = self._execute(step)
-            live.update(made)
-            self._live_bytes += sum(getattr(value, "nbytes", 0) for value in made.values())
-            self.peak_bytes = max(self.peak_bytes, self._live_bytes)
-            del made
-            self._observe(step.node, step.outputs, live)
+            if (node := step.node) is not None:
+                self.running = node
+                if control := _CONTROL.get(walk.op_of(node)):
+                    given = [live[tensor] if tensor.name else None for tensor in node.inputs]
+                    self._store(node.outputs, (yield from control(self, node, given, turns)))
+                    del given
+                else:
+                    self._store(step.outputs, self._execute(node, step))
+            yield Moment(step, turns)
             for tensor in step.last_use:
                 self._live_bytes -= getattr(live.pop(tensor), "nbytes", 0)
+            for tensor in () if self._holds_weights or turns else step.fed:
+                if isinstance(tensor, gs.Constant):
+                    live.pop(tensor, None)
         results = [live[tensor] for tensor in graph.outputs]
         for tensor in (*graph.inputs, *graph.outputs):
             live.pop(tensor, None)
         return results
 
-    def _execute(self, step: _Step) -> Live:
-        node = step.node
-        if control := _CONTROL.get(walk.op_of(node)):
-            results = control(self, node, [self._live.get(tensor) for tensor in node.inputs])
-            return {t: value for t, value in zip(node.outputs, results, strict=False) if t.name}
-        values = [self._live[tensor] for tensor in step.fed]
+    def _store(self, tensors: list[gs.Tensor], values: list[Any]) -> None:
+        for tensor, value in zip(tensors, values, strict=False):
+            if tensor.name:
+                self.live[tensor] = value
+                self._live_bytes += getattr(value, "nbytes", 0)
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+    def _execute(self, node: gs.Node, step: Step) -> list[Any]:
+        values = [self.live[tensor] for tensor in step.fed]
         try:
             step.kernel = step.kernel or self._kernels.kernel_for(node, values)
-            return dict(zip(step.outputs, step.kernel(values), strict=True))
+            return step.kernel(values)
         except GraphError as error:
             raise type(error)(f"node {node.name!r} cannot run: {error}") from error
 
-    def _branch(self, node: gs.Node, inputs: list[Any]) -> list[Any]:
-        return self._call(node.attrs["then_branch" if inputs[0].item() else "else_branch"], [])
+    def _branch(self, node: gs.Node, inputs: list[Any], turns: Turns) -> _Moments:
+        side = 0 if inputs[0].item() else 1
+        return self._call(node.attrs[BRANCHES[side]], [], (*turns, side))
 
-    def _loop(self, node: gs.Node, inputs: list[Any]) -> list[Any]:
+    def _loop(self, node: gs.Node, inputs: list[Any], turns: Turns) -> _Moments:
         body = node.attrs["body"]
         limit, condition, *state = inputs
         going = np.array(True) if condition is None else condition
@@ -95,12 +143,13 @@ class Stepper:
         rows: list[list[Any]] = []
         while going.item() and (limit is None or len(rows) < limit.item()):
             counter = np.full((1,) * len(body.inputs[0].shape or ()), len(rows), np.int64)
-            going, *results = self._call(body, [counter, going, *state])
+            arguments = [counter, going, *state]
+            going, *results = yield from self._call(body, arguments, (*turns, len(rows)))
             state = results[: len(state)]
             rows.append(results[len(state) :])
         return [*state, *(_stack([row[i] for row in rows], t) for i, t in enumerate(collected))]
 
-    def _scan(self, node: gs.Node, inputs: list[Any]) -> list[Any]:
+    def _scan(self, node: gs.Node, inputs: list[Any], turns: Turns) -> _Moments:
         def setting(name: str, index: int) -> int:
             values = node.attrs.get(name)
             return values[index] if isinstance(values, list) else 0
@@ -114,8 +163,9 @@ class Stepper:
             for i, values in enumerate(inputs[carried:])
         ]
         rows = []
-        for elements in zip(*sequences, strict=True):
-            results = self._call(body, [*state, *map(np.array, elements)])
+        for turn, elements in enumerate(zip(*sequences, strict=True)):
+            arguments = [*state, *map(np.array, elements)]
+            results = yield from self._call(body, arguments, (*turns, turn))
             state = results[:carried]
             rows.append(results[carried:])
         stacked = []
@@ -138,10 +188,10 @@ def _stack(rows: list[Any], tensor: gs.Tensor) -> Any:
     )
 
 
-def _schedule(graph: gs.Graph) -> list[_Step]:
-    steps = [_Step(n, fed_tensors(n), [t for t in n.outputs if t.name], []) for n in graph.nodes]
+def _schedule(graph: gs.Graph) -> list[Step]:
+    steps = [Step(n, fed_tensors(n), [t for t in n.outputs if t.name], []) for n in graph.nodes]
     unreleased = {tensor for step in steps for tensor in step.outputs} - set(graph.outputs)
     for step in reversed(steps):
         step.last_use = [t for t in (*step.fed, *step.outputs) if t in unreleased]
         unreleased.difference_update(step.last_use)
-    return steps
+    return [Step(None, [], graph.inputs, []), *steps]

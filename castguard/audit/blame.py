@@ -1,0 +1,224 @@
+"""Decide, by trying other inputs, why a node's result is wrong."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from castguard import dtypes
+from castguard.audit import events
+from castguard.audit.scene import Operand, Scene, ideal_inputs
+from castguard.audit.state import Event, State, Suspects
+from castguard.dtypes import Array
+from castguard.graph import ops, walk
+from castguard.probes.gaps import Gap, gap_between
+from castguard.probes.pairing import GUARDING
+from castguard.probes.scales import per_element, representable
+from castguard.report.audit_schema import Kind
+
+# Larger constants are weights, which are compared only once their node has gone wrong.
+_SMALL_CONSTANT = 1024
+# From 2**23 on, every FP32 value is whole, whatever it means.
+_LARGEST_COUNT = 2**22
+# Lost resolution stops being the likely cause once the error has grown this many times.
+_OUTGROWN = 8
+_MOST_SATURATED = 8
+# A node that adds less than this share of the budget is never the one to name.
+_NEGLIGIBLE = 1 / 64
+
+
+def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
+    """The events, here or earlier, that put this result over `threshold`."""
+    if (event := _own_overflow(scene) or _wrap(scene)) is not None:
+        return [event]
+    for operand in scene.constants():
+        # A constant that a Cast has spoilt on its way here is that Cast's fault.
+        source = scene.sources.get(name := operand.tensor.name)
+        is_suspect = source and (source.suspects.saturated or source.suspects.vanished)
+        if not is_suspect and scene.is_helped_by({name: operand.expected}):
+            return [events.flawed_constant(scene, operand, *_flaw(operand))]
+    saturated = {n: s for n, s in scene.sources.items() if s.suspects.saturated}
+    if scene.is_helped_by(_restored(saturated, _saturated)):
+        return _saturated_in(saturated.values())
+    vanished = {n: s for n, s in scene.sources.items() if s.suspects.vanished}
+    if scene.is_helped_by(_restored(vanished, _vanished)):
+        return [state.suspects.vanished for state in vanished.values() if state.suspects.vanished]
+    if _own_underflow(scene, gap.error):
+        return [events.underflow(scene)]
+    if (event := _quantization(scene) or _guard(scene, None)) is not None:
+        return [event]
+    suspects = [state.suspects for state in scene.sources.values()]
+    if scene.step.kernel and scene.error_with(ideal_inputs(scene.sources)) > min(
+        gap.error / 2, threshold
+    ):
+        return [each.rescaled for each in suspects if each.rescaled][:1] or [events.differs(scene)]
+    if coarse := [each.coarse for each in suspects if each.coarse]:
+        return coarse[:1]
+    if (
+        math.isinf(gap.error)
+        and scene.expected.shape == scene.got.shape
+        and not np.isfinite(scene.got).all()
+    ):
+        return [events.not_a_number(scene)]
+    largest, _ = _largest(scene, gap.error, threshold)
+    return [largest or events.adds_error(scene, gap.error)]
+
+
+def suspects_of(scene: Scene, gap: Gap, threshold: float, scaled_by: Event | None) -> Suspects:
+    """The traces of events in a result that is within the budget."""
+    if scene.got.dtype not in dtypes.FLOATS:
+        return Suspects()
+    inherited = [state.suspects for state in scene.sources.values()]
+    if scene.node and walk.op_of(scene.node) in ops.HEAVY:
+        inherited = []
+    saturated = []
+    if gap.saturated is not None:
+        earlier, own = _saturated_in(scene.sources.values()), _own_overflow(scene)
+        saturated = [*earlier, own] if own else earlier or [_saturation(scene, gap.saturated)]
+    vanished = None
+    if (marks := _vanished(scene.expected, scene.got)).any():
+        vanished = next((each.vanished for each in inherited if each.vanished), None)
+        vanished = vanished or _vanishing(scene, marks)
+    coarse = next((each.coarse for each in inherited if each.coarse), None)
+    if coarse is None or gap.error > _OUTGROWN * coarse.error:
+        coarse = _lost_resolution(scene, gap.error)
+    largest = _largest(scene, gap.error, threshold)
+    return Suspects(tuple(saturated[:_MOST_SATURATED]), vanished, coarse, scaled_by, *largest)
+
+
+def _saturated_in(states: Iterable[State]) -> list[Event]:
+    return list(dict.fromkeys(event for state in states for event in state.suspects.saturated))
+
+
+def _saturated(expected: Array, got: Array) -> Array:
+    marks = gap_between(expected, got).saturated
+    return np.zeros(got.shape, bool) if marks is None else marks
+
+
+def _vanished(expected: Array, got: Array) -> Array:
+    return np.asarray((got == 0) & (expected != 0))
+
+
+def _restored(
+    states: dict[str, State], marked: Callable[[Array, Array], Array]
+) -> dict[str, Array]:
+    """These inputs, with the reference's values in the marked places alone."""
+    return {
+        name: np.where(marked(state.expected, state.mended), state.expected, state.mended)
+        for name, state in states.items()
+        if state.expected is not None
+    }
+
+
+def _own_overflow(scene: Scene) -> Event | None:
+    if scene.got is scene.exact:
+        return None
+    marks = np.asarray(np.isinf(scene.got) & np.isfinite(scene.exact))
+    return events.overflow(scene, marks) if marks.any() else None
+
+
+def _own_underflow(scene: Scene, error: float) -> bool:
+    """Rounding alone loses more than the last bit only among the subnormals."""
+    dtype = scene.tensor.dtype
+    if scene.got is scene.exact or dtype is None:
+        return False
+    return gap_between(scene.exact, scene.got).error > max(dtypes.epsilon(dtype), min(error, 1) / 2)
+
+
+def _wrap(scene: Scene) -> Event | None:
+    if scene.got.dtype not in dtypes.INTEGERS or scene.expected.shape != scene.got.shape:
+        return None
+    least, most = dtypes.limits(scene.got.dtype)
+    marks = np.asarray((scene.expected < least) | (scene.expected > most))
+    return events.wrap(scene, marks) if marks.any() else None
+
+
+def _flaw(operand: Operand) -> tuple[Kind, Array | None]:
+    expected, got, dtype = operand.expected, operand.got, operand.tensor.dtype
+    if (marks := np.asarray(np.isinf(got) & np.isfinite(expected))).any():
+        return "overflow", marks
+    if (cut := gap_between(expected, got).saturated) is not None:
+        return "saturation", cut
+    if dtype is not None and dtype in dtypes.LOW:
+        # A converter may raise such a value to the least that the type holds.
+        floor = dtypes.smallest_normal(dtype)
+        tiny = np.asarray((np.abs(expected) < floor) & (np.abs(got) <= floor) & (expected != got))
+        left = gap_between(expected, np.where(tiny, expected, got)).error
+        if left < gap_between(expected, got).error / 2:
+            return "underflow", tiny
+    return "divergence", None
+
+
+def _saturation(scene: Scene, marks: Array) -> Event:
+    for operand in scene.constants():
+        kind, flawed = _flaw(operand)
+        if kind in ("overflow", "saturation"):
+            return events.flawed_constant(scene, operand, kind, flawed)
+    return _quantization(scene) or _guard(scene, marks) or events.differs(scene)
+
+
+def _vanishing(scene: Scene, marks: Array) -> Event | None:
+    for operand in scene.constants(_SMALL_CONSTANT):
+        if (lost := _vanished(operand.expected, operand.got)).any():
+            return _minor(events.flawed_constant(scene, operand, "underflow", lost))
+    marks = np.asarray(marks & (scene.exact != 0))
+    if marks.any():
+        return _minor(events.underflow(scene, marks))
+    return (event := _quantization(scene)) and _minor(event)
+
+
+def _minor(event: Event) -> Event:
+    event.is_minor = True
+    return event
+
+
+def _lost_resolution(scene: Scene, error: float) -> Event | None:
+    exact, dtype = scene.exact, scene.tensor.dtype
+    if scene.got is exact or dtype is None or not exact.size:
+        return None
+    if not 2 / dtypes.epsilon(dtype) < max(-exact.min(), exact.max()) < _LARGEST_COUNT:
+        return None
+    is_whole = all(np.array_equal(each, np.rint(each)) for each in (scene.expected, exact))
+    if not is_whole or not np.isfinite(scene.got).all() or np.array_equal(exact, scene.got):
+        return None
+    event = events.lost_resolution(scene)
+    event.error = error
+    return event
+
+
+def _quantization(scene: Scene) -> Event | None:
+    step = next((state.quantizer for state in scene.sources.values() if state.quantizer), None)
+    if step is None or step.node is None or scene.expected.shape != scene.got.shape:
+        return None
+    scale, least, most = (
+        per_element(step.node, each, scene.got.shape) for each in representable(step)
+    )
+    within = np.clip(scene.expected, least, most)
+    with np.errstate(invalid="ignore"):
+        clips = np.linalg.norm(scene.expected - within) > np.linalg.norm(within - scene.got)
+    beyond = np.asarray(scene.expected != within) if clips else None
+    return events.quantized(scene, step.node, float(scale.max()), beyond)
+
+
+def _guard(scene: Scene, marks: Array | None) -> Event | None:
+    node = scene.node
+    if (
+        node is None
+        or node.op not in GUARDING
+        or node.op == "Mul"
+        or node.name in scene.pairing.nodes
+    ):
+        return None
+    is_bounding = scene.error_with(ideal_inputs(scene.sources)) > scene.input_error
+    return events.clipped(scene, marks) if marks is not None or is_bounding else None
+
+
+def _largest(scene: Scene, error: float, threshold: float) -> tuple[Event | None, float]:
+    """Of this node and the worst one before it, that which accounts for more of the error."""
+    worst = max(scene.sources.values(), key=lambda state: state.mended_error, default=None)
+    event, share, before = None, 0.0, scene.input_error
+    if worst is not None and before:
+        event, share = worst.suspects.largest, worst.suspects.largest_share * min(error / before, 1)
+    if error - before <= max(share, threshold * _NEGLIGIBLE):
+        return event, share
+    return _minor(_quantization(scene) or events.adds_error(scene, error)), error - before

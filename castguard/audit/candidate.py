@@ -1,0 +1,123 @@
+"""Make somebody's conversion comparable with its reference, without changing what it computes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.data.fit import is_dynamic
+from castguard.errors import GraphError, InputError, listed
+from castguard.graph import edit, walk
+from castguard.graph.settle import settle, validate_types
+from castguard.probes.pairing import DEQUANTIZE, Pairing
+from castguard.runtime.session import is_random
+
+_COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    graph: gs.Graph
+    warnings: list[str]
+    # Why a strongly typed runtime must refuse it.
+    type_fault: str | None = None
+
+
+def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
+    """Also narrows the shapes that `reference` declares to those that the candidate takes."""
+    graph, warnings = edit.clone(graph), []
+    renamed = [
+        *_match(graph.inputs, reference.inputs, "input", every_ours=True),
+        *_match(graph.outputs, reference.outputs, "output", every_ours=False),
+    ]
+    if renamed:
+        warnings.append(f"Inputs and outputs are matched by their order: {', '.join(renamed)}.")
+        graph = settle(graph)
+    _narrow_shapes(reference.inputs, graph.inputs)
+    _draw_alike(graph, reference)
+    if (fault := _type_fault(graph)) is None or (graph_as_inferred := _retyped(graph)) is None:
+        # A reference that ONNX refuses too says nothing against the candidate.
+        return Candidate(graph, warnings, fault if fault and not _type_fault(reference) else None)
+    warnings.append(
+        f"The candidate declares types that its nodes do not give, and a runtime may refuse that: "
+        f"{fault.rstrip('. ')}. The inferred types are used."
+    )
+    return Candidate(graph_as_inferred, warnings)
+
+
+def _match(
+    ours: Sequence[gs.Tensor], theirs: Sequence[gs.Tensor], side: str, every_ours: bool
+) -> list[str]:
+    """The candidate may lack inputs and have more outputs, but not the other way round."""
+    strange, missing = (
+        [tensor for tensor in dict.fromkeys(these) if tensor.name not in {t.name for t in those}]
+        for these, those in ((ours, theirs), (theirs, ours))
+    )
+    if not (unmatched := strange if every_ours else missing):
+        return []
+    if len(strange) != len(missing):
+        has, lacks = ("candidate", "reference") if every_ours else ("reference", "candidate")
+        names = listed(tensor.name for tensor in unmatched)
+        raise InputError(
+            f"the {has} has the {side} {names}, and the {lacks} does not",
+            "Name the FP32 model first, and then a conversion of that same model.",
+        )
+    renamed = [f"{own.name!r} is {twin.name!r}" for own, twin in zip(strange, missing, strict=True)]
+    for own, twin in zip(strange, missing, strict=True):
+        own.name = twin.name
+    return renamed
+
+
+def _narrow_shapes(wide: Sequence[gs.Tensor], narrow: Sequence[gs.Tensor]) -> None:
+    """The data is read for the reference, and must suit a candidate whose batch was fixed."""
+    shapes = {tensor.name: tensor.shape for tensor in narrow}
+    for tensor in wide:
+        if tensor.shape and (shape := shapes.get(tensor.name)) and len(shape) == len(tensor.shape):
+            pairs = zip(tensor.shape, shape, strict=True)
+            tensor.shape = [
+                new if is_dynamic(old) and not is_dynamic(new) else old for old, new in pairs
+            ]
+
+
+def _draw_alike(graph: gs.Graph, reference: gs.Graph) -> None:
+    """A random op's seed comes from its name."""
+    if random_nodes := list(filter(is_random, walk.all_nodes(graph))):
+        twins, taken = Pairing(reference, graph).nodes, {n.name for n in walk.all_nodes(graph)}
+        for node in random_nodes:
+            if node.name in twins and twins[node.name].name not in taken:
+                node.name = twins[node.name].name
+
+
+def _type_fault(graph: gs.Graph) -> str | None:
+    try:
+        validate_types(graph)
+    except GraphError as error:
+        return str(error)
+    return None
+
+
+def _retyped(graph: gs.Graph) -> gs.Graph | None:
+    """A copy that has forgotten its declared types, if its nodes agree without them."""
+    bare = edit.clone(graph)
+    for tensor in set(walk.all_tensors(bare)).difference(bare.inputs):
+        if isinstance(tensor, gs.Variable):
+            tensor.dtype = None
+    try:
+        inferred = settle(bare)
+    except GraphError:
+        return None
+    return None if _type_fault(inferred) else inferred
+
+
+def format_options(graph: gs.Graph) -> dict[str, Any]:
+    """The options with which `run` would make a model of this one's narrowest format."""
+    types = {tensor.dtype for tensor in walk.all_tensors(graph)}
+    stored = [
+        node.inputs[0].dtype if node.op == DEQUANTIZE else None
+        for node in walk.all_nodes(graph)
+        if node.op == DEQUANTIZE or node.op.startswith(_COMPUTING_IN_INTEGERS)
+    ]
+    quantize = "fp8" if any(map(dtypes.is_float, stored)) else "int8" if stored else None
+    return {"precision": "bf16" if dtypes.BF16 in types else "fp16", "quantize": quantize}

@@ -1,0 +1,107 @@
+"""Outputs that were saved earlier, such as an old engine's, as the reference of a verdict."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ijson
+import numpy as np
+
+from castguard.data.samples import Samples
+from castguard.data.sources import Data, Record, data_files, read_records
+from castguard.data.stored import Reader
+from castguard.dtypes import Array
+from castguard.errors import InputError, counted, listed, one_line, suggest
+from castguard.files import require_file
+from castguard.judge.suite import Shelf, Suite
+
+_SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."
+
+
+def saved_suite(
+    saved: Data, suite: Suite, samples: Samples, names: Sequence[str], scratch: Path
+) -> tuple[Suite, list[str]]:
+    """`suite` with the saved outputs in place of its own, and the names of those outputs."""
+    records = read_records(_polygraphy_runs(saved) or saved, names, scratch)
+    keys = _keys_by_output(records, names)
+    expected = Shelf(scratch)
+    for record, indices in zip(records, _groups(samples, len(records)), strict=True):
+        shapes = [{n: np.shape(v) for n, v in suite.expected.get(i).items()} for i in indices]
+        with Reader() as reader:
+            parts = {
+                name: _divided(reader.read(record.arrays[key]), [s[name] for s in shapes], name)
+                for name, key in keys.items()
+            }
+        for place, index in enumerate(indices):
+            expected.put(index, suite.expected.get(index) | {n: p[place] for n, p in parts.items()})
+    return replace(suite, expected=expected), list(keys)
+
+
+def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:
+    """The first runner's results, if this is a file from `polygraphy run --save-outputs`."""
+    files = data_files(saved)
+    if len(files) != 1 or files[0].suffix.lower() != ".json":
+        return None
+    require_file(files[0], "outputs file")
+    with files[0].open("rb") as file:
+        return _iterations(files[0]) if b'"lst"' in file.read(256) else None
+
+
+def _iterations(path: Path) -> Iterator[Mapping[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            runs = ijson.items(file, "lst.item.item.item", use_float=True)
+            by_runner = itertools.groupby(runs, key=lambda run: run["runner_name"])
+            for run in next(by_runner, ("", ()))[1]:
+                yield {name: array.get("values", array) for name, array in run["outputs"].items()}
+    except (ijson.JSONError, LookupError, TypeError, AttributeError) as error:
+        cause = f"{path} is truncated or is not Polygraphy's JSON ({one_line(error, 120)})"
+        raise InputError(cause, "Write it again with `polygraphy run --save-outputs`.") from error
+
+
+def _keys_by_output(records: list[Record], names: Sequence[str]) -> dict[str, str]:
+    if not records:
+        raise InputError("--reference-outputs holds no outputs", _SAME_DATA)
+    held = [key for key in records[0].arrays if all(key in record.arrays for record in records)]
+    if keys := {name: name for name in names if name in held}:
+        return keys
+    if len(held) == len(names) == 1:
+        return {names[0]: held[0]}
+    raise InputError(
+        f"{records[0].origin} holds {listed(held) or 'nothing'}, and no output of the model",
+        f"Name each array after its output. {suggest(held[0] if held else '', names)}",
+    )
+
+
+def _groups(samples: Samples, records: int) -> list[list[int]]:
+    """The samples of each saved record: one each, those of one data record each, or all."""
+    indices = range(len(samples))
+    by_origin = itertools.groupby(indices, key=lambda index: id(samples.places[index][0]))
+    for groups in ([[i] for i in indices], [list(group) for _, group in by_origin], [[*indices]]):
+        if len(groups) == records:
+            return groups
+    cause = (
+        f"--reference-outputs holds {counted(records, 'record')}, "
+        f"but the data has {counted(len(samples), 'sample')}"
+    )
+    raise InputError(cause, _SAME_DATA)
+
+
+def _divided(whole: Array, shapes: list[tuple[int, ...]], name: str) -> list[Array]:
+    """`shapes` are those that the model gives for each sample."""
+    if all(shape == whole.shape for shape in shapes):
+        return [whole] * len(shapes)
+    if len(whole.shape) == len(shapes[0]) + 1 and len(whole) == len(shapes):
+        return [whole[index, ...] for index in range(len(shapes))]
+    for axis in range(whole.ndim) if whole.ndim == len(shapes[0]) else ():
+        ends = np.cumsum([shape[axis] for shape in shapes])
+        parts = np.split(whole, ends[:-1], axis)
+        if [part.shape for part in parts] == shapes:
+            return parts
+    cause = (
+        f"the saved output {name!r} has shape {list(whole.shape)}, but the model gives "
+        f"{list(shapes[0])} for {'each of ' * (len(shapes) > 1)}{counted(len(shapes), 'sample')}"
+    )
+    raise InputError(cause, _SAME_DATA)

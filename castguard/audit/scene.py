@@ -1,0 +1,111 @@
+"""One result of one node in the mended run, and what it would be with other inputs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.audit.state import State
+from castguard.dtypes import Array
+from castguard.errors import GraphError
+from castguard.graph.weights import weight_of
+from castguard.probes.gaps import fit_scale, gap_between, is_numeric, scaled
+from castguard.probes.lockstep import Step
+from castguard.probes.pairing import Pairing
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a node, and what the reference has in its place."""
+
+    tensor: gs.Tensor
+    got: Array
+    expected: Array
+
+
+@dataclass(frozen=True)
+class Scene:
+    step: Step
+    index: int
+    # Of the tensors that the result is made from, by name.
+    sources: Mapping[str, State]
+    pairing: Pairing
+    expected: Array
+    # The result before and after it is rounded to its type.
+    exact: Array
+    got: Array
+
+    @property
+    def node(self) -> gs.Node | None:
+        return self.step.node
+
+    @property
+    def tensor(self) -> gs.Tensor:
+        return self.step.made[self.index].tensor
+
+    @property
+    def input_error(self) -> float:
+        return max((state.mended_error for state in self.sources.values()), default=0.0)
+
+    def error_with(self, changed: Mapping[str, Array]) -> float:
+        """The error before rounding, had these inputs been others."""
+        results = rerun(self.step, mended_inputs(self.sources) | dict(changed))
+        return (
+            math.inf if results is None else gap_between(self.expected, results[self.index]).error
+        )
+
+    def is_helped_by(self, changed: Mapping[str, Array]) -> bool:
+        before = gap_between(self.expected, self.exact).error
+        return bool(changed) and self.error_with(changed) < before / 2
+
+    def constants(self, most: float = math.inf) -> Iterator[Operand]:
+        """The float constants among the inputs that have at most so many elements."""
+        if (node := self.node) is None:
+            return
+        for index, tensor in enumerate(node.inputs):
+            got = self.step.inputs.get(tensor.name)
+            twin = self.pairing.constant_for(node, index)
+            if twin is None or got is None or not is_numeric(got) or got.size > most:
+                continue
+            expected = weight_of(twin).read()
+            if expected.size == got.size and got.dtype in dtypes.FLOATS:
+                expected, got = expected.reshape(got.shape), got.astype(expected.dtype, copy=False)
+                yield Operand(tensor, got, scaled(expected, fit_scale(expected, got)[0]))
+
+
+def rerun(step: Step, changed: Mapping[str, Any]) -> list[Any] | None:
+    """None if the node cannot run on these inputs."""
+    if not changed or step.kernel is None:
+        return [made.exact for made in step.made]
+    try:
+        return step.rerun({name: as_input(changed[name], step.inputs[name]) for name in changed})
+    except GraphError:
+        return None
+
+
+def as_input(values: Any, like: Any) -> Any:
+    return dtypes.convert(values, like.dtype) if is_numeric(values) and is_numeric(like) else values
+
+
+def fits(expected: Array, like: Array) -> bool:
+    """Whether the reference's values can stand in for the candidate's."""
+    return like.dtype in dtypes.FLOATS or np.array_equal(as_input(expected, like), expected)
+
+
+def mended_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
+    return {
+        name: state.mended for name, state in sources.items() if state.mended is not state.value
+    }
+
+
+def ideal_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
+    """The reference's values, where there are any."""
+    return mended_inputs(sources) | {
+        name: state.expected
+        for name, state in sources.items()
+        if state.expected is not None and fits(state.expected, state.value)
+    }

@@ -1,0 +1,34 @@
+"""`castguard scan`: from parsed flags to the library, and from its report to the screen."""
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+from castguard.audit.scan import OPTIONS, scan
+from castguard.cli import report_flags
+from castguard.cli.progress import Progress
+from castguard.report.audit_schema import CheckReport, ScanReport
+from castguard.report.audit_summary import print_scan
+
+
+def execute(arguments: argparse.Namespace) -> bool:
+    """Returns whether no Cast is at risk."""
+    report_flags.check(arguments)
+    options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    display = Progress(Console(stderr=True), arguments.debug)
+    with display.status:
+        report = scan(
+            arguments.model, arguments.calib, arguments.output, progress=display.progress, **options
+        )
+    folders = [] if arguments.output is None else [Path(arguments.output)]
+    print_scan(report, folders, deliver(report, arguments))
+    return report.passed
+
+
+def deliver(report: ScanReport | CheckReport, arguments: argparse.Namespace) -> Console:
+    """Write the report in the forms that were asked for. Returns where the summary goes."""
+    report_flags.write(arguments, report)
+    if arguments.json:
+        print(report.model_dump_json(indent=1, ensure_ascii=True))
+    return Console(stderr=arguments.json)

@@ -1,0 +1,89 @@
+"""Run the four probes on one sample."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Ranges
+from castguard.backends.base import Backend
+from castguard.data.batching import Feed
+from castguard.errors import CastguardError, one_line
+from castguard.probes.casts import CastWatch
+from castguard.probes.errors import BackendErrors, Column, SimulatedErrors, error_map
+from castguard.probes.exposure import exposed_values
+from castguard.probes.kernels import kernel_warnings, summarize_kernels
+from castguard.probes.lockstep import Lockstep
+from castguard.probes.scales import ScaleWatch, scale_warnings
+from castguard.report.probe_schema import Probes
+from castguard.report.schema import Check
+
+
+@dataclass
+class Prober:
+    """`sample` names `feed`. `ranges` are the reference's. A probe that fails leaves a note."""
+
+    reference: gs.Graph
+    ranges: Ranges | None
+    feed: Feed
+    sample: str
+    columns: list[Column] = field(default_factory=list)
+    _found: Probes = field(default_factory=Probes)
+
+    def add_earlier(self, graph: gs.Graph, stage: str) -> None:
+        """Of a graph that does not ship, only the errors matter."""
+        with self._noting_failure(f"The graph after {stage!r}"):
+            lockstep = Lockstep(self.reference, graph)
+            errors = SimulatedErrors(lockstep.pairing, stage)
+            self.columns.append(errors.column)
+            for step in lockstep.run(self.feed):
+                errors.see(step)
+
+    def add_final(
+        self,
+        graph: gs.Graph,
+        stage: str | None,
+        checks: Sequence[Check],
+        backends: Sequence[Backend],
+    ) -> None:
+        """Each of `backends` that ran the graph is asked for its tensors, at a build's cost."""
+        found = self._found
+        found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
+        with self._noting_failure("The graph"):
+            lockstep = Lockstep(self.reference, graph)
+            errors, casts = SimulatedErrors(lockstep.pairing, stage), CastWatch()
+            scales = ScaleWatch(graph, lockstep.pairing, self.ranges)
+            self.columns.append(errors.column)
+            try:
+                for step in lockstep.run(self.feed):
+                    errors.see(step)
+                    casts.see(step)
+                    scales.see(step)
+            finally:
+                found.casts, found.scales = casts.rows(), scales.rows()
+            ran = {check.backend for check in checks if check.status == "ran"} - {"simulate"}
+            for backend in (backend for backend in backends if backend.name in ran):
+                with self._noting_failure(f"The graph on {backend.name}"):
+                    values = exposed_values(backend, graph, self.feed, errors.sizes)
+                    real = BackendErrors(errors.column, backend.name, values)
+                    for step in lockstep.run(self.feed):
+                        real.see(step)
+                    self.columns += real.columns
+
+    def probes(self) -> Probes:
+        errors = error_map(self.reference, self.columns)
+        return self._found.model_copy(update={"sample": self.sample, "errors": errors})
+
+    @contextmanager
+    def _noting_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A verdict that stands is worth more than any probe.
+            kind = "" if isinstance(error, CastguardError) else f"{type(error).__name__}: "
+            self._found.notes.append(f"{what} was not probed to its end: {kind}{one_line(error)}")
+
+
+def probe_warnings(probes: Probes) -> list[str]:
+    kernels = [warning for summary in probes.kernels for warning in kernel_warnings(summary)]
+    return [*scale_warnings(probes.scales), *kernels]

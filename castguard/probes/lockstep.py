@@ -1,0 +1,193 @@
+"""Run a candidate and its reference side by side, so that only live tensors are in memory.
+
+The candidate runs as in the simulator: in FP32, with each low-precision tensor rounded.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard import dtypes
+from castguard.dtypes import FP16, FP32, Array
+from castguard.graph import edit, ir, ops, retype, walk
+from castguard.graph.rounding import convert_weight
+from castguard.graph.weights import weight_of
+from castguard.probes.gaps import is_numeric
+from castguard.probes.pairing import Pairing
+from castguard.runtime.kernels import Kernel
+from castguard.runtime.stepper import Stepper, Turns
+
+Place = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Made:
+    """One result of a step. `twin` is the reference's value, where it has one."""
+
+    tensor: gs.Tensor
+    exact: Any
+    value: Any
+    twin: Array | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node of the candidate that has run, or None for the arrival of a graph's inputs."""
+
+    node: gs.Node | None
+    turns: Turns
+    made: list[Made]
+    # By name, in the order that `kernel` takes. If, Loop and Scan have neither.
+    inputs: dict[str, Any]
+    kernel: Kernel | None
+    # The tensors that no later step reads.
+    finished: list[str]
+
+    def rerun(self, changed: Mapping[str, Any]) -> list[Any]:
+        """The node's exact results, had some of its inputs been others."""
+        assert self.kernel is not None
+        return [_widened(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
+
+
+def rounded(values: Any, tensor: gs.Tensor) -> Any:
+    """What `tensor` holds of these exact values."""
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW or not is_numeric(values):
+        return values
+    maker = walk.producer(tensor)
+    if maker is not None and ops.carried_inputs(maker):
+        return values
+    return convert_weight(convert_weight(values, tensor.dtype), FP32)
+
+
+def _widened(values: Any) -> Any:
+    is_low = isinstance(values, np.ndarray) and values.dtype in dtypes.LOW
+    return convert_weight(values, FP32) if is_low else values
+
+
+class Lockstep:
+    def __init__(self, reference: gs.Graph, candidate: gs.Graph) -> None:
+        self.candidate, self.pairing = candidate, Pairing(reference, candidate)
+        self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
+        self._tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
+        self._twins = {name: twin.name for name, twin in self.pairing.tensors.items()}
+        own_places = _places(candidate)
+        claims = sorted(self._twins, key=lambda name: (*own_places[name], math.inf))
+        ordered = _in_order_of(reference, [self._twins[name] for name in claims])
+        self._places = _places(ordered)
+        self._last_claim = {self._twins[name]: name for name in claims}
+        self._reference = Stepper(ordered, holds_weights=False)
+        self._stepper = Stepper(_computing_in_fp32(candidate), holds_weights=False)
+
+    @property
+    def running(self) -> gs.Node | None:
+        """After an error, the candidate's node that could not run."""
+        return self._stepper.running and self._nodes[self._stepper.running.name]
+
+    def run(self, feed: Mapping[str, Any]) -> Iterator[Step]:
+        twins = _Twins(self._reference, feed, self._places, self._last_claim)
+        live = self._stepper.live
+        live.clear()
+        for step, turns in self._stepper.moments(feed):
+            made = []
+            for output in step.outputs:
+                tensor, exact = self._tensors[output.name], _widened(live[output])
+                live[output] = rounded(exact, tensor)
+                twin = self._twins.get(output.name)
+                value = None if twin is None else twins.claim(twin, turns, output.name)
+                made.append(Made(tensor, exact, live[output], value))
+            yield Step(
+                step.node and self._nodes[step.node.name],
+                turns,
+                made,
+                {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {},
+                step.kernel,
+                [tensor.name for tensor in step.last_use],
+            )
+
+
+class _Twins:
+    """Runs the reference just as far as the candidate needs, though they take other branches."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        feed: Mapping[str, Any],
+        places: Mapping[str, Place],
+        last_claim: Mapping[str, str],
+    ) -> None:
+        stepper.live.clear()
+        self._live, self._places, self._last_claim = stepper.live, places, last_claim
+        self._moments = (moment for moment in stepper.moments(feed) if moment.step.outputs)
+        self._next = next(self._moments, None)
+        self._held: dict[str, tuple[Turns, Any]] = {}
+
+    def claim(self, name: str, turns: Turns, claimant: str) -> Array | None:
+        depth = len(self._places[name]) - 1
+        if depth > len(turns):
+            return None
+        wanted = self._time(name, turns)
+        while (
+            self._next and self._time(self._next.step.outputs[0].name, self._next.turns) <= wanted
+        ):
+            for tensor in self._next.step.outputs:
+                if tensor.name in self._last_claim:
+                    self._held[tensor.name] = self._next.turns, self._live[tensor]
+            self._next = next(self._moments, None)
+        made_in, value = self._held.get(name, ((), None))
+        if self._last_claim[name] == claimant and depth == len(turns):
+            self._held.pop(name, None)
+        return value if made_in == turns[:depth] and is_numeric(value) else None
+
+    def _time(self, name: str, turns: Turns) -> tuple[float, ...]:
+        """Sorts as the run goes. A node's outputs come after all that its bodies make."""
+        *owners, index = self._places[name]
+        return (
+            *(each for pair in zip(owners, turns, strict=False) for each in pair),
+            index,
+            math.inf,
+        )
+
+
+def _places(graph: gs.Graph, around: Place = ()) -> dict[str, Place]:
+    """For each variable, the index of its node, after those of the nodes around that."""
+    places = {tensor.name: (*around, -1) for tensor in graph.inputs}
+    for index, node in enumerate(graph.nodes):
+        places.update((tensor.name, (*around, index)) for tensor in node.outputs)
+        for body in walk.bodies(node):
+            places |= _places(body, (*around, index))
+    return places
+
+
+def _in_order_of(reference: gs.Graph, wanted: list[str]) -> gs.Graph:
+    """A copy that makes these tensors in this order, so that few of them have to wait."""
+    ranks = {name: rank for rank, name in reversed(list(enumerate(wanted)))}
+
+    def rank_of(node: gs.Node) -> float:
+        inner = [n for body in walk.bodies(node) for n in body.nodes]
+        return min([*(ranks.get(t.name, math.inf) for t in node.outputs), *map(rank_of, inner)])
+
+    ordered = edit.clone(reference)
+    for scope in walk.all_graphs(ordered):
+        scope.nodes = sorted(scope.nodes, key=rank_of)
+    walk.sort(ordered)
+    return ordered
+
+
+def _computing_in_fp32(candidate: gs.Graph) -> gs.Graph:
+    graph = edit.clone(candidate)
+    # Of an embedding table, only the rows in use are widened.
+    tables = [
+        (node, ir.Constant(table.name, weight_of(table)))
+        for node in walk.all_nodes(graph)
+        if walk.op_of(node) == "Gather"
+        and isinstance(table := node.inputs[0], gs.Constant)
+        and table.dtype in {FP16}
+    ]
+    retype.widen_floats(graph)
+    for node, narrow in tables:
+        node.inputs[0] = narrow
+    return graph
