@@ -13,7 +13,18 @@ from castguard.migrate.edits import applied
 from castguard.migrate.languages import MIGRATIONS
 
 PROGRAMS = 40
-TESTS = ["a", "b", "not a", "a or b", "m == 1", "m != 2", "seen(9)", "GATE", "not GATE", "GATE and a"]
+TESTS = [
+    "a",
+    "b",
+    "not a",
+    "a or b",
+    "m == 1",
+    "m != 2",
+    "seen(9)",
+    "GATE",
+    "not GATE",
+    "GATE and a",
+]
 TESTS += ["a and GATE", "b or not GATE", "(a or b) and GATE", "seen(8) and not GATE", "a or GATE"]
 
 
@@ -41,7 +52,9 @@ def as_python(rng, item, indent):
         header = f"{'elif' if index else 'if'} {test}" if test else "else"
         text += f"{indent}{header.replace('GATE', 'builder.platform_has_fast_fp16')}:"
         if not any(isinstance(part, list) for part in body) and rng.random() < 0.3:
-            text += " " + "; ".join(as_python(rng, p, "").split("#")[0].strip() for p in body) + "\n"
+            text += (
+                " " + "; ".join(as_python(rng, p, "").split("#")[0].strip() for p in body) + "\n"
+            )
         else:
             inner = indent + rng.choice(["  ", "    "])
             text += rng.choice(["\n", "  # so\n"]) + "".join(as_python(rng, p, inner) for p in body)
@@ -109,7 +122,9 @@ def test_cpp_branches_keep_their_meaning(tmp_path):
         functions += [text, migrated("c++", text)]
     source = CPP_MOCK + "".join(f.replace("NAME", f"f{i}") for i, f in enumerate(functions))
     source += f"int main() {{ {''.join(f'run(f{i});' for i in range(len(functions)))} }}"
-    subprocess.run(["g++", "-w", "-xc++", "-", "-o", tmp_path / "run"], input=source.encode(), check=True)
+    subprocess.run(
+        ["g++", "-w", "-xc++", "-", "-o", tmp_path / "run"], input=source.encode(), check=True
+    )
     traces = subprocess.check_output([tmp_path / "run"], text=True).splitlines()
     assert len(traces) == len(functions)
     for index in range(0, len(traces), 2):

@@ -7,7 +7,7 @@ from castguard.migrate import advice
 from castguard.migrate.builder_flags import BuilderFlags, removed_flag
 from castguard.migrate.edits import Edit, UnsafeError, applied, inverse, moved
 from castguard.migrate.findings import Findings
-from castguard.migrate.intent import FOUR_BITS, Request
+from castguard.migrate.intent import Request
 from castguard.migrate.leftovers import leftovers
 from castguard.migrate.network_flags import NetworkFlags
 from castguard.migrate.pins import Pins
@@ -51,13 +51,11 @@ def _collect_builds(rewrite: Rewrite) -> None:
             todo = f"this hand-built network needs {means} to run in {' or '.join(wanted)}."
             rewrite.leave_todo(network, todo)
         elif wanted:
-            findings.builds.append(build)
-            if any(request.precision in FOUR_BITS for request in build.requests):
-                findings.note(build.offset, "this build asked for 4 bits", advice.FOUR_BITS)
+            findings.add_build(build)
         elif build.pins and not builds.networks_of(network):
             # A helper that only pins layers: its callers are in other files.
             build.requests.append(Request("fp16"))
-            findings.builds.append(build)
+            findings.add_build(build)
 
 
 def _pruned(rewrite: Rewrite) -> list[Edit]:

@@ -12,7 +12,7 @@ GATES = (*_FAST_GATES, _TF32_GATE)
 
 _PURE_FUNCTIONS = re.compile(
     r"len|range|enumerate|str|bool|any|all|hasattr|getattr|isinstance|list|tuple|set"
-    r"|string|strcmp|strstr|getenv"
+    r"|string|string_view|strcmp|strstr|getenv"
 )
 _PURE_METHODS = re.compile(
     r"get_(layer|input|output|output_type|flag|nb_layers|nb_inputs|nb_outputs)"

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from castguard.migrate import advice
 from castguard.migrate.edits import Edit
-from castguard.migrate.intent import Build
+from castguard.migrate.intent import FOUR_BITS, Build
 
 
 @dataclass(frozen=True)
@@ -21,5 +22,10 @@ class Findings:
     notes: list[Note] = field(default_factory=list)
     builds: list[Build] = field(default_factory=list)
 
-    def note(self, offset: int, problem: str, advice: str) -> None:
-        self.notes.append(Note(offset, problem, advice))
+    def add_build(self, build: Build) -> None:
+        self.builds.append(build)
+        if any(request.precision in FOUR_BITS for request in build.requests):
+            self.note(build.offset, "this build asked for 4 bits", advice.FOUR_BITS)
+
+    def note(self, offset: int, problem: str, next_step: str) -> None:
+        self.notes.append(Note(offset, problem, next_step))

@@ -41,17 +41,17 @@ _REMOVED_TYPES = {
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
-def leftovers(program: Rewrite) -> Iterator[Note]:
-    for use in program.uses:
-        if found := _member_advice(program, use):
-            problem = f"{program.program.quoted(use.node)} is not possible with strong typing"
+def leftovers(rewrite: Rewrite) -> Iterator[Note]:
+    for use in rewrite.uses:
+        if found := _member_advice(rewrite, use):
+            problem = f"{rewrite.program.quoted(use.node)} is not possible with strong typing"
             yield Note(use.node.start, problem, found)
-        elif program.api.creates_network(use) and _is_starred(use.node):
+        elif rewrite.api.creates_network(use) and _is_starred(use.node):
             yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
-    for node in program.names.nodes:
-        if not program.builds.is_frozen(node):
-            yield from _node_notes(program, node)
-    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", program.program.text):
+    for node in rewrite.names.nodes:
+        if not rewrite.builds.is_frozen(node):
+            yield from _node_notes(rewrite, node)
+    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", rewrite.program.text):
         next_step = "Delete the comment once the graph has the types that you want."
         yield Note(todo.start(), todo[1].strip().rstrip("."), next_step)
 
@@ -60,8 +60,8 @@ def _advice_for(table: dict[str, str], name: str) -> str | None:
     return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)
 
 
-def _member_advice(program: Rewrite, use: Use) -> str | None:
-    api = program.api
+def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
+    api = rewrite.api
     role = api.role(use.owner)
     is_typed = bool(use.arguments and api.data_type(use.arguments[-1]))
     if role == OWN or api.names.path(use.owner):
@@ -80,28 +80,28 @@ def _member_advice(program: Rewrite, use: Use) -> str | None:
     return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
-def _node_notes(program: Rewrite, node: Node) -> Iterator[Note]:
-    quoted = program.program.quoted
+def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
+    quoted = rewrite.program.quoted
     if node.kind == "call":
-        yield from _call_notes(program, node)
-    if node.kind in ("name", "member", "call") and not _is_alias(program, node):
-        if found := _path_advice(program, node):
+        yield from _call_notes(rewrite, node)
+    if node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
+        if found := _path_advice(rewrite, node):
             yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
     elif node.matches("other", "preproc_arg"):
-        if found_api := REMOVED_API.search(program.program.source(node)):
+        if found_api := REMOVED_API.search(rewrite.program.source(node)):
             yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.FLAG)
-    elif _is_trtexec_string(program, node):
+    elif _is_trtexec_string(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
 
 
-def _is_alias(program: Rewrite, node: Node) -> bool:
+def _is_alias(rewrite: Rewrite, node: Node) -> bool:
     """A variable is listed where it gets its value, and an import where it is used."""
-    definitions = program.names.definitions(node)
+    definitions = rewrite.names.definitions(node)
     return any(d.value != "import" or d.children[0] is node for d in definitions)
 
 
-def _path_advice(program: Rewrite, node: Node) -> str | None:
-    names = program.names
+def _path_advice(rewrite: Rewrite, node: Node) -> str | None:
+    names = rewrite.names
     path = names.path(node)
     if flag := removed_flag(names, node):
         return advice.FLAG if flag in PRECISIONS else advice.DELETE
@@ -109,11 +109,11 @@ def _path_advice(program: Rewrite, node: Node) -> str | None:
         return f"Delete it, and create the network with the bit of {STRONG}."
     if path[:1] in [(TENSORRT,), ("polygraphy",)]:
         return _advice_for(_REMOVED_TYPES, path[-1])
-    if not program.program.is_python:
+    if not rewrite.program.is_python:
         return None
     # A `trt` that is passed in, or comes through another module, is probably TensorRT.
     written = re.fullmatch(
-        r"(?:\w+\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or program.program.source(node)
+        r"(?:\w+\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or rewrite.program.source(node)
     )
     removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
     if written and written[1] in removed:
@@ -121,13 +121,13 @@ def _path_advice(program: Rewrite, node: Node) -> str | None:
     return None
 
 
-def _call_notes(program: Rewrite, call: Node) -> Iterator[Note]:
+def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
     callee, *given = call.children
-    names, quoted = program.names, program.program.quoted
+    names, quoted = rewrite.names, rewrite.program.quoted
     path = names.path(callee)
     if is_polygraphy_config(path):
         others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
-        hides_flags = re.search(r"\b(fp16|bf16|int8|fp8)\b", program.program.text)
+        hides_flags = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
         for position, argument in enumerate(given):
             is_hidden = argument.matches("keyword", "*", "**") or (
                 argument.kind != "keyword" and position
@@ -147,7 +147,7 @@ def _call_notes(program: Rewrite, call: Node) -> Iterator[Note]:
             yield Note(call.start, f"{quoted(call)} may pick a precision flag", advice.FLAG)
     elif (
         callee.matches("member", "createNetwork")
-        and program.api.role(callee.children[0]) == "builder"
+        and rewrite.api.role(callee.children[0]) == "builder"
     ):
         yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
 
@@ -156,10 +156,10 @@ def _is_starred(call: Node) -> bool:
     return any(argument.matches("keyword", "*", "**") for argument in call.children)
 
 
-def _is_trtexec_string(program: Rewrite, node: Node) -> bool:
+def _is_trtexec_string(rewrite: Rewrite, node: Node) -> bool:
     if not (node.kind == "string" or node.matches("other", *_STRINGS)):
         return False
-    if not REMOVED_FLAG.search(program.program.source(node)) or not node.parent:
+    if not REMOVED_FLAG.search(rewrite.program.source(node)) or not node.parent:
         return False
     call = node.enclosing("call")
     is_prose = node.parent.kind == "statement" or bool(
@@ -168,5 +168,5 @@ def _is_trtexec_string(program: Rewrite, node: Node) -> bool:
             r"print|log|info|warn|debug|error|add_argument|option", call.children[0].value, re.I
         )
     )
-    home = node.enclosing("function") or program.program.root
-    return not is_prose and "trtexec" in program.program.source(home).lower()
+    home = node.enclosing("function") or rewrite.program.root
+    return not is_prose and "trtexec" in rewrite.program.source(home).lower()

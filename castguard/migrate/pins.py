@@ -103,10 +103,11 @@ class Pins:
     def _chosen_layers(self, use: Use) -> tuple[list[Choice], bool]:
         """Patterns for the layers that reach a pin, and whether they take no others."""
         loops = [outer for outer in use.node.ancestors() if outer.kind == "loop"]
-        loop = next((each for each in loops if self._visits_every_layer(each, use)), None)
-        if loop is None:
+        if not loops:
             return [], False
-        skips = any(node.matches("other", *JUMPS) for node in loop.walk())
+        whole = next((each for each in loops if self._visits_every_layer(each, use)), None)
+        loop = whole or loops[-1]
+        skips = not whole or any(node.matches("other", *JUMPS) for node in loop.walk())
         arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.holds(arm)]
         if not arms:
             return ([], False) if skips else ([(EVERY_NODE, False)], True)
@@ -169,7 +170,11 @@ class Pins:
 
     def _reads(self, node: Node, layer: Node, attribute: str) -> bool:
         value, *others = self._names.values(node)
-        if value.kind == "call" and value.children[0].value == "string" and value.arguments:
+        if (
+            value.kind == "call"
+            and value.children[0].value in ("string", "string_view")
+            and value.arguments
+        ):
             value = value.arguments[0]
         use = self._api.use(value)
         if others or not use or use.name != attribute:

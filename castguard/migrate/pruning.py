@@ -190,12 +190,14 @@ class Pruning:
         else:
             for arm in kept:
                 self._set_header(arm, tests[arm.node], is_first=arm is kept[0])
-        is_reshaped = len(self.edits) > count and not self._program.is_python
-        if is_reshaped and _NEXT_IS_ELSE.match(self._text, node.end):
+        if len(self.edits) > count and self._precedes_else(node):
             # Without braces, an outer `else` could now pair with this `if`.
             self.edits += [Edit(node.start, node.start, "{ "), Edit(node.end, node.end, " }")]
         for arm in kept:
             self._visit(arm.block)
+
+    def _precedes_else(self, node: Node) -> bool:
+        return not self._program.is_python and bool(_NEXT_IS_ELSE.match(self._text, node.end))
 
     def _can_invert(self, arm: _Arm) -> bool:
         is_plain = not arm.node.children[0].matches("other", "condition_clause")
@@ -216,7 +218,9 @@ class Pruning:
             gap = self._text[previous.end : arm.start]
             # A line comment before the arm must keep its line end.
             start = arm.start if gap.strip() else previous.end
-            self.edits.append(whole_lines(self._text, *arm.span) or Edit(start, arm.end))
+            # Before an outer `else`, the line stays for the closing brace.
+            whole = None if self._precedes_else(node) else whole_lines(self._text, *arm.span)
+            self.edits.append(whole or Edit(start, arm.end))
 
     def _set_header(self, arm: _Arm, test: str | None, is_first: bool) -> None:
         node = arm.node

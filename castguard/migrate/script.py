@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from castguard.migrate.shell import Command, Lexer, Word, commands_in
@@ -30,8 +30,10 @@ _WRAPPERS = re.compile(
 class Assignment:
     name: str
     words: list[Word]
-    # False when other programs can see the variable, or its words are alternatives.
-    is_private: bool
+    # False when other programs can see the variable.
+    is_private: bool = True
+    # False for a loop's variable, which takes one word at a time.
+    is_one_value: bool = True
 
 
 class Script:
@@ -52,7 +54,7 @@ class Script:
         while words and words[0].text in _KEYWORDS:
             words = words[1:]
         if len(words) > 2 and words[0].text == "for" and words[2].text == "in":
-            self._assign(words[1].text, words[3:], is_private=False)
+            self._assign(Assignment(words[1].text, words[3:], is_one_value=False))
             return
         for word in words:
             for span in word.substituted:
@@ -92,7 +94,7 @@ class Script:
             return False
         if found := _MAKE_ASSIGNMENT.match(self.view, words[0].start):
             value = Lexer(self.view, (found.end(), words[-1].end)).commands()
-            self._assign(found[2], [w for c in value for w in c.words], found[1] != "export ")
+            self._assign(Assignment(found[2], _words_of(value), "export" not in found[0].split()))
         return found is not None
 
     def _add_assignment(
@@ -105,10 +107,10 @@ class Script:
         if is_alias:
             self.commands += [command.words for command in commands]
         else:
-            self._assign(name[1], [w for command in commands for w in command.words], is_private)
+            self._assign(Assignment(name[1], _words_of(commands), is_private))
 
-    def _assign(self, name: str, words: list[Word], is_private: bool) -> None:
-        self.assignments[name].append(Assignment(name, words, is_private))
+    def _assign(self, assignment: Assignment) -> None:
+        self.assignments[assignment.name].append(assignment)
 
     def variable(self, word: Word) -> str | None:
         """The variable that a word consists of."""
@@ -131,11 +133,9 @@ class Script:
 
         def value(found: re.Match[str]) -> str:
             assignments = self.assignments.get(next(filter(None, found.groups())), [])
-            words = [word for assignment in assignments for word in assignment.words]
-            is_plain = len(assignments) == len(words) == 1 and not re.search(
-                r"[`*]|\$[\d@(]", words[0].text
-            )
-            return words[0].text if is_plain else found[0]
+            given = " ".join(word.text for each in assignments for word in each.words)
+            is_plain = len(assignments) == 1 and assignments[0].is_one_value
+            return given if is_plain and given and not re.search(r"`|\$[\d@(]", given) else found[0]
 
         for _ in range(3):
             text = _REFERENCE.sub(value, text)
@@ -171,3 +171,7 @@ class Script:
             return False
         has_model = any(word.text.startswith("--onnx=") for word in words[index:])
         return has_model or bool(_WRAPPERS.fullmatch(words[0].text))
+
+
+def _words_of(commands: Iterable[Command]) -> list[Word]:
+    return [word for command in commands for word in command.words]

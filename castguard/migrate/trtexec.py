@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from castguard.migrate import advice
 from castguard.migrate.edits import Edit, UnsafeError, applied, without_items
 from castguard.migrate.findings import Findings
-from castguard.migrate.intent import FOUR_BITS, Build, Request
+from castguard.migrate.intent import Build, Request
 from castguard.migrate.script import Assignment, Script
 from castguard.migrate.shell import Word
 from castguard.migrate.trtexec_flags import (
@@ -141,7 +141,7 @@ class _Migration:
         script, name = self._script, home.name
         if name in seen:
             return True
-        if not all(assignment.is_private for assignment in script.assignments[name]):
+        if not all(each.is_private and each.is_one_value for each in script.assignments[name]):
             return False
         uses = [
             word
@@ -178,11 +178,9 @@ class _Migration:
                 build.pins += pins_of(value)
             elif flag in SHAPE_FLAGS and SHAPES.fullmatch(value):
                 build.options.append(f"{flag}={value}")
-        if any(request.precision in FOUR_BITS for request in build.requests):
-            self._findings.note(build.offset, "this build asked for 4 bits", advice.FOUR_BITS)
         if {a.flag for a in arguments if self._io_types(a) == {"fp16"}} == set(FORMAT_FLAGS):
             build.options.append("--low-precision-io")
-        self._findings.builds.append(build)
+        self._findings.add_build(build)
 
     def _io_types(self, argument: _Argument) -> set[str]:
         return {found[1] for found in self._type_prefixes(argument)}
