@@ -76,6 +76,8 @@ def in_function(body):
         ("if builder.platform_has_fast_fp16:\n  a('''\n  x''')\n  # c\n  b()\nelse:\n  c()", "a('''\n  x''')\n# c\nb()"),
         ("x = f'{16 if builder.platform_has_fast_fp16 and h else 32}'", "x = f'{16 if h else 32}'"),
         (f"if builder.platform_has_tf32:\n  config.set_flag({TF32})", f"config.set_flag({TF32})"),
+        ("def f():\n  return(builder.platform_has_fast_fp16)", "def f():\n  return True"),
+        (f"config.flags |= int(h) << int({FP16})\na()", "a()"),
         ("assert builder.platform_has_fast_int8\na()", "a()"),
         ("for layer in network:\n  layer.precision = trt.float32\n  print(layer)", "for layer in network:\n  print(layer)"),
         ("for layer in network:\n  layer.precision = trt.float32\nuse(layer)", "for layer in network:\n  pass\nuse(layer)"),
@@ -270,13 +272,14 @@ def test_cpp_that_must_stay(code):
 
 
 def test_cpp_pins_and_macros():
-    head = "class API A { void f(B b = {}); };\nAPI int g();\n#define H c->setFlag(BuilderFlag::kFP16)\n"
+    tail = "void run() {\n  CHECK(a(1))\n  CHECK(b(2))\n  c();\n}\n"
+    head = "class API A { void f(B b = {}) NO_THROW override {} };\nAPI int g();\n#define H c->setFlag(BuilderFlag::kFP16)\n"
     body = f"""auto n = builder->createNetworkV2(0); parser->parseFromFile("m.onnx", 1); {CPP_FP16}
 for (int i = 0; i < n->getNbLayers(); ++i) {{
   auto* layer = n->getLayer(i);
   if (std::string(layer->getName()).find("LN") != std::string::npos) layer->setPrecision(DataType::kFLOAT);
 }}"""
-    result = Migrated(head + in_function(body), "c++")
+    result = Migrated(head + in_function(body) + tail, "c++")
     assert "for" not in result.text and list(result.left) == [3]
     assert [(run.model, run.exclude) for run in result.runs] == [("m.onnx", [".*LN.*"])]
 

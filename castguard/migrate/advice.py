@@ -16,6 +16,7 @@ CAST = "Cast the tensor with a cast layer, or set the type where the layer is ma
 EXCLUDE = "Name the nodes that must stay in FP32 with `castguard run --exclude`."
 PIN = f"Delete it. {EXCLUDE}"
 FLAG = "Delete it, and put that precision in the graph with `castguard run`."
+UNKNOWN_USE = "Take it out, and put any precision that it stood for in the graph: `castguard run`."
 DELETE = "Delete it: strong typing has no use for it."
 SELECTOR = "Delete it. An editable timing cache is the way to pin kernels."
 TRTEXEC = (

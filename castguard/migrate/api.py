@@ -193,7 +193,18 @@ class Api:
             for value in self.names.values(argument)
             for node in value.walk()
         )
-        return has_flag or (role is None and self.is_named_like(use.owner, "builder"))
+        is_likely = self.is_named_like(use.owner, "builder") or self.also_uses(
+            use, "create_builder_config", "build_serialized_network"
+        )
+        return has_flag or (role is None and is_likely)
+
+    def also_uses(self, use: Use, *names: str) -> bool:
+        """Whether the same variable is used with one of these members elsewhere."""
+        variable = self.names.variable(use.owner)
+        return any(
+            other.name in names and self.names.variable(other.owner) == variable
+            for other in self.uses
+        )
 
 
 def _looked_up(node: Node) -> Use | None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from castguard.migrate.api import OWN, Use
 from castguard.migrate.edits import without_items
-from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted, without_operand
+from castguard.migrate.masks import flows_only_to, is_union, is_zero
 from castguard.migrate.names import Names
 from castguard.migrate.rewrite import Rewrite
 from castguard.migrate.tree import Node
@@ -37,10 +37,7 @@ class BuilderFlags:
         if not use or len(use.arguments) != 1 or self._api.role(use.owner) == OWN:
             return False
         if use.name == "flags":
-            is_config = self._api.role(use.owner) == "config" or self._api.is_named_like(
-                use.owner, "conf|cfg"
-            )
-            return is_config and use.action in ("=", "|=", "+=", "&=")
+            return use.action in ("=", "|=", "+=", "&=")
         return use.action == "call" and use.name in ("set_flag", "clear_flag")
 
     def _rewrite_sink(self, use: Use) -> None:
@@ -116,9 +113,10 @@ class BuilderFlags:
         node = node.bare
         if removed_flag(self._names, node) and not self._is_variable(node):
             return [node]
-        if flag := shifted(node):
+        if node.matches("binary", "<<") and self._rewrite.conditions.is_pure(node.children[0]):
             # `1 << 0` is a bit, where a plain 0 is none.
-            return [node if is_zero(leaf) else leaf for leaf in self._leaves(flag, seen)]
+            leaves = self._leaves(node.children[1], seen)
+            return [node if is_zero(leaf) else leaf for leaf in leaves]
         if is_union(node):
             parts = node.children
         elif node.kind == "choice" and self._rewrite.conditions.is_pure(node.children[0]):
@@ -149,8 +147,7 @@ class BuilderFlags:
             is_neutral = self._is_void if is_union(bare) else self._is_full
             for operand in bare.children:
                 if is_neutral(operand):
-                    text = self._rewrite.program.text
-                    self._rewrite.findings.edits.append(without_operand(text, bare, operand))
+                    self._rewrite.drop_operand(bare, operand)
                 else:
                     self._strip(operand)
         elif bare.kind == "choice" or bare.matches("unary", "~"):

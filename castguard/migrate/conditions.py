@@ -110,11 +110,17 @@ class Conditions:
     def folding(self, node: Node) -> list[Edit]:
         """The edits that take the gates out of everything under a node."""
         if (truth := self.truth(node)) is not None:
-            return [Edit(*node.span, self._program.spell(str(truth), str(truth).lower()))]
+            value = self._program.spell(str(truth), str(truth).lower())
+            return [Edit(*node.span, self._space(node.start - 1) + value + self._space(node.end))]
         if (survivor := self._survivor(node)) is not None:
-            around = [Edit(node.start, survivor.start), Edit(survivor.end, node.end)]
-            return around + self.folding(survivor)
+            before = Edit(node.start, survivor.start, self._space(node.start - 1))
+            after = Edit(survivor.end, node.end, self._space(node.end))
+            return [before, after, *self.folding(survivor)]
         return [edit for child in node.children for edit in self.folding(child)]
+
+    def _space(self, neighbour: int) -> str:
+        """In `return(gate)`, the parentheses are all that parts two words."""
+        return " " * self._program.text[neighbour : neighbour + 1].isalnum()
 
     def _survivor(self, node: Node) -> Node | None:
         if node.kind == "choice" and (truth := self.truth(node.children[0])) is not None:

@@ -7,7 +7,7 @@ import tree_sitter
 import tree_sitter_cpp
 from tree_sitter import Node as Syntax
 
-from castguard.migrate.edits import UnsafeError, line_start, next_line
+from castguard.migrate.edits import Span, UnsafeError
 from castguard.migrate.tree import Node, Program
 
 _OPERATORS = {"&&": "and", "||": "or", "!": "not"}
@@ -16,15 +16,18 @@ _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identi
 _CASTS = re.compile(r"(static|reinterpret|dynamic|const)_cast|(std::)?(u?int\d*(_t)?|unsigned)")
 _CUDA = re.compile(rb"<<<[^;]*?>>>|\b__(global|device|host|shared|constant|forceinline)__\b")
 _CLASS_MACRO = re.compile(rb"(?:\bclass|\bstruct) +([A-Z][A-Z_0-9]+) +(?!final\b)\w+\s*[:{]")
-_MACRO = re.compile(
-    rb"\b[A-Z][A-Z_0-9]{2,}\b(?=\s+[A-Za-z_])|^[A-Z][A-Z_0-9]{2,}\b(\(.*\))?\s*$", re.M
+_MACRO = re.compile(rb"\b_*[A-Z][A-Z_0-9]{2,}\b(\([^()]*(\([^()]*\)[^()]*)*\))?")
+_C_LINKAGE = re.compile(rb'#if.*__cplusplus.*\s+(extern "C"\s*\{|\}.*)\s+#endif')
+_BUILD_WORDS = re.compile(
+    rb"Flag|createNetwork|platformHas|Precision|OutputType|setType|Calibrat|DynamicRange|DLA"
 )
-_MOST_MACROS = 100
 
 
 def parse_cpp(text: str) -> Program:
     # One byte for each character, so that tree-sitter's offsets are those of the text.
-    code = _CUDA.sub(lambda found: _blank(found[0]), re.sub(r"[^\x01-\x7f]", "_", text).encode())
+    code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
+    for harmless in (_CUDA, _C_LINKAGE):
+        code = harmless.sub(lambda found: _blank(found[0]), code)
     code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
     return Program(text, _Lowering(text).lower(_parse(code)), is_python=False)
 
@@ -34,26 +37,35 @@ def _blank(code: bytes) -> bytes:
 
 
 def _parse(code: bytes) -> Syntax:
-    """Macros such as `API` before a declaration are hidden, where that mends an error."""
+    """Macros are hidden where that mends an error, but never in a function that builds."""
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_cpp.language()))
-    text = code.decode()
     root = parser.parse(code).root_node
-    for _ in range(_MOST_MACROS):
-        if not (errors := list(_errors(root))):
-            return root
-        line = line_start(text, errors[0].start_byte)
-        nearby = line_start(text, max(line - 1, 0)), next_line(text, line)
-        for macro in _MACRO.finditer(code, *nearby):
-            trial = code[: macro.start()] + _blank(macro[0]) + code[macro.end() :]
-            tried = parser.parse(trial).root_node
-            # A macro inside a function may be an `if` or a loop, which must not be hidden.
-            place = tried.descendant_for_byte_range(*macro.span())
-            if len(list(_errors(tried))) < len(errors) and not _in_function(place):
-                code, root = trial, tried
+    while errors := list(_errors(root)):
+        for hidden in _suspects(code, errors[0]):
+            trial = bytearray(code)
+            for start, end in hidden:
+                trial[start:end] = _blank(code[start:end])
+            tried = parser.parse(bytes(trial)).root_node
+            # There, a macro may be an `if` or a loop around a statement that is to go.
+            bodies = [_body_around(tried.descendant_for_byte_range(*span)) for span in hidden]
+            is_safe = not any(_BUILD_WORDS.search(code, *b.byte_range) for b in bodies if b)
+            if is_safe and len(list(_errors(tried))) < len(errors):
+                code, root = bytes(trial), tried
                 break
         else:
-            break
-    raise UnsafeError("it does not parse as C++", errors[0].start_byte)
+            raise UnsafeError("it does not parse as C++", errors[0].start_byte)
+    return root
+
+
+def _suspects(code: bytes, error: Syntax) -> Iterator[list[Span]]:
+    """Each macro near an error, then all of them, then the body of the function with them."""
+    line = code.rfind(b"\n", 0, error.start_byte)
+    nearby = code.rfind(b"\n", 0, max(line, 0)) + 1, code.find(b"\n", line + 1) + 1 or len(code)
+    if macros := [macro.span() for macro in _MACRO.finditer(code, *nearby)]:
+        yield from ([macro] for macro in macros)
+        yield macros
+        if body := _body_around(error):
+            yield [(body.start_byte + 1, body.end_byte - 1)]
 
 
 def _errors(node: Syntax) -> Iterator[Syntax]:
@@ -66,8 +78,12 @@ def _errors(node: Syntax) -> Iterator[Syntax]:
                 yield from _errors(child)
 
 
-def _in_function(node: Syntax | None) -> bool:
-    return node is not None and (node.type == "compound_statement" or _in_function(node.parent))
+def _body_around(node: Syntax | None) -> Syntax | None:
+    body = None
+    while node:
+        body = node if node.type == "compound_statement" else body
+        node = node.parent
+    return body
 
 
 def _named(node: Syntax) -> list[Syntax]:

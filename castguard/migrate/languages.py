@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from castguard.migrate import views
 from castguard.migrate.code import migrate_code
 from castguard.migrate.cpp_tree import parse_cpp
-from castguard.migrate.edits import UnsafeError
 from castguard.migrate.findings import Findings
 from castguard.migrate.mentions import PYTHON_BUILD_WORDS
 from castguard.migrate.python_tree import parse_python, syntax_error_line
@@ -37,10 +37,6 @@ def _migrate_python(text: str, keeps_dla: bool) -> Findings:
     return migrate_code(text, parse_python, keeps_dla)
 
 
-def _list_only(text: str, keeps_dla: bool) -> Findings:
-    raise UnsafeError("castguard does not rewrite this kind of file")
-
-
 MIGRATIONS: dict[str, Callable[..., Findings]] = {
     PYTHON: _migrate_python,
     "c++": partial(migrate_code, parse=parse_cpp),
@@ -50,17 +46,24 @@ MIGRATIONS: dict[str, Callable[..., Findings]] = {
     "markdown": partial(migrate_commands, view_of=views.markdown_view),
     "make": partial(migrate_commands, view_of=views.make_view),
     "docker": partial(migrate_commands, view_of=views.docker_view),
-    OTHER: _list_only,
 }
 
 
-def language_by_name(name: str) -> str | None:
-    return next(
-        (k for k, pattern in _FILE_NAMES.items() if re.fullmatch(pattern, name.lower())), None
-    )
-
-
-def language_by_first_line(line: str) -> str | None:
-    if not line.startswith("#!"):
+def language_of(path: Path, is_named: bool) -> str | None:
+    """By the file's name, or else by its first line."""
+    for language, pattern in _FILE_NAMES.items():
+        if re.fullmatch(pattern, path.name.lower()):
+            return language
+    if path.suffix and not is_named:
         return None
-    return next((k for k, pattern in _INTERPRETERS.items() if re.search(pattern, line)), None)
+    try:
+        with path.open("rb") as file:
+            line = file.readline(200).decode("utf-8-sig", "replace")
+    except OSError:
+        return OTHER if is_named else None
+    for language, pattern in _INTERPRETERS.items():
+        if line.startswith("#!") and re.search(pattern, line):
+            return language
+    # A model that a wildcard took along is not worth reading.
+    is_binary = re.search("[\0-\b]", line)
+    return OTHER if is_named and not is_binary else None

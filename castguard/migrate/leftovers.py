@@ -89,7 +89,7 @@ def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
             yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
     elif node.matches("other", "preproc_arg"):
         if found_api := REMOVED_API.search(rewrite.program.source(node)):
-            yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.FLAG)
+            yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
     elif _is_trtexec_string(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
 

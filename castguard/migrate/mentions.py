@@ -6,12 +6,12 @@ from castguard.migrate.trtexec_flags import REMOVED_FLAG
 
 REMOVED_API = re.compile(
     r"BuilderFlag(\.|::k)(FP16|BF16|INT8|FP8|INT4|FP4|\w+_PRECISION_CONSTRAINTS)\b"
-    r"|Flag(\.|::k)EXPLICIT_BATCH|platform_has_(fast_\w+|tf32)|platformHas(Fast\w+|Tf32)"
+    r"|(?<=Flag\.)EXPLICIT_BATCH|kEXPLICIT_BATCH|platform_has_(fast_\w+|tf32)|platformHas(Fast\w+|Tf32)"
     r"|IInt8\w*Calibrator\w*|(->set(Compute)?Precision|->setOutputType|\.set_output_type)(?=\()"
 )
 # A file with none of these words is not worth parsing.
 RELEVANT = re.compile(
-    r"(?i:tensorrt|trtexec|nvinfer|polygraphy)|\btrt\b|BuilderFlag|createNetworkV2|platform_?[hH]as"
+    r"(?i:tensorrt|trt_?exec|nvinfer|polygraphy)|\btrt\b|BuilderFlag|createNetworkV2|platform_?[hH]as"
     r"|set(Compute)?Precision|setOutputType|[sS]etDynamicRange|Int8\w*Calibrator|castguard\)"
 )
 

@@ -1,7 +1,9 @@
 """Make each network strongly typed, and keep its other creation flags."""
 
+from collections.abc import Callable
+
 from castguard.migrate.api import Use
-from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted, without_operand
+from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted
 from castguard.migrate.names import TENSORRT
 from castguard.migrate.rewrite import Rewrite
 from castguard.migrate.tree import Node
@@ -30,39 +32,29 @@ class NetworkFlags:
 
     def _retire(self, bit: Node) -> None:
         """The bit of a removed flag becomes the strong one, or goes if that is beside it."""
-        term = _with_wrappers(bit)
-        union = term
-        while union.parent and (is_union(union.parent) or union.parent.kind == "group"):
-            union = union.parent
-        user = union.parent
-        while user and user.kind in ("choice", "group", "keyword"):
-            user = user.parent
-        is_stored = user and (
-            user.kind == "assign" or self._program.source(user).startswith("return")
-        )
-        if not (is_stored or self._is_creation(user)) or self._rewrite.builds.is_frozen(bit):
+        term = _outermost(bit, lambda node: node.kind in ("group", "cast"))
+        union = _outermost(term, lambda node: is_union(node) or node.kind == "group")
+        user = _outermost(union, lambda node: node.kind in ("choice", "group", "keyword")).parent
+        flag = self._names.values(bit.children[1])[0]
+        if not user or not self._takes_mask(user) or self._rewrite.builds.is_frozen(flag):
             return
         if term.parent and is_union(term.parent) and self._is_strong(union):
-            self._rewrite.findings.edits.append(
-                without_operand(self._program.text, term.parent, term)
-            )
-            statement = user.parent if user and union.parent is user else None
-            is_only_change = statement and statement.kind == "statement" and term.parent is union
-            if statement and user and is_only_change and self._extends(user):
+            self._rewrite.drop_operand(term.parent, term)
+            # `flags = flags | bit` would be left as `flags = flags`.
+            statement = user.parent if term.parent.parent is user else None
+            if statement and statement.kind == "statement" and self._extends(user):
                 self._rewrite.doomed.add(statement)
-            return
-        flag = self._names.values(bit.children[1])[0]
-        if flag.kind == "member" and not self._rewrite.builds.is_frozen(flag):
-            self._rewrite.replace(
-                flag, self._program.source(flag).removesuffix(flag.value) + self._strong_name
-            )
+        elif flag.kind == "member":
+            enum = self._program.source(flag).removesuffix(flag.value)
+            self._rewrite.replace(flag, enum + self._program.spell(STRONG, f"k{STRONG}"))
             self._renamed.add(bit)
 
-    @property
-    def _strong_name(self) -> str:
-        return self._program.spell(STRONG, f"k{STRONG}")
+    def _takes_mask(self, node: Node) -> bool:
+        is_stored = node.matches("assign", "=", "|=", "unknown")
+        is_returned = node.matches("other", "Return", "return_statement")
+        return is_stored or is_returned or self._is_creation(node)
 
-    def _is_creation(self, node: Node | None) -> bool:
+    def _is_creation(self, node: Node) -> bool:
         return any(use.node is node for use in self._calls)
 
     def _is_strong(self, node: Node, depth: int = 6) -> bool:
@@ -109,14 +101,14 @@ class NetworkFlags:
             return
         flags = use.arguments[0]
         if (blanks := self._blanks(flags)) is not None:
-            bits = [self._strong_bit(blank) for blank in blanks]
-            for blank, bit in zip(blanks, bits, strict=True):
-                if bit:
-                    self._rewrite.replace(blank, bit)
+            for blank in blanks:
+                # In `(uint32_t)0`, the cast would bind to the shift's first operand.
+                follows_cast = self._program.text[: blank.start].rstrip().endswith(")")
+                if bit := self._strong_bit(blank):
+                    self._rewrite.replace(blank, f"({bit})" if follows_cast else bit)
         elif bit := self._strong_bit(flags):
-            is_loose = flags.kind in ("choice", "assign", "other") or flags.matches(
-                "binary", "or", "and"
-            )
+            is_logical = flags.matches("binary", "or", "and")
+            is_loose = is_logical or flags.kind in ("choice", "assign", "other")
             self._rewrite.insert(flags.start, "(" if is_loose else "")
             self._rewrite.insert(flags.end, f"{')' if is_loose else ''} | {bit}")
 
@@ -125,9 +117,10 @@ class NetworkFlags:
         if self._is_strong(node):
             return []
         bare = node.bare
-        # Bit 0 was EXPLICIT_BATCH, whose own value is 0.
+        # Bit 0 was EXPLICIT_BATCH, and a flag that was not shifted did not set its own bit.
         is_first_bit = bare.matches("number", "1") or ((by := shifted(bare)) and is_zero(by))
-        if is_zero(bare) or is_first_bit or self._names.constant(bare, ENUM) == "EXPLICIT_BATCH":
+        is_unshifted = self._names.constant(bare, ENUM) in ("EXPLICIT_BATCH", STRONG)
+        if is_zero(bare) or is_first_bit or is_unshifted:
             return [bare]
         if bare.kind == "choice":
             parts = bare.children[1:]
@@ -148,15 +141,8 @@ class NetworkFlags:
             problem = "TensorRT is not imported here, so the network stays weakly typed"
             self._rewrite.findings.note(at.start, problem, f"Pass it the bit of {ENUM}.{STRONG}.")
             return None
-        bit = self._program.spell(
+        return self._program.spell(
             f"1 << int({enum}.{STRONG})", f"1U << static_cast<uint32_t>({enum}::k{STRONG})"
-        )
-        return (
-            f"({bit})"
-            if at.parent
-            and at.parent.kind == "cast"
-            and self._program.text[at.start - 1] not in "({"
-            else bit
         )
 
     def _enum_spelling(self, at: Node) -> str | None:
@@ -180,7 +166,7 @@ class NetworkFlags:
         return None
 
 
-def _with_wrappers(node: Node) -> Node:
-    while node.parent and node.parent.kind in ("group", "cast"):
+def _outermost(node: Node, is_wrapper: Callable[[Node], bool]) -> Node:
+    while node.parent and is_wrapper(node.parent):
         node = node.parent
     return node

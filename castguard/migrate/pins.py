@@ -45,14 +45,10 @@ def is_surely_layer(api: Api, use: Use) -> bool:
         return False
     if not api.program.is_python or use.name != "precision":
         return True
-    variable = api.names.variable(use.owner)
     return (
         api.is_named_like(use.owner, "layer")
         or bool(_makers(api, use, "add_", "get_layer"))
-        or any(
-            other.name == "set_output_type" and api.names.variable(other.owner) == variable
-            for other in api.uses
-        )
+        or api.also_uses(use, "set_output_type")
     )
 
 

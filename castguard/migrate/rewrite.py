@@ -6,6 +6,7 @@ from castguard.migrate.conditions import Conditions
 from castguard.migrate.edits import Edit, before_on_line, line_start, next_line
 from castguard.migrate.findings import Findings
 from castguard.migrate.intent import Request
+from castguard.migrate.masks import without_operand
 from castguard.migrate.names import Names
 from castguard.migrate.tree import Node, Program
 
@@ -35,6 +36,9 @@ class Rewrite:
 
     def keep_only(self, node: Node, part: Node) -> None:
         self.findings.edits += [Edit(node.start, part.start), Edit(part.end, node.end)]
+
+    def drop_operand(self, operation: Node, operand: Node) -> None:
+        self.findings.edits.append(without_operand(self.program.text, operation, operand))
 
     def delete(self, use: Use) -> bool:
         """Delete a use, if it is a whole statement that does nothing else."""

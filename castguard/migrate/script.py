@@ -2,23 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from castguard.migrate.shell import Command, Lexer, Word, commands_in
+from castguard.migrate.shell import BARRIER, Command, Lexer, Word, commands_in
 
-_PROGRAM = re.compile(r"(?i)[!@]?(.*[/\\}):-])?trtexec(\.exe)?\}?")
-_PROGRAM_VARIABLE = re.compile(
-    r"(?i)(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b.*(?<!\s)"
+_PROGRAM = re.compile(
+    r"(?i)[!@]?((?!-)((?!\s-).)*[/\\}):-])?trtexec(\.exe)?\}?|\$\((which|command -v) trtexec\)"
 )
+_PROGRAM_VARIABLE = re.compile(r"(?i)(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b\S*")
 _REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\((\w+)\))|%(\w+)%")
-_ASSIGNED = re.compile(r"(\w+)\+?=")
-_MAKE_ASSIGNMENT = re.compile(r"(export +|override +)?(\w+)[ \t]*[:+?]{0,2}=")
+_ASSIGNED = re.compile(r"(?P<name>\w+)(?P<adds>\+)?=")
+_MAKE_ASSIGNMENT = re.compile(
+    r"([^\0=:]+:[ \t]*)?(export +|override +)?(?P<name>\w+)[ \t]*((?P<adds>\+)|[:?]{0,2})="
+)
+_QUOTED_COMMAND = re.compile(r"(?i)trt_?exec\S*\s")
+_PYTHON = re.compile(r"python[\d.]*$|\.py$")
 _DECLARERS = ("local", "declare", "readonly", "typeset", "set", "alias")
 _EXPORTERS = ("export", "ENV", "ARG")
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "{", "!", "$", "RUN")
 _PRINTERS = re.compile(
-    r"(?i).*(echo|printf?|log|info|warn|warning|error|die|grep|write-host)|sed|awk|\[+|test"
+    r"(?i)echo|printf?|write-host|((log|print|echo)_?)?(info|warn|warning|error|debug)|log|die"
+    r"|e?grep|sed|awk|\[+|test"
 )
 _WRAPPERS = re.compile(
     r"(.*/)?(sudo|time|env|exec|eval|nohup|nice|timeout|taskset|numactl|stdbuf|xargs|srun|ssh|call"
@@ -30,9 +35,10 @@ _WRAPPERS = re.compile(
 class Assignment:
     name: str
     words: list[Word]
+    adds: bool = False
     # False when other programs can see the variable.
     is_private: bool = True
-    # False for a loop's variable, which takes one word at a time.
+    # False when the words are not one row: a loop's values, or several commands.
     is_one_value: bool = True
 
 
@@ -49,36 +55,49 @@ class Script:
 
     def _add(self, command: Command) -> None:
         words = command.words
-        if self._add_make_assignment(words):
+        if not words or self._add_make_assignment(words):
             return
         while words and words[0].text in _KEYWORDS:
             words = words[1:]
         if len(words) > 2 and words[0].text == "for" and words[2].text == "in":
-            self._assign(Assignment(words[1].text, words[3:], is_one_value=False))
+            name = words[1].text
+            self.assignments[name].append(Assignment(name, words[3:], is_one_value=False))
             return
         for word in words:
             for span in word.substituted:
                 self._add_inner(word, span)
-        declarer = words[0].text if words else ""
-        if declarer in (*_DECLARERS, *_EXPORTERS):
-            words = [word for word in words[1:] if not word.text.startswith("-")]
-        while words and (assigned := _ASSIGNED.match(self.view, words[0].start)):
-            word, *words = words
-            is_private = declarer not in _EXPORTERS and all(_ASSIGNED.match(w.text) for w in words)
-            self._add_assignment(word, assigned, is_private, is_alias=declarer == "alias")
+        words = self._after_assignments(words)
         if words and _PRINTERS.fullmatch(words[0].text):
-            (
-                self.written if command.is_redirected and "echo" in words[0].text else self.printed
-            ).extend(words)
+            is_written = command.is_redirected and words[0].text in ("echo", "printf")
+            (self.written if is_written else self.printed).extend(words)
         elif words:
             self.commands.append(words)
             for word in words:
-                for span in word.quoted:
-                    if (
-                        re.search(r"(?i)trt_?exec\S*\s", self.view[slice(*span)])
-                        and not word.substituted
-                    ):
+                for span in [] if word.substituted else word.quoted:
+                    if _QUOTED_COMMAND.search(self.view, *span):
                         self._add_inner(word, span)
+
+    def _after_assignments(self, words: list[Word]) -> list[Word]:
+        declarer = words[0].text if words else ""
+        if declarer in (*_DECLARERS, *_EXPORTERS):
+            words = [word for word in words[1:] if not word.text.startswith("-")]
+        while words and (name := _ASSIGNED.match(self.view, words[0].start)):
+            word, *words = words
+            span = name.end(), word.end
+            if word.is_array or word.quoted == [(span[0] + 1, span[1] - 1)]:
+                span = span[0] + 1, span[1] - 1
+            commands = commands_in(self.view, word, span)
+            if declarer == "alias":
+                self.commands += [command.words for command in commands]
+                continue
+            is_private = declarer not in _EXPORTERS and all(_ASSIGNED.match(w.text) for w in words)
+            self._assign(name, commands, is_private, word.is_array or len(commands) < 2)
+        if declarer == "export":
+            for word in words:
+                self.assignments[word.text].append(
+                    Assignment(word.text, [], adds=True, is_private=False)
+                )
+        return words
 
     def _add_inner(self, word: Word, span: tuple[int, int]) -> None:
         for command in commands_in(self.view, word, span):
@@ -87,29 +106,20 @@ class Script:
             self._add(command)
 
     def _add_make_assignment(self, words: list[Word]) -> bool:
-        if (
-            not (self._is_make and words)
-            or self.view[words[0].start - 1 : words[0].start] not in "\0"
-        ):
-            return False
-        if found := _MAKE_ASSIGNMENT.match(self.view, words[0].start):
-            value = Lexer(self.view, (found.end(), words[-1].end)).commands()
-            self._assign(Assignment(found[2], _words_of(value), "export" not in found[0].split()))
-        return found is not None
+        start = words[0].start
+        # A recipe's line is indented.
+        is_statement = self._is_make and (not start or self.view[start - 1] == BARRIER)
+        if name := _MAKE_ASSIGNMENT.match(self.view, start) if is_statement else None:
+            commands = list(Lexer(self.view, (name.end(), words[-1].end)).commands())
+            self._assign(name, commands, "export" not in name[0].split(), is_one_value=True)
+        return name is not None
 
-    def _add_assignment(
-        self, word: Word, name: re.Match[str], is_private: bool, is_alias: bool
+    def _assign(
+        self, name: re.Match[str], commands: list[Command], is_private: bool, is_one_value: bool
     ) -> None:
-        span = name.end(), word.end
-        if word.is_array or word.quoted == [(span[0] + 1, span[1] - 1)]:
-            span = span[0] + 1, span[1] - 1
-        commands = commands_in(self.view, word, span)
-        if is_alias:
-            self.commands += [command.words for command in commands]
-        else:
-            self._assign(Assignment(name[1], _words_of(commands), is_private))
-
-    def _assign(self, assignment: Assignment) -> None:
+        words = [word for command in commands for word in command.words]
+        adds = bool(name["adds"]) or any(self.variable(word) == name["name"] for word in words)
+        assignment = Assignment(name["name"], words, adds, is_private, is_one_value)
         self.assignments[assignment.name].append(assignment)
 
     def variable(self, word: Word) -> str | None:
@@ -132,7 +142,8 @@ class Script:
         """The text with each variable that has one plain value filled in."""
 
         def value(found: re.Match[str]) -> str:
-            assignments = self.assignments.get(next(filter(None, found.groups())), [])
+            name = next(filter(None, found.groups()))
+            assignments = [each for each in self.assignments.get(name, []) if each.words]
             given = " ".join(word.text for each in assignments for word in each.words)
             is_plain = len(assignments) == 1 and assignments[0].is_one_value
             return given if is_plain and given and not re.search(r"`|\$[\d@(]", given) else found[0]
@@ -144,34 +155,46 @@ class Script:
     def invocations(self) -> Iterator[list[Word]]:
         """Each run of trtexec, from its own name on."""
         for words in self.commands:
-            for index, word in enumerate(words):
-                if self._names_trtexec(word) and (not index or self._is_wrapped(words, index)):
-                    yield words[index:]
-                    break
+            if (index := self._program_index(words)) is not None:
+                yield words[index:]
 
-    def _names_trtexec(self, word: Word) -> bool:
-        candidates = [word]
-        if self.variable(word):
-            candidates += [inner for inner, _ in self.expanded([word])]
-        return any(
-            (
-                (_PROGRAM.fullmatch(each.text) or _PROGRAM_VARIABLE.fullmatch(each.text))
-                and not each.text.startswith("-")
-                and not re.search(r"\s-", each.text)
-            )
-            or each.text in ("$(which trtexec)", "$(command -v trtexec)")
-            for each in candidates
+    def holds_other_programs(self, name: str) -> bool:
+        """Whether a variable is a trtexec command at one time, and something else at another."""
+        starts = [each.words for each in self.assignments[name] if each.words and not each.adds]
+        return len({self._program_index(words) is None for words in starts}) > 1
+
+    def _program_index(self, words: list[Word], seen: frozenset[str] = frozenset()) -> int | None:
+        for index, word in enumerate(words):
+            if self._names_trtexec(word, seen) and (not index or _is_wrapped(words, index)):
+                return index
+        return None
+
+    def _names_trtexec(self, word: Word, seen: frozenset[str]) -> bool:
+        if _is_trtexec_path(word):
+            return True
+        name = self.variable(word)
+        return (name is not None and name not in seen) and any(
+            self._program_index(assignment.words, seen | {name}) is not None
+            for assignment in self.assignments.get(name, [])
         )
 
-    @staticmethod
-    def _is_wrapped(words: list[Word], index: int) -> bool:
-        if "trt" in words[index - 1].text.lower() and words[index - 1].text.startswith("-"):
-            return False
-        if any(re.search(r"python[\d.]*$|\.py$", word.text) for word in words[:index]):
-            return False
-        has_model = any(word.text.startswith("--onnx=") for word in words[index:])
-        return has_model or bool(_WRAPPERS.fullmatch(words[0].text))
+
+def may_run_trtexec(words: list[Word]) -> bool:
+    has_script = any(_PYTHON.search(word.text) for word in words)
+    return not has_script and any(map(_is_trtexec_path, words))
 
 
-def _words_of(commands: Iterable[Command]) -> list[Word]:
-    return [word for command in commands for word in command.words]
+def _is_trtexec_path(word: Word) -> bool:
+    return bool(_PROGRAM.fullmatch(word.text) or _PROGRAM_VARIABLE.fullmatch(word.text))
+
+
+def _is_wrapped(words: list[Word], index: int) -> bool:
+    """Whether the words before trtexec's name run it, and do not only mention it."""
+    before, after = [word.text for word in words[:index]], words[index + 1 :]
+    if re.match("(?i)-.*trt", before[-1]) or any(_PYTHON.search(text) for text in before):
+        return False
+    if any(_PYTHON.search(word.text) and word.text[0] != "-" for word in after):
+        return False
+    has_model = any(word.text.startswith("--onnx=") for word in after)
+    only_options = all(word.text[:1] in "-$%" for word in after)
+    return has_model or (only_options and bool(_WRAPPERS.fullmatch(before[0])))

@@ -8,7 +8,7 @@ from castguard.migrate import advice
 from castguard.migrate.edits import Edit, UnsafeError, applied, without_items
 from castguard.migrate.findings import Findings
 from castguard.migrate.intent import Build, Request
-from castguard.migrate.script import Assignment, Script
+from castguard.migrate.script import Assignment, Script, may_run_trtexec
 from castguard.migrate.shell import Word
 from castguard.migrate.trtexec_flags import (
     FORMAT_FLAGS,
@@ -27,7 +27,10 @@ from castguard.migrate.trtexec_flags import (
 from castguard.migrate.views import make_view
 
 _COMPUTED_FLAG = re.compile(r"--([$%]|\{\{|(fp|bf|int)[$%{])")
-_OUTSIDE_VALUE = re.compile(r"[$%].*")
+_OUTSIDE_VALUE = re.compile(r"[$%@].*")
+_VARIABLE = re.compile(r"[$%]")
+_FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
+_CASE_LABEL = re.compile(r"[\w|=* -]*\)")
 
 
 @dataclass
@@ -88,6 +91,7 @@ class _Migration:
                 self._findings.note(words[0].start, advice.DLA_PROBLEM, advice.DLA)
             return True
         obstacles = [argument.word for argument in arguments[1:] if self._is_obstacle(argument)]
+        obstacles += self._hidden_assignments(arguments)
         if self._outside_words(arguments):
             obstacles += self._stray_flags()
         for word in obstacles:
@@ -102,7 +106,7 @@ class _Migration:
         if argument.flag in REMOVED_FLAGS or self._type_prefixes(argument):
             return not word.is_whole or not (argument.home is None or self._may_edit(argument.home))
         if argument.flag in FORMAT_FLAGS:
-            return bool(re.search(r"[$%]", argument.value)) and ":" in self._script.literal(
+            return bool(_VARIABLE.search(argument.value)) and ":" in self._script.literal(
                 argument.value
             )
         is_buried = not argument.word.text.startswith("--") and REMOVED_FLAG.search(word.text)
@@ -123,25 +127,39 @@ class _Migration:
             and self._script.variable(argument.word) not in self._script.assignments
         ]
 
+    def _hidden_assignments(self, arguments: list[_Argument]) -> list[Word]:
+        """Flags given to a command's variables in other ways, such as `: ${FLAGS:=--fp16}`."""
+        names = {self._script.variable(argument.word) for argument in arguments[1:]} - {None}
+        setting = re.compile(rf"\b({'|'.join(map(str, names))})\s*[:+]?=")
+        return [
+            word
+            for words in (self._script.commands if names else [])
+            if words[-1] not in (each[-1] for each in self._invocations)
+            and setting.search(self._script.view, words[0].start, words[-1].end)
+            for word in words
+            if REMOVED_FLAG.search(word.text)
+        ]
+
     def _stray_flags(self) -> list[Word]:
         """Precision flags given to the script's own functions, or stored as plain values."""
         view = self._script.view
-        stray = []
-        for first, *rest in self._script.commands:
-            is_function = re.search(
-                rf"(?<![\w-]){re.escape(first.text)} *\(\)|function {re.escape(first.text)}\b", view
-            )
-            is_case = re.compile(r"[\w|=* -]*\)").match(view, first.end)
-            if is_function or (first.text.startswith("--") and not is_case):
-                stray += [word for word in [first, *rest] if REMOVED_FLAG.search(word.text)]
-        return stray
+        functions = {found[1] or found[2] for found in _FUNCTION.finditer(view)}
+        return [
+            word
+            for first, *rest in self._script.commands
+            if first.text in functions
+            or (first.text.startswith("-") and not _CASE_LABEL.match(view, first.end))
+            for word in [first, *rest]
+            if REMOVED_FLAG.search(word.text)
+        ]
 
     def _may_edit(self, home: Assignment, seen: frozenset[str] = frozenset()) -> bool:
         """Whether a variable serves nothing but trtexec commands that are being rewritten."""
         script, name = self._script, home.name
         if name in seen:
             return True
-        if not all(each.is_private and each.is_one_value for each in script.assignments[name]):
+        is_plain = all(each.is_private and each.is_one_value for each in script.assignments[name])
+        if not is_plain or script.holds_other_programs(name):
             return False
         uses = [
             word
@@ -171,7 +189,7 @@ class _Migration:
             build.requests += [Request(name, branches) for name in PRECISION_FLAGS.get(flag, ())]
             if flag == "--onnx" and argument.word.is_whole:
                 build.model = value
-            elif flag in PIN_FLAGS and _OUTSIDE_VALUE.search(value):
+            elif flag in PIN_FLAGS and _VARIABLE.search(value):
                 problem = f"the layers of {flag} are only known at run time"
                 self._findings.note(argument.word.start, problem, advice.EXCLUDE)
             elif flag in PIN_FLAGS:
@@ -266,9 +284,10 @@ class _Migration:
             self._findings.edits += without_items(self._text, [w.span for w in words], gone)
 
     def _note_unreached(self) -> None:
-        """Commands that are stored or written out, and not run by this file."""
+        """Commands that are stored, written out, or handed to a program that may run them."""
         reached = {a.word.start for words in self._invocations for a in self._arguments(words)}
         rows = [self._script.written]
+        rows += [row for row in self._script.commands if may_run_trtexec(row)]
         rows += [a.words for assignments in self._script.assignments.values() for a in assignments]
         for row in rows:
             flagged = [
