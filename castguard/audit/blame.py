@@ -219,6 +219,10 @@ def _largest(scene: Scene, error: float, threshold: float) -> tuple[Event | None
     event, share, before = None, 0.0, scene.input_error
     if worst is not None and before:
         event, share = worst.suspects.largest, worst.suspects.largest_share * min(error / before, 1)
+    # A node that only picks values shows their error, and adds none.
+    picks = scene.node and walk.op_of(scene.node) in ops.SELECTING
+    if event and picks and scene.got.dtype in dtypes.FLOATS and math.isfinite(error):
+        return event, share * max(error / before, 1)
     if error - before <= max(share, threshold * _NEGLIGIBLE):
         return event, share
     return _minor(_quantization(scene) or events.adds_error(scene, error)), error - before

@@ -13,26 +13,30 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.audit import events, flow
 from castguard.audit.blame import blame, suspects_of
-from castguard.audit.scene import Scene, as_input, fits, ideal_inputs, mended_inputs, rerun
-from castguard.audit.state import Event, State, Suspects
+from castguard.audit.scene import (
+    Scene,
+    as_input,
+    exceeds_type,
+    fits,
+    ideal_inputs,
+    mended_inputs,
+    rerun,
+    twin_of,
+)
+from castguard.audit.state import Event, State, Suspects, merged, rejoined, uncompared
 from castguard.data.batching import Feed
 from castguard.dtypes import Array
 from castguard.errors import GraphError
 from castguard.graph import ops, walk
-from castguard.probes.gaps import Gap, fit_scale, gap_between, is_numeric, scaled
+from castguard.probes.gaps import Gap, fit_scale, gap_between, scaled
 from castguard.probes.lockstep import Lockstep, Step, rounded
-from castguard.probes.pairing import DEQUANTIZE, QUANTIZE, keeps_values
-from castguard.report.audit_schema import Fault
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10
-_MOST_CAUSES = 64
 _MOST_INPUTS_TRIED = 4
 _LONGEST_ROUTE = 8
-_QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
 
 class Diagnosis:
@@ -66,7 +70,7 @@ class Diagnosis:
         except GraphError as error:
             if (node := self._lockstep.running) is None:
                 raise
-            self.crash = _crash(node, error)
+            self.crash = events.crash(node, error)
 
     def causes_of(self, failed: Collection[str], blames_drift: bool) -> dict[Event, float]:
         """The events that reach these outputs or a crash, each with the error that it brings.
@@ -76,7 +80,7 @@ class Diagnosis:
         if self.crash is not None:
             node = self._lockstep.running
             reads = [self.states.get(tensor.name) for tensor in walk.reads(node)] if node else []
-            return _merged([state.causes for state in reads if state]) or {self.crash: 1.0}
+            return merged([state.causes for state in reads if state]) or {self.crash: 1.0}
         found = []
         for state in (self.states[name] for name in failed):
             causes = state.causes | dict.fromkeys(state.suspects.saturated, 1.0)
@@ -87,7 +91,7 @@ class Diagnosis:
             ):
                 causes = {drift: state.error}
             found.append(causes)
-        return _merged(found)
+        return merged(found)
 
     def _see(self, step: Step) -> None:
         shared = self._states_of(step.inputs)
@@ -100,7 +104,7 @@ class Diagnosis:
             if name in self._body_outputs:
                 earlier = self._collected.get(name, state)
                 suspects = earlier.suspects if earlier.suspects.saturated else state.suspects
-                causes = _merged([earlier.causes, state.causes])
+                causes = merged([earlier.causes, state.causes])
                 self._collected[name] = replace(state, causes=causes, suspects=suspects)
         for body in walk.bodies(step.node) if step.node else ():
             for tensor in (*body.inputs, *body.outputs):
@@ -119,13 +123,15 @@ class Diagnosis:
         is_sound = exact is not None and all(state.is_sound for state in sources.values())
         exact = made.exact if exact is None else exact
         # An overflow that mending has undone must not happen again at each later node.
-        is_wide = any(state.is_wide for state in sources.values()) and _is_wide(exact, made.tensor)
+        is_wide = any(state.is_wide for state in sources.values()) and exceeds_type(
+            exact, made.tensor
+        )
         mended = made.value
         if exact is not made.exact:
             mended = exact if is_wide else rounded(exact, made.tensor)
-        twin = _twin(step, index, sources)
+        twin = twin_of(step, index, sources)
         if twin is None or not isinstance(exact, np.ndarray):
-            return _uncompared(step, State(made.value, mended, is_sound=is_sound), sources)
+            return uncompared(step, State(made.value, mended, is_sound=is_sound), sources)
         exponent = self._exponent(step, index, sources, twin, exact)
         scene = Scene(
             step, index, sources, self._lockstep.pairing, scaled(twin, exponent), exact, mended
@@ -139,14 +145,14 @@ class Diagnosis:
         state = State(made.value, mended, scene.expected, error, gap.error, causes, is_wide=is_wide)
         if gap.error <= self._threshold:
             state = replace(state, suspects=self._suspects(scene, gap, twin, exponent))
-            state = state if causes else _rejoined(state, sources)
+            state = state if causes else rejoined(state, sources)
         else:
             if is_sound and (step.kernel or not causes):
-                causes = _merged([causes, self._new_causes(scene, gap, error, bool(causes))])
+                causes = merged([causes, self._new_causes(scene, gap, error, bool(causes))])
             is_sound = fits(scene.expected, made.value)
             mended = as_input(scene.expected, made.value) if is_sound else made.value
             suspects = Suspects(rescaled=self._scaled_by(scene, twin, exponent))
-            is_wide = _is_wide(mended, made.tensor)
+            is_wide = exceeds_type(mended, made.tensor)
             state = State(
                 made.value, mended, scene.expected, error, 0, causes, suspects, is_sound, is_wide
             )
@@ -201,7 +207,7 @@ class Diagnosis:
         if not wrong:
             return {}
         if _only_joins(scene.node):
-            return _merged([state.causes for state in wrong.values()])
+            return merged([state.causes for state in wrong.values()])
         if error <= self._threshold:
             return {}
         alone = dict.fromkeys(wrong, error)
@@ -209,7 +215,7 @@ class Diagnosis:
         if is_mixed and scene.step.kernel and len(wrong) <= _MOST_INPUTS_TRIED:
             tried = {name: scene.error_with({name: state.value}) for name, state in wrong.items()}
             alone = {name: e for name, e in tried.items() if e > self._threshold} or alone
-        return _merged(
+        return merged(
             [
                 {c: min(e, most) for c, e in wrong[name].causes.items()}
                 for name, most in alone.items()
@@ -243,12 +249,6 @@ class Diagnosis:
             self._known(event, scene)
 
 
-def _is_wide(values: Any, tensor: gs.Tensor) -> bool:
-    if tensor.dtype is None or tensor.dtype not in dtypes.LOW or not is_numeric(values):
-        return False
-    return bool(dtypes.limits(tensor.dtype)[1] < np.abs(values).max(initial=0) < math.inf)
-
-
 def _note_absorbed(scene: Scene, state: State) -> None:
     node, left = scene.node, (*state.causes, *state.suspects.saturated)
     if node is None or node.op in ops.SHAPE_READERS:
@@ -259,55 +259,6 @@ def _note_absorbed(scene: Scene, state: State) -> None:
                 event.absorbed_by = f"{node.op} {node.name!r}"
 
 
-def _rejoined(state: State, sources: Mapping[str, State]) -> State:
-    """Within the budget again, the two runs are one. What is left of a fault still counts."""
-    causes, suspects = _merged([each.causes for each in sources.values()]), state.suspects
-    if causes and (left := state.error - state.mended_error) > suspects.largest_share:
-        suspects = replace(
-            suspects, largest=max(causes, key=causes.__getitem__), largest_share=left
-        )
-    return replace(
-        state, mended=state.value, mended_error=state.error, suspects=suspects, is_wide=False
-    )
-
-
-def _twin(step: Step, index: int, sources: Mapping[str, State]) -> Array | None:
-    """What a tensor should hold: the reference's, or else what its node makes of right inputs."""
-    made, node = step.made[index], step.node
-    if not is_numeric(made.value):
-        return None
-    if made.twin is not None:
-        is_stand_in = node and node.op == QUANTIZE and made.twin.dtype in dtypes.FLOATS
-        return None if is_stand_in else made.twin
-    if node is None or step.kernel is None or made.value.dtype in _QUANTIZED:
-        return None
-    if any(state.expected is None for state in sources.values()) and node.op != DEQUANTIZE:
-        return None
-    if walk.op_of(node) in ops.CASTS and keeps_values(node):
-        source = sources.get(node.inputs[0].name)
-        given = source.expected if source else step.inputs.get(node.inputs[0].name)
-        return given if is_numeric(given) else None
-    ideal = rerun(step, ideal_inputs(sources))
-    return ideal[index] if ideal else None
-
-
-def _uncompared(step: Step, state: State, sources: Mapping[str, State]) -> State:
-    """A sequence, or a quantized tensor, is as right or wrong as what it is made from."""
-    states = list(sources.values())
-    worst = max(states, key=lambda each: each.mended_error, default=state)
-    causes = _merged([each.causes for each in states])
-    saturated = tuple(event for each in states for event in each.suspects.saturated)
-    return replace(
-        state,
-        error=max((each.error for each in states), default=0.0),
-        mended_error=worst.mended_error,
-        causes=causes,
-        suspects=replace(worst.suspects, saturated=saturated),
-        is_sound=state.is_sound and (step.kernel is not None or not causes),
-        quantizer=step if step.node and step.node.op == QUANTIZE else None,
-    )
-
-
 def _only_joins(node: gs.Node | None) -> bool:
     """Joined to large values, wrong small ones have a small error, and are still wrong."""
     return node is not None and (
@@ -315,32 +266,8 @@ def _only_joins(node: gs.Node | None) -> bool:
     )
 
 
-def _merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
-    merged: dict[Event, float] = {}
-    for each in causes:
-        for event, error in each.items():
-            if event in merged or len(merged) < _MOST_CAUSES:
-                merged[event] = max(error, merged.get(event, 0.0))
-    return merged
-
-
 def _extend_route(event: Event, scene: Scene) -> None:
     node, route = scene.node, event.route
     is_open = not event.fault.effect and len(route) < _LONGEST_ROUTE
     if is_open and node and node.name != event.fault.node and node.name not in route:
         route.append(node.name)
-
-
-def _crash(node: gs.Node, error: GraphError) -> Event:
-    fault = Fault(
-        kind="crash",
-        role="follower",
-        node=node.name,
-        op=node.op,
-        tensor=node.outputs[0].name,
-        type=dtypes.name_of(node.outputs[0].dtype),
-        sample="",
-        detail=f"{str(error)[0].upper()}{str(error)[1:]}",
-        advice="Compare its op, attributes and inputs with the reference's.",
-    )
-    return Event(fault)

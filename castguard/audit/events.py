@@ -9,7 +9,7 @@ from castguard import dtypes
 from castguard.audit.scene import Operand, Scene
 from castguard.audit.state import Event
 from castguard.dtypes import Array
-from castguard.errors import counted
+from castguard.errors import GraphError, counted
 from castguard.graph import ops, walk
 from castguard.report.audit_schema import Fault, Kind
 from castguard.report.wording import error_text, number
@@ -203,6 +203,8 @@ def adds_error(scene: Scene, error: float) -> Event:
     text = f"The relative error grows here {growth}"
     if scene.got.dtype not in dtypes.FLOATS:
         text = f"An error of {error_text(scene.input_error)} in its inputs changes its result"
+    elif error < 2 * scene.input_error:
+        text = f"Error builds up over many nodes, and most at this one, {growth}"
     elif scene.node and scene.node.op in ("Sub", "Add") and error > 8 * scene.input_error > 0:
         text = f"Its inputs nearly cancel, so the relative error grows {growth}"
     advice = (
@@ -225,3 +227,18 @@ def shown(scene: Scene) -> str:
     where = f"{scene.node.op} {scene.node.name!r}" if scene.node else repr(scene.tensor.name)
     detail = _event(scene, "divergence", "there", "").fault.detail
     return f"It shows at {where}; {detail[0].lower()}{detail[1:].replace(':', '', 1)}"
+
+
+def crash(node: gs.Node, error: GraphError) -> Event:
+    fault = Fault(
+        kind="crash",
+        role="follower",
+        node=node.name,
+        op=node.op,
+        tensor=node.outputs[0].name,
+        type=dtypes.name_of(node.outputs[0].dtype),
+        sample="",
+        detail=f"{str(error)[0].upper()}{str(error)[1:]}",
+        advice="Compare its op, attributes and inputs with the reference's.",
+    )
+    return Event(fault)

@@ -19,6 +19,7 @@ from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data, data_files
 from castguard.data.splitting import try_splitting
 from castguard.errors import counted
+from castguard.graph import edit, walk
 from castguard.graph.load import ModelFile
 from castguard.options import Options
 from castguard.pipeline.assemble import cast_row, tool_versions
@@ -45,7 +46,8 @@ def scan(
     """
     settings = options_among(OPTIONS, options)
     source = ModelFile(Path(model))
-    trusted = trusted_casts(source.graph, settings)
+    graph = _with_local_sources(source.graph)
+    trusted = trusted_casts(graph, settings)
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(workplace())
         inputs = [*source.files, *data_files(calib)]
@@ -53,12 +55,12 @@ def scan(
         ranges, data, warnings = Ranges(), None, []
         if calib is not None:
             progress("running the model")
-            samples, ranges = _observe(source.graph, calib, settings, trusted, scratch)
+            samples, ranges = _observe(graph, calib, settings, trusted, scratch)
             data = DataRow(description=samples.description, samples=len(samples), random=False)
             warnings = samples.warnings
         casts = [
             _audited(each, each.node.name in trusted, settings.headroom, data is not None)
-            for each in scan_casts(source.graph, ranges)
+            for each in scan_casts(graph, ranges)
         ]
         casts.sort(key=lambda cast: get_args(Level).index(cast.level))
         passed, verdict = _verdict(casts)
@@ -74,6 +76,18 @@ def scan(
         if folder is not None:
             folder.publish_report(report)
     return report
+
+
+def _with_local_sources(graph: gs.Graph) -> gs.Graph:
+    """A Cast in a branch meets an outer tensor's values only when that branch is taken."""
+    graph = edit.clone(graph)
+    editor = edit.Editor(graph)
+    for node in cast_nodes(graph):
+        scope, source = editor.scope_of[node], node.inputs[0]
+        if scope is not graph and isinstance(source, gs.Variable):
+            node.inputs[0] = editor.compute(scope, "Identity", [source], source.name, source.dtype)
+    walk.sort(graph)
+    return graph
 
 
 def _observe(

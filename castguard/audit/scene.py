@@ -12,10 +12,13 @@ from castguard import dtypes
 from castguard.audit.state import State
 from castguard.dtypes import Array
 from castguard.errors import GraphError
+from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.probes.gaps import fit_scale, gap_between, is_numeric, scaled
 from castguard.probes.lockstep import Step
-from castguard.probes.pairing import Pairing
+from castguard.probes.pairing import DEQUANTIZE, QUANTIZE, Pairing, keeps_values
+
+_QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
 
 @dataclass(frozen=True)
@@ -109,3 +112,29 @@ def ideal_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
         for name, state in sources.items()
         if state.expected is not None and fits(state.expected, state.value)
     }
+
+
+def twin_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | None:
+    """What a tensor should hold: the reference's, or else what its node makes of right inputs."""
+    made, node = step.made[index], step.node
+    if not is_numeric(made.value):
+        return None
+    if made.twin is not None:
+        is_stand_in = node and node.op == QUANTIZE and made.twin.dtype in dtypes.FLOATS
+        return None if is_stand_in else made.twin
+    if node is None or step.kernel is None or made.value.dtype in _QUANTIZED:
+        return None
+    if any(state.expected is None for state in sources.values()) and node.op != DEQUANTIZE:
+        return None
+    if walk.op_of(node) in ops.CASTS and keeps_values(node):
+        source = sources.get(node.inputs[0].name)
+        given = source.expected if source else step.inputs.get(node.inputs[0].name)
+        return given if is_numeric(given) else None
+    ideal = rerun(step, ideal_inputs(sources))
+    return ideal[index] if ideal else None
+
+
+def exceeds_type(values: Any, tensor: gs.Tensor) -> bool:
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW or not is_numeric(values):
+        return False
+    return bool(dtypes.limits(tensor.dtype)[1] < np.abs(values).max(initial=0) < math.inf)

@@ -1,12 +1,16 @@
 """What a diagnosis knows about each live tensor, and about each thing that went wrong."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from castguard.dtypes import Array
 from castguard.probes.lockstep import Step
+from castguard.probes.pairing import QUANTIZE
 from castguard.report.audit_schema import Fault
 from castguard.runtime.stepper import Turns
+
+_MOST_CAUSES = 64
 
 
 @dataclass(eq=False)
@@ -64,3 +68,40 @@ class State:
     is_wide: bool = False
     # For the result of a QuantizeLinear: its step.
     quantizer: Step | None = None
+
+
+def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
+    merged: dict[Event, float] = {}
+    for each in causes:
+        for event, error in each.items():
+            if event in merged or len(merged) < _MOST_CAUSES:
+                merged[event] = max(error, merged.get(event, 0.0))
+    return merged
+
+
+def rejoined(state: State, sources: Mapping[str, State]) -> State:
+    """Within the budget again, the two runs are one. Error that has only ebbed still counts."""
+    suspects, left = state.suspects, state.error - state.mended_error
+    drift = [event for each in sources.values() for event in each.causes if event.is_minor]
+    if drift and left > suspects.largest_share:
+        suspects = replace(suspects, largest=drift[0], largest_share=left)
+    return replace(
+        state, mended=state.value, mended_error=state.error, suspects=suspects, is_wide=False
+    )
+
+
+def uncompared(step: Step, state: State, sources: Mapping[str, State]) -> State:
+    """A sequence, or a quantized tensor, is as right or wrong as what it is made from."""
+    states = list(sources.values())
+    worst = max(states, key=lambda each: each.mended_error, default=state)
+    causes = merged([each.causes for each in states])
+    saturated = tuple(event for each in states for event in each.suspects.saturated)
+    return replace(
+        state,
+        error=max((each.error for each in states), default=0.0),
+        mended_error=worst.mended_error,
+        causes=causes,
+        suspects=replace(worst.suspects, saturated=saturated),
+        is_sound=state.is_sound and (step.kernel is not None or not causes),
+        quantizer=step if step.node and step.node.op == QUANTIZE else None,
+    )

@@ -36,7 +36,7 @@ class Probing(Hook):
             self._graphs = [(stage.name, self._latest)]
             return
         before, self._errors = self._errors, [row.error for row in stage.checks[0].outputs]
-        pairs = zip(before, self._errors, strict=True)
+        pairs = zip(before, self._errors, strict=False)
         if not all(math.isfinite(new) and abs(new - old) <= _FP32_NOISE for old, new in pairs):
             self._graphs.append((stage.name, self._latest))
             return

@@ -49,8 +49,8 @@ class Prober:
     ) -> None:
         """Each of `backends` that ran the graph is asked for its tensors, at a build's cost."""
         found = self._found
-        found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
         with self._noting_failure("The graph"):
+            found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
             lockstep = Lockstep(self.reference, graph)
             errors, casts = SimulatedErrors(lockstep.pairing, stage), CastWatch()
             scales = ScaleWatch(graph, lockstep.pairing, self.ranges)

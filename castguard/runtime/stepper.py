@@ -129,7 +129,9 @@ class Stepper:
             step.kernel = step.kernel or self._kernels.kernel_for(node, values)
             return step.kernel(values)
         except GraphError as error:
-            raise type(error)(f"node {node.name!r} cannot run: {error}") from error
+            # The runtime's own preamble names the first node that used this kernel.
+            reason = str(error).split("Status Message: ")[-1]
+            raise type(error)(f"node {node.name!r} cannot run: {reason}") from error
 
     def _branch(self, node: gs.Node, inputs: list[Any], turns: Turns) -> _Moments:
         side = 0 if inputs[0].item() else 1
