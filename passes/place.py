@@ -25,7 +25,6 @@ class Place(Pass):
     """Without GPU fallback, a node that is known not to run on the DLA fails the run."""
 
     name: ClassVar[str] = "place"
-    requires: ClassVar[tuple[str, ...]] = ("prepare",)
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         options = context.options
@@ -65,12 +64,11 @@ def _refusal(prediction: Dla, context: Context) -> str:
         + (f" ({rows[0].evidence})" if rows[0].evidence else "")
         for reason, rows in by_cause(culprits)[:3]
     ]
-    low = context.plan.low_nodes if context.plan else frozenset[str]()
-    planned = context.plan.nodes if context.plan else {}
-    if culprits[0].op == "Cast":
+    kept = context.plan.nodes.keys() - context.plan.low_nodes if context.plan else set()
+    if culprits[0].op == "Cast" and not context.options.low_precision_io:
         step = "Try --low-precision-io"
-    elif all(row.node in planned and row.node not in low for row in culprits):
-        step = "--include lowers a node all the same, and --headroom 1 allows larger values"
+    elif all(row.node in kept for row in culprits):
+        step = "Lower them with --include, or loosen --headroom or --max-error"
     else:
         step = "Change the model there"
     if TARGETS[prediction.target].has_gpu_fallback:
@@ -84,9 +82,11 @@ def _warnings(prediction: Dla, placement: Placement) -> Iterator[str]:
     if not totals.loadables:
         yield "No node is predicted on the DLA."
     if table.loadables is not None and totals.loadables > table.loadables:
+        shares = sorted((each.flops_share for each in prediction.subgraphs), reverse=True)
         yield (
-            f"{totals.loadables} loadables are predicted, but a DLA core holds {table.loadables}. "
-            "Expect less on the DLA than predicted, and compare with --target tensorrt."
+            f"{totals.loadables} loadables are predicted, but a DLA core holds {table.loadables}, "
+            f"and the largest {table.loadables} have {sum(shares[: table.loadables]):.0%} of the "
+            "FLOPs. Compare with --target tensorrt."
         )
     for index, subgraph in enumerate(prediction.subgraphs):
         if table.weight_bytes and (size := placement.weight_bytes(index)) > table.weight_bytes:

@@ -11,11 +11,13 @@ from castguard import dtypes
 from castguard.analysis.ranges import Ranges
 from castguard.dla.building import settings_for
 from castguard.dla.policy import Policy
+from castguard.dla.targets import is_dla_only
 from castguard.errors import InputError, counted, listed
 from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.pipeline.trials import Trials
 from castguard.pipeline.tuning import RAISED, Tuner
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import find_masks
@@ -83,7 +85,7 @@ class PlanPrecision(Pass):
     def _tune(self, planner: Planner, ranges: Ranges, context: Context) -> Iterator[Finding]:
         flat, options = planner.flat, context.options
         tuner = Tuner(planner, ranges, context, self.search_time)
-        if self.search_time:
+        if self.search_time and not _needs_no_margin(planner, ranges, context):
             tuner.tune()
         if tuner.ran_out_of_time:
             message = (
@@ -99,6 +101,14 @@ class PlanPrecision(Pass):
         )
         for warning in (*planner.warnings, *_disappointments(context.plan, flat, ranges, context)):
             yield Finding(warning, severity="warning")
+
+
+def _needs_no_margin(planner: Planner, ranges: Ranges, context: Context) -> bool:
+    """Without GPU fallback, a node that is raised for the search's margin would fail the run."""
+    if not is_dla_only(context.options):
+        return False
+    trials = Trials(planner.flat, ranges, context)
+    return trials.in_full(context.backends.started[0], planner.plan({})).load <= 1
 
 
 def _wishes(graph: gs.Graph, flat: Flat, context: Context) -> Wishes:

@@ -15,7 +15,7 @@ from castguard.dla.shapes import fix_shapes_from_data
 from castguard.errors import GraphError, InputError, counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
-from castguard.graph.settle import validate_types
+from castguard.graph.settle import validate, validate_types
 from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
@@ -64,7 +64,11 @@ class Prepare(Pass):
         if wanted == before:
             return
         try:
-            convert_opset(graph, wanted)
+            converted = edit.clone(graph)
+            convert_opset(converted, wanted)
+            if wanted < before:
+                # An older op may infer other shapes, which ONNX's converter does not notice.
+                validate(converted)
         except GraphError as error:
             cause = f"the model cannot be converted from opset {before} to {wanted}: {error}"
             if self.opset or before < needed:
@@ -72,6 +76,7 @@ class Prepare(Pass):
             effect = "The opset stays" if options.for_dla else "Ops without BF16 stay FP32"
             yield Finding(f"{effect}, because {cause}.", severity="warning")
         else:
+            edit.replace_contents(graph, converted)
             yield Finding(f"Converted from opset {before} to {wanted}.")
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.errors import counted
+from castguard.errors import InputError, counted
 from castguard.graph import ops, walk
 from castguard.options import DEFAULTS
 from castguard.pipeline.base import Finding, Pass
@@ -15,6 +15,7 @@ from castguard.pipeline.context import Context
 from castguard.precision import modelopt
 from castguard.precision.planner import Reasons
 from castguard.quantize.agreement import top1_agreement
+from castguard.quantize.budget import OPSET
 from castguard.quantize.calibration import allowed_sites, calibrate
 from castguard.quantize.harm import HarmSearch
 from castguard.quantize.sites import FORMATS, insert_pairs
@@ -28,7 +29,6 @@ class Quantize(Pass):
     """
 
     name: ClassVar[str] = "quantize"
-    requires: ClassVar[tuple[str, ...]] = ("prepare", "autocast")
     keeps_ranges: ClassVar[bool] = True
     search_time: float = DEFAULTS.search_time
 
@@ -36,7 +36,9 @@ class Quantize(Pass):
         mode, reference = context.options.quantize, context.reference
         if mode is None:
             return
-        assert context.plan is not None
+        if context.plan is None or context.conversion is None or graph.opset < OPSET:
+            cause = f"--quantize works on an FP16 graph of opset {OPSET} or later"
+            raise InputError(cause, "Put `prepare` and `autocast` before `quantize` in --passes.")
         ranges = context.ranges(graph)
         context.progress("calibrating with ModelOpt")
         proposed = calibrate(context.flat(graph), reference.samples, mode, context.options.for_dla)
@@ -44,10 +46,11 @@ class Quantize(Pass):
         search = HarmSearch(graph, sites, ranges, context, self.search_time)
         taken_out = search.run()
         kept = {name: pairs for name, pairs in sites.items() if name not in taken_out}
-        insert_pairs(graph, kept, FORMATS[mode])
-        layers = _layers(graph, ranges, reasons | taken_out)
         # Validation data, if there is any, comes after the calibration data.
         suite = [suite for suite in reference.suites if not suite.state][-1]
+        agreement = top1_agreement(search.trial_graph(kept), context.backends.started[0], suite)
+        insert_pairs(graph, kept, FORMATS[mode])
+        layers = _layers(graph, ranges, reasons | taken_out)
         context.quantization = Quantization(
             format=mode,
             quantizer=f"ModelOpt {modelopt.installed_version()}",
@@ -55,7 +58,7 @@ class Quantize(Pass):
             pairs=sum(node.op == "QuantizeLinear" for node in graph.nodes),
             quantized_share=_quantized_share(layers, ranges),
             full_error=search.full_error,
-            top1_agreement=top1_agreement(graph, context.backends.started[0], suite),
+            top1_agreement=agreement,
             top1_data=counted(len(suite.indices), suite.unit),
             trials=search.trials if taken_out else 0,
             layers=layers,

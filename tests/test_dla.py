@@ -144,7 +144,7 @@ def test_the_policy_gives_up_a_light_node_to_save_transitions(convert):
     assert run.kept["lone"] == "saves DLA transitions" and "lone" in dla.policy_changes
     assert (dla.totals.loadables, dla.without_policy.loadables) == (2, 3)
     assert dla.totals.transitions == dla.without_policy.transitions - 2
-    assert "No policy" in summary(run)
+    assert "without the DLA policy: 3 nodes" in summary(run)
 
 
 def test_the_policy_pays_a_cast_to_keep_a_node_on_the_dla(convert):
@@ -167,6 +167,13 @@ def test_without_fallback_an_fp32_node_fails_the_run_by_name(convert):
     run = convert(PLAIN, IMAGES, target="dla-woa", exclude="act")
     assert not run.result.passed
     assert "'act'" in run.report.verdict and "excluded" in run.report.verdict
+
+
+def test_without_fallback_only_the_budget_itself_raises_a_node(convert):
+    needed = convert(PLAIN, IMAGES, target="dla-woa").report.error
+    assert convert(PLAIN, IMAGES, target="dla-woa", max_error=needed * 1.05).result.passed
+    missed = convert(PLAIN, IMAGES, target="dla-woa", max_error=needed / 2)
+    assert not missed.result.passed and "needed for the budget" in missed.report.verdict
 
 
 def test_without_fallback_an_unconfirmed_node_gets_a_warning(convert):

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import castguard
 from castguard.precision.simulate import simulated
-from castguard.quantize.sites import read_sites
+from castguard.quantize.sites import FORMATS, Pair, insert_pairs, read_sites
 from castguard.report.target_summary import target_lines
 from castguard.runtime.session import Session
 from graphs import (
@@ -88,6 +88,8 @@ def test_the_harmful_layer_is_taken_out(convert):
     assert true_error(model, run.model, X) < 0.1 < run.report.quantization.full_error
     assert "taken out for the budget ('second'" in str(list(target_lines(run.report)))
     assert not convert(model, X, quantize="int8", search_time=0).result.passed
+    by_rank = convert(model, X, quantize="int8", criteria=[castguard.TopK(1, 0.8)])
+    assert quantized_layers(by_rank.model) == {"first", "third"}
 
 
 @needs_modelopt
@@ -146,6 +148,7 @@ def test_int8_builds_in_tensorrt_rtx(convert):
     [
         (model_of(LINEAR), {"precision": "bf16"}, "in FP16"),
         (model_of(LINEAR), {"opset": 17}, "--opset 19"),
+        (model_of(LINEAR), {"passes": ["quantize"]}, "before `quantize`"),
         (model_of(PAIRED, k=np.float32(1), j=np.float32(1), z=np.int8(0)), {}, "already has Q/DQ"),
     ],
 )
@@ -179,6 +182,19 @@ def test_the_simulator_quantizes_as_onnx_defines_it(zero):
     (expected,) = run_truly(model_of(text, **constants), {"x": x})
     got = Session(simulated(graph_of(text, **constants))).run({"x": x})["y"]
     assert np.array_equal(got, expected) and not np.array_equal(got, x)
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1])
+@pytest.mark.parametrize("mode", CODES)
+def test_a_trial_computes_what_the_shipped_pairs_do(mode, axis):
+    text = "(float16[6,32] x) => (float16[6,32] y) { [it] y = MatMul(x, W) }"
+    scale = np.float16(0.003) if axis is None else np.linspace(0.002, 0.01, 32, dtype=np.float16)
+    outputs = []
+    for folded in (None, {}):
+        graph = graph_of(text, W=weights().astype(np.float16))
+        insert_pairs(graph, {"it": {1: Pair(scale, axis)}}, FORMATS[mode], folded)
+        outputs.append(Session(simulated(graph)).run({"x": rows()})["y"])
+    assert len(graph.nodes) == 1 and np.array_equal(*outputs)
 
 
 def arriving(k, opset=19):
@@ -220,3 +236,11 @@ def test_rescaling_puts_nothing_between_a_pair_and_its_layer(convert):
         PAIRED, W=weights() * 1e-7, k=np.float32(2**-5), j=np.float32(2**-31), z=np.int8(0)
     )
     assert quantized_layers(convert(model, rows(), max_error=0.1).model) == {"layer"}
+
+
+def test_no_guard_lands_between_q_and_dq(convert):
+    model = model_of(
+        "(float[N,32] x) => (float[N,32] y) { q = QuantizeLinear(x, k) c = Cast<to=3>(q) y = DequantizeLinear(c, k) }",
+        k=np.float32(0.3),
+    )
+    assert ops_of(convert(model, rows()).model) == ops_of(model)

@@ -91,14 +91,15 @@ def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:
         len(fed) != len(set(walk.reads(node)))
         or op in ops.QUANTIZING
         or is_random(node)
-        or not all(t.dtype in _FOLDED_TYPES and is_static(t) for t in (*fed, *outputs))
+        or walk.bodies(node)
+        or not all(tensor.dtype in _FOLDED_TYPES for tensor in (*fed, *outputs))
     ):
         return {}
-    most = max([_MOST_ELEMENTS, *(weight_of(tensor).size for tensor in fed)])
-    if any(math.prod(dimensions(tensor)) > most for tensor in outputs):
-        return {}
     values = [weight_of(tensor).read() for tensor in fed]
-    return dict(zip(outputs, kernels.kernel_for(node, values)(values), strict=True))
+    results = kernels.kernel_for(node, values)(values)
+    most = max([_MOST_ELEMENTS, *(array.size for array in values)])
+    is_small = all(array.size <= most for array in results)
+    return dict(zip(outputs, results, strict=True)) if is_small else {}
 
 
 def _inline_branch(editor: edit.Editor, node: gs.Node) -> None:

@@ -18,8 +18,8 @@ def is_static(tensor: gs.Tensor) -> bool:
 
 
 def dimensions(tensor: gs.Tensor) -> list[int]:
-    """The shape of a static tensor."""
-    return [int(size or 0) for size in tensor.shape or ()]
+    """With -1 for a free one."""
+    return [size if isinstance(size, int) else -1 for size in tensor.shape or ()]
 
 
 def batch_of(shape: Sequence[int]) -> int:

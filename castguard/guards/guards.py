@@ -13,6 +13,7 @@ from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
 from castguard.guards import counters
 from castguard.options import Overflow
+from castguard.quantize.pairs import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"
 # ONNX Runtime lacks Clip or comparisons for these.
@@ -38,9 +39,16 @@ def needs_guard(scan: CastScan) -> bool:
         not scan.can_overflow
         or scan.source not in dtypes.NUMBERS
         or scan.target not in dtypes.NUMBERS
+        or _is_inside_a_pair(scan.node)
     ):
         return False
     return scan.target in dtypes.INTEGERS or not scan.has_room(FAR_INSIDE)
+
+
+def _is_inside_a_pair(cast: gs.Node) -> bool:
+    """A Clip there would part a Q from its DQ."""
+    sides = (walk.producers(cast), walk.consumers(cast))
+    return all(any(map(is_quantizer, side)) for side in sides)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.errors import GraphError, counted
 from castguard.graph import edit
+from castguard.graph.weights import Weight
 from castguard.judge.compare import Verdict
 from castguard.judge.criteria import REFUSED
 from castguard.judge.suite import Suite
@@ -16,7 +17,7 @@ from castguard.pipeline.context import Context
 from castguard.precision.planner import Reasons
 from castguard.precision.regions import Regions
 from castguard.precision.search import Search
-from castguard.quantize.sites import FORMATS, Sites, insert_pairs
+from castguard.quantize.sites import FORMATS, Pair, Sites, insert_pairs
 
 TAKEN_OUT = "taken out for the budget"
 
@@ -36,12 +37,13 @@ class HarmSearch:
         # Validation data is for the verdict alone.
         self._calibration, *others = context.reference.suites
         self._steps = [suite for suite in others if suite.state]
+        self._folded: dict[Pair, Weight] = {}
         self.trials = 0
         self.ran_out_of_time = False
         self.full_error = math.inf
 
     def run(self) -> Reasons:
-        """The layers to take out. None if quantization is not why the budget is missed."""
+        """The layers to take out: none, if quantization is not why the budget is missed."""
         deadline, every = time.monotonic() + self._seconds, [self._calibration, *self._steps]
         out: Reasons = {}
         verdicts = self._judge(self._sites, every)
@@ -55,14 +57,21 @@ class HarmSearch:
                 return out
         return dict.fromkeys(self._sites, (TAKEN_OUT, "no choice of layers passed")) | out
 
+    def trial_graph(self, names: Collection[str]) -> gs.Graph:
+        """It computes what the graph does with these nodes quantized, only faster."""
+        graph, mode = edit.clone(self._graph), self._context.options.quantize
+        assert mode is not None
+        insert_pairs(
+            graph, {name: self._sites[name] for name in names}, FORMATS[mode], self._folded
+        )
+        return graph
+
     def _judge(self, names: Collection[str], suites: Sequence[Suite]) -> list[Verdict]:
         """No verdicts if the graph does not run, as when a value has become a bad index."""
-        context, graph = self._context, edit.clone(self._graph)
-        assert context.options.quantize is not None
+        context = self._context
         self.trials += 1
         context.progress(f"trying {counted(len(names), 'quantized node')}, trial {self.trials}")
-        chosen = {name: self._sites[name] for name in names}
-        insert_pairs(graph, chosen, FORMATS[context.options.quantize])
+        graph = self.trial_graph(names)
         try:
             return context.backends.started[0].judge(graph, suites, context.judge).verdicts
         except GraphError:

@@ -1,6 +1,5 @@
 """Where Q/DQ pairs go and with which scales, and writing them into a typed graph."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,10 +8,11 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.dtypes import FP16, Array, DType
+from castguard.dtypes import FP16, FP32, Array, DType
 from castguard.graph import importer, ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.weights import weight_of
+from castguard.graph.rounding import convert_weight
+from castguard.graph.weights import Weight, weight_of
 
 FORMATS: dict[str, DType] = {"int8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
 
@@ -23,6 +23,14 @@ class Pair:
 
     scale: Array
     axis: int | None
+
+    def apply(self, values: Array, dtype: DType) -> Array:
+        """What the Q and then the DQ make of FP16 values."""
+        trailing = 0 if self.axis is None else values.ndim - 1 - self.axis % values.ndim
+        scale = self.scale.astype(FP32).reshape(self.scale.shape + (1,) * trailing)
+        steps = (values / scale).clip(*dtypes.limits(dtype))
+        narrow = (np.rint(steps) if dtypes.is_integer(dtype) else steps).astype(dtype)
+        return convert_weight(np.asarray(narrow.astype(FP32) * scale), FP16)
 
 
 # By node name, then by the position of the input that the pair goes in front of.
@@ -53,14 +61,24 @@ def _rounded_up(scale: Array) -> Array:
         return np.where(is_short, np.nextafter(rounded, np.float16(np.inf)), rounded)
 
 
-def insert_pairs(graph: gs.Graph, sites: Mapping[str, Mapping[int, Pair]], dtype: DType) -> None:
-    """The inputs at `sites` must be FP16 tensors of the main graph."""
+def insert_pairs(
+    graph: gs.Graph, sites: Sites, dtype: DType, folded: dict[Pair, Weight] | None = None
+) -> None:
+    """The inputs at `sites` must be FP16 tensors of the main graph.
+
+    With `folded`, a weight is replaced by what its pair gives, which is kept there. That is for
+    trials, in which ONNX Runtime would spend most of its time quantizing the same weights.
+    """
     editor = Editor(graph)
     made: dict[tuple[gs.Tensor, Pair], gs.Tensor] = {}
     for node in list(graph.nodes):
         for index, pair in sites.get(node.name, {}).items():
             source = node.inputs[index]
-            if (source, pair) not in made:
+            if folded is not None and isinstance(source, gs.Constant):
+                if pair not in folded:
+                    folded[pair] = Weight.of(pair.apply(weight_of(source).read(), dtype))
+                made[source, pair] = editor.constant(f"{source.name}_folded", folded[pair])
+            elif (source, pair) not in made:
                 made[source, pair] = _add_pair(editor, source, pair, dtype)
             node.inputs[index] = made[source, pair]
     editor.finish()

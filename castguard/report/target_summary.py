@@ -34,7 +34,7 @@ def by_cause(rows: Iterable[Row]) -> list[tuple[str, list[Row]]]:
 
 def _percent(share: float) -> str:
     """Rounded down, so that 100% means all."""
-    return f"{math.floor(share * 1000) / 10:g}%"
+    return "under 0.1%" if 0 < share < 1e-3 else f"{math.floor(share * 1000) / 10:g}%"
 
 
 def _cause_lines(rows: Iterable[Row]) -> Iterator[tuple[str, str]]:
@@ -81,10 +81,9 @@ def _dla_lines(dla: Dla) -> Iterator[tuple[str, str]]:
     fallback = "with" if dla.gpu_fallback else "without"
     yield "DLA", f"{dla.target}, core {dla.core}, {fallback} GPU fallback; {shapes}"
     yield "Predicted", _totals_text(dla.totals)
-    if dla.without_policy is not None and dla.policy_changes:
-        yield "No policy", _totals_text(dla.without_policy)
-    elif dla.without_policy is not None:
-        yield "No policy", "the plan for a GPU gives every node the same type"
+    if dla.without_policy is not None:
+        other = _totals_text(dla.without_policy) if dla.policy_changes else "the same plan"
+        yield "Compared", f"without the DLA policy: {other}"
     off = "On the GPU" if dla.gpu_fallback else "Cannot run"
     for device, label in (("GPU", off), ("unknown", "Unknown")):
         if rows := [row for row in dla.nodes if row.device == device]:
