@@ -42,9 +42,7 @@ def test_the_zoo_s_config_lists_the_zoo():
 
 
 def test_every_option_of_run_is_a_key():
-    assert {field.name for field in dataclasses.fields(Options)} - SETTING_TYPES.keys() == {
-        "keep_passes"
-    }
+    assert {field.name for field in dataclasses.fields(Options)} <= SETTING_TYPES.keys()
 
 
 def test_paths_start_at_the_config_and_one_item_stands_for_a_list(tmp_path):
@@ -76,6 +74,8 @@ def test_paths_start_at_the_config_and_one_item_stands_for_a_list(tmp_path):
         ("timeout = 5\n" + MODEL, "Put it under [defaults]"),
         (MODEL + "max_error = '0.1'", "max_error cannot be '0.1'. It must be a number"),
         (MODEL + "max_error = -1", "must be above 0"),
+        (MODEL + "build = true", "keeps only reports"),
+        ("output = ''\n" + MODEL, "output cannot be ''"),
         (MODEL + "timeout = 0", "greater than 0"),
         (MODEL + "timeout = nan", "greater than 0"),
         (MODEL + "regression = {error = -1}", "greater than or equal to 0"),

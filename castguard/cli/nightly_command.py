@@ -12,7 +12,7 @@ from rich.console import Console
 
 from castguard.cli import report_flags
 from castguard.cli.main import INTERRUPTED
-from castguard.errors import InputError
+from castguard.errors import InputError, printable
 from castguard.nightly.cluster import connect
 from castguard.nightly.config import Config, load_config
 from castguard.nightly.folder import Folder
@@ -21,7 +21,6 @@ from castguard.nightly.local import run_locally
 from castguard.nightly.schema import Nightly
 from castguard.nightly.summary import print_summary
 from castguard.nightly.view import nightly_view
-from castguard.report.summary import printable
 
 
 def execute(arguments: argparse.Namespace) -> bool:

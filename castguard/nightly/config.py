@@ -59,7 +59,7 @@ class Config:
 _Table = dict[str, Any]
 _TOP_TYPES = {
     "format_version": PositiveInt,
-    "output": str,
+    "output": Annotated[str, Field(min_length=1)],
     "keep_runs": PositiveInt,
     "defaults": _Table,
     "models": _Table,

@@ -17,8 +17,6 @@ Settings = Mapping[str, Any]
 _PATH = str | os.PathLike[str]
 _CRITERIA = {kind.__name__: kind for kind in (MaxError, Tolerance, Cosine, TopK, Custom)}
 _OPTION_TYPES = get_type_hints(Options, localns={"Data": _PATH, "Criterion": dict[str, Any]})
-# A nightly run keeps reports and no models.
-del _OPTION_TYPES["keep_passes"]
 
 SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": str | Sequence[str], **_OPTION_TYPES}
 _PATH_KEYS = {key for key, kind in SETTING_TYPES.items() if "PathLike" in repr(kind)}
@@ -29,6 +27,10 @@ def validate(settings: Settings) -> None:
     """Refuse what `castguard.run` would, as far as that takes no file and none of a user's code."""
     if "model" not in settings:
         raise InputError("it names no model", 'Add model = "model.onnx".')
+    for key in ("keep_passes", "build"):
+        if settings.get(key):
+            cause = f"{key} writes models or engines, and a nightly run keeps only reports"
+            raise InputError(cause, "Remove it. To check that an engine builds, set backends.")
     options = {key: value for key, value in settings.items() if key in _OPTION_TYPES}
     options["criteria"] = [_criterion(each, str) for each in settings.get("criteria", ())]
     if "max_error" in settings:

@@ -58,6 +58,7 @@ class HeatMap {
     return legendOf(
       ...decades.map((decade) => [heatKey(10 ** decade), decade ? `1e${decade}` : "1"]),
       [heatKey(Infinity), "NaN, Inf or another shape"],
+      ["blank: not measured"],
     );
   }
 

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from castguard.errors import printable
 from castguard.report import chart
-from castguard.report.summary import printable
 from castguard.report.view import Cell, Table, marked
 from castguard.report.views import Document, view_of
 

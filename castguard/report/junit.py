@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from castguard.report.summary import printable
+from castguard.errors import printable
 from castguard.report.view import Case, Table, View, marked
 from castguard.report.views import Document, view_of
 

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from castguard.report.summary import printable
+from castguard.errors import printable
 from castguard.report.view import Cell, Section, Style, Table, marked
 from castguard.report.views import Document, view_of
 

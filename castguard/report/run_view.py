@@ -61,6 +61,11 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
     if report.low_precision_share is not None:
         share = percent(report.low_precision_share)
         figures.append(Figure(f"{report.precision.upper()} share", share, "of the heavy FLOPs"))
+    if (done := report.quantization) and done.quantized_share is not None:
+        share = percent(done.quantized_share)
+        figures.append(Figure(f"{done.format.upper()} share", share, "of the heavy FLOPs"))
+    if report.dla and report.dla.totals.dla_share is not None:
+        figures.append(Figure("Predicted DLA share", percent(report.dla.totals.dla_share)))
     for check in checks:
         if check.cost and check.cost.latency_ms is not None:
             before = latency_text(check.fp32_cost.latency_ms if check.fp32_cost else None)
