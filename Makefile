@@ -6,6 +6,13 @@ EXTRAS := autocast,rtx,webgpu,cluster,dev$(if $(HAS_GPU),$(shell echo ,)tensorrt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CORE := $(VENV)/.core
 ZOO := $(VENV)/.zoo
+LAVAPIPE := $(abspath $(VENV))/lavapipe
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda) micromamba)
+# Empty until `make webgpu` has run, and then Vulkan's only driver.
+DRIVER := $(wildcard $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json)
+ifneq ($(DRIVER),)
+export VK_DRIVER_FILES ?= $(DRIVER)
+endif
 
 # Paths reach the shell through the environment, so that neither it nor make reads them as code.
 override MODEL := $(value MODEL)
@@ -13,10 +20,10 @@ override CALIB := $(value CALIB)
 override OUT := $(value OUT)
 export MODEL CALIB OUT
 
-.PHONY: help install demo run test lint models bench nightly
+.PHONY: help install demo run test test-gpu webgpu conformance lint models bench nightly
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
 
 install: $(CORE) ## Install the tested versions into .venv (every target does this itself)
 
@@ -24,14 +31,25 @@ demo: $(ZOO) ## Export T5-small's encoder, convert it, and build it in TensorRT
 	$(BIN)/python -m models t5-small
 	$(BIN)/castguard run build/models/t5-small/model.onnx \
 		--calib build/models/t5-small/calib.npz --validation build/models/t5-small/test.npz \
-		-o build/demo
+		-o build/demo $(ARGS)
 
 run: $(CORE) ## Convert a model: MODEL=model.onnx [CALIB=calib.npz] [OUT=folder] [ARGS="--precision bf16"]
 	@test -n "$$MODEL" || { echo 'Name a model: make run MODEL=model.onnx CALIB=calib.npz' >&2; exit 2; }
 	@$(BIN)/castguard run "$$MODEL" $${CALIB:+--calib "$$CALIB"} $${OUT:+-o "$$OUT"} $(ARGS)
 
 test: $(CORE) ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+test-gpu: $(CORE) ## Run the tests that need an NVIDIA GPU
+	@test -n "$(HAS_GPU)" || { echo 'nvidia-smi finds no GPU, so these tests cannot run.' >&2; exit 2; }
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+webgpu: $(CORE) ## Give WebGPU a software adapter, for real FP16 kernels without a GPU (needs libvulkan1)
+	@command -v $(CONDA) >/dev/null || { echo 'Install micromamba or conda: lavapipe comes from conda-forge.' >&2; exit 2; }
+	test -n "$(DRIVER)" || $(CONDA) create --yes --quiet --prefix $(LAVAPIPE) --override-channels --channel conda-forge 'mesa-lavapipe=26.2'
+
+conformance: $(CORE) ## Convert ONNX's own operator tests: [ARGS="--converter builtin 'test_conv*'"]
+	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
 lint: $(CORE) ## Run ruff and mypy
 	$(BIN)/ruff check .
@@ -45,6 +63,7 @@ bench: models ## Compare castguard with other converters on the zoo: [NAMES=...]
 	$(BIN)/python -m benchmarks.zoo $(NAMES) $(ARGS)
 	$(BIN)/python -m benchmarks.table
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.kernels $(NAMES)
 
 nightly: models ## Convert the zoo and compare it with its history: [NAMES=...] [ARGS="--jobs 2"]
 	$(BIN)/castguard nightly nightly.toml $(addprefix --only ,$(NAMES)) $(ARGS)

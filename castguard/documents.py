@@ -23,7 +23,7 @@ def load_document(path: Path, kind: type[Document], noun: str, newest_version: i
             cause = f"the {noun} {path} has format {version}; this castguard reads {newest_version}"
             raise InputError(cause, "Upgrade castguard.")
         return kind.model_validate(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         problem = str(error)
         if isinstance(error, ValidationError):
             first = error.errors()[0]

@@ -61,3 +61,10 @@ def one_line(error: BaseException | str, most: int = 600) -> str:
     """Another library's message, fit for one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else f"{text[:most]}..."
+
+
+def printable(text: str) -> str:
+    """A name may hold a terminal's escape codes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

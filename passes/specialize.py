@@ -24,6 +24,7 @@ class Specialize(Pass):
 
     name: ClassVar[str] = "specialize"
     keeps_ranges: ClassVar[bool] = True
+    is_listed_when_idle: ClassVar[bool] = False
     target: Target = DEFAULTS.target
     assert_integers: bool | None = None
 

@@ -1,13 +1,19 @@
+import functools
 import importlib.util
 import itertools
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import castguard
+from castguard.backends.base import Unavailable
+from castguard.backends.select import create_backend
 from castguard.cli.main import main
+from castguard.options import DEFAULTS
 from graphs import LINEAR, model_of, rows
 
 MODULES = {
@@ -20,12 +26,35 @@ MODULES = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(module): skip unless that module is installed")
+    config.addinivalue_line("markers", "runs_on(backend): skip unless that backend can run a model")
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; `make test-gpu` runs these")
+
+
+@functools.cache
+def why_it_cannot_run(name):
+    backend = create_backend(name, DEFAULTS, Path(tempfile.gettempdir()))
+    try:
+        backend.start()
+    except Unavailable as reason:
+        return f"{name}: {reason}. {reason.remedy}"
+    finally:
+        backend.stop()
+    return None if backend.runs else f"{name} needs an NVIDIA GPU to run an engine"
+
+
+@pytest.fixture
+def no_gpu():
+    if why_it_cannot_run("tensorrt-rtx") is None:
+        pytest.skip("describes a machine without a GPU")
 
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if importlib.util.find_spec(mark.args[0]) is None:
             pytest.skip(f'needs the "{MODULES[mark.args[0]]}" extra')
+    for mark in item.iter_markers("runs_on"):
+        if reason := why_it_cannot_run(mark.args[0]):
+            pytest.skip(reason)
 
 
 @pytest.fixture(params=["builtin", pytest.param("autocast", marks=pytest.mark.needs("modelopt"))])

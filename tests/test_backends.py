@@ -1,12 +1,19 @@
+import json
+
+import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 
-from castguard import InputError
-from castguard.backends.base import Unavailable
-from castguard.backends.profile import profile_of
+from castguard import InputError, load_report
+from castguard.backends.engine_runner import from_bytes, kernel_row
+from castguard.backends.provider_session import run_with_bf16
 from castguard.backends.tensorrt import TensorRT
-from castguard.backends.worker import spawn
+from castguard.backends.worker import Worker
+from castguard.cli.main import main
 from castguard.errors import GraphError
+from castguard.options import BACKENDS
+from castguard.precision import modelopt
 from graphs import LINEAR, model_of, rows, weights
 
 X = {"x": rows()}
@@ -18,19 +25,11 @@ UNSUPPORTED = model_of(
 )
 
 
-@pytest.fixture
-def no_gpu(tmp_path):
-    backend = TensorRT(tmp_path, rtx=True)
-    backend.start()
-    if backend.runs:
-        pytest.skip("describes a machine without a GPU")
-
-
 @pytest.mark.needs("tensorrt_rtx")
 @pytest.mark.parametrize(("precision", "layers"), [("fp16", "2 FP16"), ("bf16", "2 BF16")])
 def test_each_pass_is_built_and_reported_as_not_run(convert, no_gpu, precision, layers):
     report = convert(NEEDS_SCALING, X, backends=[], precision=precision).report
-    first, last = (stage.checks[1] for stage in report.stages if stage.checks)
+    first, last = (stage.checks[1] for stage in report.stages if stage.changed)
     assert (last.backend, last.status, last.passed, last.error) == (
         "tensorrt-rtx",
         "built",
@@ -79,40 +78,123 @@ def test_a_missing_backend_is_an_error_by_name_and_a_row_by_default(convert, mon
     ]
 
 
-def test_profiles_span_the_data():
-    profile = profile_of(
-        {"x": np.zeros(shape), "k": np.array([k])}
-        for shape, k in [((2, 9), 4), ((1, 30), 7), ((3, 5), 5)]
-    )
-    assert profile.shapes["x"] == ((1, 5), (2, 9), (3, 30))
-    assert profile.values == {"k": ((4,), (4,), (7,))}
-
-
-def test_a_workers_error_and_its_death_are_both_reported():
-    with spawn("code:InteractiveInterpreter", {}) as worker:
+def test_a_workers_error_death_and_hang_are_reported_and_it_starts_anew():
+    with Worker("code:InteractiveInterpreter", timeout=60) as worker:
         assert worker.call("runsource", "print('noise')") is False
         with pytest.raises(GraphError, match="no attribute 'absent'"):
             worker.call("absent")
         with pytest.raises(GraphError, match="died with status 3"):
             worker.call("runsource", "import os; os._exit(3)")
+        assert worker.call("runsource", "if True:") is True
+    with (
+        Worker("threading:Event", timeout=0.5) as worker,
+        pytest.raises(GraphError, match=r"no answer in 0\.5 s"),
+    ):
+        worker.call("wait")
 
 
-@pytest.mark.parametrize("name", ["tensorrt", "tensorrt-rtx"])
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [("os.abort()", "died with status"), ("time.sleep(600)", "gave no answer")],
+)
+def test_a_crash_or_hang_in_the_library_fails_the_pass_and_is_still_reported(
+    convert, tmp_path, monkeypatch, fault, symptom
+):
+    """A stand-in for the vendor's module, which starts well and fails at its first build."""
+    (tmp_path / "tensorrt_rtx.py").write_text(
+        "import os, time\n__version__ = '1.0'\nILogger = object\n"
+        "def init_libnvinfer_plugins(logger, namespace): pass\n"
+        "class Builder:\n  num_DLA_cores = 0\n  def __init__(self, logger): pass\n"
+        f"def __getattr__(name):\n  if name.startswith('Network'): {fault}\n  raise AttributeError(name)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(TensorRT, "start", lambda self: "a stand-in")
+    result = convert(
+        model_of(LINEAR),
+        X,
+        backends=["tensorrt-rtx"],
+        backend_timeout=5 if "sleep" in fault else 600,
+    ).result
+    report = load_report(result.folder / "report.json")
+    assert not report.passed and not (result.folder / "model.onnx").exists()
+    assert "tensorrt-rtx after the pass 'autocast'" in report.verdict and symptom in report.verdict
+
+
+def test_bf16_goes_into_onnx_runtime_and_comes_out_bit_for_bit():
+    model = model_of(
+        "(bfloat16[2,2] x, int64[1] k) => (bfloat16[2,2] y, int64[1] n) { y = Transpose(x) n = Neg(k) }"
+    )
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    x = np.array([[1.0078125, -3e38], [1e-38, 7]], ml_dtypes.bfloat16)
+    outputs = run_with_bf16(session, {"x": x, "k": np.array([4])})
+    assert outputs["y"].dtype == x.dtype and outputs["y"].tobytes() == x.T.tobytes()
+    assert outputs["n"].tolist() == [-4]
+
+
+def test_an_engines_buffers_and_layers_are_read():
+    buffer = np.array([1.5, -2, 99], ml_dtypes.bfloat16).view(np.uint8)
+    assert from_bytes(buffer, np.dtype(ml_dtypes.bfloat16), (2, 1)).tolist() == [[1.5], [-2]]
+    inputs = [{"Format/Datatype": "Int64"}, {"Format/Datatype": "Row major linear FP16 format"}]
+    row = kernel_row(
+        {
+            "Name": "a + b",
+            "LayerType": "DLA",
+            "Inputs": inputs,
+            "Outputs": [{"Format/Datatype": "Float"}],
+        }
+    )
+    assert row == {"node": "a + b", "op": "DLA", "provider": "DLA", "type": "fp16"}
+
+
+@pytest.mark.needs("tensorrt_rtx")
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_is_set_and_recorded(convert, tf32):
+    report = convert(model_of(LINEAR), X, backends=["tensorrt-rtx"], tf32=tf32).report
+    check = report.stages[-1].checks[1]
+    assert check.tf32 is tf32 and check.cost.engine_bytes > 2 * 32 * 32 * 2
+    assert ("--noTF32" in report.commands["trtexec"]) is not tf32
+
+
+def test_a_provider_that_cannot_start_is_an_error_and_never_the_cpu(convert, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    with pytest.raises(InputError, match=r"ort-cuda cannot start.*NVIDIA GPU"):
+        convert(model_of(LINEAR), X, backends=["ort-cuda"])
+
+
+def test_doctor_says_what_works_and_how_to_get_the_rest(capsys, monkeypatch):
+    monkeypatch.setattr(TensorRT, "is_installed", False)
+    monkeypatch.setattr(modelopt, "installed_version", lambda: None)
+    assert main(["doctor", "--json"]) == 0
+    tools = {tool["name"]: tool for tool in json.loads(capsys.readouterr().out)["tools"]}
+    assert set(tools) == {"builtin", "autocast", *BACKENDS}
+    assert tools["simulate"]["status"] == "works"
+    for name, extra in [
+        ("autocast", "autocast"),
+        ("tensorrt", "tensorrt"),
+        ("tensorrt-rtx", "rtx"),
+    ]:
+        assert tools[name]["status"] == "unavailable" and extra in tools[name]["remedy"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.runs_on(name))
+        for name in ("tensorrt", "tensorrt-rtx", "ort-cuda")
+    ],
+)
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "bf16", "low_precision_io": True}], ids=["fp16", "bf16 io"]
 )
-def test_on_a_gpu_each_pass_runs_and_is_compared(convert, tmp_path, name, options):
-    backend = TensorRT(tmp_path, rtx=name == "tensorrt-rtx")
-    try:
-        backend.start()
-    except Unavailable as reason:
-        pytest.skip(str(reason))
-    if not backend.runs:
-        pytest.skip("needs an NVIDIA GPU")
+def test_on_a_gpu_each_pass_runs_and_is_compared(convert, name, options):
     report = convert(NEEDS_SCALING, X, backends=[name], **options).report
-    first, last = (stage.checks[1] for stage in report.stages if stage.checks)
-    assert first.status == last.status == "ran" and report.passed
-    assert first.error < last.error
+    check = report.stages[-1].checks[1]
+    assert check.status == "ran" and report.passed and check.error > 0
+    assert report.precision in {kernel.type for kernel in check.kernels}
+    assert check.cost.latency_ms > 0 and check.fp32_cost.latency_ms > 0 and check.tf32 is False
 
 
 @pytest.mark.needs("tensorrt_rtx")

@@ -181,7 +181,7 @@ def test_names_stay_text(cli):
     onnx.save(model, "model.onnx")
     _, out, _ = cli("--exclude", name)
     page = Path("out/report.html").read_text("utf-8")
-    assert "&lt;/script&gt;&lt;b&gt;" in page and "</script>" not in page
+    assert "&lt;/script&gt;&lt;b&gt;" in page and "</script><b>" not in page
     assert "</script><b>[/red]" in out and "\x1b" not in out
 
 

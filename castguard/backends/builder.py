@@ -178,7 +178,9 @@ def _first_complaint(parser: Any) -> str:
         if error.node_name()
         else "the model"
     )
-    return f"{where}: {one_line(error.desc(), 300)}"
+    # Where a check has no message, the description is its condition: "false".
+    reasons = [error.code().name.lower().replace("_", " "), one_line(error.desc(), 300)]
+    return ": ".join([where, *(reason for reason in reasons if reason != "false")])
 
 
 def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Profile:
@@ -210,9 +212,10 @@ def _heavy_types(network: Any) -> Iterator[str]:
     narrow: dict[str, str] = {}
     for layer in network:
         kind = layer.type.name
-        if kind in ("CAST", "SHUFFLE"):
-            source = layer.get_input(0)
-            narrow[layer.get_output(0).name] = narrow.get(source.name, type_name(source.dtype))
+        if kind == "CAST":
+            narrow[layer.get_output(0).name] = type_name(layer.get_input(0).dtype)
+        elif kind == "SHUFFLE" and (source := layer.get_input(0).name) in narrow:
+            narrow[layer.get_output(0).name] = narrow[source]
         elif kind in _HEAVY_LAYERS:
             made = type_name(layer.get_output(0).dtype)
             fed = {narrow.get(layer.get_input(index).name) for index in range(layer.num_inputs)}

@@ -77,7 +77,8 @@ class OnnxRuntime(Backend):
     def _placement(self) -> tuple[list[KernelRow], str]:
         kernels = [KernelRow(**row) for row in self._worker.call("kernels")]
         counts = Counter(kernel.provider for kernel in kernels)
-        if kernels and not counts[self._provider]:
+        working = [kernel for kernel in kernels if kernel.op != "Cast"]
+        if working and all(kernel.provider != self._provider for kernel in working):
             raise GraphError(f"no node ran on {self._provider}: all fell back to the CPU")
         return kernels, ", ".join(
             f"{count:,} nodes on {provider.removesuffix('ExecutionProvider')}"

@@ -1,15 +1,19 @@
 """The `castguard` command."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import importlib.util
+import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from castguard.errors import CastguardError, InputError
+from castguard.errors import CastguardError, InputError, printable
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 # Each has NAME_arguments.py, which imports nothing heavy, and NAME_command.py.
@@ -39,19 +43,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Graphs are many small linked objects, which the default threshold scans over and over.
     gc.set_threshold(200_000, 2, 2)
     try:
-        command = importlib.import_module(f"castguard.cli.{arguments.command}_command")
-        return PASSED if command.execute(arguments) else NOT_PASSED
+        with _interrupted_by_termination():
+            command = importlib.import_module(f"castguard.cli.{arguments.command}_command")
+            return PASSED if command.execute(arguments) else NOT_PASSED
     except KeyboardInterrupt:
-        print("castguard: interrupted; nothing was written.", file=sys.stderr)
+        print("castguard: interrupted; earlier results are whole.", file=sys.stderr)
         return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would try again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return NOT_PASSED
     except Exception as error:
         if arguments.debug:
             traceback.print_exc()
-        message = str(error)
-        if not isinstance(error, CastguardError):
-            message = (
-                f"unexpected {type(error).__name__}: {error}. "
-                "Run with --debug and report the traceback."
-            )
-        print(f"castguard: error: {message}", file=sys.stderr)
+        print(f"castguard: error: {printable(_explain(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else NOT_PASSED
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, CastguardError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory. Use smaller samples, or a machine with more."
+    return f"unexpected {type(error).__name__}: {error}. Run with --debug and report the traceback."
+
+
+@contextlib.contextmanager
+def _interrupted_by_termination() -> Iterator[None]:
+    """A plain `kill`, or a CI job's time-out, cleans up as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

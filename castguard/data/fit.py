@@ -1,5 +1,6 @@
 """Match a record's arrays to a model's inputs: names, types, and how samples are stacked."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -46,6 +47,11 @@ class Layout:
             return reader.read(array, slice(index, index + 1)).reshape(array.shape[1:])
         rows = self.on_batch_axis.get(stacked_like)
         return reader.read(array, slice(index * rows, (index + 1) * rows) if rows else None)
+
+    def sample_bytes(self, name: str) -> int:
+        array = self.arrays[name]
+        is_divided = name in self.on_extra_axis or name in self.on_batch_axis
+        return math.prod(array.shape) * array.dtype.itemsize // (self.count if is_divided else 1)
 
     def in_batches(self, names: Sequence[str], rows: int) -> "Layout":
         count = -(-self.arrays[names[0]].shape[0] // rows)

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard import dtypes, limits
 from castguard.data.batching import Batching, Feed
 from castguard.data.fit import Layout, batched_inputs, fit_record
 from castguard.data.sources import UNNAMED, Data, read_records
@@ -69,7 +70,8 @@ def open_samples(
     if not records:
         raise InputError("the data holds no samples", "Give at least one.")
     layouts = [fit_record(record, inputs) for record in records]
-    layouts, how, batching = _divide(layouts, inputs, batch_size, can_split)
+    layouts, how, batching = _divide(layouts, inputs, batch_size, partial(_if_small, can_split))
+    _require_within_limits(layouts, names)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]
     source = records[0].origin if len(records) == 1 else counted(len(records), "record")
     samples = Samples(
@@ -83,6 +85,20 @@ def open_samples(
         samples.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
     samples.warnings.extend(_check_values(samples))
     return samples
+
+
+def _if_small(can_split: SplitTest, layout: Layout, batched: list[str]) -> Batching | None:
+    """The test reads rows, so their size is checked first."""
+    _require_within_limits([layout.in_batches(batched, 1)], batched)
+    return can_split(layout, batched)
+
+
+def _require_within_limits(layouts: list[Layout], names: list[str]) -> None:
+    count, step = sum(layout.count for layout in layouts), "Use fewer, or a larger --batch-size."
+    limits.require_at_most("the data holds", count, limits.MOST_SAMPLES, "samples", step)
+    for layout in layouts:
+        for name in names:
+            limits.require_possible_sample(name, layout.sample_bytes(name))
 
 
 def require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:

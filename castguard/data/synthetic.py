@@ -1,11 +1,12 @@
 """Seeded random inputs, for a run without calibration data."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard import dtypes, limits
 from castguard.data.fit import Layout, is_dynamic
 from castguard.data.samples import Samples, require_tensor_inputs
 from castguard.dtypes import Array
@@ -60,6 +61,7 @@ def _shape_of(tensor: gs.Tensor, sizes: Mapping[Hashable, int], rank: int) -> li
 
 
 def _draw(tensor: gs.Tensor, shape: list[int], generator: np.random.Generator) -> Array:
+    limits.require_possible_sample(tensor.name, math.prod(shape) * dtypes.INT64.itemsize)
     if tensor.dtype in dtypes.FLOATS:
         return np.asarray(generator.standard_normal(shape, np.float32))
     if tensor.dtype is not None and tensor.dtype.kind == "O":

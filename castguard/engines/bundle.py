@@ -1,9 +1,9 @@
 """A bundle: a folder of engines with their manifest and report. It appears whole or not at all."""
 
+import contextlib
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -21,7 +21,7 @@ from castguard.engines.schema import (
 )
 from castguard.errors import InputError, listed
 from castguard.options import Builder, Options
-from castguard.staging import create_staging, swap_folders
+from castguard.staging import staging_folder, swap_folders
 
 MANIFEST, REPORT = "manifest.json", "report.json"
 _BUILD_AGAIN = "Copy or build the bundle again."
@@ -62,15 +62,15 @@ class BundleWriter:
     """Write engines to `engine_path`, then `publish`. Leaving without that changes nothing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path, self._cleanup = Path(path), contextlib.ExitStack()
         self._require_replaceable()
 
     def __enter__(self) -> Self:
-        self._staging = create_staging(self.path.resolve().parent)
+        self._staging = self._cleanup.enter_context(staging_folder(self.path.resolve().parent))
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        self._cleanup.close()
 
     @staticmethod
     def safe_name(name: str) -> str:

@@ -10,7 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
-from castguard import dtypes
+from castguard import dtypes, limits
 from castguard.errors import GraphError
 from castguard.graph import ir
 from castguard.graph.weights import Weight, weight_of
@@ -65,6 +65,7 @@ class _Importer:
 
     def graph(self, proto: onnx.GraphProto, outer: Scope, is_main: bool = False) -> ir.Graph:
         scope = outer if is_main else outer.new_child()
+        limits.require_shallow(len(scope.maps) - 1)
         local = scope.maps[0]
         for tensor in proto.initializer:
             local[tensor.name] = _constant(tensor.name, self.read_weight(tensor), tensor)
@@ -144,6 +145,7 @@ class _Importer:
 
     def dense(self, sparse: onnx.SparseTensorProto) -> Weight:
         values, indices = (self.read_weight(t).read() for t in (sparse.values, sparse.indices))
+        limits.require_possible_tensor(sparse.values.name, sparse.dims)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         if indices.ndim == 1:
             dense.flat[indices] = values

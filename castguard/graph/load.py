@@ -2,18 +2,17 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
-from castguard import dtypes
+from castguard import dtypes, limits
 from castguard.errors import GraphError, InputError, one_line
 from castguard.files import require_file
-from castguard.graph import importer, wire
+from castguard.graph import importer, walk, wire
+from castguard.graph.functions import inline_functions
 from castguard.graph.settle import settle
 from castguard.graph.weights import Weight
 
@@ -32,13 +31,16 @@ class ModelFile:
         self.weights_listed_as_inputs = [i.name for i in model.graph.input if i.name in weights]
         try:
             if model.functions:
-                model = _inline_functions(model)
+                model = inline_functions(model)
             self.graph: gs.Graph = settle(importer.import_model(model, read_weight=self._weight))
         except (GraphError, ValueError, TypeError, KeyError) as error:
             cause = f"{path} is not a valid ONNX model: {one_line(error)}"
             raise InputError(cause, _EXPORT_AGAIN) from error
+        for tensor in walk.all_tensors(self.graph):
+            limits.require_possible_tensor(tensor.name, tensor.shape or ())
 
     def _weight(self, proto: onnx.TensorProto) -> Weight:
+        limits.require_possible_tensor(proto.name, proto.dims)
         if not proto.external_data:
             return importer.inline_weight(proto)
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -72,7 +74,7 @@ class ModelFile:
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            model = onnx.ModelProto.FromString(wire.strip_weights(data))
+            model = _decode(wire.strip_weights(data))
         if not model.graph.output:
             raise ValueError("it holds no graph with outputs")
         if not model.opset_import and model.ir_version >= 3:
@@ -83,34 +85,10 @@ def _parse(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    for function in model.functions:
-        _apply_defaults_to_calls(function, model)
+def _decode(data: bytes) -> onnx.ModelProto:
     try:
-        inlined = onnx.inliner.inline_local_functions(model, convert_version=True)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise GraphError(f"its local functions cannot be inlined: {error}") from error
-    local = {function.domain for function in model.functions} - {""}
-    local -= {node.domain for node in _every_node(inlined.graph.node)}
-    kept = [entry for entry in inlined.opset_import if entry.domain not in local]
-    del inlined.opset_import[:]
-    inlined.opset_import.extend(kept)
-    return inlined
-
-
-def _apply_defaults_to_calls(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    """ONNX's inliner drops an attribute that a call leaves to the function's default."""
-    if not function.attribute_proto:
-        return
-    for owner in (model.graph.node, *(other.node for other in model.functions)):
-        for call in _every_node(owner):
-            if (call.domain, call.op_type) == (function.domain, function.name):
-                given = {attribute.name for attribute in call.attribute}
-                call.attribute.extend(a for a in function.attribute_proto if a.name not in given)
-
-
-def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _every_node(attribute.g.node)
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        # Protobuf has a limit of its own, and does not say when that was the cause.
+        limits.require_shallow(wire.nesting(data))
+        raise

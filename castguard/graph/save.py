@@ -20,10 +20,12 @@ _PAGE_BYTES = 4096
 def save_model(graph: gs.Graph, path: Path) -> list[Path]:
     """Write `path`, and `path.data` if the weights do not fit in it. Returns the files."""
     skeleton = export_skeleton(graph, typed=True)
+    # Not even a kill leaves half a model under a model's name.
+    draft = path.with_name(f"{path.name}.partial")
     model, constants = skeleton.model, list(skeleton.set_aside.values())
     if model.ByteSize() + sum(weight_of(c).nbytes for c in constants) <= SINGLE_FILE_BYTES:
-        _write_single_file(model, constants, path)
-        return [path]
+        _write_single_file(model, constants, draft)
+        return [draft.replace(path)]
     data_path = path.with_name(f"{path.name}.data")
     with data_path.open("wb") as file:
         for constant in constants:
@@ -36,8 +38,8 @@ def save_model(graph: gs.Graph, path: Path) -> list[Path]:
                 header.external_data.add(key=key, value=str(value))
             model.graph.initializer.append(header)
             _write_values(constant, file)
-    path.write_bytes(model.SerializeToString())
-    return [path, data_path]
+    draft.write_bytes(model.SerializeToString())
+    return [draft.replace(path), data_path]
 
 
 def _write_single_file(model: onnx.ModelProto, constants: list[gs.Constant], path: Path) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx
 
 from castguard.graph.weights import LARGE_BYTES
+from castguard.limits import MOST_NESTING
 
 MODEL_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 GRAPH_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
@@ -40,6 +41,21 @@ def strip_weights(data: mmap.mmap) -> bytes:
     return _rewrite(data, 0, len(data), (MODEL_GRAPH, GRAPH_INITIALIZER))
 
 
+def nesting(data: bytes) -> int:
+    """How deep a serialized model's graphs lie within each other, up to just past the limit."""
+
+    def inner(spans: list[tuple[int, int]], number: int) -> list[tuple[int, int]]:
+        fields = (field for span in spans for field in _fields(data, *span))
+        return [(field.payload, field.end) for field in fields if field.number == number]
+
+    depth, graphs = -1, inner([(0, len(data))], MODEL_GRAPH)
+    while graphs and depth <= MOST_NESTING:
+        nodes = inner(graphs, onnx.GraphProto.NODE_FIELD_NUMBER)
+        attributes = inner(nodes, onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER)
+        depth, graphs = depth + 1, inner(attributes, onnx.AttributeProto.G_FIELD_NUMBER)
+    return depth
+
+
 def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:
     parts = []
     for field in _fields(data, start, end):
@@ -57,7 +73,7 @@ def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> by
     return b"".join(parts)
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
+def _fields(data: mmap.mmap | bytes, position: int, end: int) -> Iterator[_Field]:
     while position < end:
         key, payload = _decode(data, position, end)
         if key & 7 == _VARINT:
@@ -75,7 +91,7 @@ def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
         position = stop
 
 
-def _decode(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
+def _decode(data: mmap.mmap | bytes, position: int, end: int) -> tuple[int, int]:
     value = 0
     for count, index in enumerate(range(position, min(position + 10, end))):
         value |= (data[index] & 0x7F) << 7 * count

@@ -16,7 +16,10 @@ from castguard.graph.opset import convert_opset
 from castguard.options import OLDEST_OPSET
 from castguard.runtime.session import open_session
 
-USE_RUNNABLE_OPS = "The reference runs on ONNX Runtime's CPU provider: export with ops that it has."
+USE_RUNNABLE_OPS = (
+    "The reference runs on ONNX Runtime's CPU provider: export with ops that it has. "
+    "For a TensorRT plugin's op, `castguard build --plugin` builds without a check."
+)
 
 
 class Intent:

@@ -69,8 +69,12 @@ class Job:
         source, context = self.source, self.context
         size = sum(path.stat().st_size for path in source.files)
         models = assemble.model_row(source.graph, str(source.path), size), output
-        warnings = [*self.warnings, *self.shipping.warnings()]
+        warnings = []
+        if source.weights_listed_as_inputs:
+            names = listed(source.weights_listed_as_inputs, 3)
+            warnings.append(f"Weights that were also inputs are now constants: {names}.")
         report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
+        report.warnings += [*self.warnings, *self.shipping.warnings()]
         if output is not None:
             profile, budget = self.shipping.profile, default_max_error(context.options)
             report.commands = commands_for(
@@ -138,10 +142,7 @@ def converted(
         verify, probing = Verify(original, context), Probing(original, context)
         hooks = [*first_hooks, Validate(original, context), verify, probing, *manager.hooks]
         graph, stages = run_passes(original, context, passes, hooks)
-        warnings = []
-        if source.weights_listed_as_inputs:
-            names = listed(source.weights_listed_as_inputs, 3)
-            warnings.append(f"Weights that were also inputs are now constants: {names}.")
-        if not stages[-1].failure:
-            warnings += complete_final_checks(graph, stages, verify, context)
+        warnings = (
+            [] if stages[-1].failure else complete_final_checks(graph, stages, verify, context)
+        )
         yield Job(source, graph, stages, context, probing, warnings)

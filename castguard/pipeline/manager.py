@@ -92,6 +92,8 @@ def run_passes(
         graph = result
         for hook in hooks:
             hook.after(stage)
+        if not (step.is_listed_when_idle or stage.changed or stage.findings) and len(stages) > 1:
+            stages.pop()
     return graph, stages
 
 

@@ -3,14 +3,12 @@
 import contextlib
 import json
 import re
-import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import TracebackType
 from typing import ClassVar, Self
 
 from castguard.errors import InputError, listed
-from castguard.staging import create_staging
+from castguard.staging import move_all, staging_folder
 
 MODEL, REJECTED_MODEL = "model.onnx", "rejected.onnx"
 REPORT, PAGE, PLAN = "report.json", "report.html", "plan.json"
@@ -36,23 +34,18 @@ class OutputFolder:
     USUAL_NAMES: ClassVar[tuple[str, ...]] = _USUAL_NAMES
 
     def __init__(self, path: Path, inputs: Collection[Path]) -> None:
-        self.path = path
+        self.path, self._cleanup = path, contextlib.ExitStack()
         self._inputs = {file.resolve() for file in inputs}
         if path.exists() and not path.is_dir():
             raise InputError(f"the output folder {path} is a file", _ANOTHER_FOLDER)
         self._require_free(self.USUAL_NAMES)
 
     def __enter__(self) -> Self:
-        self.staging = create_staging(self.path)
+        self.staging = self._cleanup.enter_context(staging_folder(self.path))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
 
     def staged(self) -> list[str]:
         files = (file for file in self.staging.rglob("*") if file.is_file())
@@ -60,21 +53,20 @@ class OutputFolder:
 
     def publish(self) -> None:
         if not self.path.exists():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.staging.rename(self.path)
+            move_all([(self.staging, self.path)])
             return
         names = self.staged()
         self._require_free(names)
-        # The old model goes first and the new one comes last, and the report that lists the files
-        # is never absent. So even a kill here leaves no model beside another run's report.
-        for name in sorted(self._earlier_files() - {REPORT}, key=lambda name: name != MODEL):
-            (self.path / name).unlink(missing_ok=True)
+        # The old model goes first and the new one comes last, and a report lists the files that are
+        # there. So even a kill among these few renames leaves no model beside another's report.
+        old = sorted(self._earlier_files(), key=lambda name: (name != MODEL, name == REPORT))
+        new = sorted(names, key=lambda name: (name != REPORT, name == MODEL))
+        moves = [(self.path / name, self.staging / "earlier" / name) for name in old]
+        moves += [(self.staging / name, self.path / name) for name in new]
+        move_all(move for move in moves if move[0].exists())
         for subfolder in ("passes", BUNDLE):
             with contextlib.suppress(OSError):
                 (self.path / subfolder).rmdir()
-        for name in sorted(names, key=lambda name: (name != REPORT, name == MODEL)):
-            (self.path / name).parent.mkdir(exist_ok=True)
-            (self.staging / name).replace(self.path / name)
 
     def _earlier_files(self) -> set[str]:
         """What an earlier run says that it wrote here."""
@@ -84,7 +76,7 @@ class OutputFolder:
             return {
                 name for name in files if name in self.USUAL_NAMES or _IN_SUBFOLDER.fullmatch(name)
             }
-        except (OSError, ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
             return set()
 
     def _require_free(self, names: Collection[str]) -> None:

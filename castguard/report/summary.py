@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from castguard.errors import counted
+from castguard.errors import printable as printable
 from castguard.report import wording
 from castguard.report.schema import Report
 from castguard.report.target_summary import target_lines
@@ -76,13 +77,6 @@ def print_line(console: Console, label: str, text: str, style: str = "bold") -> 
     """Everything goes through Text, so that a node's name is never read as markup."""
     style = "bold yellow" if label == "Warning" else style
     console.print(Text.assemble((f"{label:<12}", style), printable(text)), soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """A name may hold a terminal's escape codes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _stage_table(report: Report) -> Table:

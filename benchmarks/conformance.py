@@ -1,0 +1,153 @@
+"""Convert ONNX's own operator tests, and judge each result without castguard's help.
+
+A result is wrong if castguard passed it, and ONNX's checker or ONNX Runtime refuses it, or it is
+more than 1e-2 from the test's expected outputs there, or in `onnx.reference`, which really rounds.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import castguard
+
+TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
+BUDGET, LEAST_CONVERTED = 1e-2, 995
+_PASSING = 1e-3
+_FP32 = onnx.TensorProto.FLOAT
+
+Runner = Callable[[onnx.ModelProto, dict[str, Any]], Sequence[Any]]
+
+
+class Result(NamedTuple):
+    name: str
+    outcome: str
+    detail: str = ""
+
+
+def on_onnx_runtime(model: onnx.ModelProto, feed: dict[str, Any]) -> Sequence[Any]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    providers = ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    return list(session.run(None, feed))
+
+
+def on_numpy(model: onnx.ModelProto, feed: dict[str, Any]) -> Sequence[Any]:
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        return list(ReferenceEvaluator(model).run(None, feed))
+
+
+def error_of(expected: Sequence[Any], got: Sequence[Any]) -> float:
+    """The worst relative L2 error. Shapes, types, NaNs and infinities have to match."""
+    errors = [0.0]
+    for first, second in zip(expected, map(np.asarray, got), strict=True):
+        finite = np.isfinite(first)
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return np.inf
+        if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
+            return np.inf
+        wide = first[finite].astype(np.float64)
+        errors.append(float(np.linalg.norm(second[finite] - wide) / (np.linalg.norm(wide) or 1)))
+    return float(np.max(np.nan_to_num(errors, nan=np.inf)))
+
+
+def convert(folder: Path, converter: str = "builtin") -> Result | None:
+    """None for a test without FP32 inputs and outputs, or one that ONNX Runtime does not pass."""
+    model, name = onnx.load(folder / "model.onnx"), folder.name
+    inputs, outputs = model.graph.input, model.graph.output
+    if not (
+        all(each.type.HasField("tensor_type") for each in inputs)
+        and any(each.type.tensor_type.elem_type == _FP32 for each in inputs)
+        and all(each.type.tensor_type.elem_type == _FP32 for each in outputs)
+    ):
+        return None
+
+    def stored(kind: str, index: int) -> Any:
+        return numpy_helper.to_array(
+            onnx.load_tensor(folder / f"test_data_set_0/{kind}_{index}.pb")
+        )
+
+    feed = {each.name: stored("input", index) for index, each in enumerate(inputs)}
+    expected = [stored("output", index) for index in range(len(outputs))]
+
+    def error_on(runner: Runner, judged: onnx.ModelProto) -> float:
+        try:
+            return error_of(expected, runner(judged, feed))
+        except Exception:  # The runtimes' errors share no other base.
+            return np.inf
+
+    if error_on(on_onnx_runtime, model) > _PASSING:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            result = castguard.run(
+                folder / "model.onnx", feed, scratch, converter=converter, backends=["simulate"]
+            )
+        except castguard.CastguardError as refusal:
+            return Result(name, "refused", str(refusal))
+        if result.model_path is None:
+            return Result(name, "refused", result.report.verdict)
+        converted = onnx.load(result.model_path)
+    for runner in (on_onnx_runtime, on_numpy):
+        # A runtime that fails the FP32 test itself is no judge.
+        if (error := error_on(runner, converted)) > BUDGET and error_on(runner, model) <= _PASSING:
+            return Result(name, "wrong", f"error {error:.2g} {runner.__name__}")
+    return Result(
+        name,
+        "converted, computing in FP16" if _computes_in_fp16(converted) else "converted, all FP32",
+    )
+
+
+def _computes_in_fp16(model: onnx.ModelProto) -> bool:
+    """Whether any node but a Cast reads an FP16 tensor. Raises if the model is invalid."""
+    onnx.checker.check_model(model, full_check=True)
+    graphs = [onnx.shape_inference.infer_shapes(model).graph]
+    for graph in graphs:
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    half = {
+        info.name
+        for graph in graphs
+        for info in graph.value_info
+        if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    }
+    nodes = (node for graph in graphs for node in graph.node)
+    return any(node.op_type != "Cast" and not half.isdisjoint(node.input) for node in nodes)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'test_conv*'")
+    parser.add_argument("--converter", choices=("auto", "builtin"), default="auto")
+    parser.add_argument("--jobs", type=int, help="default: one for each core")
+    arguments = parser.parse_args()
+    if not TESTS.is_dir():
+        sys.exit(
+            f"onnx {onnx.__version__} ships no operator tests: use the one in constraints.txt."
+        )
+    folders = sorted({folder for pattern in arguments.patterns for folder in TESTS.glob(pattern)})
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+        tasks = [(folder, arguments.converter) for folder in folders]
+        results = list(filter(None, pool.starmap(convert, tasks, chunksize=8)))
+    for result in results:
+        if result.detail:
+            print(f"{result.outcome}: {result.name}: {result.detail}")
+    counts = Counter(result.outcome for result in results)
+    print(f"{len(results)} tests", *(f"{n} {what}" for what, n in counts.most_common()), sep="; ")
+    least = LEAST_CONVERTED if arguments.patterns == ["*"] else 1
+    return int(counts["wrong"] > 0 or len(results) - counts["refused"] < least)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""Print the simulator's two predictions beside real kernels, for each model of the zoo.
+
+Each model is converted with the simulator alone, so no plan is fitted to the real backend.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import castguard
+from castguard.backends.select import start_backends
+from castguard.errors import GraphError
+from castguard.graph.load import ModelFile
+from castguard.judge.compare import Judge
+from castguard.options import DEFAULT_MAX_ERROR, Options
+from castguard.pipeline.reference import build_reference
+from models.zoo import ZOO, paths
+
+
+def compare(name: str, backend: str, samples: int, scratch: Path) -> list[str]:
+    files, options = paths(name), Options(backends=[backend])
+    result = castguard.run(
+        files.model, files.calib, scratch / "out", converter="builtin", backends=["simulate"]
+    )
+    if result.model_path is None:
+        return [result.report.verdict]
+    original, converted = ModelFile(files.model).graph, ModelFile(result.model_path).graph
+    unseen = build_reference(original, files.test, options, (), scratch, lambda text: None).suites[
+        0
+    ]
+    unseen = unseen.subset(unseen.indices[:samples])
+    judge = Judge(original, (), castguard.MaxError(DEFAULT_MAX_ERROR["fp16"]))
+    backends = start_backends(options, scratch)
+    try:
+        plain, real = (
+            b.judge(converted, [unseen], judge).verdicts[0].error for b in backends.started
+        )
+    except GraphError as error:
+        return [f"does not run: {error}"]
+    finally:
+        backends.stop()
+    prediction = backends.pessimist.predict(converted, unseen, judge)
+    pessimistic = prediction.verdict.error if prediction else plain
+    return [*(f"{error:.1e}" for error in (plain, pessimistic, real)), f"{pessimistic / real:.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(ZOO))
+    parser.add_argument("--backend", default="ort-webgpu")
+    parser.add_argument("--samples", type=int, default=2, help="of the unseen data")
+    arguments = parser.parse_args()
+    print(f"| model | simulated | pessimistic | {arguments.backend} | ratio |\n{'| --- ' * 5}|")
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            cells = compare(name, arguments.backend, arguments.samples, Path(folder))
+        print(f"| {' | '.join([name, *cells])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Real FP16 kernels. `make webgpu` sets them up on a machine without a GPU."""
+
+import numpy as np
+import pytest
+
+from castguard import InputError
+from graphs import LINEAR, model_of, rows, weights
+
+pytestmark = pytest.mark.runs_on("ort-webgpu")
+
+WEBGPU = {"backends": ["ort-webgpu"]}
+# A sum of 6000 like terms stalls in an FP16 accumulator. The short sum after it does not.
+STALLING = model_of(
+    "(float[N,6000] x) => (float[N,32] y) { [long] h = MatMul(x, L) [act] a = Relu(h) [short] y = MatMul(a, V) }",
+    L=np.abs(weights(shape=(6000, 32))),
+)
+POSITIVE = {"x": np.abs(rows(shape=(2, 6000)))}
+
+
+def test_it_records_what_ran_where_and_what_that_cost(convert):
+    report = convert(model_of(LINEAR), {"x": rows()}, **WEBGPU).report
+    simulated, real = report.stages[-1].checks
+    assert real.status == "ran" and simulated.error < real.error < 1e-2 and real.tf32 is False
+    products = {(k.node, k.provider, k.type) for k in real.kernels if k.op in ("MatMul", "Gemm")}
+    assert products == {(name, "WebGpuExecutionProvider", "fp16") for name in ("first", "second")}
+    assert real.cost.latency_ms > 0 and real.fp32_cost.latency_ms > 0
+
+
+def test_the_pessimistic_figure_is_within_a_factor_of_two(convert):
+    model = model_of(
+        "(float[1,64,12,12] x) => (float[1,32] y) { c = Conv(x, K) r = Relu(c) f = Flatten(r) y = MatMul(f, L) }",
+        K=rows(3, 1 / 24, (16, 64, 3, 3)),
+        L=weights(shape=(1600, 32)),
+    )
+    report = convert(model, {"x": rows(shape=(1, 64, 12, 12))}, max_error=0.1, **WEBGPU).report
+    simulated, real = report.stages[-1].checks
+    assert real.error > 4 * simulated.error
+    assert 0.5 < simulated.pessimistic_error / real.error < 2
+
+
+def test_what_simulation_passes_and_real_kernels_miss_is_repaired(convert):
+    unrepaired = convert(STALLING, POSITIVE, search_time=0, **WEBGPU).report
+    assert [check.passed for check in unrepaired.stages[-1].checks] == [True, False]
+    assert "Over budget on ort-webgpu" in unrepaired.verdict
+
+    repaired = convert(STALLING, POSITIVE, **WEBGPU).report
+    assert repaired.passed and repaired.plan.wide_sums == ["long"]
+    assert "ort-webgpu" in repaired.plan.nodes["long"].evidence
+
+
+def test_for_onnx_runtime_the_search_goes_on_with_that_judge(convert):
+    run = convert(STALLING, POSITIVE, target="onnxruntime", **WEBGPU)
+    nodes = run.report.plan.nodes
+    assert run.report.passed and (nodes["long"].type, nodes["short"].type) == ("fp32", "fp16")
+    assert "on ort-webgpu" in nodes["long"].evidence
+
+
+def test_a_node_that_falls_back_is_named_and_for_onnx_runtime_is_fp32(convert):
+    model = model_of(
+        "(float[N,32] x) => (float[N,32] y) { h = MatMul(x, W) [odd] a = Selu(h) y = MatMul(a, V) }"
+    )
+    run = convert(model, {"x": rows()}, target="onnxruntime", **WEBGPU)
+    real = run.report.stages[-1].checks[1]
+    assert [k.provider for k in real.kernels if k.node == "odd"] == ["CPUExecutionProvider"]
+    assert "on CPU" in real.detail and run.kept == {"odd": "not supported"}
+
+
+def test_a_model_that_runs_only_on_the_cpu_does_not_pass_as_webgpu(convert):
+    model = model_of("(float[N,4,4] x) => (float[N] y) { y = Det(x) }")
+    report = convert(model, rows(shape=(1, 4, 4)), **WEBGPU).report
+    assert not report.passed and "all fell back to the CPU" in report.verdict
+
+
+def test_bf16_is_refused_before_the_work(convert):
+    with pytest.raises(InputError, match="WebGPU has no BF16"):
+        convert(model_of(LINEAR), {"x": rows()}, precision="bf16", **WEBGPU)
