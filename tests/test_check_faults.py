@@ -128,6 +128,23 @@ def test_a_mask_is_harmless_even_beside_a_real_fault(judged):
     )
 
 
+def test_scores_that_overflow_beside_a_mask(judged):
+    text = f"{MASKED} {{ [mask] bias = Where(keep, zero, big) [scores] s = MatMul(x, W) t = Add(s, bias) y = Softmax(t) }}"
+    model = model_of(text, zero=np.float32(0), big=np.float32(-3e38), W=weights(scale=300))
+    report = judged(model, lowered(model), {"x": rows(1, 200), "keep": keep_first([24] * 6) > 0})
+    assert culprit(report) == ("scores", "overflow")
+    assert roles(report)["mask", "overflow"] == "harmless"
+
+
+def test_an_fp32_node_only_shows_the_rounding_before_it(judged):
+    text = (
+        ROW + " {{ a = Mul(x, k) [narrow] h = Cast<to={}>(a) w = Cast<to=1>(h) [sine] y = Sin(w) }}"
+    )
+    models = [model_of(text.format(code), k=np.float32(500)) for code in (1, 10)]
+    report = judged(*models, {"x": rows()})
+    assert culprit(report) == ("narrow", "divergence") and "'sine'" in report.culprit.effect
+
+
 def test_an_overflow_that_a_sigmoid_absorbs_is_harmless(judged):
     model = model_of(
         f"{ROW} {{ n = Neg(x) [exp] e = Exp(n) d = Add(e, one) y = Div(one, d) }}",

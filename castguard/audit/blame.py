@@ -23,8 +23,7 @@ _LARGEST_COUNT = 2**22
 # Lost resolution stops being the likely cause once the error has grown this many times.
 _OUTGROWN = 8
 _MOST_SATURATED = 8
-# A node that adds less than this share of the budget is never the one to name.
-_NEGLIGIBLE = 1 / 64
+_FP32_NOISE = 1e-6
 
 
 def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
@@ -39,7 +38,9 @@ def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
             return [events.flawed_constant(scene, operand, *_flaw(operand))]
     saturated = {n: s for n, s in scene.sources.items() if s.suspects.saturated}
     if scene.is_helped_by(_restored(saturated, _saturated)):
-        return _saturated_in(saturated.values())
+        # Scores that overflow beside a mask are at fault, and the mask is not.
+        found = _saturated_in(saturated.values())
+        return [event for event in found if not event.is_mask] or found
     vanished = {n: s for n, s in scene.sources.items() if s.suspects.vanished}
     if scene.is_helped_by(_restored(vanished, _vanished)):
         return [state.suspects.vanished for state in vanished.values() if state.suspects.vanished]
@@ -47,24 +48,25 @@ def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
         return [events.underflow(scene)]
     if (event := _quantization(scene) or _guard(scene, None)) is not None:
         return [event]
+    return [_amplified_or_changed(scene, gap.error, threshold)]
+
+
+def _amplified_or_changed(scene: Scene, error: float, threshold: float) -> Event:
     suspects = [state.suspects for state in scene.sources.values()]
-    if scene.step.kernel and scene.error_with(ideal_inputs(scene.sources)) > min(
-        gap.error / 2, threshold
-    ):
-        return [each.rescaled for each in suspects if each.rescaled][:1] or [events.differs(scene)]
-    if coarse := [each.coarse for each in suspects if each.coarse]:
-        return coarse[:1]
-    if (
-        math.isinf(gap.error)
-        and scene.expected.shape == scene.got.shape
-        and not np.isfinite(scene.got).all()
-    ):
-        return [events.not_a_number(scene)]
-    largest, _ = _largest(scene, gap.error, threshold)
-    return [largest or events.adds_error(scene, gap.error)]
+    can_try = scene.step.kernel and all(s.expected is not None for s in scene.sources.values())
+    if can_try and scene.error_with(ideal_inputs(scene.sources)) > min(error / 2, threshold):
+        return next(filter(None, (each.rescaled for each in suspects)), None) or events.differs(
+            scene
+        )
+    if coarse := next(filter(None, (each.coarse for each in suspects)), None):
+        return coarse
+    is_comparable = scene.expected.shape == scene.got.shape
+    if math.isinf(error) and is_comparable and not np.isfinite(scene.got).all():
+        return events.not_a_number(scene)
+    return _largest(scene, error)[0] or events.adds_error(scene, error)
 
 
-def suspects_of(scene: Scene, gap: Gap, threshold: float, scaled_by: Event | None) -> Suspects:
+def suspects_of(scene: Scene, gap: Gap, scaled_by: Event | None) -> Suspects:
     """The traces of events in a result that is within the budget."""
     if scene.got.dtype not in dtypes.FLOATS:
         return Suspects()
@@ -82,7 +84,7 @@ def suspects_of(scene: Scene, gap: Gap, threshold: float, scaled_by: Event | Non
     coarse = next((each.coarse for each in inherited if each.coarse), None)
     if coarse is None or gap.error > _OUTGROWN * coarse.error:
         coarse = _lost_resolution(scene, gap.error)
-    largest = _largest(scene, gap.error, threshold)
+    largest = _largest(scene, gap.error)
     return Suspects(tuple(saturated[:_MOST_SATURATED]), vanished, coarse, scaled_by, *largest)
 
 
@@ -164,7 +166,7 @@ def _vanishing(scene: Scene, marks: Array) -> Event | None:
     marks = np.asarray(marks & (scene.exact != 0))
     if marks.any():
         return _minor(events.underflow(scene, marks))
-    return (event := _quantization(scene)) and _minor(event)
+    return _quantization(scene)
 
 
 def _minor(event: Event) -> Event:
@@ -197,7 +199,7 @@ def _quantization(scene: Scene) -> Event | None:
     with np.errstate(invalid="ignore"):
         clips = np.linalg.norm(scene.expected - within) > np.linalg.norm(within - scene.got)
     beyond = np.asarray(scene.expected != within) if clips else None
-    return events.quantized(scene, step.node, float(scale.max()), beyond)
+    return _minor(events.quantized(scene, step.node, float(scale.max()), beyond))
 
 
 def _guard(scene: Scene, marks: Array | None) -> Event | None:
@@ -213,16 +215,19 @@ def _guard(scene: Scene, marks: Array | None) -> Event | None:
     return events.clipped(scene, marks) if marks is not None or is_bounding else None
 
 
-def _largest(scene: Scene, error: float, threshold: float) -> tuple[Event | None, float]:
+def _largest(scene: Scene, error: float) -> tuple[Event | None, float]:
     """Of this node and the worst one before it, that which accounts for more of the error."""
     worst = max(scene.sources.values(), key=lambda state: state.mended_error, default=None)
     event, share, before = None, 0.0, scene.input_error
     if worst is not None and before:
         event, share = worst.suspects.largest, worst.suspects.largest_share * min(error / before, 1)
-    # A node that only picks values shows their error, and adds none.
-    picks = scene.node and walk.op_of(scene.node) in ops.SELECTING
-    if event and picks and scene.got.dtype in dtypes.FLOATS and math.isfinite(error):
+    # A node that computes in FP32, or only picks values, shows an earlier error and adds none.
+    picks = scene.node is None or walk.op_of(scene.node) in (*ops.SELECTING, "If", "Loop", "Scan")
+    is_exact = not (scene.is_low or scene.is_quantized) or (
+        picks and scene.got.dtype in dtypes.FLOATS
+    )
+    if event and is_exact:
         return event, share * max(error / before, 1)
-    if error - before <= max(share, threshold * _NEGLIGIBLE):
+    if error - before <= max(share, _FP32_NOISE):
         return event, share
-    return _minor(_quantization(scene) or events.adds_error(scene, error)), error - before
+    return _quantization(scene) or _minor(events.adds_error(scene, error)), error - before

@@ -31,7 +31,8 @@ from castguard.dtypes import Array
 from castguard.errors import GraphError
 from castguard.graph import ops, walk
 from castguard.probes.gaps import Gap, fit_scale, gap_between, scaled
-from castguard.probes.lockstep import Lockstep, Step, rounded
+from castguard.probes.lockstep import Lockstep, Step
+from castguard.probes.rounding import rounded
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10
@@ -179,7 +180,7 @@ class Diagnosis:
         return self._known(event, scene, is_minor=True)
 
     def _suspects(self, scene: Scene, gap: Gap, twin: Array, exponent: int) -> Suspects:
-        found = suspects_of(scene, gap, self._threshold, self._scaled_by(scene, twin, exponent))
+        found = suspects_of(scene, gap, self._scaled_by(scene, twin, exponent))
         saturated = tuple(self._known(event, scene) for event in found.saturated)
         vanished, coarse, largest = (
             event and self._known(event, scene)
@@ -196,10 +197,11 @@ class Diagnosis:
             return {}
         blamed = [self._known(event, scene) for event in blame(scene, gap, self._threshold)]
         for event in blamed:
-            if not event.fault.effect and event.shown_in != scene.tensor.name:
+            if not event.has_shown and event.shown_in != scene.tensor.name:
                 _extend_route(event, scene)
                 event.fault.effect = events.shown(scene)
                 event.shown_in, event.shown_at = scene.tensor.name, scene.step.turns
+            event.has_shown = True
         return dict.fromkeys(blamed, min(gap.error, 1.0)) if error > self._threshold else {}
 
     def _inherited(self, scene: Scene, error: float) -> dict[Event, float]:
@@ -268,6 +270,6 @@ def _only_joins(node: gs.Node | None) -> bool:
 
 def _extend_route(event: Event, scene: Scene) -> None:
     node, route = scene.node, event.route
-    is_open = not event.fault.effect and len(route) < _LONGEST_ROUTE
+    is_open = not event.has_shown and len(route) < _LONGEST_ROUTE
     if is_open and node and node.name != event.fault.node and node.name not in route:
         route.append(node.name)

@@ -11,6 +11,7 @@ from castguard.audit.state import Event
 from castguard.dtypes import Array
 from castguard.errors import GraphError, counted
 from castguard.graph import ops, walk
+from castguard.probes.pairing import DEQUANTIZE
 from castguard.report.audit_schema import Fault, Kind
 from castguard.report.wording import error_text, number
 
@@ -50,7 +51,13 @@ def _event(
         share = f" ({fault.affected:,} of {counted(got.size, 'value')})" if got.size > 1 else ""
         values = f"{number(fault.expected)} becomes {number(fault.got)}{place}{share}"
         fault.detail = f"{text}: {values}."
-    return Event(fault, shown_in=tensor.name, shown_at=scene.step.turns)
+    is_mask = kind in ("overflow", "saturation") and marks is not None and _is_mask(expected[marks])
+    return Event(fault, is_mask=is_mask, shown_in=tensor.name, shown_at=scene.step.turns)
+
+
+def _is_mask(values: Array) -> bool:
+    sizes = np.abs(values)
+    return bool(sizes.min() > (1 - _NOTICEABLE) * sizes.max() if sizes.size > 1 else values <= -1e9)
 
 
 def _add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | None) -> None:
@@ -143,10 +150,15 @@ def flawed_constant(scene: Scene, operand: Operand, kind: Kind, marks: Array | N
         "underflow": (f"{name} is too small for {held}", keep),
         "divergence": (
             f"{name} differs from the reference's",
-            "Check that both models hold the same weights. If they are quantized, give each "
-            "channel its own scale, or leave this node out.",
+            "Check that both models hold the same weights.",
         ),
     }[kind]
+    if (maker := walk.producer(operand.tensor)) and maker.op == DEQUANTIZE and kind == "divergence":
+        kind, text = (
+            "lost-resolution",
+            f"Its weight {maker.inputs[0].name!r} is quantized too coarsely",
+        )
+        advice = "Give each channel its own scale, or leave this node unquantized."
     return _event(scene, kind, text, advice, (operand.expected, operand.got), marks)
 
 
@@ -201,7 +213,7 @@ def differs(scene: Scene) -> Event:
 def adds_error(scene: Scene, error: float) -> Event:
     growth = f"from {error_text(scene.input_error)} to {error_text(error)}"
     text = f"The relative error grows here {growth}"
-    if scene.got.dtype not in dtypes.FLOATS:
+    if scene.got.dtype not in dtypes.FLOATS and scene.input_error:
         text = f"An error of {error_text(scene.input_error)} in its inputs changes its result"
     elif error < 2 * scene.input_error:
         text = f"Error builds up over many nodes, and most at this one, {growth}"
@@ -211,6 +223,8 @@ def adds_error(scene: Scene, error: float) -> Event:
         "Keep this node and those that make its inputs in FP32. "
         "`castguard run` finds the fewest nodes that need it."
     )
+    if scene.is_quantized:
+        advice = "Give each channel of its weights its own scale, or leave it unquantized."
     return _event(scene, "divergence", text, advice)
 
 

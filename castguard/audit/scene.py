@@ -16,7 +16,7 @@ from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.probes.gaps import fit_scale, gap_between, is_numeric, scaled
 from castguard.probes.lockstep import Step
-from castguard.probes.pairing import DEQUANTIZE, QUANTIZE, Pairing, keeps_values
+from castguard.probes.pairing import DEQUANTIZE, Pairing, keeps_values
 
 _QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
@@ -53,6 +53,19 @@ class Scene:
     @property
     def input_error(self) -> float:
         return max((state.mended_error for state in self.sources.values()), default=0.0)
+
+    @property
+    def is_low(self) -> bool:
+        tensors = (*self.node.inputs, self.tensor) if self.node else (self.tensor,)
+        return any(tensor.dtype in dtypes.LOW for tensor in tensors)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it reads quantized values that cannot be compared, or quantized weights."""
+        makers = [n for tensor in self.node.inputs for n in tensor.inputs] if self.node else []
+        return any(state.expected is None for state in self.sources.values()) or any(
+            maker.op == DEQUANTIZE and isinstance(maker.inputs[0], gs.Constant) for maker in makers
+        )
 
     def error_with(self, changed: Mapping[str, Array]) -> float:
         """The error before rounding, had these inputs been others."""
@@ -120,8 +133,8 @@ def twin_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | Non
     if not is_numeric(made.value):
         return None
     if made.twin is not None:
-        is_stand_in = node and node.op == QUANTIZE and made.twin.dtype in dtypes.FLOATS
-        return None if is_stand_in else made.twin
+        is_quantized = made.twin.dtype in dtypes.FLOATS and made.value.dtype not in dtypes.FLOATS
+        return None if is_quantized else made.twin
     if node is None or step.kernel is None or made.value.dtype in _QUANTIZED:
         return None
     if any(state.expected is None for state in sources.values()) and node.op != DEQUANTIZE:

@@ -20,10 +20,13 @@ class Event:
     fault: Fault
     # Too common to mention unless it does harm, like a probability that rounds to zero.
     is_minor: bool = False
+    # Whether the affected values are all one huge number.
+    is_mask: bool = False
     # The error of the tensor at which it happened.
     error: float = 0.0
     # The nodes that its effect passed before it showed, and where and when it did.
     route: list[str] = field(default_factory=list)
+    has_shown: bool = False
     shown_in: str | None = None
     shown_at: Turns = ()
     absorbed_by: str | None = None

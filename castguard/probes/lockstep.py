@@ -8,16 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.dtypes import FP16, FP32, Array
-from castguard.graph import edit, ir, ops, retype, walk
-from castguard.graph.rounding import convert_weight
-from castguard.graph.weights import weight_of
+from castguard.graph import edit, ir, retype, walk
+from castguard.graph.weights import Weight, weight_of
 from castguard.probes.gaps import is_numeric
 from castguard.probes.pairing import Pairing
+from castguard.probes.rounding import rounded, widened
 from castguard.runtime.kernels import Kernel
 from castguard.runtime.stepper import Stepper, Turns
 
@@ -50,22 +48,7 @@ class Step:
     def rerun(self, changed: Mapping[str, Any]) -> list[Any]:
         """The node's exact results, had some of its inputs been others."""
         assert self.kernel is not None
-        return [_widened(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
-
-
-def rounded(values: Any, tensor: gs.Tensor) -> Any:
-    """What `tensor` holds of these exact values."""
-    if tensor.dtype is None or tensor.dtype not in dtypes.LOW or not is_numeric(values):
-        return values
-    maker = walk.producer(tensor)
-    if maker is not None and ops.carried_inputs(maker):
-        return values
-    return convert_weight(convert_weight(values, tensor.dtype), FP32)
-
-
-def _widened(values: Any) -> Any:
-    is_low = isinstance(values, np.ndarray) and values.dtype in dtypes.LOW
-    return convert_weight(values, FP32) if is_low else values
+        return [widened(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
 
 
 class Lockstep:
@@ -94,7 +77,7 @@ class Lockstep:
         for step, turns in self._stepper.moments(feed):
             made = []
             for output in step.outputs:
-                tensor, exact = self._tensors[output.name], _widened(live[output])
+                tensor, exact = self._tensors[output.name], widened(live[output])
                 live[output] = rounded(exact, tensor)
                 twin = self._twins.get(output.name)
                 value = None if twin is None else twins.claim(twin, turns, output.name)
@@ -179,15 +162,15 @@ def _in_order_of(reference: gs.Graph, wanted: list[str]) -> gs.Graph:
 
 def _computing_in_fp32(candidate: gs.Graph) -> gs.Graph:
     graph = edit.clone(candidate)
-    # Of an embedding table, only the rows in use are widened.
-    tables = [
-        (node, ir.Constant(table.name, weight_of(table)))
-        for node in walk.all_nodes(graph)
-        if walk.op_of(node) == "Gather"
-        and isinstance(table := node.inputs[0], gs.Constant)
-        and table.dtype in {FP16}
-    ]
+    narrow = {c: weight_of(c) for c in walk.all_constants(graph) if c.dtype in {FP16}}
     retype.widen_floats(graph)
-    for node, narrow in tables:
-        node.inputs[0] = narrow
+    for constant, weight in narrow.items():
+        constant._values = _widened_when_read(weight)
+        # Of an embedding table, only the rows in use are widened.
+        for reader in [node for node in constant.outputs if walk.op_of(node) == "Gather"]:
+            reader.inputs[0] = ir.Constant(constant.name, weight)
     return graph
+
+
+def _widened_when_read(weight: Weight) -> Weight:
+    return Weight(FP32, weight.shape, lambda: widened(weight.read()))

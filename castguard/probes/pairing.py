@@ -165,10 +165,10 @@ class Pairing:
             return None
         self._index_reference()
         sources = [self._in_reference(tensor) for tensor in node.inputs]
-        exact, loose, anchor = self._keys(node, twin_scope, sources)
+        exact, *loose, anchor = self._keys(node, twin_scope, sources)
         # A converter's own guard must not be taken for a like node that reads the same tensor.
         may_be_added = (node.op in GUARDING or keeps_values(node)) and None not in sources
-        for key in (exact,) if may_be_added else (exact, loose, anchor):
+        for key in (exact,) if may_be_added else (exact, *loose, anchor):
             options = list(itertools.islice(self._free.get(key, ()), _WINDOW))
             if len(options) == 1 and key != anchor:
                 return options[0]
@@ -195,8 +195,8 @@ class Pairing:
 
     def _keys(
         self, node: gs.Node, scope: gs.Graph, sources: list[gs.Tensor | None]
-    ) -> tuple[Hashable, Hashable, Hashable]:
-        """What like nodes share: all operands; the first variable; the shapes of large weights."""
+    ) -> tuple[Hashable, ...]:
+        """What like nodes share: all operands; the first or last variable; weights' shapes."""
         operands = tuple(_operand_key(source) for source in sources)
         settings = sorted(
             (name, repr(value))
@@ -212,7 +212,8 @@ class Pairing:
         kind = scope, _kind(node)
         return (
             ("exact", kind, operands, tuple(settings)),
-            ("loose", kind, len(variables), variables[0] if variables else None),
+            ("first", kind, len(variables), *variables[:1]),
+            ("last", kind, len(variables), *variables[-1:]),
             ("anchor", kind, weights) if weights else None,
         )
 
