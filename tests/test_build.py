@@ -1,4 +1,6 @@
 import json
+import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,6 +75,14 @@ def test_a_transform_replaces_a_layer_in_each_engine_and_a_failing_one_publishes
     with pytest.raises(RuntimeError, match="no such layer"):
         build(BuildRequest(**pair, graph_transform=fail_at_the_second))
     assert contents(".") == before
+
+
+@rtx
+def test_the_example_in_the_guide_runs(workspace, request):
+    guide = (request.path.parents[1] / "docs/engines.md").read_text()
+    Path("example.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
+    (row,) = runpy.run_path("example.py")["bundle"].manifest.engines
+    assert (row.precision, row.transformed) == ("fp16", True)
 
 
 @rtx

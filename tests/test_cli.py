@@ -212,8 +212,10 @@ def test_help_and_import_load_nothing_heavy_and_leave_logging_alone():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_command_reference_lists_every_flag():
+def test_the_docs_list_every_flag():
     (commands,) = build_parser()._subparsers._group_actions
-    flags = {flag for action in commands.choices["run"]._actions for flag in action.option_strings}
-    reference = (HERE.parent / "docs/command.md").read_text()
-    assert {flag for flag in flags - {"-h", "--help"} if f"`{flag}" not in reference} == set()
+    flags = {
+        f for parser in commands.choices.values() for a in parser._actions for f in a.option_strings
+    }
+    docs = "".join(page.read_text() for page in (HERE.parent / "docs").glob("*.md"))
+    assert {flag for flag in flags - {"-h", "--help"} if f"`{flag}" not in docs} == set()

@@ -64,6 +64,10 @@ class EngineReport(Record):
     # The model's conversion or check. None without data.
     run: Report | None
 
+    @classmethod
+    def of_run(cls, name: str, check: Check, run: Report) -> "EngineReport":
+        return cls(name=name, check=check, warnings=run.warnings, commands=run.commands, run=run)
+
 
 class BuildReport(Record):
     format: Literal["castguard-build"] = "castguard-build"

@@ -1,11 +1,11 @@
 """From models to a bundle of engines."""
 
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from castguard.data.sources import Data
 from castguard.dla.targets import check_target
@@ -20,12 +20,14 @@ from castguard.graph.load import ModelFile
 from castguard.graph.weights import weight_bytes
 from castguard.options import DEFAULT_PASSES, Options
 from castguard.pipeline import assemble
+from castguard.pipeline.context import Context
 from castguard.pipeline.engine import EngineMaker
-from castguard.pipeline.job import converted, open_model, scratch_folder
+from castguard.pipeline.job import Job, converted, open_model, scratch_folder
 from castguard.pipeline.manager import Hook, PassManager
+from castguard.pipeline.output import MODEL
 from castguard.pipeline.profiles import Shipping
-from castguard.precision.tensorrt_gaps import tensorrt_gaps
 from castguard.quantize.budget import default_max_error
+from castguard.report.schema import Check, Report
 
 _ALL_FP32 = (
     "The model carries no low precision, so this is a slow FP32 engine. "
@@ -54,73 +56,84 @@ class _Part:
     """One model of a request, opened and found to fit it."""
 
     def __init__(self, request: BuildRequest, index: int, name: str) -> None:
-        self._name, self._calib, self._precision = name, request.calib[index], request.precision
-        self._transform = request.graph_transform and partial(_transform, request, index)
+        self._request, self._index, self._name = request, index, name
+        self._calib = request.calib[index]
         self._source, options = open_model(Path(request.models[index]), request.options_for(index))
-        self._is_converted = _needs_conversion(self._source, self._calib, request.precision)
-        kinds = carried_precisions(self._source.graph)
-        wanted: Any = request.precision or "fp16" if self._is_converted else kinds[0]
-        if wanted in ("int8", "fp8") and self._is_converted:
-            options = replace(options, quantize=wanted)
-        elif wanted == "bf16":
-            options = replace(options, precision="bf16")
-        # The engine that ships is the check on the builder.
-        self.options: Options = check_target(
-            replace(options, backends=("simulate",), verify="final")
+        self._converts = _needs_conversion(self._source, self._calib, request.precision)
+        wanted: Any = (
+            request.precision if self._converts else carried_precisions(self._source.graph)[0]
         )
-        if self._calib is None:
-            self._shipping = Shipping(self._source.graph, self.options, None)
+        if wanted == "bf16":
+            options = replace(options, precision=wanted)
+        elif wanted in ("int8", "fp8") and self._converts:
+            options = replace(options, quantize=wanted)
+        self.options: Options = check_target(options)
+        # Without data, the request alone has to give a whole profile.
+        self._shipping = (
+            Shipping(self._source.graph, options, None) if self._calib is None else None
+        )
 
     def build(
         self, maker: EngineMaker, writer: BundleWriter, scratch: Path, hooks: list[Hook]
     ) -> tuple[EngineRow, EngineReport]:
-        source, options, graph = self._source, self.options, self._source.graph
-        with contextlib.ExitStack() as stack:
-            if self._calib is None:
-                shipping, context, report = self._shipping, None, None
-                warnings = [*shipping.warnings(), *tensorrt_gaps(graph, bool(options.plugins))]
-                budget = default_max_error(options)
-                commands = commands_for(
-                    graph, source.path, source.path, shipping.profile, options, budget
-                )
-                warnings += [_ALL_FP32] * (
-                    not self._precision and carried_precisions(graph) == ["fp32"]
-                )
-            else:
-                manager = PassManager(
-                    DEFAULT_PASSES if self._is_converted else ["scan-casts"], hooks
-                )
-                job = stack.enter_context(converted(source, self._calib, manager, options, scratch))
-                graph, shipping, context = job.graph, job.shipping, job.context
-                path = (
-                    Path(f"{source.path.stem}.castguard", "model.onnx")
-                    if self._is_converted
-                    else source.path
-                )
-                report = job.report(assemble.model_row(graph, None, weight_bytes(graph)), path)
-                if not report.passed:
-                    raise BuildError(f"{source.path}: {report.verdict}. `castguard run` says more.")
-                warnings, commands = report.warnings, report.commands
-                if self._precision not in (None, *carried_precisions(graph)):
-                    raise BuildError(
-                        f"{source.path}: the budget left nothing in {self._precision}."
-                    )
+        source = self._source
+        transform = self._transform if self._request.graph_transform else None
+
+        def make(
+            graph: gs.Graph, shipping: Shipping, context: Context | None
+        ) -> tuple[EngineRow, Check]:
             for hook in hooks:
                 hook.progress(f"building {self._name}")
             try:
-                row, check = maker.make(
-                    self._name, source.path, graph, shipping, context, writer, self._transform
+                return maker.make(
+                    self._name, source.path, graph, shipping, context, writer, transform
                 )
             except GraphError as error:
                 raise BuildError(f"{source.path}: {error}") from error
-        return row, EngineReport(
-            name=self._name, check=check, warnings=warnings, commands=commands, run=report
+
+        if self._shipping is not None:
+            row, check = make(source.graph, self._shipping, None)
+            return row, self._report_without_data(self._shipping, check)
+        # A builder that runs is the plan's judge. One that cannot is asked once, for the engine.
+        judge = self.options.builder if maker.runs and self._converts else "simulate"
+        options = replace(self.options, backends=(judge,), verify="final")
+        with converted(
+            source, self._calib, PassManager(self._passes(), hooks), options, scratch
+        ) as job:
+            report = self._report_of(job)
+            row, check = make(job.graph, job.shipping, job.context)
+        return row, EngineReport.of_run(self._name, check, report)
+
+    def _transform(self, network: Any) -> None:
+        assert self._request.graph_transform is not None
+        self._request.graph_transform(network, self._index)
+
+    def _passes(self) -> Sequence[str]:
+        if self._converts:
+            return DEFAULT_PASSES
+        return ("prepare", "place") if self.options.for_dla else ("scan-casts",)
+
+    def _report_of(self, job: Job) -> Report:
+        """Its commands find a converted model where `castguard run` would write it."""
+        source, precision = self._source.path, self._request.precision
+        path = Path(f"{source.stem}.castguard", MODEL) if self._converts else source
+        report = job.report(assemble.model_row(job.graph, None, weight_bytes(job.graph)), path)
+        if not report.passed:
+            raise BuildError(f"{source}: {report.verdict}. `castguard run` says more.")
+        if precision not in (None, *carried_precisions(job.graph)):
+            raise BuildError(f"{source}: the budget left nothing in {precision}.")
+        return report
+
+    def _report_without_data(self, shipping: Shipping, check: Check) -> EngineReport:
+        graph, path, options = self._source.graph, self._source.path, self.options
+        warnings = list(shipping.warnings())
+        if self._request.precision is None and carried_precisions(graph) == ["fp32"]:
+            warnings.append(_ALL_FP32)
+        budget = default_max_error(options)
+        commands = commands_for(graph, path, path, shipping.profile, options, budget)
+        return EngineReport(
+            name=self._name, check=check, warnings=warnings, commands=commands, run=None
         )
-
-
-def _transform(request: BuildRequest, index: int, network: Any) -> None:
-    assert request.graph_transform is not None
-    request.graph_transform(network, index)
 
 
 def _needs_conversion(source: ModelFile, calib: Data | None, precision: str | None) -> bool:

@@ -28,6 +28,7 @@ class EngineMaker:
         """Raises InputError if the builder is missing."""
         self._builder = TensorRT(options.builder, options, scratch)
         self.version = start_or_refuse(self._builder, "builder")
+        self.runs = self._builder.runs
 
     def make(
         self,

@@ -104,13 +104,7 @@ def _publish(job: Job, folder: files.OutputFolder, maker: EngineMaker | None) ->
             row = assemble.model_row(job.graph, name, sum(path.stat().st_size for path in written))
         report = job.report(row, folder.path / name)
         if maker and engine:
-            about = EngineReport(
-                name=engine[0].name,
-                check=engine[1],
-                warnings=report.warnings,
-                commands=report.commands,
-                run=report,
-            )
+            about = EngineReport.of_run(engine[0].name, engine[1], report)
             writer.publish([(engine[0], about)], options, maker.version)
     if report.plan is not None:
         (folder.staging / files.PLAN).write_text(report.plan.model_dump_json(indent=1), "utf-8")
