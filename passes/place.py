@@ -13,6 +13,7 @@ from castguard.dla.placement import Placement
 from castguard.dla.targets import TARGETS
 from castguard.errors import ConversionError, counted, listed
 from castguard.guards.guards import needs_guard
+from castguard.options import Options
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.report.dla_schema import Dla, NodePlacement
@@ -26,11 +27,13 @@ class Place(Pass):
 
     name: ClassVar[str] = "place"
 
+    def applies_to(self, options: Options) -> bool:
+        return options.for_dla
+
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         options = context.options
         settings = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
-        if settings is None:
-            return
+        assert settings is not None
         placement = Placement(graph, settings, context.guards)
         prediction = placement.describe(context.ranges(graph).flops)
         if (planned := context.dla) is not None:

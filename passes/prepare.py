@@ -88,6 +88,9 @@ def _make_static(graph: gs.Graph, context: Context) -> Finding:
     folded = fold_constants(graph, spared=reference.wrapping_casts)
     remove_copies(graph)
     match_constant_ranks(graph, target)
+    if (ranges := context.measured) is not None:
+        for name in ranges.flops.keys() - {node.name for node in walk.all_nodes(graph)}:
+            del ranges.flops[name]
     return Finding(f"Made the shapes static, and folded {counted(folded, 'node')} into constants.")
 
 

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.errors import InputError, counted
 from castguard.graph import ops, walk
-from castguard.options import DEFAULTS
+from castguard.options import DEFAULTS, Options
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.precision import modelopt
@@ -32,10 +32,12 @@ class Quantize(Pass):
     keeps_ranges: ClassVar[bool] = True
     search_time: float = DEFAULTS.search_time
 
+    def applies_to(self, options: Options) -> bool:
+        return options.quantize is not None
+
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         mode, reference = context.options.quantize, context.reference
-        if mode is None:
-            return
+        assert mode is not None
         if context.plan is None or context.conversion is None or graph.opset < OPSET:
             cause = f"--quantize works on an FP16 graph of opset {OPSET} or later"
             raise InputError(cause, "Put `prepare` and `autocast` before `quantize` in --passes.")

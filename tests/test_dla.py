@@ -105,6 +105,11 @@ def test_shape_arithmetic_and_its_branches_are_folded(convert):
     assert ops_of(run.model) == ["Cast", "Conv", "Reshape", "Conv", "Cast"]
 
 
+def test_folded_work_counts_in_no_share(convert):
+    run = convert(network("k = Conv(K, K) y = Conv(x, k)"), IMAGES, target="dla-orin")
+    assert ops_of(run.model).count("Conv") == 1 and run.report.low_precision_share == 1
+
+
 def test_a_shape_that_depends_on_values_is_not_folded(convert):
     model = network(
         "[conv] a = Conv(x, K) r = Relu(a) [find] i = NonZero(r) y = Shape(i)", outputs="int64[2] y"

@@ -103,10 +103,9 @@ class HarmSearch:
         reasons: Reasons = {}
         for region in search.run(load) or {}:
             members = frozenset(regions.names(region))
-            evidence = (
-                f"quantizing only its region of {counted(len(region), 'node')} "
-                f"gives an error of {errors.get(members, error):.2g}"
-            )
+            harm = errors.get(members, error)
+            effect = "breaks an output" if math.isinf(harm) else f"gives an error of {harm:.2g}"
+            evidence = f"quantizing only its region of {counted(len(region), 'node')} {effect}"
             reasons |= dict.fromkeys(members, (TAKEN_OUT, evidence))
         self.ran_out_of_time |= search.ran_out_of_time
         return reasons
