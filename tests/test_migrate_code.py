@@ -273,14 +273,14 @@ def test_cpp_that_must_stay(code):
 
 def test_cpp_pins_and_macros():
     tail = "void run() {\n  CHECK(a(1))\n  CHECK(b(2))\n  c();\n}\n"
-    head = "class API A { void f(B b = {}) NO_THROW override {} };\nAPI int g();\n#define H c->setFlag(BuilderFlag::kFP16)\n"
+    head = "class API A { void f(B b = {}) NO_THROW override {} };\nAPI int g();\n#define H \\ \n c->setFlag(BuilderFlag::kFP16)\n"
     body = f"""auto n = builder->createNetworkV2(0); parser->parseFromFile("m.onnx", 1); {CPP_FP16}
 for (int i = 0; i < n->getNbLayers(); ++i) {{
   auto* layer = n->getLayer(i);
   if (std::string(layer->getName()).find("LN") != std::string::npos) layer->setPrecision(DataType::kFLOAT);
 }}"""
     result = Migrated(head + in_function(body) + tail, "c++")
-    assert "for" not in result.text and list(result.left) == [3]
+    assert "for" not in result.text and list(result.left) == [4]
     assert [(run.model, run.exclude) for run in result.runs] == [("m.onnx", [".*LN.*"])]
 
 

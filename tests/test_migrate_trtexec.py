@@ -51,6 +51,7 @@ def runs(text, **options):
         ("yaml", "command:\n  - trtexec\n  - --onnx=m", f"command:\n  - trtexec\n  - --onnx=m\n  - {S}"),
         ("markdown", f"It's `{T} --fp16`, with --fp16.", f"It's `{T} {S}`, with --fp16."),
         ("markdown", "```\n$ trtexec --onnx=<a b> \\\n  --fp16\n```", f"```\n$ trtexec --onnx=<a b> \\\n  {S}\n```"),
+        ("markdown", f"`{T}\xa0--fp16`", f"`{T}\xa0{S}`"),
         ("markdown", f"Run:\n\n    {T} --fp16", f"Run:\n\n    {T} {S}"),
         ("markdown", f"> ```sh\n> {T} \\\n> --fp16 \\\n> --int8\n> ```", f"> ```sh\n> {T} \\\n> {S}\n> ```"),
         ("windows", "a\\trtexec.exe --onnx=m ^\n  --fp16 ^\n  --int8", f"a\\trtexec.exe --onnx=m ^\n  {S}"),

@@ -26,6 +26,8 @@ _BUILD_WORDS = re.compile(
 def parse_cpp(text: str) -> Program:
     # One byte for each character, so that tree-sitter's offsets are those of the text.
     code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
+    # Compilers allow spaces after a continuation's backslash, and the grammar does not.
+    code = re.sub(rb"\\([ \t]+)(?=\r?\n)", rb"\1\\", code)
     for harmless in (_CUDA, _C_LINKAGE):
         code = harmless.sub(lambda found: _blank(found[0]), code)
     code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
@@ -191,8 +193,8 @@ class _Lowering:
                 name = "*" if is_namespace else self._source(path).rpartition("::")[2]
                 return self._alias(node, name, path)
             case "class_specifier" | "struct_specifier" | "enum_specifier" if part("body"):
-                parts_ = [child for child in _named(node) if child != part("name")]
-                return self._node("class", node, self._source(part("name")), parts_)
+                inside = [child for child in _named(node) if child != part("name")]
+                return self._node("class", node, self._source(part("name")), inside)
             case "function_definition" | "lambda_expression":
                 name = self._source(part("declarator")).partition("(")[0]
                 return self._node("function", node, re.split(r"\W", name.strip())[-1], _named(node))

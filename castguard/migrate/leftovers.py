@@ -38,6 +38,7 @@ _REMOVED_TYPES = {
     r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
     "|".join(LAYER_PRECISIONS): advice.PIN,
 }
+_TAKES_PROSE = re.compile(r"(?i)print|log|info|warn|debug|error|add_argument|option")
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
@@ -64,19 +65,20 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
     api = rewrite.api
     role = api.role(use.owner)
     is_typed = bool(use.arguments and api.data_type(use.arguments[-1]))
-    if role == OWN or api.names.path(use.owner):
+    if role == OWN or api.names.path(use.owner)[:1] == (TENSORRT,):
         return None
     if use.name in PIN_NAMES:
         is_common_word = use.name == "precision" and not api.is_named_like(use.owner, "layer")
         is_possible = api.may_be(use.owner, "layer") and not is_common_word
-        return (
-            pin_advice(api, use) if is_surely_layer(api, use) or is_typed or is_possible else None
-        )
+        is_pin = is_surely_layer(api, use) or is_typed or is_possible
+        return pin_advice(api, use) if is_pin else None
     if use.name == "dtype" and use.action == "=":
         return advice.IO_TYPE if role == "tensor" or (is_typed and role is None) else None
     if use.name.endswith("_mode") and role != "builder":
         return None
-    is_possible = role != FOREIGN and (api.names.uses_tensorrt or use.name in GATES)
+    # In C++, a type from elsewhere is often an alias of a smart pointer.
+    is_foreign = role == FOREIGN and rewrite.program.is_python
+    is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in GATES)
     return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
@@ -125,31 +127,30 @@ def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
     callee, *given = call.children
     names, quoted = rewrite.names, rewrite.program.quoted
     path = names.path(callee)
+    owner = rewrite.api.role(callee.children[0]) if callee.kind == "member" else None
     if is_polygraphy_config(path):
-        others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
-        hides_flags = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
-        for position, argument in enumerate(given):
-            is_hidden = argument.matches("keyword", "*", "**") or (
-                argument.kind != "keyword" and position
-            )
-            if argument.matches("keyword", *REMOVED_KEYWORDS, *others) or (
-                is_hidden and hides_flags
-            ):
-                found = others.get(argument.value, advice.FLAG)
-                yield Note(argument.start, f"{quoted(argument)} can ask for weak typing", found)
+        yield from _polygraphy_config_notes(rewrite, given)
     elif is_polygraphy_network(path):
-        if not any(
-            a.matches("keyword", "strongly_typed") and a.children[0].value == "true" for a in given
-        ):
+        wishes = [a.children[0].value for a in given if a.matches("keyword", "strongly_typed")]
+        if wishes != ["true"]:
             yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
     elif callee.matches("name", "getattr") and len(given) > 1:
         if names.path(given[0]) == (TENSORRT, "BuilderFlag") and given[1].kind != "string":
             yield Note(call.start, f"{quoted(call)} may pick a precision flag", advice.FLAG)
-    elif (
-        callee.matches("member", "createNetwork")
-        and rewrite.api.role(callee.children[0]) == "builder"
-    ):
+    elif callee.value == "createNetwork" and owner == "builder":
         yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
+
+
+def _polygraphy_config_notes(rewrite: Rewrite, given: list[Node]) -> Iterator[Note]:
+    others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
+    names_precision = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
+    for position, argument in enumerate(given):
+        # The first positional argument is TF32, and the next ones are precisions.
+        is_hidden = argument.value in ("*", "**") if argument.kind == "keyword" else position > 0
+        is_removed = argument.matches("keyword", *REMOVED_KEYWORDS, *others)
+        if is_removed or (is_hidden and names_precision):
+            problem = f"{rewrite.program.quoted(argument)} can ask for weak typing"
+            yield Note(argument.start, problem, others.get(argument.value, advice.FLAG))
 
 
 def _is_starred(call: Node) -> bool:
@@ -162,11 +163,7 @@ def _is_trtexec_string(rewrite: Rewrite, node: Node) -> bool:
     if not REMOVED_FLAG.search(rewrite.program.source(node)) or not node.parent:
         return False
     call = node.enclosing("call")
-    is_prose = node.parent.kind == "statement" or bool(
-        call
-        and re.search(
-            r"print|log|info|warn|debug|error|add_argument|option", call.children[0].value, re.I
-        )
-    )
+    is_docstring = node.parent.kind == "statement"
+    is_prose = is_docstring or bool(call and _TAKES_PROSE.search(call.children[0].value))
     home = node.enclosing("function") or rewrite.program.root
     return not is_prose and "trtexec" in rewrite.program.source(home).lower()

@@ -26,6 +26,7 @@ from castguard.migrate.trtexec_flags import (
 )
 from castguard.migrate.views import make_view
 
+_BUILD_FLAGS = ("--onnx", "--saveEngine", *REMOVED_FLAGS)
 _COMPUTED_FLAG = re.compile(r"--([$%]|\{\{|(fp|bf|int)[$%{])")
 _OUTSIDE_VALUE = re.compile(r"[$%@].*")
 _VARIABLE = re.compile(r"[$%]")
@@ -84,7 +85,7 @@ class _Migration:
         )
 
     def _is_held_back(self, words: list[Word]) -> bool:
-        """With --stronglyTyped beside a precision flag, 10.x would build in FP32 or not at all."""
+        """A command is migrated whole or not at all, as a precision flag conflicts with ours."""
         arguments = self._arguments(words)
         if self._keeps_dla and self._is_dla(words):
             if not any(argument.flag == "--loadEngine" for argument in arguments):
@@ -106,11 +107,10 @@ class _Migration:
         if argument.flag in REMOVED_FLAGS or self._type_prefixes(argument):
             return not word.is_whole or not (argument.home is None or self._may_edit(argument.home))
         if argument.flag in FORMAT_FLAGS:
-            return bool(_VARIABLE.search(argument.value)) and ":" in self._script.literal(
-                argument.value
-            )
-        is_buried = not argument.word.text.startswith("--") and REMOVED_FLAG.search(word.text)
-        return bool(is_buried or _COMPUTED_FLAG.match(word.text))
+            # The type can be in a variable.
+            is_computed = _VARIABLE.search(argument.value) is not None
+            return is_computed and ":" in self._script.literal(argument.value)
+        return bool(REMOVED_FLAG.search(word.text) or _COMPUTED_FLAG.match(word.text))
 
     def _type_prefixes(self, argument: _Argument) -> list[re.Match[str]]:
         if argument.flag not in FORMAT_FLAGS:
@@ -212,11 +212,7 @@ class _Migration:
                 problem = f"{argument.flag} asked for {' and '.join(sorted(types))}"
                 self._findings.note(argument.word.start, problem, advice.IO_TYPE)
         flags = {argument.flag for argument in arguments}
-        is_build = "--loadEngine" not in flags and flags & {
-            "--onnx",
-            "--saveEngine",
-            *REMOVED_FLAGS,
-        }
+        is_build = "--loadEngine" not in flags and not flags.isdisjoint(_BUILD_FLAGS)
         gone = _removed(words)
         if is_build and STRONG_FLAG not in flags:
             gone = self._add_strong_flag(words, arguments, gone)
@@ -249,11 +245,8 @@ class _Migration:
             )
         return gone
 
-    def _is_list(self, words: list[Word]) -> bool:
-        """Whether the words are the items of a YAML or JSON list."""
-        return self._separator(words) != " "
-
     def _separator(self, words: list[Word]) -> str:
+        """A space, unless the words are the items of a YAML or JSON list."""
         gap = self._text[words[-2].end : words[-1].start] if len(words) > 1 else ""
         if item := re.search(r"\r?\n *- +\Z", gap):
             return item[0]
@@ -261,9 +254,8 @@ class _Migration:
 
     def _respelled(self, word: Word, row: list[Word]) -> Edit:
         """The strong flag in a word's place, quoted like it if the row is a list."""
-        quote = (
-            self._text[word.start] if self._is_list(row) and self._text[word.start] in "'\"" else ""
-        )
+        first = self._text[word.start]
+        quote = first if first in "'\"" and self._separator(row) != " " else ""
         return Edit(*word.span, f"{quote}{STRONG_FLAG}{quote}")
 
     def _delete(self, words: list[Word], gone: list[int]) -> None:

@@ -71,7 +71,8 @@ def _inside_instruction(text: str, lines: re.Match[str]) -> str:
 
 
 def markdown_view(text: str) -> str:
-    return _only(text, _markdown_parts(text))
+    # Commands that were pasted from a web page hold no-break spaces.
+    return _only(text, _markdown_parts(text.replace("\xa0", " ")))
 
 
 def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
