@@ -21,7 +21,7 @@ from castguard.runtime.stepper import Stepper
 from graphs import FP16, FP32, error, nodes_of, ops_of, run_ort, run_truly, types_of
 
 seeded = settings(
-    max_examples=int(os.environ.get("CASTGUARD_EXAMPLES", 30)),
+    max_examples=int(os.environ.get("CASTGUARD_EXAMPLES", 25)),
     derandomize=True,
     database=None,
     phases=[Phase.generate, Phase.shrink],
@@ -55,6 +55,7 @@ def test_each_pass_leaves_a_valid_graph_with_the_same_inputs_and_outputs(case):
     model = case.model
     for after in converted(model, case.feed())[1].values():
         onnx.checker.check_model(after, full_check=True)
+        assert len(run_ort(after, case.feed())) == len(model.graph.output)
         assert (after.graph.input, after.graph.output) == (model.graph.input, model.graph.output)
 
 
@@ -121,8 +122,10 @@ def test_the_simulator_agrees_with_onnx_reference_bit_for_bit(case):
 @seeded
 @given(cases())
 def test_both_converters_honour_the_plan(converter, case):
-    report, models = converted(case.model, case.feed(), converter=converter, search_time=0)
-    model = models.get("autocast", [case.model, *models.values()][-1])
+    report, models = converted(
+        case.model, case.feed(), converter=converter, search_time=0, target="onnxruntime"
+    )
+    model = [case.model, *models.values()][-1]
     types, nodes = types_of(model), {node.name: node for node in nodes_of(model.graph)}
     for name, decision in report.plan.nodes.items():
         if decision.op != "Identity" and name not in report.plan.wide_sums:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,25 @@ def test_for_onnx_runtime_only_ops_with_a_kernel_are_lowered(convert):
     types = node_types(convert(model, X, precision="bf16", target="onnxruntime").model)
     assert (types["dot"], types["act"]) == (BF16, FP32)
     assert node_types(convert(model, X, precision="bf16").model)["act"] == BF16
+
+
+@pytest.mark.parametrize("residual", ["Relu(b)", "Add(b, h)"])
+@pytest.mark.parametrize(
+    "kept", ["".join(parts) for n in range(1, 5) for parts in itertools.combinations("1234", n)]
+)
+def test_onnx_runtime_loads_a_layer_norm_of_any_mix_of_types(convert, kept, residual):
+    model = model_of(
+        "(float[N,32] x) => (float[N,32] y) { [part1] h = MatMul(x, W)"
+        " [part2a] m = ReduceMean(h, last) [part2b] d = Sub(h, m)"
+        " [part3a] p = Pow(d, two) [part3b] v = ReduceMean(p, last) [part3c] e = Add(v, eps) [part3d] s = Sqrt(e) [part3e] n = Div(d, s)"
+        f" [part4a] k = Mul(n, G) [part4b] b = Add(k, G) r = {residual} y = MatMul(r, V) }}",
+        last=np.array([-1]),
+        two=np.float32(2),
+        eps=np.float32(1e-3),
+        G=rows(shape=(32,)),
+    )
+    lowered = f"part[^{kept}]|_y"
+    converted = convert(
+        model, X, exclude=[f"part[{kept}]"], include=[lowered], search_time=0, probes=False
+    ).model
+    assert error(run_ort(model, X)[0], run_ort(converted, X)[0]) < 5e-3

@@ -208,18 +208,22 @@ def _port(tensor: Any) -> Port:
 
 
 def _heavy_types(network: Any) -> Iterator[str]:
-    """A product of operands that were only just widened is a request for an FP32 accumulator."""
-    narrow: dict[str, str] = {}
+    """Operands that were only just widened or dequantized are fused, and so keep their type."""
+    origins: dict[str, str] = {}
     for layer in network:
         kind = layer.type.name
-        if kind == "CAST":
-            narrow[layer.get_output(0).name] = type_name(layer.get_input(0).dtype)
-        elif kind == "SHUFFLE" and (source := layer.get_input(0).name) in narrow:
-            narrow[layer.get_output(0).name] = narrow[source]
+        if kind in ("CAST", "DEQUANTIZE"):
+            origins[layer.get_output(0).name] = type_name(layer.get_input(0).dtype)
+        elif kind == "SHUFFLE" and (source := layer.get_input(0).name) in origins:
+            origins[layer.get_output(0).name] = origins[source]
         elif kind in _HEAVY_LAYERS:
             made = type_name(layer.get_output(0).dtype)
-            fed = {narrow.get(layer.get_input(index).name) for index in range(layer.num_inputs)}
-            yield "fp16 with fp32 sums" if made == "fp32" and fed == {"fp16"} else made
+            operands = map(layer.get_input, range(min(layer.num_inputs, 2)))
+            fed = {origins.get(operand.name) for operand in operands}
+            if fed in ({"int8"}, {"fp8"}):
+                yield str(*fed)
+            else:
+                yield "fp16 with fp32 sums" if made == "fp32" and fed == {"fp16"} else made
 
 
 def _elementwise_nodes(network: Any) -> Iterator[str]:

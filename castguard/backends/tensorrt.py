@@ -135,7 +135,7 @@ class TensorRT(Backend):
 def describe(graph: gs.Graph, built: Built) -> str:
     parts = [f"{size_text(built.bytes)} engine"]
     layers = [
-        f"{count} {kind.replace('fp', 'FP').replace('bf', 'BF')}"
+        f"{count} {kind.replace('fp', 'FP').replace('bf', 'BF').replace('int', 'INT')}"
         for kind, count in sorted(built.heavy_layers.items())
     ]
     if layers:

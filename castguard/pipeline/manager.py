@@ -53,8 +53,12 @@ class PassManager:
 
     def resolve(self, options: Options) -> list[Pass]:
         passes = [_create(item, options) if isinstance(item, str) else item for item in self.passes]
-        if options.quantize and all(step.name != "quantize" for step in passes):
-            raise InputError("--quantize needs the pass 'quantize'", "Add it to --passes.")
+        for name, flag, is_set in (
+            ("quantize", "--quantize", options.quantize),
+            ("place", f"--target {options.target}", options.for_dla),
+        ):
+            if is_set and all(step.name != name for step in passes):
+                raise InputError(f"{flag} needs the pass {name!r}", "Add it to --passes.")
         if not (passes := [step for step in passes if step.applies_to(options)]):
             raise InputError(
                 "--passes is empty for these options", f"The default is {','.join(DEFAULT_PASSES)}."

@@ -11,6 +11,7 @@ from castguard.graph import edit, retype, walk
 from castguard.precision import builtin
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import saturate_masks
+from castguard.precision.norms import unfuse_mixed_norms
 from castguard.precision.plan import Plan
 from castguard.precision.slots import float_tensors, slots_of
 from castguard.precision.sums import accumulate_in_fp32
@@ -23,6 +24,7 @@ def lower_nodes(flat: Flat, plan: Plan) -> gs.Graph:
     """A typed copy of `flat.graph`, quickly, for a trial."""
     graph, _ = _convert(flat, plan, builtin.lower)
     accumulate_in_fp32(graph, plan.wide_sums)
+    unfuse_mixed_norms(graph)
     return graph
 
 
@@ -45,6 +47,7 @@ def lower_plan(flat: Flat, plan: Plan, converter: Converter) -> tuple[gs.Graph, 
     _check_against_plan(graph, flat, plan)
     remove_needless_casts(graph, flat.narrowing_casts)
     accumulate_in_fp32(graph, plan.wide_sums)
+    unfuse_mixed_norms(graph)
     return graph, saturated
 
 

@@ -62,7 +62,9 @@ def share_text(report: Report) -> str:
         return "no MatMul, Gemm or Conv ran"
     # Rounded down, so that 100% means all.
     share = math.floor(report.low_precision_share * 1000) / 10
-    return f"{share:g}% of FLOPs in {report.precision.upper()}"
+    quantized = report.options.get("quantize")
+    types = " or ".join(kind.upper() for kind in (report.precision, quantized) if kind)
+    return f"{share:g}% of FLOPs in {types}"
 
 
 def clip_text(report: Report) -> str:
