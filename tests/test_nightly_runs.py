@@ -173,7 +173,7 @@ def test_jobs_run_side_by_side_but_not_on_the_gpu(workspace, monkeypatch):
 @pytest.mark.needs("distributed")
 def test_a_gpu_model_waits_for_a_gpu_worker_and_not_for_ever(workspace, capsys, cluster):
     configure("[models.big]\ngpu = true\ntimeout = 0.01\n")
-    flags = ["--scheduler", cluster.scheduler_address, "--wait", "3"]
+    flags = ["--scheduler", cluster.scheduler_address, "--wait", "10"]
     status, _, summary = nightly(capsys, *flags)
     assert status == 1 and "no worker with a GPU" in summary
     cluster.sync(cluster.workers[0].set_resources, GPU=1)

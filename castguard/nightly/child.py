@@ -80,19 +80,27 @@ def _outcome_of(report: Report) -> Outcome:
     )
 
 
-def _die_with_parent(lifeline: int, scratch: Path) -> None:
+def _die_with_parent(lifeline: int, scratch: Path, exiting: threading.Lock) -> None:
     """The parent holds the pipe open for as long as it lives, however it dies."""
     os.read(lifeline, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    kill_tree(os.getpid())
+    with exiting:
+        shutil.rmtree(scratch, ignore_errors=True)
+        kill_tree(os.getpid())
 
 
 def _main(scratch: Path) -> None:
     faulthandler.enable()
     job = pickle.loads((scratch / files.JOB).read_bytes())
-    threading.Thread(target=_die_with_parent, args=(os.dup(0), scratch), daemon=True).start()
+    exiting = threading.Lock()
+    threading.Thread(
+        target=_die_with_parent, args=(os.dup(0), scratch, exiting), daemon=True
+    ).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _work(job, scratch)
+    try:
+        _work(job, scratch)
+    finally:
+        # Losing the scratch folder may fail the work. The children must still be ended.
+        exiting.acquire()
     # A library's thread or exit handler may hang, and the answer is already written.
     sys.stdout.flush()
     os._exit(0)

@@ -76,7 +76,7 @@ class Ledger:
             return run, False
 
     def _jobs(self, run: int, entries: Sequence[Entry]) -> list[Job]:
-        """Untried models go first, so that one that keeps ending the run cannot starve them."""
+        """Untried models go first, so that retrying a slow one cannot starve them."""
         untried, tried = [], []
         for entry in entries:
             if last := self._history.results(entry.name, 1, run):

@@ -16,6 +16,8 @@ def check_destination(path: Path, flag: str) -> None:
     nearest = next(place for place in places if os.path.lexists(place))
     if nearest != places[0] and not nearest.is_dir():
         raise InputError(f"{flag} {path} lies under the file {nearest}", "Choose another path.")
+    if nearest.is_file() and not nearest.is_symlink():
+        nearest = nearest.parent
     if not os.access(nearest, os.W_OK):
         raise InputError(f"{flag} cannot write in {nearest}", "Check its permissions.")
 

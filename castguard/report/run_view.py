@@ -126,10 +126,12 @@ def _decisions(report: Report) -> list[Section]:
         [reason, f"{len(members):,}", members[0][0], members[0][1].evidence]
         for reason, members in wording.kept_in_fp32(report).items()
     ]
+    wide = len(report.plan.wide_sums)
     nodes = sorted(report.plan.nodes.items(), key=lambda item: item[1].type != "fp32")
     return section(
         "Decisions",
-        f"In FP32: {wording.kept_text(report)}.",
+        f"In FP32: {wording.kept_text(report)}."
+        + f" In low precision with FP32 accumulation: {wide:,}." * bool(wide),
         Table(
             {"Reason": "text", "Nodes": "number", "For example": "name", "Evidence": "text"},
             reasons,
