@@ -21,6 +21,7 @@ MODULES = {
     "tensorrt_rtx": "rtx",
     "distributed": "cluster",
     "playwright": "dev",
+    "torch": "zoo",
 }
 
 

@@ -61,7 +61,7 @@ def test_the_terms_add_up_to_the_result(op, left, right):
 def test_a_small_product_is_repeated_exactly():
     a, b = (each.astype(np.float16).astype(np.float32) for each in (rows(), weights()))
     node, result = node_for("MatMul", a, b)
-    add_in_fp16(node, a, b, result)
+    add_in_fp16(node, [a, b], result)
     assert (result.astype(np.float16) == added_one_by_one(a, b)).mean() > 0.99
 
 
@@ -73,7 +73,7 @@ def test_a_large_product_gets_an_error_of_the_right_size(kind):
     a[0] *= 100 if kind == "one large row" else 1
     node, exact = node_for("MatMul", a, b)
     result = exact.copy()
-    add_in_fp16(node, a, b, result)
+    add_in_fp16(node, [a, b], result)
     assert 0.6 < error(exact, result) / error(exact, added_one_by_one(a, b)) < 1.6
 
 

@@ -1,6 +1,6 @@
 """The simulator's second opinion: kernels that also accumulate in FP16."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +40,11 @@ class Pessimist:
             return self._last[1]
 
         def observe(
-            node: gs.Node | None, made: Iterable[gs.Tensor], live: Mapping[gs.Tensor, Any]
+            node: gs.Node | None, made: list[gs.Tensor], live: Mapping[gs.Tensor, Any]
         ) -> None:
             if node is not None and node.name in peaks:
-                operands = (live[tensor] for tensor in (*node.inputs[:2], *made))
-                peaks[node.name] = max(peaks[node.name], add_in_fp16(node, *operands))
+                operands = [live[tensor] for tensor in node.inputs if tensor.name]
+                peaks[node.name] = max(peaks[node.name], add_in_fp16(node, operands, live[made[0]]))
 
         prediction = Prediction(suite.judge(Stepper(simulated(graph), observe).run, judge), peaks)
         self._last = question, prediction

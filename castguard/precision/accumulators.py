@@ -6,6 +6,7 @@ noise of the size that the sample showed, and its drift.
 """
 
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -31,28 +32,39 @@ def adds_in_fp16(node: gs.Node) -> bool:
     )
 
 
-def add_in_fp16(node: gs.Node, left: Array, right: Array, result: Array) -> float:
+def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array) -> float:
     """Change the FP32 `result` in place. Returns the largest partial sum that was met."""
+    left, right, *bias = operands
     if not (left.size and right.size and result.size):
         return 0.0
-    flat = result.reshape(-1)
+    flat, is_convolution = result.reshape(-1), node.op.startswith("Conv")
     length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
     with np.errstate(all="ignore"):
         if flat.size * length <= _ALL_TERMS:
             errors, peak = _repeat(node, left, right, result.shape, np.arange(flat.size))
             flat += errors
             return peak
+        sums = np.atleast_1d(result)
+        if bias and is_convolution:
+            sums = sums - bias[0].reshape(-1, *[1] * (result.ndim - 2))
+        elif bias:
+            sums = sums - bias[0] * node.attrs.get("beta", 1.0)
+        if not np.isfinite(sums.sum()):
+            sums = np.nan_to_num(sums, nan=0, posinf=0, neginf=0)
+        sums, sizes = sums.ravel(), _sizes_of(sums, 1 if is_convolution else -1).ravel()
         generator = np.random.default_rng(zlib.crc32(node.name.encode()))
         sampled = generator.integers(flat.size, size=max(_SAMPLED_TERMS // length, _LEAST_SAMPLED))
-        sizes = _sizes_of_sums(result, 1 if node.op.startswith("Conv") else -1).reshape(-1)
-        largest = [part.argmax() for part in np.array_split(sizes, min(_LARGEST_TRIED, flat.size))]
-        starts = np.cumsum([0, *map(len, np.array_split(sizes, len(largest)))])[:-1]
-        places = np.concatenate([sampled, starts + largest])
+        step = -(-flat.size // _LARGEST_TRIED)
+        largest = [at + sizes[at : at + step].argmax() for at in range(0, flat.size, step)]
+        places = np.concatenate([sampled, largest])
         errors, peak = _repeat(node, left, right, result.shape, places)
         repeated = flat[places] + errors
-        drift, noise = _fit(errors[: len(sampled)], flat[sampled], sizes[sampled])
+        drift, noise = _fit(errors[: len(sampled)], sums[sampled], sizes[sampled])
+        if drift:
+            flat += sums * drift
+        # Uniform noise is the quickest to draw. Its deviation is its width over the root of 12.
         sizes *= generator.random(flat.size, np.float32) - 0.5
-        flat += sizes * (noise * 12**0.5) + flat * drift
+        flat += sizes * (noise * 12**0.5)
         flat[places] = repeated
     return peak
 
@@ -70,12 +82,12 @@ def _repeat(
     return np.where(is_sound, errors, 0).astype(FP32), float(peak)
 
 
-def _sizes_of_sums(result: Array, channel_axis: int) -> Array:
-    """The likely size of each element's partial sums, which is that of their rounding errors.
+def _sizes_of(sums: Array, channel_axis: int) -> Array:
+    """The likely size of each sum along its way, which sets that of its rounding errors.
 
     A sum walks at random from zero to its result, in steps that its row and its channel set.
     """
-    squares = np.square(np.nan_to_num(np.atleast_1d(result), nan=0, posinf=0, neginf=0))
+    squares = np.square(sums)
     others = tuple(np.delete(np.arange(squares.ndim), channel_axis))
     rows, channels = squares.mean(channel_axis, keepdims=True), squares.mean(others, keepdims=True)
     squares += rows * (channels / (2 * channels.mean() or 1))
@@ -83,18 +95,17 @@ def _sizes_of_sums(result: Array, channel_axis: int) -> Array:
     return sizes
 
 
-def _fit(errors: Array, results: Array, sizes: Array) -> tuple[float, float]:
-    """The drift as a share of each result, and the noise as a share of each size.
+def _fit(errors: Array, sums: Array, sizes: Array) -> tuple[float, float]:
+    """The drift as a share of each sum, and the noise as a share of each size.
 
     A sum of like signs drifts down once it has grown so large that its terms round away.
     """
-    usable = np.isfinite(errors + results) & (sizes > 0)
+    usable = np.isfinite(errors) & (sizes > 0)
     if not usable.any():
         return 0.0, 0.0
-    errors, results = errors[usable] / sizes[usable], results[usable] / sizes[usable]
-    weight = float(results @ results)
-    drift = float(errors @ results) / (weight or 1)
-    noise = float(np.sqrt(np.mean(np.square(errors - drift * results))))
-    if abs(drift) * weight**0.5 > _CLEAR_DRIFT * noise:
-        return drift, noise
-    return 0.0, float(np.sqrt(np.mean(np.square(errors))))
+    errors, sums, sizes = errors[usable], sums[usable], sizes[usable]
+    # Each element votes with its own drift, so that no single large one decides.
+    votes = errors * sums / np.square(sizes)
+    is_clear = abs(votes.mean()) * len(votes) ** 0.5 > _CLEAR_DRIFT * votes.std()
+    drift = float(errors @ sums / (sums @ sums)) if is_clear else 0.0
+    return drift, float(np.linalg.norm(errors - drift * sums) / np.linalg.norm(sizes))
