@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from castguard.errors import BuildError, CastguardError, InputError
 
 if TYPE_CHECKING:
+    from castguard.audit.check import check
+    from castguard.audit.scan import scan
     from castguard.engines.bundle import Bundle, BundleWriter, read_bundle
     from castguard.engines.request import BuildRequest, ShapeProfile
     from castguard.judge.criteria import Cosine, Custom, MaxError, Tolerance, TopK
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from castguard.pipeline.context import Context
     from castguard.pipeline.manager import Hook, PassManager
     from castguard.pipeline.run import Result, run
+    from castguard.report.audit_schema import CheckReport, ScanReport, load_check, load_scan
     from castguard.report.schema import Report, load_report
 
 __all__ = [
@@ -22,6 +25,7 @@ __all__ = [
     "Bundle",
     "BundleWriter",
     "CastguardError",
+    "CheckReport",
     "Context",
     "Cosine",
     "Custom",
@@ -33,19 +37,29 @@ __all__ = [
     "PassManager",
     "Report",
     "Result",
+    "ScanReport",
     "ShapeProfile",
     "Tolerance",
     "TopK",
     "build",
+    "check",
+    "load_check",
     "load_report",
+    "load_scan",
     "read_bundle",
     "run",
+    "scan",
 ]
 
 # Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
 _HOMES = {
     **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "engines.bundle"),
     **dict.fromkeys(("BuildRequest", "ShapeProfile"), "engines.request"),
+    "check": "audit.check",
+    "scan": "audit.scan",
+    **dict.fromkeys(
+        ("CheckReport", "ScanReport", "load_check", "load_scan"), "report.audit_schema"
+    ),
     "build": "pipeline.build",
     **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "judge.criteria"),
     **dict.fromkeys(("Finding", "Pass"), "pipeline.base"),

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import gc
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -33,8 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if importlib.util.find_spec(module := f"castguard.cli.{name}_arguments"):
-            importlib.import_module(module).add_to(commands)
+        importlib.import_module(f"castguard.cli.{name}_arguments").add_to(commands)
     return parser
 
 

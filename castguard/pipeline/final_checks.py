@@ -55,5 +55,5 @@ def _add_pessimistic_figure(check: Check, graph: gs.Graph, context: Context) -> 
     if problem and check.passed:
         yield (
             f"Kernels that also accumulate in FP16 would miss the budget ({problem}). "
-            "WebGPU's do, and TensorRT's may. A --backend that runs makes the plan fit them."
+            "WebGPU's do, and TensorRT's may. Check with the --backend that you ship on."
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -102,6 +102,15 @@ def open_model(path: Path, options: Options) -> tuple[ModelFile, Options]:
     return source, options
 
 
+def trusted_casts(graph: gs.Graph, options: Options) -> Collection[str]:
+    return select(options.trust, [node.name for node in cast_nodes(graph)], "--trust", "Cast")
+
+
+def judge_for(graph: gs.Graph, options: Options) -> Judge:
+    explicit = [] if options.max_error is None else [MaxError(options.max_error)]
+    return Judge(graph, [*explicit, *options.criteria], MaxError(default_max_error(options)))
+
+
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     with explaining_disk_faults(), tempfile.TemporaryDirectory(prefix="castguard-") as folder:
@@ -123,9 +132,7 @@ def converted(
             hook.progress(text)
 
     original, passes = source.graph, manager.resolve(options)
-    trusted = select(options.trust, [node.name for node in cast_nodes(original)], "--trust", "Cast")
-    explicit = [] if options.max_error is None else [MaxError(options.max_error)]
-    judge = Judge(original, [*explicit, *options.criteria], MaxError(default_max_error(options)))
+    trusted, judge = trusted_casts(original, options), judge_for(original, options)
     with contextlib.ExitStack() as stack:
         stack.callback(release_memory)
         if weight_bytes(original) <= _WORTH_HOLDING_BYTES:

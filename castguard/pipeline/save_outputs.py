@@ -31,11 +31,11 @@ def save_outputs(path: Path, renames: Mapping[str, str], samples: Samples, suite
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".castguard-") as temporary:
         staged = Path(temporary, "data")
         if path.suffix == ".npz":
-            _write_npz(staged, _stacked(list(_feeds(renames, samples, suite)), samples))
+            write_npz(staged, _stacked(list(_feeds(renames, samples, suite)), samples))
         else:
             staged.mkdir()
             for index, feed in enumerate(_feeds(renames, samples, suite)):
-                _write_npz(staged / f"{index:05}.npz", feed)
+                write_npz(staged / f"{index:05}.npz", feed)
         staged.replace(path)
 
 
@@ -65,7 +65,7 @@ def _stacked(feeds: list[Feed], samples: Samples) -> Feed:
     return stacked
 
 
-def _write_npz(path: Path, arrays: Feed) -> None:
+def write_npz(path: Path, arrays: Feed) -> None:
     # Not numpy.savez, which would take an array named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
         for name, values in arrays.items():
