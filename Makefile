@@ -20,7 +20,7 @@ override CALIB := $(value CALIB)
 override OUT := $(value OUT)
 export MODEL CALIB OUT
 
-.PHONY: help install demo run test test-gpu webgpu conformance lint models bench nightly
+.PHONY: help install demo run test test-gpu test-install webgpu conformance lint models bench nightly
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -43,6 +43,9 @@ test: $(CORE) ## Run the tests
 test-gpu: $(CORE) ## Run the tests that need an NVIDIA GPU
 	@test -n "$(HAS_GPU)" || { echo 'nvidia-smi finds no GPU, so these tests cannot run.' >&2; exit 2; }
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+test-install: ## Install HEAD outside the checkout, at the oldest and the newest versions: [NEWEST_PYTHON=...]
+	PYTHON=$(PYTHON) .ci/installs
 
 webgpu: $(CORE) ## Give WebGPU a software adapter, for real FP16 kernels without a GPU (needs libvulkan1)
 	@command -v $(CONDA) >/dev/null || { echo 'Install micromamba or conda: lavapipe comes from conda-forge.' >&2; exit 2; }

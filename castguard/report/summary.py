@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from castguard.errors import counted
-from castguard.errors import printable as printable
+from castguard.errors import counted, printable
 from castguard.report import wording
 from castguard.report.schema import Report
 from castguard.report.target_summary import target_lines
