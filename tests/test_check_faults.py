@@ -33,7 +33,9 @@ def judged(tmp_path):
         onnx.save(reference, tmp_path / "reference.onnx")
         onnx.save(candidate, tmp_path / "candidate.onnx")
         paths = tmp_path / "reference.onnx", tmp_path / "candidate.onnx"
-        return check(*paths, data, backends=["simulate"], **options)
+        report = check(*paths, data, backends=["simulate"], **options)
+        assert not any("search for the node" in warning for warning in report.warnings)
+        return report
 
     return run
 
@@ -87,7 +89,9 @@ def test_gives_the_values_and_the_sample(judged):
     model = model_of(f"{ROW} {{ [square] s = Mul(x, x) y = Sqrt(s) }}")
     x = np.ones((6, 32), np.float32)
     x[4, 7] = 512
-    fault = judged(model, lowered(model), {"x": x}).culprit
+    report = judged(model, lowered(model), {"x": x})
+    fault = report.culprit
+    assert report.probes.errors.columns[0].errors == [0, np.inf, np.inf]
     assert (fault.sample, fault.index, fault.expected, fault.got) == (
         "sample 4",
         [0, 7],
@@ -118,6 +122,7 @@ def test_a_mask_is_harmless_even_beside_a_real_fault(judged):
     quiet = judged(model, lowered(model), {"x": rows(), "keep": keep})
     assert quiet.passed and roles(quiet) == {("mask", "overflow"): "harmless"}
     assert "'soft' absorbs it" in quiet.faults[0].effect
+    assert max(quiet.probes.errors.columns[0].errors) < 1e-2
     loud = judged(model, lowered(model), {"x": rows(1, 200), "keep": keep})
     assert culprit(loud) == ("square", "overflow")
     assert roles(loud).get(("mask", "overflow"), "harmless") == "harmless"
@@ -168,6 +173,15 @@ def test_tells_followers_from_a_second_cause(judged):
         ("divide", "nan"): "follower",
     }
     assert report.faults[-1].follows == "square"
+
+
+def test_an_overflow_is_not_lost_behind_error_that_builds_up(judged):
+    steps = " ".join(f"[add{i}] x{i + 1} = Add(x{i}, tiny)" for i in range(60))
+    text = f"(float[N,32] x0) => (float[N,32] y) {{ {steps} b = Mul(x60, big) [square] s = Mul(b, b) y = Sqrt(s) }}"
+    model = model_of(text, tiny=np.float32(4e-4), big=np.float32(200))
+    report = judged(model, lowered(model), {"x0": np.float32([[1.0, 1.5] * 16])})
+    assert culprit(report) == ("square", "overflow")
+    assert report.faults[1].node.startswith("add") and report.faults[1].role == "cause"
 
 
 def test_a_probability_that_vanishes_before_a_log(judged):

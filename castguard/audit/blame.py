@@ -28,7 +28,7 @@ _FP32_NOISE = 1e-6
 
 def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
     """The events, here or earlier, that put this result over `threshold`."""
-    if (event := _own_overflow(scene) or _wrap(scene)) is not None:
+    if event := (_own_overflow(scene) if math.isinf(gap.error) else _wrap(scene)):
         return [event]
     for operand in scene.constants():
         # A constant that a Cast has spoilt on its way here is that Cast's fault.
@@ -217,10 +217,11 @@ def _guard(scene: Scene, marks: Array | None) -> Event | None:
 
 def _largest(scene: Scene, error: float) -> tuple[Event | None, float]:
     """Of this node and the worst one before it, that which accounts for more of the error."""
-    worst = max(scene.sources.values(), key=lambda state: state.mended_error, default=None)
-    event, share, before = None, 0.0, scene.input_error
-    if worst is not None and before:
-        event, share = worst.suspects.largest, worst.suspects.largest_share * min(error / before, 1)
+    event, share, before = None, 0.0, 0.0
+    for state in scene.sources.values():
+        if (brought := scene.error_from(state)) > before:
+            event, before = state.suspects.largest, brought
+            share = state.suspects.largest_share * min(brought, error) / state.mended_error
     # A node that computes in FP32, or only picks values, shows an earlier error and adds none.
     picks = scene.node is None or walk.op_of(scene.node) in (*ops.SELECTING, "If", "Loop", "Scan")
     is_exact = not (scene.is_low or scene.is_quantized) or (

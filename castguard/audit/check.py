@@ -14,23 +14,21 @@ from castguard.audit.candidate import Candidate, format_options, prepare_candida
 from castguard.audit.explain import Explanation, explain
 from castguard.audit.folder import AuditFolder
 from castguard.audit.saved import saved_suite
-from castguard.audit.settings import options_among, row_of, trusted_casts, workplace
+from castguard.audit.settings import options_among, row_of, workplace
 from castguard.backends.profile import given_ends
 from castguard.backends.select import start_backends
 from castguard.data.sources import Data, data_files
 from castguard.errors import InputError, listed
 from castguard.graph import walk
 from castguard.graph.load import ModelFile
-from castguard.judge.compare import Judge
-from castguard.judge.criteria import MaxError
 from castguard.options import Options
 from castguard.pipeline.assemble import data_row, tool_versions
 from castguard.pipeline.checking import check_on
 from castguard.pipeline.context import Context
 from castguard.pipeline.final_checks import complete_final_checks
 from castguard.pipeline.hooks import Verify
+from castguard.pipeline.job import judge_for, trusted_casts
 from castguard.pipeline.reference import build_reference
-from castguard.quantize.budget import default_max_error
 from castguard.report.audit_schema import CheckReport
 from castguard.report.schema import Check, ModelRow, Stage
 
@@ -118,9 +116,8 @@ def _context(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> Iterator[Context]:
-    explicit = [] if options.max_error is None else [MaxError(options.max_error)]
-    judge = Judge(original, [*explicit, *options.criteria], MaxError(default_max_error(options)))
-    trusted, backends = trusted_casts(original, options), start_backends(options, scratch)
+    judge, trusted = judge_for(original, options), trusted_casts(original, options)
+    backends = start_backends(options, scratch)
     try:
         progress("reading the data")
         reference = build_reference(original, calib, options, trusted, scratch, progress)

@@ -32,6 +32,7 @@ from castguard.errors import GraphError
 from castguard.graph import ops, walk
 from castguard.probes.gaps import Gap, fit_scale, gap_between, scaled
 from castguard.probes.lockstep import Lockstep, Step
+from castguard.probes.pairing import DEQUANTIZE
 from castguard.probes.rounding import rounded
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
@@ -144,29 +145,46 @@ class Diagnosis:
         if math.isinf(error) and causes and (math.isfinite(gap.error) or not step.kernel):
             self._note_follower(replace(scene, got=made.value), causes)
         state = State(made.value, mended, scene.expected, error, gap.error, causes, is_wide=is_wide)
+        rescaled = self._scaled_by(scene, twin, exponent)
         if gap.error <= self._threshold:
-            state = replace(state, suspects=self._suspects(scene, gap, twin, exponent))
+            state = replace(state, suspects=self._suspects(scene, gap, rescaled))
             state = state if causes else rejoined(state, sources)
         else:
             if is_sound and (step.kernel or not causes):
                 causes = merged([causes, self._new_causes(scene, gap, error, bool(causes))])
-            is_sound = fits(scene.expected, made.value)
-            mended = as_input(scene.expected, made.value) if is_sound else made.value
-            suspects = Suspects(rescaled=self._scaled_by(scene, twin, exponent))
-            is_wide = exceeds_type(mended, made.tensor)
-            state = State(
-                made.value, mended, scene.expected, error, 0, causes, suspects, is_sound, is_wide
-            )
+            state = self._mended(scene, gap, replace(state, causes=causes), rescaled)
         _note_absorbed(scene, state)
         return state
+
+    def _mended(self, scene: Scene, gap: Gap, state: State, rescaled: Event | None) -> State:
+        is_sound, suspects = fits(scene.expected, state.value), Suspects(rescaled=rescaled)
+        mended = as_input(scene.expected, state.value) if is_sound else state.value
+        if gap.saturated is not None and math.isfinite(gap.error):
+            # The error is another's doing, and what saturated here has yet to show.
+            mended = np.where(gap.saturated, scene.got, mended)
+            suspects = replace(suspects, saturated=self._suspects(scene, gap, None).saturated)
+        is_wide = exceeds_type(mended, scene.tensor)
+        return replace(
+            state,
+            mended=mended,
+            mended_error=0.0,
+            suspects=suspects,
+            is_sound=is_sound,
+            is_wide=is_wide,
+        )
 
     def _exponent(
         self, step: Step, index: int, sources: Mapping[str, State], twin: Array, exact: Array
     ) -> int:
-        if step.made[index].tensor.name in self._outputs:
+        is_passed_on = any(state.suspects.rescaled for state in sources.values())
+        # Only a constant or a weight can start a scale. Elsewhere a fit would be chance.
+        may_start = step.node and (
+            step.node.op in (*ops.HEAVY, "Mul", DEQUANTIZE) or len(sources) < len(step.inputs)
+        )
+        if step.made[index].tensor.name in self._outputs or not (is_passed_on or may_start):
             return 0
         exponent, gap = fit_scale(twin, exact)
-        if gap.error > self._threshold and any(s.suspects.rescaled for s in sources.values()):
+        if gap.error > self._threshold and is_passed_on:
             # Wrong values do not show their scale, but right inputs do.
             ideal = rerun(step, ideal_inputs(sources))
             return fit_scale(twin, ideal[index])[0] if ideal else 0
@@ -179,8 +197,8 @@ class Diagnosis:
         event = next(filter(None, earlier), None) or events.rescaled(scene, twin, exponent)
         return self._known(event, scene, is_minor=True)
 
-    def _suspects(self, scene: Scene, gap: Gap, twin: Array, exponent: int) -> Suspects:
-        found = suspects_of(scene, gap, self._scaled_by(scene, twin, exponent))
+    def _suspects(self, scene: Scene, gap: Gap, rescaled: Event | None) -> Suspects:
+        found = suspects_of(scene, gap, rescaled)
         saturated = tuple(self._known(event, scene) for event in found.saturated)
         vanished, coarse, largest = (
             event and self._known(event, scene)

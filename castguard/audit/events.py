@@ -11,6 +11,7 @@ from castguard.audit.state import Event
 from castguard.dtypes import Array
 from castguard.errors import GraphError, counted
 from castguard.graph import ops, walk
+from castguard.probes.gaps import looks_like_a_mask
 from castguard.probes.pairing import DEQUANTIZE
 from castguard.report.audit_schema import Fault, Kind
 from castguard.report.wording import error_text, number
@@ -51,13 +52,12 @@ def _event(
         share = f" ({fault.affected:,} of {counted(got.size, 'value')})" if got.size > 1 else ""
         values = f"{number(fault.expected)} becomes {number(fault.got)}{place}{share}"
         fault.detail = f"{text}: {values}."
-    is_mask = kind in ("overflow", "saturation") and marks is not None and _is_mask(expected[marks])
+    is_mask = (
+        kind in ("overflow", "saturation")
+        and marks is not None
+        and looks_like_a_mask(expected[marks])
+    )
     return Event(fault, is_mask=is_mask, shown_in=tensor.name, shown_at=scene.step.turns)
-
-
-def _is_mask(values: Array) -> bool:
-    sizes = np.abs(values)
-    return bool(sizes.min() > (1 - _NOTICEABLE) * sizes.max() if sizes.size > 1 else values <= -1e9)
 
 
 def _add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | None) -> None:

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.audit.elsewhere import backend_fault
 from castguard.audit.inquiry import Inquiry, Lead, as_fault, lead_to_crash, leads_of
 from castguard.audit.reproducer import Cut, smallest_failing
+from castguard.errors import InputError, one_line
 from castguard.graph import walk
 from castguard.judge.compare import Judge
 from castguard.judge.criteria import MaxError
@@ -27,8 +28,8 @@ _FEW_PAIRED = 0.5
 class Explanation:
     # The relative error from which a tensor counts as wrong.
     threshold: float
-    paired_tensors: int
-    total_tensors: int
+    paired_tensors: int = 0
+    total_tensors: int = 0
     faults: list[Fault] = field(default_factory=list)
     probes: Probes | None = None
     warnings: list[str] = field(default_factory=list)
@@ -39,11 +40,33 @@ def explain(
     graph: gs.Graph, context: Context, checks: Sequence[Check], blames_drift: bool
 ) -> Explanation:
     """Without `blames_drift`, an output may miss its budget with no node at fault."""
-    reference, threshold = context.reference, _threshold(context.judge)
+    explanation = Explanation(_threshold(context.judge))
+    try:
+        lead = _add_faults(explanation, graph, context, checks, blames_drift)
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # The verdict stands without its explanation.
+        reason = f"{type(error).__name__}: {one_line(error)}"
+        explanation.warnings.append(f"The search for the node at fault failed: {reason}")
+        lead = Lead(context.reference.suites[0], 0, ())
+    if context.options.probes:
+        _add_probes(explanation, graph, context, checks, lead)
+    return explanation
+
+
+def _add_faults(
+    explanation: Explanation,
+    graph: gs.Graph,
+    context: Context,
+    checks: Sequence[Check],
+    blames_drift: bool,
+) -> Lead:
+    """Returns the sample that shows the most."""
+    reference, threshold = context.reference, explanation.threshold
     lockstep = Lockstep(reference.graph, graph)
     made = [t.name for node in walk.all_nodes(graph) for t in node.outputs if t.name]
     paired = sum(name in lockstep.pairing.tensors for name in made)
-    explanation = Explanation(threshold, paired, len(made))
+    explanation.paired_tensors, explanation.total_tensors = paired, len(made)
     if checks[0].status == "ran":
         # The simulator remembers these verdicts.
         outcome = context.backends.started[0].judge(graph, reference.suites, context.judge)
@@ -63,9 +86,12 @@ def explain(
                 f"Only {paired:,} of the candidate's {len(made):,} tensors were found in the "
                 "reference. The fault may lie a little before the node that is named."
             )
-    if context.options.probes:
-        _add_probes(explanation, graph, context, checks, lead)
-    return explanation
+    elif checks[0].is_failure and blames_drift:
+        explanation.warnings.append(
+            f"No node went wrong when {lead.name} ran alone. Its rows may depend on others that "
+            "ran with it; --batch-size says how many belong together."
+        )
+    return lead
 
 
 def _add_probes(

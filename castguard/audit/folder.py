@@ -1,15 +1,11 @@
 """The output folder of a scan or a check."""
 
 import shlex
-import zipfile
-from pathlib import Path
-
-import numpy as np
 
 from castguard.audit.reproducer import Cut
-from castguard.dtypes import Array
 from castguard.graph.save import save_model
 from castguard.pipeline.output import PAGE, REPORT, OutputFolder
+from castguard.pipeline.save_outputs import write_npz
 from castguard.report.audit_schema import CheckReport, Reproducer, ScanReport
 from castguard.report.html import render_html
 
@@ -24,8 +20,8 @@ class AuditFolder(OutputFolder):
 
     def add_reproducer(self, cut: Cut, max_error: float) -> Reproducer:
         save_model(cut.graph, self.staging / _MODEL)
-        _save_arrays(self.staging / _INPUTS, cut.inputs)
-        _save_arrays(self.staging / _EXPECTED, cut.expected)
+        write_npz(self.staging / _INPUTS, cut.inputs)
+        write_npz(self.staging / _EXPECTED, cut.expected)
         model, inputs, expected = (str(self.path / name) for name in (_MODEL, _INPUTS, _EXPECTED))
         flags = [
             "--calib",
@@ -49,11 +45,3 @@ class AuditFolder(OutputFolder):
         (self.staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
         (self.staging / PAGE).write_text(render_html(report), "utf-8")
         self.publish()
-
-
-def _save_arrays(path: Path, arrays: dict[str, Array]) -> None:
-    """`numpy.savez` would take a tensor named "file" for its own argument."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, values in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, values, allow_pickle=False)

@@ -95,8 +95,7 @@ class Inquiry:
         self.diagnosis = Diagnosis(lockstep, threshold)
         self._reference, self._lockstep, self._blames_drift = reference, lockstep, blames_drift
         graph = lockstep.candidate
-        made = [*graph.inputs, *(t for node in walk.all_nodes(graph) for t in node.outputs)]
-        self._tensors = {tensor.name: tensor for tensor in made}
+        self._tensors = {tensor.name: tensor for tensor in _in_running_order(graph)}
         self._order = {name: place for place, name in enumerate(self._tensors)}
         self._found: dict[tuple[str, str], Finding] = {}
 
@@ -173,6 +172,14 @@ class Inquiry:
             members = [finding for finding in found if finding.event.fault.role == role]
             members.sort(key=lambda finding: finding.harm * _MUCH_LESS < worst)
             yield from members[:_MOST_OF_A_ROLE]
+
+
+def _in_running_order(graph: gs.Graph) -> Iterator[gs.Tensor]:
+    yield from graph.inputs
+    for node in graph.nodes:
+        for body in walk.bodies(node):
+            yield from _in_running_order(body)
+        yield from node.outputs
 
 
 def _passes(values: Array, most: float) -> bool:

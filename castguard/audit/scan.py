@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -14,7 +14,7 @@ from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges, measure
 from castguard.audit.folder import AuditFolder
 from castguard.audit.levels import Rating, rate
-from castguard.audit.settings import options_among, row_of, trusted_casts, workplace
+from castguard.audit.settings import options_among, row_of, workplace
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data, data_files
 from castguard.data.splitting import try_splitting
@@ -24,6 +24,7 @@ from castguard.graph.load import ModelFile
 from castguard.options import Options
 from castguard.pipeline.assemble import cast_row, tool_versions
 from castguard.pipeline.intent import Intent
+from castguard.pipeline.job import trusted_casts
 from castguard.pipeline.reference import blaming_the_data
 from castguard.report.audit_schema import AuditedCast, Level, ScanReport
 from castguard.report.schema import DataRow
@@ -91,7 +92,7 @@ def _with_local_sources(graph: gs.Graph) -> gs.Graph:
 
 
 def _observe(
-    graph: gs.Graph, data: Data, options: Options, trusted: list[str], scratch: Path
+    graph: gs.Graph, data: Data, options: Options, trusted: Collection[str], scratch: Path
 ) -> tuple[Samples, Ranges]:
     """Each Cast meets the values that its author meant, whatever an earlier one would spoil."""
     intent = Intent(graph, trusted)

@@ -14,6 +14,7 @@ from castguard.dtypes import Array
 from castguard.errors import GraphError
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
+from castguard.judge.criteria import energy
 from castguard.probes.gaps import fit_scale, gap_between, is_numeric, scaled
 from castguard.probes.lockstep import Step
 from castguard.probes.pairing import DEQUANTIZE, Pairing, keeps_values
@@ -52,7 +53,18 @@ class Scene:
 
     @property
     def input_error(self) -> float:
-        return max((state.mended_error for state in self.sources.values()), default=0.0)
+        return max(map(self.error_from, self.sources.values()), default=0.0)
+
+    def error_from(self, source: State) -> float:
+        """An input's error. In a sum, a small term's counts for little."""
+        is_sum = self.node is not None and self.node.op in ("Add", "Sub", "Sum")
+        if not (is_sum and source.mended_error and source.expected is not None):
+            return source.mended_error
+        with np.errstate(all="ignore"):
+            term, total = (
+                energy(each) / max(each.size, 1) for each in (source.expected, self.expected)
+            )
+        return source.mended_error * (math.sqrt(term / total) if term < total < math.inf else 1)
 
     @property
     def is_low(self) -> bool:

@@ -5,13 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx_graphsurgeon as gs
-
-from castguard.analysis.casts import cast_nodes
 from castguard.errors import InputError, suggest
 from castguard.graph.load import ModelFile
 from castguard.options import Options
-from castguard.patterns import select
 from castguard.pipeline.assemble import model_row
 from castguard.pipeline.job import scratch_folder
 from castguard.report.schema import ModelRow
@@ -23,10 +19,6 @@ def options_among(known: Sequence[str], keywords: Mapping[str, Any]) -> Options:
         if name not in known:
             raise InputError(f"the option cannot be {name!r}", suggest(name, known))
     return Options(**keywords)
-
-
-def trusted_casts(graph: gs.Graph, options: Options) -> list[str]:
-    return select(options.trust, [node.name for node in cast_nodes(graph)], "--trust", "Cast")
 
 
 def row_of(model: ModelFile) -> ModelRow:

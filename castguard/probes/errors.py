@@ -1,14 +1,17 @@
 """The error of each tensor, for the map over tensors and passes or backends."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.dtypes import Array
 from castguard.graph import ops, walk
-from castguard.probes.gaps import fit_scale, gap_between, is_numeric, scaled
+from castguard.judge.criteria import relative_error
+from castguard.probes.gaps import Gap, fit_scale, gap_between, is_numeric, looks_like_a_mask, scaled
 from castguard.probes.lockstep import Step
 from castguard.probes.pairing import Pairing
 from castguard.report.probe_schema import ErrorColumn, ErrorMap, TensorRow
@@ -44,7 +47,8 @@ class SimulatedErrors:
             if node and walk.op_of(node) in ops.REARRANGING and node.inputs[0].name in errors:
                 self.column.add(name, errors[node.inputs[0].name])
                 continue
-            self.column.add(name, fit_scale(made.twin, made.value)[1].error)
+            exponent, gap = fit_scale(made.twin, made.value)
+            self.column.add(name, _shown(scaled(made.twin, exponent), made.value, gap))
             if node and not step.turns:
                 self.sizes[name] = made.value.size
 
@@ -66,7 +70,17 @@ class BackendErrors:
                 exponent, _ = fit_scale(made.twin, made.exact)
                 others = scaled(made.twin, exponent), made.value
                 for column, other in zip(self.columns, others, strict=True):
-                    column.add(name, gap_between(other, self._values[name]).error)
+                    got = self._values[name]
+                    column.add(name, _shown(other, got, gap_between(other, got)))
+
+
+def _shown(expected: Array, got: Array, gap: Gap) -> float:
+    """Saturated values count, unless they are a mask's."""
+    if gap.saturated is None or looks_like_a_mask(expected[gap.saturated]):
+        return gap.error
+    with np.errstate(all="ignore"):
+        error = relative_error(expected.astype(float), got.astype(float))
+    return error if math.isfinite(error) else math.inf
 
 
 def _is_float(values: Array) -> bool:

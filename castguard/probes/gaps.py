@@ -13,6 +13,7 @@ from castguard.judge.criteria import energy, ratio_of_energies, relative_error
 _HUGE = 1e4
 _STILL_LARGE = 1e3
 _CUT_SHORT = 1.5
+_ONLY_A_MASK = 1e9
 # An FP32 sum of squares below this has lost its smallest terms.
 _LEAST_ENERGY = 1e-25
 # Any power of two but 1 leaves an error of at least a half.
@@ -64,6 +65,13 @@ def _careful_gap(expected: Array, got: Array) -> Gap:
     # A mask that both have would outweigh the scores beside it.
     beside_mask = counted & ~(is_large & (expected < 0))
     return Gap(max(relative_error(expected[at], got[at]) for at in (counted, beside_mask)), marks)
+
+
+def looks_like_a_mask(saturated: Array) -> bool:
+    """Whether the values that should be in the saturated places only stand for "very large"."""
+    sizes = np.abs(saturated)
+    is_one_number = sizes.size > 1 and sizes.min() > (1 - _CLOSE_FIT) * sizes.max()
+    return bool(is_one_number or (saturated <= -_ONLY_A_MASK).all())
 
 
 def scaled(values: Array, exponent: int) -> Array:

@@ -12,11 +12,12 @@ import onnx_graphsurgeon as gs
 
 from castguard.dtypes import FP16, FP32, Array
 from castguard.graph import edit, ir, retype, walk
+from castguard.graph.exporter import opsets
 from castguard.graph.weights import Weight, weight_of
 from castguard.probes.gaps import is_numeric
 from castguard.probes.pairing import Pairing
 from castguard.probes.rounding import rounded, widened
-from castguard.runtime.kernels import Kernel
+from castguard.runtime.kernels import Kernel, Kernels
 from castguard.runtime.stepper import Stepper, Turns
 
 Place = tuple[int, ...]
@@ -62,8 +63,9 @@ class Lockstep:
         ordered = _in_order_of(reference, [self._twins[name] for name in claims])
         self._places = _places(ordered)
         self._last_claim = {self._twins[name]: name for name in claims}
-        self._reference = Stepper(ordered, holds_weights=False)
-        self._stepper = Stepper(_computing_in_fp32(candidate), holds_weights=False)
+        kernels = Kernels(reference) if opsets(reference) == opsets(candidate) else None
+        self._reference = Stepper(ordered, holds_weights=False, kernels=kernels)
+        self._stepper = Stepper(_computing_in_fp32(candidate), holds_weights=False, kernels=kernels)
 
     @property
     def running(self) -> gs.Node | None:

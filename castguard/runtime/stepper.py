@@ -52,7 +52,8 @@ _Moments: TypeAlias = Generator[Moment, None, list[Any]]
 class Stepper:
     """If, Loop and Scan are unrolled here, so the observer sees inside their bodies too.
 
-    Without `holds_weights`, each weight is in memory only while its node runs.
+    Without `holds_weights`, each weight is in memory only while its node runs. Graphs with the
+    same opsets may share `kernels`.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Stepper:
         graph: gs.Graph,
         observe: Observer = lambda node, made, live: None,
         holds_weights: bool = True,
+        kernels: Kernels | None = None,
     ) -> None:
         self._random = any(map(is_random, walk.all_nodes(graph)))
         self._graph = seeded(graph) if self._random else graph
@@ -68,7 +70,7 @@ class Stepper:
         # The last node that was begun: after an error, the one that could not run.
         self.running: gs.Node | None = None
         self._observe, self._holds_weights = observe, holds_weights
-        self._kernels = Kernels(self._graph)
+        self._kernels = kernels or Kernels(self._graph)
         self._steps = {scope: _schedule(scope) for scope in walk.all_graphs(self._graph)}
         held = walk.all_constants(self._graph) if holds_weights else []
         self.live = Live({constant: weight_of(constant).read() for constant in held})
