@@ -46,6 +46,9 @@ DEFAULT_PASSES = (
     "place",
 )
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
+_QUANTIZED_MAX_ERROR = 1e-1
+# Q/DQ takes FP16 scales and FP8 from this opset on.
+QUANTIZE_OPSET = 19
 # Guards need Clip on integers and reductions with their axes as inputs.
 OLDEST_OPSET = 13
 
@@ -171,6 +174,10 @@ class Options:
             raise InputError("--headroom is infinite", "Give a finite factor.")
         if self.save_as and self.save_outputs is None:
             raise InputError("--save-as renames what --save-outputs saves", "Give both.")
+
+
+def default_max_error(options: Options) -> float:
+    return _QUANTIZED_MAX_ERROR if options.quantize else DEFAULT_MAX_ERROR[options.precision]
 
 
 def flag_of(option: str) -> str:

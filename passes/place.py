@@ -10,7 +10,6 @@ from castguard.analysis.casts import scan_casts
 from castguard.dla.building import settings_for
 from castguard.dla.limits import table_of
 from castguard.dla.placement import Placement
-from castguard.dla.targets import TARGETS
 from castguard.errors import ConversionError, counted, listed
 from castguard.guards.guards import needs_guard
 from castguard.options import Options
@@ -19,6 +18,7 @@ from castguard.pipeline.context import Context
 from castguard.report.dla_schema import Dla, NodePlacement
 from castguard.report.target_summary import by_cause
 from castguard.report.wording import size_text
+from castguard.targets import TARGETS
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.ranges import Ranges
 from castguard.dla.building import settings_for
-from castguard.dla.policy import Policy
-from castguard.dla.targets import is_dla_only
 from castguard.errors import InputError, counted, listed
 from castguard.graph import walk
 from castguard.options import DEFAULTS, flag_of
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.pipeline.dla_policy import Policy
 from castguard.pipeline.trials import Trials
 from castguard.pipeline.tuning import RAISED, Tuner
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import find_masks
+from castguard.precision.pairs import tied_groups
 from castguard.precision.plan import Plan
 from castguard.precision.planner import Planner
 from castguard.precision.protection import Protection
@@ -28,7 +28,7 @@ from castguard.precision.providers import missing_kernels
 from castguard.precision.rules import apply_rules
 from castguard.precision.slots import is_planned, obstacle
 from castguard.precision.wishes import Wishes, resolve_wishes
-from castguard.quantize.pairs import tied_groups
+from castguard.targets import is_dla_only
 
 _DECIDED_BY_A_PLAN = (
     "exclude",

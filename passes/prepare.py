@@ -8,7 +8,6 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.dla import targets
 from castguard.dla.adapting import match_constant_ranks, remove_copies
 from castguard.dla.folding import fold_constants
 from castguard.dla.shapes import fix_shapes_from_data
@@ -16,11 +15,11 @@ from castguard.errors import GraphError, InputError, counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
 from castguard.graph.settle import validate, validate_types
-from castguard.options import OLDEST_OPSET
+from castguard.options import OLDEST_OPSET, QUANTIZE_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
-from castguard.quantize import budget
-from castguard.quantize.pairs import is_quantizer
+from castguard.precision.pairs import is_quantizer
+from castguard.targets import DLA_OPSET
 
 # Conv, the pools and many others take BF16 from this opset on.
 _BF16_OPSET = 22
@@ -54,9 +53,9 @@ class Prepare(Pass):
     def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         before, newest = graph.opset, onnx.defs.onnx_opset_version()
         options = context.options
-        needed = budget.OPSET if options.quantize else OLDEST_OPSET
+        needed = QUANTIZE_OPSET if options.quantize else OLDEST_OPSET
         least = _BF16_OPSET if options.precision == "bf16" else needed
-        wanted = self.opset or (targets.OPSET if options.for_dla else max(before, least))
+        wanted = self.opset or (DLA_OPSET if options.for_dla else max(before, least))
         if self.opset and self.opset > newest:
             raise InputError(
                 f"--opset is {self.opset}", f"The installed ONNX knows up to {newest}."

@@ -9,13 +9,12 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.errors import InputError, counted
 from castguard.graph import ops, walk
-from castguard.options import DEFAULTS, Options
+from castguard.options import DEFAULTS, QUANTIZE_OPSET, Options
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.precision import modelopt
 from castguard.precision.planner import Reasons
 from castguard.quantize.agreement import top1_agreement
-from castguard.quantize.budget import OPSET
 from castguard.quantize.calibration import allowed_sites, calibrate
 from castguard.quantize.harm import HarmSearch
 from castguard.quantize.sites import FORMATS, insert_pairs
@@ -38,8 +37,8 @@ class Quantize(Pass):
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         mode, reference = context.options.quantize, context.reference
         assert mode is not None
-        if context.plan is None or context.conversion is None or graph.opset < OPSET:
-            cause = f"--quantize works on an FP16 graph of opset {OPSET} or later"
+        if context.plan is None or context.conversion is None or graph.opset < QUANTIZE_OPSET:
+            cause = f"--quantize works on an FP16 graph of opset {QUANTIZE_OPSET} or later"
             raise InputError(cause, "Put `prepare` and `autocast` before `quantize` in --passes.")
         ranges = context.ranges(graph)
         context.progress("calibrating with ModelOpt")

@@ -13,9 +13,9 @@ from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.precision.masks import find_masks
+from castguard.precision.pairs import tied_groups
 from castguard.precision.rescale import Rescaler
 from castguard.precision.scaling import choose_scales
-from castguard.quantize.pairs import tied_groups
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ def test_passes_and_writes_nothing(check, workspace):
     assert check()[0] == 0 and sorted(workspace.iterdir()) == before
 
 
+def test_swapped_models_get_a_warning(check):
+    assert "swapped" in check(models=["fp16.onnx", "model.onnx"])[1]
+
+
 def test_budget_flags(check):
     assert check("--max-error", "y=1e-5")[0] == 1
     assert check("--validation", "loud.npz", "--json")[1].count("validation sample") > 1
@@ -146,7 +150,7 @@ def test_mixed_types_fail_though_the_simulator_runs_them(check):
     candidate.graph.initializer[0].CopyFrom(model_of(SQUARES).graph.initializer[0])
     onnx.save(candidate, "fp16.onnx")
     status, out, _ = check()
-    assert status == 1 and "not strongly typed" in out and "MatMul" in out
+    assert status == 1 and "wrong-type at MatMul" in out
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,15 @@ def test_an_exact_pass_is_not_run_again_and_its_scales_are_no_error(convert, mon
     assert max(errors.columns[0].errors) < 2e-3
 
 
+def test_a_softmax_that_an_upgrade_has_flattened(convert):
+    model = model_of(
+        "(float[N,2,3,32] x) => (float[N,2,3,32] y) { s = Softmax<axis=2>(x) y = MatMul(s, W) }",
+        opset=11,
+    )
+    errors = convert(model, {"x": rows(shape=(2, 2, 3, 32))}).report.probes.errors
+    assert "s" in [row.name for row in errors.tensors] and max(errors.columns[0].errors) < 1e-2
+
+
 def test_a_failing_probe_leaves_a_note_and_the_verdict(convert, monkeypatch):
     monkeypatch.setattr(Lockstep, "run", lambda self, feed: 1 / 0)
     report = convert(model_of(LINEAR), {"x": rows()}).report

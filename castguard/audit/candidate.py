@@ -12,6 +12,7 @@ from castguard.errors import GraphError, InputError, listed
 from castguard.graph import edit, walk
 from castguard.graph.settle import settle, validate_types
 from castguard.probes.pairing import DEQUANTIZE, Pairing
+from castguard.report.audit_schema import Fault
 from castguard.runtime.session import is_random
 
 _COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
@@ -22,7 +23,7 @@ class Candidate:
     graph: gs.Graph
     warnings: list[str]
     # Why a strongly typed runtime must refuse it.
-    type_fault: str | None = None
+    type_fault: Fault | None = None
 
 
 def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
@@ -35,16 +36,22 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
     if renamed:
         warnings.append(f"Inputs and outputs are matched by their order: {', '.join(renamed)}.")
         graph = settle(graph)
+    if is_reduced(reference) and not is_reduced(graph):
+        warnings.append("Only the reference has low precision. Are the two models swapped?")
     _narrow_shapes(reference.inputs, graph.inputs)
     _draw_alike(graph, reference)
-    if (fault := _type_fault(graph)) is None or (graph_as_inferred := _retyped(graph)) is None:
+    if (refusal := _type_error(graph)) is None:
+        return Candidate(graph, warnings)
+    if (inferred := _retyped(graph)) is None:
         # A reference that ONNX refuses too says nothing against the candidate.
-        return Candidate(graph, warnings, fault if fault and not _type_fault(reference) else None)
+        return Candidate(
+            graph, warnings, None if _type_error(reference) else _fault(graph, refusal)
+        )
     warnings.append(
         f"The candidate declares types that its nodes do not give, and a runtime may refuse that: "
-        f"{fault.rstrip('. ')}. The inferred types are used."
+        f"{refusal.rstrip('. ')}. The inferred types are used."
     )
-    return Candidate(graph_as_inferred, warnings)
+    return Candidate(inferred, warnings)
 
 
 def _match(
@@ -90,12 +97,30 @@ def _draw_alike(graph: gs.Graph, reference: gs.Graph) -> None:
                 node.name = twins[node.name].name
 
 
-def _type_fault(graph: gs.Graph) -> str | None:
+def _type_error(graph: gs.Graph) -> str | None:
     try:
         validate_types(graph)
     except GraphError as error:
         return str(error)
     return None
+
+
+def _fault(graph: gs.Graph, refusal: str) -> Fault:
+    """ONNX's message names the nodes that it refuses."""
+    named = [node for node in walk.all_nodes(graph) if f"node name: {node.name})" in refusal]
+    node = named[0] if named else None
+    tensor = node.outputs[0] if node else graph.outputs[0]
+    return Fault(
+        kind="wrong-type",
+        role="cause",
+        node=node.name if node else None,
+        op=node.op if node else None,
+        tensor=tensor.name,
+        type=dtypes.name_of(tensor.dtype),
+        sample="every sample",
+        detail=f"ONNX's type check refuses it, as a strongly typed runtime will: {refusal}",
+        advice="Give its inputs the types that its op takes, with a Cast or another constant.",
+    )
 
 
 def _retyped(graph: gs.Graph) -> gs.Graph | None:
@@ -108,7 +133,12 @@ def _retyped(graph: gs.Graph) -> gs.Graph | None:
         inferred = settle(bare)
     except GraphError:
         return None
-    return None if _type_fault(inferred) else inferred
+    return None if _type_error(inferred) else inferred
+
+
+def is_reduced(graph: gs.Graph) -> bool:
+    is_low = any(tensor.dtype in dtypes.LOW for tensor in walk.all_tensors(graph))
+    return is_low or format_options(graph)["quantize"] is not None
 
 
 def format_options(graph: gs.Graph) -> dict[str, Any]:

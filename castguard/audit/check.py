@@ -9,8 +9,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.audit.candidate import Candidate, format_options, prepare_candidate
+from castguard.audit.candidate import Candidate, format_options, is_reduced, prepare_candidate
 from castguard.audit.explain import Explanation, explain
 from castguard.audit.folder import AuditFolder
 from castguard.audit.saved import saved_suite
@@ -19,7 +18,6 @@ from castguard.backends.profile import given_ends
 from castguard.backends.select import start_backends
 from castguard.data.sources import Data, data_files
 from castguard.errors import InputError, listed
-from castguard.graph import walk
 from castguard.graph.load import ModelFile
 from castguard.options import Options
 from castguard.pipeline.assemble import data_row, tool_versions
@@ -29,7 +27,7 @@ from castguard.pipeline.final_checks import complete_final_checks
 from castguard.pipeline.hooks import Verify
 from castguard.pipeline.job import judge_for, trusted_casts
 from castguard.pipeline.reference import build_reference
-from castguard.report.audit_schema import CheckReport
+from castguard.report.audit_schema import CheckReport, Fault
 from castguard.report.schema import Check, ModelRow, Stage
 
 OPTIONS = (
@@ -83,7 +81,7 @@ def check(
             report.reference_differences = context.reference.differences
         if reference_outputs is not None:
             report.reference_outputs = _name_of(reference_outputs)
-        if reproducer is not None and not report.passed:
+        if reproducer is not None and any(each.is_failure for each in checks):
             progress("cutting out a reproducer")
             if (cut := explanation.reproducer()) is None:
                 report.warnings.append("No part of the candidate fails alone in the simulator.")
@@ -178,20 +176,21 @@ def _report(
     explanation: Explanation,
     warnings: list[str],
 ) -> CheckReport:
-    passed, verdict = _verdict(candidate, checks, explanation)
-    if candidate.type_fault and candidate.type_fault not in verdict:
-        warnings.append(f"Its types do not agree either: {candidate.type_fault}")
-    is_low = any(tensor.dtype in dtypes.LOW for tensor in walk.all_tensors(candidate.graph))
+    faults = explanation.faults
+    if candidate.type_fault is not None:
+        faults.insert(sum(fault.role == "cause" for fault in faults), candidate.type_fault)
+    passed, verdict = _verdict(checks, next((f for f in faults if f.role == "cause"), None))
+    narrowest = context.options.quantize or context.options.precision
     return CheckReport(
         passed=passed,
         verdict=verdict,
         error=max((each.error for each in checks if each.error is not None), default=None),
-        precision=context.options.quantize or (context.options.precision if is_low else "fp32"),
+        precision=narrowest if is_reduced(candidate.graph) else "fp32",
         reference=None,
         candidate=row,
         data=data_row(context.reference),
         checks=checks,
-        faults=explanation.faults,
+        faults=faults,
         paired_tensors=explanation.paired_tensors,
         total_tensors=explanation.total_tensors,
         probes=explanation.probes,
@@ -204,18 +203,17 @@ def _name_of(saved: Data) -> str:
     return os.fspath(saved) if isinstance(saved, str | os.PathLike) else "the given arrays"
 
 
-def _verdict(
-    candidate: Candidate, checks: list[Check], explanation: Explanation
-) -> tuple[bool, str]:
+def _verdict(checks: list[Check], culprit: Fault | None) -> tuple[bool, str]:
     failure = next((each for each in checks if each.is_failure), None)
-    if candidate.type_fault and not (failure and failure.status == "ran"):
-        return False, f"Its types do not agree, so it is not strongly typed: {candidate.type_fault}"
-    if failure is None:
-        ran = [each for each in checks if each.status == "ran"]
-        worst = max(ran, key=lambda each: each.error or 0)
-        return True, f"Within budget on {' and '.join(e.backend for e in ran)}; {worst.detail}"
-    what = f"{'Over budget' if failure.status == 'ran' else 'Refused'} on {failure.backend}"
-    if (culprit := next((f for f in explanation.faults if f.role == "cause"), None)) is not None:
-        place = f"{culprit.op} {culprit.node!r}" if culprit.node else f"input {culprit.tensor!r}"
-        what += f", first by {culprit.kind} at {place}"
-    return False, f"{what}; {failure.detail}"
+    blame = ""
+    if culprit is not None:
+        place = f"{culprit.op} {culprit.node!r}" if culprit.node else f"tensor {culprit.tensor!r}"
+        blame = f", first by {culprit.kind} at {place}"
+    if failure is not None:
+        what = "Over budget" if failure.status == "ran" else "Refused"
+        return False, f"{what} on {failure.backend}{blame}; {failure.detail}"
+    if culprit is not None:
+        return False, f"Not strongly typed{blame}"
+    ran = [each for each in checks if each.status == "ran"]
+    worst = max(ran, key=lambda each: each.error or 0)
+    return True, f"Within budget on {' and '.join(e.backend for e in ran)}; {worst.detail}"

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.data.batching import Feed
-from castguard.data.fit import fits, is_dynamic
+from castguard.data.fit import dims_text, fits, is_dynamic
 from castguard.errors import InputError, listed, suggest
 from castguard.options import SHAPE_OPTIONS, Options, flag_of
 
@@ -45,10 +45,6 @@ class Profile(NamedTuple):
             for ours, theirs in zip(self, other, strict=True)
         )
         return Profile(shapes, values)
-
-
-def dims_text(dims: Sequence[int | str | None]) -> str:
-    return "x".join("?" if size is None else str(size) for size in dims) or "scalar"
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:

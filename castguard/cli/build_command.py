@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from castguard.backends.profile import dims_text
 from castguard.cli.progress import Progress
+from castguard.data.fit import dims_text
 from castguard.engines.bundle import Bundle
 from castguard.engines.request import BuildRequest, ShapeProfile
 from castguard.errors import InputError, counted, suggest

@@ -1,13 +1,12 @@
 """Turn the budget's flags into criteria."""
 
 import argparse
-import importlib
-import runpy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from castguard.errors import InputError, one_line
+from castguard.errors import InputError
 from castguard.judge.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
+from castguard.judge.loading import load_function
 from castguard.options import flag_of
 
 
@@ -42,15 +41,3 @@ def criteria_from(arguments: argparse.Namespace) -> Iterator[Criterion]:
 def _k_and_share(text: str) -> tuple[int, float]:
     k, _, share = text.partition(":")
     return int(k), float(share or 1)
-
-
-def load_function(text: str) -> Any:
-    place, name = text.rsplit(":", 1)
-    try:
-        is_file = place.endswith(".py")
-        return (runpy.run_path(place) if is_file else vars(importlib.import_module(place)))[name]
-    except Exception as error:  # The user's module may raise anything.
-        cause = f"--criterion {text} does not load: {type(error).__name__}: {one_line(error)}"
-        raise InputError(
-            cause, "Name a function in a .py file or in an importable module."
-        ) from error

@@ -119,6 +119,11 @@ def _is_multiple(shape: Sequence[int], batch: int, declared: Shape) -> bool:
     )
 
 
+def dims_text(dims: Shape) -> str:
+    """As trtexec writes them."""
+    return "x".join("?" if size is None else str(size) for size in dims) or "scalar"
+
+
 def shape_text(shape: Shape | None) -> str:
     if shape is None:
         return "[any shape]"

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.dla.targets import TARGETS, allows_fallback
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
+from castguard.targets import TARGETS, allows_fallback
 
 _UINT8 = np.dtype(np.uint8)
 _TRTEXEC_FLAGS = {

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from castguard.backends.profile import dims_text
 from castguard.data.batching import Feed
-from castguard.data.fit import is_dynamic
-from castguard.dla.targets import TARGETS
+from castguard.data.fit import dims_text, is_dynamic
 from castguard.errors import InputError
 from castguard.options import Options, flag_of
+from castguard.targets import TARGETS
 
 
 def is_static(tensor: gs.Tensor) -> bool:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from castguard.backends.profile import Dims, Profile, Span, dims_text
-from castguard.data.fit import is_dynamic
+from castguard.backends.profile import Dims, Profile, Span
+from castguard.data.fit import dims_text, is_dynamic
 from castguard.dla.building import settings_for
 from castguard.options import SHAPE_OPTIONS, Options
 

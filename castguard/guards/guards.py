@@ -13,7 +13,7 @@ from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
 from castguard.guards import counters
 from castguard.options import Overflow
-from castguard.quantize.pairs import is_quantizer
+from castguard.precision.pairs import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"
 # ONNX Runtime lacks Clip or comparisons for these.

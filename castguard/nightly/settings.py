@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from castguard.cli.criteria_flags import load_function
 from castguard.errors import InputError, suggest
 from castguard.judge.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
+from castguard.judge.loading import load_function
 from castguard.nightly.keys import checked
 from castguard.options import Options
 

@@ -8,7 +8,6 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from castguard.data.sources import Data
-from castguard.dla.targets import check_target
 from castguard.engines.bundle import Bundle, BundleWriter
 from castguard.engines.commands import commands_for
 from castguard.engines.precision import carried_precisions
@@ -18,16 +17,16 @@ from castguard.errors import BuildError, GraphError, InputError
 from castguard.graph.edit import Names
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import weight_bytes
-from castguard.options import DEFAULT_PASSES, Options
+from castguard.options import DEFAULT_PASSES, Options, default_max_error
 from castguard.pipeline import assemble
 from castguard.pipeline.context import Context
 from castguard.pipeline.engine import EngineMaker
-from castguard.pipeline.job import Job, converted, open_model, scratch_folder
+from castguard.pipeline.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.pipeline.manager import Hook, PassManager
 from castguard.pipeline.output import MODEL
 from castguard.pipeline.profiles import Shipping
-from castguard.quantize.budget import default_max_error
 from castguard.report.schema import Check, Report
+from castguard.targets import check_target
 
 _ALL_FP32 = (
     "The model carries no low precision, so this is a slow FP32 engine. "
@@ -67,6 +66,7 @@ class _Part:
             options = replace(options, precision=wanted)
         elif wanted in ("int8", "fp8") and self._converts:
             options = replace(options, quantize=wanted)
+            require_modelopt(options)
         self.options: Options = check_target(options)
         # Without data, the request alone has to give a whole profile.
         self._shipping = (

@@ -15,14 +15,13 @@ from castguard.backends.select import start_backends
 from castguard.data.sources import Data
 from castguard.dla.engine import engine_differences
 from castguard.dla.shapes import fix_given_shapes
-from castguard.dla.targets import check_target
 from castguard.engines.commands import commands_for
 from castguard.errors import InputError, listed
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import holding_weights, weight_bytes
 from castguard.judge.compare import Judge
 from castguard.judge.criteria import MaxError
-from castguard.options import Options
+from castguard.options import Options, default_max_error
 from castguard.patterns import select
 from castguard.pipeline import assemble
 from castguard.pipeline.context import Context
@@ -36,9 +35,9 @@ from castguard.pipeline.reference import build_reference
 from castguard.precision import modelopt
 from castguard.precision.plan import Plan
 from castguard.precision.wishes import check_wishes, expand_state
-from castguard.quantize.budget import default_max_error
 from castguard.report.schema import ModelRow, Report, Stage
 from castguard.runtime.session import release_memory
+from castguard.targets import check_target
 
 # Larger models are read again for each step that needs them, to save memory and not time.
 _WORTH_HOLDING_BYTES = 2**30
@@ -95,11 +94,15 @@ def open_model(path: Path, options: Options) -> tuple[ModelFile, Options]:
     fix_given_shapes(source.graph, options)
     options = replace(options, state=expand_state(source.graph, options.state))
     check_wishes(source.graph, options)
-    if options.converter == "autocast" and modelopt.installed_version() is None:
-        raise InputError(
-            "--converter autocast needs ModelOpt, which is not installed", modelopt.INSTALL
-        )
+    require_modelopt(options)
     return source, options
+
+
+def require_modelopt(options: Options) -> None:
+    flag = "--quantize" if options.quantize else "--converter autocast"
+    if (options.quantize or options.converter == "autocast") and not modelopt.installed_version():
+        step = f"{modelopt.INSTALL} Or leave {flag} out."
+        raise InputError(f"{flag} needs ModelOpt, which is not installed", step)
 
 
 def trusted_casts(graph: gs.Graph, options: Options) -> Collection[str]:

@@ -21,6 +21,9 @@ _ALL_TERMS, _SAMPLED_TERMS = 2**18, 2**15
 _LEAST_SAMPLED, _LARGEST_TRIED = 48, 4
 # A drift counts when it is this many standard errors from none.
 _CLEAR_DRIFT = 4
+_ROWS_TO_TELL_CHANNELS = 8
+# The root mean square of one rounding to FP16, relative to the value.
+_ROUNDING = 2.1e-4
 
 
 def adds_in_fp16(node: gs.Node) -> bool:
@@ -37,7 +40,7 @@ def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array) -> floa
     left, right, *bias = operands
     if not (left.size and right.size and result.size):
         return 0.0
-    flat, is_convolution = result.reshape(-1), node.op.startswith("Conv")
+    flat = result.reshape(-1)
     length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
     with np.errstate(all="ignore"):
         if flat.size * length <= _ALL_TERMS:
@@ -45,27 +48,36 @@ def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array) -> floa
             flat += errors
             return peak
         sums = np.atleast_1d(result)
-        if bias and is_convolution:
+        if bias and node.op.startswith("Conv"):
             sums = sums - bias[0].reshape(-1, *[1] * (result.ndim - 2))
         elif bias:
             sums = sums - bias[0] * node.attrs.get("beta", 1.0)
         if not np.isfinite(sums.sum()):
             sums = np.nan_to_num(sums, nan=0, posinf=0, neginf=0)
-        sums, sizes = sums.ravel(), _sizes_of(sums, 1 if is_convolution else -1).ravel()
-        generator = np.random.default_rng(zlib.crc32(node.name.encode()))
-        sampled = generator.integers(flat.size, size=max(_SAMPLED_TERMS // length, _LEAST_SAMPLED))
-        step = -(-flat.size // _LARGEST_TRIED)
-        largest = [at + sizes[at : at + step].argmax() for at in range(0, flat.size, step)]
-        places = np.concatenate([sampled, largest])
-        errors, peak = _repeat(node, left, right, result.shape, places)
-        repeated = flat[places] + errors
-        drift, noise = _fit(errors[: len(sampled)], sums[sampled], sizes[sampled])
-        if drift:
-            flat += sums * drift
-        # Uniform noise is the quickest to draw. Its deviation is its width over the root of 12.
-        sizes *= generator.random(flat.size, np.float32) - 0.5
-        flat += sizes * (noise * 12**0.5)
-        flat[places] = repeated
+        return _imitate(node, left, right, result, sums, length)
+
+
+def _imitate(
+    node: gs.Node, left: Array, right: Array, result: Array, sums: Array, length: int
+) -> float:
+    flat, squares = result.reshape(-1), np.square(sums)
+    steps = _powers_of_steps(squares, 1 if node.op.startswith("Conv") else -1).ravel()
+    sums, squares = sums.ravel(), squares.ravel()
+    generator = np.random.default_rng(zlib.crc32(node.name.encode()))
+    sampled = generator.integers(flat.size, size=max(_SAMPLED_TERMS // length, _LEAST_SAMPLED))
+    part = -(-flat.size // _LARGEST_TRIED)
+    largest = [at + squares[at : at + part].argmax() for at in range(0, flat.size, part)]
+    places = np.concatenate([sampled, largest])
+    errors, peak = _repeat(node, left, right, result.shape, places)
+    repeated, errors = flat[places] + errors, errors[: len(sampled)]
+    drift, of_square, of_steps = _fit(errors, sums[sampled], steps[sampled], length)
+    if drift:
+        flat += sums * drift
+    # Uniform noise is the quickest to draw. Its variance is a twelfth of its width's square.
+    squares *= 12 * of_square
+    squares += steps * (12 * of_steps)
+    flat += np.sqrt(squares, out=squares) * (generator.random(flat.size, np.float32) - 0.5)
+    flat[places] = repeated
     return peak
 
 
@@ -82,30 +94,31 @@ def _repeat(
     return np.where(is_sound, errors, 0).astype(FP32), float(peak)
 
 
-def _sizes_of(sums: Array, channel_axis: int) -> Array:
-    """The likely size of each sum along its way, which sets that of its rounding errors.
-
-    A sum walks at random from zero to its result, in steps that its row and its channel set.
-    """
-    squares = np.square(sums)
+def _powers_of_steps(squares: Array, channel_axis: int) -> Array:
+    """In proportion, how widely each sum wanders on its way: its row and its channel set that."""
+    rows = squares.mean(channel_axis, keepdims=True)
+    if rows.size < _ROWS_TO_TELL_CHANNELS:
+        return np.broadcast_to(rows, squares.shape)
     others = tuple(np.delete(np.arange(squares.ndim), channel_axis))
-    rows, channels = squares.mean(channel_axis, keepdims=True), squares.mean(others, keepdims=True)
-    squares += rows * (channels / (2 * channels.mean() or 1))
-    sizes: Array = np.sqrt(squares, out=squares)
-    return sizes
+    channels = squares.mean(others, keepdims=True)
+    powers: Array = rows * (channels / (channels.mean() or 1))
+    return powers
 
 
-def _fit(errors: Array, sums: Array, sizes: Array) -> tuple[float, float]:
-    """The drift as a share of each sum, and the noise as a share of each size.
+def _fit(errors: Array, sums: Array, steps: Array, length: int) -> tuple[float, float, float]:
+    """The drift as a share of a sum; the noise's variance as shares of its square and its steps.
 
     A sum of like signs drifts down once it has grown so large that its terms round away.
     """
-    usable = np.isfinite(errors) & (sizes > 0)
-    if not usable.any():
-        return 0.0, 0.0
-    errors, sums, sizes = errors[usable], sums[usable], sizes[usable]
+    usable = np.isfinite(errors) & (steps > 0)
+    errors, sums, steps = (each[usable].astype(np.float64) for each in (errors, sums, steps))
+    if not (total := float(sums @ sums)):
+        return 0.0, 0.0, 0.0
     # Each element votes with its own drift, so that no single large one decides.
-    votes = errors * sums / np.square(sizes)
+    votes = errors * sums / (np.square(sums) + steps)
     is_clear = abs(votes.mean()) * len(votes) ** 0.5 > _CLEAR_DRIFT * votes.std()
-    drift = float(errors @ sums / (sums @ sums)) if is_clear else 0.0
-    return drift, float(np.linalg.norm(errors - drift * sums) / np.linalg.norm(sizes))
+    drift = float(errors @ sums) / total if is_clear else 0.0
+    variance = float(np.square(errors - drift * sums).sum())
+    # A sum that grows evenly has a third of its square on average. Terms of zero round nothing.
+    of_square = min(_ROUNDING**2 * length / 3, variance / total * 2 / 3)
+    return drift, of_square, (variance - of_square * total) / float(steps.sum())

@@ -7,8 +7,8 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
+from castguard.precision.pairs import tied_groups
 from castguard.precision.slots import is_planned
-from castguard.quantize.pairs import tied_groups
 
 _LARGE_TABLE_BYTES = 2**18
 

@@ -19,7 +19,7 @@ from castguard.graph import edit, importer
 from castguard.graph.exporter import export_open
 from castguard.graph.settle import settle, validate_types
 
-INSTALL = 'Install castguard with its "autocast" extra, or use --converter builtin.'
+INSTALL = 'Install castguard with its "autocast" extra.'
 
 
 def installed_version() -> str | None:

@@ -7,15 +7,15 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
-from castguard.dla.targets import TARGETS
 from castguard.graph import ops, walk
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
+from castguard.precision.pairs import protect_pairs
 from castguard.precision.protection import Limits, Protection
 from castguard.precision.roles import Roles
 from castguard.precision.singularities import protect_singularities
 from castguard.precision.slots import slots_of
-from castguard.quantize.pairs import protect_pairs
+from castguard.targets import TARGETS
 
 # From the parser's operator table, and (the last three) from builds in TensorRT-RTX 1.7.
 _NO_BF16_IN_TENSORRT = (

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.dtypes import FP16, FP32, Array
@@ -82,7 +83,9 @@ class Lockstep:
                 tensor, exact = self._tensors[output.name], widened(live[output])
                 live[output] = rounded(exact, tensor)
                 twin = self._twins.get(output.name)
-                value = None if twin is None else twins.claim(twin, turns, output.name)
+                value: Any = None if twin is None else twins.claim(twin, turns, output.name)
+                if twin != output.name and _is_flattened(value, exact):
+                    value = np.reshape(value, exact.shape)
                 made.append(Made(tensor, exact, live[output], value))
             yield Step(
                 step.node and self._nodes[step.node.name],
@@ -92,6 +95,11 @@ class Lockstep:
                 step.kernel,
                 [tensor.name for tensor in step.last_use],
             )
+
+
+def _is_flattened(twin: Any, own: Any) -> bool:
+    """An upgrade of the opset wraps a Softmax, for one, in a Flatten and a Reshape."""
+    return is_numeric(twin) and is_numeric(own) and twin.size == own.size and twin.ndim != own.ndim
 
 
 class _Twins:

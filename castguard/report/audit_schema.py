@@ -24,6 +24,7 @@ Kind = Literal[
     "nan",
     "divergence",
     "crash",
+    "wrong-type",
 ]
 # cause: it goes wrong even on the reference's inputs, and that reaches a failed output.
 # follower: it goes wrong only because its inputs have. harmless: no failed output shows it.
@@ -67,7 +68,7 @@ class Fault(Record):
     # The If, Loop and Scan nodes around it, outermost first, each with its branch or turn.
     inside: list[str] = []
     backend: str = "simulate"
-    # Such as "sample 3".
+    # Such as "sample 3". A wrong type needs none, and has "every sample".
     sample: str
     # The worst element: where it is, what it should be, and what it is.
     index: list[int] = []

@@ -68,7 +68,7 @@ def print_check(report: CheckReport, folders: Sequence[Path], console: Console) 
 
 
 def _title(fault: Fault) -> str:
-    place = f"{fault.op} {fault.node!r}" if fault.node else f"input {fault.tensor!r}"
+    place = f"{fault.op} {fault.node!r}" if fault.node else f"tensor {fault.tensor!r}"
     alias = f" (in the reference, {fault.reference_node!r})" if fault.reference_node else ""
     return f"{fault.kind} at {place}{alias}" + "".join(f" in {each}" for each in fault.inside[::-1])
 

@@ -14,10 +14,10 @@ from castguard.pipeline.context import Context
 from castguard.pipeline.finish import finish
 from castguard.precision import builtin
 from castguard.precision.flatten import Flat
+from castguard.precision.pairs import is_quantizer
 from castguard.precision.plan import Plan
 from castguard.precision.planner import Planner
 from castguard.precision.protection import Protection
-from castguard.quantize.pairs import is_quantizer
 from castguard.report.dla_schema import Dla
 
 

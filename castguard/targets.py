@@ -1,12 +1,11 @@
-"""What each DLA target allows."""
+"""What each target allows, and what quantization asks of the other options."""
 
 from dataclasses import dataclass, replace
 
 from castguard.errors import InputError
-from castguard.options import Options
-from castguard.quantize.budget import check_quantize
+from castguard.options import QUANTIZE_OPSET, Options
 
-OPSET = 20
+DLA_OPSET = 20
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,8 @@ def check_target(options: Options) -> Options:
     elif options.dla_core or options.gpu_fallback is not None:
         cause = f"--dla-core and --gpu-fallback do not apply to --target {options.target}"
         raise InputError(cause, f"Add --target {' or '.join(TARGETS)}, or leave them out.")
-    check_quantize(options)
+    if options.quantize is not None:
+        _check_quantize(options)
     if not is_dla_only(options):
         return options
     if options.overflow in ("flag", "assert"):
@@ -85,3 +85,12 @@ def _check_types(options: Options, target: DlaTarget) -> None:
             f"{cause}; there INT8 is only a storage format",
             "Leave --quantize out, or use --target tensorrt.",
         )
+
+
+def _check_quantize(options: Options) -> None:
+    if options.precision != "fp16":
+        cause = f"--quantize keeps the rest of the model in FP16, not {options.precision}"
+        raise InputError(cause, "Leave --precision out.")
+    if options.opset is not None and options.opset < QUANTIZE_OPSET:
+        cause = f"Q/DQ has no FP16 scales in opset {options.opset}"
+        raise InputError(cause, f"Give --opset {QUANTIZE_OPSET} or more.")
