@@ -211,3 +211,15 @@ def test_few_tensors_wait_though_the_candidate_has_another_order():
         assert all(np.array_equal(made.twin, made.value) for made in step.made)
         waiting.append(len(steps.gi_frame.f_locals["twins"]._held))
     assert max(waiting) <= 1
+
+
+@pytest.mark.parametrize(
+    "kind, most", [(onnx.TensorProto.FLOAT8E4M3FN, 448), (onnx.TensorProto.INT4, 7)]
+)
+def test_types_that_numpy_cannot_hand_over(kind, most):
+    x = np.linspace(-2, 2, 32, dtype=np.float32)[None]
+    zero = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(kind))
+    text = f"{ROW} {{ {PAIR.format('', 'x')} y = Identity(d) }}"
+    probes = probed(text, {"x": x}, s=np.float32(1 / most), z=zero)
+    assert (probes.scales[0].fit, probes.scales[0].fill) == ("clips", pytest.approx(2, rel=0.1))
+    assert probes.errors.columns[0].errors[-1] > 0.3
