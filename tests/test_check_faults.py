@@ -184,6 +184,21 @@ def test_an_overflow_is_not_lost_behind_error_that_builds_up(judged):
     assert report.faults[1].node.startswith("add") and report.faults[1].role == "cause"
 
 
+def test_a_small_early_overflow_comes_first_and_an_absorbed_one_stays_harmless(judged):
+    model = model_of(
+        f"{ROW} {{ [early] s = Mul(x, x) r = Sqrt(s) n = Div(x, r) h = MatMul(n, W)"
+        " q = Mul(h, h) [cube] c = Mul(q, h) d = Mul(c, k) e = Add(d, h) f = Mul(e, k) t = Tanh(f) [late] g = Mul(t, big) u = Mul(g, big) y = Div(u, big) }",
+        W=weights(scale=30),
+        k=np.float32(0.01),
+        big=np.float32(300),
+    )
+    x = rows(shape=(1, 32))
+    x[0, 0] = 300
+    report = judged(model, lowered(model), {"x": x})
+    assert culprit(report) == ("early", "overflow")
+    assert roles(report)["cube", "overflow"] == "harmless"
+
+
 def test_a_probability_that_vanishes_before_a_log(judged):
     model = model_of(f"{ROW} {{ [soft] p = Softmax(x) y = Log(p) }}")
     assert culprit(judged(model, lowered(model), {"x": rows(1, 8)})) == ("soft", "underflow")

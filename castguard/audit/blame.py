@@ -93,7 +93,7 @@ def _saturated_in(states: Iterable[State]) -> list[Event]:
 
 
 def _saturated(expected: Array, got: Array) -> Array:
-    marks = gap_between(expected, got).saturated
+    marks = gap_between(expected, got, carries_inf=True).saturated
     return np.zeros(got.shape, bool) if marks is None else marks
 
 

@@ -138,10 +138,16 @@ class Diagnosis:
         scene = Scene(
             step, index, sources, self._lockstep.pairing, scaled(twin, exponent), exact, mended
         )
-        gap = gap_between(scene.expected, mended)
-        error = gap.error if mended is made.value else gap_between(scene.expected, made.value).error
+        # An Inf may yet be absorbed, as by the Tanh of a GELU, so it is not wrong before it shows.
+        carries_inf = any(state.suspects.saturated for state in sources.values())
+        gap = own_gap = gap_between(scene.expected, mended, carries_inf)
+        if mended is not made.value:
+            own_gap = gap_between(scene.expected, made.value, carries_inf)
+        error = own_gap.error
         self._note_range(made.tensor.name, exponent, gap)
-        causes = self._inherited(scene, error)
+        # A tensor that is saturated throughout hides earlier faults, and does not end them.
+        is_hiding = own_gap.saturated is not None and own_gap.saturated.all()
+        causes = self._inherited(scene, math.inf if is_hiding else error)
         if math.isinf(error) and causes and (math.isfinite(gap.error) or not step.kernel):
             self._note_follower(replace(scene, got=made.value), causes)
         state = State(made.value, mended, scene.expected, error, gap.error, causes, is_wide=is_wide)

@@ -25,7 +25,7 @@ from castguard.runtime.session import Session
 _MOST_SAMPLES = 4
 _MOST_WATCHED = 8
 _MOST_OF_A_ROLE = 50
-# A cause that brings this many times less error than the worst is not the one to start with.
+# Drift that brings this many times less error than the worst cause is not where to start.
 _MUCH_LESS = 10
 _NARROW = {dtypes.FP16, dtypes.INT32}
 
@@ -170,7 +170,7 @@ class Inquiry:
         worst = max((finding.harm for finding in found), default=0.0)
         for role in ("cause", "follower", "harmless"):
             members = [finding for finding in found if finding.event.fault.role == role]
-            members.sort(key=lambda finding: finding.harm * _MUCH_LESS < worst)
+            members.sort(key=lambda each: each.event.is_minor and each.harm * _MUCH_LESS < worst)
             yield from members[:_MOST_OF_A_ROLE]
 
 

@@ -39,7 +39,8 @@ def is_numeric(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype in dtypes.NUMBERS
 
 
-def gap_between(expected: Array, got: Array) -> Gap:
+def gap_between(expected: Array, got: Array, carries_inf: bool = False) -> Gap:
+    """With `carries_inf`, an Inf of the right sign is saturated however small it should be."""
     if expected.shape != got.shape:
         return Gap(math.inf)
     if got.dtype not in dtypes.FLOATS:
@@ -50,14 +51,16 @@ def gap_between(expected: Array, got: Array) -> Gap:
             is_plain = signal < _HUGE**2 or max(-expected.min(), expected.max()) < _HUGE
             if is_plain and signal > _LEAST_ENERGY and math.isfinite(error):
                 return Gap(ratio_of_energies(error, signal))
-        return _careful_gap(expected.astype(float), got.astype(float))
+        return _careful_gap(expected.astype(float), got.astype(float), carries_inf)
 
 
-def _careful_gap(expected: Array, got: Array) -> Gap:
+def _careful_gap(expected: Array, got: Array, carries_inf: bool) -> Gap:
     same = (expected == got) | (np.isnan(expected) & np.isnan(got))
     wanted, reached = np.abs(expected), got * np.sign(expected)
     is_large = (wanted >= _HUGE) & (reached >= _STILL_LARGE)
     saturated = is_large & ~same & (np.isinf(got) | (wanted >= _CUT_SHORT * reached))
+    if carries_inf:
+        saturated |= ~same & (reached == math.inf)
     counted = np.isfinite(expected) & np.isfinite(got) & ~saturated
     marks = np.asarray(saturated) if saturated.any() else None
     if not (counted | same | saturated).all():
@@ -69,9 +72,9 @@ def _careful_gap(expected: Array, got: Array) -> Gap:
 
 def looks_like_a_mask(saturated: Array) -> bool:
     """Whether the values that should be in the saturated places only stand for "very large"."""
-    sizes = np.abs(saturated)
-    is_one_number = sizes.size > 1 and sizes.min() > (1 - _CLOSE_FIT) * sizes.max()
-    return bool(is_one_number or (saturated <= -_ONLY_A_MASK).all())
+    least, most = float(saturated.min()), float(saturated.max())
+    is_one_number = saturated.size > 1 and most - least <= _CLOSE_FIT * abs(least)
+    return most <= -_ONLY_A_MASK or (is_one_number and (most < 0 or least >= _ONLY_A_MASK))
 
 
 def scaled(values: Array, exponent: int) -> Array:
