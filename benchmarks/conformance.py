@@ -100,6 +100,8 @@ def convert(folder: Path, converter: str = "builtin") -> Result | None:
         if result.model_path is None:
             return Result(name, "refused", result.report.verdict)
         converted = onnx.load(result.model_path)
+    if _is_valid(model) and not _is_valid(converted):
+        return Result(name, "wrong", "ONNX's checker refuses it")
     for runner in (on_onnx_runtime, on_numpy):
         # A runtime that fails the FP32 test itself is no judge.
         if (error := error_on(runner, converted)) > BUDGET and error_on(runner, model) <= _PASSING:
@@ -110,9 +112,16 @@ def convert(folder: Path, converter: str = "builtin") -> Result | None:
     )
 
 
+def _is_valid(model: onnx.ModelProto) -> bool:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
 def _computes_in_fp16(model: onnx.ModelProto) -> bool:
-    """Whether any node but a Cast reads an FP16 tensor. Raises if the model is invalid."""
-    onnx.checker.check_model(model, full_check=True)
+    """Whether any node but a Cast reads an FP16 tensor."""
     graphs = [onnx.shape_inference.infer_shapes(model).graph]
     for graph in graphs:
         graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]

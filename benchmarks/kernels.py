@@ -17,10 +17,15 @@ from castguard.pipeline.reference import build_reference
 from models.zoo import ZOO, paths
 
 
-def compare(name: str, backend: str, samples: int, scratch: Path) -> list[str]:
+def compare(name: str, backend: str, samples: int, excluded: list[str], scratch: Path) -> list[str]:
     files, options = paths(name), Options(backends=[backend])
     result = castguard.run(
-        files.model, files.calib, scratch / "out", converter="builtin", backends=["simulate"]
+        files.model,
+        files.calib,
+        scratch / "out",
+        converter="builtin",
+        backends=["simulate"],
+        exclude_op=excluded,
     )
     if result.model_path is None:
         return [result.report.verdict]
@@ -49,11 +54,14 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(ZOO))
     parser.add_argument("--backend", default="ort-webgpu")
     parser.add_argument("--samples", type=int, default=2, help="of the unseen data")
+    parser.add_argument("--exclude-op", action="append", default=[], metavar="OP")
     arguments = parser.parse_args()
     print(f"| model | simulated | pessimistic | {arguments.backend} | ratio |\n{'| --- ' * 5}|")
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            cells = compare(name, arguments.backend, arguments.samples, Path(folder))
+            cells = compare(
+                name, arguments.backend, arguments.samples, arguments.exclude_op, Path(folder)
+            )
         print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 

@@ -82,3 +82,18 @@ def test_fingerprints_ignore_inner_names_and_nothing_else():
         of(text.replace("h, k", "k, h")),
     ]
     assert len(set(variants)) == 4
+
+
+def test_a_loop_that_rounding_keeps_from_ending_fails_its_check(convert):
+    """In FP16, 2048 + 1 is 2048."""
+    model = model_of(
+        '(float x) => (float y) { [count] y = Loop("", yes, x) <body = l (int64 i, bool c, float s) =>'
+        " (bool more, float t) { [step] t = Add(s, one) more = Less(t, end) }> }",
+        yes=np.array(True),
+        one=np.float32(1),
+        end=np.float32(2100),
+    )
+    data = {"x": np.float32(2000)}
+    assert convert(model, data).result.passed
+    report = convert(model, data, include=["step"], search_time=0).report
+    assert not report.passed and "the Loop count has not ended" in report.verdict

@@ -74,3 +74,15 @@ def test_a_model_that_runs_only_on_the_cpu_does_not_pass_as_webgpu(convert):
 def test_bf16_is_refused_before_the_work(convert):
     with pytest.raises(InputError, match="WebGPU has no BF16"):
         convert(model_of(LINEAR), {"x": rows()}, precision="bf16", **WEBGPU)
+
+
+def test_a_conv_transpose_that_may_get_long_stays_fp32(convert):
+    def upsampling(length):
+        text = f"(float[1,4,{length}] x) => (float[1,4,M] y) {{ [up] y = ConvTranspose<strides=[8]>(x, K) }}"
+        return model_of(text, K=weights(shape=(4, 4, 16)))
+
+    short, long = ({"x": rows(shape=(1, 4, length))} for length in (100, 2000))
+    assert convert(upsampling("L"), short, **WEBGPU).kept == {"up": "not supported"}
+    assert convert(upsampling(100), short, **WEBGPU).kept == {}
+    # When this passes, the kernel has been mended and the rule can go.
+    assert not convert(upsampling("L"), long, include=["up"], search_time=0, **WEBGPU).report.passed

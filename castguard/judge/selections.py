@@ -99,7 +99,11 @@ def _nearest_order(pairs: list[tuple[Array, Array]]) -> Array:
         for side in (0, 1)
     )
     scale = np.abs(first).max(axis=0)
-    first, second = (side / np.where(scale > 0, scale, 1) for side in (first, second))
+    # A value far beyond the reference's is just far away.
+    with np.errstate(over="ignore"):
+        first, second = (
+            (side / np.where(scale > 0, scale, 1)).clip(-1e6, 1e6) for side in (first, second)
+        )
     squares = (first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1)
     distances = squares - 2 * first @ second.T
     order, taken = np.full(rows, -1), np.zeros(rows, bool)

@@ -120,7 +120,7 @@ class History:
 @contextlib.contextmanager
 def open_history(path: Path) -> Iterator[History]:
     try:
-        connection = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)
+        connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         with contextlib.closing(connection):
             connection.row_factory = sqlite3.Row
             history = History(connection)

@@ -1,7 +1,8 @@
 """The low-precision kernels that ONNX Runtime's CUDA provider has, from its registry in 1.30.
 
 An op without an FP16 kernel moves to the CPU, and one without a BF16 kernel stops the model from
-loading. What the WebGPU provider lacks is found by running it.
+loading. What the WebGPU provider lacks is found by running it, but for one kernel that goes wrong
+only on long inputs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -28,14 +29,26 @@ _MICROSOFT_BF16 = (
     " SkipSimplifiedLayerNormalization"
 )
 _BF16 = {*_ONNX_BF16.split(), *(f"com.microsoft::{op}" for op in _MICROSOFT_BF16.split())}
+# WebGPU's FP16 ConvTranspose (plugin 0.4) misplaces values from about this input position on.
+_WEBGPU_LONGEST_AXIS = 1024
 
 
 def missing_kernels(nodes: Iterable[gs.Node], opset: int, options: Options) -> Iterator[Protection]:
+    is_for_webgpu = "ort-webgpu" in options.backends
     is_for_cuda = "ort-cuda" in options.backends or (
-        options.target == "onnxruntime" and "ort-webgpu" not in options.backends
+        options.target == "onnxruntime" and not is_for_webgpu
     )
-    for node in nodes if is_for_cuda else ():
+    for node in nodes:
         op = walk.op_of(node)
-        if op not in _BF16 if options.precision == "bf16" else opset < _NO_FP16.get(op, 0):
+        is_lacked = op not in _BF16 if options.precision == "bf16" else opset < _NO_FP16.get(op, 0)
+        if is_for_cuda and is_lacked:
             evidence = f"ONNX Runtime's CUDA provider has no {options.precision.upper()} {op}"
             yield Protection(node, "not supported", evidence)
+        if is_for_webgpu and op == "ConvTranspose" and _may_be_long(node.inputs[0]):
+            evidence = f"WebGPU's FP16 kernel is wrong on axes longer than {_WEBGPU_LONGEST_AXIS}"
+            yield Protection(node, "not supported", evidence)
+
+
+def _may_be_long(image: gs.Tensor) -> bool:
+    sizes = [None] if image.shape is None else image.shape[2:]
+    return not all(isinstance(size, int) and size <= _WEBGPU_LONGEST_AXIS for size in sizes)

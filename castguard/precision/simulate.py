@@ -11,12 +11,13 @@ import onnx.parser
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.dtypes import FP32, DType
+from castguard.dtypes import BOOL, FP32, INT64, DType
 from castguard.errors import GraphError
 from castguard.graph import edit, importer, ops, retype, walk
 from castguard.graph.edit import Editor
 from castguard.graph.settle import settle
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import scalar_of, weight_of
+from castguard.limits import MOST_TURNS
 from castguard.runtime.session import Session
 
 # Given rounded inputs, their results need no rounding.
@@ -57,8 +58,31 @@ def simulated(typed: gs.Graph) -> gs.Graph:
             rounded = editor.variable(f"{tensor.name}_rounded", FP32)
             edit.redirect(tensor, rounded)
             editor.cast(graph, editor.converted(graph, tensor, low[tensor]), rounded)
+    for loop in filter(_may_never_end, walk.all_nodes(graph)):
+        _limit_turns(editor, loop)
     walk.sort(graph)
     return graph
+
+
+def _may_never_end(node: gs.Node) -> bool:
+    """Rounding can keep a `while` loop from meeting its condition."""
+    if walk.op_of(node) != "Loop" or walk.operand(node, 1) is None:
+        return False
+    count = walk.operand(node, 0)
+    return count is None or (scalar_of(count) or 0) >= dtypes.limits(dtypes.INT32)[1]
+
+
+def _limit_turns(editor: Editor, loop: gs.Node) -> None:
+    """Past the limit, the body indexes beyond a table, and the error gives that node's name."""
+    body, name = loop.attrs["body"], f"{loop.name}_limit"
+    limit, table = editor.constant(name, MOST_TURNS, INT64), editor.constant(name, [True], BOOL)
+    is_past = editor.compute(body, "Greater", [body.inputs[0], limit], name, BOOL)
+    index = editor.compute(body, "Cast", [is_past], name, INT64, to=dtypes.to_onnx(INT64))
+    is_within = editor.compute(body, "Gather", [table, index], name, BOOL)
+    editor.added[-1].name = f"the Loop {loop.name} has not ended after {MOST_TURNS:,} turns"
+    going = editor.variable(name, BOOL)
+    editor.connect(body, "And", [body.outputs[0], is_within], going)
+    body.outputs[0] = going
 
 
 def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType) -> None:
