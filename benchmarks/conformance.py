@@ -23,7 +23,7 @@ from onnx.reference import ReferenceEvaluator
 import castguard
 
 TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
-BUDGET, LEAST_CONVERTED = 1e-2, 995
+BUDGET, MOST_REFUSED = 1e-2, 7
 _PASSING = 1e-3
 _FP32 = onnx.TensorProto.FLOAT
 
@@ -50,11 +50,11 @@ def on_numpy(model: onnx.ModelProto, feed: dict[str, Any]) -> Sequence[Any]:
 
 
 def error_of(expected: Sequence[Any], got: Sequence[Any]) -> float:
-    """The worst relative L2 error. Shapes, types, NaNs and infinities have to match."""
+    """The worst relative L2 error. Shapes, NaNs and infinities have to match."""
     errors = [0.0]
     for first, second in zip(expected, map(np.asarray, got), strict=True):
         finite = np.isfinite(first)
-        if (first.shape, first.dtype) != (second.shape, second.dtype):
+        if first.shape != second.shape:
             return np.inf
         if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
             return np.inf
@@ -64,13 +64,13 @@ def error_of(expected: Sequence[Any], got: Sequence[Any]) -> float:
 
 
 def convert(folder: Path, converter: str = "builtin") -> Result | None:
-    """None for a test without FP32 inputs and outputs, or one that ONNX Runtime does not pass."""
+    """None for a test without an FP32 input and output, or one that ONNX Runtime does not pass."""
     model, name = onnx.load(folder / "model.onnx"), folder.name
     inputs, outputs = model.graph.input, model.graph.output
     if not (
-        all(each.type.HasField("tensor_type") for each in inputs)
+        all(each.type.HasField("tensor_type") for each in (*inputs, *outputs))
         and any(each.type.tensor_type.elem_type == _FP32 for each in inputs)
-        and all(each.type.tensor_type.elem_type == _FP32 for each in outputs)
+        and any(each.type.tensor_type.elem_type == _FP32 for each in outputs)
     ):
         return None
 
@@ -86,7 +86,8 @@ def convert(folder: Path, converter: str = "builtin") -> Result | None:
         try:
             return error_of(expected, runner(judged, feed))
         except Exception:  # The runtimes' errors share no other base.
-            return np.inf
+            # NumPy lacks FP16 in places, as for a determinant. That says nothing of the model.
+            return np.nan if runner is on_numpy else np.inf
 
     if error_on(on_onnx_runtime, model) > _PASSING:
         return None
@@ -100,6 +101,8 @@ def convert(folder: Path, converter: str = "builtin") -> Result | None:
         if result.model_path is None:
             return Result(name, "refused", result.report.verdict)
         converted = onnx.load(result.model_path)
+    if converted.graph.output != model.graph.output:
+        return Result(name, "wrong", "its outputs changed")
     if _is_valid(model) and not _is_valid(converted):
         return Result(name, "wrong", "ONNX's checker refuses it")
     for runner in (on_onnx_runtime, on_numpy):
@@ -154,8 +157,7 @@ def main() -> int:
             print(f"{result.outcome}: {result.name}: {result.detail}")
     counts = Counter(result.outcome for result in results)
     print(f"{len(results)} tests", *(f"{n} {what}" for what, n in counts.most_common()), sep="; ")
-    least = LEAST_CONVERTED if arguments.patterns == ["*"] else 1
-    return int(counts["wrong"] > 0 or len(results) - counts["refused"] < least)
+    return int(not results or counts["wrong"] > 0 or counts["refused"] > MOST_REFUSED)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Place(Pass):
     """Without GPU fallback, a node that is known not to run on the DLA fails the run."""
 
     name: ClassVar[str] = "place"
+    only_reads: ClassVar[bool] = True
 
     def applies_to(self, options: Options) -> bool:
         return options.for_dla

@@ -45,6 +45,7 @@ _DECIDED_BY_A_PLAN = (
 @dataclass(frozen=True)
 class PlanPrecision(Pass):
     name: ClassVar[str] = "plan"
+    only_reads: ClassVar[bool] = True
     search_time: float = DEFAULTS.search_time
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:

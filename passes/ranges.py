@@ -16,6 +16,7 @@ from castguard.pipeline.context import Context
 @dataclass(frozen=True)
 class MeasureRanges(Pass):
     name: ClassVar[str] = "ranges"
+    only_reads: ClassVar[bool] = True
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         ranges = context.ranges(graph)

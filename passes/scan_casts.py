@@ -16,6 +16,7 @@ from castguard.pipeline.context import Context
 @dataclass(frozen=True)
 class ScanCasts(Pass):
     name: ClassVar[str] = "scan-casts"
+    only_reads: ClassVar[bool] = True
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         context.own_casts = scan_casts(graph, context.measured)

@@ -82,3 +82,13 @@ def test_a_sequence_input_is_refused_with_the_cause(convert):
     )
     with pytest.raises(InputError, match="input 's' is not a plain tensor"):
         convert(model, None)
+
+
+def test_the_batched_scan_of_opset_8_is_refused_with_the_cause(convert):
+    model = model_of(
+        '(float[1,2] s, float[1,3,2] x) => (float[1,2] y) { y = Scan("", s, x) <num_scan_inputs = 1,'
+        " body = b (float[2] a, float[2] e) => (float[2] t) { t = Add(a, e) }> }",
+        opset=8,
+    )
+    with pytest.raises(InputError, match="batched Scan of opset 8"):
+        convert(model, None)

@@ -128,16 +128,19 @@ def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
 
 
 def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
+    larger, outside = [], []
     for name, data in seen.shapes.items():
         span = profile.shapes[name]
         if data.joined(span).most != data.most:
-            yield (
+            larger.append(
                 f"The profile lets {name!r} reach {dims_text(span.most)}, but the data stops at "
                 f"{dims_text(data.most)}. Ranges and errors beyond that are unchecked."
             )
         if span.joined(data) != span:
             sizes = " to ".join(dict.fromkeys(map(dims_text, (data.least, data.most))))
-            yield f"The data gives {name!r} {sizes}, which lies outside the profile."
+            outside.append(f"The data gives {name!r} {sizes}, which lies outside the profile.")
+    # Inputs mostly share their axes, so the first of each kind speaks for the others.
+    yield from (*larger[:1], *outside[:1])
 
 
 def _may_be_a_shape(dtype: dtypes.DType | None, shape: Sequence[int | str | None]) -> bool:

@@ -50,7 +50,9 @@ def _linked(owner: object, field: str, items: Sequence[Any] = ()) -> Any:
     linked = SynchronizedList.__new__(SynchronizedList)
     linked.parent_obj, linked.field_name = owner, field
     if items:
-        linked.extend(items)
+        list.extend(linked, items)
+        for item in items:
+            list.append(getattr(item, field), owner)
     return linked
 
 

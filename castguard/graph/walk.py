@@ -13,6 +13,8 @@ def op_of(node: gs.Node) -> str:
 
 
 def bodies(node: gs.Node) -> list[gs.Graph]:
+    if not node.attrs:
+        return []
     return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
 
 

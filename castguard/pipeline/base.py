@@ -34,6 +34,8 @@ class Pass(ABC):
     requires: ClassVar[tuple[str, ...]] = ()
     # Whether `context.ranges` is still true after this pass has changed the graph.
     keeps_ranges: ClassVar[bool] = False
+    # A pass that only reads gets the graph itself, which saves a copy.
+    only_reads: ClassVar[bool] = False
     # Whether the report has a stage for it when it changed nothing and found nothing.
     is_listed_when_idle: ClassVar[bool] = True
 

@@ -17,6 +17,7 @@ from castguard.errors import BuildError, GraphError, InputError
 from castguard.graph.edit import Names
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import weight_bytes
+from castguard.guards.guards import Guards
 from castguard.options import DEFAULT_PASSES, Options, default_max_error
 from castguard.pipeline import assemble
 from castguard.pipeline.context import Context
@@ -126,7 +127,7 @@ class _Part:
 
     def _report_without_data(self, shipping: Shipping, check: Check) -> EngineReport:
         graph, path, options = self._source.graph, self._source.path, self.options
-        warnings = list(shipping.warnings())
+        warnings = list(shipping.warnings(Guards()))
         if self._request.precision is None and carried_precisions(graph) == ["fp32"]:
             warnings.append(_ALL_FP32)
         budget = default_max_error(options)

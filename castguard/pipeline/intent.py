@@ -97,9 +97,11 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     is_unusual = any(node.domain or walk.bodies(node) for node in walk.all_nodes(graph))
     if graph.opset >= OLDEST_OPSET and not has_fp64 and not is_unusual:
         return []
+    if graph.opset < 9 and any(node.op == "Scan" for node in walk.all_nodes(graph)):
+        cause = "the model has the batched Scan of opset 8, which ONNX cannot upgrade faithfully"
+        raise InputError(cause, "Export it with opset 13 or later.")
     first_error = error = _load_error(graph)
-    has_batched_scan = graph.opset < 9 and any(n.op == "Scan" for n in walk.all_nodes(graph))
-    if has_batched_scan or (error and graph.opset < OLDEST_OPSET):
+    if error and graph.opset < OLDEST_OPSET:
         with suppress(GraphError):
             convert_opset(graph, OLDEST_OPSET)
             differences.append(

@@ -60,8 +60,7 @@ class Job:
 
     @cached_property
     def shipping(self) -> Shipping:
-        context = self.context
-        return Shipping(context.guards.stripped(self.graph), context.options, context.reference)
+        return Shipping(self.graph, self.context.options, self.context.reference)
 
     def report(self, output: ModelRow | None, model_path: Path) -> Report:
         """`model_path` is where the commands in the report find the result."""
@@ -73,7 +72,7 @@ class Job:
             names = listed(source.weights_listed_as_inputs, 3)
             warnings.append(f"Weights that were also inputs are now constants: {names}.")
         report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
-        report.warnings += [*self.warnings, *self.shipping.warnings()]
+        report.warnings += [*self.warnings, *self.shipping.warnings(context.guards)]
         if output is not None:
             profile, budget = self.shipping.profile, default_max_error(context.options)
             report.commands = commands_for(

@@ -102,11 +102,12 @@ def run_passes(
 
 
 def _run_one(step: Pass, graph: gs.Graph, context: Context, stage: Stage) -> gs.Graph:
-    start, edited = time.perf_counter(), edit.clone(graph)
+    start = time.perf_counter()
+    edited = graph if step.only_reads else edit.clone(graph)
     try:
         findings = list(step.run(edited, context) or ())
         stage.findings = [FindingRow(**dataclasses.asdict(finding)) for finding in findings]
-        if changes_between(graph, edited) is None:
+        if step.only_reads or changes_between(graph, edited) is None:
             return graph
         try:
             edited = settle(edited)

@@ -12,6 +12,7 @@ from castguard.backends.profile import (
     profile_of,
     resolve_profile,
 )
+from castguard.guards.guards import Guards
 from castguard.options import SHAPE_OPTIONS, Options
 from castguard.pipeline.reference import Reference
 
@@ -19,8 +20,6 @@ _MOST_FAULTS = 3
 
 
 class Shipping:
-    """`graph` is without guards, which would hide what a larger shape does."""
-
     def __init__(self, graph: gs.Graph, options: Options, reference: Reference | None) -> None:
         self._graph, self._options = graph, options
         suites = reference.suites if reference else []
@@ -31,7 +30,7 @@ class Shipping:
     def takes_the_data(self) -> bool:
         return self.profile.joined(self._seen) == self.profile
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, guards: Guards) -> Iterator[str]:
         options, profile = self._options, self.profile
         if options.for_dla or not (
             options.build or any(getattr(options, o) for o in SHAPE_OPTIONS)
@@ -42,7 +41,8 @@ class Shipping:
         largest = {name: span.most for name, span in profile.shapes.items()}
         known_good = {name: span.least for name, span in profile.shapes.items()}
         known_good |= {name: span.most for name, span in self._seen.shapes.items()}
-        faults = list(faults_of_growth(self._graph, largest, known_good).items())
+        # Guards would hide what a larger shape does.
+        faults = list(faults_of_growth(guards.stripped(self._graph), largest, known_good).items())
         for name, fault in faults[:_MOST_FAULTS]:
             yield (
                 f"At the profile's largest shapes, {name!r} {fault}. "
