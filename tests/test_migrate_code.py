@@ -290,3 +290,41 @@ for (int i = 0; i < n->getNbLayers(); ++i) {{
 def test_cpp_whose_structure_is_hidden_is_refused(body):
     with pytest.raises(UnsafeError):
         Migrated(in_function(body), "c++")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (f'printf("%" PRId64 "\\n", n);\n{CPP_FP16}', 'printf("%" PRId64 "\\n", n);'),
+        (f"CUDA_CHECK(a(1))\n{CPP_FP16}\nb();", "CUDA_CHECK(a(1))\nb();"),
+        (f"if (h)\n  {CPP_FP16}\nelse\n  CHECK(a)\nb();", "if (!h)\n  CHECK(a)\nb();"),
+        (f"#define A \\\n  CHECK(a)\nint b;\nCHECK(c)\n{CPP_FP16}\nd();", "#define A \\\n  CHECK(a)\nint b;\nCHECK(c)\nd();"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_common_macros_do_not_stop_a_function_that_builds(before, after, line_end):
+    before, after = (in_function(text).replace("\n", line_end) for text in (before, after))
+    assert Migrated(before, "c++").text == after
+
+
+def test_a_flag_is_followed_through_its_value():
+    bit = "1 << trt.NetworkDefinitionCreationFlag.{}.value"
+    text = f"{HEAD}builder.create_network({bit})\n"
+    result = Migrated(text.format("EXPLICIT_BATCH") + f"config.flags |= 1 << {FP16}.value\n")
+    assert (result.text, result.left) == (text.format("STRONGLY_TYPED"), {})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{HEAD}config.set_flag(trt.BuilderFlag.__members__[name])",
+        f"{HEAD}setattr(layer, 'precision', trt.float32)",
+        f"{HEAD}setattr(config, 'int8_calibrator', c)",
+        f"{HEAD}input_tensor.dtype = chosen",
+        f"from .utils import trt\n\nconfig.set_flag({FP16})",
+        "import os\n\nos.system(f'trtexec --onnx=m --{precision}')",
+        "def flags():\n\n    return '--int8'\ndef build():\n    run('trtexec ' + flags())",
+    ],
+)
+def test_indirect_uses_are_listed(text):
+    assert list(Migrated(f"{text}\n").left) == [3]

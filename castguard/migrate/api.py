@@ -208,9 +208,11 @@ class Api:
 
 
 def _looked_up(node: Node) -> Use | None:
-    """`getattr(owner, "name")`, with or without a default."""
-    if node.kind != "call" or not node.children[0].matches("name", "getattr"):
+    """`getattr(owner, "name")`, with or without a default, and `setattr(owner, "name", value)`."""
+    if node.kind != "call" or not node.children[0].matches("name", "getattr", "setattr"):
         return None
     arguments = node.arguments
-    is_literal = len(arguments) > 1 and arguments[1].kind == "string"
-    return Use(node, arguments[0], arguments[1].value, "get", []) if is_literal else None
+    if len(arguments) < 2 or arguments[1].kind != "string":
+        return None
+    action, given = ("get", []) if node.children[0].value == "getattr" else ("=", arguments[2:])
+    return Use(node, arguments[0], arguments[1].value, action, given)

@@ -17,6 +17,13 @@ _CASTS = re.compile(r"(static|reinterpret|dynamic|const)_cast|(std::)?(u?int\d*(
 _CUDA = re.compile(rb"<<<[^;]*?>>>|\b__(global|device|host|shared|constant|forceinline)__\b")
 _CLASS_MACRO = re.compile(rb"(?:\bclass|\bstruct) +([A-Z][A-Z_0-9]+) +(?!final\b)\w+\s*[:{]")
 _MACRO = re.compile(rb"\b_*[A-Z][A-Z_0-9]{2,}\b(\([^()]*(\([^()]*\)[^()]*)*\))?")
+# A check that is a block needs no semicolon, and does not govern the statement after it.
+_OPEN_CHECK = re.compile(
+    rb"(?<!\\\n)(?<!\\\r\n)^([ \t]*[A-Z_]*(?:CHECK|ASSERT)[A-Z_]*\(.*\))\s(?=(?:\s|//.*\n)*[\w}])",
+    re.MULTILINE,
+)
+# The grammar does not join these to the string before them.
+_FORMAT_MACRO = re.compile(rb"\b(PRI|SCN)[diouxX](8|16|32|64|PTR|MAX)\b")
 _C_LINKAGE = re.compile(rb'#if.*__cplusplus.*\s+(extern "C"\s*\{|\}.*)\s+#endif')
 _BUILD_WORDS = re.compile(
     rb"Flag|createNetwork|platformHas|Precision|OutputType|setType|Calibrat|DynamicRange|DLA"
@@ -28,7 +35,7 @@ def parse_cpp(text: str) -> Program:
     code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
     # Compilers allow spaces after a continuation's backslash, and the grammar does not.
     code = re.sub(rb"\\([ \t]+)(?=\r?\n)", rb"\1\\", code)
-    for harmless in (_CUDA, _C_LINKAGE):
+    for harmless in (_CUDA, _C_LINKAGE, _FORMAT_MACRO):
         code = harmless.sub(lambda found: _blank(found[0]), code)
     code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
     return Program(text, _Lowering(text).lower(_parse(code)), is_python=False)
@@ -38,10 +45,19 @@ def _blank(code: bytes) -> bytes:
     return re.sub(rb"[^\n]", b" ", code)
 
 
+def _closed(check: re.Match[bytes]) -> bytes:
+    code = re.sub(rb'"(\\.|[^"])*"', b"", check[1])
+    is_whole = code.count(b"(") == code.count(b")") and not re.search(rb";|//", code)
+    return check[1] + b";" if is_whole else check[0]
+
+
 def _parse(code: bytes) -> Syntax:
     """Macros are hidden where that mends an error, but never in a function that builds."""
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_cpp.language()))
     root = parser.parse(code).root_node
+    if root.has_error:
+        code = _OPEN_CHECK.sub(_closed, code)
+        root = parser.parse(code).root_node
     while errors := list(_errors(root)):
         for hidden in _suspects(code, errors[0]):
             trial = bytearray(code)

@@ -39,6 +39,7 @@ _REMOVED_TYPES = {
     "|".join(LAYER_PRECISIONS): advice.PIN,
 }
 _TAKES_PROSE = re.compile(r"(?i)print|log|info|warn|debug|error|add_argument|option")
+_OPEN_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?$")
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
@@ -72,8 +73,9 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
         is_possible = api.may_be(use.owner, "layer") and not is_common_word
         is_pin = is_surely_layer(api, use) or is_typed or is_possible
         return pin_advice(api, use) if is_pin else None
-    if use.name == "dtype" and use.action == "=":
-        return advice.IO_TYPE if role == "tensor" or (is_typed and role is None) else None
+    if use.name == "dtype" and use.action in ("=", "unknown"):
+        is_likely = is_typed or api.is_named_like(use.owner, "tensor$")
+        return advice.IO_TYPE if role == "tensor" or (is_likely and role is None) else None
     if use.name.endswith("_mode") and role != "builder":
         return None
     # In C++, a type from elsewhere is often an alias of a smart pointer.
@@ -89,11 +91,20 @@ def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
     if node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
         if found := _path_advice(rewrite, node):
             yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
+    elif node.kind == "index" and _picks_flag_by_name(rewrite, node):
+        yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
     elif node.matches("other", "preproc_arg"):
         if found_api := REMOVED_API.search(rewrite.program.source(node)):
             yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
     elif _is_trtexec_string(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
+
+
+def _picks_flag_by_name(rewrite: Rewrite, index: Node) -> bool:
+    table, key = index.children[0], index.children[-1]
+    enum = (TENSORRT, "BuilderFlag")
+    is_kept = key.kind == "string" and key.value not in REMOVED_BUILDER_FLAGS
+    return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
 
 
 def _is_alias(rewrite: Rewrite, node: Node) -> bool:
@@ -115,7 +126,7 @@ def _path_advice(rewrite: Rewrite, node: Node) -> str | None:
         return None
     # A `trt` that is passed in, or comes through another module, is probably TensorRT.
     written = re.fullmatch(
-        r"(?:\w+\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or rewrite.program.source(node)
+        r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or rewrite.program.source(node)
     )
     removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
     if written and written[1] in removed:
@@ -160,10 +171,25 @@ def _is_starred(call: Node) -> bool:
 def _is_trtexec_string(rewrite: Rewrite, node: Node) -> bool:
     if not (node.kind == "string" or node.matches("other", *_STRINGS)):
         return False
-    if not REMOVED_FLAG.search(rewrite.program.source(node)) or not node.parent:
+    text = rewrite.program.source(node)
+    # In f"trtexec --{precision}", the flag's name is filled in.
+    is_computed = node.kind == "other" and _OPEN_FLAG.search(text)
+    if not (REMOVED_FLAG.search(text) or is_computed) or not node.parent:
         return False
     call = node.enclosing("call")
     is_docstring = node.parent.kind == "statement"
     is_prose = is_docstring or bool(call and _TAKES_PROSE.search(call.children[0].value))
     home = node.enclosing("function") or rewrite.program.root
-    return not is_prose and "trtexec" in rewrite.program.source(home).lower()
+    return not is_prose and any(
+        "trtexec" in rewrite.program.source(place).lower()
+        for place in [home, *_callers(rewrite, home)]
+    )
+
+
+def _callers(rewrite: Rewrite, function: Node) -> list[Node]:
+    """The functions that may put a helper's flags into a command."""
+    return [
+        node.enclosing("function") or rewrite.program.root
+        for node in rewrite.names.nodes
+        if function.value and node.kind == "call" and node.children[0].value == function.value
+    ]

@@ -13,6 +13,7 @@ from castguard.migrate.edits import Span, UnsafeError
 from castguard.migrate.tree import Node, Program
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "none"}
+_FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -88,6 +89,11 @@ class _Lowering:
             case cst.SimpleString():
                 with warnings.catch_warnings(action="ignore"):
                     return self._node("string", node, str(node.evaluated_value))
+            case cst.Attribute(
+                attr=cst.Name(value="value"), value=cst.Attribute(value=enum) as member
+            ) if _FLAG_ENUM.search(get_full_name_for_node(enum) or ""):
+                # `BuilderFlag.FP16.value` is `int(BuilderFlag.FP16)`.
+                return self._node("cast", node, "", [member])
             case cst.Attribute():
                 return self._node("member", node, node.attr.value, [node.value])
             case cst.Call(func=cst.Name(value="int"), args=[cst.Arg(star="", keyword=None) as one]):

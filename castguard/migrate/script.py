@@ -10,15 +10,22 @@ from castguard.migrate.shell import BARRIER, Command, Lexer, Word, commands_in
 _PROGRAM = re.compile(
     r"(?i)[!@]?((?!-)((?!\s-).)*[/\\}):-])?trtexec(\.exe)?\}?|\$\((which|command -v) trtexec\)"
 )
-_PROGRAM_VARIABLE = re.compile(r"(?i)(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b\S*")
+_PROGRAM_VARIABLE = re.compile(
+    # In make, a variable such as $(Q) often stands before it to silence the line.
+    r"(?i)(\$[({]\w+[)}])*(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b\S*"
+)
 _REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\((\w+)\))|%(\w+)%")
 _ASSIGNED = re.compile(r"(?P<name>\w+)(?P<adds>\+)?=")
 _MAKE_ASSIGNMENT = re.compile(
     r"([^\0=:]+:[ \t]*)?(export +|override +)?(?P<name>\w+)[ \t]*((?P<adds>\+)|[:?]{0,2})="
 )
+_BATCH_ASSIGNMENT = re.compile(r'(?i)set[ \t]+(?P<quote>"?)(?P<name>\w+)(?P<adds>)=')
+_DOCKER_ASSIGNMENT = re.compile(r"ENV[ \t]+(?P<name>\w+)(?P<adds>)[ \t]+")
+# What comes before the command in a make function. Other functions' arguments end at a comma.
+_MAKE_FUNCTION = re.compile(r"shell\s|foreach\s[^,]*,[^,]*,")
 _QUOTED_COMMAND = re.compile(r"(?i)trt_?exec\S*\s")
 _PYTHON = re.compile(r"python[\d.]*$|\.py$")
-_DECLARERS = ("local", "declare", "readonly", "typeset", "set", "alias")
+_DECLARERS = ("local", "declare", "readonly", "typeset", "alias")
 _EXPORTERS = ("export", "ENV", "ARG")
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "{", "!", "$", "RUN")
 _PRINTERS = re.compile(
@@ -59,6 +66,8 @@ class Script:
             return
         while words and words[0].text in _KEYWORDS:
             words = words[1:]
+        if words and self._add_line_assignment(words):
+            return
         if len(words) > 2 and words[0].text == "for" and words[2].text == "in":
             name = words[1].text
             self.assignments[name].append(Assignment(name, words[3:], is_one_value=False))
@@ -100,10 +109,24 @@ class Script:
         return words
 
     def _add_inner(self, word: Word, span: tuple[int, int]) -> None:
-        for command in commands_in(self.view, word, span):
-            if self._is_make and command.words[0].text == "shell":
-                del command.words[0]
+        function = _MAKE_FUNCTION.match(self.view, *span) if self._is_make else None
+        if function:
+            commands = list(Lexer(self.view, (function.end(), span[1])).commands())
+        else:
+            commands = commands_in(self.view, word, span)
+        for command in commands:
             self._add(command)
+
+    def _add_line_assignment(self, words: list[Word]) -> bool:
+        """Batch's `set A=b c` and Docker's `ENV A b c`, whose value is the rest of the line."""
+        start, end = words[0].start, words[-1].end
+        batch = _BATCH_ASSIGNMENT.match(self.view, start, end)
+        if not (name := batch or _DOCKER_ASSIGNMENT.match(self.view, start, end)):
+            return False
+        end -= bool(batch and batch["quote"] and self.view[end - 1] == '"')
+        commands = list(Lexer(self.view, (name.end(), end)).commands())
+        self._assign(name, commands, is_private=bool(batch), is_one_value=len(commands) < 2)
+        return True
 
     def _add_make_assignment(self, words: list[Word]) -> bool:
         start = words[0].start
@@ -112,6 +135,9 @@ class Script:
         if name := _MAKE_ASSIGNMENT.match(self.view, start) if is_statement else None:
             commands = list(Lexer(self.view, (name.end(), words[-1].end)).commands())
             self._assign(name, commands, "export" not in name[0].split(), is_one_value=True)
+            for word in (word for command in commands for word in command.words):
+                for span in word.substituted:
+                    self._add_inner(word, span)
         return name is not None
 
     def _assign(
@@ -170,7 +196,7 @@ class Script:
         return None
 
     def _names_trtexec(self, word: Word, seen: frozenset[str]) -> bool:
-        if _is_trtexec_path(word):
+        if _is_trtexec_path(word.text):
             return True
         name = self.variable(word)
         return (name is not None and name not in seen) and any(
@@ -181,11 +207,15 @@ class Script:
 
 def may_run_trtexec(words: list[Word]) -> bool:
     has_script = any(_PYTHON.search(word.text) for word in words)
-    return not has_script and any(map(_is_trtexec_path, words))
+    # A comma parts the arguments of a make function, as in `$(call log,trtexec ...)`.
+    names = (name for word in words for name in (word.text, word.text.rpartition(",")[2]))
+    # Whatever the program's variable is called, no other takes this option.
+    saves_engine = any(word.text.startswith("--saveEngine=") for word in words)
+    return not has_script and (saves_engine or any(map(_is_trtexec_path, names)))
 
 
-def _is_trtexec_path(word: Word) -> bool:
-    return bool(_PROGRAM.fullmatch(word.text) or _PROGRAM_VARIABLE.fullmatch(word.text))
+def _is_trtexec_path(text: str) -> bool:
+    return bool(_PROGRAM.fullmatch(text) or _PROGRAM_VARIABLE.fullmatch(text))
 
 
 def _is_wrapped(words: list[Word], index: int) -> bool:

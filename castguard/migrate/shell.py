@@ -185,9 +185,9 @@ class Lexer:
 def commands_in(view: str, word: Word, span: Span) -> list[Command]:
     """The commands in a part of a word, such as the string after `bash -c`."""
     commands = list(Lexer(view, span).commands())
+    # In `a"b"`, the quoted part carries on a word. In `a=b` and `a="b"` it starts one.
+    is_glued = span[0] - 1 > word.start and not re.search(r"=.?$|\$.$", view[word.start : span[0]])
     for inner in (each for command in commands for each in command.words):
-        is_cut = (inner.end == span[1] < word.end - 1) or (
-            inner.start == span[0] and span[0] - 1 > word.start and view[span[0] - 2] not in "=$"
-        )
+        is_cut = (inner.end == span[1] < word.end - 1) or (inner.start == span[0] and is_glued)
         inner.is_whole &= not is_cut
     return commands

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from castguard.migrate import advice
-from castguard.migrate.edits import Edit, UnsafeError, applied, without_items
+from castguard.migrate.edits import Edit, UnsafeError, applied, before_on_line, without_items
 from castguard.migrate.findings import Findings
 from castguard.migrate.intent import Build, Request
 from castguard.migrate.script import Assignment, Script, may_run_trtexec
@@ -31,6 +32,8 @@ _COMPUTED_FLAG = re.compile(r"--([$%]|\{\{|(fp|bf|int)[$%{])")
 _OUTSIDE_VALUE = re.compile(r"[$%@].*")
 _VARIABLE = re.compile(r"[$%]")
 _FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
+_SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
+_NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILINE)
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
 
 
@@ -93,8 +96,9 @@ class _Migration:
             return True
         obstacles = [argument.word for argument in arguments[1:] if self._is_obstacle(argument)]
         obstacles += self._hidden_assignments(arguments)
-        if self._outside_words(arguments):
-            obstacles += self._stray_flags()
+        obstacles += self._default_arguments(words)
+        if outside := self._outside_words(arguments):
+            obstacles += self._stray_flags() + self._flags_behind(outside)
         for word in obstacles:
             problem = (
                 f"`{word.text}` can give trtexec a precision flag, so its command is left alone"
@@ -140,10 +144,30 @@ class _Migration:
             if REMOVED_FLAG.search(word.text)
         ]
 
+    def _default_arguments(self, words: list[Word]) -> list[Word]:
+        """The flags in a Dockerfile's CMD, which is appended to its ENTRYPOINT."""
+        commands = self._script.commands
+        if not any(row[0].text == "ENTRYPOINT" and row[-1] is words[-1] for row in commands):
+            return []
+        rows = (row for row in commands if row[0].text == "CMD" and not may_run_trtexec(row))
+        return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
+
+    def _flags_behind(self, outside: list[Word]) -> list[Word]:
+        """The flags that reach a command in words such as `${TABLE[$key]}`, `$A$B` or `$(pick)`."""
+        script = self._script
+        names = {name for word in outside for name in re.findall(r"\w+", word.text)}
+        rows = [each.words for name in sorted(names) for each in script.assignments.get(name, [])]
+        rows += [] if names.isdisjoint(self._functions()) else [script.printed]
+        return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
+
+    def _functions(self) -> set[str]:
+        return {found[1] or found[2] for found in _FUNCTION.finditer(self._script.view)}
+
     def _stray_flags(self) -> list[Word]:
         """Precision flags given to the script's own functions, or stored as plain values."""
         view = self._script.view
-        functions = {found[1] or found[2] for found in _FUNCTION.finditer(view)}
+        # `set --` fills "$@", and make and batch files run their functions with `call`.
+        functions = self._functions() | {"set", "call"}
         return [
             word
             for first, *rest in self._script.commands
@@ -239,26 +263,45 @@ class _Migration:
             direct = [a.word for a in models if a.home is None and a.value and a.word.is_whole]
             places = [(direct[0] if direct else words[0], words)]
         for word, row in places:
-            separator = self._separator(row)
+            separator = self._separator(word, row)
             self._findings.edits.append(
                 Edit(word.end, word.end, separator + self._respelled(word, row).text)
             )
         return gone
 
-    def _separator(self, words: list[Word]) -> str:
-        """A space, unless the words are the items of a YAML or JSON list."""
-        gap = self._text[words[-2].end : words[-1].start] if len(words) > 1 else ""
+    def _lists(self, words: list[Word]) -> list[list[Word]]:
+        """A command's words, parted where YAML goes on under another key. No edit may span that."""
+        lists = [words[:1]]
+        for previous, word in pairwise(words):
+            if _NEXT_KEY.search(self._text, previous.end, word.start):
+                lists.append([])
+            lists[-1].append(word)
+        return lists
+
+    def _separator(self, word: Word, row: list[Word]) -> str:
+        """A space, unless the word is an item of a YAML or JSON list."""
+        words = next(each for each in self._lists(row) if word in each)
+        if len(words) > 1:
+            gap = self._text[words[-2].end : words[-1].start]
+        else:
+            gap = self._text[max(word.start - 80, 0) : word.start] if len(row) > 1 else ""
         if item := re.search(r"\r?\n *- +\Z", gap):
             return item[0]
-        return ", " if re.search(r"^\s*,|\[\s*\Z", gap) else " "
+        is_flow = gap.lstrip().startswith(",") if len(words) > 1 else gap.rstrip().endswith("[")
+        return ", " if is_flow else " "
 
     def _respelled(self, word: Word, row: list[Word]) -> Edit:
         """The strong flag in a word's place, quoted like it if the row is a list."""
         first = self._text[word.start]
-        quote = first if first in "'\"" and self._separator(row) != " " else ""
+        quote = first if first in "'\"" and self._separator(word, row) != " " else ""
         return Edit(*word.span, f"{quote}{STRONG_FLAG}{quote}")
 
     def _delete(self, words: list[Word], gone: list[int]) -> None:
+        doomed = [words[index] for index in gone]
+        for row in self._lists(words):
+            self._delete_from(row, [index for index, word in enumerate(row) if word in doomed])
+
+    def _delete_from(self, words: list[Word], gone: list[int]) -> None:
         spans = [word.span for word in words]
         while spans and len(spans) - 1 in gone:
             spans.pop()
@@ -268,7 +311,8 @@ class _Migration:
         # The last words take with them the continuation, or comma, that led to them.
         start, end = spans[-1][1] if spans else words[0].start, words[-1].end
         between = self._text[start:end]
-        if not re.search(r"\s#", between):
+        is_emptied_list = not spans and before_on_line(self._text, start).strip() == "-"
+        if not (is_emptied_list or re.search(r"\s#", between)):
             self._findings.edits.append(Edit(start, end))
         elif re.search(r"\\\s*\n", between):
             raise UnsafeError("a comment stands before the last flag of a command", end)
@@ -280,14 +324,15 @@ class _Migration:
         reached = {a.word.start for words in self._invocations for a in self._arguments(words)}
         rows = [self._script.written]
         rows += [row for row in self._script.commands if may_run_trtexec(row)]
-        rows += [a.words for assignments in self._script.assignments.values() for a in assignments]
+        stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
+        rows += [row for row in stored if any("trtexec" in word.text.lower() for word in row)]
         for row in rows:
             flagged = [
                 w
                 for w in row
                 if REMOVED_FLAG.search(w.text) and w.start not in reached and not w.substituted
             ]
-            if flagged and any("trtexec" in word.text.lower() for word in row):
+            if flagged and any(_SIGN_OF_TRTEXEC.search(word.text) for word in row):
                 problem = "this text holds a trtexec command with a precision flag"
                 self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
 

@@ -23,6 +23,7 @@ _LINE_END = re.compile(r"(?P<continued>\\[ \t]*\r?\n)|\n")
 _EXEC_FORM = re.compile(
     r'(?i)^[ \t]*(?:RUN|CMD|ENTRYPOINT)[ \t]+(\[(?:"(?:\\.|[^"])*"|[\s,\\])*\])', re.MULTILINE
 )
+_HTML_CODE = re.compile(r"<code\b[^>]*>(?P<code>[^<\0]*)</code>")
 _PROGRAM = re.compile(r"\S*trtexec(\.exe)?")
 
 
@@ -78,12 +79,13 @@ def markdown_view(text: str) -> str:
 def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
     prose = _FENCE.sub(lambda found: BARRIER * len(found[0]), text)
     for command in _BARE_COMMAND.finditer(prose):
-        if "`" not in command[0]:
+        if not re.search("`|</?code", command[0]):
             yield command.start(), _masked(command[0], r"^[ \t]*>")
-    for span in _CODE_SPAN.finditer(prose):
+    for span in [*_CODE_SPAN.finditer(prose), *_HTML_CODE.finditer(prose)]:
         # Without a file to work on, it is prose about a flag and not a command.
         if re.search("--(onnx|saveEngine|loadEngine)", span["code"]):
-            yield span.start("code"), _folded(span["code"])
+            is_block = prose.endswith("<pre>", 0, span.start())
+            yield span.start("code"), span["code"] if is_block else _folded(span["code"])
     for fence in _FENCE.finditer(text):
         if not _NOT_SHELL.fullmatch(fence["language"]):
             body = _masked(fence["body"], r"^[ \t]*(>[ \t]*)+")
