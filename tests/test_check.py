@@ -13,7 +13,7 @@ from test_hard_cases import ROW
 
 from castguard.cli.main import main
 from castguard.report.audit_schema import load_check
-from graphs import FP32, LINEAR, model_of, rows, run_ort
+from graphs import FP32, LINEAR, model_of, rows, run_ort, weights
 
 HOSTILE = "</script><b>[red]\x1b[2J"
 SQUARES = f"{ROW} {{ h = MatMul(x, W) [square] s = Mul(h, h) y = Sqrt(s) }}"
@@ -109,6 +109,19 @@ def test_saved_outputs(form, check):
     saved = save_outputs(form, rows(1, 300))
     status, out, _ = check("--reference-outputs", saved, models=["fp16.onnx"], calib="loud.npz")
     assert status == 1 and "overflow at Mul 'square'" in out
+
+
+@pytest.mark.parametrize("saved", [rows()[:1], rows().astype(str)], ids=["one row", "text"])
+def test_saved_outputs_that_cannot_be_the_model_s_are_refused(saved, check):
+    np.savez("saved.npz", y=saved)
+    status, _, error = check("--reference-outputs", "saved.npz")
+    assert status == 2 and "saved output 'y'" in error
+
+
+def test_whole_numbers_saved_for_a_float_output_get_its_budget(check):
+    np.savez("mild.npz", x=(x := rows(1, 60)))
+    np.savez("saved.npz", y=np.rint(np.abs(x @ weights(10))).astype(int))
+    assert check("--reference-outputs", "saved.npz", calib="mild.npz")[0] == 0
 
 
 def test_saved_outputs_of_other_data_blame_no_node(check):

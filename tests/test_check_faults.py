@@ -320,3 +320,36 @@ def test_a_quantized_candidate(scale, expected, judged):
         == {None: "fits", "saturation": "clips", "lost-resolution": "wastes"}[expected]
     )
     assert culprit(report) == ("quantize", expected) if expected else report.passed
+
+
+def test_a_result_that_underflows_is_not_laid_to_the_rounding_of_its_weights(judged):
+    model = model_of(f"{ROW} {{ [small] y = MatMul(x, W) }}", W=weights(scale=3e-3))
+    report = judged(model, lowered(model), {"x": np.sign(rows()) * np.float32(2**-14)})
+    assert culprit(report) == ("small", "underflow")
+    assert "Its result" in report.culprit.detail
+
+
+def test_a_rounded_constant_is_not_called_another_constant(judged):
+    model = model_of(f"{ROW} {{ [centre] y = Sub(x, mean) }}", mean=np.float32(1000.2))
+    report = judged(model, lowered(model), {"x": np.rint(rows()) + 1000})
+    assert culprit(report) == ("centre", "lost-resolution")
+    assert "FP32" in report.culprit.advice
+
+
+def test_an_input_that_underflows_gets_a_reproducer(judged, tmp_path):
+    model, data = model_of(LINEAR), {"x": rows(1, 1e-9)}
+    report = judged(model, lowered(model, keep_io=False), data, reproducer=tmp_path / "cut")
+    assert culprit(report) == (None, "underflow")
+    cut = report.reproducer
+    files = [tmp_path / "cut" / each for each in (cut.model, cut.inputs, cut.expected)]
+    assert not check(None, *files[:2], reference_outputs=files[2], backends=["simulate"]).passed
+
+
+def test_a_fault_among_integer_nodes_is_said_to_be_uncertain(judged):
+    text = f"""{ROW} {{ q = QuantizeLinear(x, s, z) p = QLinearMatMul(q, s, z, Q, s, z, s, z)
+        y = DequantizeLinear(p, s, z) }}"""
+    eye = np.eye(32, dtype=np.int8)
+    candidate = model_of(text, s=np.float32(0.01), z=np.int8(0), Q=eye * 100)
+    reference = model_of(f"{ROW} {{ y = MatMul(x, W) }}", W=eye.astype(np.float32))
+    report = judged(reference, candidate, {"x": rows(1, 9)})
+    assert not report.passed and "Integer tensors are not compared" in " ".join(report.warnings)

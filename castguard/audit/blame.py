@@ -30,12 +30,16 @@ def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
     """The events, here or earlier, that put this result over `threshold`."""
     if event := (_own_overflow(scene) if math.isinf(gap.error) else _wrap(scene)):
         return [event]
+    underflows = _own_underflow(scene, gap.error)
     for operand in scene.constants():
         # A constant that a Cast has spoilt on its way here is that Cast's fault.
         source = scene.sources.get(name := operand.tensor.name)
         is_suspect = source and (source.suspects.saturated or source.suspects.vanished)
         if not is_suspect and scene.is_helped_by({name: operand.expected}):
-            return [events.flawed_constant(scene, operand, *_flaw(operand))]
+            kind, marks = _flaw(operand)
+            # Beside a result that underflows, the rounding of a weight is nothing.
+            if not (underflows and kind == "lost-resolution"):
+                return [events.flawed_constant(scene, operand, kind, marks)]
     saturated = {n: s for n, s in scene.sources.items() if s.suspects.saturated}
     if scene.is_helped_by(_restored(saturated, _saturated)):
         # Scores that overflow beside a mask are at fault, and the mask is not.
@@ -44,7 +48,7 @@ def blame(scene: Scene, gap: Gap, threshold: float) -> list[Event]:
     vanished = {n: s for n, s in scene.sources.items() if s.suspects.vanished}
     if scene.is_helped_by(_restored(vanished, _vanished)):
         return [state.suspects.vanished for state in vanished.values() if state.suspects.vanished]
-    if _own_underflow(scene, gap.error):
+    if underflows:
         return [events.underflow(scene)]
     if (event := _quantization(scene) or _guard(scene, None)) is not None:
         return [event]
@@ -148,6 +152,8 @@ def _flaw(operand: Operand) -> tuple[Kind, Array | None]:
         left = gap_between(expected, np.where(tiny, expected, got)).error
         if left < gap_between(expected, got).error / 2:
             return "underflow", tiny
+        if np.array_equal(dtypes.convert(expected, dtype).astype(got.dtype), got):
+            return "lost-resolution", None
     return "divergence", None
 
 

@@ -15,7 +15,7 @@ from castguard.probes.pairing import DEQUANTIZE, Pairing
 from castguard.report.audit_schema import Fault
 from castguard.runtime.session import is_random
 
-_COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
+COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def format_options(graph: gs.Graph) -> dict[str, Any]:
     stored = [
         node.inputs[0].dtype if node.op == DEQUANTIZE else None
         for node in walk.all_nodes(graph)
-        if node.op == DEQUANTIZE or node.op.startswith(_COMPUTING_IN_INTEGERS)
+        if node.op == DEQUANTIZE or node.op.startswith(COMPUTING_IN_INTEGERS)
     ]
     quantize = "fp8" if any(map(dtypes.is_float, stored)) else "int8" if stored else None
     return {"precision": "bf16" if dtypes.BF16 in types else "fp16", "quantize": quantize}

@@ -148,12 +148,17 @@ def flawed_constant(scene: Scene, operand: Operand, kind: Kind, marks: Array | N
         "overflow": (f"{name} is too large for {held}", keep),
         "saturation": (f"{name} was cut short to fit {held}", keep),
         "underflow": (f"{name} is too small for {held}", keep),
+        "lost-resolution": (
+            f"{name} needs more bits than {held} has",
+            f"Keep this node and its constant in FP32. {_RUN_DOES_IT}",
+        ),
         "divergence": (
             f"{name} differs from the reference's",
             "Check that both models hold the same weights.",
         ),
     }[kind]
-    if (maker := walk.producer(operand.tensor)) and maker.op == DEQUANTIZE and kind == "divergence":
+    maker = walk.producer(operand.tensor)
+    if maker and maker.op == DEQUANTIZE and kind in ("divergence", "lost-resolution"):
         kind, text = (
             "lost-resolution",
             f"Its weight {maker.inputs[0].name!r} is quantized too coarsely",
@@ -223,7 +228,9 @@ def adds_error(scene: Scene, error: float) -> Event:
         "Keep this node and those that make its inputs in FP32. "
         "`castguard run` finds the fewest nodes that need it."
     )
-    if scene.is_quantized:
+    if scene.node is None:
+        advice = f"{_in_fp32(scene)}."
+    elif scene.is_quantized:
         advice = "Give each channel of its weights its own scale, or leave it unquantized."
     return _event(scene, "divergence", text, advice)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import onnx_graphsurgeon as gs
 
+from castguard.audit.candidate import COMPUTING_IN_INTEGERS
 from castguard.audit.elsewhere import backend_fault
 from castguard.audit.inquiry import Inquiry, Lead, as_fault, lead_to_crash, leads_of
 from castguard.audit.reproducer import Cut, smallest_failing
@@ -85,6 +86,11 @@ def _add_faults(
             explanation.warnings.append(
                 f"Only {paired:,} of the candidate's {len(made):,} tensors were found in the "
                 "reference. The fault may lie a little before the node that is named."
+            )
+        if any(node.op.startswith(COMPUTING_IN_INTEGERS) for node in walk.all_nodes(graph)):
+            explanation.warnings.append(
+                "Integer tensors are not compared, so the fault may lie in any integer node or "
+                "QuantizeLinear before the one that is named. The Q/DQ form shows which."
             )
     elif checks[0].is_failure and blames_drift:
         explanation.warnings.append(

@@ -37,6 +37,9 @@ def smallest_failing(
     event = finding.event
     tensors = {tensor.name: tensor for tensor in walk.all_tensors(graph)}
     start, end = tensors[event.fault.tensor], tensors[event.shown_in or event.fault.tensor]
+    if end in graph.inputs and (readers := [n for n in graph.nodes if end in n.inputs]):
+        # An input that its type spoils has no node of its own, so its first reader stands in.
+        end = readers[0].outputs[0]
     parts = list(_growing_parts(start, end))
     wanted = {end.name, start.name, *(t.name for nodes, _ in parts for t in _frontier(nodes))}
     states: dict[str, State] = {}

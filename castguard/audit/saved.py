@@ -9,6 +9,7 @@ from typing import Any
 import ijson
 import numpy as np
 
+from castguard import dtypes
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, Record, data_files, read_records
 from castguard.data.stored import Reader
@@ -16,6 +17,7 @@ from castguard.dtypes import Array
 from castguard.errors import InputError, counted, listed, one_line, suggest
 from castguard.files import require_file
 from castguard.judge.suite import Shelf, Suite
+from castguard.probes.gaps import is_numeric
 
 _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."
 
@@ -29,11 +31,16 @@ def saved_suite(
     expected = Shelf(scratch)
     for record, indices in zip(records, _groups(samples, len(records)), strict=True):
         shapes = [{n: np.shape(v) for n, v in suite.expected.get(i).items()} for i in indices]
+        parts = {}
         with Reader() as reader:
-            parts = {
-                name: _divided(reader.read(record.arrays[key]), [s[name] for s in shapes], name)
-                for name, key in keys.items()
-            }
+            for name, key in keys.items():
+                own = suite.expected.get(indices[0])[name]
+                whole = _typed_like(own, reader.read(record.arrays[key]), name)
+                # One sample's output stands for all only if the data makes no difference to it.
+                is_shared = all(
+                    np.array_equal(own, suite.expected.get(i)[name]) for i in indices[1:]
+                )
+                parts[name] = _divided(whole, [s[name] for s in shapes], name, is_shared)
         for place, index in enumerate(indices):
             expected.put(index, suite.expected.get(index) | {n: p[place] for n, p in parts.items()})
     return replace(suite, expected=expected), list(keys)
@@ -89,9 +96,22 @@ def _groups(samples: Samples, records: int) -> list[list[int]]:
     raise InputError(cause, _SAME_DATA)
 
 
-def _divided(whole: Array, shapes: list[tuple[int, ...]], name: str) -> list[Array]:
+def _typed_like(own: Any, saved: Array, name: str) -> Array:
+    """The type of the expected values decides whether they must match exactly."""
+    if not is_numeric(own):
+        return saved
+    if not is_numeric(saved):
+        cause = f"the saved output {name!r} holds {saved.dtype} values, and the model gives numbers"
+        raise InputError(cause, "Save it as FP32.")
+    needs_floats = dtypes.is_float(own.dtype) and not dtypes.is_float(saved.dtype)
+    return saved.astype(own.dtype) if needs_floats else saved
+
+
+def _divided(
+    whole: Array, shapes: list[tuple[int, ...]], name: str, is_shared: bool
+) -> list[Array]:
     """`shapes` are those that the model gives for each sample."""
-    if all(shape == whole.shape for shape in shapes):
+    if is_shared and whole.shape == shapes[0]:
         return [whole] * len(shapes)
     if len(whole.shape) == len(shapes[0]) + 1 and len(whole) == len(shapes):
         return [whole[index, ...] for index in range(len(shapes))]
