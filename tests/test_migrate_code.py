@@ -233,6 +233,7 @@ def test_polygraphy():
     ("before", "after"),
     [
         ("builder->createNetworkV2(0U);", f"builder->createNetworkV2({CPP_STRONG});"),
+        ("uint32_t f{}; b.createNetworkV2(f);", f"uint32_t f{{{CPP_STRONG}}}; b.createNetworkV2(f);"),
         ("builder->createNetworkV2(extra);", f"builder->createNetworkV2(extra | {CPP_STRONG});"),
         (
             "int f; f = 1U << int(NetworkDefinitionCreationFlag::kEXPLICIT_BATCH); b.createNetworkV2(f);",
@@ -320,6 +321,10 @@ def test_a_flag_is_followed_through_its_value():
         f"{HEAD}config.set_flag(trt.BuilderFlag.__members__[name])",
         f"{HEAD}setattr(layer, 'precision', trt.float32)",
         f"{HEAD}setattr(config, 'int8_calibrator', c)",
+        f"{HEAD}make = builder.create_network",
+        f"{HEAD}trt.Builder.create_network(builder, 0)",
+        "from functools import partial\nfrom polygraphy.backend.trt import CreateConfig\n"
+        "partial(CreateConfig, fp16=True)",
         f"{HEAD}input_tensor.dtype = chosen",
         f"from .utils import trt\n\nconfig.set_flag({FP16})",
         "import os\n\nos.system(f'trtexec --onnx=m --{precision}')",
@@ -328,3 +333,9 @@ def test_a_flag_is_followed_through_its_value():
 )
 def test_indirect_uses_are_listed(text):
     assert list(Migrated(f"{text}\n").left) == [3]
+
+
+@pytest.mark.parametrize("addition", ["f {}= {}", "f = f {} ({})"])
+def test_the_strong_bit_is_not_added_twice(addition):
+    text = f"{HEAD}f = {BATCH}\nif s: {addition.format('+', STRONG)}\nbuilder.create_network(f)\n"
+    assert addition.format("|", STRONG) in Migrated(text).text

@@ -61,6 +61,8 @@ def runs(text, **options):
         ("yaml", "command: [trtexec]\nargs:\n- --onnx=m", f"command: [trtexec]\nargs:\n- --onnx=m\n- {S}"),
         ("markdown", f"<code>{T} --fp16</code>", f"<code>{T} {S}</code>"),
         ("markdown", f"<pre><code>ls\n{T} \\\n --fp16\n</code></pre>", f"<pre><code>ls\n{T} \\\n {S}\n</code></pre>"),
+        ("shell", f"{T} {S} --fp16 >log 2>&1 --int8; ls", f"{T} {S} >log 2>&1 ; ls"),
+        ("shell", f"F=--fp16\necho $F\n{T} ${{F:-}}", f"F=\necho $F\n{T} {S} ${{F:-}}"),
         ("markdown", f"It's `{T} --fp16`, with --fp16.", f"It's `{T} {S}`, with --fp16."),
         ("markdown", "```\n$ trtexec --onnx=<a b> \\\n  --fp16\n```", f"```\n$ trtexec --onnx=<a b> \\\n  {S}\n```"),
         ("markdown", f"`{T}\xa0--fp16`", f"`{T}\xa0{S}`"),
@@ -120,6 +122,8 @@ def test_look_alikes(language, text):
         ("make", f"a:\n\t$(call build,--fp16)\ndefine build\n\t{T} $(1)\nendef"),
         ("docker", f"ENV FLAGS --int8\nRUN {T} $FLAGS"),
         ("docker", 'ENTRYPOINT ["trtexec", "--onnx=m"]\nUSER a\nCMD ["--fp16"]'),
+        ("shell", f'F="--fp16"\nif [ -n "$F" ]; then {T} $F; fi'),
+        ("shell", f'F="--fp16"\n{T} $F ${{F:+--verbose}}'),
         ("shell", "./retry.sh trtexec --fp16"),
         ("windows", f'$a = @(\n  "--fp16",\n  "-v"\n)\n& {T} @a'),
         ("make", f"a:\n\t{T} $(if $(HALF),--fp16)"),
@@ -147,6 +151,10 @@ def test_typed_formats_and_four_bits_are_listed():
     assert result == f"{T} {S} --inputIOFormats=chw --outputIOFormats=chw"
     assert ["--io-type" in note.advice for note in findings.notes] == [False, True, True]
     assert runs(text)[0].low_precision_io
+
+
+def test_call_is_a_wrapper_too():
+    assert migrate("windows", f"call {T} --fp16 %*")[0] == f"call {T} {S} %*"
 
 
 def test_dla_waits_for_11_4_1():

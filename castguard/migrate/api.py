@@ -184,6 +184,8 @@ class Api:
             "create_network", "create_network_v2"
         ):
             return False
+        if self.names.path(use.owner) == (TENSORRT, "Builder"):
+            return False  # Called on the class, its first argument is not the flags.
         role = self.role(use.owner)
         if role in ("builder", OWN) or not self.program.is_python:
             return role != OWN

@@ -48,7 +48,7 @@ def leftovers(rewrite: Rewrite) -> Iterator[Note]:
         if found := _member_advice(rewrite, use):
             problem = f"{rewrite.program.quoted(use.node)} is not possible with strong typing"
             yield Note(use.node.start, problem, found)
-        elif rewrite.api.creates_network(use) and _is_starred(use.node):
+        elif _hides_its_flags(rewrite, use):
             yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
     for node in rewrite.names.nodes:
         if not rewrite.builds.is_frozen(node):
@@ -138,6 +138,8 @@ def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
     callee, *given = call.children
     names, quoted = rewrite.names, rewrite.program.quoted
     path = names.path(callee)
+    if path == ("functools", "partial") and given:
+        path, given = names.path(given[0]), given[1:]
     owner = rewrite.api.role(callee.children[0]) if callee.kind == "member" else None
     if is_polygraphy_config(path):
         yield from _polygraphy_config_notes(rewrite, given)
@@ -164,8 +166,15 @@ def _polygraphy_config_notes(rewrite: Rewrite, given: list[Node]) -> Iterator[No
             yield Note(argument.start, problem, others.get(argument.value, advice.FLAG))
 
 
-def _is_starred(call: Node) -> bool:
-    return any(argument.matches("keyword", "*", "**") for argument in call.children)
+def _hides_its_flags(rewrite: Rewrite, use: Use) -> bool:
+    """`create_network` with starred arguments, called on the class, or stored to call later."""
+    api = rewrite.api
+    if api.creates_network(use):
+        return any(argument.matches("keyword", "*", "**") for argument in use.node.children)
+    is_class = api.names.path(use.owner) == (TENSORRT, "Builder")
+    return use.name == "create_network" and (
+        is_class or api.creates_network(use._replace(action="call"))
+    )
 
 
 def _is_trtexec_string(rewrite: Rewrite, node: Node) -> bool:

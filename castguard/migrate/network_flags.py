@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from castguard.migrate.api import Use
+from castguard.migrate.edits import Edit
 from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted
 from castguard.migrate.names import TENSORRT
 from castguard.migrate.rewrite import Rewrite
@@ -22,8 +23,20 @@ class NetworkFlags:
         for node in self._names.nodes:
             if self._bit(node) in REMOVED_CREATION_FLAGS and node.kind == "binary":
                 self._retire(node)
+        for node in self._names.nodes if self._renamed else []:
+            if node.matches("assign", "+=") or node.matches("binary", "+"):
+                self._join_bits(node)
         for use in self._calls:
             self._make_strong(use)
+
+    def _join_bits(self, addition: Node) -> None:
+        """A mask that now holds the strong bit would carry into the next if it were added again."""
+        mask, bit = addition.children
+        starts = self._names.definitions(mask)
+        has_it = any(node in self._renamed for start in starts for node in start.walk())
+        if has_it and self._bit(bit) == STRONG:
+            plus = self._program.text.index("+", mask.end)
+            self._rewrite.findings.edits.append(Edit(plus, plus + 1, "|"))
 
     def _bit(self, node: Node) -> str | None:
         flag = shifted(node)
@@ -105,7 +118,10 @@ class NetworkFlags:
                 # In `(uint32_t)0`, the cast would bind to the shift's first operand.
                 follows_cast = self._program.text[: blank.start].rstrip().endswith(")")
                 if bit := self._strong_bit(blank):
-                    self._rewrite.replace(blank, f"({bit})" if follows_cast else bit)
+                    # The braces of `T flags{}` have to stay.
+                    is_braced = blank.kind == "list" and blank.parent is not use.node
+                    form = "{{{}}}" if is_braced and not self._program.is_python else "{}"
+                    self._rewrite.replace(blank, f"({bit})" if follows_cast else form.format(bit))
         elif bit := self._strong_bit(flags):
             is_logical = flags.matches("binary", "or", "and")
             is_loose = is_logical or flags.kind in ("choice", "assign", "other")

@@ -30,8 +30,9 @@ _EXPORTERS = ("export", "ENV", "ARG")
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "{", "!", "$", "RUN")
 _PRINTERS = re.compile(
     r"(?i)echo|printf?|write-host|((log|print|echo)_?)?(info|warn|warning|error|debug)|log|die"
-    r"|e?grep|sed|awk|\[+|test"
 )
+# These do not run their arguments either, but what they do depends on them.
+_TESTERS = re.compile(r"e?grep|sed|awk|\[+|test")
 _WRAPPERS = re.compile(
     r"(.*/)?(sudo|time|env|exec|eval|nohup|nice|timeout|taskset|numactl|stdbuf|xargs|srun|ssh|call"
     r"|docker|nvidia-docker|podman|singularity|apptainer|nsys|ncu|gdb|(ba|z|da)?sh|CMD|ENTRYPOINT)"
@@ -79,7 +80,7 @@ class Script:
         if words and _PRINTERS.fullmatch(words[0].text):
             is_written = command.is_redirected and words[0].text in ("echo", "printf")
             (self.written if is_written else self.printed).extend(words)
-        elif words:
+        elif words and not _TESTERS.fullmatch(words[0].text):
             self.commands.append(words)
             for word in words:
                 for span in [] if word.substituted else word.quoted:

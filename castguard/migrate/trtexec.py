@@ -34,6 +34,7 @@ _VARIABLE = re.compile(r"[$%]")
 _FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
 _SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
 _NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILINE)
+_REDIRECTS = re.compile(r"[<>]")
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
 
 
@@ -171,7 +172,7 @@ class _Migration:
         return [
             word
             for first, *rest in self._script.commands
-            if first.text in functions
+            if (first.text in functions and not (first.text == "call" and may_run_trtexec(rest)))
             or (first.text.startswith("-") and not _CASE_LABEL.match(view, first.end))
             for word in [first, *rest]
             if REMOVED_FLAG.search(word.text)
@@ -196,6 +197,9 @@ class _Migration:
             passed = [word for word in other.words if script.variable(word) == name]
             uses += passed if passed and self._may_edit(other, seen | {name}) else []
         harmless = [word for word in uses if script.variable(word) == name] + script.printed
+        # `${FLAG:+other}` and `${FLAG:-other}` test whether it is empty.
+        if re.search(rf"\$\{{{name}:?[-+=?](?!\}})", script.view):
+            return False
         return all(
             any(word.start <= found.start() < word.end for word in harmless)
             for found in re.finditer(rf"[$%][{{(#]*{name}\b", script.view)
@@ -270,10 +274,11 @@ class _Migration:
         return gone
 
     def _lists(self, words: list[Word]) -> list[list[Word]]:
-        """A command's words, parted where YAML goes on under another key. No edit may span that."""
+        """A command's words, parted at a redirection or a YAML key, which no edit may span."""
         lists = [words[:1]]
         for previous, word in pairwise(words):
-            if _NEXT_KEY.search(self._text, previous.end, word.start):
+            gap = previous.end, word.start
+            if _NEXT_KEY.search(self._text, *gap) or _REDIRECTS.search(self._script.view, *gap):
                 lists.append([])
             lists[-1].append(word)
         return lists
