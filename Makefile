@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CORE := $(VENV)/.core
 ZOO := $(VENV)/.zoo
 LAVAPIPE := $(abspath $(VENV))/lavapipe
-CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda) micromamba)
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda; true) micromamba)
 # Empty until `make webgpu` has run, and then Vulkan's only driver.
 DRIVER := $(wildcard $(LAVAPIPE)/share/vulkan/icd.d/lvp_icd*.json)
 ifneq ($(DRIVER),)

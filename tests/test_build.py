@@ -117,10 +117,13 @@ def test_with_data_the_command_converts_and_replaces_the_earlier_bundle(workspac
 
 @rtx
 def test_run_build_puts_a_bundle_beside_the_model_and_a_later_run_removes_it(cli):
-    status, out, _ = cli("--build", *RTX)
+    status, _, _ = cli("--build", *RTX)
     bundle = read_bundle("out/bundle")
-    assert status == 0 and bundle.manifest.builder == "tensorrt-rtx" and "pins 'N=1'" in out
+    assert status == 0 and bundle.manifest.builder == "tensorrt-rtx"
     assert bundle.manifest.engines[0].precision == "fp16"
+    assert bundle.manifest.engines[0].profile["x"].max == [6, 32]
+    with pytest.raises(InputError, match="will replace it again"):
+        castguard.BundleWriter("out/bundle")
     assert cli()[0] == 0 and not Path("out/bundle").exists()
 
 

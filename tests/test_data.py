@@ -120,6 +120,7 @@ FAULTS = {
         lambda: np.savez("calib.npz", x=rows(shape=(6, 31))),
         "[6, 31] in calib.npz, but the model takes [N, 32]",
     ),
+    "no rows": (lambda: np.savez("calib.npz", x=rows(shape=(0, 32))), "is empty"),
     "no batch axis": (lambda: np.savez("calib.npz", x=rows()[0]), "Add the batch axis"),
     "text for numbers": (
         lambda: np.savez("calib.npz", x=np.full((6, 32), "a")),

@@ -82,12 +82,41 @@ def test_it_warns_of_a_profile_beyond_the_data_and_of_a_pinned_axis(convert):
     def warnings(**options):
         return " ".join(convert(model_of(LINEAR), {"x": rows()}, **options).report.warnings)
 
-    assert not warnings()
-    assert "lets 'x' reach 64x32, but the data stops at 1x32" in warnings(
-        max_shapes={"x": (64, 32)}
+    assert not warnings() and not warnings(max_shapes={"x": (64, 32)})
+    assert "lets 'x' reach 64x32, but the data stops at 2x32" in warnings(
+        max_shapes={"x": (64, 32)}, batch_size=2
     )
-    assert "pins 'N=1'" in warnings(shape={"x": (1, 32)})
-    assert "outside the profile" in warnings(shape={"x": (4, 32)})
+    assert "pins 'N=6'" in (pinned := warnings(shape={"x": (6, 32)})) and "data" not in pinned
+    assert "outside the profile" in warnings(shape={"x": (4, 32)}, batch_size=2)
+
+
+def test_unasked_the_engine_takes_the_array_that_calibrated_it(convert):
+    commands = convert(model_of(LINEAR), {"x": rows()}, max_error=5e-3).report.commands
+    assert "--minShapes=x:1x32 --optShapes=x:1x32 --maxShapes=x:6x32" in commands["trtexec"]
+    assert "--rtol 0.005" in commands["polygraphy"]
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_an_input_without_a_rank_takes_that_of_its_data(convert):
+    model = model_of(LINEAR)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    report = convert(
+        model, {"x": rows()}, max_shapes={"x": (40, 32)}, backends=["tensorrt-rtx"]
+    ).report
+    assert report.passed and "--maxShapes=x:40x32" in report.commands["trtexec"]
+    with pytest.raises(InputError, match="no single rank"):
+        convert(model, {"x": rows()}, max_shapes={"x": (4, 4, 32)})
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_values_are_taken_only_for_an_input_that_is_a_shape(convert):
+    data, options = {"k": np.array([5])}, {"max_shapes": {"k": (7,)}, "backends": ["tensorrt-rtx"]}
+    fill = model_of("(int64[1] k) => (float[M] y) { y = ConstantOfShape(k) }")
+    report = convert(fill, data, **options).report
+    assert "'k' is a shape, and may hold only 5 to 7" in report.stages[-1].checks[1].detail
+    assert any("lets 'k' reach 7, but the data stops at 5" in text for text in report.warnings)
+    with pytest.raises(InputError, match="gives 'k' 7, but it is fixed at 1"):
+        convert(model_of("(int64[1] k) => (float[1,32] y) { y = Gather(W, k) }"), data, **options)
 
 
 def test_the_largest_shape_is_checked_against_a_table_of_positions(convert):

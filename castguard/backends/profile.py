@@ -83,7 +83,15 @@ def resolve_profile(inputs: Sequence[gs.Tensor], options: Options, seen: Profile
             ends = [None] * 3
         declared = tensor.shape
         if declared is None:
-            declared = [None] * len(next(filter(None, (*ends, *seen.shapes.get(name, ()))), ()))
+            ranks = {len(dims) for dims in (*ends, *seen.shapes.get(name, ())) if dims is not None}
+            if len(ranks) != 1:
+                cause = (
+                    f"the shapes and the data give {name!r} no single rank, and nor does the model"
+                )
+                raise InputError(
+                    cause, "Give it one rank in --shape, or in each of --minShapes and --maxShapes."
+                )
+            declared = [None] * ranks.pop()
         profile.shapes[name] = _span(name, declared, ends, by_symbol, seen.shapes.get(name))
     return profile
 
@@ -129,8 +137,12 @@ def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
 
 def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
     larger, outside = [], []
-    for name, data in seen.shapes.items():
-        span = profile.shapes[name]
+    spans = [
+        (n, ours[n], data)
+        for ours, theirs in zip(profile, seen, strict=True)
+        for n, data in theirs.items()
+    ]
+    for name, span, data in spans:
         if data.joined(span).most != data.most:
             larger.append(
                 f"The profile lets {name!r} reach {dims_text(span.most)}, but the data stops at "

@@ -15,12 +15,13 @@ from castguard.backends.builder import Builder, Built, Settings, Transform
 from castguard.backends.profile import Profile, profile_of, resolve_profile
 from castguard.backends.worker import Worker
 from castguard.data.batching import Feed
+from castguard.data.fit import dims_text
 from castguard.dla.building import DlaSettings, settings_for
 from castguard.errors import GraphError, InputError, counted, listed
 from castguard.files import require_file
-from castguard.graph import walk
+from castguard.graph import edit, walk
 from castguard.graph.save import save_model
-from castguard.options import Options
+from castguard.options import SHAPE_OPTIONS, Options, flag_of
 from castguard.report.schema import KernelRow
 from castguard.report.wording import size_text
 
@@ -31,6 +32,8 @@ class TensorRT(Backend):
     def __init__(self, name: str, options: Options, scratch: Path) -> None:
         self.name, self._options, self._scratch = name, options, scratch
         self._is_rtx = name == "tensorrt-rtx"
+        for path in options.plugins:
+            require_file(Path(path), "plugin library")
         self._plugins = tuple(str(Path(path).absolute()) for path in options.plugins)
         self.runs = False
 
@@ -40,8 +43,6 @@ class TensorRT(Backend):
 
     def start(self) -> str:
         install = f'Install castguard with its "{"rtx" if self._is_rtx else "tensorrt"}" extra.'
-        for path in self._options.plugins:
-            require_file(Path(path), "plugin library")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
         try:
@@ -94,12 +95,23 @@ class TensorRT(Backend):
         cache = self._scratch / "timing.cache"
         settings = Settings(profile, self._options.tf32, self._dla(graph), cache, for_this_gpu)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            save_model(graph, model := Path(folder, "model.onnx"))
+            save_model(_with_ranks(graph, profile), model := Path(folder, "model.onnx"))
             if transform is not None:
-                return Builder(self.name, self._plugins).build(model, engine, settings, transform)
-            with self._worker() as worker:
-                built: Built = worker.call("build", model, engine.absolute(), settings)
+                built = Builder(self.name, self._plugins).build(model, engine, settings, transform)
+            else:
+                with self._worker() as worker:
+                    built = worker.call("build", model, engine.absolute(), settings)
+        self._require_honoured(built)
         return built
+
+    def _require_honoured(self, built: Built) -> None:
+        """Only the parser can tell whether a short integer input is a shape, and takes values."""
+        fixed = {port.name: port.shape for port in built.inputs if -1 not in port.shape}
+        for option in SHAPE_OPTIONS:
+            for name, dims in getattr(self._options, option).items():
+                if fixed.get(name, dims) != dims and name not in built.profile.values:
+                    cause = f"{flag_of(option)} gives {name!r} {dims_text(dims)}, but it is fixed"
+                    raise InputError(f"{cause} at {dims_text(fixed[name])}", "Leave it out.")
 
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
@@ -132,6 +144,16 @@ class TensorRT(Backend):
             yield Loaded(run, detail, built.tf32, built.bytes, latency, placement)
 
 
+def _with_ranks(graph: gs.Graph, profile: Profile) -> gs.Graph:
+    """The parser takes an input without a rank for a scalar."""
+    if any(tensor.shape is None for tensor in graph.inputs):
+        graph = edit.clone(graph)
+        for tensor in graph.inputs:
+            if tensor.shape is None:
+                tensor.shape = [None] * len(profile.shapes[tensor.name].usual)
+    return graph
+
+
 def describe(graph: gs.Graph, built: Built) -> str:
     parts = [f"{size_text(built.bytes)} engine"]
     layers = [
@@ -148,4 +170,7 @@ def describe(graph: gs.Graph, built: Built) -> str:
         and node.name in built.elementwise_nodes
     ]:
         parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
+    for name, span in built.profile.values.items():
+        values = " to ".join(dict.fromkeys(map(dims_text, (span.least, span.most))))
+        parts.append(f"{name!r} is a shape, and may hold only {values}")
     return ", ".join(parts)

@@ -70,6 +70,8 @@ def open_samples(
     if not records:
         raise InputError("the data holds no samples", "Give at least one.")
     layouts = [fit_record(record, inputs) for record in records]
+    if names and not any(layout.sample_bytes(name) for layout in layouts for name in names):
+        raise InputError("every array in the data is empty", "Give at least one sample.")
     layouts, how, batching = _divide(layouts, inputs, batch_size, partial(_if_small, can_split))
     _require_within_limits(layouts, names)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]

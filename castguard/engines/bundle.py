@@ -21,6 +21,7 @@ from castguard.engines.schema import (
 )
 from castguard.errors import InputError, listed
 from castguard.options import Builder, Options
+from castguard.report.schema import load_report
 from castguard.staging import staging_folder, swap_folders
 
 MANIFEST, REPORT = "manifest.json", "report.json"
@@ -111,6 +112,8 @@ class BundleWriter:
             raise InputError(f"the bundle {self.path} is a file, but bundles are folders", step)
         if Path.cwd().is_relative_to(self.path.resolve()):
             raise InputError("a bundle cannot replace the working folder", step)
+        if _belongs_to_a_run(self.path):
+            raise InputError(f"`castguard run` wrote {self.path}, and will replace it again", step)
         try:
             earlier = load_document(self.path / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
             ours = {MANIFEST, *earlier.files}
@@ -119,6 +122,13 @@ class BundleWriter:
         foreign = [f.name for f in self.path.iterdir() if f.name not in ours or f.is_dir()]
         if foreign:
             raise InputError(f"{self.path} holds {listed(sorted(foreign))}, of no bundle", step)
+
+
+def _belongs_to_a_run(bundle: Path) -> bool:
+    try:
+        return f"{bundle.name}/{MANIFEST}" in load_report(bundle.parent / REPORT).files
+    except InputError:
+        return False
 
 
 def _file_row(path: Path) -> FileRow:

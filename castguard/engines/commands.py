@@ -24,7 +24,8 @@ def commands_for(
     spans = {
         tensor.name: profile.shapes[tensor.name]
         for tensor in graph.inputs
-        if tensor.name in profile.shapes and any(map(is_dynamic, tensor.shape or ()))
+        if tensor.name in profile.shapes
+        and (tensor.shape is None or any(map(is_dynamic, tensor.shape)))
     }
     spans |= {name: span for name, span in profile.values.items() if name in given}
     dla = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)

@@ -49,11 +49,11 @@ class EngineMaker:
             if check.is_failure:
                 raise GraphError(f"the engine does not pass: {check.detail}")
         else:
-            why = "no data within its profile" if builder.runs else "no GPU"
+            why = "no data" if context is None else "no sample fits its profile; see --batch-size"
             check = Check(
                 backend=builder.name,
                 status="built",
-                detail=f"not run ({why}); {describe(graph, built)}",
+                detail=f"not run ({why if builder.runs else 'no GPU'}); {describe(graph, built)}",
                 tf32=built.tf32,
                 cost=Cost(engine_bytes=built.bytes),
             )

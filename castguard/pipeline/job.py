@@ -74,7 +74,12 @@ class Job:
         report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
         report.warnings += [*self.warnings, *self.shipping.warnings(context.guards)]
         if output is not None:
-            profile, budget = self.shipping.profile, default_max_error(context.options)
+            criteria = (c for each in context.judge.criteria.values() for c in each)
+            limits = [criterion.limit for criterion in criteria if isinstance(criterion, MaxError)]
+            profile, budget = (
+                self.shipping.profile,
+                min(limits, default=context.judge.default.limit),
+            )
             report.commands = commands_for(
                 self.graph, model_path, source.path, profile, context.options, budget
             )

@@ -1,22 +1,26 @@
 """The profile that a model is to ship with, and what speaks against it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.growth import faults_of_growth
 from castguard.backends.profile import (
     Profile,
+    Span,
     beyond_the_data,
     pinned_axes,
     profile_of,
     resolve_profile,
 )
+from castguard.data.fit import is_dynamic
 from castguard.guards.guards import Guards
 from castguard.options import SHAPE_OPTIONS, Options
 from castguard.pipeline.reference import Reference
 
 _MOST_FAULTS = 3
+# Unasked, an engine takes a batch of all the rows of the data, up to this many.
+_LARGEST_DEFAULT_BATCH = 32
 
 
 class Shipping:
@@ -24,7 +28,11 @@ class Shipping:
         self._graph, self._options = graph, options
         suites = reference.suites if reference else []
         self._seen = profile_of(feed for suite in suites for feed in suite.feeds())
-        self.profile: Profile = resolve_profile(graph.inputs, options, self._seen)
+        self._split = _split_inputs(reference, options) if reference else {}
+        batches = {
+            name: (1, min(rows, _LARGEST_DEFAULT_BATCH)) for name, rows in self._split.items()
+        }
+        self.profile = resolve_profile(graph.inputs, options, _with_batches(self._seen, batches))
 
     @property
     def takes_the_data(self) -> bool:
@@ -37,7 +45,10 @@ class Shipping:
         ):
             return
         yield from pinned_axes(self._graph.inputs, profile)
-        yield from beyond_the_data(profile, self._seen)
+        # Rows that proved independent stand for a batch of any size.
+        spans = {name: profile.shapes[name] for name in self._split}
+        batches = {name: (span.least[0], span.most[0]) for name, span in spans.items()}
+        yield from beyond_the_data(profile, _with_batches(self._seen, batches))
         largest = {name: span.most for name, span in profile.shapes.items()}
         known_good = {name: span.least for name, span in profile.shapes.items()}
         known_good |= {name: span.most for name, span in self._seen.shapes.items()}
@@ -50,3 +61,23 @@ class Shipping:
             )
         if len(faults) > _MOST_FAULTS:
             yield f"Those shapes put {len(faults) - _MOST_FAULTS} more nodes at risk."
+
+
+def _split_inputs(reference: Reference, options: Options) -> dict[str, int]:
+    """The inputs whose data castguard itself split into single rows, each with their number."""
+    layout, _ = reference.samples.places[0]
+    return {
+        tensor.name: layout.count
+        for tensor in reference.samples.inputs
+        if options.batch_size is None
+        and layout.on_batch_axis.get(tensor.name) == 1
+        and is_dynamic(tensor.shape[0] if tensor.shape else None)
+    }
+
+
+def _with_batches(profile: Profile, batches: Mapping[str, tuple[int, int]]) -> Profile:
+    shapes = dict(profile.shapes)
+    for name, (least, most) in batches.items():
+        ends = zip((least, least, most), shapes[name], strict=True)
+        shapes[name] = Span(*((batch, *dims[1:]) for batch, dims in ends))
+    return Profile(shapes, profile.values)
