@@ -3,7 +3,7 @@ import shlex
 import numpy as np
 import pytest
 
-from castguard import InputError
+from castguard import InputError, check
 from castguard.backends.profile import profile_of, resolve_profile
 from castguard.cli.main import build_parser
 from castguard.options import Options
@@ -151,3 +151,19 @@ def test_the_commands_carry_the_profile_and_keep_names_as_text(convert):
     assert f"--onnx={run.result.model_path}" in trtexec and "--stronglyTyped" in trtexec
     assert f"--minShapes='{name}':1x32" in trtexec and f"--maxShapes='{name}':8x32" in trtexec
     assert polygraphy[polygraphy.index("--trt-max-shapes") + 1] == f"{name}:[8,32]"
+
+
+def test_check_gives_the_commands_and_the_warnings_too(convert, tmp_path):
+    converted = convert(model_of(LINEAR), {"x": rows()}).result.model_path
+    report = check(
+        tmp_path / "input0.onnx",
+        converted,
+        {"x": rows()},
+        shape={"x": (2, 32)},
+        backends=["simulate"],
+    )
+    assert (
+        f"--onnx={converted}" in report.commands["trtexec"]
+        and "--optShapes=x:2x32" in report.commands["trtexec"]
+    )
+    assert any("pins 'N=2'" in text for text in report.warnings)

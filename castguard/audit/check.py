@@ -26,6 +26,7 @@ from castguard.pipeline.context import Context
 from castguard.pipeline.final_checks import complete_final_checks
 from castguard.pipeline.hooks import Verify
 from castguard.pipeline.job import judge_for, trusted_casts
+from castguard.pipeline.profiles import Shipping
 from castguard.pipeline.reference import build_reference
 from castguard.report.audit_schema import CheckReport, Fault
 from castguard.report.schema import Check, ModelRow, Stage
@@ -73,9 +74,13 @@ def check(
         warnings, is_faithful = [*prepared.warnings, *context.reference.warnings], True
         if reference_outputs is not None:
             is_faithful = _use_saved(reference_outputs, context, scratch, warnings)
+        shipping = Shipping(prepared.graph, settings, context.reference)
+        warnings += shipping.warnings(context.guards)
         checks = _checks(prepared.graph, original, context, warnings)
         explanation = explain(prepared.graph, context, checks, blames_drift=is_faithful)
         report = _report(prepared, row_of(converted), context, checks, explanation, warnings)
+        budget = context.judge.tightest_error
+        report.commands = shipping.commands(converted.path, (source or converted).path, budget)
         if source is not None:
             report.reference = row_of(source)
             report.reference_differences = context.reference.differences

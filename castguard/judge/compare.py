@@ -78,6 +78,11 @@ class Judge:
         self.default = default
         self.selections = Selections(graph)
 
+    @property
+    def tightest_error(self) -> float:
+        every = (criterion for criteria in self.criteria.values() for criterion in criteria)
+        return min((c.limit for c in every if isinstance(c, MaxError)), default=self.default.limit)
+
     def start(self, unit: str = "sample") -> "Comparison":
         return Comparison(self, unit)
 

@@ -9,7 +9,6 @@ import onnx_graphsurgeon as gs
 
 from castguard.data.sources import Data
 from castguard.engines.bundle import Bundle, BundleWriter
-from castguard.engines.commands import commands_for
 from castguard.engines.precision import carried_precisions
 from castguard.engines.request import BuildRequest
 from castguard.engines.schema import EngineReport, EngineRow
@@ -130,8 +129,7 @@ class _Part:
         warnings = list(shipping.warnings(Guards()))
         if self._request.precision is None and carried_precisions(graph) == ["fp32"]:
             warnings.append(_ALL_FP32)
-        budget = default_max_error(options)
-        commands = commands_for(graph, path, path, shipping.profile, options, budget)
+        commands = shipping.commands(path, path, default_max_error(options))
         return EngineReport(
             name=self._name, check=check, warnings=warnings, commands=commands, run=None
         )

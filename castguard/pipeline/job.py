@@ -15,7 +15,6 @@ from castguard.backends.select import start_backends
 from castguard.data.sources import Data
 from castguard.dla.engine import engine_differences
 from castguard.dla.shapes import fix_given_shapes
-from castguard.engines.commands import commands_for
 from castguard.errors import InputError, listed
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import holding_weights, weight_bytes
@@ -74,15 +73,8 @@ class Job:
         report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
         report.warnings += [*self.warnings, *self.shipping.warnings(context.guards)]
         if output is not None:
-            criteria = (c for each in context.judge.criteria.values() for c in each)
-            limits = [criterion.limit for criterion in criteria if isinstance(criterion, MaxError)]
-            profile, budget = (
-                self.shipping.profile,
-                min(limits, default=context.judge.default.limit),
-            )
-            report.commands = commands_for(
-                self.graph, model_path, source.path, profile, context.options, budget
-            )
+            budget = context.judge.tightest_error
+            report.commands = self.shipping.commands(model_path, source.path, budget)
         for check in self.stages[-1].checks if report.dla else ():
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)

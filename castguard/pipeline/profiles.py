@@ -1,6 +1,7 @@
 """The profile that a model is to ship with, and what speaks against it."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
@@ -14,6 +15,7 @@ from castguard.backends.profile import (
     resolve_profile,
 )
 from castguard.data.fit import is_dynamic
+from castguard.engines.commands import commands_for
 from castguard.guards.guards import Guards
 from castguard.options import SHAPE_OPTIONS, Options
 from castguard.pipeline.reference import Reference
@@ -37,6 +39,9 @@ class Shipping:
     @property
     def takes_the_data(self) -> bool:
         return self.profile.joined(self._seen) == self.profile
+
+    def commands(self, model: Path, original: Path, budget: float) -> dict[str, str]:
+        return commands_for(self._graph, model, original, self.profile, self._options, budget)
 
     def warnings(self, guards: Guards) -> Iterator[str]:
         options, profile = self._options, self.profile

@@ -123,6 +123,8 @@ class CheckReport(Record):
     total_tensors: int = 0
     probes: Probes | None = None
     reproducer: Reproducer | None = None
+    # The trtexec and Polygraphy lines for the candidate.
+    commands: dict[str, str] = {}
     warnings: list[str] = []
     versions: dict[str, str] = {}
     # Every file that the check wrote in its output folder. A later check replaces these alone.

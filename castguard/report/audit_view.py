@@ -183,7 +183,8 @@ def _about(
     title: str, facts: Sequence[tuple[str, str]], report: ScanReport | CheckReport
 ) -> list[Section]:
     versions = [("Versions", shared.versions_text(report.versions))] if report.versions else []
-    return section(title, "", Facts(facts, is_brief=True), Facts(versions))
+    commands = list(report.commands.items()) if isinstance(report, CheckReport) else []
+    return section(title, "", Facts(facts, is_brief=True), Facts(versions), Facts(commands, "name"))
 
 
 def _sentences(*texts: str) -> str:
