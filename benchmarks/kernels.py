@@ -1,6 +1,7 @@
 """Print the simulator's two predictions beside real kernels, for each model of the zoo.
 
-Each model is converted with the simulator alone, so no plan is fitted to the real backend.
+Each model is converted with the simulator alone, so no plan is fitted to the real backend. As in
+any run on that backend, an op whose low-precision kernel is known to be broken there stays in FP32.
 """
 
 import argparse
@@ -10,29 +11,31 @@ from pathlib import Path
 import castguard
 from castguard.backends.select import start_backends
 from castguard.errors import GraphError
+from castguard.graph import walk
 from castguard.graph.load import ModelFile
 from castguard.judge.compare import Judge
 from castguard.options import DEFAULT_MAX_ERROR, Options
 from castguard.pipeline.reference import build_reference
+from castguard.precision.providers import missing_kernels
 from models.zoo import ZOO, paths
 
 
 def compare(name: str, backend: str, samples: int, excluded: list[str], scratch: Path) -> list[str]:
     files, options = paths(name), Options(backends=[backend])
+    original = ModelFile(files.model).graph
+    broken = missing_kernels(walk.all_nodes(original), original.opset, options)
     result = castguard.run(
         files.model,
         files.calib,
         scratch / "out",
         converter="builtin",
         backends=["simulate"],
-        exclude_op=excluded,
+        exclude_op=sorted({*excluded, *(each.node.op for each in broken)}),
     )
     if result.model_path is None:
         return [result.report.verdict]
-    original, converted = ModelFile(files.model).graph, ModelFile(result.model_path).graph
-    unseen = build_reference(original, files.test, options, (), scratch, lambda text: None).suites[
-        0
-    ]
+    converted = ModelFile(result.model_path).graph
+    (unseen,) = build_reference(original, files.test, options, (), scratch, lambda _: None).suites
     unseen = unseen.subset(unseen.indices[:samples])
     judge = Judge(original, (), castguard.MaxError(DEFAULT_MAX_ERROR["fp16"]))
     backends = start_backends(options, scratch)

@@ -1,5 +1,6 @@
 """Models as they come: what must survive loading, preparing and saving."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +9,7 @@ from onnx import helper
 import castguard
 from castguard.graph import save, walk
 from castguard.graph.load import ModelFile
-from castguard.graph.rounding import convert_weight
+from castguard.graph.rounding import convert_quickly, round_through
 from graphs import (
     FP16,
     LINEAR,
@@ -232,9 +233,12 @@ def test_large_weights_round_exactly_as_numpy_does():
     )
     with np.errstate(over="ignore"):
         assert (
-            convert_weight(values, np.dtype(np.float16)).tobytes()
+            convert_quickly(values, np.dtype(np.float16)).tobytes()
             == values.astype(np.float16).tobytes()
         )
+        for low in (np.float16, ml_dtypes.bfloat16):
+            expected = values.astype(low).astype(np.float32)
+            assert round_through(values, np.dtype(low)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(

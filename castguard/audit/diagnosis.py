@@ -31,9 +31,8 @@ from castguard.dtypes import Array
 from castguard.errors import GraphError
 from castguard.graph import ops, walk
 from castguard.probes.gaps import Gap, fit_scale, gap_between, scaled
-from castguard.probes.lockstep import Lockstep, Step
+from castguard.probes.lockstep import Lockstep, Step, rounded
 from castguard.probes.pairing import DEQUANTIZE
-from castguard.probes.rounding import rounded
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10

@@ -15,7 +15,7 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 from castguard import dtypes
 from castguard.dtypes import Array, DType
 from castguard.graph import walk
-from castguard.graph.rounding import convert_weight
+from castguard.graph.rounding import convert_quickly
 
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
 LARGE_BYTES = 1024
@@ -77,7 +77,7 @@ class Weight(LazyValues):
             kept: list[Array] = []
 
             def fetch() -> Array:
-                values = kept[0] if kept else convert_weight(self.read(), dtype)
+                values = kept[0] if kept else convert_quickly(self.read(), dtype)
                 if dtype.itemsize < self.dtype.itemsize:
                     kept[:] = [values]
                 return values

@@ -37,8 +37,7 @@ class Prober:
             lockstep = Lockstep(self.reference, graph)
             errors = SimulatedErrors(lockstep.pairing, stage)
             self.columns.append(errors.column)
-            for step in lockstep.run(self.feed):
-                errors.see(step)
+            lockstep.show(self.feed, errors.see)
 
     def add_final(
         self,
@@ -56,10 +55,7 @@ class Prober:
             scales = ScaleWatch(graph, lockstep.pairing, self.ranges)
             self.columns.append(errors.column)
             try:
-                for step in lockstep.run(self.feed):
-                    errors.see(step)
-                    casts.see(step)
-                    scales.see(step)
+                lockstep.show(self.feed, errors.see, casts.see, scales.see)
             finally:
                 found.casts, found.scales = casts.rows(), scales.rows()
             ran = {check.backend for check in checks if check.status == "ran"} - {"simulate"}
@@ -67,8 +63,7 @@ class Prober:
                 with self._noting_failure(f"The graph on {backend.name}"):
                     values = exposed_values(backend, graph, self.feed, errors.sizes)
                     real = BackendErrors(errors.column, backend.name, values)
-                    for step in lockstep.run(self.feed):
-                        real.see(step)
+                    lockstep.show(self.feed, real.see)
                     self.columns += real.columns
 
     def probes(self) -> Probes:

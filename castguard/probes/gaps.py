@@ -22,6 +22,7 @@ _PERHAPS_SCALED = 0.3
 _MOST_EXPONENT = 80
 # A few values, or a mask's two, are near some power-of-two multiple by chance.
 _MANY, _LOOSE_FIT, _CLOSE_FIT = 16, 0.25, 0.01
+_CHUNK = 2**17
 
 
 class Gap(NamedTuple):
@@ -47,11 +48,19 @@ def gap_between(expected: Array, got: Array, carries_inf: bool = False) -> Gap:
         return Gap(0.0 if np.array_equal(expected, got) else 1.0)
     with np.errstate(all="ignore"):
         if expected.dtype == got.dtype == FP32:
-            error, signal = energy(got - expected), energy(expected)
+            error, signal = _energies(expected, got)
             is_plain = signal < _HUGE**2 or max(-expected.min(), expected.max()) < _HUGE
             if is_plain and signal > _LEAST_ENERGY and math.isfinite(error):
                 return Gap(ratio_of_energies(error, signal))
         return _careful_gap(expected.astype(float), got.astype(float), carries_inf)
+
+
+def _energies(expected: Array, got: Array) -> tuple[float, float]:
+    """Of the difference and of `expected`, without a temporary of their size."""
+    first, second = expected.reshape(-1), got.reshape(-1)
+    chunks = [slice(start, start + _CHUNK) for start in range(0, first.size, _CHUNK)]
+    error = sum(energy(second[chunk] - first[chunk]) for chunk in chunks)
+    return error, sum(energy(first[chunk]) for chunk in chunks)
 
 
 def _careful_gap(expected: Array, got: Array, carries_inf: bool) -> Gap:

@@ -4,22 +4,22 @@ The candidate runs as in the simulator: in FP32, with each low-precision tensor 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.dtypes import FP16, FP32, Array
-from castguard.graph import edit, ir, retype, walk
+from castguard.dtypes import FP16, FP32, LOW, Array
+from castguard.graph import edit, ir, ops, retype, walk
 from castguard.graph.exporter import opsets
+from castguard.graph.rounding import convert_quickly, round_through
 from castguard.graph.weights import Weight, weight_of
 from castguard.probes.gaps import is_numeric
 from castguard.probes.pairing import Pairing
-from castguard.probes.rounding import rounded, widened
 from castguard.runtime.kernels import Kernel, Kernels
-from castguard.runtime.stepper import Stepper, Turns
+from castguard.runtime.stepper import Moment, Stepper, Turns
 
 Place = tuple[int, ...]
 
@@ -50,7 +50,7 @@ class Step:
     def rerun(self, changed: Mapping[str, Any]) -> list[Any]:
         """The node's exact results, had some of its inputs been others."""
         assert self.kernel is not None
-        return [widened(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
+        return [_widened(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
 
 
 class Lockstep:
@@ -75,26 +75,50 @@ class Lockstep:
 
     def run(self, feed: Mapping[str, Any]) -> Iterator[Step]:
         twins = _Twins(self._reference, feed, self._places, self._last_claim)
-        live = self._stepper.live
-        live.clear()
-        for step, turns in self._stepper.moments(feed):
-            made = []
-            for output in step.outputs:
-                tensor, exact = self._tensors[output.name], widened(live[output])
-                live[output] = rounded(exact, tensor)
-                twin = self._twins.get(output.name)
-                value: Any = None if twin is None else twins.claim(twin, turns, output.name)
-                if twin != output.name and _is_flattened(value, exact):
-                    value = np.reshape(value, exact.shape)
-                made.append(Made(tensor, exact, live[output], value))
-            yield Step(
-                step.node and self._nodes[step.node.name],
-                turns,
-                made,
-                {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {},
-                step.kernel,
-                [tensor.name for tensor in step.last_use],
-            )
+        self._stepper.live.clear()
+        for moment in self._stepper.moments(feed):
+            yield self._step(moment, twins)
+
+    def show(self, feed: Mapping[str, Any], *watchers: Callable[[Step], None]) -> None:
+        """Run to the end. Each step's tensors are let go before the next step makes its own."""
+        for step in self.run(feed):
+            for watcher in watchers:
+                watcher(step)
+            del step
+
+    def _step(self, moment: Moment, twins: "_Twins") -> Step:
+        (step, turns), live, made = moment, self._stepper.live, []
+        for output in step.outputs:
+            tensor, exact = self._tensors[output.name], _widened(live[output])
+            live[output] = rounded(exact, tensor)
+            twin = self._twins.get(output.name)
+            value: Any = None if twin is None else twins.claim(twin, turns, output.name)
+            if twin != output.name and _is_flattened(value, exact):
+                value = np.reshape(value, exact.shape)
+            made.append(Made(tensor, exact, live[output], value))
+        return Step(
+            step.node and self._nodes[step.node.name],
+            turns,
+            made,
+            {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {},
+            step.kernel,
+            [tensor.name for tensor in step.last_use],
+        )
+
+
+def rounded(values: Any, tensor: gs.Tensor) -> Any:
+    """What `tensor` holds of these exact FP32 values, in FP32 again."""
+    if tensor.dtype not in LOW or not is_numeric(values):
+        return values
+    maker = walk.producer(tensor)
+    if maker is not None and ops.carried_inputs(maker):
+        return values
+    return round_through(values, tensor.dtype)
+
+
+def _widened(values: Any) -> Any:
+    is_low = isinstance(values, np.ndarray) and values.dtype in LOW
+    return convert_quickly(values, FP32) if is_low else values
 
 
 def _is_flattened(twin: Any, own: Any) -> bool:
@@ -183,4 +207,4 @@ def _computing_in_fp32(candidate: gs.Graph) -> gs.Graph:
 
 
 def _widened_when_read(weight: Weight) -> Weight:
-    return Weight(FP32, weight.shape, lambda: widened(weight.read()))
+    return Weight(FP32, weight.shape, lambda: _widened(weight.read()))

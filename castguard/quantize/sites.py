@@ -11,7 +11,7 @@ from castguard import dtypes
 from castguard.dtypes import FP16, FP32, Array, DType
 from castguard.graph import importer, ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.rounding import convert_weight
+from castguard.graph.rounding import convert_quickly
 from castguard.graph.weights import Weight, weight_of
 
 FORMATS: dict[str, DType] = {"int8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
@@ -30,7 +30,7 @@ class Pair:
         scale = self.scale.astype(FP32).reshape(self.scale.shape + (1,) * trailing)
         steps = (values / scale).clip(*dtypes.limits(dtype))
         narrow = (np.rint(steps) if dtypes.is_integer(dtype) else steps).astype(dtype)
-        return convert_weight(np.asarray(narrow.astype(FP32) * scale), FP16)
+        return convert_quickly(np.asarray(narrow.astype(FP32) * scale), FP16)
 
 
 # By node name, then by the position of the input that the pair goes in front of.
