@@ -67,6 +67,7 @@ bench: models ## Compare castguard with other converters on the zoo: [NAMES=...]
 	$(BIN)/python -m benchmarks.table
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.kernels $(NAMES)
+	$(BIN)/python -m benchmarks.engines $(NAMES)
 
 nightly: models ## Convert the zoo and compare it with its history: [NAMES=...] [ARGS="--jobs 2"]
 	$(BIN)/castguard nightly nightly.toml $(addprefix --only ,$(NAMES)) $(ARGS)
