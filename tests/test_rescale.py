@@ -119,3 +119,15 @@ def test_nothing_is_scaled_without_need(convert):
             precision=precision,
         )
         assert not next(stage for stage in run.report.stages if stage.name == "rescale").changed
+
+
+def test_a_table_is_not_copied_for_the_one_reader_that_is_rescaled(convert):
+    text = """(int64[N] i) => (float[N,32] y, float[N,32] z) {
+        e = Gather(table, i) h = MatMul(e, W) r = Add(e, h) y = LayerNormalization(r, g)
+        f = Gather(table, i) z = MatMul(f, V) }"""
+    table, feed = rows(scale=100, shape=(500, 32)), {"i": np.arange(8)}
+    model = model_of(text, table=table, W=weights(scale=800), g=np.ones(32, np.float32))
+    result = convert(model, feed).model
+    assert [t.data_type for t in result.graph.initializer if t.dims == [500, 32]] == [FP16]
+    assert heavy_types(result) == {FP16}
+    assert max(map(error, run_ort(model, feed), run_truly(result, feed))) < 1e-2

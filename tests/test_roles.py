@@ -3,7 +3,22 @@
 import numpy as np
 import pytest
 
-from graphs import FP16, error, heavy_types, model_of, rows, run_ort, run_truly, weights
+from castguard.graph.importer import import_model
+from castguard.graph.settle import settle
+from castguard.precision.simulate import simulated
+from castguard.runtime.session import Session
+from graphs import (
+    FP16,
+    FP32,
+    error,
+    heavy_types,
+    model_of,
+    node_types,
+    rows,
+    run_ort,
+    run_truly,
+    weights,
+)
 
 F = np.float32
 CONSTANTS = {
@@ -42,6 +57,10 @@ AFTER_A_LAYER = {
     "a minimum just short of one": (
         "p = Sigmoid(h) c = Min(p, almost) o = Sub(one, c) l = Log(o) y = MatMul(l, V)",
         SATURATED,
+    ),
+    "what a squared tanh lacks of one": (
+        "p = Tanh(h) s = Mul(p, p) o = Sub(one, s) a = Add(o, eps) l = Log(a) y = MatMul(l, V)",
+        {"x": rows() * F(1.8)},
     ),
     "softplus spelled out": ("e = Exp(h) a = Add(one, e) l = Log(a) y = MatMul(l, V)", LARGER),
     "the log of a softmax": ("p = Softmax(h) l = Log(p) y = MatMul(l, V)", LARGER),
@@ -129,3 +148,47 @@ def test_the_attention_op_stays_low_under_a_mask(convert):
         convert(model, {"q": rows(shape=(1, 2, 4, 8)), "mask": mask}).report.low_precision_share
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("squares", "scale"),
+    [
+        ("p = Mul(h, h) s = ReduceMean(p, axes)", 30),
+        ("p = Pow(h, two) s = ReduceSum(p, axes)", 12),
+        ("s = ReduceSumSquare(h, axes)", 12),
+    ],
+)
+def test_a_square_gets_the_square_of_the_headroom(convert, squares, scale):
+    text = f"(float[N,32] x) => (float[N,32] y) {{ h = MatMul(x, W) {squares} r = Sqrt(s) u = Div(h, r) y = MatMul(u, V) }}"
+    assert_holds(convert, text, {"x": rows(1, scale)}, {"x": rows(1, 3.9 * scale)}, two=F(2))
+
+
+@pytest.mark.parametrize(
+    ("body", "factor", "heavy"),
+    [
+        (
+            "p = Mul(e, e) s = ReduceMean(p, axes) r = Sqrt(s) u = Div(e, r) y = MatMul(u, W)",
+            300,
+            FP16,
+        ),
+        ("h = MatMul(e, V) y = LayerNormalization(h, g)", 1e4, FP32),
+        ("h = MatMul(e, V) y = LayerNormalization(h, g)", 50, FP16),
+    ],
+)
+def test_rows_of_a_table_that_no_sample_picked(convert, body, factor, heavy):
+    table = rows(shape=(100, 32))
+    table[90] *= factor
+    text = f"(int64[N] i) => (float[N,32] y) {{ e = Gather(table, i) {body} }}"
+    model = model_of(text, **CONSTANTS, table=table, V=weights(scale=8))
+    result, unseen = convert(model, {"i": np.arange(8)}).model, {"i": np.array([90])}
+    assert heavy_types(result) == {heavy}
+    (got,) = Session(simulated(settle(import_model(result)))).run(unseen).values()
+    assert error(run_ort(model, unseen)[0], got) < 1e-2
+
+
+def test_an_epsilon_that_reaches_a_log_through_a_filter_bank(convert):
+    text = "(float[N,32] x) => (float[N,32] y) { p = Mul(x, x) q = Add(p, eps) h = MatMul(q, bank) l = Log(h) [layer] y = MatMul(l, V) }"
+    model = model_of(text, **CONSTANTS, bank=abs(weights()))
+    result = convert(model, TAME).model
+    assert node_types(result)["layer"] == FP16
+    assert error(run_ort(model, ZERO_ROW)[0], run_truly(result, ZERO_ROW)[0]) < 1e-2

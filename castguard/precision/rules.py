@@ -8,6 +8,7 @@ from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
 from castguard.graph import ops, walk
+from castguard.precision.amplification import protect_amplified
 from castguard.precision.flatten import Flat
 from castguard.precision.masks import Masks
 from castguard.precision.pairs import protect_pairs
@@ -55,6 +56,7 @@ def apply_rules(
     yield from Roles(flat.graph, ranges, bounds, limits.dtype).protections()
     yield from protect_singularities(every, ranges, limits)
     yield from _dormant_constants(every, ranges, masks, limits)
+    yield from protect_amplified(every, ranges, limits, masks.readers | masks.builders)
 
 
 def _dormant_constants(

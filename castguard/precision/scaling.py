@@ -112,6 +112,13 @@ def choose_scales(
             counted = [tensor for tensor in stream if tensor.name not in ignored]
             if exponent := _exponent_for(counted, ranges, limits):
                 scales.update({tensor.name: exponent for tensor in stream})
+    for table in walk.all_constants(graph) if scales else ():
+        # Readers that disagree would each get a copy. A Mul on the rows in use costs far less.
+        picked = [n.outputs[0].name for n in table.outputs if walk.op_of(n) == "Gather"]
+        is_disputed = len({scales.get(n.outputs[0].name, 0) for n in table.outputs}) > 1
+        if picked and is_disputed and window_of(table, ranges, limits).holds(0):
+            for name in picked:
+                scales.pop(name, None)
     return scales
 
 

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.analysis.ranges import Ranges
 from castguard.graph import ops, walk
-from castguard.graph.weights import scalar_of
+from castguard.graph.weights import scalar_of, weight_of
 from castguard.precision.protection import Limits, Protection
 
 _ADDING_AN_EPSILON = ("Add", "Sum", "Max", "Min", "Clip", "Where")
@@ -78,10 +78,17 @@ def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[Prot
 
 
 def _can_be_tiny(node: gs.Node) -> bool:
-    """The makings of a norm, or a probability."""
+    """The makings of a norm, a probability, or what one of them lacks of 1."""
     op = walk.op_of(node)
     is_square = op == "Mul" and node.inputs[0] is node.inputs[1]
-    return is_square or op == "Sigmoid" or op in _SQUARING or op in ops.SUMMING
+    is_complement = op == "Sub" and scalar_of(node.inputs[0]) == 1
+    return is_square or is_complement or op in ("Sigmoid", "Tanh", *_SQUARING) or op in ops.SUMMING
+
+
+def _is_weighted_sum(node: gs.Node) -> bool:
+    """With no negative weight, as in a mel filter bank, a positive input stays positive."""
+    weights = [weight_of(t) for t in node.inputs if isinstance(t, gs.Constant)]
+    return ops.is_bilinear(node) and bool(weights) and all(w.extent()[0] >= 0 for w in weights)
 
 
 def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
@@ -98,7 +105,7 @@ def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
         elif op == "Div":
             logs = [n for n in walk.consumers(reader) if n.op == "Log"]
             path += [reader, *logs] if logs or reader.inputs[1] in node.outputs else []
-        elif op in _SINGULAR or op in _ON_THE_WAY:
+        elif op in _SINGULAR or op in _ON_THE_WAY or _is_weighted_sum(reader):
             rest = _guarded_path(reader, reach - 1)
             path += [reader, *rest] if rest or op in _SINGULAR else []
     return path
