@@ -90,7 +90,7 @@ class PlanPrecision(Pass):
             tuner.tune()
         if tuner.ran_out_of_time:
             message = (
-                f"The search used up its {self.search_time:g} s. More --search-time may lower more."
+                f"The search used up its {self.search_time:g} s. More --search-time may do better."
             )
             yield Finding(message, severity="warning")
         context.plan = planner.plan({}).model_copy(update={"scales": context.scales})

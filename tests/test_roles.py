@@ -192,3 +192,13 @@ def test_an_epsilon_that_reaches_a_log_through_a_filter_bank(convert):
     result = convert(model, TAME).model
     assert node_types(result)["layer"] == FP16
     assert error(run_ort(model, ZERO_ROW)[0], run_truly(result, ZERO_ROW)[0]) < 1e-2
+
+
+def test_the_layer_that_gives_an_oscillator_its_pitch(convert):
+    text = """(float[T,32] x) => (float[T,32] y) {
+        [pitch] p = MatMul(x, tuning) f = Softplus(p) phase = CumSum(f, first) s = Sin(phase)
+        h = MatMul(x, W) v = Mul(h, s) [layer] y = MatMul(v, V) }"""
+    model = model_of(text, **CONSTANTS, tuning=weights(shape=(32, 1)))
+    result, long = convert(model, TAME).model, {"x": np.tile(rows(), (400, 1))}
+    assert [node_types(result)[name] for name in ("pitch", "layer")] == [FP32, FP16]
+    assert error(run_ort(model, long)[0], run_truly(result, long)[0]) < 1e-2

@@ -7,6 +7,7 @@ from castguard.graph import walk
 from castguard.graph.fingerprint import Fingerprints
 from castguard.precision import simulate
 from castguard.runtime.session import Session
+from castguard.runtime.stepper import Stepper
 from graphs import error, graph_of, model_of, rows, run_ort, run_truly, weights
 
 TYPES = {"float16": (10, np.float16), "bfloat16": (16, ml_dtypes.bfloat16)}
@@ -97,3 +98,12 @@ def test_a_loop_that_rounding_keeps_from_ending_fails_its_check(convert):
     assert convert(model, data).result.passed
     report = convert(model, data, include=["step"], search_time=0).report
     assert not report.passed and "the Loop count has not ended" in report.verdict
+
+
+def test_a_whole_run_and_a_stepped_one_agree_bit_for_bit():
+    """A model that takes the phase of noise turns the last bit into an error of 0.5."""
+    graph = graph_of(
+        "(float[1,N,9] x) => (float[1,N,1] y) { y = MatMul(x, W) }", W=weights(shape=(9, 1))
+    )
+    feed = {"x": rows(shape=(1, 5000, 9))}
+    assert np.array_equal(Session(graph).run(feed)["y"], Stepper(graph).run(feed)["y"])

@@ -39,7 +39,8 @@ class Tuner:
     def tune(self) -> None:
         """Keep more in FP32 until the budget is met with a margin, if it is not already."""
         simulator, *real = self._context.backends.started
-        if (first := self._try(simulator)).load > MARGIN:
+        first = self._try(simulator)
+        if first.load > MARGIN and (first.load <= 1 or self._is_met_in_fp32(simulator, first)):
             self._raise_nodes(simulator, first)
         self._accumulation.prevent_overflow()
         for backend in real:
@@ -51,18 +52,24 @@ class Tuner:
 
     def _close_the_loop(self, backend: Backend) -> None:
         """A refusal is left to the check after the pass, which gives its cause."""
-        planner, trial = self._planner, self._try(backend)
+        trial = self._try(backend)
         if self._context.options.target == "onnxruntime" and self._keep_off_the_cpu(backend, trial):
             trial = self._try(backend)
-        if trial.load <= 1 or trial.load == BROKEN:
-            return
-        worst = self._trials.subsets({max(trial.by_sample, key=trial.by_sample.__getitem__)})
-        if self._trials.quickly(backend, planner.plan_of_only(()), worst) > 1:
-            planner.warnings.append(f"{backend.name} misses the budget in FP32 too; no plan helps.")
+        if trial.load <= 1 or trial.load == BROKEN or not self._is_met_in_fp32(backend, trial):
             return
         trial = self._accumulation.widen_until_met(backend, trial, self._deadline)
         if trial.load > 1:
             self._raise_nodes(backend, trial)
+
+    def _is_met_in_fp32(self, backend: Backend, missed: Trial) -> bool:
+        worst = self._trials.subsets({max(missed.by_sample, key=missed.by_sample.__getitem__)})
+        if self._trials.quickly(backend, self._planner.plan_of_only(()), worst) <= 1:
+            return True
+        self._planner.warnings.append(
+            f"{backend.name} misses the budget in FP32 too; no plan helps. The model may amplify "
+            "the order of its sums: judge it by a looser or another criterion."
+        )
+        return False
 
     def _keep_off_the_cpu(self, backend: Backend, trial: Trial) -> bool:
         """There a low-precision node is computed in FP32 anyway, between two more Casts."""

@@ -100,12 +100,15 @@ class Roles:
             if index < len(node.inputs)
             for maker in node.inputs[index].inputs
         ]
-        route = walk.flood(shaping, lambda node: self._feeders(node, floats_only=False))
+        for node in self._whole_route(shaping):
+            yield Protection(node, "decides a length or shape", "its value reaches a shape")
+
+    def _whole_route(self, sinks: list[gs.Node]) -> list[gs.Node]:
+        """All that leads to the sinks, learned layers too."""
+        route = list(walk.flood(sinks, lambda node: self._feeders(node, floats_only=False)))
         total = sum(self._ranges.flops.values())
         # When that is most of the model, as before an NMS, the search must judge instead.
-        if sum(self._ranges.flops[node.name] for node in route) <= total / 2:
-            for node in route:
-                yield Protection(node, "decides a length or shape", "its value reaches a shape")
+        return route if sum(self._ranges.flops[node.name] for node in route) <= total / 2 else []
 
     def _discrete(self) -> Iterator[Protection]:
         rounding = [n for n in self._nodes if walk.op_of(n) in _ROUNDINGS or _truncates(n)]
@@ -136,8 +139,13 @@ class Roles:
             if walk.op_of(node) in ("Sin", "Cos", "Tan")
             and (node in growing or self._can_reach(node.inputs[0]) > _LARGE_ANGLE)
         ]
-        for node, sink in self._since_last_layer(sinks).items():
+        sink_of = self._since_last_layer(sinks)
+        for node, sink in sink_of.items():
             yield Protection(node, "computes an angle", f"{sink.op} {sink.name!r}")
+        # An oscillator's phase is the running sum of its pitch, and so of each error in that.
+        for phase in (node for node in sink_of if walk.op_of(node) == "CumSum"):
+            for node in self._whole_route([phase]):
+                yield Protection(node, "computes an angle", f"its errors add up in {phase.name!r}")
 
     def _counts(self) -> Iterator[Protection]:
         """Lengths and positions grow with the input: they, and what they are first mixed into."""

@@ -62,6 +62,8 @@ def open_session(model: onnx.ModelProto, threads: int = 0) -> Any:
     # Planning which buffers to reuse is quadratic in the nodes, and the arena reuses them anyway.
     options.enable_mem_reuse = False
     options.enable_mem_pattern = False
+    # A packed weight is summed in another order than a fed one, and some models amplify that.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
     try:
