@@ -41,20 +41,18 @@ def compare(name: str, builder: str, scratch: Path) -> tuple[list[str], bool]:
             return error
 
     result = castguard.run(files.model, files.calib, scratch / "out", backends=["simulate"])
-    if result.model_path is None or result.report.plan is None:
+    if result.model_path is None:
         return [result.report.verdict], False
     before, after = build(original), build(converted := ModelFile(result.model_path).graph)
     cells = [size_text(b.bytes) if isinstance(b, Built) else str(b) for b in (before, after)]
     if not isinstance(after, Built):
         return cells, not isinstance(before, Built)
     planned = sum(
-        walk.op_of(node) in ops.PRODUCTS
-        and node.outputs[0].dtype in {dtypes.FP32}
-        and node.name not in result.report.plan.wide_sums
+        walk.op_of(node) in ops.PRODUCTS and node.outputs[0].dtype in {dtypes.FP32}
         for node in walk.all_nodes(converted)
     )
-    total, wide = sum(after.heavy_layers.values()), after.heavy_layers.get("fp32", 0)
-    return [*cells, f"{total - wide} of {total}", str(planned)], wide == planned
+    total, low = sum(after.heavy_layers.values()), after.heavy_layers.get("fp16", 0)
+    return [*cells, f"{low} of {total}", str(planned)], total - low == planned
 
 
 def main() -> int:

@@ -8,7 +8,8 @@ import pytest
 
 from castguard import InputError
 from castguard.precision.accumulators import add_in_fp16
-from castguard.precision.terms import terms_of
+from castguard.precision.terms import halfway_sums, terms_of
+from castguard.runtime.kernels import Kernels
 from graphs import FP16, FP32, LINEAR, error, graph_of, model_of, node_types, rows, run_ort, weights
 
 PRODUCT = "(float[N,K] x) => (float[N,M] y) { [dot] y = MatMul(x, W) }"
@@ -23,6 +24,10 @@ def node_for(op, a, b):
     model = model_of(text)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     return graph_of(text).nodes[0], run_ort(model, {"a": a, "b": b})[0]
+
+
+def kernels():
+    return Kernels(graph_of(LINEAR))
 
 
 def added_one_by_one(a, b):
@@ -56,12 +61,14 @@ def test_the_terms_add_up_to_the_result(op, left, right):
     node, result = node_for(op, a, b)
     terms = terms_of(node, a, b, result.shape, np.arange(result.size))
     np.testing.assert_allclose(terms.sum(1), result.ravel(), atol=1e-5)
+    first_half = terms[:, : -(-terms.shape[1] // 2)].sum(1)
+    np.testing.assert_allclose(halfway_sums(node, a, b, kernels()).ravel(), first_half, atol=1e-5)
 
 
 def test_a_small_product_is_repeated_exactly():
     a, b = (each.astype(np.float16).astype(np.float32) for each in (rows(), weights()))
     node, result = node_for("MatMul", a, b)
-    add_in_fp16(node, [a, b], result)
+    add_in_fp16(node, [a, b], result, kernels())
     assert (result.astype(np.float16) == added_one_by_one(a, b)).mean() > 0.99
 
 
@@ -73,8 +80,20 @@ def test_a_large_product_gets_an_error_of_the_right_size(kind):
     a[0] *= 100 if kind == "one large row" else 1
     node, exact = node_for("MatMul", a, b)
     result = exact.copy()
-    add_in_fp16(node, [a, b], result)
+    add_in_fp16(node, [a, b], result, kernels())
     assert 0.6 < error(exact, result) / error(exact, added_one_by_one(a, b)) < 1.6
+
+
+def test_an_outlier_keeps_its_error_to_itself_whichever_elements_are_sampled():
+    a, b = rows(shape=(48, 1536)), weights(shape=(1536, 64))
+    a[0, 700], b[700] = 300, 0
+    b[700, :16] = 1
+    node, exact = node_for("MatMul", a, b)
+    real = error(exact[1:], added_one_by_one(a, b)[1:])
+    for seed in range(20):
+        node.name, result = str(seed), exact.copy()
+        add_in_fp16(node, [a, b], result, kernels())
+        assert 0.6 < error(exact[1:], result[1:]) / real < 1.6
 
 
 def test_the_pessimistic_figure_warns_and_does_not_decide(convert):

@@ -12,6 +12,7 @@ from castguard.judge.compare import Judge, Verdict
 from castguard.judge.suite import Suite
 from castguard.precision.accumulators import add_in_fp16, adds_in_fp16
 from castguard.precision.simulate import simulated
+from castguard.runtime.kernels import Kernels
 from castguard.runtime.stepper import Stepper
 
 # It is several times slower than the plain simulator, so it gets as many samples as this allows.
@@ -38,15 +39,18 @@ class Pessimist:
         question = (self._fingerprints.of(graph), suite.expected, tuple(suite.indices))
         if self._last is not None and self._last[0] == question:
             return self._last[1]
+        kernels = Kernels(graph)
 
         def observe(
             node: gs.Node | None, made: list[gs.Tensor], live: Mapping[gs.Tensor, Any]
         ) -> None:
             if node is not None and node.name in peaks:
                 operands = [live[tensor] for tensor in node.inputs if tensor.name]
-                peaks[node.name] = max(peaks[node.name], add_in_fp16(node, operands, live[made[0]]))
+                peak = add_in_fp16(node, operands, live[made[0]], kernels)
+                peaks[node.name] = max(peaks[node.name], peak)
 
-        prediction = Prediction(suite.judge(Stepper(simulated(graph), observe).run, judge), peaks)
+        stepper = Stepper(simulated(graph), observe, kernels=kernels)
+        prediction = Prediction(suite.judge(stepper.run, judge), peaks)
         self._last = question, prediction
         return prediction
 

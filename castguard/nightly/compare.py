@@ -7,7 +7,8 @@ from typing import Any
 from castguard.errors import one_line
 from castguard.nightly.config import Tolerances
 from castguard.nightly.schema import Outcome
-from castguard.report.units import fine_error_text, hash_text, latency_text, percent
+from castguard.report.units import fine_error_text, hash_text, percent
+from castguard.report.wording import latency_text
 
 # Smaller rises are noise: FP32 sums in another order, and the jitter of a kernel launch.
 _LEAST_ERROR_RISE = 1e-6

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from castguard.nightly.job import LOG, PAGE
 from castguard.nightly.schema import VERDICTS, ModelHistory, Nightly, Result
-from castguard.report.units import fine_error_text, hash_text, latency_text, percent
+from castguard.report.units import fine_error_text, hash_text, percent
 from castguard.report.view import (
     Case,
     CaseOutcome,
@@ -23,6 +23,7 @@ from castguard.report.view import (
     section,
     styled,
 )
+from castguard.report.wording import latency_text
 
 _TREND_IN_WORDS = 4
 

@@ -28,7 +28,10 @@ def complete_final_checks(
     for check in real:
         if check.status == "ran":
             check.fp32_cost = _fp32_cost(backends[check.backend], context)
-    return list(_add_pessimistic_figure(simulated, graph, context))
+    warnings = list(_add_pessimistic_figure(simulated, graph, context))
+    # Real kernels that the user asked for outrank a prediction.
+    is_answered = any(c.status == "ran" and c.backend in context.options.backends for c in real)
+    return [] if is_answered else warnings
 
 
 def _fp32_cost(backend: Backend, context: Context) -> Cost | None:

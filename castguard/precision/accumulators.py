@@ -1,14 +1,13 @@
 """What a kernel that also adds in FP16 makes of a MatMul, Gemm or convolution.
 
 Such a kernel rounds each product and each partial sum. That takes far too long to repeat for every
-element of a large result. There it is repeated for a sample, and the other elements get seeded
-noise of the size that the sample showed, and its drift.
+element of a large result. There it is repeated for a sample, and the other elements get its drift,
+and seeded noise in proportion to how large their own sums were on the way.
 """
 
-import itertools
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -16,7 +15,8 @@ import onnx_graphsurgeon as gs
 from castguard import dtypes
 from castguard.dtypes import FP16, FP32, Array
 from castguard.graph import ops, walk
-from castguard.precision.terms import terms_of
+from castguard.precision.terms import halfway_sums, terms_of
+from castguard.runtime.kernels import Kernels
 
 # In products: up to the first, all are repeated; beyond it, about the second.
 _ALL_TERMS, _SAMPLED_TERMS = 2**18, 2**15
@@ -25,9 +25,16 @@ _LEAST_SAMPLED, _LARGEST_TRIED = 48, 4
 _BLOCK = 2**17
 # A drift counts when it is this many standard errors from none.
 _CLEAR_DRIFT = 4
-_ROWS_TO_TELL_CHANNELS = 8
-# The root mean square of one rounding to FP16, relative to the value.
-_ROUNDING = 2.1e-4
+
+
+class _Repeated(NamedTuple):
+    """For each element: its exact sum, its error, and the mean square of its partial sums."""
+
+    sums: Array
+    errors: Array
+    powers: Array
+    # The largest term or partial sum of all.
+    peak: float
 
 
 def adds_in_fp16(node: gs.Node) -> bool:
@@ -39,121 +46,94 @@ def adds_in_fp16(node: gs.Node) -> bool:
     )
 
 
-def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array) -> float:
+def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array, kernels: Kernels) -> float:
     """Change the FP32 `result` in place. Returns the largest partial sum that was met."""
     left, right, *bias = operands
     if not (left.size and right.size and result.size):
         return 0.0
+    flat = result.reshape(-1)
     length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
     with np.errstate(all="ignore"):
-        if result.size * length > _ALL_TERMS:
-            return _imitate(node, left, right, result, _Sums(node, result, bias), length)
-        errors, peak = _repeat(node, left, right, result.shape, np.arange(result.size))
-        result += errors.reshape(result.shape)
-        return peak
+        if flat.size * length <= _ALL_TERMS:
+            repeated = _repeat(node, left, right, result.shape, np.arange(flat.size))
+            flat += repeated.errors
+            return repeated.peak
+        generator = np.random.default_rng(zlib.crc32(node.name.encode()))
+        count = max(_SAMPLED_TERMS // length, _LEAST_SAMPLED)
+        halfway = halfway_sums(node, left, right, kernels).reshape(-1)
+        places = np.r_[generator.integers(flat.size, size=count), _largest(flat), _largest(halfway)]
+        repeated = _repeat(node, left, right, result.shape, places)
+        exactly = flat[places] + repeated.errors
+        drift, variance = _fit(*(each[:count] for each in repeated[:3]))
+        _add_bias(node, result, bias, -1)
+        _disturb(flat, halfway, drift, variance, generator)
+        _add_bias(node, result, bias, 1)
+        flat[places] = exactly
+        return repeated.peak
 
 
-class _Sums:
-    """A result without its bias, laid out as (outer, channel, inner) and worked on in blocks."""
-
-    def __init__(self, node: gs.Node, result: Array, biases: Sequence[Array]) -> None:
-        is_conv = node.op.startswith("Conv")
-        shape = (*result.shape[:2], -1) if is_conv else (-1, *(result.shape[-1:] or (1,)), 1)
-        self.result = result.reshape(shape)
-        self._bias: Array | None = None
-        for bias in biases:
-            bias = bias[:, None] if is_conv else np.asarray(bias)[..., None]
-            self._bias = np.broadcast_to(bias * node.attrs.get("beta", 1.0), self.result.shape)
-
-    def __getitem__(self, where: Any) -> Array:
-        sums: Array = self.result[where]
-        if self._bias is not None:
-            sums = sums - self._bias[where]
-        return sums if np.isfinite(sums.sum()) else np.nan_to_num(sums, nan=0, posinf=0, neginf=0)
-
-    def blocks(self) -> Iterator[tuple[slice, slice, slice]]:
-        """Each has whole rows, that is all channels. There are several even in a small result."""
-        outer, channels, inner = self.result.shape
-        rows = max(min(_BLOCK // channels, outer * inner // _LARGEST_TRIED), 1)
-        across = max(rows // inner, 1)
-        for first, start in itertools.product(range(0, outer, across), range(0, inner, rows)):
-            yield slice(first, first + across), slice(0, channels), slice(start, start + rows)
+def _largest(flat: Array) -> list[int]:
+    """In each of a few parts, the place of the largest magnitude."""
+    size = -(-flat.size // _LARGEST_TRIED)
+    places = []
+    for start in range(0, flat.size, size):
+        part = flat[start : start + size]
+        low, high = int(part.argmin()), int(part.argmax())
+        places.append(start + (low if -part[low] > part[high] else high))
+    return places
 
 
-def _survey(sums: _Sums) -> tuple[Array, Array, Array]:
-    """How widely the sums wander on their way, as a factor for each row and for each channel.
-
-    Also the flat places of the largest sums.
-    """
-    outer, count, inner = shape = sums.result.shape
-    rows, channels, largest = np.empty((outer, inner), FP32), np.zeros(count), []
-    for block in sums.blocks():
-        squares = np.square(sums[block])
-        rows[block[0], block[2]] = squares.mean(1)
-        channels += squares.sum((0, 2))
-        within = np.unravel_index(squares.argmax(), squares.shape)
-        place = [part.start + index for part, index in zip(block, within, strict=True)]
-        largest.append((squares[within], np.ravel_multi_index(place, shape)))
-    if rows.size < _ROWS_TO_TELL_CHANNELS:
-        channels[:] = 1
-    places = [place for _, place in sorted(largest)[-_LARGEST_TRIED:]]
-    return rows, (channels / (channels.mean() or 1)).astype(FP32), np.array(places)
+def _add_bias(node: gs.Node, result: Array, biases: Sequence[Array], sign: int) -> None:
+    """A bias is added last, and so is no part of the sum. A mask's is left alone."""
+    for bias in biases:
+        bias = bias.reshape(-1, *[1] * (result.ndim - 2)) if node.op.startswith("Conv") else bias
+        result += np.where(np.isfinite(bias), bias, 0) * (sign * node.attrs.get("beta", 1.0))
 
 
-def _imitate(
-    node: gs.Node, left: Array, right: Array, result: Array, sums: _Sums, length: int
-) -> float:
-    rows, channels, largest = _survey(sums)
-    generator = np.random.default_rng(zlib.crc32(node.name.encode()))
-    sampled = generator.integers(result.size, size=max(_SAMPLED_TERMS // length, _LEAST_SAMPLED))
-    places = np.concatenate([sampled, largest])
-    errors, peak = _repeat(node, left, right, result.shape, places)
-    repeated = result.flat[places] + errors
-    outer, channel, inner = where = np.unravel_index(sampled, sums.result.shape)
-    drift, of_square, of_steps = _fit(
-        errors[: len(sampled)], sums[where], rows[outer, inner] * channels[channel], length
-    )
-    # Uniform noise is the quickest to draw. Its variance is a twelfth of its width's square.
-    of_channel = channels[:, None] * FP32.type(12 * of_steps)
-    for block in sums.blocks():
-        part = sums[block]
-        noise = np.square(part)
-        noise *= 12 * of_square
-        noise += rows[block[0], None, block[2]] * of_channel
+def _disturb(
+    sums: Array, halfway: Array, drift: float, variance: float, generator: np.random.Generator
+) -> None:
+    for start in range(0, sums.size, _BLOCK):
+        part, noise = sums[start : start + _BLOCK], np.square(2 * halfway[start : start + _BLOCK])
+        # Simpson's rule gives the mean square of the partial sums as a sixth of this.
+        noise += np.square(part)
+        # Uniform noise is the quickest to draw. Its variance is a twelfth of its width's square.
+        noise *= 12 * variance / 6
         np.sqrt(noise, out=noise)
-        noise *= generator.random(noise.shape, np.float32) - 0.5
-        sums.result[block] += noise + part * drift if drift else noise
-    result.flat[places] = repeated
-    return peak
+        noise *= generator.random(noise.size, np.float32) - 0.5
+        if drift:
+            noise += part * drift
+        part += noise if np.isfinite(noise.sum()) else np.nan_to_num(noise, posinf=0, neginf=0)
 
 
 def _repeat(
     node: gs.Node, left: Array, right: Array, shape: tuple[int, ...], places: Array
-) -> tuple[Array, float]:
-    """How far each of these elements moves, and the largest term or partial sum among them."""
+) -> _Repeated:
     terms = terms_of(node, left, right, shape, places)
     exact = np.cumsum(terms, axis=1, dtype=np.float64)
     rounded = np.add.accumulate(dtypes.convert(terms, FP16), axis=1)[:, -1]
-    errors = (rounded - exact[:, -1]) * node.attrs.get("alpha", 1.0)
-    is_sound = np.isfinite(exact[:, -1])
-    peak = max(np.abs(each[is_sound]).max(initial=0) for each in (exact, terms))
-    return np.where(is_sound, errors, 0).astype(FP32), float(peak)
+    alpha, is_sound = node.attrs.get("alpha", 1.0), np.isfinite(exact[:, -1])
+    return _Repeated(
+        exact[:, -1] * alpha,
+        np.where(is_sound, (rounded - exact[:, -1]) * alpha, 0).astype(FP32),
+        np.einsum("ij,ij->i", exact, exact) * (alpha**2 / exact.shape[1]),
+        float(max(np.abs(each[is_sound]).max(initial=0) for each in (exact, terms))),
+    )
 
 
-def _fit(errors: Array, sums: Array, steps: Array, length: int) -> tuple[float, float, float]:
-    """The drift as a share of a sum; the noise's variance as shares of its square and its steps.
+def _fit(sums: Array, errors: Array, powers: Array) -> tuple[float, float]:
+    """The drift as a share of a sum, and the noise's variance as a share of its power.
 
     A sum of like signs drifts down once it has grown so large that its terms round away.
+    Each element has one vote, so that no single large one decides.
     """
-    usable = np.isfinite(errors) & (steps > 0)
-    errors, sums, steps = (each[usable].astype(np.float64) for each in (errors, sums, steps))
-    if not (total := float(sums @ sums)):
-        return 0.0, 0.0, 0.0
-    # Each element votes with its own drift, so that no single large one decides.
-    votes = errors * sums / (np.square(sums) + steps)
+    usable = np.isfinite(errors) & np.isfinite(powers) & (powers > 0)
+    if not usable.any():
+        return 0.0, 0.0
+    # Among subnormals a rounding no longer shrinks with the value, as a dead channel would show.
+    sizes = np.sqrt(powers[usable]) + dtypes.smallest_normal(FP16)
+    sums, errors = sums[usable] / sizes, errors[usable] / sizes
+    votes = errors * sums
     is_clear = abs(votes.mean()) * len(votes) ** 0.5 > _CLEAR_DRIFT * votes.std()
-    drift = float(errors @ sums) / total if is_clear else 0.0
-    variance = float(np.square(errors - drift * sums).sum())
-    # A sum that grows evenly has a third of its square on average. Terms of zero round nothing.
-    of_square = min(_ROUNDING**2 * length / 3, variance / total * 2 / 3)
-    return drift, of_square, (variance - of_square * total) / float(steps.sum())
+    drift = float(votes.sum() / (sums @ sums)) if is_clear else 0.0
+    return drift, float(np.mean(np.square(errors - drift * sums)))

@@ -1,9 +1,13 @@
 """The products that a MatMul, Gemm or convolution adds up for chosen elements of its result."""
 
+import math
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.dtypes import Array
+from castguard.dtypes import FP32, Array
+from castguard.graph import ir
+from castguard.runtime.kernels import Kernels
 
 
 def terms_of(
@@ -20,6 +24,25 @@ def terms_of(
     left, columns = (np.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (left, columns))
     terms: Array = left[(*outer, row)] * columns[(*outer, column)]
     return terms
+
+
+def halfway_sums(node: gs.Node, left: Array, right: Array, kernels: Kernels) -> Array:
+    """The whole result, without a bias, as it stands after the first half of its terms."""
+    if node.op.startswith("Conv"):
+        window, groups = right.shape[2:], node.attrs.get("group", 1)
+        depth = left.shape[1] // groups
+        taps = np.arange(math.prod(window)).reshape(window)
+        channels = np.arange(depth if node.op == "Conv" else left.shape[1]) % depth
+        turns = taps * depth + channels.reshape(-1, *[1] * (right.ndim - 1 - (node.op == "Conv")))
+        is_early = turns < taps.size * depth / 2
+    else:
+        axis = -1 if node.attrs.get("transB") or right.ndim == 1 else -2
+        is_early = (np.arange(right.shape[axis]) < right.shape[axis] / 2).reshape(-1, *[1] * ~axis)
+    operands = [left, right * is_early]
+    a, b, y = (ir.Variable(name, FP32) for name in "aby")
+    alone = gs.Node(node.op, node.name, dict(node.attrs), [a, b], [y])
+    sums: Array = kernels.kernel_for(alone, operands)(operands)[0]
+    return sums
 
 
 def _window_terms(

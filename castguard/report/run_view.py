@@ -9,8 +9,9 @@ from castguard.report.probe_view import heat_section, kernels_section, scales_se
 from castguard.report.ranges_view import cast_tables, ranges_section
 from castguard.report.schema import Check, Report, Stage
 from castguard.report.target_view import dla_section, quantization_section
-from castguard.report.units import latency_text, percent
+from castguard.report.units import percent
 from castguard.report.view import Cell, Facts, Figure, Marked, Section, Table, View, section, styled
+from castguard.report.wording import latency_text
 
 
 def run_view(report: Report) -> View:

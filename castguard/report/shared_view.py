@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from castguard.errors import counted
 from castguard.report import wording
 from castguard.report.schema import CastRow, Check, Cost, DataRow, ModelRow, Report
-from castguard.report.units import interval, latency_text
+from castguard.report.units import interval
 from castguard.report.view import (
     Case,
     CaseOutcome,
@@ -17,6 +17,7 @@ from castguard.report.view import (
     Tone,
     styled,
 )
+from castguard.report.wording import latency_text
 
 _TONES: dict[str, Tone] = {
     "passed": "good",

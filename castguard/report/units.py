@@ -16,12 +16,6 @@ def interval(ends: tuple[float, float] | None) -> str:
     return "" if ends is None else " to ".join(map(wording.number, ends))
 
 
-def latency_text(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ""
-    return f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:.0f} ms"
-
-
 def fine_error_text(error: float | None) -> str:
     """With one digit more than usual, for errors that are to be told apart."""
     return f"{error:.2e}" if error and math.isfinite(error) else wording.error_text(error)

@@ -29,6 +29,12 @@ def size_text(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
 
+def latency_text(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return ""
+    return f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:.0f} ms"
+
+
 def change_text(stage: Stage) -> str:
     counts = stage.changes.model_dump()
     parts = [f"{count} {kind}" for kind, count in counts.items() if count]
@@ -49,7 +55,9 @@ def pessimistic_text(check: Check) -> str:
 def cost_text(cost: Cost, fp32: Cost) -> str:
     parts = []
     if cost.latency_ms is not None and fp32.latency_ms is not None:
-        parts.append(f"{cost.latency_ms:.3g} ms against {fp32.latency_ms:.3g} ms in FP32")
+        parts.append(
+            f"{latency_text(cost.latency_ms)} against {latency_text(fp32.latency_ms)} in FP32"
+        )
     if cost.engine_bytes is not None and fp32.engine_bytes is not None:
         parts.append(
             f"engine {size_text(cost.engine_bytes)} against {size_text(fp32.engine_bytes)}"
