@@ -1,6 +1,7 @@
 """Bring a model to the opset and float types that the later passes need."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +19,7 @@ from castguard.graph.settle import validate, validate_types
 from castguard.options import OLDEST_OPSET, QUANTIZE_OPSET
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
+from castguard.pipeline.intent import load_error
 from castguard.precision.pairs import is_quantizer
 from castguard.targets import DLA_OPSET
 
@@ -63,20 +65,38 @@ class Prepare(Pass):
         if wanted == before:
             return
         try:
-            converted = edit.clone(graph)
-            convert_opset(converted, wanted)
-            if wanted < before:
-                # An older op may infer other shapes, which ONNX's converter does not notice.
-                validate(converted)
+            _convert(graph, wanted)
         except GraphError as error:
             cause = f"the model cannot be converted from opset {before} to {wanted}: {error}"
-            if self.opset or before < needed:
+            if before < needed < wanted and not (self.opset or options.for_dla):
+                with suppress(GraphError):
+                    _convert(graph, needed)
+            if self.opset or graph.opset < needed:
                 raise InputError(cause, f"Export it with opset {wanted}.") from error
             effect = "The opset stays" if options.for_dla else "Ops without BF16 stay FP32"
             yield Finding(f"{effect}, because {cause}.", severity="warning")
-        else:
-            edit.replace_contents(graph, converted)
-            yield Finding(f"Converted from opset {before} to {wanted}.")
+        if graph.opset != before:
+            yield Finding(f"Converted from opset {before} to {graph.opset}.")
+
+
+def _convert(graph: gs.Graph, version: int) -> None:
+    convert_opset(converted := edit.clone(graph), version)
+    if version < graph.opset:
+        # An older op may infer other shapes, which ONNX's converter does not notice.
+        validate(converted)
+    elif version > OLDEST_OPSET:
+        _require_kernels(converted)
+    edit.replace_contents(graph, converted)
+
+
+def _require_kernels(graph: gs.Graph) -> None:
+    """ONNX Runtime lags behind ONNX, and a graph that it cannot load cannot be checked."""
+    widened = edit.clone(graph)
+    retype.widen_floats(widened)
+    if error := load_error(widened):
+        retype.widen_floats(widened, {dtypes.FP64})
+        if load_error(widened):
+            raise error
 
 
 def _make_static(graph: gs.Graph, context: Context) -> Finding:

@@ -35,6 +35,19 @@ SUMMING = _ops(
 )
 RANDOM = _ops("RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli Multinomial")
 QUANTIZING = _ops("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
+# By op: the inputs whose values decide a shape.
+SHAPING = {
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Expand": (1,),
+    "Tile": (1,),
+    "Pad": (1,),
+    "Slice": (1, 2),
+    "Split": (1,),
+    "Resize": (2, 3),
+    "ConstantOfShape": (0,),
+    "Loop": (0,),
+}
 
 
 def is_bilinear(node: gs.Node) -> bool:

@@ -82,7 +82,7 @@ def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator
         yield "The model's FP16 or BF16 tensors are computed in FP32."
 
 
-def _load_error(graph: gs.Graph) -> GraphError | None:
+def load_error(graph: gs.Graph) -> GraphError | None:
     try:
         open_session(export_open(graph).model, threads=1)
     except GraphError as error:
@@ -100,20 +100,20 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     if graph.opset < 9 and any(node.op == "Scan" for node in walk.all_nodes(graph)):
         cause = "the model has the batched Scan of opset 8, which ONNX cannot upgrade faithfully"
         raise InputError(cause, "Export it with opset 13 or later.")
-    first_error = error = _load_error(graph)
+    first_error = error = load_error(graph)
     if error and graph.opset < OLDEST_OPSET:
         with suppress(GraphError):
             convert_opset(graph, OLDEST_OPSET)
             differences.append(
                 f"It is upgraded to opset {OLDEST_OPSET}, which ONNX Runtime can run."
             )
-            error = _load_error(graph)
+            error = load_error(graph)
     if error and has_fp64:
         retype.widen_floats(graph, {dtypes.FP64})
         differences.append(
             "FP64 is computed in FP32, since ONNX Runtime lacks an FP64 kernel for it."
         )
-        error = _load_error(graph)
+        error = load_error(graph)
     if error:
         raise InputError(str(first_error), USE_RUNNABLE_OPS)
     return differences
@@ -124,4 +124,4 @@ def _with_wide_integers(graph: gs.Graph, casts: list[str]) -> gs.Graph:
         return graph
     widened = edit.clone(graph)
     retype.widen_integer_casts(widened, set(casts))
-    return graph if _load_error(widened) else widened
+    return graph if load_error(widened) else widened

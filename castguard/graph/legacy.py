@@ -1,0 +1,104 @@
+"""Ops whose meaning changed between opsets in a way that ONNX's version converter misses.
+
+Each is rewritten, in its old opset, to a form that means the same in the new one.
+"""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard.dtypes import FP32, INT64
+from castguard.errors import GraphError
+from castguard.graph import ir, walk
+from castguard.graph.edit import Editor
+from castguard.graph.weights import weight_of
+
+
+def spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
+    """Edits `graph`, which is about to move up to `version`."""
+    editor = Editor(graph)
+    for node in walk.all_nodes(graph):
+        op = walk.op_of(node)
+        if graph.opset < 7 <= version and not node.domain:
+            _align_broadcast(editor, node)
+        if graph.opset < 11 <= version and op in ("Resize", "Upsample"):
+            _part_mixed_resize(editor, node)
+        if graph.opset < 13 <= version and op == "Hardmax":
+            _flatten_hardmax(editor, node)
+        if graph.opset < 21 <= version and op == "GroupNormalization":
+            _scale_each_channel(editor, node)
+    walk.sort(graph)
+
+
+def keep_old_resize_meaning(upgraded: gs.Graph) -> None:
+    """Opset 11 gave Resize other defaults, and the old ones can be named only from then on."""
+    for node in walk.all_nodes(upgraded):
+        if walk.op_of(node) != "Resize":
+            continue
+        node.attrs["coordinate_transformation_mode"] = "asymmetric"
+        if node.attrs.get("mode", "nearest") == "nearest":
+            scales = node.inputs[2]
+            shrinks = isinstance(scales, gs.Constant) and weight_of(scales).read().min() < 1
+            node.attrs["nearest_mode"] = "ceil" if shrinks else "floor"
+        else:
+            node.attrs["mode"] = "linear"
+
+
+def _align_broadcast(editor: Editor, node: gs.Node) -> None:
+    """The second operand began at `axis`, or for PRelu at the channels. Now they end together."""
+    if node.op == "PRelu":
+        axis = 1
+    elif node.attrs.get("broadcast") and "axis" in node.attrs:
+        axis = node.attrs.pop("axis")
+    else:
+        return
+    rank, own = (len(_shape_of(node, tensor)) for tensor in node.inputs)
+    if own and (missing := rank - axis % rank - own) > 0:
+        operand, axes = node.inputs[1], list(range(own, own + missing))
+        aligned = editor.variable(f"{operand.name}_aligned", operand.dtype)
+        aligned.shape = [*_shape_of(node, operand), *[1] * missing]
+        editor.connect(editor.scope_of[node], "Unsqueeze", [operand], aligned, axes=axes)
+        node.inputs[1] = aligned
+
+
+def _part_mixed_resize(editor: Editor, node: gs.Node) -> None:
+    """The nearest pixel was found by rounding up on a shrinking axis, and down on a growing one."""
+    scales = walk.operand(node, 1)
+    if node.attrs.get("mode", "nearest") != "nearest" or not isinstance(scales, gs.Constant):
+        return
+    factors, image = weight_of(scales).read(), node.inputs[0]
+    if factors.min() < 1 < factors.max():
+        down, up = (
+            editor.constant(scales.name, pick(factors, 1), FP32)
+            for pick in (np.minimum, np.maximum)
+        )
+        scope, name = editor.scope_of[node], f"{image.name}_shrunk"
+        node.inputs = [editor.compute(scope, node.op, [image, down], name, image.dtype), up]
+
+
+def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
+    """It took all axes from `axis` on as one."""
+    scope, (source,), (result,) = editor.scope_of[node], node.inputs, node.outputs
+    axis, node.attrs["axis"] = node.attrs.get("axis", 1), 1
+    shape = editor.compute(scope, "Shape", [source], f"{source.name}_shape", INT64)
+    node.inputs[0] = editor.compute(
+        scope, "Flatten", [source], f"{source.name}_rows", source.dtype, axis=axis
+    )
+    node.outputs[0] = rows = editor.variable(f"{result.name}_rows", result.dtype)
+    editor.connect(scope, "Reshape", [rows, shape], result)
+
+
+def _scale_each_channel(editor: Editor, node: gs.Node) -> None:
+    """It had one scale and one bias for each group."""
+    channels = _shape_of(node, node.inputs[0])[1]
+    for index in (1, 2):
+        tensor = node.inputs[index]
+        if not (isinstance(tensor, ir.Constant) and isinstance(channels, int)):
+            raise GraphError(f"{node.name!r} has a scale for each group, and that is not constant")
+        values = weight_of(tensor).read()
+        node.inputs[index] = editor.constant(tensor.name, values.repeat(channels // values.size))
+
+
+def _shape_of(node: gs.Node, tensor: gs.Tensor) -> list[int | str | None]:
+    if tensor.shape is None:
+        raise GraphError(f"the meaning of {node.name!r} rests on the rank of {tensor.name!r}")
+    return list(tensor.shape)

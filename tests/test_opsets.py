@@ -1,0 +1,67 @@
+"""Upgrades that ONNX's version converter gets wrong, against NumPy written to the old definition."""
+
+import numpy as np
+import pytest
+
+from castguard import InputError
+from graphs import BF16, error, model_of, rows, run_ort, types_of
+
+X = rows(shape=(4, 4, 4))
+B = np.float32([0.5, 1, 2, 3])
+CUBE = "(float[4,4,4] x) => (float[4,4,4] y) {{ {} }}"
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "expected"),
+    [
+        (6, "y = Add<broadcast=1, axis=1>(x, B)", X + B[:, None]),
+        (6, "y = Mul<broadcast=1, axis=0>(x, B)", X * B[:, None, None]),
+        (6, "y = Sub<broadcast=1, axis=2>(x, B)", X - B),
+        (6, "y = Div<broadcast=1>(x, B)", X / B),
+        (6, "a = Abs(x) y = Pow<broadcast=1, axis=1>(a, B)", abs(X) ** B[:, None]),
+        (6, "y = PRelu(x, B)", np.where(X > 0, X, X * B[:, None])),
+        (
+            6,
+            "a = Add(x, x) y = Hardmax(a)",
+            np.eye(16)[X.reshape(4, 16).argmax(1)].reshape(X.shape),
+        ),
+        (11, "y = Hardmax<axis=0>(x)", np.eye(64)[X.argmax()].reshape(X.shape)),
+        (11, "y = Hardmax<axis=-1>(x)", np.eye(4)[X.argmax(-1)]),
+    ],
+)
+def test_old_broadcasts_and_flattening(convert, opset, body, expected):
+    result = convert(model_of(CUBE.format(body), opset, B=B), {"x": X}).model
+    assert error(expected, run_ort(result, {"x": X})[0]) < 5e-3
+
+
+def test_a_bias_for_each_channel_of_an_image(convert):
+    text = "(float[1,4,3,5] x) => (float[1,4,3,5] y) { y = Add<broadcast=1, axis=1>(x, B) }"
+    feed = {"x": rows(shape=(1, 4, 3, 5))}
+    result = convert(model_of(text, 6, B=B), feed).model
+    assert error(feed["x"] + B[:, None, None], run_ort(result, feed)[0]) < 5e-3
+
+
+def test_a_resize_that_shrinks_one_axis_and_grows_another(convert):
+    text = '(float[1,1,6,6] x) => (float[1,1,4,9] y) { y = Resize<mode="nearest">(x, k) }'
+    model, feed = (
+        model_of(text, 10, k=np.float32([1, 1, 0.7, 1.5])),
+        {"x": rows(shape=(1, 1, 6, 6))},
+    )
+    assert error(run_ort(model, feed)[0], run_ort(convert(model, feed).model, feed)[0]) < 1e-3
+
+
+def test_a_scale_for_each_group_becomes_one_for_each_channel(convert):
+    model = model_of(CUBE.format("y = GroupNormalization<num_groups=2>(x, g, g)"), 18, g=B[2:])
+    result = convert(model, {"x": X}, opset=21).model
+    assert error(run_ort(model, {"x": X})[0], run_ort(result, {"x": X})[0]) < 5e-3
+
+
+@pytest.mark.parametrize(("opset", "kept"), [(11, 13), (17, 17)])
+def test_bf16_stays_at_an_opset_for_which_the_runtime_has_kernels(convert, opset, kept):
+    text = "(float[4,4,4] x) => (float[4,4,1] y) { h = MatMul(x, W) y = GlobalLpPool(h) }"
+    model = model_of(text, opset, W=X[0])
+    run = convert(model, {"x": X}, precision="bf16")
+    assert run.model.opset_import[0].version == kept and types_of(run.model)["h"] == BF16
+    assert any("Ops without BF16 stay FP32" in warning for warning in run.report.warnings)
+    with pytest.raises(InputError, match=r"from opset .* to 22.*GlobalLpPool"):
+        convert(model, {"x": X}, opset=22)
