@@ -34,6 +34,8 @@ class Result(NamedTuple):
     name: str
     outcome: str
     detail: str = ""
+    # False where `onnx.reference` cannot run the test, or its conversion.
+    was_rounded: bool = True
 
 
 def on_onnx_runtime(model: onnx.ModelProto, feed: dict[str, Any]) -> Sequence[Any]:
@@ -105,14 +107,17 @@ def convert(folder: Path, converter: str = "builtin") -> Result | None:
         return Result(name, "wrong", "its outputs changed")
     if _is_valid(model) and not _is_valid(converted):
         return Result(name, "wrong", "ONNX's checker refuses it")
-    for runner in (on_onnx_runtime, on_numpy):
-        # A runtime that fails the FP32 test itself is no judge.
-        if (error := error_on(runner, converted)) > BUDGET and error_on(runner, model) <= _PASSING:
+    # A runtime that fails the FP32 test itself is no judge.
+    errors = {
+        runner: error_on(runner, converted) if error_on(runner, model) <= _PASSING else np.nan
+        for runner in (on_onnx_runtime, on_numpy)
+    }
+    for runner, error in errors.items():
+        if error > BUDGET:
             return Result(name, "wrong", f"error {error:.2g} {runner.__name__}")
-    return Result(
-        name,
-        "converted, computing in FP16" if _computes_in_fp16(converted) else "converted, all FP32",
-    )
+    if not _computes_in_fp16(converted):
+        return Result(name, "converted, all FP32")
+    return Result(name, "converted, computing in FP16", was_rounded=not np.isnan(errors[on_numpy]))
 
 
 def _is_valid(model: onnx.ModelProto) -> bool:
@@ -157,6 +162,8 @@ def main() -> int:
             print(f"{result.outcome}: {result.name}: {result.detail}")
     counts = Counter(result.outcome for result in results)
     print(f"{len(results)} tests", *(f"{n} {what}" for what, n in counts.most_common()), sep="; ")
+    unrounded = sum(not result.was_rounded for result in results)
+    print(f"{unrounded} of those in FP16 could be judged by ONNX Runtime alone")
     return int(not results or counts["wrong"] > 0 or counts["refused"] > MOST_REFUSED)
 
 

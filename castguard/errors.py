@@ -1,6 +1,7 @@
 """The errors that castguard raises on purpose."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -28,12 +29,24 @@ class LoadError(GraphError):
     """A runtime refused a graph before it saw any data."""
 
 
+class IncompleteProfile(GraphError):
+    """TensorRT's parser found an input for which the profile has no range."""
+
+
+class Hang(GraphError):
+    """A backend gave no answer in time."""
+
+
 class ConversionError(CastguardError):
     """A converter failed, or its result does not follow the plan."""
 
 
 class BuildError(CastguardError):
     """A model of a bundle was refused or missed its budget, so nothing was published."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def suggest(wanted: str, known: Iterable[str]) -> str:

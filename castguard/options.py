@@ -1,9 +1,10 @@
 """The options of a run. Each is a keyword of `castguard.run` and a flag of the command."""
 
 import math
+import numbers
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -62,6 +63,8 @@ _LISTS = (
     "criteria",
     "plugins",
 )
+_MAPPINGS = ("io_type", "state", "save_as", *SHAPE_OPTIONS)
+_WHOLE = ("batch_size", "opset", "state_steps", "seed", "dla_core")
 _LEAST = {
     "headroom": 1,
     "data_max": 0,
@@ -148,8 +151,12 @@ class Options:
     def __post_init__(self) -> None:
         for name in _LISTS:
             value = getattr(self, name)
-            is_many = isinstance(value, list | tuple | set | frozenset)
-            object.__setattr__(self, name, tuple(value) if is_many else (value,))
+            is_many = value is None or (isinstance(value, Iterable) and not isinstance(value, str))
+            object.__setattr__(self, name, tuple(value or ()) if is_many else (value,))
+        for name in _MAPPINGS:
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, {})
+        self._check_types()
         for name, allowed in CHOICES.items():
             _require_one_of(flag_of(name), getattr(self, name), allowed)
         if self.quantize is not None:
@@ -174,6 +181,24 @@ class Options:
             raise InputError("--headroom is infinite", "Give a finite factor.")
         if self.save_as and self.save_outputs is None:
             raise InputError("--save-as renames what --save-outputs saves", "Give both.")
+
+    def _check_types(self) -> None:
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
+            if name in _WHOLE and not isinstance(value, numbers.Integral):
+                raise InputError(f"{name} cannot be {value!r}", "Give a whole number.")
+            if name in (*_LEAST, "max_error") and not isinstance(value, numbers.Real):
+                raise InputError(f"{name} cannot be {value!r}", "Give a number.")
+            if name in _MAPPINGS and not isinstance(value, Mapping):
+                raise InputError(f"{name} cannot be {value!r}", "Give a dictionary.")
+            if isinstance(option.default, bool) and isinstance(value, str):
+                raise InputError(f"{name} cannot be {value!r}", "Give True or False.")
+        for criterion in self.criteria:
+            if not hasattr(criterion, "measure"):
+                step = "Give one of castguard's, such as MaxError, or Custom around a function."
+                raise InputError(f"{criterion!r} is not a criterion", step)
 
 
 def default_max_error(options: Options) -> float:

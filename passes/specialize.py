@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.analysis.casts import scan_casts
-from castguard.graph import edit, walk
+from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor
 from castguard.guards.guards import Guards
 from castguard.options import DEFAULTS, Target
@@ -35,6 +35,7 @@ class Specialize(Pass):
             return
         if any(node.op == "Clip" for node in walk.all_nodes(graph)):
             yield from _rewrite_clips(graph, context)
+        yield from _part_casts_from_scans(graph)
         for gap in tensorrt_gaps(graph, bool(context.options.plugins)):
             yield Finding(gap, severity="warning")
 
@@ -47,6 +48,26 @@ def _rewrite_clips(graph: gs.Graph, context: Context) -> Iterator[Finding]:
         yield Finding("It meets NaN, which a Where now carries past it.", node.name)
     for node in clips.protect_upper_bounds(editor, ranges):
         yield Finding("A Min now holds the upper bound that a fusion could lose.", node.name)
+    editor.finish()
+
+
+def _part_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
+    """TensorRT-RTX 1.7 fails to build a Scan whose body begins with a Cast of an element."""
+    scans = [node for node in walk.all_nodes(graph) if walk.op_of(node) == "Scan"]
+    casts = [
+        (scan.attrs["body"], reader)
+        for scan in scans
+        for element in scan.attrs["body"].inputs[-scan.attrs["num_scan_inputs"] :]
+        for reader in element.outputs
+        if ops.is_float_cast(reader)
+    ]
+    if not casts:
+        return
+    editor = Editor(graph)
+    for body, cast in casts:
+        element = cast.inputs[0]
+        cast.inputs[0] = editor.compute(body, "Identity", [element], element.name, element.dtype)
+        yield Finding("An Identity now parts it from the Scan, so that it builds.", cast.name)
     editor.finish()
 
 

@@ -21,6 +21,7 @@ from castguard import (
 )
 from castguard.backends.tensorrt import TensorRT
 from castguard.cli.main import main
+from castguard.errors import GraphError
 from graphs import model_of, rows, weights
 
 rtx = pytest.mark.needs("tensorrt_rtx")
@@ -261,3 +262,37 @@ def test_on_a_gpu_the_engine_that_ships_is_compared(workspace, builder):
     bundle = build(BuildRequest("model.onnx", "bundle", builder=builder, calib={"x": rows()}))
     check = bundle.report.engines[0].check
     assert check.status == "ran" and 0 < check.error < 1e-2
+
+
+@rtx
+@pytest.mark.parametrize("error", [FileNotFoundError(2, "gone", "weights.npy"), GraphError("mine")])
+def test_a_transforms_error_is_never_taken_for_one_of_ours(pair, error):
+    def fail(network, index):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        build(BuildRequest(**pair, graph_transform=fail))
+    assert caught.value is error
+
+
+@rtx
+def test_an_input_that_is_also_an_output_builds(workspace):
+    text = "(float[N,32] x) => (float[N,32] y, float[N,32] x) { y = MatMul(x, W) }"
+    onnx.save(model_of(text), "both.onnx")
+    request = BuildRequest("both.onnx", "bundle", profiles=RANGE, builder="tensorrt-rtx")
+    (engine,) = build(request).manifest.engines
+    assert [span.max for span in engine.profile.values()] == [[8, 32]]
+
+
+@rtx
+def test_a_shape_input_without_values_is_bad_input(workspace):
+    text = "(float[N,32] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }"
+    onnx.save(model_of(text), "shaped.onnx")
+    with pytest.raises(InputError, match=r"the values of the input 's'. Give --calib"):
+        build(BuildRequest("shaped.onnx", "bundle", profiles=RANGE, builder="tensorrt-rtx"))
+
+
+@rtx
+def test_a_builder_that_starts_too_slowly_is_not_called_missing(pair):
+    with pytest.raises(InputError, match="Raise --backend-timeout"):
+        build(BuildRequest(**pair, backend_timeout=0.001))

@@ -15,6 +15,7 @@ import pytest
 from onnx import helper
 
 from castguard import limits, staging
+from castguard.backends.worker import Worker
 from castguard.graph.wire import field_header
 from graphs import LINEAR, model_of
 
@@ -226,3 +227,32 @@ def test_random_inputs_are_not_drawn_past_the_limit(cli):
 def test_nesting_up_to_the_limit_converts(cli):
     nested(limits.MOST_NESTING)
     assert cli()[0] == 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_standard_output_is_a_disk_fault(workspace):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "castguard", *RUN, "--json"]
+        stopped = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert stopped.returncode == 2 and "Make room" in stopped.stderr
+    assert "unexpected" not in stopped.stderr and "Exception" not in stopped.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_in_a_worker_is_no_refusal_of_the_model():
+    with Worker("pathlib:Path", ["/dev/full"]) as worker, pytest.raises(OSError, match="space"):
+        worker.call("write_bytes", b"engine")
+
+
+@posix
+def test_an_interruption_that_a_library_turns_into_another_error(workspace):
+    setup = """
+import signal
+signal.signal(2, signal.default_int_handler)
+def execute(arguments):
+    try:
+        signal.raise_signal(2)
+    except KeyboardInterrupt:
+        raise ImportError("initialization failed") from None
+castguard.cli.run_command.execute = execute"""
+    assert run_after(setup).returncode == 130

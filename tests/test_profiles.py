@@ -1,11 +1,16 @@
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from castguard import InputError, check
 from castguard.backends.profile import profile_of, resolve_profile
 from castguard.cli.main import build_parser
+from castguard.graph.importer import import_model
 from castguard.options import Options
 from graphs import LINEAR, graph_of, model_of, rows, weights
 
@@ -83,7 +88,7 @@ def test_it_warns_of_a_profile_beyond_the_data_and_of_a_pinned_axis(convert):
         return " ".join(convert(model_of(LINEAR), {"x": rows()}, **options).report.warnings)
 
     assert not warnings() and not warnings(max_shapes={"x": (64, 32)})
-    assert "lets 'x' reach 64x32, but the data stops at 2x32" in warnings(
+    assert "lets 'x' reach 64x32, but the data stops at 2 on axis 0" in warnings(
         max_shapes={"x": (64, 32)}, batch_size=2
     )
     assert "pins 'N=6'" in (pinned := warnings(shape={"x": (6, 32)})) and "data" not in pinned
@@ -167,3 +172,34 @@ def test_check_gives_the_commands_and_the_warnings_too(convert, tmp_path):
         and "--optShapes=x:2x32" in report.commands["trtexec"]
     )
     assert any("pins 'N=2'" in text for text in report.warnings)
+
+
+def test_a_placeholder_is_no_name_that_axes_share():
+    model = model_of("(float[A,B,32] x) => (float[C,D,32] y) { y = MatMul(x, W) }")
+    for dimension in model.graph.input[0].type.tensor_type.shape.dim[:2]:
+        dimension.dim_param = "?"
+    options = Options(shape={"x": (8, 5, 32)})
+    profile = resolve_profile(import_model(model).inputs, options, profile_of([]))
+    assert profile.shapes["x"].most == (8, 5, 32)
+
+
+def test_the_commands_give_the_values_of_shape_inputs_alone(convert):
+    text = """(float[2,32] x, int64[2] s, int64[2] k) => (float[A,B] y) {
+        h = MatMul(x, W) g = Gather(h, k) t = Abs(s) y = Reshape(g, t) }"""
+    feed = {"x": rows(shape=(2, 32)), "s": np.array([8, 8]), "k": np.array([1, 0])}
+    assert "--optShapes=s:8x8 " in convert(model_of(text), feed).report.commands["trtexec"]
+
+
+def test_the_polygraphy_lines_pass_the_result_and_fail_a_wrong_one(convert, tmp_path):
+    """ONNX Runtime stands in for TensorRT here, so this checks the flags and their tolerance."""
+    run = convert(model_of(LINEAR, V=weights(scale=1e-3)), {"x": rows()})
+    record, compare = map(shlex.split, run.report.commands["polygraphy"].split(" && "))
+    onnx.save(model_of(LINEAR, V=weights(scale=0)), wrong := tmp_path / "wrong.onnx")
+
+    def status(*arguments):
+        command = [sys.executable, Path(sys.executable).with_name("polygraphy"), *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True).returncode
+
+    flags = ["--onnxrt", *compare[compare.index("--load-inputs") :]]
+    assert status(*record[1:]) == 0
+    assert [status("run", model, *flags) for model in (compare[2], wrong)] == [0, 1]

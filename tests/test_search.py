@@ -1,6 +1,6 @@
 import numpy as np
 
-from graphs import FP16, FP32, error, model_of, node_types, rows, run_truly, weights
+from graphs import FP16, FP32, LINEAR, error, model_of, node_types, rows, run_truly, weights
 
 LAYERS = 12
 
@@ -82,3 +82,9 @@ def test_validation_data_decides_the_verdict_but_not_the_plan(convert):
     run = convert(model, rows(), validation=rows(2, 1000))
     assert run.kept == {} and not run.result.passed
     assert "validation sample" in run.report.verdict
+
+
+def test_no_search_is_made_for_a_budget_that_fp32_misses_too(convert):
+    run = convert(model_of(LINEAR), {"x": rows()}, max_error=1e-6, include=["first"])
+    assert not run.report.passed and not run.kept
+    assert any("no plan helps" in warning for warning in run.report.warnings)

@@ -127,3 +127,12 @@ def test_onnx_runtime_loads_a_layer_norm_of_any_mix_of_types(convert, kept, resi
         model, X, exclude=[f"part[{kept}]"], include=[lowered], search_time=0, probes=False
     ).model
     assert error(run_ort(model, X)[0], run_ort(converted, X)[0]) < 5e-3
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_converted_scan_builds(convert):
+    text = """(float[32] s0, float[6,32] x) => (float[32] y, float[6,32] z) {
+        y, z = Scan<num_scan_inputs=1, body = b (float[32] s, float[32] e) => (float[32] n, float[32] o)
+            { t = Add(s, e) a = MatMul(t, W) n = Tanh(a) o = Identity(n) }>(s0, x) }"""
+    report = convert(model_of(text), X | {"s0": rows()[0]}, backends=["tensorrt-rtx"]).report
+    assert report.passed and report.low_precision_share == 1

@@ -1,6 +1,7 @@
 """Real FP16 kernels. `make webgpu` sets them up on a machine without a GPU."""
 
 import numpy as np
+import onnx
 import pytest
 
 from castguard import InputError
@@ -43,9 +44,20 @@ def test_what_simulation_passes_and_real_kernels_miss_is_repaired(convert):
     assert [check.passed for check in unrepaired.stages[-1].checks] == [True, False]
     assert "Over budget on ort-webgpu" in unrepaired.verdict
 
-    repaired = convert(STALLING, POSITIVE, **WEBGPU).report
+    run = convert(STALLING, POSITIVE, **WEBGPU)
+    repaired = run.report
     assert repaired.passed and repaired.plan.wide_sums == ["long"]
     assert "ort-webgpu" in repaired.plan.nodes["long"].evidence
+    rebuilt = convert(onnx.load(run.result.model_path), POSITIVE, passes="ranges").report
+    assert repaired.low_precision_share == rebuilt.low_precision_share == 1
+
+
+def test_real_kernels_that_pass_silence_the_pessimistic_warning(convert):
+    def warns(**options):
+        report = convert(STALLING, POSITIVE, search_time=0, **options).report
+        return any("accumulate in FP16" in warning for warning in report.warnings)
+
+    assert warns() and not warns(**WEBGPU)
 
 
 def test_for_onnx_runtime_the_search_goes_on_with_that_judge(convert):

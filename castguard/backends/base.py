@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.backends.worker import Worker
 from castguard.data.batching import Batching, Feed, Run
-from castguard.errors import CastguardError
+from castguard.errors import CastguardError, Hang
 from castguard.judge.compare import Judge, Verdict
 from castguard.judge.suite import Suite
 from castguard.report.schema import Cost, KernelRow
@@ -22,7 +22,11 @@ class Unavailable(CastguardError):
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason)
-        self.remedy = remedy
+        self._remedy = remedy
+
+    @property
+    def remedy(self) -> str:
+        return "Raise --backend-timeout." if isinstance(self.__cause__, Hang) else self._remedy
 
 
 @dataclass(frozen=True)

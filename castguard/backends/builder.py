@@ -16,7 +16,7 @@ from typing import Any
 
 from castguard.backends.profile import Profile, Span
 from castguard.dla.building import DlaSettings
-from castguard.errors import GraphError, one_line
+from castguard.errors import GraphError, IncompleteProfile, one_line
 
 Transform = Callable[[Any], object]
 
@@ -198,9 +198,14 @@ def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Pr
 
 
 def _span_of(name: str, spans: dict[str, Span], what: str) -> Span:
-    if name not in spans:
-        raise GraphError(f"the profile needs the {what} of the input {name!r}: give --shape")
-    return spans[name]
+    if (span := spans.get(name) or spans.get(declared_name(name))) is None:
+        raise IncompleteProfile(f"the profile needs the {what} of the input {name!r}")
+    return span
+
+
+def declared_name(name: str) -> str:
+    """The parser renames an input that is also an output."""
+    return name.removeprefix("__")
 
 
 def _port(tensor: Any) -> Port:

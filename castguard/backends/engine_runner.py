@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from castguard import dtypes
-from castguard.backends.builder import Builder, type_name
+from castguard.backends.builder import Builder, declared_name, type_name
 from castguard.backends.latency import median_milliseconds
 from castguard.dla.building import DlaSettings
 
@@ -59,7 +59,11 @@ class EngineRunner(Builder):
         from polygraphy.common import FormattedArray
 
         # The engine's own types, since it reads FP64 as FP32.
-        typed = {name: dtypes.convert(values, self._dtype(name)) for name, values in feed.items()}
+        engine, typed = self._engine, {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT:
+                values = feed[name if name in feed else declared_name(name)]
+                typed[name] = dtypes.convert(values, self._dtype(name))
         return {
             name: FormattedArray(
                 np.ascontiguousarray(values).reshape(-1).view(np.uint8), values.shape

@@ -11,6 +11,7 @@ from castguard import dtypes
 from castguard.data.batching import Feed
 from castguard.data.fit import dims_text, fits, is_dynamic
 from castguard.errors import InputError, listed, suggest
+from castguard.graph import ir
 from castguard.options import SHAPE_OPTIONS, Options, flag_of
 
 # A shape tensor has one element for each dimension of some tensor, and TensorRT allows eight.
@@ -71,7 +72,7 @@ def resolve_profile(inputs: Sequence[gs.Tensor], options: Options, seen: Profile
     for tensor in inputs:
         for sizes, end in zip(by_symbol, given, strict=True):
             for symbol, size in zip(tensor.shape or (), end.get(tensor.name, ()), strict=False):
-                if isinstance(symbol, str) and sizes.setdefault(symbol, size) != size:
+                if _is_a_name(symbol) and sizes.setdefault(symbol, size) != size:
                     cause = f"the axis {symbol!r} is given as both {sizes[symbol]} and {size}"
                     raise InputError(cause, "Give it one size in all inputs.")
     profile = Profile({}, dict(seen.values))
@@ -82,6 +83,8 @@ def resolve_profile(inputs: Sequence[gs.Tensor], options: Options, seen: Profile
             profile.values[name] = _span(name, free, ends, by_symbol, seen.values.get(name))
             ends = [None] * 3
         declared = tensor.shape
+        if ir.container_type_of(tensor) is not None:
+            raise InputError(f"the input {name!r} is not a tensor", "Export it with plain tensors.")
         if declared is None:
             ranks = {len(dims) for dims in (*ends, *seen.shapes.get(name, ())) if dims is not None}
             if len(ranks) != 1:
@@ -121,7 +124,7 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
 
 def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
     pinned = {
-        size if isinstance(size, str) else f"{tensor.name}[{axis}]": span.most[axis]
+        str(size) if _is_a_name(size) else f"{tensor.name}[{axis}]": span.most[axis]
         for tensor in inputs
         for span in [profile.shapes[tensor.name]]
         for axis, size in enumerate(tensor.shape or ())
@@ -143,16 +146,23 @@ def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
         for n, data in theirs.items()
     ]
     for name, span, data in spans:
-        if data.joined(span).most != data.most:
+        pairs = enumerate(zip(span.most, data.most, strict=False))
+        if beyond := [(axis, longest) for axis, (most, longest) in pairs if most > longest]:
+            axis, longest = beyond[-1]
             larger.append(
                 f"The profile lets {name!r} reach {dims_text(span.most)}, but the data stops at "
-                f"{dims_text(data.most)}. Ranges and errors beyond that are unchecked."
+                f"{longest} on axis {axis}. Ranges and errors beyond that are unchecked."
             )
         if span.joined(data) != span:
             sizes = " to ".join(dict.fromkeys(map(dims_text, (data.least, data.most))))
             outside.append(f"The data gives {name!r} {sizes}, which lies outside the profile.")
     # Inputs mostly share their axes, so the first of each kind speaks for the others.
     yield from (*larger[:1], *outside[:1])
+
+
+def _is_a_name(size: int | str | None) -> bool:
+    """Some exporters write a placeholder on each free axis, however unrelated they are."""
+    return isinstance(size, str) and size not in ("", "?", "-1", "None")
 
 
 def _may_be_a_shape(dtype: dtypes.DType | None, shape: Sequence[int | str | None]) -> bool:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Self
 
-from castguard.errors import GraphError, one_line
+from castguard.errors import GraphError, Hang, is_full_disk, one_line
 
 
 class Worker:
@@ -41,7 +41,10 @@ class Worker:
         return self._process is not None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the remote object. Its failure, death or hang raises GraphError."""
+        """Call a method of the remote object. Its failure, death or hang raises GraphError.
+
+        A full disk says nothing of the graph, and stays an OSError.
+        """
         process = self._process = self._process or _Process(self._environment)
         try:
             succeeded, result = process.exchange((self._recipe, method, arguments), self._timeout)
@@ -49,7 +52,7 @@ class Worker:
             self.close()
             raise
         if not succeeded:
-            raise GraphError(result)
+            raise result
         return result
 
     def close(self) -> None:
@@ -86,8 +89,8 @@ class _Process:
             status = child.wait()
             if hung.is_set():
                 problem = f"it gave no answer in {timeout:g} s (--backend-timeout), and was stopped"
-            else:
-                problem = f"its process died with status {status} ({self._last_words()})"
+                raise Hang(problem) from error
+            problem = f"its process died with status {status} ({self._last_words()})"
             raise GraphError(problem) from error
         finally:
             watchdog.cancel()
@@ -116,7 +119,8 @@ def _serve() -> None:
             served = served or getattr(importlib.import_module(module), name)(*recipe)
             reply = (True, getattr(served, method)(*arguments))
         except Exception as error:  # Whatever the vendor raises is the answer.
-            reply = (False, one_line(error))
+            is_kept = isinstance(error, GraphError) or is_full_disk(error)
+            reply = (False, error if is_kept else GraphError(one_line(error)))
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 

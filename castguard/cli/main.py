@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from castguard.errors import CastguardError, InputError, printable
+from castguard.errors import CastguardError, InputError, is_full_disk, printable
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 # Each has NAME_arguments.py, which imports nothing heavy, and NAME_command.py.
@@ -37,43 +37,69 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    # Otherwise each process that imports ONNX Runtime leaves a log in the temporary folder.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Graphs are many small linked objects, which the default threshold scans over and over.
     gc.set_threshold(200_000, 2, 2)
+    arguments = None
     try:
-        with _interrupted_by_termination():
+        with _interrupted_by_signals():
+            arguments = build_parser().parse_args(argv)
             command = importlib.import_module(f"castguard.cli.{arguments.command}_command")
-            return PASSED if command.execute(arguments) else NOT_PASSED
+            has_passed = command.execute(arguments)
+            sys.stdout.flush()
+            return PASSED if has_passed else NOT_PASSED
     except KeyboardInterrupt:
         print("castguard: interrupted; earlier results are whole.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would try again at its exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon_standard_output()
         return NOT_PASSED
     except Exception as error:
-        if arguments.debug:
+        if arguments is None or arguments.debug:
             traceback.print_exc()
         print(f"castguard: error: {printable(_explain(error))}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else NOT_PASSED
+        if is_full_disk(error):
+            _abandon_standard_output()
+        return BAD_INPUT if isinstance(error, InputError) or is_full_disk(error) else NOT_PASSED
+
+
+def _abandon_standard_output() -> None:
+    """It may take no more, as after `head`, and Python would try again at its exit."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, CastguardError):
         return str(error)
+    if is_full_disk(error):
+        return f"cannot write: {error}. Make room on the disk."
     if isinstance(error, MemoryError):
         return "out of memory. Use smaller samples, or a machine with more."
     return f"unexpected {type(error).__name__}: {error}. Run with --debug and report the traceback."
 
 
 @contextlib.contextmanager
-def _interrupted_by_termination() -> Iterator[None]:
+def _interrupted_by_signals() -> Iterator[None]:
     """A plain `kill`, or a CI job's time-out, cleans up as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]
+    earlier = {number: signal.signal(number, interrupt) for number in heeded}
     try:
         yield
+    except Exception as error:
+        # An extension module that is interrupted while it loads raises ImportError.
+        if received:
+            raise KeyboardInterrupt from error
+        raise
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
+from castguard import dtypes
 from castguard.backends.profile import Dims, Profile, Span
 from castguard.data.fit import dims_text, is_dynamic
 from castguard.dla.building import settings_for
+from castguard.graph import ops, walk
 from castguard.options import SHAPE_OPTIONS, Options
 
 _ENDS = ("min", "opt", "max")
@@ -27,6 +29,7 @@ def commands_for(
         if tensor.name in profile.shapes
         and (tensor.shape is None or any(map(is_dynamic, tensor.shape)))
     }
+    given |= {t.name for t in graph.inputs if t.name in profile.values and _decides_a_shape(t)}
     spans |= {name: span for name, span in profile.values.items() if name in given}
     dla = settings_for(graph, options.target, options.dla_core, options.gpu_fallback)
     plugins = [os.fspath(path) for path in options.plugins]
@@ -50,11 +53,29 @@ def commands_for(
     compare += ["--use-dla", *["--allow-gpu-fallback"] * dla.gpu_fallback] if dla else []
     record += ["--save-inputs", "inputs.json", "--save-outputs", "reference.json"]
     compare += ["--load-inputs", "inputs.json", "--load-outputs", "reference.json"]
-    compare += ["--check-error-stat", "mean", "--rtol", f"{budget:g}", "--atol", f"{budget:g}"]
+    # Either tolerance is enough to pass, so an absolute one would pass any small output.
+    compare += ["--check-error-stat", "median", "--rtol", f"{budget:g}", "--atol", "0"]
     return {
         "trtexec": shlex.join(trtexec),
         "polygraphy": f"{shlex.join(record)} && {shlex.join(compare)}",
     }
+
+
+def _decides_a_shape(tensor: gs.Tensor) -> bool:
+    """Whether its values reach a shape through integer arithmetic."""
+
+    def readers(tensors: list[gs.Tensor]) -> list[gs.Node]:
+        integers = [t for t in tensors if dtypes.is_integer(t.dtype)]
+        return [n for t in integers for n in t.outputs if walk.op_of(n) not in ops.SHAPE_READERS]
+
+    nodes = walk.flood(readers([tensor]), lambda node: readers(node.outputs))
+    reached = {tensor, *(result for node in nodes for result in node.outputs)}
+    return any(
+        walk.operand(node, index) in reached
+        for node in nodes
+        for index in ops.SHAPING.get(walk.op_of(node), ())
+        if node.op != "Loop"
+    )
 
 
 def _ends(spans: Mapping[str, Span]) -> list[tuple[str, dict[str, Dims]]]:

@@ -16,13 +16,14 @@ def carried_precisions(graph: gs.Graph) -> list[str]:
         and (name := dtypes.name_of(node.inputs[0].dtype)) not in ("int32", "unknown")
     }
     working = [node for node in nodes if walk.op_of(node) in ops.HEAVY] or nodes
-    floats = {tensor.dtype for node in working for tensor in (*_operands(node), *node.outputs)}
+    floats = {tensor.dtype for node in working for tensor in (*fused_operands(node), *node.outputs)}
     low = sorted(map(dtypes.name_of, floats & dtypes.LOW))
     return [*sorted(quantized), *low] or ["fp32"]
 
 
-def _operands(node: gs.Node) -> list[gs.Tensor]:
+def fused_operands(node: gs.Node) -> list[gs.Tensor]:
     """Operands that are all Cast up just before only ask for an FP32 accumulator."""
     makers = [walk.producer(tensor) for tensor in node.inputs]
     casts = [maker for maker in makers if maker is not None and ops.is_float_cast(maker)]
-    return [cast.inputs[0] for cast in casts] if len(casts) == len(makers) else node.inputs
+    narrow = [cast.inputs[0] for cast in casts if cast.inputs[0].dtype in dtypes.LOW]
+    return narrow if len(narrow) == len(makers) else node.inputs

@@ -49,6 +49,8 @@ class BuildRequest:
     backend_timeout: float = DEFAULTS.backend_timeout
 
     def __post_init__(self) -> None:
+        if not isinstance(self.output, str | os.PathLike):
+            raise InputError(f"output cannot be {self.output!r}", "Give the bundle's folder.")
         object.__setattr__(self, "models", tuple(map(Path, _as_tuple(self.models))))
         object.__setattr__(self, "output", Path(self.output))
         object.__setattr__(self, "plugins", tuple(map(Path, _as_tuple(self.plugins))))
@@ -86,5 +88,5 @@ class BuildRequest:
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    is_one = isinstance(value, str | os.PathLike | Mapping | ShapeProfile)
+    is_one = isinstance(value, str | os.PathLike | Mapping | ShapeProfile) or hasattr(value, "ndim")
     return (value,) if is_one else tuple(value or ())

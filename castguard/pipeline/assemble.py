@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
@@ -15,6 +15,7 @@ from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
+from castguard.engines.precision import fused_operands
 from castguard.graph import walk
 from castguard.options import Options
 from castguard.pipeline.context import Context
@@ -71,9 +72,7 @@ def assemble(
         verdict=verdict,
         error=max((c.error for c in final_checks if c.error is not None), default=None),
         precision=context.options.precision,
-        low_precision_share=_low_share(
-            graph, ranges, context.plan.wide_sums if context.plan else ()
-        ),
+        low_precision_share=_low_share(graph, ranges),
         warnings=list(dict.fromkeys([*warnings, *reference.warnings, *found])),
         input=models[0],
         output=models[1],
@@ -113,11 +112,11 @@ def tool_versions(others: Mapping[str, str]) -> dict[str, str]:
     return {"castguard": metadata.version("castguard"), "onnx": onnx.__version__, **others}
 
 
-def _low_share(graph: gs.Graph, ranges: Ranges | None, wide_sums: Collection[str]) -> float | None:
+def _low_share(graph: gs.Graph, ranges: Ranges | None) -> float | None:
     if ranges is None or not (total := sum(ranges.flops.values())):
         return None
     heavy = (node for node in walk.all_nodes(graph) if node.name in ranges.flops)
-    low = {node.name for node in heavy if node.inputs[0].dtype in dtypes.LOW}.union(wide_sums)
+    low = {node.name for node in heavy if fused_operands(node)[0].dtype in dtypes.LOW}
     return sum(ranges.flops[name] for name in low) / total
 
 

@@ -12,7 +12,7 @@ from castguard.engines.bundle import Bundle, BundleWriter
 from castguard.engines.precision import carried_precisions
 from castguard.engines.request import BuildRequest
 from castguard.engines.schema import EngineReport, EngineRow
-from castguard.errors import BuildError, GraphError, InputError
+from castguard.errors import BuildError, GraphError, IncompleteProfile, InputError
 from castguard.graph.edit import Names
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import weight_bytes
@@ -42,7 +42,22 @@ def build(request: BuildRequest, hooks: Iterable[Hook] = ()) -> Bundle:
     """
     hooks = list(hooks)
     parts = [_Part(request, index, name) for index, name in enumerate(_names(request))]
-    with scratch_folder() as scratch, BundleWriter(request.output) as writer:
+    try:
+        return _build_all(parts, Path(request.output), hooks)
+    except _TransformFailed as carrier:
+        error = carrier.error
+    raise error
+
+
+class _TransformFailed(Exception):
+    """Carries the caller's own error past the handlers that would take it for one of ours."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _build_all(parts: list["_Part"], output: Path, hooks: list[Hook]) -> Bundle:
+    with scratch_folder() as scratch, BundleWriter(output) as writer:
         makers = [EngineMaker(part.options, scratch) for part in parts]
         engines = [
             part.build(maker, writer, scratch, hooks)
@@ -88,6 +103,9 @@ class _Part:
                 return maker.make(
                     self._name, source.path, graph, shipping, context, writer, transform
                 )
+            except IncompleteProfile as error:
+                step = "Give --calib, --shape, or --minShapes and --maxShapes."
+                raise InputError(f"{source.path}: {error}", step) from error
             except GraphError as error:
                 raise BuildError(f"{source.path}: {error}") from error
 
@@ -106,7 +124,10 @@ class _Part:
 
     def _transform(self, network: Any) -> None:
         assert self._request.graph_transform is not None
-        self._request.graph_transform(network, self._index)
+        try:
+            self._request.graph_transform(network, self._index)
+        except Exception as error:
+            raise _TransformFailed(error) from error
 
     def _passes(self) -> Sequence[str]:
         if self._converts:
@@ -116,12 +137,13 @@ class _Part:
     def _report_of(self, job: Job) -> Report:
         """Its commands find a converted model where `castguard run` would write it."""
         source, precision = self._source.path, self._request.precision
-        path = Path(f"{source.stem}.castguard", MODEL) if self._converts else source
+        stem = source.stem if source.stem.lower() == self._name else self._name
+        path = Path(f"{stem}.castguard", MODEL) if self._converts else source
         report = job.report(assemble.model_row(job.graph, None, weight_bytes(job.graph)), path)
         if not report.passed:
             raise BuildError(f"{source}: {report.verdict}. `castguard run` says more.")
         if precision not in (None, *carried_precisions(job.graph)):
-            raise BuildError(f"{source}: the budget left nothing in {precision}.")
+            raise BuildError(f"{source}: nothing is in {precision}. `castguard run` says why.")
         return report
 
     def _report_without_data(self, shipping: Shipping, check: Check) -> EngineReport:

@@ -26,6 +26,7 @@ from castguard.pipeline import assemble
 from castguard.pipeline.context import Context
 from castguard.pipeline.final_checks import complete_final_checks
 from castguard.pipeline.hooks import Validate, Verify
+from castguard.pipeline.idle import idle_options
 from castguard.pipeline.manager import Hook, PassManager, run_passes
 from castguard.pipeline.output import explaining_disk_faults
 from castguard.pipeline.probing import Probing
@@ -151,4 +152,5 @@ def converted(
         warnings = (
             [] if stages[-1].failure else complete_final_checks(graph, stages, verify, context)
         )
+        warnings += idle_options(options, [step.name for step in passes], backends.versions)
         yield Job(source, graph, stages, context, probing, warnings)

@@ -38,7 +38,7 @@ class OutputFolder:
         self._inputs = {file.resolve() for file in inputs}
         if path.exists() and not path.is_dir():
             raise InputError(f"the output folder {path} is a file", _ANOTHER_FOLDER)
-        self._require_free(self.USUAL_NAMES)
+        self.require_free(self.USUAL_NAMES)
 
     def __enter__(self) -> Self:
         self.staging = self._cleanup.enter_context(staging_folder(self.path))
@@ -56,7 +56,7 @@ class OutputFolder:
             move_all([(self.staging, self.path)])
             return
         names = self.staged()
-        self._require_free(names)
+        self.require_free(names)
         # The old model goes first and the new one comes last, and a report lists the files that are
         # there. So even a kill among these few renames leaves no model beside another's report.
         old = sorted(self._earlier_files(), key=lambda name: (name != MODEL, name == REPORT))
@@ -79,7 +79,7 @@ class OutputFolder:
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             return set()
 
-    def _require_free(self, names: Collection[str]) -> None:
+    def require_free(self, names: Collection[str]) -> None:
         earlier = self._earlier_files()
         for name in (*names, *earlier):
             if (self.path / name).resolve() in self._inputs:

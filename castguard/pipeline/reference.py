@@ -65,7 +65,7 @@ def build_reference(
         # A graph for a DLA takes the shape of one sample, and no other.
         return replace(samples, batching=Batching()) if options.for_dla else samples
 
-    shapes = {**options.max_shapes, **options.opt_shapes, **options.shape}
+    shapes = {**options.min_shapes, **options.max_shapes, **options.opt_shapes, **options.shape}
     samples = random_samples(original.inputs, options.seed, shapes) if data is None else read(data)
     validation = None if options.validation is None else read(options.validation)
     with blaming_the_data(samples):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from castguard.data.sources import Data, data_files
-from castguard.engines.bundle import BundleWriter
+from castguard.engines.bundle import MANIFEST, BundleWriter
 from castguard.engines.schema import EngineReport, EngineRow
 from castguard.errors import GraphError, InputError
 from castguard.graph.save import save_model
@@ -71,6 +71,8 @@ def run(
         scratch, folder = stack.enter_context(scratch_folder()), None
         if output is not None:
             folder = stack.enter_context(files.OutputFolder(Path(output), inputs))
+            if settings.build:
+                folder.require_free([f"{files.BUNDLE}/{MANIFEST}"])
         maker = EngineMaker(settings, scratch) if settings.build else None
         snapshots = [Snapshots(folder.staging)] if folder and settings.keep_passes else []
         job = stack.enter_context(

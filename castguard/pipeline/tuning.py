@@ -63,11 +63,15 @@ class Tuner:
 
     def _is_met_in_fp32(self, backend: Backend, missed: Trial) -> bool:
         worst = self._trials.subsets({max(missed.by_sample, key=missed.by_sample.__getitem__)})
-        if self._trials.quickly(backend, self._planner.plan_of_only(()), worst) <= 1:
+        planner = self._planner
+        safest = planner.plan({node.name: (RAISED, "") for node in planner.candidates})
+        if self._trials.quickly(backend, safest, worst) <= 1:
             return True
-        self._planner.warnings.append(
-            f"{backend.name} misses the budget in FP32 too; no plan helps. The model may amplify "
-            "the order of its sums: judge it by a looser or another criterion."
+        asked = ", with only what the options ask for lowered" * bool(
+            safest.low_nodes or safest.io_types
+        )
+        planner.warnings.append(
+            f"{backend.name} misses the budget in FP32 too{asked}; no plan helps."
         )
         return False
 

@@ -14,20 +14,8 @@ from castguard.graph.weights import weight_of
 from castguard.precision.protection import Protection
 
 _ROUNDINGS = ("Floor", "Ceil", "Round", "Mod")
-# By op: the inputs that are coordinates, and those that decide a shape.
+# By op: the inputs that are coordinates.
 _COORDINATES = {"GridSample": (1,), "RoiAlign": (1,), "Resize": (1, 2), "Range": (0, 1, 2)}
-_SHAPING = {
-    "Range": (0, 1, 2),
-    "Reshape": (1,),
-    "Expand": (1,),
-    "Tile": (1,),
-    "Pad": (1,),
-    "Slice": (1, 2),
-    "Split": (1,),
-    "Resize": (2, 3),
-    "ConstantOfShape": (0,),
-    "Loop": (0,),
-}
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 # After these, a count is an ordinary small number.
 _COMPRESSING = ("Sqrt", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "Pow")
@@ -96,7 +84,7 @@ class Roles:
         shaping = [
             maker
             for node in self._nodes
-            for index in _SHAPING.get(walk.op_of(node), ())
+            for index in ops.SHAPING.get(walk.op_of(node), ())
             if index < len(node.inputs)
             for maker in node.inputs[index].inputs
         ]

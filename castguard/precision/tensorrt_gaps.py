@@ -35,5 +35,8 @@ def tensorrt_gaps(graph: gs.Graph, has_plugins: bool) -> Iterator[str]:
                 gaps[f"has no type {name}"].append(node.name)
             elif name == "uint8" and op not in _TAKING_UINT8:
                 gaps["takes uint8 only in a Cast at an input or output"].append(node.name)
+    for tensor in graph.inputs:
+        if tensor.shape is None:
+            gaps["takes an input without a rank for a scalar"].append(tensor.name)
     for gap, names in gaps.items():
         yield f"TensorRT {gap}: {listed(names, 3)}. For ONNX Runtime, use --target onnxruntime."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.errors import InputError, suggest
+from castguard.errors import InputError, listed, suggest
 from castguard.graph import walk
 from castguard.options import Options
 from castguard.patterns import matching, select
@@ -108,16 +108,15 @@ def _chosen(
 def _io_types(graph: gs.Graph, options: Options) -> dict[str, str]:
     # An input that is also an output has no room for a Cast.
     passed_through = set(graph.inputs) & set(graph.outputs)
-    floats = [
-        t.name
-        for t in (*graph.inputs, *graph.outputs)
-        if t.dtype in dtypes.FLOATS and t not in passed_through
-    ]
+    floats = [t for t in (*graph.inputs, *graph.outputs) if t.dtype in dtypes.FLOATS]
+    names, stuck = [t.name for t in floats], {t.name for t in passed_through}
     types: dict[str, str] = dict.fromkeys(
-        floats if options.low_precision_io else (), options.precision
+        names if options.low_precision_io else (), options.precision
     )
     for pattern, kind in options.io_type.items():
-        types |= dict.fromkeys(
-            select([pattern], floats, "--io-type", "float input or output"), kind
-        )
-    return types
+        chosen = select([pattern], names, "--io-type", "float input or output")
+        if stuck.issuperset(chosen):
+            cause = f"--io-type cannot change {listed(chosen)}: it is both an input and an output"
+            raise InputError(cause, "Leave it out.")
+        types |= dict.fromkeys(chosen, kind)
+    return {name: kind for name, kind in types.items() if name not in stuck}

@@ -48,6 +48,8 @@ def print_summary(report: Report, folder: Path | None, console: Console) -> None
         line("Converter", f"{report.conversion.converter}: {report.conversion.reason}")
     if report.plan is not None and report.plan.scales:
         line("Rescaled", f"{counted(len(report.plan.scales), 'tensor')}, by exact powers of two")
+    if report.plan is not None and report.plan.wide_sums:
+        line("Sums", wording.wide_sums_text(len(report.plan.wide_sums)))
     if report.plan is not None:
         line("In FP32", wording.kept_text(report))
     for reason, members in wording.kept_in_fp32(report).items():

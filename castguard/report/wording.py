@@ -52,6 +52,13 @@ def pessimistic_text(check: Check) -> str:
     return f"{error} if kernels also accumulate in FP16 (simulated; not part of the verdict)"
 
 
+def wide_sums_text(count: int) -> str:
+    return (
+        f"{counted(count, 'node')} with an FP32 accumulator, counted as FP16. "
+        "TensorRT can fuse such a node with its Casts; ONNX Runtime computes it in FP32."
+    )
+
+
 def cost_text(cost: Cost, fp32: Cost) -> str:
     parts = []
     if cost.latency_ms is not None and fp32.latency_ms is not None:

@@ -1,0 +1,68 @@
+"""Each option is honoured, refused, or said to have no effect."""
+
+import numpy as np
+import pytest
+
+from castguard import BuildRequest, InputError
+from graphs import LINEAR, model_of, rows
+
+MODEL, X = model_of(LINEAR), {"x": rows()}
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        (
+            {"passes": "plan,autocast", "opset": 20},
+            "--opset has no effect without the pass 'prepare'.",
+        ),
+        (
+            {"passes": "prepare", "exclude_op": ["Relu"]},
+            "--exclude-op has no effect without the pass 'plan'.",
+        ),
+        ({"state_steps": 5}, "--state-steps has no effect without --state."),
+        (
+            {"target": "onnxruntime", "tf32": True},
+            "--tf32 has no effect without TensorRT or ort-cuda.",
+        ),
+    ],
+)
+def test_an_option_that_nothing_reads_gets_a_warning(convert, options, warning):
+    assert warning in convert(MODEL, X, **options).report.warnings
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headroom": "4"},
+        {"max_error": "0.1"},
+        {"backend_timeout": None},
+        {"batch_size": 1.5},
+        {"tf32": "false"},
+        {"state": ["y=x"]},
+        {"criteria": [abs]},
+    ],
+)
+def test_a_keyword_of_the_wrong_type_is_bad_input(convert, options):
+    with pytest.raises(InputError, match=r"cannot be|is not a criterion"):
+        convert(MODEL, X, **options)
+
+
+def test_none_means_empty_and_any_iterable_is_a_list(convert):
+    run = convert(MODEL, X, include=None, state=None, shape=None, exclude=iter(["second"]))
+    assert run.kept["second"] == "excluded"
+
+
+def test_a_request_takes_an_array_as_one_models_data():
+    assert len(BuildRequest("model.onnx", "bundle", calib=np.ones((4, 32))).calib) == 1
+
+
+def test_random_inputs_take_the_least_shape_if_no_other_is_given(convert):
+    warnings = convert(MODEL, None, min_shapes={"x": (8, 32)}).report.warnings
+    assert not any("outside the profile" in warning for warning in warnings)
+
+
+def test_the_type_of_an_input_that_is_also_an_output_cannot_change(convert):
+    model = model_of("(float[N,32] x) => (float[N,32] y, float[N,32] x) { y = MatMul(x, W) }")
+    with pytest.raises(InputError, match="both an input and an output"):
+        convert(model, X, io_type={"x": "fp16"})
