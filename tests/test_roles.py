@@ -202,3 +202,9 @@ def test_the_layer_that_gives_an_oscillator_its_pitch(convert):
     result, long = convert(model, TAME).model, {"x": np.tile(rows(), (400, 1))}
     assert [node_types(result)[name] for name in ("pitch", "layer")] == [FP32, FP16]
     assert error(run_ort(model, long)[0], run_truly(result, long)[0]) < 1e-2
+
+
+@pytest.mark.parametrize(("batch", "kept"), [("6", {}), ("N", {"sum": "long reduction"})])
+def test_a_sum_over_computed_axes_is_long_only_if_some_axis_is_free(convert, batch, kept):
+    text = f"(float[{batch},32] x, int64[1] k) => (float[A,B] y) {{ h = MatMul(x, W) [sum] y = ReduceSum(h, k) }}"
+    assert convert(model_of(text), TAME | {"k": np.array([1])}).kept == kept

@@ -48,9 +48,6 @@ class Suite:
         chosen = sorted(indices)
         return replace(self, indices=range(chosen[-1] + 1) if self.state else chosen)
 
-    def feeds_as_run(self) -> Iterator[Feed]:
-        return (feed for feed, _ in self.batching.joined(self.feeds()))
-
     def judge(self, run: Run, judge: Judge) -> Verdict:
         comparison = judge.start(self.unit)
         carried: Feed = {}

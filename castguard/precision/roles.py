@@ -266,8 +266,9 @@ def _reads_integers(node: gs.Node) -> bool:
 
 def _reduces_a_free_axis(node: gs.Node) -> bool:
     shape, given = node.inputs[0].shape, walk.operand(node, 1)
-    if shape is None or isinstance(given, gs.Variable):
+    if shape is None:
         return True
+    # Axes that are computed may be any.
     axes = (
         weight_of(given).read().tolist()
         if isinstance(given, gs.Constant)
