@@ -6,7 +6,7 @@ from collections import defaultdict
 from castguard.migrate.api import Api, Use
 from castguard.migrate.intent import Build
 from castguard.migrate.names import Path
-from castguard.migrate.tree import Node
+from castguard.migrate.tree import RETURNS, Node
 
 _POLYGRAPHY_NETWORKS = re.compile(r"(?i)create_?network|network_?from_?onnx_?(path|bytes)")
 _POLYGRAPHY_CONFIGS = re.compile(r"(?i)create_?config")
@@ -23,7 +23,7 @@ def is_polygraphy_config(path: Path) -> bool:
 
 
 class Builds:
-    """A function or class that makes both a network and a config stands alone.
+    """A function or class that makes both a network and a config, and keeps them, stands alone.
 
     The rest of the file is one more such unit, which the others may lean on.
     """
@@ -36,7 +36,7 @@ class Builds:
             self._callers[call.children[0].value].append(call)
         self._networks = [call for call in calls if self._makes_network(call)]
         self._configs = [call for call in calls if self._makes_config(call)]
-        self._units = _homes(self._networks) & _homes(self._configs)
+        self._units = self._homes(self._networks) & self._homes(self._configs)
         self.found: dict[Node, Build] = {}
         self.dla = {self._unit(node): node for node in reversed(self._dla_signs())}
         self._keeps_dla = keeps_dla
@@ -60,6 +60,37 @@ class Builds:
         if (use := self._api.use(call)) and use.name == "create_builder_config":
             return True
         return is_polygraphy_config(self._names.path(call.children[0]))
+
+    def _homes(self, calls: list[Node]) -> set[Node]:
+        """The functions and classes that make these objects, and keep them to themselves."""
+        return {
+            outer
+            for call in calls
+            for outer in call.ancestors()
+            if outer.kind == "class" or (outer.kind == "function" and not self._leaves(call, outer))
+        }
+
+    def _leaves(self, call: Node, function: Node) -> bool:
+        """Whether other code can get at a call's result: it is kept in a field, or returned."""
+        if self._api.program.is_python and call.parent and call.parent.kind in ("call", "keyword"):
+            return False  # It is used up. In C++, such a call is a smart pointer's.
+        statement = call.enclosing("assign", "statement", "function")
+        if statement is None or statement is function:
+            return _is_returned(call)
+        user = statement.children[0]
+        use = self._api.use(user)
+        if statement.kind == "assign":
+            holder = user
+        elif use and use.name == "reset":
+            holder = use.owner
+        else:
+            return _is_returned(call)
+        is_local = holder.kind == "name" and any(
+            function.holds(binding)
+            and (self._api.program.is_python or binding.declared is not None)
+            for binding in self._names.bindings(holder)
+        )
+        return not is_local or any(map(_is_returned, self._names.reads(holder)))
 
     def _unit(self, node: Node) -> Node:
         return next((outer for outer in node.ancestors() if outer in self._units), self._root)
@@ -109,6 +140,12 @@ class Builds:
         pairs = zip(own, configs if len(configs) == len(own) else own, strict=True)
         end = (node.enclosing("statement") or node).end
         return [n for n, config in pairs if min(n.start, config.start) < end][-1:] or own[:1]
+
+    def is_optional(self, function: Node) -> bool:
+        """Whether no call in this file is sure to reach a function."""
+        calls = self._callers.get(function.value, [])
+        makes_network = any(map(function.holds, self._networks))
+        return not makes_network and all(call.enclosing("arm") for call in calls)
 
     def build_of(self, network: Node) -> Build:
         return self.found.setdefault(network, Build(network.start))
@@ -173,7 +210,6 @@ class Builds:
         return next(iter([*named, *placed, *definitions[0].children[1:]]), None)
 
 
-def _homes(calls: list[Node]) -> set[Node]:
-    return {
-        outer for call in calls for outer in call.ancestors() if outer.kind in ("function", "class")
-    }
+def _is_returned(node: Node) -> bool:
+    user = next(outer for outer in node.ancestors() if outer.kind not in ("list", "group"))
+    return user.matches("other", *RETURNS, "Yield")

@@ -22,6 +22,8 @@ def find_files(paths: Sequence[Path], skipped: Sequence[str]) -> dict[Path, bool
                 files.setdefault(file, False)
         elif path.is_file():
             files[path.resolve()] = True
+        elif path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link that leads nowhere", "Check its target.")
         elif path.exists():
             raise InputError(f"{path} is neither a file nor a folder", "Name source files.")
         else:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from castguard.migrate import views
+from castguard.migrate import advice, views
 from castguard.migrate.code import migrate_code
 from castguard.migrate.cpp_tree import parse_cpp
 from castguard.migrate.findings import Findings
-from castguard.migrate.mentions import PYTHON_BUILD_WORDS
+from castguard.migrate.mentions import PYTHON_BUILD_WORDS, REMOVED_API
 from castguard.migrate.python_tree import parse_python, syntax_error_line
 from castguard.migrate.trtexec import migrate_commands
 
@@ -25,7 +25,7 @@ _FILE_NAMES = {
     "make": r"(gnu)?makefile(\..*)?|.*\.(mk|mak|make)",
     "docker": r"(docker|container)file([._-].*)?|.*\.(docker|container)file",
     # Build code that is listed, but not rewritten.
-    OTHER: r".*\.(ipynb|cmake|pyx|rst)|cmakelists\.txt|jenkinsfile",
+    OTHER: r".*\.(ipynb|cmake|pyx|rst|toml|env|bzl)|cmakelists\.txt|(jenkins|just|earth)file",
 }
 _INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\bmake\b"}
 
@@ -37,13 +37,23 @@ def _migrate_python(text: str, keeps_dla: bool) -> Findings:
     return migrate_code(text, parse_python, keeps_dla)
 
 
+def _migrate_markdown(text: str, keeps_dla: bool) -> Findings:
+    findings = migrate_commands(text, views.markdown_view, keeps_dla)
+    # An excerpt does not show what its names stand for or who reads them, so it is only listed.
+    for span in views.program_fences(text):
+        for found in REMOVED_API.finditer(text, *span):
+            problem = f"`{found[0]}` is gone from TensorRT 11"
+            findings.note(found.start(), problem, advice.UNKNOWN_USE)
+    return findings
+
+
 MIGRATIONS: dict[str, Callable[..., Findings]] = {
     PYTHON: _migrate_python,
     "c++": partial(migrate_code, parse=parse_cpp),
     "shell": partial(migrate_commands, view_of=views.shell_view),
     "windows": partial(migrate_commands, view_of=views.windows_view),
     "yaml": partial(migrate_commands, view_of=views.yaml_view),
-    "markdown": partial(migrate_commands, view_of=views.markdown_view),
+    "markdown": _migrate_markdown,
     "make": partial(migrate_commands, view_of=views.make_view),
     "docker": partial(migrate_commands, view_of=views.docker_view),
 }

@@ -14,6 +14,7 @@ from castguard.migrate.builder_flags import (
 from castguard.migrate.builds import is_polygraphy_config, is_polygraphy_network
 from castguard.migrate.conditions import GATES
 from castguard.migrate.findings import Note
+from castguard.migrate.masks import is_zero, shifted
 from castguard.migrate.mentions import REMOVED_API
 from castguard.migrate.names import TENSORRT
 from castguard.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
@@ -21,7 +22,7 @@ from castguard.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
 from castguard.migrate.polygraphy_calls import LAYER_PRECISIONS, REMOVED_KEYWORDS
 from castguard.migrate.rewrite import TODO, Rewrite
 from castguard.migrate.tree import Node
-from castguard.migrate.trtexec_flags import REMOVED_FLAG
+from castguard.migrate.trtexec_flags import FORMAT_TYPE, REMOVED_FLAG
 
 _REMOVED_MEMBERS = {
     r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
@@ -38,8 +39,15 @@ _REMOVED_TYPES = {
     r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
     "|".join(LAYER_PRECISIONS): advice.PIN,
 }
-_TAKES_PROSE = re.compile(r"(?i)print|log|info|warn|debug|error|add_argument|option")
+# These name TensorRT's members even in a file that does not import it.
+_UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
+_TAKES_PROSE = re.compile(
+    r"(?i)^(?!.*(run|exec|call)).*(print|log|info|warn|debug|error|add_argument|option)"
+)
 _OPEN_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?$")
+_FORMATTED_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?(\{\w*\}|%[sd]|%\(\w+\)s)(?![\w=])")
+_TYPED_FORMAT = re.compile(rf"putIOFormats=\S*{FORMAT_TYPE.pattern}")
+_SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|--saveEngine")
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
@@ -50,6 +58,9 @@ def leftovers(rewrite: Rewrite) -> Iterator[Note]:
             yield Note(use.node.start, problem, found)
         elif _hides_its_flags(rewrite, use):
             yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
+        elif _numbers_its_flags(rewrite, use):
+            problem = f"{rewrite.program.quoted(use.node)} gives flags by number; bit 0 was FP16"
+            yield Note(use.node.start, problem, "Name the flags that stay, and drop the others.")
     for node in rewrite.names.nodes:
         if not rewrite.builds.is_frozen(node):
             yield from _node_notes(rewrite, node)
@@ -72,6 +83,7 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
         is_common_word = use.name == "precision" and not api.is_named_like(use.owner, "layer")
         is_possible = api.may_be(use.owner, "layer") and not is_common_word
         is_pin = is_surely_layer(api, use) or is_typed or is_possible
+        is_pin |= use.name == "set_output_type" and len(use.arguments) == 2 and role is None
         return pin_advice(api, use) if is_pin else None
     if use.name == "dtype" and use.action in ("=", "unknown"):
         is_likely = is_typed or api.is_named_like(use.owner, "tensor$")
@@ -80,7 +92,7 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
         return None
     # In C++, a type from elsewhere is often an alias of a smart pointer.
     is_foreign = role == FOREIGN and rewrite.program.is_python
-    is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in GATES)
+    is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in _UNMISTAKABLE)
     return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
@@ -172,27 +184,53 @@ def _hides_its_flags(rewrite: Rewrite, use: Use) -> bool:
     if api.creates_network(use):
         return any(argument.matches("keyword", "*", "**") for argument in use.node.children)
     is_class = api.names.path(use.owner) == (TENSORRT, "Builder")
-    return use.name == "create_network" and (
-        is_class or api.creates_network(use._replace(action="call"))
-    )
+    if use.name != "create_network":
+        return False
+    # A `trt` that comes through another module is probably TensorRT.
+    made_by = " ".join(map(rewrite.program.source, api.names.values(use.owner)))
+    is_probable = "trt.Builder(" in made_by and STRONG not in rewrite.program.text
+    return is_class or is_probable or api.creates_network(use._replace(action="call"))
+
+
+def _numbers_its_flags(rewrite: Rewrite, use: Use) -> bool:
+    if use.name != "flags" or use.action not in ("=", "|=") or not use.arguments:
+        return False
+    mask = use.arguments[0].bare
+    is_number = (shifted(mask) or mask).kind == "number" and not is_zero(mask)
+    return is_number and rewrite.api.role(use.owner) == "config"
 
 
 def _is_trtexec_string(rewrite: Rewrite, node: Node) -> bool:
     if not (node.kind == "string" or node.matches("other", *_STRINGS)):
         return False
     text = rewrite.program.source(node)
-    # In f"trtexec --{precision}", the flag's name is filled in.
-    is_computed = node.kind == "other" and _OPEN_FLAG.search(text)
-    if not (REMOVED_FLAG.search(text) or is_computed) or not node.parent:
+    is_weak = REMOVED_FLAG.search(text) or _TYPED_FORMAT.search(text)
+    if not (is_weak or _computes_flag(node, text)) or not node.parent:
         return False
     call = node.enclosing("call")
     is_docstring = node.parent.kind == "statement"
     is_prose = is_docstring or bool(call and _TAKES_PROSE.search(call.children[0].value))
     home = node.enclosing("function") or rewrite.program.root
     return not is_prose and any(
-        "trtexec" in rewrite.program.source(place).lower()
-        for place in [home, *_callers(rewrite, home)]
+        _names_trtexec(rewrite, place) for place in [home, *_callers(rewrite, home)]
     )
+
+
+def _computes_flag(string: Node, text: str) -> bool:
+    """As in f"--{precision}", "--" + precision and "--%s" % precision."""
+    if string.kind == "other":
+        return bool(_OPEN_FLAG.search(text))
+    is_added_to = string.parent is not None and string.parent.matches("binary", "+")
+    return bool(
+        _FORMATTED_FLAG.search(string.value) or (is_added_to and _OPEN_FLAG.search(string.value))
+    )
+
+
+def _names_trtexec(rewrite: Rewrite, place: Node) -> bool:
+    """Whether code names the program, itself or through a variable that it reads."""
+    reads = (node for node in place.walk() if node.kind in ("name", "member"))
+    sources = {place, *(assign for read in reads for assign in rewrite.names.definitions(read))}
+    return any(_SIGN_OF_TRTEXEC.search(rewrite.program.source(node)) for node in sources)
 
 
 def _callers(rewrite: Rewrite, function: Node) -> list[Node]:

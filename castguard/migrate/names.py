@@ -17,6 +17,7 @@ _LAZY_IMPORTS = ("import_module", "__import__", "lazy_import", "importorskip", "
 _UNMISTAKABLE = re.compile(r"BuilderFlag|NetworkDefinitionCreationFlag|IInt8\w+|createInfer\w+")
 _EVIDENCE = re.compile(
     r"NvInfer|NvOnnx|nvinfer1|createNetworkV2|IBuilder|BuilderFlag|\bI\w*Layer\b"
+    r"|setInt8Calibrator|getNbLayers|set(Precision|OutputType)\([^()]*\bDataType::k(FLOAT|HALF)\b"
 )
 
 

@@ -7,7 +7,7 @@ from castguard.migrate.edits import Edit
 from castguard.migrate.masks import flows_only_to, is_union, is_zero, shifted
 from castguard.migrate.names import TENSORRT
 from castguard.migrate.rewrite import Rewrite
-from castguard.migrate.tree import Node
+from castguard.migrate.tree import RETURNS, Node
 
 ENUM, STRONG = "NetworkDefinitionCreationFlag", "STRONGLY_TYPED"
 REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
@@ -61,10 +61,14 @@ class NetworkFlags:
             enum = self._program.source(flag).removesuffix(flag.value)
             self._rewrite.replace(flag, enum + self._program.spell(STRONG, f"k{STRONG}"))
             self._renamed.add(bit)
+        elif flag.kind == "call":  # getattr(Flag, "EXPLICIT_BATCH")
+            name = flag.arguments[1]
+            self._rewrite.replace(name, self._program.source(name).replace(name.value, STRONG))
+            self._renamed.add(bit)
 
     def _takes_mask(self, node: Node) -> bool:
         is_stored = node.matches("assign", "=", "|=", "unknown")
-        is_returned = node.matches("other", "Return", "return_statement")
+        is_returned = node.matches("other", *RETURNS)
         return is_stored or is_returned or self._is_creation(node)
 
     def _is_creation(self, node: Node) -> bool:

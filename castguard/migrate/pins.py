@@ -6,7 +6,7 @@ from castguard.migrate import advice
 from castguard.migrate.api import Api, Use
 from castguard.migrate.intent import EVERY_NODE, LOW, QUANTIZED, Pin
 from castguard.migrate.rewrite import Rewrite
-from castguard.migrate.tree import JUMPS, Node
+from castguard.migrate.tree import JUMPS, RETURNS, Node
 
 _SETTERS = {"precision": "=", "compute_precision": "=", "set_output_type": "call"}
 _RESETS = ("reset_precision", "reset_output_type")
@@ -103,7 +103,7 @@ class Pins:
             return [], False
         whole = next((each for each in loops if self._visits_every_layer(each, use)), None)
         loop = whole or loops[-1]
-        skips = not whole or any(node.matches("other", *JUMPS) for node in loop.walk())
+        skips = not whole or any(node.matches("other", *JUMPS, *RETURNS) for node in loop.walk())
         arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.holds(arm)]
         if not arms:
             return ([], False) if skips else ([(EVERY_NODE, False)], True)

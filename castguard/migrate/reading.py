@@ -37,7 +37,7 @@ def read_file(path: Path, is_named: bool, keeps_dla: bool) -> ReadFile | None:
     file = ReadFile(path, language)
     try:
         source = Source.decode(path.read_bytes(), language == PYTHON)
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, LookupError) as error:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Mend that, or use --skip.")
         return file

@@ -51,6 +51,8 @@ class Rewrite:
         """Record that the build which `node` serves asked for a precision."""
         taken = {outer for outer in node.ancestors() if outer.kind == "arm" or _is_case(outer)}
         taken |= {n for n in [node, *node.ancestors()] if n.parent and n.parent.kind == "choice"}
+        if (function := node.enclosing("function")) and self.builds.is_optional(function):
+            taken.add(function)
         for build in self.builds.served_by(node):
             build.requests.append(Request(precision, branches | taken))
 

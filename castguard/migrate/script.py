@@ -14,10 +14,10 @@ _PROGRAM_VARIABLE = re.compile(
     # In make, a variable such as $(Q) often stands before it to silence the line.
     r"(?i)(\$[({]\w+[)}])*(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b\S*"
 )
-_REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\((\w+)\))|%(\w+)%")
+_REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\(([\w.-]+)\))|%(\w+)%")
 _ASSIGNED = re.compile(r"(?P<name>\w+)(?P<adds>\+)?=")
 _MAKE_ASSIGNMENT = re.compile(
-    r"([^\0=:]+:[ \t]*)?(export +|override +)?(?P<name>\w+)[ \t]*((?P<adds>\+)|[:?]{0,2})="
+    r"([^\0=:]+:[ \t]*)?(export +|override +)?(?P<name>[\w.-]+)[ \t]*((?P<adds>\+)|[:?]{0,2})="
 )
 _BATCH_ASSIGNMENT = re.compile(r'(?i)set[ \t]+(?P<quote>"?)(?P<name>\w+)(?P<adds>)=')
 _DOCKER_ASSIGNMENT = re.compile(r"ENV[ \t]+(?P<name>\w+)(?P<adds>)[ \t]+")
@@ -33,6 +33,7 @@ _PRINTERS = re.compile(
 )
 # These do not run their arguments either, but what they do depends on them.
 _TESTERS = re.compile(r"e?grep|sed|awk|\[+|test")
+_LINE_READERS = ("done", "read", "mapfile", "readarray")
 _WRAPPERS = re.compile(
     r"(.*/)?(sudo|time|env|exec|eval|nohup|nice|timeout|taskset|numactl|stdbuf|xargs|srun|ssh|call"
     r"|docker|nvidia-docker|podman|singularity|apptainer|nsys|ncu|gdb|(ba|z|da)?sh|CMD|ENTRYPOINT)"
@@ -58,11 +59,20 @@ class Script:
         # Text that is printed, and text that is written to a file or a pipe.
         self.printed: list[Word] = []
         self.written: list[Word] = []
+        # The here-documents that fill variables.
+        self.tables: list[Word] = []
         for command in Lexer(view).commands():
             self._add(command)
 
     def _add(self, command: Command) -> None:
         words = command.words
+        if reader := command.reader:
+            programs = {word.text for word in reader.words}
+            if not programs.isdisjoint(_LINE_READERS):
+                self.tables += words
+            elif reader.is_redirected or "tee" in programs:
+                self.written += words
+            return
         if not words or self._add_make_assignment(words):
             return
         while words and words[0].text in _KEYWORDS:
@@ -131,8 +141,9 @@ class Script:
 
     def _add_make_assignment(self, words: list[Word]) -> bool:
         start = words[0].start
-        # A recipe's line is indented.
-        is_statement = self._is_make and (not start or self.view[start - 1] == BARRIER)
+        # A recipe's line starts with a tab.
+        before = self.view[self.view.rfind(BARRIER, 0, start) + 1 : start] if self._is_make else ""
+        is_statement = self._is_make and not before.strip(" ")
         if name := _MAKE_ASSIGNMENT.match(self.view, start) if is_statement else None:
             commands = list(Lexer(self.view, (name.end(), words[-1].end)).commands())
             self._assign(name, commands, "export" not in name[0].split(), is_one_value=True)
@@ -184,6 +195,16 @@ class Script:
         for words in self.commands:
             if (index := self._program_index(words)) is not None:
                 yield words[index:]
+
+    def unread(self) -> list[Word]:
+        """The values of the variables that nothing reads by name."""
+        return [
+            word
+            for name, assignments in self.assignments.items()
+            if not re.search(rf"[$%][{{(#]*{re.escape(name)}\b", self.view)
+            for each in assignments
+            for word in each.words
+        ]
 
     def holds_other_programs(self, name: str) -> bool:
         """Whether a variable is a trtexec command at one time, and something else at another."""

@@ -45,6 +45,8 @@ class Word:
 class Command:
     words: list[Word] = field(default_factory=list)
     is_redirected: bool = False
+    # For a line of a here-document that is only text: the command that it is fed to.
+    reader: "Command | None" = None
 
 
 class Lexer:
@@ -96,8 +98,9 @@ class Lexer:
             closing = re.compile(rf"^[ \t]*{delimiter}\r?$|\0", re.MULTILINE)
             if found := closing.search(self._view, self._position, self._end):
                 is_script = self._view[self._position : found.start()].lstrip().startswith("#!")
-                if is_script or any(_SHELLS.fullmatch(word.text) for word in reader.words):
-                    yield from Lexer(self._view, (self._position, found.start())).commands()
+                is_script |= any(_SHELLS.fullmatch(word.text) for word in reader.words)
+                for line in Lexer(self._view, (self._position, found.start())).commands():
+                    yield line if is_script else Command(line.words, reader=reader)
                 self._position = (
                     found.end()
                     if found[0] == BARRIER
@@ -144,6 +147,7 @@ class Lexer:
     def _close_of(self, start: int) -> int | None:
         view, opener = self._view, self._view[start]
         closer = _CLOSERS.get(opener, opener)
+        has_escapes = opener != "'" or view[start - 1 : start] == "$"
         position = start + 1
         while position < self._end and view[position] != BARRIER:
             character = view[position]
@@ -159,7 +163,7 @@ class Lexer:
             ):
                 position = self._find("\n\0", position) or self._end
                 continue
-            if opener != "'" and character == "\\":
+            if has_escapes and character == "\\":
                 position += 1
             elif opener != "'" and (is_substitution or is_nested):
                 position = self._close_of(position) or position
@@ -185,6 +189,8 @@ class Lexer:
 def commands_in(view: str, word: Word, span: Span) -> list[Command]:
     """The commands in a part of a word, such as the string after `bash -c`."""
     commands = list(Lexer(view, span).commands())
+    if span in word.substituted:
+        return commands
     # In `a"b"`, the quoted part carries on a word. In `a=b` and `a="b"` it starts one.
     is_glued = span[0] - 1 > word.start and not re.search(r"=.?$|\$.$", view[word.start : span[0]])
     for inner in (each for command in commands for each in command.words):

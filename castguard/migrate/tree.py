@@ -29,6 +29,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 JUMPS = ("Continue", "Break", "continue_statement", "break_statement")
+RETURNS = ("Return", "return_statement")
 
 
 @dataclass(eq=False)

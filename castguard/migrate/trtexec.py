@@ -33,6 +33,10 @@ _OUTSIDE_VALUE = re.compile(r"[$%@].*")
 _VARIABLE = re.compile(r"[$%]")
 _FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
 _SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
+# A variable or key that is named after trtexec, and a script that is.
+_NAMED_SETTING = re.compile(r"""(?i)trt_?exec[\w.-]*["']?[ \t]*([:+?]?=|:)""")
+_NAMED_SCRIPT = re.compile(r"(?i).*trt_?exec[\w-]*\.(sh|bash|bat|cmd|ps1)")
+_COMPUTED_NAME = re.compile(r"\$[({](!|[\w.-]*\$)")
 _NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILINE)
 _REDIRECTS = re.compile(r"[<>]")
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
@@ -100,6 +104,9 @@ class _Migration:
         obstacles += self._default_arguments(words)
         if outside := self._outside_words(arguments):
             obstacles += self._stray_flags() + self._flags_behind(outside)
+        elif len(arguments) == 1:
+            # Its arguments are elsewhere, as when YAML has `args` above `command`.
+            obstacles += self._stray_flags()
         for word in obstacles:
             problem = (
                 f"`{word.text}` can give trtexec a precision flag, so its command is left alone"
@@ -135,7 +142,7 @@ class _Migration:
     def _hidden_assignments(self, arguments: list[_Argument]) -> list[Word]:
         """Flags given to a command's variables in other ways, such as `: ${FLAGS:=--fp16}`."""
         names = {self._script.variable(argument.word) for argument in arguments[1:]} - {None}
-        setting = re.compile(rf"\b({'|'.join(map(str, names))})\s*[:+]?=")
+        setting = re.compile(rf"\b({'|'.join(re.escape(str(n)) for n in names)})\s*[:+]?=")
         return [
             word
             for words in (self._script.commands if names else [])
@@ -159,6 +166,8 @@ class _Migration:
         names = {name for word in outside for name in re.findall(r"\w+", word.text)}
         rows = [each.words for name in sorted(names) for each in script.assignments.get(name, [])]
         rows += [] if names.isdisjoint(self._functions()) else [script.printed]
+        rows += [script.unread()] if any(_COMPUTED_NAME.search(w.text) for w in outside) else []
+        rows.append(script.tables)
         return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
 
     def _functions(self) -> set[str]:
@@ -197,12 +206,13 @@ class _Migration:
             passed = [word for word in other.words if script.variable(word) == name]
             uses += passed if passed and self._may_edit(other, seen | {name}) else []
         harmless = [word for word in uses if script.variable(word) == name] + script.printed
+        spelling = re.escape(name)
         # `${FLAG:+other}` and `${FLAG:-other}` test whether it is empty.
-        if re.search(rf"\$\{{{name}:?[-+=?](?!\}})", script.view):
+        if re.search(rf"\$\{{{spelling}:?[-+=?](?!\}})", script.view):
             return False
         return all(
             any(word.start <= found.start() < word.end for word in harmless)
-            for found in re.finditer(rf"[$%][{{(#]*{name}\b", script.view)
+            for found in re.finditer(rf"[$%][{{(#]*{spelling}\b", script.view)
         )
 
     def _record_intent(self, words: list[Word]) -> None:
@@ -216,7 +226,7 @@ class _Migration:
             branches = frozenset([id(argument.home)] if argument.home else [])
             build.requests += [Request(name, branches) for name in PRECISION_FLAGS.get(flag, ())]
             if flag == "--onnx" and argument.word.is_whole:
-                build.model = value
+                build.model = value.strip('"')
             elif flag in PIN_FLAGS and _VARIABLE.search(value):
                 problem = f"the layers of {flag} are only known at run time"
                 self._findings.note(argument.word.start, problem, advice.EXCLUDE)
@@ -315,8 +325,11 @@ class _Migration:
             return
         # The last words take with them the continuation, or comma, that led to them.
         start, end = spans[-1][1] if spans else words[0].start, words[-1].end
+        before = before_on_line(self._text, start)
+        if not spans and before.rstrip().endswith("="):
+            start -= len(before) - len(before.rstrip())
         between = self._text[start:end]
-        is_emptied_list = not spans and before_on_line(self._text, start).strip() == "-"
+        is_emptied_list = not spans and before.strip() == "-"
         if not (is_emptied_list or re.search(r"\s#", between)):
             self._findings.edits.append(Edit(start, end))
         elif re.search(r"\\\s*\n", between):
@@ -329,6 +342,7 @@ class _Migration:
         reached = {a.word.start for words in self._invocations for a in self._arguments(words)}
         rows = [self._script.written]
         rows += [row for row in self._script.commands if may_run_trtexec(row)]
+        rows += [row for row in self._script.commands if _runs_named_script(row)]
         stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
         rows += [row for row in stored if any("trtexec" in word.text.lower() for word in row)]
         for row in rows:
@@ -340,6 +354,19 @@ class _Migration:
             if flagged and any(_SIGN_OF_TRTEXEC.search(word.text) for word in row):
                 problem = "this text holds a trtexec command with a precision flag"
                 self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
+        self._note_settings(reached)
+
+    def _note_settings(self, reached: set[int]) -> None:
+        """Flags that are kept for a command in another file, under a name that says so."""
+        stored = [w for each in self._script.assignments.values() for a in each for w in a.words]
+        for word in stored + self._stray_flags():
+            is_open = word.start not in reached and REMOVED_FLAG.search(word.text)
+            if is_open and _NAMED_SETTING.search(before_on_line(self._text, word.start)):
+                self._findings.note(word.start, "this may be passed to trtexec", advice.TRTEXEC)
+
+
+def _runs_named_script(words: list[Word]) -> bool:
+    return any(_NAMED_SCRIPT.fullmatch(word.text) for word in words[:2])
 
 
 def _removed(words: list[Word]) -> list[int]:

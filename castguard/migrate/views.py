@@ -13,7 +13,8 @@ _FENCE = re.compile(
     r"(?P<body>(?s:.*?))(?:^[ \t>]*(?P=fence)[`~]*[ \t\r]*$|\Z)",
     re.MULTILINE,
 )
-_NOT_SHELL = re.compile(r"(?i)py\w*|c|cpp|c\+\+|cuda|diff|patch|log|output|json|js|cmake")
+_PROGRAMS = re.compile(r"(?i:py\w*|c|cpp|c\+\+|cuda)")
+_NOT_SHELL = re.compile(rf"(?i){_PROGRAMS.pattern}|diff|patch|log|output|json|js|cmake")
 _CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`)(?P<code>(?:(?!\n\s*\n)[^\0])+?)(?<!`)\1(?!`)")
 _BARE_COMMAND = re.compile(
     r"^(?:(?: {4}|\t).*?|[ \t>$]*\S*)trtexec(?:\.exe)?(?=[ \t]+[-\\])(?:.*\\[ \t]*\r?\n)*.*",
@@ -95,6 +96,11 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
                 yield fence.start("body"), body
 
 
+def program_fences(text: str) -> list[Span]:
+    """The code blocks of a Markdown file that hold Python or C++."""
+    return [f.span("body") for f in _FENCE.finditer(text) if _PROGRAMS.fullmatch(f["language"])]
+
+
 def _fence_view(language: str, body: str) -> Callable[[str], str]:
     if re.search(r"(?m) [\^`][ \t\r]*$", body):
         return windows_view
@@ -138,7 +144,12 @@ def _yaml_parts(text: str, node: yaml.Node, seen: set[int]) -> Iterator[tuple[in
                 seen.update(id(values[key]) for key in (program, arguments))
                 yield _joined(text, words)
         for key, value in node.value:
-            if key.value not in ("name", "description", "title", "summary"):
+            if key.value in ("env", "environment") and isinstance(value, yaml.SequenceNode):
+                # Any program can read these, so they are plain values and not the shell's own.
+                for item in value.value:
+                    parts = _yaml_parts(text, item, seen)
+                    yield from ((start, _masked(part, r"\A\w+=")) for start, part in parts)
+            elif key.value not in ("name", "description", "title", "summary"):
                 yield from _yaml_parts(text, value, seen)
     elif _is_command(node.value) and len(_items(node)) == len(node.value):
         yield _joined(text, node.value)
