@@ -44,6 +44,7 @@ def migrated(tmp_path):
         ("a.mk", f"ifdef Q\n  F += --int8\nendif\na:\n\t{T} $(F)", f"ifdef Q\n  F +=\nendif\na:\n\t{T} {S} $(F)"),
         ("a.sh", f'cat <<E\nusage: a --fp16\nE\n{T} {S} "$@"', f'cat <<E\nusage: a --fp16\nE\n{T} {S} "$@"'),
         ("a.py", f'{TRT}builder.create_network(1 << getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH"))', f'{TRT}builder.create_network(1 << getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"))'),
+        ("a.md", f"```python\n!{T} \\\n --fp16\n```", f"```python\n!{T} \\\n {S}\n```"),
         ("a.cpp", "void f() { spin->setPrecision(3); }", "void f() { spin->setPrecision(3); }"),
         ("a.py", 'T = "trtexec"\ndef f():\n    run(["train", "--fp16"])', 'T = "trtexec"\ndef f():\n    run(["train", "--fp16"])'),
     ],
@@ -58,6 +59,10 @@ def test_rewrites(migrated, name, before, after):
         ("a.sh", f"while read f; do {T} $f; done <<E\n--fp16\nE", [2]),
         ("a.sh", f"cat > job <<E\n{T} --fp16\nE", [2]),
         ("a.sh", f"half=--fp16\n{T} ${{!mode}}", [1]),
+        ("a.sh", 'for m in "a --fp16"; do\ntrtexec --onnx=$m; done', [1]),
+        ("a.sh", f'X=" --fp16"\n{T} --saveEngine=e$X', [1]),
+        ("a.sh", f"printf -v F %s --fp16\n{T} $F", [1]),
+        ("a.sh", f"b() {{ {T} $1; }}\ntime b --fp16", [2]),
         ("a.sh", "./run_trtexec.sh m.onnx --fp16", [1]),
         ("a.sh", 'export TRTEXEC_FLAGS="--fp16"\nTRAIN=--fp16', [1]),
         ("a.mk", f"F_half = --fp16\na:\n\t{T} $(F_$(MODE))", [1]),
@@ -105,6 +110,13 @@ def test_a_pin_is_found_where_a_header_includes_tensorrt(migrated):
 )
 def test_a_network_that_other_code_puts_on_dla_stays_weak(migrated, name, text):
     assert migrated(name, text) == (text, [text.count("\n") + 1], [])
+
+
+def test_a_build_that_keeps_its_objects_is_migrated_beside_a_dla_build(migrated):
+    made = "n, config = builder.create_network(0), builder.create_builder_config()"
+    text = f"{TRT}def a():\n    {made}\n    {FP16}\ndef b():\n    {made}\n    config.DLA_core = 0"
+    result, left, runs = migrated("a.py", text)
+    assert (result.count("STRONGLY_TYPED"), left, runs) == (1, [6], [RUN])
 
 
 def test_the_methods_of_a_class_serve_one_build(migrated):

@@ -85,6 +85,10 @@ class Builds:
             holder = use.owner
         else:
             return _is_returned(call)
+        holders = holder.bare.children if holder.bare.kind == "list" else [holder]
+        return any(self._is_shared(each, function) for each in holders)
+
+    def _is_shared(self, holder: Node, function: Node) -> bool:
         is_local = holder.kind == "name" and any(
             function.holds(binding)
             and (self._api.program.is_python or binding.declared is not None)

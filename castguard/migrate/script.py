@@ -59,7 +59,7 @@ class Script:
         # Text that is printed, and text that is written to a file or a pipe.
         self.printed: list[Word] = []
         self.written: list[Word] = []
-        # The here-documents that fill variables.
+        # Text that fills variables, by `read` from a here-document or by `printf -v`.
         self.tables: list[Word] = []
         for command in Lexer(view).commands():
             self._add(command)
@@ -88,6 +88,7 @@ class Script:
                 self._add_inner(word, span)
         words = self._after_assignments(words)
         if words and _PRINTERS.fullmatch(words[0].text):
+            self.tables += words if [w.text for w in words[:2]] == ["printf", "-v"] else []
             is_written = command.is_redirected and words[0].text in ("echo", "printf")
             (self.written if is_written else self.printed).extend(words)
         elif words and not _TESTERS.fullmatch(words[0].text):
@@ -195,6 +196,11 @@ class Script:
         for words in self.commands:
             if (index := self._program_index(words)) is not None:
                 yield words[index:]
+
+    def embedded(self, word: Word) -> list[Word]:
+        """The values of the variables that are only a part of a word, as in `--onnx=$JOB`."""
+        names = [] if self.variable(word) else re.findall(r"[$%][{(]?(\w+)", word.text)
+        return [w for name in names for each in self.assignments.get(name, []) for w in each.words]
 
     def unread(self) -> list[Word]:
         """The values of the variables that nothing reads by name."""

@@ -37,6 +37,8 @@ _SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
 _NAMED_SETTING = re.compile(r"""(?i)trt_?exec[\w.-]*["']?[ \t]*([:+?]?=|:)""")
 _NAMED_SCRIPT = re.compile(r"(?i).*trt_?exec[\w-]*\.(sh|bash|bat|cmd|ps1)")
 _COMPUTED_NAME = re.compile(r"\$[({](!|[\w.-]*\$)")
+# The commands that can run a shell function.
+_RUNNERS = re.compile(r"time|eval|parallel|xargs|\w*retry\w*")
 _NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILINE)
 _REDIRECTS = re.compile(r"[<>]")
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
@@ -100,6 +102,10 @@ class _Migration:
                 self._findings.note(words[0].start, advice.DLA_PROBLEM, advice.DLA)
             return True
         obstacles = [argument.word for argument in arguments[1:] if self._is_obstacle(argument)]
+        parts = (
+            word for argument in arguments[1:] for word in self._script.embedded(argument.word)
+        )
+        obstacles += [word for word in parts if REMOVED_FLAG.search(word.text)]
         obstacles += self._hidden_assignments(arguments)
         obstacles += self._default_arguments(words)
         if outside := self._outside_words(arguments):
@@ -177,11 +183,13 @@ class _Migration:
         """Precision flags given to the script's own functions, or stored as plain values."""
         view = self._script.view
         # `set --` fills "$@", and make and batch files run their functions with `call`.
-        functions = self._functions() | {"set", "call"}
+        own = self._functions()
+        functions = own | {"set", "call"}
         return [
             word
             for first, *rest in self._script.commands
             if (first.text in functions and not (first.text == "call" and may_run_trtexec(rest)))
+            or (_RUNNERS.fullmatch(first.text) and any(word.text in own for word in rest))
             or (first.text.startswith("-") and not _CASE_LABEL.match(view, first.end))
             for word in [first, *rest]
             if REMOVED_FLAG.search(word.text)

@@ -20,6 +20,8 @@ _BARE_COMMAND = re.compile(
     r"^(?:(?: {4}|\t).*?|[ \t>$]*\S*)trtexec(?:\.exe)?(?=[ \t]+[-\\])(?:.*\\[ \t]*\r?\n)*.*",
     re.MULTILINE,
 )
+# In a notebook's cell, a line that starts with ! is the shell's.
+_SHELL_ESCAPE = re.compile(r"^[ \t]*!(?:.*\\[ \t]*\r?\n)*.*", re.MULTILINE)
 _LINE_END = re.compile(r"(?P<continued>\\[ \t]*\r?\n)|\n")
 _EXEC_FORM = re.compile(
     r'(?i)^[ \t]*(?:RUN|CMD|ENTRYPOINT)[ \t]+(\[(?:"(?:\\.|[^"])*"|[\s,\\])*\])', re.MULTILINE
@@ -94,6 +96,9 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
                 yield fence.start("body"), _fence_view(fence["language"].lower(), body)(body)
             except UnsafeError:
                 yield fence.start("body"), body
+        elif fence["language"].lower().startswith("py"):
+            for escape in _SHELL_ESCAPE.finditer(text, *fence.span("body")):
+                yield escape.start(), escape[0]
 
 
 def program_fences(text: str) -> list[Span]:
