@@ -131,3 +131,22 @@ def test_command(workspace, capsys):
 def test_a_report_of_format_1_still_opens():
     report = load_scan(Path(__file__).parent / "formats" / "scan-1.json")
     assert [cast.level for cast in report.casts] == ["fault", "safe"]
+
+
+def test_a_result_that_is_an_output_too_is_not_discarded(scanned):
+    text = "(float[N] x) => ({}) {{ [cast] b = Cast<to=7>(x) c = IsNaN(x) y = Where(c, one, b) }}"
+    for outputs, level in (("int64[N] y", "note"), ("int64[N] y, int64[N] b", "fault")):
+        assert scanned(text.format(outputs), np.float32([np.nan, 1])).casts[0].level == level
+
+
+def test_a_constant_behind_an_identity_needs_no_data(scanned):
+    text = "(float16[N] x) => (float16[N] y) { i = Identity(big) k = Cast<to=10>(i) y = Add(x, k) }"
+    assert scanned(text).casts[0].level == "fault"
+
+
+def test_parsed_strings_are_not_proved_to_fit(scanned):
+    assert scanned(TO_FP16.replace("float[N] x", "string[N] x")).casts[0].level == "note"
+
+
+def test_a_batch_size_without_data_gets_a_warning(scanned):
+    assert "--calib" in scanned(TO_FP16, batch_size=2).warnings[0]

@@ -1,5 +1,6 @@
 """How much each Cast matters, and what to do about it."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
@@ -29,17 +30,23 @@ class Rating(NamedTuple):
     advice: str = ""
 
 
-def rate(scan: CastScan, headroom: float, has_data: bool) -> Rating:
+def rate(
+    scan: CastScan, headroom: float, has_data: bool, outputs: Collection[gs.Tensor] = ()
+) -> Rating:
+    """`outputs` are those of the graph and its bodies."""
     target = dtypes.name_of(scan.target).upper()
     if scan.source is None or scan.target is None:
         return Rating("note", "Its types cannot be inferred.", "Declare the type of its input.")
+    if scan.source.kind == "O" and scan.target.kind != "O":
+        advice = f"Make sure that each is a number that {target} holds."
+        return Rating("note", "It parses strings, whose values are not examined.", advice)
     if scan.marks_the_end:
         advice = "Clamp it to INT32's limit first: a runtime that wraps it reads -1."
         return Rating(
             "note", 'It narrows an INT64_MAX that only tells a Slice "to the end".', advice
         )
     if scan.seen:
-        if _is_discarded(scan):
+        if _is_discarded(scan, outputs):
             detail = f"It meets {_values(scan)}, but only a Where reads the result."
             return Rating("note", detail, "Make sure that the Where leaves those elements out.")
         detail = f"It meets {_values(scan)}; {_trouble(scan, scan.seen[0], target)}."
@@ -88,7 +95,7 @@ def _trouble(scan: CastScan, risk: Risk, target: str) -> str:
     return f"{target} holds only {' to '.join(map(number, dtypes.limits(scan.target)))}"
 
 
-def _is_discarded(scan: CastScan) -> bool:
+def _is_discarded(scan: CastScan, outputs: Collection[gs.Tensor]) -> bool:
     """As in a bucket of log(distance), where a Where takes another value for distance 0."""
     if not dtypes.is_integer(scan.target) or not dtypes.is_float(scan.source):
         return False
@@ -99,6 +106,7 @@ def _is_discarded(scan: CastScan) -> bool:
     )
     for tensor in (node.outputs[0] for node in route):
         ends = [r for r in tensor.outputs if r.op not in (*_ELEMENTWISE, *ops.SHAPE_READERS)]
-        if not tensor.outputs or any(end.op != "Where" or end.inputs[0] is tensor for end in ends):
+        is_seen = tensor in outputs or not tensor.outputs
+        if is_seen or any(end.op != "Where" or end.inputs[0] is tensor for end in ends):
             return False
     return True

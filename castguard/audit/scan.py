@@ -59,8 +59,11 @@ def scan(
             samples, ranges = _observe(graph, calib, settings, trusted, scratch)
             data = DataRow(description=samples.description, samples=len(samples), random=False)
             warnings = samples.warnings
+        elif settings.batch_size is not None:
+            warnings = ["--batch-size does nothing without --calib."]
+        outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
         casts = [
-            _audited(each, each.node.name in trusted, settings.headroom, data is not None)
+            _audited(each, rate(each, settings.headroom, data is not None, outputs), trusted)
             for each in scan_casts(graph, ranges)
         ]
         casts.sort(key=lambda cast: get_args(Level).index(cast.level))
@@ -85,10 +88,19 @@ def _with_local_sources(graph: gs.Graph) -> gs.Graph:
     editor = edit.Editor(graph)
     for node in cast_nodes(graph):
         scope, source = editor.scope_of[node], node.inputs[0]
-        if scope is not graph and isinstance(source, gs.Variable):
+        if isinstance(original := _before_identities(source), gs.Constant):
+            node.inputs[0] = original
+        elif scope is not graph:
             node.inputs[0] = editor.compute(scope, "Identity", [source], source.name, source.dtype)
     walk.sort(graph)
     return graph
+
+
+def _before_identities(tensor: gs.Tensor) -> gs.Tensor:
+    """Exporters share a weight through an Identity, and a constant's values need no data."""
+    while (maker := walk.producer(tensor)) is not None and walk.op_of(maker) == "Identity":
+        tensor = maker.inputs[0]
+    return tensor
 
 
 def _observe(
@@ -104,8 +116,8 @@ def _observe(
         return samples, measure(intent.graph, [samples], only=sources)
 
 
-def _audited(cast: CastScan, is_trusted: bool, headroom: float, has_data: bool) -> AuditedCast:
-    rating = rate(cast, headroom, has_data)
+def _audited(cast: CastScan, rating: Rating, trusted: Collection[str]) -> AuditedCast:
+    is_trusted = cast.node.name in trusted
     if is_trusted and rating.level != "safe":
         rating = Rating("note", f"{rating.detail} It is trusted.")
     row = cast_row(cast, added=False, action="trusted" if is_trusted else "none")
