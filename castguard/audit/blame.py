@@ -59,15 +59,26 @@ def _amplified_or_changed(scene: Scene, error: float, threshold: float) -> Event
     suspects = [state.suspects for state in scene.sources.values()]
     can_try = scene.step.kernel and all(s.expected is not None for s in scene.sources.values())
     if can_try and scene.error_with(ideal_inputs(scene.sources)) > min(error / 2, threshold):
-        return next(filter(None, (each.rescaled for each in suspects)), None) or events.differs(
-            scene
-        )
+        rescaled = next(filter(None, (each.rescaled for each in suspects)), None)
+        return rescaled or _added(scene, min(error / 2, threshold)) or events.differs(scene)
     if coarse := next(filter(None, (each.coarse for each in suspects)), None):
         return coarse
     is_comparable = scene.expected.shape == scene.got.shape
     if math.isinf(error) and is_comparable and not np.isfinite(scene.got).all():
         return events.not_a_number(scene)
     return _largest(scene, error)[0] or events.adds_error(scene, error)
+
+
+def _added(scene: Scene, most: float) -> Event | None:
+    """A node before this one that the reference lacks, and without which this one is right."""
+    ideal = ideal_inputs(scene.sources)
+    for name, state in scene.sources.items():
+        # Values that stood in for a shape could ask for any amount of memory.
+        if state.detour is None or state.value.dtype not in dtypes.FLOATS:
+            continue
+        if scene.error_with(ideal | {name: state.detour.before}) <= most:
+            return events.added(scene, state.detour.node)
+    return None
 
 
 def suspects_of(scene: Scene, gap: Gap, scaled_by: Event | None) -> Suspects:

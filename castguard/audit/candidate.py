@@ -28,7 +28,7 @@ class Candidate:
 
 def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
     """Also narrows the shapes that `reference` declares to those that the candidate takes."""
-    graph, warnings = edit.clone(graph), []
+    is_compared, graph, warnings = graph is not reference, edit.clone(graph), []
     renamed = [
         *_match(graph.inputs, reference.inputs, "input", every_ours=True),
         *_match(graph.outputs, reference.outputs, "output", every_ours=False),
@@ -38,6 +38,8 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
         graph = settle(graph)
     if is_reduced(reference) and not is_reduced(graph):
         warnings.append("Only the reference has low precision. Are the two models swapped?")
+    elif is_compared and not is_reduced(graph) and _types_in(graph) <= _types_in(reference):
+        warnings.append("The candidate has no low precision. Is it the converted model?")
     _narrow_shapes(reference.inputs, graph.inputs)
     _draw_alike(graph, reference)
     if (refusal := _type_error(graph)) is None:
@@ -54,6 +56,10 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph) -> Candidate:
     return Candidate(inferred, warnings)
 
 
+def _types_in(graph: gs.Graph) -> set[Any]:
+    return {tensor.dtype for tensor in walk.all_tensors(graph)}
+
+
 def _match(
     ours: Sequence[gs.Tensor], theirs: Sequence[gs.Tensor], side: str, every_ours: bool
 ) -> list[str]:
@@ -64,6 +70,13 @@ def _match(
     )
     if not (unmatched := strange if every_ours else missing):
         return []
+    if len(strange) > len(missing) and not every_ours:
+        # Among extra outputs, only its place tells which one was renamed.
+        strange = [
+            own
+            for own, twin in zip(ours, theirs, strict=False)
+            if own in strange and twin in missing
+        ]
     if len(strange) != len(missing):
         has, lacks = ("candidate", "reference") if every_ours else ("reference", "candidate")
         names = listed(tensor.name for tensor in unmatched)
@@ -143,7 +156,7 @@ def is_reduced(graph: gs.Graph) -> bool:
 
 def format_options(graph: gs.Graph) -> dict[str, Any]:
     """The options with which `run` would make a model of this one's narrowest format."""
-    types = {tensor.dtype for tensor in walk.all_tensors(graph)}
+    types = _types_in(graph)
     stored = [
         node.inputs[0].dtype if node.op == DEQUANTIZE else None
         for node in walk.all_nodes(graph)

@@ -93,6 +93,8 @@ def check(
             else:
                 folder = folders[Path(reproducer).resolve()]
                 report.reproducer = folder.add_reproducer(cut, explanation.threshold)
+        elif reproducer is not None and not report.passed:
+            report.warnings.append("There is no reproducer: the fault is in the types alone.")
         for folder in folders.values():
             folder.publish_report(report)
     return report
@@ -134,6 +136,11 @@ def _use_saved(saved: Data, context: Context, scratch: Path, warnings: list[str]
     reference, names = context.reference, list(context.judge.criteria)
     (own,) = reference.suites
     suite, covered = saved_suite(saved, own, reference.samples, names, scratch)
+    warnings += [
+        f"The saved array {key!r} is taken for the output {name!r}."
+        for name, key in covered.items()
+        if key != name
+    ]
     context.reference = replace(reference, suites=[suite])
     if lacking := [name for name in names if name not in covered]:
         warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")

@@ -18,6 +18,7 @@ from castguard.audit.blame import blame, suspects_of
 from castguard.audit.scene import (
     Scene,
     as_input,
+    detour_of,
     exceeds_type,
     fits,
     ideal_inputs,
@@ -101,6 +102,8 @@ class Diagnosis:
             name = made.tensor.name
             sources = shared if step.kernel else self._around_a_body(step, name)
             state = self._state(step, index, sources, results and results[index])
+            if (detour := detour_of(step, index, sources)) is not None:
+                state = replace(state, detour=detour)
             self.states[name] = state
             if name in self._body_outputs:
                 earlier = self._collected.get(name, state)

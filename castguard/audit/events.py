@@ -186,9 +186,18 @@ def quantized(scene: Scene, quantizer: gs.Node, scale: float, beyond: Array | No
         text = f"Its scale of {number(scale)} is too small, and clips"
         advice = f"Calibrate again on data like this, {leave}"
         event = _event(scene, "saturation", text, advice, marks=beyond)
-    event.fault.node, event.fault.op = quantizer.name, quantizer.op
-    event.fault.tensor = quantizer.outputs[0].name
-    event.fault.type = dtypes.name_of(quantizer.outputs[0].dtype)
+    return _laid_to(quantizer, event)
+
+
+def added(scene: Scene, node: gs.Node) -> Event:
+    text = f"The reference has no such node, and it changes {scene.tensor.name!r}"
+    return _laid_to(node, _event(scene, "divergence", text, "Remove it: this is not rounding."))
+
+
+def _laid_to(node: gs.Node, event: Event) -> Event:
+    fault, tensor = event.fault, next(each for each in node.outputs if each.name)
+    fault.node, fault.op = node.name, node.op
+    fault.tensor, fault.type = tensor.name, dtypes.name_of(tensor.dtype)
     return event
 
 
@@ -212,6 +221,12 @@ def not_a_number(scene: Scene) -> Event:
 def differs(scene: Scene) -> Event:
     text = "It gives other values than the reference, even on the reference's inputs"
     advice = "Compare its op, attributes and inputs with the reference's: this is not rounding."
+    if (node := scene.node) and ops.is_float_cast(node):
+        text = f"It only converts {node.inputs[0].name!r}, which the reference does not give here"
+        advice = "Look for a missing node or a swapped tensor before it: this is not rounding."
+    if detour := next((each.detour for each in scene.sources.values() if each.detour), None):
+        start = f"{detour.node.op} {detour.node.name!r}"
+        advice += f" The nodes before it, from {start} on, were not found in the reference."
     return _event(scene, "divergence", text, advice)
 
 

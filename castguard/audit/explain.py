@@ -1,11 +1,12 @@
 """Explain a candidate's verdict: the faults, the probes, and a reproducer on request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import onnx_graphsurgeon as gs
 
+from castguard.audit import interface
 from castguard.audit.candidate import COMPUTING_IN_INTEGERS
 from castguard.audit.elsewhere import backend_fault
 from castguard.audit.inquiry import Inquiry, Lead, as_fault, lead_to_crash, leads_of
@@ -41,7 +42,7 @@ def explain(
     graph: gs.Graph, context: Context, checks: Sequence[Check], blames_drift: bool
 ) -> Explanation:
     """Without `blames_drift`, an output may miss its budget with no node at fault."""
-    explanation = Explanation(_threshold(context.judge))
+    explanation = Explanation(_threshold(context.judge, _failed_outputs(checks)))
     try:
         lead = _add_faults(explanation, graph, context, checks, blames_drift)
     except (InputError, OSError):
@@ -77,7 +78,13 @@ def _add_faults(
     inquiry = Inquiry(reference, lockstep, threshold, blames_drift)
     findings = inquiry.pursue(worst, others, context.progress)
     explanation.faults, lead = list(map(as_fault, findings)), worst[0]
-    if findings and findings[0].event.fault.role == "cause":
+    culprit = next((fault for fault in explanation.faults if fault.role == "cause"), None)
+    if at_the_ends := _interface_faults(graph, reference.graph, checks[0], lead, culprit):
+        # The node that was named only follows from these.
+        explanation.faults = at_the_ends + [
+            fault for fault in explanation.faults[culprit is not None :] if fault.role != "follower"
+        ]
+    elif culprit is not None:
         lead = findings[0].lead
         explanation.reproducer = partial(
             smallest_failing, graph, findings[0], inquiry.diagnosis, threshold
@@ -98,6 +105,21 @@ def _add_faults(
             "ran with it; --batch-size says how many belong together."
         )
     return lead
+
+
+def _interface_faults(
+    graph: gs.Graph, reference: gs.Graph, simulated: Check, lead: Lead, culprit: Fault | None
+) -> list[Fault]:
+    if not simulated.is_failure:
+        return []
+    if simulated.status != "ran":
+        return list(interface.misshapen_inputs(graph, lead))
+    if culprit is None:
+        return [
+            *interface.truncated_inputs(graph, lead, None),
+            *interface.integer_outputs(graph, reference, lead),
+        ]
+    return list(interface.truncated_inputs(graph, lead, culprit.node or culprit.tensor))
 
 
 def _add_probes(
@@ -121,10 +143,17 @@ def _add_probes(
                 explanation.faults.insert(0, fault)
 
 
-def _threshold(judge: Judge) -> float:
-    """The tightest relative error that any output may have."""
+def _failed_outputs(checks: Sequence[Check]) -> set[str]:
+    """On the first backend that has any, since that is the one to be explained."""
+    failed = ({row.name for row in each.outputs if not row.passed} for each in checks)
+    return next(filter(None, failed), set())
+
+
+def _threshold(judge: Judge, failed: Collection[str]) -> float:
+    """The tightest budget of the failed outputs. Another's would make plain rounding a cause."""
+    names = [name for name in judge.criteria if name in failed] or list(judge.criteria)
     return min(
         criterion.limit if isinstance(criterion, MaxError) else judge.default.limit
-        for criteria in judge.criteria.values()
-        for criterion in criteria or [judge.default]
+        for name in names
+        for criterion in judge.criteria[name] or [judge.default]
     )

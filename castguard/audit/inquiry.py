@@ -170,7 +170,7 @@ class Inquiry:
         worst = max((finding.harm for finding in found), default=0.0)
         for role in ("cause", "follower", "harmless"):
             members = [finding for finding in found if finding.event.fault.role == role]
-            members.sort(key=lambda each: each.event.is_minor and each.harm * _MUCH_LESS < worst)
+            members.sort(key=lambda f: _is_rounding(f.event) and f.harm * _MUCH_LESS < worst)
             yield from members[:_MOST_OF_A_ROLE]
 
 
@@ -184,6 +184,10 @@ def _in_running_order(graph: gs.Graph) -> Iterator[gs.Tensor]:
 
 def _passes(values: Array, most: float) -> bool:
     return bool((np.abs(values[np.isfinite(values)]) > most).any())
+
+
+def _is_rounding(event: Event) -> bool:
+    return event.is_minor or event.fault.kind == "lost-resolution"
 
 
 def _is_notable(event: Event) -> bool:

@@ -24,8 +24,8 @@ _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same orde
 
 def saved_suite(
     saved: Data, suite: Suite, samples: Samples, names: Sequence[str], scratch: Path
-) -> tuple[Suite, list[str]]:
-    """`suite` with the saved outputs in place of its own, and the names of those outputs."""
+) -> tuple[Suite, dict[str, str]]:
+    """`suite` with the saved outputs in place of its own, and each one's saved name."""
     records = read_records(_polygraphy_runs(saved) or saved, names, scratch)
     keys = _keys_by_output(records, names)
     expected = Shelf(scratch)
@@ -43,7 +43,7 @@ def saved_suite(
                 parts[name] = _divided(whole, [s[name] for s in shapes], name, is_shared)
         for place, index in enumerate(indices):
             expected.put(index, suite.expected.get(index) | {n: p[place] for n, p in parts.items()})
-    return replace(suite, expected=expected), list(keys)
+    return replace(suite, expected=expected), keys
 
 
 def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:

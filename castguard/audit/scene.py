@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard import dtypes
-from castguard.audit.state import State
+from castguard.audit.state import Detour, State
 from castguard.dtypes import Array
 from castguard.errors import GraphError
 from castguard.graph import ops, walk
@@ -157,6 +157,19 @@ def twin_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | Non
         return given if is_numeric(given) else None
     ideal = rerun(step, ideal_inputs(sources))
     return ideal[index] if ideal else None
+
+
+def detour_of(step: Step, index: int, sources: Mapping[str, State]) -> Detour | None:
+    """An added node is right by its own FP32 form, so only a later node can show its harm."""
+    if step.made[index].twin is not None or step.node is None or len(sources) != 1:
+        return None
+    (source,) = sources.values()
+    value = step.made[index].value
+    if not is_numeric(value) or source.expected is None or source.expected.size != value.size:
+        return None
+    if source.detour is not None or keeps_values(step.node):
+        return source.detour
+    return Detour(step.node, source.expected) if source.expected.dtype in dtypes.FLOATS else None
 
 
 def exceeds_type(values: Any, tensor: gs.Tensor) -> bool:

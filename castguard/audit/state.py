@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import onnx_graphsurgeon as gs
+
 from castguard.dtypes import Array
 from castguard.probes.lockstep import Step
 from castguard.probes.pairing import QUANTIZE
@@ -50,6 +52,14 @@ class Suspects:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """A node that the reference lacks, and the reference's value before it."""
+
+    node: gs.Node
+    before: Array
+
+
+@dataclass(frozen=True)
 class State:
     """A tensor in two runs: the candidate's own, and one in which each fault is mended at once.
 
@@ -71,6 +81,8 @@ class State:
     is_wide: bool = False
     # For the result of a QuantizeLinear: its step.
     quantizer: Step | None = None
+    # For a tensor that the reference lacks: where its route left the reference's.
+    detour: Detour | None = None
 
 
 def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:

@@ -22,9 +22,11 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         allow_abbrev=False,
     )
     parser.add_argument("reference", metavar="REFERENCE", help="the FP32 model")
-    parser.add_argument(
-        "candidate", nargs="?", default=None, metavar="CANDIDATE", help="its conversion"
+    # With nargs="?", argparse would refuse a flag between the two models.
+    second = parser.add_argument(
+        "candidate", default=None, metavar="CANDIDATE", help="its conversion"
     )
+    second.required = False
     add_calib(parser, "the default is random inputs, which prove little")
     parser.add_argument(
         "--reference-outputs",
