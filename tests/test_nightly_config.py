@@ -117,3 +117,8 @@ def test_bad_flags_write_nothing(workspace, capsys, flags, expected):
     before = set(workspace.iterdir())
     assert main(["nightly", "c.toml", *flags]) == 2
     assert expected in capsys.readouterr().err and set(workspace.iterdir()) == before
+
+
+def test_a_top_level_key_at_the_end_is_sent_to_the_top(tmp_path):
+    with pytest.raises(InputError, match="'keep_runs' is a top-level key"):
+        config_of(tmp_path, f"{MODEL}keep_runs = 3\n")

@@ -218,3 +218,28 @@ def test_what_is_not_a_usable_history_is_left_alone(spoil, expected):
     with pytest.raises(InputError, match=expected):
         night(outcome())
     assert {path: path.read_bytes() for path in Path("out").glob("*.*")} == before
+
+
+def test_a_resumed_run_heeds_new_tolerances():
+    night(outcome())
+    with pytest.raises(KeyboardInterrupt):
+        night(lambda job: outcome(2e-3) if job.entry.name == "a" else interrupted_at_b(job))
+    Path("c.toml").write_text(CONFIG.replace("[models.a]", "[models.a]\nregression.error = 2"))
+    resumed = night(lambda job: None if job.earlier else outcome(2e-3))
+    assert (resumed.run, resumed.models["a"].status) == (2, "passed")
+
+
+def test_accept_names_what_it_leaves_and_what_it_ignores(capsys):
+    night(lambda job: outcome(status="passed" if job.entry.name == "a" else "failed"))
+    Path("c.toml").write_text(f"{CONFIG}[models.new]\nregression.share = 5\n")
+    assert main(["nightly", "c.toml", "--accept", "--fresh", "--wait", "5"]) == 1
+    said = capsys.readouterr().err
+    assert "b: not accepted, since its latest result is 'failed'" in said
+    assert "new: not accepted, since it has no result yet" in said
+    assert "--fresh does nothing" in said and "--wait does nothing" in said
+    assert "regression.share is a fraction, so 5 allows 500%. For 5% write 0.05" in said
+
+
+def test_any_number_of_runs_may_be_kept():
+    Path("c.toml").write_text(CONFIG.replace("= 2", f"= {10**20}"))
+    assert night(outcome()).passed

@@ -4,6 +4,8 @@ import argparse
 
 from castguard.cli import report_flags
 
+DEFAULT_WAIT = 60
+
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -43,7 +45,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     parser.add_argument(
         "--wait",
         type=float,
-        default=60,
+        default=DEFAULT_WAIT,
         metavar="SECONDS",
         help="how long to wait for the scheduler, or for a fitting worker (default: %(default)g)",
     )

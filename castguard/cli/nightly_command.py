@@ -6,12 +6,14 @@ import functools
 import logging
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 
 from castguard.cli import report_flags
 from castguard.cli.main import INTERRUPTED
+from castguard.cli.nightly_arguments import DEFAULT_WAIT
 from castguard.errors import InputError, printable
 from castguard.nightly.cluster import connect
 from castguard.nightly.config import Config, load_config
@@ -31,6 +33,8 @@ def execute(arguments: argparse.Namespace) -> bool:
         raise InputError(f"--wait is {arguments.wait}", "Give a number of seconds above 0.")
     report_flags.check(arguments)
     config = load_config(Path(arguments.config))
+    for warning in _warnings(arguments, config):
+        _say(f"castguard: warning: {warning}")
     folder = Folder(Path(arguments.output or config.output))
     nightly = (_accept if arguments.accept else _run)(arguments, config, folder)
     if arguments.json:
@@ -38,6 +42,15 @@ def execute(arguments: argparse.Namespace) -> bool:
     print_summary(nightly, folder.dashboard, Console(stderr=arguments.json))
     report_flags.write(arguments, nightly_view(nightly))
     return nightly.passed
+
+
+def _warnings(arguments: argparse.Namespace, config: Config) -> Iterator[str]:
+    if arguments.fresh and arguments.accept:
+        yield "--fresh does nothing with --accept, which runs no model."
+    if arguments.wait != DEFAULT_WAIT and arguments.scheduler is None:
+        yield "--wait does nothing without --scheduler. A model's time limit is its `timeout`."
+    entries = config.select(arguments.only)
+    yield from dict.fromkeys(doubt for entry in entries for doubt in entry.tolerances.doubts())
 
 
 def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Nightly:

@@ -1,6 +1,7 @@
 """Read a nightly config. Everything in it is checked before the first model starts."""
 
 import contextlib
+import math
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 
 _EXAMPLE = 'Give each model a table: [models.NAME], then model = "model.onnx".'
 _NEEDS_GPU = {"tensorrt", "ort-cuda"}
+_LIKE_A_PERCENTAGE = {"error": 5, "share": 1, "latency": 5}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class Tolerances:
     error: NonNegativeFloat = 0.25
     share: NonNegativeFloat = 0.01
     latency: NonNegativeFloat = 0.2
+
+    def doubts(self) -> Iterator[str]:
+        """Percentages, typed where fractions are due, would silently let everything pass."""
+        for key, least in _LIKE_A_PERCENTAGE.items():
+            if least <= (value := getattr(self, key)) < math.inf:
+                yield (
+                    f"regression.{key} is a fraction, so {value:g} allows {value:.0%}. "
+                    f"For {value:g}% write {value / 100:g}; to allow anything, inf."
+                )
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _checked_table(table: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
+        if key in ("format_version", "output", "keep_runs"):
+            raise InputError(f"{key!r} is a top-level key", "Move it above the first [table].")
         # TOML reads [models.llama-3.2] as the key "2" of the model "llama-3".
         if key not in _MODEL_TYPES and isinstance(value, dict) and "model" in value:
             raise InputError("its name has a dot", 'Put the name in quotes: [models."a.b"].')

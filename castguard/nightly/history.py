@@ -13,6 +13,7 @@ from castguard.nightly.schema import Result
 FORMAT, FORMAT_VERSION = "castguard-history", 1
 
 _BUSY_SECONDS = 120
+_LARGEST_INTEGER = 2**63 - 1
 _TABLES = (
     "CREATE TABLE format (name TEXT NOT NULL, version INTEGER NOT NULL)",
     """CREATE TABLE runs (
@@ -96,7 +97,7 @@ class History:
             "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
             "WHERE age > ? AND folder IS NOT NULL AND id NOT IN (SELECT result FROM baselines)"
         )
-        rows = self._sql(sql, (keep,)).fetchall()
+        rows = self._sql(sql, (min(keep, _LARGEST_INTEGER),)).fetchall()
         for row in rows:
             self._sql("UPDATE results SET folder = NULL WHERE id = ?", (row["id"],))
         return [row["folder"] for row in rows]

@@ -59,8 +59,14 @@ class Ledger:
         if not accepted:
             cause = f"the latest result of {listed(names)} is missing or not within budget"
             raise InputError(cause, "Mend the model or its budget, and run the config again.")
-        for result in accepted:
-            say(f"{result.model}: run {result.run} is now the baseline")
+        for name in names:
+            match next((result for result in latest if result.model == name), None):
+                case None:
+                    say(f"{name}: not accepted, since it has no result yet")
+                case result if result in accepted:
+                    say(f"{name}: run {result.run} is now the baseline")
+                case result:
+                    say(f"{name}: not accepted, since its latest result is {result.status!r}")
         self._write_dashboard()
         return self._document(names)
 
@@ -80,10 +86,20 @@ class Ledger:
         untried, tried = [], []
         for entry in entries:
             if last := self._history.results(entry.name, 1, run):
-                tried.append(Job(entry, last[0].provenance if last[0].status in VERDICTS else None))
+                tried.append(
+                    Job(entry, last[0].provenance if self._stands(last[0], entry) else None)
+                )
             else:
                 untried.append(Job(entry))
         return [*untried, *tried]
+
+    def _stands(self, result: Result, entry: Entry) -> bool:
+        """The job compares files, options and tools. The tolerances are none of those."""
+        baseline = self._history.baseline(entry.name)
+        if baseline is None or baseline.run != result.baseline_run:
+            return result.status in VERDICTS
+        regressions = list(compare.regressions(baseline, result, entry.tolerances))
+        return result.status in VERDICTS and regressions == result.regressions
 
     def _record(self, run: int, entry: Entry, outcome: Outcome, files: dict[str, bytes]) -> Result:
         folder = self._folder.store(run, entry.name, files)
