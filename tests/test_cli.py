@@ -219,3 +219,17 @@ def test_the_docs_list_every_flag():
     }
     docs = "".join(page.read_text() for page in (HERE.parent / "docs").glob("*.md"))
     assert {flag for flag in flags - {"-h", "--help"} if f"`{flag}" not in docs} == set()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--calib", ""], "is empty"),
+        (["--validation", ""], "is empty"),
+        (["--junit", "new", "-o", "new/a"], "another argument"),
+        (["--plan", "p" * 5000], "name too long"),
+    ],
+)
+def test_a_path_that_cannot_be_meant_is_refused_before_the_work(cli, arguments, cause):
+    status, _, err = cli(*arguments)
+    assert status == 2 and cause in err and "unexpected" not in err

@@ -7,6 +7,7 @@ import pytest
 from onnx import helper
 
 import castguard
+from castguard import InputError
 from castguard.graph import save, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.rounding import convert_quickly, round_through
@@ -262,3 +263,30 @@ def test_ops_whose_schema_promises_too_much_stay_fp32(convert, body):
 def test_an_fp8_output_is_refused_with_the_cause(convert):
     with pytest.raises(castguard.InputError, match="'y' is float8_e4m3fn"):
         convert(model_of("(float[N,32] x) => (float8e4m3fn[N,32] y) { y = Cast<to=17>(x) }"), X)
+
+
+@pytest.mark.parametrize(
+    ("text", "opset", "cause"),
+    [
+        ("(float[N,32] x) => (int64[N,32] y) { y = MatMul(x, W) }", 19, "declared as int64"),
+        ("(float[N,32] x) => (float[N,32] y) { y = If(x) }", 19, "If node lacks the attribute"),
+        (
+            "(float[N,32] x) => (float[N,32] y) { [s] y = Scan(x) }",
+            19,
+            "Scan 's' lacks the attribute",
+        ),
+        (
+            "(float[N,32] x) => (float[N,32] y) { c = IsNaN(x) y = If(c) <then_branch = t () => (float[N,32] u) { u = Neg(x) }, else_branch = e () => (float[N,32] v) { v = Abs(x) }> }",
+            19,
+            "node 'If_y' cannot run",
+        ),
+        (
+            "(float[6,32] x) => (float[6,32] y) { y = PRelu(x) }",
+            6,
+            "PRelu node lacks the input slope",
+        ),
+    ],
+)
+def test_an_invalid_graph_is_bad_input(convert, text, opset, cause):
+    with pytest.raises(InputError, match=cause):
+        convert(model_of(text, opset), {"x": rows()})

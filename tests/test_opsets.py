@@ -65,3 +65,9 @@ def test_bf16_stays_at_an_opset_for_which_the_runtime_has_kernels(convert, opset
     assert any("Ops without BF16 stay FP32" in warning for warning in run.report.warnings)
     with pytest.raises(InputError, match=r"from opset .* to 22.*GlobalLpPool"):
         convert(model, {"x": X}, opset=22)
+
+
+def test_an_input_that_a_later_opset_made_optional_may_be_missing(convert):
+    model = model_of("(float[4,4] x) => (float[4,4] y) { y = Gemm(x, W) }", 9, W=X[0])
+    result = convert(model, {"x": X[1]}).model
+    assert error(X[1] @ X[0], run_ort(result, {"x": X[1]})[0]) < 5e-3

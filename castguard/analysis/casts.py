@@ -67,7 +67,7 @@ class CastScan:
 
     @property
     def evidence(self) -> Literal["proved", "observed", "unknown"]:
-        if not self.possible and self.source is not None:
+        if not self.possible and self.source is not None and self.source.kind != "O":
             return "proved"
         return "unknown" if self.stats is None else "observed"
 

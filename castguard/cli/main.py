@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"castguard: error: {printable(_explain(error))}", file=sys.stderr)
         if is_full_disk(error):
             _abandon_standard_output()
-        return BAD_INPUT if isinstance(error, InputError) or is_full_disk(error) else NOT_PASSED
+        return BAD_INPUT if isinstance(error, InputError | OSError) else NOT_PASSED
 
 
 def _abandon_standard_output() -> None:
@@ -75,6 +75,8 @@ def _explain(error: Exception) -> str:
         return str(error)
     if is_full_disk(error):
         return f"cannot write: {error}. Make room on the disk."
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, MemoryError):
         return "out of memory. Use smaller samples, or a machine with more."
     return f"unexpected {type(error).__name__}: {error}. Run with --debug and report the traceback."

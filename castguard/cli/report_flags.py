@@ -33,7 +33,7 @@ def check(arguments: argparse.Namespace) -> None:
         step = f"Give it a file of its own, such as {_FLAGS[name][1]}."
         if path.suffix.lower() in _OTHER_KINDS:
             raise InputError(f"--{name} cannot write a {path.suffix} file like {path}", step)
-        if path.resolve() in taken:
+        if any(other.is_relative_to(path.resolve()) for other in taken):
             raise InputError(f"--{name} {path} is named by another argument too", step)
         taken.add(path.resolve())
 

@@ -38,6 +38,9 @@ def data_files(data: Data | None) -> list[Path]:
     """The files that `data` names, in the order in which they are read."""
     if not isinstance(data, str | os.PathLike):
         return []
+    if data == "":
+        # As from a shell variable that is not set. Path would read it as the working folder.
+        raise InputError("the path of the data is empty", "Name a file or a folder.")
     path = Path(data)
     if not path.is_dir():
         return [path]

@@ -13,6 +13,7 @@ from castguard.errors import GraphError, InputError, one_line
 from castguard.files import require_file
 from castguard.graph import importer, walk, wire
 from castguard.graph.functions import inline_functions
+from castguard.graph.schemas import missing_part
 from castguard.graph.settle import settle
 from castguard.graph.weights import Weight
 
@@ -32,8 +33,10 @@ class ModelFile:
         try:
             if model.functions:
                 model = inline_functions(model)
-            self.graph: gs.Graph = settle(importer.import_model(model, read_weight=self._weight))
-        except (GraphError, ValueError, TypeError, KeyError) as error:
+            graph = importer.import_model(model, read_weight=self._weight)
+            _require_whole_nodes(graph)
+            self.graph: gs.Graph = settle(graph)
+        except (GraphError, ValueError, TypeError, LookupError) as error:
             cause = f"{path} is not a valid ONNX model: {one_line(error)}"
             raise InputError(cause, _EXPORT_AGAIN) from error
         for tensor in walk.all_tensors(self.graph):
@@ -41,6 +44,8 @@ class ModelFile:
 
     def _weight(self, proto: onnx.TensorProto) -> Weight:
         limits.require_possible_tensor(proto.name, proto.dims)
+        if any(size < 0 for size in proto.dims):
+            raise GraphError(f"the weight {proto.name!r} has a negative size")
         if not proto.external_data:
             return importer.inline_weight(proto)
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -69,6 +74,12 @@ class ModelFile:
         require_file(path, "external weights file")
         self.files.add(path)
         return path
+
+
+def _require_whole_nodes(graph: gs.Graph) -> None:
+    for node in walk.all_nodes(graph):
+        if part := missing_part(node, graph.opset):
+            raise GraphError(f"{node.op} {repr(node.name) if node.name else 'node'} lacks {part}")
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ from castguard.graph.settle import settle
 _CONVERTER_ERRORS = (
     RuntimeError,
     ValueError,
+    TypeError,
     IndexError,
     onnx.version_converter.ConvertError,
     onnx.shape_inference.InferenceError,
@@ -20,9 +21,9 @@ _CONVERTER_ERRORS = (
 
 def convert_opset(graph: gs.Graph, version: int) -> None:
     """Raises GraphError, and leaves the graph as it was, if an op has no such version."""
-    legacy.spell_out_old_meanings(explicit := edit.clone(graph), version)
-    skeleton = export_open(explicit, typed=True)
     try:
+        legacy.spell_out_old_meanings(explicit := edit.clone(graph), version)
+        skeleton = export_open(explicit, typed=True)
         model = onnx.version_converter.convert_version(skeleton.model, version)
     except _CONVERTER_ERRORS as error:
         raise GraphError(one_line(str(error).rpartition("failed: ")[2])) from error

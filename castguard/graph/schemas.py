@@ -1,4 +1,4 @@
-"""What the op schemas of ONNX and ONNX Runtime say about a node's types."""
+"""What the op schemas of ONNX and ONNX Runtime say about a node's parts and types."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +36,33 @@ class Signature:
 def signature_of(node: gs.Node, opset: int) -> Signature | None:
     """None for an op that neither ONNX nor ONNX Runtime defines."""
     return _signature(node.domain or "", node.op, opset)
+
+
+def missing_part(node: gs.Node, opset: int) -> str | None:
+    """What a node lacks of all that its op requires. ONNX's inference can crash on such a node."""
+    if node.domain or not onnx.defs.has(node.op, opset):
+        return None
+    given = {*node.attrs, *(index for index, tensor in enumerate(node.inputs) if tensor.name)}
+    # TensorRT, and an upgrade of the opset, forgive what a later version made optional.
+    newest = _required(node.op, onnx.defs.onnx_opset_version())
+    parts = _required(node.op, opset).items()
+    return next((part for key, part in parts if key in newest and key not in given), None)
+
+
+@cache
+def _required(op: str, opset: int) -> dict[int | str, str]:
+    """Inputs by their place and attributes by their name."""
+    schema, single = (
+        onnx.defs.get_schema(op, opset),
+        onnx.defs.OpSchema.FormalParameterOption.Single,
+    )
+    parts: dict[int | str, str] = {
+        index: f"the input {formal.name}"
+        for index, formal in enumerate(schema.inputs)
+        if formal.option == single
+    }
+    required = (name for name, attribute in schema.attributes.items() if attribute.required)
+    return parts | {name: f"the attribute {name}" for name in required}
 
 
 @cache

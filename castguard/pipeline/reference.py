@@ -1,7 +1,7 @@
 """Run the reference on the data, and keep what it computes."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -81,6 +81,7 @@ def build_reference(
             return meter.run(feed)
 
         suites = [record_samples("sample", samples, run, scratch)]
+        _require_declared_kinds(graph, suites[0].expected.get(0))
         warnings = [*samples.warnings, *_doubts(graph, suites[0])]
         # Rows that agreed with their batch have already been run twice.
         if not samples.batching.inputs:
@@ -128,6 +129,17 @@ def blaming_the_data(samples: Samples) -> Iterator[None]:
         raise InputError(
             cause, "Check that the shapes agree with each other and that indices are in range."
         ) from error
+
+
+def _require_declared_kinds(graph: gs.Graph, results: Mapping[str, Any]) -> None:
+    """Run node by node, a graph is never held to the output types that it declares."""
+    for tensor in graph.outputs:
+        made = getattr(results[tensor.name], "dtype", None)
+        are_numbers = {made, tensor.dtype} <= dtypes.NUMBERS
+        if are_numbers and dtypes.is_float(made) != dtypes.is_float(tensor.dtype):
+            declared, real = map(dtypes.name_of, (tensor.dtype, made))
+            cause = f"output {tensor.name!r} is declared as {declared}, but the model makes {real}"
+            raise InputError(cause, "Export it again, or end it with a Cast.")
 
 
 def _fed_back_steps(samples: Samples, options: Options, session: Session, scratch: Path) -> Suite:

@@ -52,8 +52,8 @@ def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array, kernels
     if not (left.size and right.size and result.size):
         return 0.0
     flat = result.reshape(-1)
-    length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
     with np.errstate(all="ignore"):
+        length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
         if flat.size * length <= _ALL_TERMS:
             repeated = _repeat(node, left, right, result.shape, np.arange(flat.size))
             flat += repeated.errors

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.errors import GraphError
+from castguard.errors import GraphError, one_line
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
 from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
@@ -103,7 +103,11 @@ class Stepper:
                 self.running = node
                 if control := _CONTROL.get(walk.op_of(node)):
                     given = [live[tensor] if tensor.name else None for tensor in node.inputs]
-                    self._store(node.outputs, (yield from control(self, node, given, turns)))
+                    try:
+                        self._store(node.outputs, (yield from control(self, node, given, turns)))
+                    except (ValueError, LookupError) as error:
+                        cause = f"node {node.name!r} cannot run: {one_line(error)}"
+                        raise GraphError(cause) from error
                     del given
                 else:
                     self._store(step.outputs, self._execute(node, step))
