@@ -205,3 +205,12 @@ def test_proved_bounds_are_tight_and_hold():
     seen = ranges_of(graph, {"x": rows(scale=1e4), "n": np.arange(-3, 3) * 10**12}).tensors
     for name, stats in seen.items():
         assert proved[name].low <= stats.minimum and stats.maximum <= proved[name].high, name
+
+
+@pytest.mark.parametrize("size", [1000, 2**16, 2**16 + 1, 2**19 + 6])
+def test_the_histogram_counts_each_exponent(size):
+    generator = np.random.default_rng(0)
+    values = np.float32(generator.standard_normal(size) * 2.0 ** generator.integers(-90, 90, size))
+    values[::7] = 0
+    exponents, counts = np.unique(np.frexp(values[values != 0])[1] - 1, return_counts=True)
+    assert Stats.of(values).histogram() == dict(zip(exponents, counts, strict=True))

@@ -16,6 +16,7 @@ from castguard.dtypes import Array
 _CHUNK = 2**17
 _WORTH_A_THREAD = 2**17
 _THREADS = min(os.cpu_count() or 1, 8)
+_WORTH_PAIRS = 2**15
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
 # Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
@@ -33,7 +34,7 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.words = np.empty(_CHUNK, np.uint32)
-        self.indices = np.empty(_CHUNK, np.intp)
+        self.fields = np.empty(_CHUNK, np.uint8)
 
 
 _SCRATCH = _Scratch()
@@ -150,11 +151,11 @@ class Stats:
         self._add_moments(chunk.size, mean, float(np.einsum("i,i->", deviations, deviations)))
 
     def _add_magnitudes(self, chunk: Array) -> None:
-        bits, fields = _SCRATCH.words[: chunk.size], _SCRATCH.indices[: chunk.size]
+        bits, fields = _SCRATCH.words[: chunk.size], _SCRATCH.fields[: chunk.size]
         np.bitwise_and(chunk.view(np.uint32), np.uint32(0x7FFFFFFF), out=bits)
-        np.right_shift(bits, np.uint32(23), out=fields)
+        np.right_shift(bits, np.uint32(23), out=fields, casting="unsafe")
         zeros = bits.size - int(np.count_nonzero(bits))
-        self.exponents += np.bincount(fields, minlength=len(self.exponents))
+        self.exponents += _count_bytes(fields)
         self.exponents[0] -= zeros
         self.zeros += zeros
         if zeros < bits.size:
@@ -168,3 +169,15 @@ class Stats:
         self.squared_deviation += squared_deviation + shift * shift * self.count * count / total
         self.mean += shift * count / total
         self.count = total
+
+
+def _count_bytes(values: Array) -> Array:
+    """How often each occurs. Counting is the slowest sweep, so it takes two at a time."""
+    if values.size < _WORTH_PAIRS or values.size % 2:
+        return np.bincount(values, minlength=256)
+    highest = int(values.max())
+    pairs = np.bincount(values.view(np.uint16), minlength=256 * (highest + 1)).reshape(-1, 256)
+    by_row = np.einsum("ij->i", pairs[:, : highest + 1])
+    counts: Array = pairs[np.flatnonzero(by_row)].sum(0)
+    counts[: highest + 1] += by_row
+    return counts
