@@ -51,9 +51,12 @@ def _align_broadcast(editor: Editor, node: gs.Node) -> None:
         axis = node.attrs.pop("axis")
     else:
         return
-    rank, own = (len(_shape_of(node, tensor)) for tensor in node.inputs)
-    if own and (missing := rank - axis % rank - own) > 0:
-        operand, axes = node.inputs[1], list(range(own, own + missing))
+    first, operand = node.inputs
+    if all(size == 1 for size in _shape_of(node, operand)):
+        return
+    rank, own = (len(_shape_of(node, tensor)) for tensor in (first, operand))
+    if rank and (missing := rank - axis % rank - own) > 0:
+        axes = list(range(own, own + missing))
         aligned = editor.variable(f"{operand.name}_aligned", operand.dtype)
         aligned.shape = [*_shape_of(node, operand), *[1] * missing]
         editor.connect(editor.scope_of[node], "Unsqueeze", [operand], aligned, axes=axes)
@@ -78,7 +81,9 @@ def _part_mixed_resize(editor: Editor, node: gs.Node) -> None:
 def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
     """It took all axes from `axis` on as one."""
     scope, (source,), (result,) = editor.scope_of[node], node.inputs, node.outputs
-    axis, node.attrs["axis"] = node.attrs.get("axis", 1), 1
+    if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
+        return
+    node.attrs["axis"] = 1
     shape = editor.compute(scope, "Shape", [source], f"{source.name}_shape", INT64)
     node.inputs[0] = editor.compute(
         scope, "Flatten", [source], f"{source.name}_rows", source.dtype, axis=axis
