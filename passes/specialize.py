@@ -65,6 +65,9 @@ def _part_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
         return
     editor = Editor(graph)
     for body, cast in casts:
+        # One that an earlier conversion added has been lowered, and now follows the Cast.
+        for copy in [node for node in walk.consumers(cast) if walk.op_of(node) == "Identity"]:
+            editor.bypass(copy)
         element = cast.inputs[0]
         cast.inputs[0] = editor.compute(body, "Identity", [element], element.name, element.dtype)
         yield Finding("An Identity now parts it from the Scan, so that it builds.", cast.name)

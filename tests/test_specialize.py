@@ -134,5 +134,7 @@ def test_a_converted_scan_builds(convert):
     text = """(float[32] s0, float[6,32] x) => (float[32] y, float[6,32] z) {
         y, z = Scan<num_scan_inputs=1, body = b (float[32] s, float[32] e) => (float[32] n, float[32] o)
             { t = Add(s, e) a = MatMul(t, W) n = Tanh(a) o = Identity(n) }>(s0, x) }"""
-    report = convert(model_of(text), X | {"s0": rows()[0]}, backends=["tensorrt-rtx"]).report
-    assert report.passed and report.low_precision_share == 1
+    feed = X | {"s0": rows()[0]}
+    run = convert(model_of(text), feed, backends=["tensorrt-rtx"])
+    assert run.report.passed and run.report.low_precision_share == 1
+    assert sorted(ops_of(convert(run.model, feed).model)) == sorted(ops_of(run.model))
