@@ -34,6 +34,16 @@ CHOICES: dict[str, tuple[str, ...]] = {
 BUILDERS: tuple[str, ...] = get_args(Builder)
 BACKENDS = ("simulate", *BUILDERS, "ort-cuda", "ort-webgpu")
 SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")
+DECIDED_BY_A_PLAN = (
+    "exclude",
+    "exclude_op",
+    "include",
+    "include_op",
+    "io_type",
+    "low_precision_io",
+    "data_max",
+    "init_max",
+)
 DEFAULT_PASSES = (
     "prepare",
     "scan-casts",

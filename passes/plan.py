@@ -12,7 +12,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.dla.building import settings_for
 from castguard.errors import InputError, counted, listed
 from castguard.graph import walk
-from castguard.options import DEFAULTS, flag_of
+from castguard.options import DECIDED_BY_A_PLAN, DEFAULTS, flag_of
 from castguard.pipeline.base import Finding, Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.dla_policy import Policy
@@ -29,17 +29,6 @@ from castguard.precision.rules import apply_rules
 from castguard.precision.slots import is_planned, obstacle
 from castguard.precision.wishes import Wishes, resolve_wishes
 from castguard.targets import is_dla_only
-
-_DECIDED_BY_A_PLAN = (
-    "exclude",
-    "exclude_op",
-    "include",
-    "include_op",
-    "io_type",
-    "low_precision_io",
-    "data_max",
-    "init_max",
-)
 
 
 @dataclass(frozen=True)
@@ -169,7 +158,7 @@ def _disappointments(plan: Plan, flat: Flat, ranges: Ranges, context: Context) -
 
 def _check_replay(plan: Plan, flat: Flat, context: Context) -> None:
     options = context.options
-    for option in _DECIDED_BY_A_PLAN:
+    for option in DECIDED_BY_A_PLAN:
         if getattr(options, option):
             raise InputError(
                 f"--plan already decides what {flag_of(option)} would",

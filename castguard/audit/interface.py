@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from castguard import dtypes
 from castguard.audit.inquiry import Lead
-from castguard.data.fit import is_dynamic
+from castguard.data.fit import fits, shape_text
 from castguard.graph import walk
 from castguard.probes.gaps import is_numeric
 from castguard.report.audit_schema import Fault, Kind
@@ -18,13 +18,9 @@ def misshapen_inputs(graph: gs.Graph, lead: Lead) -> Iterator[Fault]:
     for tensor in graph.inputs:
         if tensor.shape is None or not isinstance(values := feed.get(tensor.name), np.ndarray):
             continue
-        if len(tensor.shape) != values.ndim or any(
-            not is_dynamic(declared) and declared != size
-            for declared, size in zip(tensor.shape, values.shape, strict=True)
-        ):
-            declared = ", ".join(str(size or "?") for size in tensor.shape)
+        if not fits(values.shape, tensor.shape):
             detail = (
-                f"The candidate takes {tensor.name!r} with shape [{declared}], "
+                f"The candidate takes {tensor.name!r} with shape {shape_text(tensor.shape)}, "
                 f"and the reference is fed {list(values.shape)}."
             )
             advice = "Export both models with the same input shapes."

@@ -2,22 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
-from castguard.options import BUILDERS, DEFAULTS, Options, flag_of
+from castguard.options import BUILDERS, DECIDED_BY_A_PLAN, DEFAULTS, Options, flag_of
 
 _READ_BY = {
     "prepare": ("opset",),
-    "plan": (
-        "plan",
-        "search_time",
-        "exclude",
-        "exclude_op",
-        "include",
-        "include_op",
-        "data_max",
-        "init_max",
-        "io_type",
-        "low_precision_io",
-    ),
+    "plan": ("plan", "search_time", *DECIDED_BY_A_PLAN),
     "autocast": ("converter",),
 }
 

@@ -84,7 +84,7 @@ def _largest(flat: Array) -> list[int]:
 
 
 def _add_bias(node: gs.Node, result: Array, biases: Sequence[Array], sign: int) -> None:
-    """A bias is added last, and so is no part of the sum. A mask's is left alone."""
+    """A bias is added last, and so is no part of the sum. An infinite one is left alone."""
     for bias in biases:
         bias = bias.reshape(-1, *[1] * (result.ndim - 2)) if node.op.startswith("Conv") else bias
         result += np.where(np.isfinite(bias), bias, 0) * (sign * node.attrs.get("beta", 1.0))
