@@ -10,15 +10,15 @@ from typing import Any
 from benchmarks import time
 from benchmarks.bench import Bench, Kept, Key, Table, grid
 from benchmarks.compiled import one_run
-from castguard import dtypes
+from castguard.base import dtypes
+from castguard.base.errors import CastguardError
+from castguard.base.options import Options
+from castguard.base.text import error_text
 from castguard.commands.output import MODEL, REJECTED_MODEL
-from castguard.errors import CastguardError
 from castguard.graph import ops, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
-from castguard.options import Options
-from castguard.targets import target_for
-from castguard.text import error_text
+from castguard.targets.select import target_for
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import paths
 

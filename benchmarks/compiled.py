@@ -6,19 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.figures import engine_of
+from castguard.analysis.cost.work import Sizes
 from castguard.analysis.ranges import Meter, Ranges
-from castguard.backends.profile import profile_of
-from castguard.backends.tensorrt import TensorRT
-from castguard.cost.figures import engine_of
-from castguard.cost.work import Sizes
-from castguard.data.batching import Feed
-from castguard.errors import GraphError
-from castguard.formats.speed import EngineFigures
+from castguard.base.errors import GraphError
+from castguard.base.formats.speed import EngineFigures
+from castguard.base.options import Options
+from castguard.base.text import size_text
 from castguard.graph import edit, retype
 from castguard.graph.load import ModelFile
-from castguard.options import Options
-from castguard.targets import target_for
-from castguard.text import size_text
+from castguard.runtime.batching import Feed
+from castguard.targets.select import target_for
+from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.profile import profile_of
 from castguard.verify.reference import build_reference
 from models.zoo import ModelPaths
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter
 from scipy.special import logsumexp, softmax
 
-from castguard.dtypes import Array
+from castguard.base.dtypes import Array
 
 Change = Callable[[Array, float], Array]
 

@@ -7,8 +7,8 @@ from typing import Any
 import castguard
 from benchmarks.accuracy import conversion
 from benchmarks.bench import Bench, Kept, Key, Table
+from castguard.base.text import error_text
 from castguard.report.decode_summary import decode_lines
-from castguard.text import error_text
 
 _DECODERS = ("smollm2-kv", "whisper-dec")
 

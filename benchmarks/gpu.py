@@ -23,12 +23,12 @@ import onnx
 import castguard
 from benchmarks import kernels
 from benchmarks.bench import Bench, Kept, Key, Table, measure_row
-from castguard.cost import roofline
-from castguard.data.batching import Batching, Feed
+from castguard.analysis.cost import roofline
+from castguard.base.options import Options
+from castguard.base.text import error_text, latency_text, percent
 from castguard.graph.load import ModelFile
-from castguard.options import Options
-from castguard.targets import target_for
-from castguard.text import error_text, latency_text, percent
+from castguard.runtime.batching import Batching, Feed
+from castguard.targets.select import target_for
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import ZOO, paths
 

@@ -8,9 +8,9 @@ import sys
 import tempfile
 
 import castguard
-from castguard.formats.report import Report
-from castguard.options import BUILDERS
-from castguard.text import error_text, latency_text
+from castguard.base.formats.report import Report
+from castguard.base.options import BUILDERS
+from castguard.base.text import error_text, latency_text
 from models.zoo import ZOO, paths
 
 _COLUMNS = ("simulated", "pessimistic", "engine", "latency", "estimated gain", "measured gain")

@@ -10,11 +10,11 @@ from typing import Any
 
 import castguard
 from benchmarks.bench import Bench, Kept, Key, Table
+from castguard.base.options import Options
+from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.load import ModelFile
-from castguard.options import Options
-from castguard.targets import target_for
-from castguard.text import error_text
+from castguard.targets.select import target_for
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import CORE, paths
 

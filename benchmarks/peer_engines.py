@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import accuracy
 from benchmarks.bench import Bench, Kept, Key, Table, grid
 from benchmarks.compiled import engine_cell, figures_of, first_feed, one_run
-from castguard.errors import CastguardError
+from castguard.base.errors import CastguardError
 from castguard.graph.load import ModelFile
 from models.zoo import paths
 

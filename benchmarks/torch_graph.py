@@ -16,8 +16,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
-from castguard import dtypes
-from castguard.data.batching import Feed
+from castguard.base import dtypes
+from castguard.runtime.batching import Feed
 
 Values = dict[str, Any]
 # By op: the first input that is read on the host, as a list.

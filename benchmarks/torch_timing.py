@@ -9,7 +9,7 @@ import torch
 from torch._inductor import config
 
 from benchmarks.torch_graph import TorchGraph
-from castguard.data.batching import Feed
+from castguard.runtime.batching import Feed
 
 _WARM_UPS, _REPLAYS, _NAMED_KERNELS = 5, 50, 8
 

@@ -13,11 +13,11 @@ import castguard
 from benchmarks.bench import Bench, Kept, Key, Table
 from benchmarks.damage import DAMAGES, SCALES, Change
 from benchmarks.peers import ort_float16
+from castguard.base.options import Options
 from castguard.graph.load import ModelFile
-from castguard.options import Options
 from castguard.runtime.session import Session
-from castguard.simulate.rewrite import simulated
-from castguard.targets import target_for
+from castguard.runtime.simulate.rewrite import simulated
+from castguard.targets.select import target_for
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
 from castguard.verify.evaluator import open_evaluator

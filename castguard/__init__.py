@@ -3,26 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from castguard.errors import BuildError, CastguardError, InputError
+from castguard.base.errors import BuildError, CastguardError, InputError
 
 if TYPE_CHECKING:
+    from castguard.base.findings import Finding, Section
+    from castguard.base.formats.audit import CheckReport, ScanReport, load_check, load_scan
+    from castguard.base.formats.report import Report, load_report
+    from castguard.base.options import ShapeProfile
     from castguard.commands.build import build
     from castguard.commands.check import check
+    from castguard.commands.engines.bundle import Bundle, BundleWriter, read_bundle
+    from castguard.commands.engines.request import BuildRequest
     from castguard.commands.record import record
     from castguard.commands.recordings import RecordedModel
     from castguard.commands.run import Result, run
     from castguard.commands.scan import scan
-    from castguard.engines.bundle import Bundle, BundleWriter, read_bundle
-    from castguard.engines.request import BuildRequest
-    from castguard.findings import Finding, Section
-    from castguard.formats.audit import CheckReport, ScanReport, load_check, load_scan
-    from castguard.formats.report import Report, load_report
-    from castguard.options import ShapeProfile
     from castguard.pipeline.base import Hook, Pass
     from castguard.pipeline.context import Context
     from castguard.pipeline.manager import PassManager
-    from castguard.simulate.session import SimulatedSession
     from castguard.verify.criteria import Cosine, Custom, MaxError, Tolerance, TopK
+    from castguard.verify.simulated_session import SimulatedSession
 
 __all__ = [
     "BuildError",
@@ -62,23 +62,23 @@ __all__ = [
 
 # Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
 _HOMES = {
-    **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "engines.bundle"),
-    "BuildRequest": "engines.request",
-    "ShapeProfile": "options",
-    "SimulatedSession": "simulate.session",
+    **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "commands.engines.bundle"),
+    "BuildRequest": "commands.engines.request",
+    "ShapeProfile": "base.options",
+    "SimulatedSession": "verify.simulated_session",
     "check": "commands.check",
     "record": "commands.record",
     "RecordedModel": "commands.recordings",
     "scan": "commands.scan",
-    **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "formats.audit"),
+    **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "base.formats.audit"),
     "build": "commands.build",
     **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "verify.criteria"),
-    **dict.fromkeys(("Finding", "Section"), "findings"),
+    **dict.fromkeys(("Finding", "Section"), "base.findings"),
     **dict.fromkeys(("Hook", "Pass"), "pipeline.base"),
     "Context": "pipeline.context",
     "PassManager": "pipeline.manager",
     **dict.fromkeys(("Result", "run"), "commands.run"),
-    **dict.fromkeys(("Report", "load_report"), "formats.report"),
+    **dict.fromkeys(("Report", "load_report"), "base.formats.report"),
 }
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from castguard.cli.main import main
+from castguard.commands.cli.main import main
 
 sys.exit(main())

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.ranges import Ranges
-from castguard.errors import ConversionError
-from castguard.findings import Finding
-from castguard.formats.plan import Plan
-from castguard.formats.report import Conversion
+from castguard.base import dtypes
+from castguard.base.errors import ConversionError
+from castguard.base.findings import Finding
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.report import Conversion
+from castguard.base.text import counted, number
 from castguard.graph import edit, walk
 from castguard.graph.slots import slots_of
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Planned
-from castguard.text import counted, number
 from castguard.transforms import modelopt
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import Guards

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import CastScan, Risk, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.findings import Finding
+from castguard.base import dtypes
+from castguard.base.findings import Finding
+from castguard.base.options import Overflow
+from castguard.base.text import number
 from castguard.graph import edit, retype
-from castguard.options import Overflow
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import OwnCasts
-from castguard.text import number
 from castguard.transforms.guards import Guards
 
 

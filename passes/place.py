@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
-from castguard.findings import Finding
-from castguard.formats.dla import Dla, NodePlacement
-from castguard.options import Options
+from castguard.base.findings import Finding
+from castguard.base.formats.dla import Dla, NodePlacement
+from castguard.base.options import Options
+from castguard.base.text import counted, listed, size_text
 from castguard.pipeline.base import Pass, Rejected
 from castguard.pipeline.context import Context
 from castguard.report.target_summary import by_cause
 from castguard.targets.dla.devices import DEVICES
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
-from castguard.text import counted, listed, size_text
 from castguard.transforms.guards import needs_guard
 
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import KeepFp32
-from castguard.errors import InputError
-from castguard.findings import Finding, Section
-from castguard.formats.plan import Plan
-from castguard.formats.report import Fit
+from castguard.base import dtypes
+from castguard.base.declare import declarations
+from castguard.base.errors import InputError
+from castguard.base.findings import Finding, Section
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.report import Fit
+from castguard.base.options import PlanOptions
+from castguard.base.text import counted, listed
 from castguard.graph import walk
 from castguard.graph.slots import is_planned, unsupported_reason
-from castguard.options import PlanOptions
-from castguard.options.declare import declarations
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Planned, Scales
@@ -23,10 +24,9 @@ from castguard.planning.overrides import PrecisionOverrides, resolve_overrides
 from castguard.planning.planner import PROMOTED, Planner
 from castguard.planning.rules.ranges import apply_rules
 from castguard.planning.rules.variants import hold_on_variants
-from castguard.planning.tuner import Tuner
+from castguard.planning.search.tuner import Tuner
 from castguard.targets.base import Target
-from castguard.targets.tensorrt import TensorRT
-from castguard.text import counted, listed
+from castguard.targets.tensorrt.target import TensorRT
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.ranges import Ranges
-from castguard.errors import GraphError, InputError
-from castguard.findings import Finding
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, InputError
+from castguard.base.findings import Finding
+from castguard.base.options import OLDEST_OPSET, QUANTIZE_OPSET
+from castguard.base.text import counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.opset import convert_opset
-from castguard.options import OLDEST_OPSET, QUANTIZE_OPSET
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
-from castguard.text import counted
 from castguard.transforms.qdq_groups import is_quantizer
-from castguard.transforms.unfuse import best_opset
+from castguard.transforms.unfuse.rewrite import best_opset
 from castguard.verify.reference_graph import load_error
 
 # Conv, the pools and many others take BF16 from this opset on.

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.errors import InputError
-from castguard.findings import Finding
-from castguard.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.errors import InputError
+from castguard.base.findings import Finding
+from castguard.base.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.options import QUANTIZE_OPSET, Options
+from castguard.base.text import counted
 from castguard.graph import ops, walk
-from castguard.options import QUANTIZE_OPSET, Options
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
 from castguard.planning.costs import Costs
-from castguard.planning.driver import SearchDriver
 from castguard.planning.planner import Reasons
 from castguard.planning.quantization.agreement import top1_agreement
 from castguard.planning.quantization.calibration import allowed_sites, calibrate
 from castguard.planning.quantization.harm import QuantizedLayers
+from castguard.planning.search.driver import SearchDriver
 from castguard.targets.dla.devices import DEVICES
-from castguard.text import counted
 from castguard.transforms import modelopt
 from castguard.transforms.qdq import FORMATS, insert_pairs
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
-from castguard.findings import Finding
+from castguard.base.findings import Finding
+from castguard.base.text import counted, listed
 from castguard.graph import edit, walk
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import OwnCasts
-from castguard.text import counted, listed
 
 
 @dataclass(frozen=True)

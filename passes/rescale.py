@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.findings import Finding
+from castguard.base.findings import Finding
+from castguard.base.options import OLDEST_OPSET
+from castguard.base.text import counted
 from castguard.graph import ops, walk
-from castguard.options import OLDEST_OPSET
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Scales
-from castguard.text import counted
 from castguard.transforms.masks import find_masks
 from castguard.transforms.qdq_groups import tied_groups
 from castguard.transforms.rescale import Rescaler

@@ -8,12 +8,12 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.findings import Finding
+from castguard.base.findings import Finding
+from castguard.base.text import counted
 from castguard.graph import edit
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import OwnCasts
-from castguard.text import counted
 
 
 @dataclass(frozen=True)

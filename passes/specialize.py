@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.findings import Finding
+from castguard.base import dtypes
+from castguard.base.findings import Finding
 from castguard.graph import edit
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.transforms.guards import Guards
-from castguard.transforms.transposes import match_ranks_beside_transposes
+from castguard.transforms.workarounds.transposes import match_ranks_beside_transposes
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard.findings import Finding, Section
-from castguard.options import OLDEST_OPSET, Options
+from castguard.base.findings import Finding, Section
+from castguard.base.options import OLDEST_OPSET, Options
+from castguard.base.text import counted, listed
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
-from castguard.targets import target_for
-from castguard.text import counted, listed
-from castguard.transforms.unfuse import fused_nodes, observe_shapes, unfuse
+from castguard.targets.select import target_for
+from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unfuse
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 import castguard
-from castguard.backends.base import Unavailable
-from castguard.backends.select import create_backend
-from castguard.cli.main import main
-from castguard.options import DEFAULTS
-from castguard.targets import target_for
+from castguard.base.options import DEFAULTS
+from castguard.commands.cli.main import main
+from castguard.targets.backend import Unavailable
+from castguard.targets.backends import create_backend
+from castguard.targets.select import target_for
 from graphs import LINEAR, model_of, rows
 
 MODULES = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.ops import LONGEST_DIMENSION
 from castguard.graph.weights import scalar_of, weight_of

@@ -7,11 +7,11 @@ from typing import Literal
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds, Interval
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.stats import Stats
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import ops, walk
 
 # A value is far inside a range when this many times it would still fit.

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
+from castguard.base import dtypes
 from castguard.graph import edit, importer, ir, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.ops import LONGEST_DIMENSION

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.stats import Stats
 from castguard.analysis.unseen import Survey
+from castguard.base import dtypes
+from castguard.base.pace import paced
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.graph.flops import Call
 from castguard.graph.weights import Weight, weight_of
-from castguard.pace import paced
 from castguard.runtime.stepper import Stepper
 
 

@@ -9,9 +9,9 @@ from functools import cache
 
 import numpy as np
 
-from castguard import dtypes
 from castguard.analysis.unseen import Extent
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 
 # Small enough that the several sweeps over a chunk stay in the processor's cache.
 _CHUNK = 2**17

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from castguard.data.batching import Feed
+from castguard.runtime.batching import Feed
 
 Kind = Literal[
     "louder",

@@ -11,17 +11,17 @@ from typing import Any
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.formats import report as schema
-from castguard.formats.dla import Dla
-from castguard.formats.quantization import Quantization
+from castguard.base import dtypes
+from castguard.base.formats import report as schema
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.quantization import Quantization
+from castguard.base.options import Options
 from castguard.graph import plugins, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
-from castguard.options import Options
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Scales
 from castguard.verify.reference import Reference

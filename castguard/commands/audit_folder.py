@@ -2,12 +2,12 @@
 
 import shlex
 
+from castguard.base.formats.audit import CheckReport, Reproducer, ScanReport
 from castguard.commands.output import PAGE, REPORT, OutputFolder
 from castguard.commands.save_outputs import write_npz
-from castguard.diagnose.reproducer import Cut
-from castguard.formats.audit import CheckReport, Reproducer, ScanReport
 from castguard.graph.save import save_model
 from castguard.report.html import render_html
+from castguard.verify.diagnose.reproducer import Cut
 
 _MODEL, _INPUTS, _EXPECTED = "reproducer.onnx", "reproducer-inputs.npz", "reproducer-outputs.npz"
 

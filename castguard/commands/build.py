@@ -7,27 +7,27 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
+from castguard.base.errors import BuildError, GraphError, IncompleteProfile, InputError
+from castguard.base.formats.bundle import EngineReport, EngineRow
+from castguard.base.formats.report import Check, Report
+from castguard.base.options import DEFAULT_PASSES
 from castguard.commands import assemble
+from castguard.commands.engines.bundle import Bundle, BundleWriter
+from castguard.commands.engines.deployment import DeploymentProfile
+from castguard.commands.engines.maker import EngineMaker
+from castguard.commands.engines.precision import carried_precisions
+from castguard.commands.engines.request import BuildRequest
 from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.commands.output import MODEL
 from castguard.data.sources import Data
-from castguard.engines.bundle import Bundle, BundleWriter
-from castguard.engines.deployment import DeploymentProfile
-from castguard.engines.maker import EngineMaker
-from castguard.engines.precision import carried_precisions
-from castguard.engines.request import BuildRequest
-from castguard.errors import BuildError, GraphError, IncompleteProfile, InputError
-from castguard.formats.bundle import EngineReport, EngineRow
-from castguard.formats.report import Check, Report
 from castguard.graph.edit import Names
 from castguard.graph.load import ModelFile
 from castguard.graph.weights import weight_bytes
-from castguard.options import DEFAULT_PASSES
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
-from castguard.targets import target_for
+from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
-from castguard.transforms.unfuse import fused_nodes
+from castguard.transforms.unfuse.rewrite import fused_nodes
 from castguard.verify.evaluator import Evaluator
 
 _UNFUSE = ". With --calib, castguard rewrites the fused ops of ONNX Runtime in standard ones."

@@ -10,27 +10,32 @@ from typing import Any, ParamSpec, Protocol
 
 import onnx_graphsurgeon as gs
 
+from castguard.base.declare import with_keywords_of
+from castguard.base.errors import InputError
+from castguard.base.formats.audit import CheckReport, Fault
+from castguard.base.formats.report import Check, ModelRow
+from castguard.base.options import CheckOptions, FilePath, Options
+from castguard.base.text import listed
 from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.audit_folder import AuditFolder
+from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.data.sources import Data, data_files
-from castguard.diagnose.candidate import Candidate, format_options, is_reduced, prepare_candidate
-from castguard.diagnose.explain import Explanation, explain
-from castguard.diagnose.saved_outputs import saved_eval_set
-from castguard.engines.deployment import DeploymentProfile
-from castguard.errors import InputError
-from castguard.formats.audit import CheckReport, Fault
-from castguard.formats.report import Check, ModelRow
 from castguard.graph.load import Model, ModelFile
-from castguard.options import CheckOptions, FilePath, Options
-from castguard.options.declare import with_keywords_of
 from castguard.planning.overrides import spelled_out
-from castguard.stress.audit import coverage_of
-from castguard.targets import target_for
-from castguard.text import listed
+from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
+from castguard.verify.diagnose.candidate import (
+    Candidate,
+    format_options,
+    is_reduced,
+    prepare_candidate,
+)
+from castguard.verify.diagnose.explain import Explanation, explain
+from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, open_evaluator
 from castguard.verify.plugins import made_checkable
+from castguard.verify.stress.audit import coverage_of
 from castguard.verify.verdict import verdict_of
 
 _Keywords = ParamSpec("_Keywords")

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from castguard.formats.report import Check, Report, SetRow
+from castguard.base.formats.report import Check, Report, SetRow
+from castguard.base.text import counted, percent
 from castguard.report import wording
 from castguard.report.shared_view import final_checks
-from castguard.text import counted, percent
 from castguard.verify.reference import VALIDATION_UNIT
 
 # Fewer unseen samples leave a miss rate of one half open.

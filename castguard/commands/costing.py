@@ -8,27 +8,27 @@ from functools import partial
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.analysis.cost import roofline
+from castguard.analysis.cost.figures import Engine, engine_of
+from castguard.analysis.cost.fusion import predicted_work, why_not_fused
+from castguard.analysis.cost.work import Sizes
 from castguard.analysis.ranges import Ranges
-from castguard.backends import cuda
-from castguard.backends.profile import Profile
-from castguard.backends.tensorrt import TensorRT
-from castguard.cost import roofline
-from castguard.cost.figures import Engine, engine_of
-from castguard.cost.fusion import predicted_work, why_not_fused
-from castguard.cost.work import Sizes
-from castguard.errors import GraphError
-from castguard.formats.report import Report, Stage
-from castguard.formats.speed import Choice, Gain, Speed, UnfusedAttention
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
+from castguard.base.formats.report import Report, Stage
+from castguard.base.formats.speed import Choice, Gain, Speed, UnfusedAttention
+from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.attention import Attention
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
-from castguard.planning.effort import Effort
 from castguard.planning.planner import BEFORE_AN_OUTPUT
+from castguard.planning.search.effort import Effort
 from castguard.report.speed_view import gain_range
-from castguard.text import error_text
+from castguard.targets import cuda
+from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.profile import Profile
 
 # A smaller speed-up is within the noise of a benchmark.
 _WORTHWHILE = 1.05

@@ -8,35 +8,35 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.roofline import require_gpu
 from castguard.analysis.ranges import Ranges
+from castguard.base.declare import Usage, idle_options
+from castguard.base.errors import GraphError, InputError, explaining_disk_faults
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.report import ModelRow, Report, Stage
+from castguard.base.options import BUILDERS, Options
+from castguard.base.patterns import select
+from castguard.base.staging import temporary_folder
+from castguard.base.text import listed
 from castguard.commands import assemble
 from castguard.commands.conclusion import conclude, share_refusal
 from castguard.commands.costing import Costing
+from castguard.commands.engines.commands import next_command
+from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.probing import Probing
-from castguard.cost.roofline import require_gpu
 from castguard.data.sources import Data
-from castguard.engines.commands import next_command
-from castguard.engines.deployment import DeploymentProfile
-from castguard.errors import GraphError, InputError, explaining_disk_faults
-from castguard.formats.plan import Plan
-from castguard.formats.report import ModelRow, Report, Stage
 from castguard.graph import edit, plugins
 from castguard.graph.load import Model, ModelFile
 from castguard.graph.save import save_model
 from castguard.graph.weights import holding_weights, weight_bytes
-from castguard.options import BUILDERS, Options
-from castguard.options.declare import Usage, idle_options
-from castguard.patterns import select
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.worker import meanwhile
-from castguard.staging import temporary_folder
-from castguard.targets import target_for
 from castguard.targets.dla.engine import engine_differences
-from castguard.text import listed
+from castguard.targets.select import target_for
 from castguard.transforms import modelopt
 from castguard.verify.evaluator import open_evaluator
 from castguard.verify.plugins import lowered_ends, made_checkable

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar, Self
 
-from castguard.errors import InputError
-from castguard.staging import move_all, staging_folder
-from castguard.text import listed
+from castguard.base.errors import InputError
+from castguard.base.staging import move_all, staging_folder
+from castguard.base.text import listed
 
 MODEL, REJECTED_MODEL = "model.onnx", "rejected.onnx"
 REPORT, PAGE, PLAN = "report.json", "report.html", "plan.json"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import onnx_graphsurgeon as gs
 
-from castguard.diagnose.probes.collect import Prober, probe_warnings
-from castguard.formats.probes import Probes
-from castguard.formats.report import Report, Stage
+from castguard.base.formats.probes import Probes
+from castguard.base.formats.report import Report, Stage
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
+from castguard.verify.diagnose.probes.collect import Prober, probe_warnings
 
 # Kernels that sum in another order differ by this much in FP32.
 _FP32_NOISE = 1e-6

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from castguard import recording
+from castguard.base.errors import InputError, explaining_disk_faults
+from castguard.base.options import FilePath, RecordOptions
+from castguard.base.staging import staging_folder
 from castguard.commands.recordings import RecordedModel, publish, summary_of
-from castguard.errors import InputError, explaining_disk_faults
-from castguard.options import FilePath, RecordOptions
-from castguard.recording import startup
-from castguard.recording.tap import Tap
-from castguard.staging import staging_folder
+from castguard.data import recording
+from castguard.data.recording import startup
+from castguard.data.recording.tap import Tap
 
 
 @contextlib.contextmanager

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from castguard.errors import InputError
-from castguard.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
+from castguard.base.errors import InputError
+from castguard.base.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
+from castguard.base.staging import move_all
+from castguard.base.text import counted, printable
+from castguard.data.recording import journal
+from castguard.data.recording.selection import Sample, choose
 from castguard.graph.edit import Names
-from castguard.recording import journal
-from castguard.recording.selection import Sample, choose
-from castguard.staging import move_all
-from castguard.text import counted, printable
 
 _NOTHING = (
     "castguard: nothing was recorded, since no model ran. Only ONNX Runtime's Python package is "

@@ -9,24 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol
 
+from castguard.base.declare import with_keywords_of
+from castguard.base.errors import GraphError, InputError
+from castguard.base.formats.bundle import EngineReport, EngineRow
+from castguard.base.formats.plan import load_plan
+from castguard.base.formats.report import Check, ModelRow, Report, Stage
+from castguard.base.options import DEFAULT_PASSES, FilePath, Options
 from castguard.commands import assemble, save_outputs
 from castguard.commands import output as files
+from castguard.commands.engines.bundle import MANIFEST, BundleWriter
+from castguard.commands.engines.maker import EngineMaker
 from castguard.commands.job import Job, converted, open_model, scratch_folder
 from castguard.data.sources import Data, data_files
-from castguard.engines.bundle import MANIFEST, BundleWriter
-from castguard.engines.maker import EngineMaker
-from castguard.errors import GraphError, InputError
-from castguard.formats.bundle import EngineReport, EngineRow
-from castguard.formats.plan import load_plan
-from castguard.formats.report import Check, ModelRow, Report, Stage
 from castguard.graph.load import Model
-from castguard.options import DEFAULT_PASSES, FilePath, Options
-from castguard.options.declare import with_keywords_of
 from castguard.pipeline.base import Pass
 from castguard.pipeline.hooks import Snapshots
 from castguard.pipeline.manager import PassManager
 from castguard.report.html import render_html
-from castguard.targets import target_for
+from castguard.targets.select import target_for
 
 # A longer one would fill the terminal, and goes in a file.
 _LONGEST_COMMAND = 400

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from castguard.data.batching import Feed
+from castguard.base.errors import InputError, suggest
+from castguard.base.files import atomic_write
 from castguard.data.samples import Samples
-from castguard.errors import InputError, suggest
-from castguard.files import atomic_write
+from castguard.runtime.batching import Feed
 from castguard.verify.eval_set import EvalSet
 
 

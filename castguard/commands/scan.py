@@ -11,25 +11,25 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges, measure
+from castguard.base.declare import with_keywords_of
+from castguard.base.formats.audit import AuditedCast, Level, ScanReport
+from castguard.base.formats.report import DataRow
+from castguard.base.options import FilePath, Options, ScanOptions
+from castguard.base.text import counted
 from castguard.commands.assemble import cast_row, source_row, tool_versions
 from castguard.commands.audit_folder import AuditFolder
 from castguard.commands.job import scratch_folder
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data, data_files
 from castguard.data.splitting import try_splitting
-from castguard.diagnose.cast_levels import Rating, rate
-from castguard.formats.audit import AuditedCast, Level, ScanReport
-from castguard.formats.report import DataRow
 from castguard.graph import edit, walk
 from castguard.graph.load import Model, ModelFile
-from castguard.options import FilePath, Options, ScanOptions
-from castguard.options.declare import with_keywords_of
 from castguard.runtime.session import release_memory
-from castguard.stress.audit import cast_warnings
-from castguard.text import counted
+from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import blaming_the_data, trusted_casts
 from castguard.verify.reference_graph import ReferenceGraph
+from castguard.verify.stress.audit import cast_warnings
 
 _Keywords = ParamSpec("_Keywords")
 

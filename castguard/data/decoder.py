@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.data.batching import Feed
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
-from castguard.dtypes import Array
+from castguard.runtime.batching import Feed
 
 # What a free axis counts: sequences, this step's tokens, cached tokens, both of those together,
 # or the encoder's positions.

@@ -13,13 +13,13 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError
+from castguard.base.files import require_file
+from castguard.base.text import one_line
 from castguard.data.in_memory import plain_array, read_entries
 from castguard.data.records import UNNAMED, DataSet, Record
 from castguard.data.stored import StoredArray, index_npy, index_npz, read_npy
-from castguard.dtypes import Array
-from castguard.errors import InputError
-from castguard.files import require_file
-from castguard.text import one_line
 
 FORMS = (
     "Use an .npz, an .npy, Polygraphy's .json, a folder of them, a data loader script, "

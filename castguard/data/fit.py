@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError, suggest
+from castguard.base.text import listed
 from castguard.data.records import UNNAMED, Record
 from castguard.data.stored import Reader, StoredArray
-from castguard.dtypes import Array
-from castguard.errors import InputError, suggest
-from castguard.text import listed
 
 Shape = Sequence[int | str | None]
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from castguard.base.errors import InputError
+from castguard.base.files import require_file
+from castguard.base.formats.recording import RECORDING, load_recording
+from castguard.base.text import counted, listed
 from castguard.data.file_forms import FORMS, NEXT_STEPS, read_file, read_tensor_proto
 from castguard.data.records import DataSet, Record
 from castguard.data.stored import StoredArray, index_npy, index_npz
-from castguard.errors import InputError
-from castguard.files import require_file
-from castguard.formats.recording import RECORDING, load_recording
-from castguard.text import counted, listed
 
 log = logging.getLogger(__name__)
 

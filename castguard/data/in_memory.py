@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from castguard import limits
+from castguard.base import limits
+from castguard.base.dtypes import Array
+from castguard.base.errors import CastguardError, InputError, suggest
+from castguard.base.files import require_file
+from castguard.base.text import listed, one_line
 from castguard.data.records import UNNAMED, DataSet, Record
 from castguard.data.stored import StoredArray, index_npy
-from castguard.dtypes import Array
-from castguard.errors import CastguardError, InputError, suggest
-from castguard.files import require_file
-from castguard.text import listed, one_line
 
 _AN_ENTRY = "Give a mapping from input names to arrays, or a tuple that starts with the inputs."
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from castguard.base.dtypes import Array
 from castguard.data.stored import StoredArray
-from castguard.dtypes import Array
 
 # The name that numpy.savez gives its first unnamed array.
 UNNAMED = "arr_0"

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Feed
+from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
-from castguard.dtypes import Array
+from castguard.runtime.batching import Feed
 
 
 def next_feed(

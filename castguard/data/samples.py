@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes, limits
-from castguard.data.batching import Batching, Feed
+from castguard.base import dtypes, limits
+from castguard.base.errors import InputError
+from castguard.base.text import counted, listed
 from castguard.data.fit import Layout, batched_inputs, fit_record
 from castguard.data.records import UNNAMED
 from castguard.data.sources import Data, read_data
 from castguard.data.stored import Reader
-from castguard.errors import InputError
 from castguard.graph import ir
-from castguard.text import counted, listed
+from castguard.runtime.batching import Batching, Feed
 
 # Gives None unless the rows of a feed, along these inputs' first axis, are independent samples.
 SplitTest = Callable[[Layout, list[str]], Batching | None]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError
 from castguard.data import in_memory
 from castguard.data.file_forms import read_file
 from castguard.data.folders import files_in, read_folder
 from castguard.data.records import DataSet
-from castguard.dtypes import Array
-from castguard.errors import InputError
 
 Data: TypeAlias = (
     str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]

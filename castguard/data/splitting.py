@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.data.batching import Batching
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
 from castguard.data.fit import Layout
 from castguard.data.samples import Samples
-from castguard.errors import GraphError
 from castguard.graph import walk
 from castguard.graph.weights import weight_bytes
+from castguard.runtime.batching import Batching
 from castguard.runtime.session import release_memory
 from castguard.runtime.stepper import Stepper
 

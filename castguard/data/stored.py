@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from castguard.dtypes import BF16, Array, DType
-from castguard.errors import InputError
-from castguard.text import one_line
+from castguard.base.dtypes import BF16, Array, DType
+from castguard.base.errors import InputError
+from castguard.base.text import one_line
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, OSError)
 

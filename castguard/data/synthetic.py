@@ -6,13 +6,13 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes, limits
+from castguard.base import dtypes, limits
+from castguard.base.declare import Shapes
+from castguard.base.dtypes import Array
 from castguard.data.fit import Layout, is_dynamic
 from castguard.data.samples import Samples, require_tensor_inputs
-from castguard.dtypes import Array
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
-from castguard.options.declare import Shapes
 
 WARNING = (
     "No calibration data was given. Random inputs prove little: real data has other ranges "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.products import stored_as
 

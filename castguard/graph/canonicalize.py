@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.errors import GraphError
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
+from castguard.base.text import one_line
 from castguard.graph import importer, ir, walk
 from castguard.graph.edit import Names, clone
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.schemas import signature_of
-from castguard.text import one_line
 
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.formats.report import Changes
+from castguard.base.formats.report import Changes
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
 

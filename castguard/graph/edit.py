@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import ir, walk
 from castguard.graph.importer import copy_constant
 from castguard.graph.weights import Weight, weight_of

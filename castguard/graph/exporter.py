@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import ir, walk
 from castguard.graph.weights import weight_of
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 import onnx
 import onnx.inliner
 
-from castguard import limits
-from castguard.errors import GraphError
+from castguard.base import limits
+from castguard.base.errors import GraphError
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:

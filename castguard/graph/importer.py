@@ -10,8 +10,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
-from castguard import dtypes, limits
-from castguard.errors import GraphError
+from castguard.base import dtypes, limits
+from castguard.base.errors import GraphError
 from castguard.graph import ir
 from castguard.graph.weights import Weight, weight_of
 

@@ -12,7 +12,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.util.misc import SynchronizedList
 
-from castguard.dtypes import DType
+from castguard.base.dtypes import DType
 
 
 @dataclass(frozen=True)

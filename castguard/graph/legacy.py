@@ -6,8 +6,8 @@ Each is rewritten, in its old opset, to a form that means the same in the new on
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.dtypes import FP32, INT64
-from castguard.errors import GraphError
+from castguard.base.dtypes import FP32, INT64
+from castguard.base.errors import GraphError
 from castguard.graph import ir, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of

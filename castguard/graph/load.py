@@ -11,15 +11,15 @@ import onnx
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
-from castguard import dtypes, limits
-from castguard.errors import GraphError, InputError
-from castguard.files import require_file
+from castguard.base import dtypes, limits
+from castguard.base.errors import GraphError, InputError
+from castguard.base.files import require_file
+from castguard.base.text import one_line
 from castguard.graph import importer, walk, wire
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.functions import inline_functions
 from castguard.graph.schemas import missing_part
 from castguard.graph.weights import Weight, weight_bytes
-from castguard.text import one_line
 
 Model: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import flops
 from castguard.graph.walk import op_of
 

@@ -4,11 +4,11 @@ import onnx
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 
-from castguard.errors import GraphError
+from castguard.base.errors import GraphError
+from castguard.base.text import one_line
 from castguard.graph import edit, importer, legacy, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.exporter import export_weights_as_inputs
-from castguard.text import one_line
 
 _PLUGINS = "castguard.plugins"
 _CONVERTER_ERRORS = (

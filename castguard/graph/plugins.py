@@ -6,8 +6,8 @@ from dataclasses import replace
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import edit, ir, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.opset import convert_opset

@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.formats.plan import WIDE_SUM_OPS
+from castguard.base import dtypes
+from castguard.base.formats.plan import WIDE_SUM_OPS
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import FP32, INT64, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, INT64, DType
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.schemas import signature_of

@@ -7,8 +7,8 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
-from castguard import dtypes
-from castguard.dtypes import FP16, FP32, Array, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import FP16, FP32, Array, DType
 
 _WORTH_A_SESSION = 2**11
 # In elements: enough to hide the cost of a call, and few enough to stay in the cache.

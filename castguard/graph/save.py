@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.files import atomic_write
+from castguard.base import dtypes
+from castguard.base.files import atomic_write
 from castguard.graph import ir, wire
 from castguard.graph.exporter import export_without_weights
 from castguard.graph.weights import weight_of

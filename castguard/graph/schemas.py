@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 
 _TENSOR_TYPES = {
     f"tensor({name.lower()})": dtypes.from_onnx(code)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import ir, ops, walk
 from castguard.graph.schemas import signature_of
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard.errors import GraphError
+from castguard.base.errors import GraphError
 
 
 def op_of(node: gs.Node) -> str:

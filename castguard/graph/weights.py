@@ -14,8 +14,8 @@ import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from castguard import dtypes
-from castguard.dtypes import Array, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import Array, DType
 from castguard.graph import ir, walk
 from castguard.graph.rounding import convert_quickly
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import onnx
 
+from castguard.base.limits import MOST_NESTING
 from castguard.graph.weights import LARGE_BYTES
-from castguard.limits import MOST_NESTING
 
 MODEL_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 GRAPH_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER

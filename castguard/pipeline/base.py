@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
-from castguard.errors import CastguardError
-from castguard.findings import Finding, Section
-from castguard.formats.report import Stage
-from castguard.options import Options
+from castguard.base.errors import CastguardError
+from castguard.base.findings import Finding, Section
+from castguard.base.formats.report import Stage
+from castguard.base.options import Options
 from castguard.pipeline.context import Context
 
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges, measure
-from castguard.errors import CastguardError
-from castguard.formats.plan import Plan
+from castguard.analysis.stress.survey import survey
+from castguard.base import dtypes
+from castguard.base.errors import CastguardError
+from castguard.base.formats.plan import Plan
 from castguard.pipeline.results import Lowered, OwnCasts, Planned
-from castguard.stress.survey import survey
 from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.lowering import Lowering

@@ -9,16 +9,16 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.errors import GraphError
-from castguard.formats.report import Stage
+from castguard.base.errors import GraphError
+from castguard.base.formats.report import Stage
+from castguard.base.options import BUILDERS
+from castguard.base.text import listed
 from castguard.graph import plugins
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.save import save_model
-from castguard.options import BUILDERS
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
-from castguard.text import listed
 
 
 class Validate(Hook):

@@ -11,16 +11,16 @@ from importlib import metadata
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.errors import CastguardError, GraphError, InputError, suggest
-from castguard.findings import Section
-from castguard.formats.report import FindingRow, SectionRow, Stage
+from castguard.base.errors import CastguardError, GraphError, InputError, suggest
+from castguard.base.findings import Section
+from castguard.base.formats.report import FindingRow, SectionRow, Stage
+from castguard.base.options import DEFAULT_PASSES, Options
+from castguard.base.text import one_line
 from castguard.graph import edit
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.changes import changes_between
-from castguard.options import DEFAULT_PASSES, Options
 from castguard.pipeline.base import Hook, Pass, Rejected
 from castguard.pipeline.context import Context
-from castguard.text import one_line
 
 log = logging.getLogger(__name__)
 

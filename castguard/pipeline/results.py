@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from castguard.analysis.casts import CastScan
-from castguard.formats.dla import Dla
-from castguard.formats.plan import Plan
-from castguard.formats.report import Conversion
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.report import Conversion
 from castguard.transforms.lowering import Lowering
 
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import walk
 from castguard.graph.slots import is_planned
-from castguard.planning.repairs import is_light
+from castguard.planning.search.repairs import is_light
 from castguard.transforms.qdq_groups import tied_groups
 
 

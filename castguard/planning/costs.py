@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.analysis.cost.fusion import Fusion, predicted_work
+from castguard.analysis.cost.work import Sizes
 from castguard.analysis.ranges import Ranges
-from castguard.cost.fusion import Fusion, predicted_work
-from castguard.cost.work import Sizes
+from castguard.base import dtypes
 from castguard.graph import walk
 from castguard.graph.attention import find_attentions
 from castguard.graph.weights import weight_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.limits import KeepFp32
-from castguard.formats.dla import Dla
-from castguard.formats.plan import Plan
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.plan import Plan
 from castguard.graph import ops, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.planning.planner import Planner

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.backends.profile import with_shapes_spelled_out
+from castguard.base import dtypes
+from castguard.base.errors import InputError, suggest
+from castguard.base.options import Options
+from castguard.base.patterns import matching, select
+from castguard.base.text import listed
 from castguard.data.decoder import Decoder
-from castguard.errors import InputError, suggest
 from castguard.graph import walk
-from castguard.options import Options
-from castguard.patterns import matching, select
-from castguard.text import listed
+from castguard.targets.tensorrt.profile import with_shapes_spelled_out
 from castguard.transforms.unfuse.expansion import origin_of
 
 

@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import KeepFp32
-from castguard.errors import InputError
-from castguard.formats.plan import FORMAT_VERSION, Decision, Plan, TypeName
+from castguard.base import dtypes
+from castguard.base.errors import InputError
+from castguard.base.formats.plan import FORMAT_VERSION, Decision, Plan, TypeName
+from castguard.base.options import Precision
+from castguard.base.text import listed
 from castguard.graph import walk
 from castguard.graph.slots import is_planned, unsupported_reason
-from castguard.options import Precision
 from castguard.planning.cast_minimizer import CastMinimizer
 from castguard.planning.overrides import PrecisionOverrides
-from castguard.text import listed
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.masks import Masks
 

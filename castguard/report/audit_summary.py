@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from castguard.formats.audit import CheckReport, Fault, ScanReport
-from castguard.formats.probes import Probes
+from castguard.base.formats.audit import CheckReport, Fault, ScanReport
+from castguard.base.formats.probes import Probes
+from castguard.base.text import counted, error_text, number
 from castguard.report import wording
 from castguard.report.decode_summary import decode_lines
 from castguard.report.summary import print_line
-from castguard.text import counted, error_text, number
 
 _MOST_CASTS = 20
 _MOST_OF_A_ROLE = {"cause": 12, "follower": 3, "harmless": 3}

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from castguard.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
+from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
+from castguard.base.text import counted
 from castguard.report import shared_view as shared
 from castguard.report.probe_view import heat_section, kernels_section, scales_section
 from castguard.report.ranges_view import cast_tables
@@ -20,7 +21,6 @@ from castguard.report.view import (
     section,
     styled,
 )
-from castguard.text import counted
 
 _LEVELS: dict[str, tuple[Tone, str]] = {
     "fault": ("bad", "go wrong"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from castguard.formats.report import Check
+from castguard.base.formats.report import Check
 
 
 def decode_lines(checks: Sequence[Check], advice: str | None = None) -> Iterator[tuple[str, str]]:

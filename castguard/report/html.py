@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from castguard.base.text import printable
 from castguard.report import chart
 from castguard.report.view import Cell, Table, marked
 from castguard.report.views import Document, view_of
-from castguard.text import printable
 
 # A longer table goes into the page as JSON, and the page draws this many rows of it at a time.
 PAGE_ROWS = 12

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from castguard.base.text import printable
 from castguard.report.view import Case, Table, View, marked
 from castguard.report.views import Document, view_of
-from castguard.text import printable
 
 
 def render_junit(document: Document) -> str:

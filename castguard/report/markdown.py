@@ -4,9 +4,9 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
+from castguard.base.text import printable
 from castguard.report.view import Cell, Section, Style, Table, marked
 from castguard.report.views import Document, view_of
-from castguard.text import printable
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_CHARACTERS = 60_000

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from castguard.formats.probes import ErrorColumn, Probes
-from castguard.formats.report import Check
+from castguard.base.formats.probes import ErrorColumn, Probes
+from castguard.base.formats.report import Check
+from castguard.base.text import error_text, interval, listed, number, percent
 from castguard.report.view import Cell, Facts, Marked, Section, Style, Table, section, styled
-from castguard.text import error_text, interval, listed, number, percent
 
 
 def heat_section(probes: Probes | None) -> list[Section]:

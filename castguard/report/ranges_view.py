@@ -7,10 +7,11 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from castguard import dtypes
-from castguard.formats.probes import CastProbe, Distribution
-from castguard.formats.report import RangeRow, Report
-from castguard.options import DEFAULTS
+from castguard.base import dtypes
+from castguard.base.formats.probes import CastProbe, Distribution
+from castguard.base.formats.report import RangeRow, Report
+from castguard.base.options import DEFAULTS
+from castguard.base.text import interval, number
 from castguard.report.view import (
     Cell,
     FormatLimits,
@@ -22,7 +23,6 @@ from castguard.report.view import (
     section,
     styled,
 )
-from castguard.text import interval, number
 
 # The worst first.
 _FITS = ("overflows", "near the limit", "underflows", "not finite in FP32", "fits")

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence, Set
 
-from castguard.formats.report import Check, Report, SectionRow, Stage
+from castguard.base.formats.report import Check, Report, SectionRow, Stage
+from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
 from castguard.report import wording
 from castguard.report.probe_view import heat_section, kernels_section, scales_section
@@ -10,7 +11,6 @@ from castguard.report.ranges_view import cast_tables, ranges_section
 from castguard.report.speed_view import speed_figures, speed_section
 from castguard.report.target_view import dla_section, quantization_section
 from castguard.report.view import Cell, Facts, Figure, Marked, Section, Table, View, section, styled
-from castguard.text import counted, error_text, latency_text, number, percent, size_text
 
 
 def run_view(report: Report) -> View:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from castguard.formats.report import CastRow, Check, Cost, DataRow, ModelRow, Report
+from castguard.base.formats.report import CastRow, Check, Cost, DataRow, ModelRow, Report
+from castguard.base.text import counted, error_text, interval, latency_text, number, size_text
 from castguard.report import wording
 from castguard.report.view import (
     Case,
@@ -15,7 +16,6 @@ from castguard.report.view import (
     Tone,
     styled,
 )
-from castguard.text import counted, error_text, interval, latency_text, number, size_text
 
 _TONES: dict[str, Tone] = {
     "passed": "good",

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from castguard.formats.report import Report
-from castguard.formats.speed import EngineFigures, Gain, Speed
+from castguard.base.formats.report import Report
+from castguard.base.formats.speed import EngineFigures, Gain, Speed
+from castguard.base.text import counted, latency_text, size_text
 from castguard.report import shared_view as shared
 from castguard.report.view import Cell, Facts, Figure, Section, Table, section, styled
-from castguard.text import counted, latency_text, size_text
 
 _VERDICTS = {True: "passed", False: "missed", None: "not run"}
 

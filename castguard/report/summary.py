@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from castguard.formats.report import Check, Report
+from castguard.base.formats.report import Check, Report
+from castguard.base.text import counted, error_text, number, printable, size_text
 from castguard.report import wording
 from castguard.report.decode_summary import decode_lines
 from castguard.report.speed_view import speed_lines
 from castguard.report.target_summary import target_lines
-from castguard.text import counted, error_text, number, printable, size_text
 
 Lines = Iterator[tuple[str, str]]
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from castguard.formats.dla import Dla, NodePlacement, Totals
-from castguard.formats.quantization import Quantization, QuantizedLayer
-from castguard.formats.report import Report
-from castguard.text import counted, error_text, percent
+from castguard.base.formats.dla import Dla, NodePlacement, Totals
+from castguard.base.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.formats.report import Report
+from castguard.base.text import counted, error_text, percent
 
 Row = TypeVar("Row", NodePlacement, QuantizedLayer)
 

@@ -1,9 +1,9 @@
 """The parts of a run's report on DLA placement and on quantization."""
 
-from castguard.formats.dla import Dla, Totals
-from castguard.formats.quantization import Quantization
+from castguard.base.formats.dla import Dla, Totals
+from castguard.base.formats.quantization import Quantization
+from castguard.base.text import error_text, percent
 from castguard.report.view import Cell, Facts, Marked, Section, Table, section, styled
-from castguard.text import error_text, percent
 
 
 def dla_section(dla: Dla | None) -> list[Section]:

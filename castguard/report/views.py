@@ -1,7 +1,7 @@
 """Every document that can be rendered, and the way to its view."""
 
-from castguard.formats.audit import CheckReport, ScanReport
-from castguard.formats.report import Report
+from castguard.base.formats.audit import CheckReport, ScanReport
+from castguard.base.formats.report import Report
 from castguard.report.audit_view import check_view, scan_view
 from castguard.report.run_view import run_view
 from castguard.report.view import View

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from castguard.formats.plan import Decision
-from castguard.formats.report import Check, Cost, Report, Stage
-from castguard.text import counted, error_text, latency_text, percent, size_text
+from castguard.base.formats.plan import Decision
+from castguard.base.formats.report import Check, Cost, Report, Stage
+from castguard.base.text import counted, error_text, latency_text, percent, size_text
 
 QUANTIZED_REASONS = ("already quantized", "scale beyond fp16")
 _PLAIN_REASONS = {

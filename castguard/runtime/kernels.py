@@ -9,8 +9,8 @@ import onnx_graphsurgeon as gs
 import onnxruntime as ort
 from onnx import helper
 
-from castguard import dtypes
-from castguard.errors import GraphError
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.weights import weight_of

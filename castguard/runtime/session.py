@@ -14,13 +14,13 @@ import onnx.parser
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
-from castguard import dtypes
-from castguard.dtypes import Array
-from castguard.errors import GraphError, InputError, LoadError
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import GraphError, InputError, LoadError
+from castguard.base.text import one_line
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.weights import read_all, scalar_of, weight_of
-from castguard.text import one_line
 
 # Arrays, or lists of them where a model has sequences.
 Values: TypeAlias = dict[str, Any]

@@ -11,15 +11,15 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from castguard import dtypes
-from castguard.errors import GraphError, LoadError
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, LoadError
+from castguard.base.options import OLDEST_OPSET
+from castguard.base.text import counted, one_line
 from castguard.graph import walk
 from castguard.graph.schemas import signature_of
 from castguard.graph.weights import weight_of
-from castguard.options import OLDEST_OPSET
 from castguard.runtime.kernels import Kernel, bind, fed_tensors, model_of_node
 from castguard.runtime.session import open_session
-from castguard.text import counted, one_line
 
 _LOCAL_DOMAIN = "castguard.local"
 

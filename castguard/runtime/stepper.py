@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.errors import GraphError
+from castguard.base.errors import GraphError
+from castguard.base.pace import loops
+from castguard.base.text import one_line
 from castguard.graph import walk
 from castguard.graph.control_flow import BRANCHES, LoopView
 from castguard.graph.weights import weight_of
-from castguard.pace import loops
 from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
 from castguard.runtime.session import Values, as_type, is_random, seeded
-from castguard.text import one_line
 
 # The command's progress display shows these.
 _REPORTED_ITERATIONS = 1000

@@ -15,9 +15,9 @@ from contextvars import ContextVar
 from functools import cache
 from typing import IO, Any, Self, TypeVar
 
-from castguard import process
-from castguard.errors import GraphError, Hang, is_full_disk
-from castguard.text import one_line
+from castguard.base import process
+from castguard.base.errors import GraphError, Hang, is_full_disk
+from castguard.base.text import one_line
 
 T = TypeVar("T")
 _while_waiting: ContextVar[Callable[[], None]] = ContextVar("chore", default=lambda: None)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, ClassVar
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.data.batching import Feed
-from castguard.errors import InputError
-from castguard.files import require_file
-from castguard.findings import Finding
-from castguard.options import QUANTIZE_OPSET, Options
+from castguard.base.errors import InputError
+from castguard.base.files import require_file
+from castguard.base.findings import Finding
+from castguard.base.options import QUANTIZE_OPSET, Options
+from castguard.runtime.batching import Feed
 from castguard.targets.support import support_of
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _RUNTIME_OF_BACKEND = {"ort-cuda": "onnxruntime", "ort-webgpu": "webgpu"}
 
 
 class Target:
-    """Where a model will run. A module of this package names its subclass `TARGET`."""
+    """Where a model will run."""
 
     # Without --backend, the first of these that starts checks the graph, beside the simulator.
     own_backends: ClassVar[tuple[str, ...]]

@@ -64,5 +64,6 @@ class Support(BaseModel):
 
 @cache
 def support_of(runtime: str) -> Support:
-    text = resources.files(__package__).joinpath(f"{runtime}.toml").read_text("utf-8")
+    folder = "onnxruntime" if runtime == "webgpu" else runtime
+    text = resources.files(__package__).joinpath(f"{folder}/{runtime}.toml").read_text("utf-8")
     return Support.model_validate(tomllib.loads(text))

@@ -6,8 +6,8 @@ import sys
 
 import onnx
 
-from castguard.errors import GraphError
-from castguard.text import one_line
+from castguard.base.errors import GraphError
+from castguard.base.text import one_line
 
 # Their `__init__` imports PyTorch and the quantizer: 4 s and 0.3 GB that the converter never uses.
 for _package in ("modelopt.onnx", "modelopt.onnx.quantization", "modelopt.onnx.autocast"):

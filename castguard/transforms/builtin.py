@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import FP32, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, DType
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.slots import Slots, slots_of

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import BOOL, INT32, INT64, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.graph import walk
 from castguard.graph.control_flow import LoopView
 from castguard.graph.edit import Editor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.islands import find_islands
-from castguard.dtypes import FP32, DType
+from castguard.base.dtypes import FP32, DType
 from castguard.graph import ops, retype, walk
 from castguard.graph.edit import Editor, retarget_cast
 

@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import FAR_INSIDE, CastScan, scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import INT32, INT64
-from castguard.errors import InputError
+from castguard.base import dtypes
+from castguard.base.dtypes import INT32, INT64
+from castguard.base.errors import InputError
+from castguard.base.options import OLDEST_OPSET, Overflow
 from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
-from castguard.options import OLDEST_OPSET, Overflow
 from castguard.transforms import counters
 from castguard.transforms.qdq_groups import is_quantizer
 

@@ -6,23 +6,23 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import CastScan
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import DType
-from castguard.errors import ConversionError
-from castguard.formats.plan import Plan
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
+from castguard.base.errors import ConversionError
+from castguard.base.formats.plan import Plan
+from castguard.base.text import listed
 from castguard.graph import edit, plugins, retype, walk
 from castguard.graph.slots import float_tensors, is_planned, slots_of
-from castguard.text import listed
 from castguard.transforms import builtin
-from castguard.transforms.branches import sink_casts
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
-from castguard.transforms.norms import unfuse_mixed_norms
 from castguard.transforms.sums import accumulate_in_fp32
 from castguard.transforms.tidy import fold_casts_into_sources, remove_needless_casts
+from castguard.transforms.workarounds.branches import sink_casts
+from castguard.transforms.workarounds.norms import unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
 

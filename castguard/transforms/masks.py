@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import FP32, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, DType
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import DType
-from castguard.errors import ConversionError, GraphError, install_step
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
+from castguard.base.errors import ConversionError, GraphError, install_step
+from castguard.base.text import one_line
 from castguard.graph import edit, importer, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.worker import SharedWorker
-from castguard.text import one_line
 
 INSTALL = install_step("autocast")
 AUTOCAST = SharedWorker("castguard.transforms.autocast_worker:AutoCast")

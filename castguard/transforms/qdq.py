@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import FP16, FP32, Array, DType
+from castguard.base import dtypes
+from castguard.base.dtypes import FP16, FP32, Array, DType
 from castguard.graph import importer, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.rounding import convert_quickly

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import KeepFp32
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import ops, walk
 from castguard.graph.slots import is_planned
 from castguard.graph.weights import weight_of

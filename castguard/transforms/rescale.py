@@ -11,10 +11,10 @@ from collections.abc import Collection, Mapping
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import FP32
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of, weight_of

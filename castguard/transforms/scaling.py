@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import FAR_INSIDE
 from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import FP32
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32
 from castguard.graph import ops, walk
 
 # Binades to keep between a typical value and the subnormals.

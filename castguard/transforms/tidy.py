@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castguard.dtypes import Array
+from castguard.base.dtypes import Array
 from castguard.verify.criteria import ratio_of_energies
 
 # Longer axes are time, pixels or a vocabulary.

@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.data.batching import Feed, Run
-from castguard.dtypes import Array
-from castguard.errors import InputError
-from castguard.options import Options
-from castguard.patterns import select
-from castguard.text import listed
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError
+from castguard.base.options import Options
+from castguard.base.patterns import select
+from castguard.base.text import listed
+from castguard.runtime.batching import Feed, Run
 from castguard.verify.criteria import Criterion, MaxError
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import Meter, Outputs, OutputVerdict, StatedMeter, as_array
 from castguard.verify.parts import PartMaps, meaning_of
 from castguard.verify.selections import Selections
-from castguard.verify.tasks import choose_tasks
 from castguard.verify.tasks.base import Evidence, Task, TaskMeter, Tolerances
+from castguard.verify.tasks.select import choose_tasks
 from castguard.verify.tensor import Scales, ScaleSurvey, TensorMeter
 
 T = TypeVar("T")

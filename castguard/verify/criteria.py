@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from castguard.dtypes import Array
-from castguard.errors import InputError
-from castguard.text import one_line
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError
+from castguard.base.text import one_line
 
 # The budget_ratio of a criterion that only says yes or no, when it says no.
 REFUSED = 1e3

@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Feed, Run
+from castguard.base.errors import GraphError
+from castguard.base.formats.report import DecodeRow
+from castguard.base.text import counted, one_line
 from castguard.data.decoder import Decoder
 from castguard.data.samples import Samples
-from castguard.errors import GraphError
-from castguard.formats.report import DecodeRow
+from castguard.runtime.batching import Feed, Run
 from castguard.runtime.session import Session
-from castguard.text import counted, one_line
 from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.eval_set import DiskCache, EvalSet
 

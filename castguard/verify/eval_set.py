@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from castguard.data.batching import Batching, Feed, Run
+from castguard.base.pace import paced
 from castguard.data.rollout import next_feed
 from castguard.data.samples import Samples
-from castguard.pace import paced
+from castguard.runtime.batching import Batching, Feed, Run
 
 
 class DiskCache:

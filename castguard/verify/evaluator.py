@@ -10,18 +10,18 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.backends.base import Backend
-from castguard.backends.select import Backends, start_backends
-from castguard.data.batching import Batching
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, ParserRefusal
+from castguard.base.formats.report import Check, Cost, KernelRow, OutputRow, SetRow
 from castguard.data.sources import Data
-from castguard.errors import GraphError, ParserRefusal
-from castguard.formats.report import Check, Cost, KernelRow, OutputRow, SetRow
 from castguard.graph import plugins, walk
 from castguard.graph.fingerprint import Fingerprints
+from castguard.runtime.batching import Batching
 from castguard.runtime.session import release_memory
+from castguard.runtime.simulate.accumulation import Fp16AccumulationModel
 from castguard.runtime.worker import meanwhile
-from castguard.simulate.accumulation import Fp16AccumulationModel
+from castguard.targets.backend import Backend
+from castguard.targets.backends import Backends, start_backends
 from castguard.targets.base import Target
 from castguard.targets.support import support_of
 from castguard.verify.compare import Comparator, Verdict

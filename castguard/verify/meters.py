@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.verify.channels import ChannelPool
 from castguard.verify.criteria import REFUSED, Criterion, MaxError, relative_error
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Run
-from castguard.errors import GraphError, InputError
+from castguard.base.errors import GraphError, InputError
+from castguard.base.text import one_line
+from castguard.runtime.batching import Run
 from castguard.runtime.session import Session
-from castguard.simulate.session import SimulatedSession
-from castguard.text import one_line
 from castguard.verify.criteria import REFUSED
 from castguard.verify.meters import OutputVerdict
+from castguard.verify.simulated_session import SimulatedSession
 from castguard.verify.user_functions import load_function
 
 

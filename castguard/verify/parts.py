@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.data.batching import Feed
-from castguard.dtypes import FP32, INT64, Array
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, INT64, Array
 from castguard.graph import edit, ops, walk
 from castguard.graph.weights import scalar_of, weight_of
+from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
 
 # A `distribution` is a probability that sums to one along some axis.

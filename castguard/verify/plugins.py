@@ -9,15 +9,15 @@ import onnx
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
-from castguard import dtypes
-from castguard.dtypes import DType
-from castguard.errors import InputError, suggest
-from castguard.files import require_file
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
+from castguard.base.errors import InputError, suggest
+from castguard.base.files import require_file
+from castguard.base.options import Options
+from castguard.base.text import counted, listed, one_line
 from castguard.graph import ir, ops, plugins, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.options import Options
 from castguard.runtime import stand_ins
-from castguard.text import counted, listed, one_line
 from castguard.transforms.unfuse.stand_in import from_the_rewrite
 from castguard.verify.user_functions import load_function
 

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import cast_nodes
 from castguard.analysis.ranges import Meter, Ranges
-from castguard.data.batching import Batching, Run
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, InputError, LoadError
+from castguard.base.options import Options
+from castguard.base.patterns import select
+from castguard.base.text import counted, listed
 from castguard.data.decoder import Decoder, find_decoder
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data
 from castguard.data.splitting import try_splitting
 from castguard.data.synthetic import random_samples
-from castguard.errors import GraphError, InputError, LoadError
 from castguard.graph import retype, walk
-from castguard.options import Options
-from castguard.patterns import select
+from castguard.runtime.batching import Batching, Run
 from castguard.runtime.session import Session, is_random
 from castguard.targets.base import Target
-from castguard.text import counted, listed
 from castguard.verify.decode import record_decode, with_both_branches
 from castguard.verify.eval_set import EvalSet, record_samples, record_steps
 from castguard.verify.plugins import not_checked

@@ -5,17 +5,17 @@ from contextlib import suppress
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.casts import cast_nodes, scan_casts
 from castguard.analysis.ranges import measure
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, InputError
+from castguard.base.options import OLDEST_OPSET
+from castguard.base.text import listed
 from castguard.data.samples import Samples
-from castguard.errors import GraphError, InputError
 from castguard.graph import edit, retype, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.opset import convert_opset
-from castguard.options import OLDEST_OPSET
 from castguard.runtime.session import has_stand_ins, open_session
-from castguard.text import listed
 
 USE_RUNNABLE_OPS = (
     "The reference runs on ONNX Runtime's CPU provider: export with ops and types that it has."

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.errors import GraphError
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
 from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import validate
 from castguard.graph.load import ModelFile

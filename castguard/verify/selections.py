@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.dtypes import Array
+from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 

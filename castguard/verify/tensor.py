@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.verify.channels import ChannelPool
 from castguard.verify.criteria import energy, ratio_of_energies
 from castguard.verify.meters import (

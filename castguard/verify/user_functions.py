@@ -4,8 +4,8 @@ import importlib
 import runpy
 from typing import Any
 
-from castguard.errors import InputError
-from castguard.text import one_line
+from castguard.base.errors import InputError
+from castguard.base.text import one_line
 
 
 def load_function(text: str, flag: str = "--criterion") -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from castguard.formats.report import Check, Stage
+from castguard.base.formats.report import Check, Stage
 
 
 def verdict_of(checks: Sequence[Check], blame: str = "") -> tuple[bool, str]:

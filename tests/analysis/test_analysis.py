@@ -3,11 +3,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import scan_casts
 from castguard.analysis.ranges import Meter
 from castguard.analysis.stats import Stats
+from castguard.base import dtypes
 from castguard.graph import walk
 from castguard.runtime.stepper import Stepper
 from graphs import graph_of, model_of, rows, run_ort, run_truly, weights

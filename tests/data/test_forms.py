@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import castguard
 from castguard import InputError
-from castguard.cli.main import main
+from castguard.commands.cli.main import main
 from castguard.data.samples import open_samples
 from castguard.data.sources import data_files
 from graphs import LINEAR, graph_of, model_of, rows, run_ort, weights

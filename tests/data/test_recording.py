@@ -14,10 +14,11 @@ import onnxruntime
 import pytest
 
 import castguard
-from castguard import InputError, recording
-from castguard.cli.main import main
+from castguard import InputError
+from castguard.base.formats.recording import load_recording
+from castguard.commands.cli.main import main
+from castguard.data import recording
 from castguard.data.samples import open_samples
-from castguard.formats.recording import load_recording
 from castguard.graph.load import ModelFile
 from graphs import LINEAR, model_of, rows
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import castguard
-from castguard.formats.report import Check, Report
-from castguard.formats.speed import Speed
+from castguard.base.formats.report import Check, Report
+from castguard.base.formats.speed import Speed
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import castguard
-from castguard.cli.main import main
+from castguard.commands.cli.main import main
 from graphs import FP16, FP32, model_of, rows, weights
 
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()

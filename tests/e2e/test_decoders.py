@@ -9,12 +9,12 @@ from onnx.reference import ReferenceEvaluator
 
 import castguard
 from castguard import InputError
-from castguard.backends.decoder_profiles import resolve_profiles
-from castguard.backends.profile import Profile, profile_of
-from castguard.cli.main import main
+from castguard.base.options import Options
+from castguard.commands.cli.main import main
 from castguard.data.decoder import find_decoder
 from castguard.graph.load import ModelFile
-from castguard.options import Options
+from castguard.targets.tensorrt.decoder_profiles import resolve_profiles
+from castguard.targets.tensorrt.profile import Profile, profile_of
 from graphs import FP16, FP32, graph_of, model_of, nodes_of, rows, types_of, weights
 
 TABLES = {

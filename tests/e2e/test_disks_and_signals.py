@@ -14,7 +14,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from castguard import limits, staging
+from castguard.base import limits, staging
 from castguard.graph.wire import field_header
 from castguard.runtime.worker import Worker
 from graphs import LINEAR, model_of
@@ -55,7 +55,7 @@ def obey_permissions():
 
 
 def run_after(setup, **options):
-    code = f"import sys\n{setup}\nfrom castguard.cli.main import main\nsys.exit(main())"
+    code = f"import sys\n{setup}\nfrom castguard.commands.cli.main import main\nsys.exit(main())"
     command = [sys.executable, "-B", "-c", code, *RUN, "--precision", "bf16"]
     return subprocess.run(command, capture_output=True, text=True, **options)
 

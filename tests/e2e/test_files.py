@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from castguard.files import atomic_write, try_lock
+from castguard.base.files import atomic_write, try_lock
 
 
 @pytest.mark.parametrize("durable", [False, True])

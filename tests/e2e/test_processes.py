@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from castguard.errors import GraphError, Hang
+from castguard.base.errors import GraphError, Hang
 from castguard.runtime.worker import Worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -17,8 +17,8 @@ from castguard.analysis.bounds import Bounds
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.importer import import_model
 from castguard.runtime.session import Session
+from castguard.runtime.simulate.rewrite import simulated
 from castguard.runtime.stepper import Stepper
-from castguard.simulate.rewrite import simulated
 from graphs import FP16, FP32, error, nodes_of, ops_of, run_ort, run_truly, types_of
 
 seeded = settings(

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import castguard
-from castguard.cli.main import main
-from castguard.formats.migration import Migration
-from castguard.formats.nightly import Nightly
-from castguard.formats.plan import load_plan
-from castguard.nightly.config import load_config
-from castguard.nightly.history import open_history
+from castguard.base.formats.migration import Migration
+from castguard.base.formats.nightly import Nightly
+from castguard.base.formats.plan import load_plan
+from castguard.commands.cli.main import main
+from castguard.commands.nightly.config import load_config
+from castguard.commands.nightly.history import open_history
 
 HERE = Path(__file__).parent
 OPENERS = {

@@ -12,7 +12,7 @@ import pytest
 
 import castguard
 from castguard import Finding, Hook, InputError, Pass, PassManager
-from castguard.options import DEFAULT_PASSES
+from castguard.base.options import DEFAULT_PASSES
 from graphs import FP16, LINEAR, heavy_types, model_of, ops_of, rows, weights
 
 X = {"x": rows()}

@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from castguard import InputError
-from castguard.errors import ConversionError
+from castguard.base.errors import ConversionError
 from castguard.transforms import builtin, modelopt
 from graphs import (
     BF16,

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 import castguard
 from castguard.report.target_summary import target_lines
 from castguard.runtime.session import Session
-from castguard.simulate.rewrite import simulated
+from castguard.runtime.simulate.rewrite import simulated
 from castguard.transforms.qdq import FORMATS, Pair, insert_pairs, read_sites
 from graphs import (
     FP16,

@@ -6,7 +6,7 @@ import pytest
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.importer import import_model
 from castguard.runtime.session import Session
-from castguard.simulate.rewrite import simulated
+from castguard.runtime.simulate.rewrite import simulated
 from graphs import (
     FP16,
     FP32,

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from castguard.formats.plan import Decision, Plan
-from castguard.planning import effort
-from castguard.planning.segments import Segments
+from castguard.base.formats.plan import Decision, Plan
+from castguard.planning.search import effort
+from castguard.planning.search.segments import Segments
 from castguard.runtime.session import Session
-from castguard.simulate.rewrite import simulated
+from castguard.runtime.simulate.rewrite import simulated
 from castguard.transforms.fp32_graph import strip_precision
 from castguard.transforms.lowering import draft
 from graphs import (

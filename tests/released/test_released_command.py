@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from castguard.cli.main import build_parser, main
+from castguard.commands.cli.main import build_parser, main
 
 QUICK = "--converter builtin --backend simulate"
 RUN = f"run model.onnx --calib calib.npz {QUICK}"

@@ -5,10 +5,10 @@ import shutil
 import pytest
 from pages_documents import NAME, SHOWN, filled, large_report, stored_report
 
-from castguard.formats.audit import CheckReport, ScanReport
-from castguard.formats.nightly import Nightly
-from castguard.formats.report import Report
-from castguard.nightly.view import nightly_view
+from castguard.base.formats.audit import CheckReport, ScanReport
+from castguard.base.formats.nightly import Nightly
+from castguard.base.formats.report import Report
+from castguard.commands.nightly.view import nightly_view
 from castguard.report.html import PAGE_ROWS, render_html
 
 pytestmark = pytest.mark.needs("playwright")

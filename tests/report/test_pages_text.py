@@ -11,10 +11,10 @@ import pytest
 from markdown_it import MarkdownIt
 from pages_documents import HOSTILE, NAME, SHOWN, filled, large_report, stored_report
 
-from castguard.cli.main import main
-from castguard.formats.audit import CheckReport, ScanReport
-from castguard.formats.dla import Dla
-from castguard.formats.report import Check, GuardRow, Report, Stage
+from castguard.base.formats.audit import CheckReport, ScanReport
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.report import Check, GuardRow, Report, Stage
+from castguard.commands.cli.main import main
 from castguard.report.chart import HEIGHT, chart_of
 from castguard.report.html import render_html
 from castguard.report.junit import render_junit

@@ -8,9 +8,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 
 from castguard import load_report
-from castguard.formats.plan import Decision, Plan
-from castguard.formats.probes import ErrorColumn, ErrorMap, Probes, TensorRow
-from castguard.formats.report import RangeRow
+from castguard.base.formats.plan import Decision, Plan
+from castguard.base.formats.probes import ErrorColumn, ErrorMap, Probes, TensorRow
+from castguard.base.formats.report import RangeRow
 
 NAME = "</script><b>"
 HOSTILE = f"{NAME}<!--<script> | `a` \\| *b* _c_ [d](e) @f www.g.test ]]> &amp; \"' \x00\x1b\n# é"

@@ -5,7 +5,7 @@ import numpy as np
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.importer import import_model
 from castguard.runtime.session import Session
-from castguard.simulate.rewrite import simulated
+from castguard.runtime.simulate.rewrite import simulated
 from graphs import rows, weights
 from hard_cases import Case
 

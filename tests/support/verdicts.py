@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from castguard.options import Options
+from castguard.base.options import Options
 from castguard.runtime.session import Session
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet

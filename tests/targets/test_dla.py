@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import castguard
-from castguard.formats.report import KernelRow
+from castguard.base.formats.report import KernelRow
 from castguard.report.target_summary import target_lines
 from castguard.targets.dla.building import DlaSettings, settings_for
 from castguard.targets.dla.engine import engine_differences

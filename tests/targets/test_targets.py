@@ -7,9 +7,9 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from castguard import InputError
+from castguard.base.options import Options, TargetName
 from castguard.graph.schemas import signature_of
-from castguard.options import Options, TargetName
-from castguard.targets import target_for
+from castguard.targets.select import target_for
 from castguard.targets.support import support_of
 from graphs import LINEAR, model_of, rows, weights
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from castguard import dtypes
+from castguard.base import dtypes
 from graphs import LINEAR, error, model_of, node_types, ops_of, rows, run_ort, run_truly
 
 NAMES = {

@@ -12,7 +12,7 @@ import castguard
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.exporter import export_without_weights, tensor_proto
 from castguard.graph.load import ModelFile
-from castguard.transforms.unfuse import fused_nodes, observe_shapes, unfuse
+from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unfuse
 from graphs import error, model_of, ops_of, run_ort
 
 ORT = ', "com.microsoft": 1'

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from castguard.cli.main import main
+from castguard.commands.cli.main import main
 from graphs import model_of
 
 F = np.float32

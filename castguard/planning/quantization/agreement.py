@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.backends.base import Backend
+from castguard.base import dtypes
+from castguard.targets.backend import Backend
 from castguard.verify.criteria import TopK
 from castguard.verify.eval_set import EvalSet
 

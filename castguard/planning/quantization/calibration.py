@@ -7,14 +7,14 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Feed
-from castguard.formats.plan import Plan
+from castguard.base.formats.plan import Plan
+from castguard.base.staging import temporary_folder
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.save import save_model
 from castguard.planning.planner import Reasons
+from castguard.runtime.batching import Feed
 from castguard.runtime.session import as_type
-from castguard.staging import temporary_folder
 from castguard.transforms import modelopt
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.qdq import Sites, read_sites

@@ -5,15 +5,15 @@ from collections.abc import Collection
 
 import onnx_graphsurgeon as gs
 
-from castguard.backends.base import Backend
-from castguard.dtypes import DType
+from castguard.base.dtypes import DType
+from castguard.base.text import counted
 from castguard.graph import edit
 from castguard.graph.weights import Weight
 from castguard.planning.costs import Costs
-from castguard.planning.driver import SearchDriver, SearchSpace
 from castguard.planning.planner import Reasons
-from castguard.planning.regions import Regions
-from castguard.text import counted
+from castguard.planning.search.driver import SearchDriver, SearchSpace
+from castguard.planning.search.regions import Regions
+from castguard.targets.backend import Backend
 from castguard.transforms.qdq import Pair, Sites, insert_pairs
 from castguard.verify.evaluator import Evaluation
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.limits import KeepFp32, Limits
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.unseen import LENIENT
+from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.slots import slots_of
 from castguard.planning.rules.roles import Roles

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.limits import KeepFp32
 from castguard.analysis.ranges import Ranges
-from castguard.dtypes import DType
+from castguard.base import dtypes
+from castguard.base.dtypes import DType
 from castguard.graph import ops, walk
 from castguard.graph.control_flow import loop_of, value_sources
 from castguard.graph.weights import weight_of

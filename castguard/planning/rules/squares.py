@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import KeepFp32, Limits
 from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 

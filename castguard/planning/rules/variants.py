@@ -10,21 +10,21 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
 from castguard.analysis.limits import KeepFp32
 from castguard.analysis.unseen import Survey, Trial
-from castguard.findings import Finding, Section
-from castguard.formats.plan import Plan
+from castguard.base import dtypes
+from castguard.base.findings import Finding, Section
+from castguard.base.formats.plan import Plan
+from castguard.base.options import Options
+from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.attention import find_attentions
 from castguard.graph.slots import slots_of
-from castguard.options import Options
 from castguard.planning.planner import Planner
-from castguard.planning.repairs import is_light
-from castguard.stress.coverage import Coverage, worth_simulating
-from castguard.stress.judge import BROKEN, DRIFTED, Judge, hazards
-from castguard.text import error_text
+from castguard.planning.search.repairs import is_light
 from castguard.transforms.lowering import Lowering
+from castguard.verify.stress.coverage import Coverage, worth_simulating
+from castguard.verify.stress.judge import BROKEN, DRIFTED, Judge, hazards
 
 log = logging.getLogger(__name__)
 

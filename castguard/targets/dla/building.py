@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.errors import InputError
+from castguard.base.errors import InputError
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.targets.dla.devices import DEVICES

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from castguard.formats.dla import Dla
-from castguard.formats.report import KernelRow
-from castguard.text import counted
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.report import KernelRow
+from castguard.base.text import counted
 
 
 def engine_differences(prediction: Dla, kernels: Sequence[KernelRow]) -> list[str]:

@@ -8,8 +8,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.graph import edit, importer, ir, ops, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.exporter import attribute_proto, tensor_proto, write_value_info

@@ -7,7 +7,7 @@ from importlib import resources
 
 from pydantic import BaseModel, ConfigDict
 
-from castguard.formats.dla import Device, NodePlacement
+from castguard.base.formats.dla import Device, NodePlacement
 from castguard.graph import walk
 from castguard.targets.dla.measures import Measures
 

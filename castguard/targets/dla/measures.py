@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of, weight_of
 from castguard.targets.dla.shapes import batch_of, dimensions, is_static

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.formats.dla import Dla, NodePlacement, Subgraph, Totals, Transition
+from castguard.base import dtypes
+from castguard.base.formats.dla import Dla, NodePlacement, Subgraph, Totals, Transition
 from castguard.graph import ops, walk
 from castguard.graph.slots import float_tensors, is_planned
 from castguard.runtime.session import is_random

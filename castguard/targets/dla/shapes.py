@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from castguard.data.batching import Feed
+from castguard.base.declare import flag_of
+from castguard.base.errors import InputError
+from castguard.base.options import Options
 from castguard.data.fit import dims_text, is_dynamic
-from castguard.errors import InputError
-from castguard.options import Options
-from castguard.options.declare import flag_of
+from castguard.runtime.batching import Feed
 from castguard.targets.dla.devices import DEVICES
 
 

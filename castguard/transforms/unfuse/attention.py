@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results
 
 _MASK, _MULTI_HEAD_MASK = 3, 4

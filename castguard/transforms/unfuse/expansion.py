@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.graph import edit, ir, walk
 from castguard.graph.weights import Weight, weight_of
 

@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.transforms.unfuse.attention import lowest, scaled_scores, split_heads, weighted_sum
 from castguard.transforms.unfuse.expansion import Expansion, Results
 from castguard.transforms.unfuse.rotary import Rotation

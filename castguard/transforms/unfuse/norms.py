@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
+from castguard.base import dtypes
 from castguard.transforms.unfuse.expansion import Expansion, Results
 
 LAYER_NORM_OPSET = 17

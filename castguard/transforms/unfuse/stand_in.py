@@ -7,15 +7,15 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard.errors import GraphError
+from castguard.base.errors import GraphError
+from castguard.base.options import OLDEST_OPSET
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.importer import import_model
 from castguard.graph.opset import convert_opset
-from castguard.options import OLDEST_OPSET
 from castguard.runtime.kernels import Kernel
 from castguard.runtime.session import Session
 from castguard.runtime.stand_ins import StandIn
-from castguard.transforms.unfuse import has_rewrite, unfuse
+from castguard.transforms.unfuse.rewrite import has_rewrite, unfuse
 
 
 def from_the_rewrite(node: gs.Node) -> StandIn | None:

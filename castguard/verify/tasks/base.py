@@ -10,10 +10,10 @@ from typing import ClassVar, Self
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import Array
-from castguard.options import DEFAULT_MAX_ERROR
-from castguard.text import counted
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.options import DEFAULT_MAX_ERROR
+from castguard.base.text import counted
 from castguard.verify.meters import Meter, Outputs, OutputVerdict, comparable
 from castguard.verify.parts import Meaning
 from castguard.verify.selections import Selections

@@ -9,8 +9,8 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.verify.meters import Outputs, as_array, comparable
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, softmax, within

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from castguard.dtypes import Array
+from castguard.base.dtypes import Array
 from castguard.verify.criteria import energy
 from castguard.verify.meters import Mismatch, Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within

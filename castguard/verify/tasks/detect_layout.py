@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence, sigmoid, softmax
 

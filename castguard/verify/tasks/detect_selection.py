@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence
 from castguard.verify.tasks.detect_layout import THRESHOLD, Layout, Rows

@@ -8,10 +8,10 @@ from typing import Literal, Self
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.text import counted, percent
 from castguard.graph import ops, walk
-from castguard.text import counted, percent
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, sigmoid, softmax
 

@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from castguard import dtypes
-from castguard.dtypes import Array
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.text import counted
 from castguard.graph import walk
-from castguard.text import counted
 from castguard.verify.criteria import Cosine
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within

@@ -1,0 +1,148 @@
+"""The work of the kernels that the compiler really made."""
+
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.cost.layout import Kernel, Layout, Operand
+from castguard.analysis.cost.work import Sizes, Work, weights_read
+from castguard.base.formats.report import KernelRow
+from castguard.graph import ops, walk
+from castguard.graph.products import stored_as
+
+_BYTES = {"fp4": 0.5, "int4": 0.5, "fp8": 1, "int8": 1, "bool": 1, "fp16": 2, "bf16": 2, "int64": 8}
+# From narrow to wide.
+_ARITHMETIC = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
+# These kernels may prepare a heavy op's operands or add its bias, and then name it too.
+_HELPERS = ("kgen", "Reformat")
+
+
+def compiled_work(graph: gs.Graph, layout: Layout, sizes: Sizes) -> list[Work]:
+    """One for each kernel. A size that the engine leaves free is taken from the ONNX nodes."""
+    works = _typed_work(graph, layout)
+    order = {node: index for index, node in enumerate(walk.all_nodes(graph))}
+    bodies = {body: sizes.runs(body) for body in walk.all_graphs(graph) if body is not graph}
+    runs_of = {node: runs for body, runs in bodies.items() for node in body.nodes}
+    # By name: a tensor as it was written, and its elements in an average inference.
+    written = {t.name: (Operand(t.name, (), ""), sizes.elements(t)) for t in graph.inputs}
+    # A branch's result is read only when that branch ran, though a Select lists both.
+    in_branch: dict[str, float] = {}
+    for kernel, work in zip(layout.kernels, works, strict=True):
+        runs = max((runs_of[node] for node in work.nodes if node in runs_of), default=1)
+        slices = Counter(each.name for each in kernel.inputs)
+        read = [
+            _fixed(each) * min(runs, in_branch.get(each.name, runs))
+            if -1 not in each.dims
+            else _read(each, *written.get(each.name, (each, 0)), slices[each.name])
+            for each in kernel.inputs
+        ]
+        results = _results(sorted(work.nodes, key=order.__getitem__))
+        made = [
+            _fixed(each) * runs
+            if -1 not in each.dims
+            else _made(each, work, results, sizes) or max(read, default=0)
+            for each in kernel.outputs
+        ]
+        written |= {o.name: (o, n) for o, n in zip(kernel.outputs, made, strict=True)}
+        in_branch |= {each.name: runs for each in kernel.outputs if runs < 1}
+        operands = zip((*kernel.inputs, *kernel.outputs), (*read, *made), strict=True)
+        work.moved = sum(count * _BYTES.get(each.type, 4) for each, count in operands)
+        work.flops = sizes.flops(work.heavy)
+        if kernel.constants and not any(node.op == "Gather" for node in work.nodes):
+            work.weights = sum(_fixed(each) * _BYTES.get(each.type, 4) for each in kernel.constants)
+        else:
+            work.weights = weights_read(work.nodes, sizes)
+        work.weights *= runs
+    return works
+
+
+def kernel_rows(graph: gs.Graph, layout: Layout) -> list[KernelRow]:
+    return [
+        KernelRow(
+            node=kernel.name,
+            op=kernel.kind,
+            provider="DLA" if kernel.kind == "DLA" else "GPU",
+            type=work.type or _narrowest([*kernel.inputs, *kernel.outputs]) or "unknown",
+            nodes=[node.name for node in work.nodes],
+        )
+        for kernel, work in zip(layout.kernels, _typed_work(graph, layout), strict=True)
+    ]
+
+
+def _typed_work(graph: gs.Graph, layout: Layout) -> list[Work]:
+    """Each heavy op goes to the one kernel that computes it."""
+    by_name = {node.name: node for node in walk.all_nodes(graph)}
+    works = [Work(_nodes_of(each, by_name)) for each in layout.kernels]
+    pairs, claimed = list(zip(layout.kernels, works, strict=True)), set[gs.Node]()
+    for kernel, work in sorted(pairs, key=lambda pair: _is_helper(pair[0])):
+        work.nodes = [node for node in work.nodes if node not in claimed]
+        work.heavy = [node for node in work.nodes if walk.op_of(node) in ops.HEAVY]
+        claimed.update(work.heavy)
+        if work.heavy:
+            work.type = _operand_type(kernel, work.heavy)
+    return works
+
+
+def _nodes_of(kernel: Kernel, by_name: Mapping[str, gs.Node]) -> list[gs.Node]:
+    """The parser calls a nested node "name | graph (attribute) | owner (op)"."""
+    nodes = []
+    for name in kernel.nodes:
+        while name and name not in by_name:
+            name = name.rpartition(" | ")[0]
+        if name and not walk.bodies(by_name[name]):
+            nodes.append(by_name[name])
+    return nodes
+
+
+def _is_helper(kernel: Kernel) -> bool:
+    return kernel.kind in _HELPERS and "mha" not in kernel.name
+
+
+def _operand_type(kernel: Kernel, heavy: list[gs.Node]) -> str:
+    """An epilogue's inputs and constants may be of any type, so look at the operands alone."""
+    types = [_narrowest(kernel.inputs)]
+    has_weights = any(isinstance(stored_as(t), gs.Constant) for t in heavy[0].inputs[:2])
+    if has_weights and kernel.constants:
+        types.append(max(kernel.constants, key=_fixed).type)
+    return max((kind for kind in types if kind in _ARITHMETIC), key=_ARITHMETIC.index, default="")
+
+
+def _narrowest(operands: list[Operand]) -> str:
+    return next((kind for kind in _ARITHMETIC if any(o.type == kind for o in operands)), "")
+
+
+def _fixed(operand: Operand) -> int:
+    return prod(size for size in operand.dims if size >= 0)
+
+
+def _read(operand: Operand, written: Operand, elements: float, slices: int) -> float:
+    """A kernel may read slices of what merged products wrote."""
+    if written.dims.count(-1) == operand.dims.count(-1) and len(written.dims) >= len(operand.dims):
+        return elements * min(_fixed(operand) / max(_fixed(written), 1), 1)
+    return elements / slices
+
+
+def _results(nodes: list[gs.Node]) -> list[gs.Tensor]:
+    """What may leave a kernel of these nodes, the last first."""
+    inside = set(nodes)
+    return [
+        tensor
+        for node in reversed(nodes)
+        for tensor in node.outputs
+        if not tensor.outputs or not inside.issuperset(tensor.outputs)
+    ]
+
+
+def _made(operand: Operand, work: Work, results: list[gs.Tensor], sizes: Sizes) -> float:
+    if len(work.heavy) > 1 and len({node.inputs[0] for node in work.heavy}) == 1:
+        return sum(sizes.elements(node.outputs[0]) for node in work.heavy)
+    if operand.dims[-1] == 1:
+        # A reduction's result, which is small.
+        return min((sizes.elements(node.outputs[0]) for node in work.nodes), default=0)
+    # None fits where the compiler has padded the result.
+    totals = sorted(
+        filter(None, map(sizes.total, results)), key=lambda n: n % (_fixed(operand) or 1) > 0
+    )
+    return totals[0] / sizes.inferences if totals else 0

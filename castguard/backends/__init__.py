@@ -1,1 +1,0 @@
-"""Places to build and run a typed graph."""

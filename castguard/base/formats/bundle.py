@@ -1,0 +1,78 @@
+"""The formats of a bundle's manifest.json and report.json. A new field needs a default."""
+
+from typing import Literal
+
+from castguard.base.formats.record import Record
+from castguard.base.formats.report import Check, Report
+
+FORMAT_VERSION = 1
+
+
+class PortRow(Record):
+    name: str
+    type: str
+    # -1 where a size is free.
+    shape: list[int]
+
+
+class SpanRow(Record):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+    # The input is itself a shape, and these are its values.
+    by_value: bool = False
+
+
+class EngineRow(Record):
+    name: str
+    file: str
+    source: str
+    precision: str
+    tf32: bool
+    inputs: list[PortRow]
+    outputs: list[PortRow]
+    profile: dict[str, SpanRow]
+    # A `graph_transform` saw the network.
+    transformed: bool
+    # Those after the first. A decoder's second is for the steps that follow the prompt.
+    other_profiles: list[dict[str, SpanRow]] = []
+
+
+class FileRow(Record):
+    bytes: int
+    sha256: str
+
+
+class Manifest(Record):
+    format: Literal["castguard-bundle"] = "castguard-bundle"
+    format_version: int = FORMAT_VERSION
+    # An engine loads only in the runtime of its builder.
+    builder: Literal["tensorrt", "tensorrt-rtx"]
+    builder_version: str
+    castguard_version: str
+    target: str
+    # The file names of the libraries that have to be loaded before the engines.
+    plugins: list[str]
+    engines: list[EngineRow]
+    files: dict[str, FileRow]
+
+
+class EngineReport(Record):
+    name: str
+    # Of the engine as it ships.
+    check: Check
+    warnings: list[str]
+    commands: dict[str, str]
+    # The model's conversion or check. None without data.
+    run: Report | None
+
+    @classmethod
+    def of_run(cls, name: str, check: Check, run: Report) -> "EngineReport":
+        warnings = list(dict.fromkeys(filter(None, (*run.warnings, check.profile_warning))))
+        return cls(name=name, check=check, warnings=warnings, commands=run.commands, run=run)
+
+
+class BuildReport(Record):
+    format: Literal["castguard-build"] = "castguard-build"
+    format_version: int = FORMAT_VERSION
+    engines: list[EngineReport]

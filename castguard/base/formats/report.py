@@ -1,0 +1,273 @@
+"""The format of report.json. A new field needs a default, so that older reports still open."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from castguard.base.findings import Section
+from castguard.base.formats.dla import Dla
+from castguard.base.formats.loading import load_document
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.probes import Probes
+from castguard.base.formats.quantization import Quantization
+from castguard.base.formats.record import Number, Record
+from castguard.base.formats.speed import Speed
+
+FORMAT_VERSION = 1
+
+
+class FindingRow(Record):
+    message: str
+    node: str | None = None
+    severity: Literal["info", "warning"] = "info"
+
+
+class SectionRow(Record):
+    """A part of the report that a pass added."""
+
+    title: str
+    summary: str = ""
+    columns: list[str] = []
+    rows: list[list[str]] = []
+
+    @classmethod
+    def of(cls, section: Section) -> "SectionRow":
+        columns = [str(title) for title in section.columns]
+        rows = [[str(cell) for cell in row] for row in section.rows]
+        if len(set(columns)) < len(columns) or any(len(row) != len(columns) for row in rows):
+            raise ValueError(
+                f"the section {section.title!r} needs one cell for each of its columns"
+            )
+        return cls(title=section.title, summary=section.summary, columns=columns, rows=rows)
+
+
+class OutputRow(Record):
+    name: str
+    error: float
+    passed: bool
+    detail: str
+    # The task that judged it, if any, and the share of its limits that it used.
+    task: str | None = None
+    budget_ratio: float | None = None
+
+
+class SetRow(Record):
+    """The result on the calibration data, the validation data or the fed-back steps."""
+
+    unit: str
+    samples: int
+    passed: bool
+    budget_ratio: float
+    # Of its worst output.
+    detail: str
+    # Each task's result, in its users' words.
+    figures: list[str] = []
+
+
+class KernelRow(Record):
+    """What a real backend ran: a node, or a fused layer of an engine."""
+
+    node: str
+    op: str
+    provider: str
+    type: str
+    # For a layer of an engine: the ONNX nodes that it computes.
+    nodes: list[str] = []
+
+
+class Cost(Record):
+    latency_ms: float | None = None
+    engine_bytes: int | None = None
+
+
+class DecodeRow(Record):
+    """A greedy decode: at how many steps a backend chose the reference's token."""
+
+    tokens: int = 0
+    agreeing: int = 0
+    longest_cache: int = 0
+    # The first step that differs, and by how much the reference's logit led the one chosen there.
+    first_difference: int | None = None
+    lead: float | None = None
+
+
+class Check(Record):
+    """One graph on one backend. Only a check that `ran` has an error and a verdict."""
+
+    backend: str
+    status: Literal["ran", "built", "failed", "unavailable"]
+    passed: bool | None = None
+    error: float | None = None
+    detail: str = ""
+    seconds: float = 0.0
+    outputs: list[OutputRow] = []
+    sets: list[SetRow] = []
+    # The sample that came nearest to the budget, or went furthest past it.
+    worst_sample: int | None = None
+    tf32: bool | None = None
+    cost: Cost | None = None
+    decode: DecodeRow | None = None
+    # Why the engine was built for one shape alone.
+    profile_warning: str | None = None
+    # The errors and warnings that the vendor's library logged.
+    messages: list[str] = []
+    # The rest is for the final graph alone.
+    fp32_cost: Cost | None = None
+    kernels: list[KernelRow] = []
+    # The simulator's error for kernels that also accumulate in low precision.
+    pessimistic_error: float | None = None
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status == "failed" or self.passed is False
+
+
+class Changes(Record):
+    """Counts of nodes."""
+
+    added: int = 0
+    removed: int = 0
+    modified: int = 0
+
+
+class Stage(Record):
+    name: str
+    # Its place among the stages that are listed, from 1. It is not stored.
+    number: int = Field(default=0, exclude=True)
+    seconds: float = 0.0
+    changed: bool = False
+    changes: Changes = Changes()
+    findings: list[FindingRow] = []
+    sections: list[SectionRow] = []
+    checks: list[Check] = []
+    # Why the pass, or the graph that it left, stopped the run.
+    failure: str | None = None
+    snapshot: str | None = None
+
+
+class CastRow(Record):
+    node: str
+    op: str
+    source: str
+    target: str
+    added: bool
+    risk: str
+    possible: list[str]
+    seen: list[str]
+    evidence: Literal["proved", "observed", "unknown"]
+    minimum: Number | None = None
+    maximum: Number | None = None
+    threshold: tuple[Number, Number] | None = None
+    action: Literal["none", "widened", "clipped", "trusted", "removed"] = "none"
+
+
+class GuardRow(Record):
+    cast: str
+    clip: str
+    bounds: tuple[Number, Number]
+    stub: Literal["saturate", "flag", "assert"]
+    row: int | None = None
+
+
+class RangeRow(Record):
+    count: int
+    minimum: Number | None
+    maximum: Number | None
+    smallest_nonzero: float | None
+    spread: float
+    nans: int
+    infs: int
+    exponents: dict[int, int]
+    proved: tuple[Number, Number] | None = None
+
+
+class ModelRow(Record):
+    path: str | None
+    bytes: int
+    opset: int
+    nodes: int
+    casts: int
+
+
+class DataRow(Record):
+    description: str
+    samples: int
+    random: bool
+    # What else the verdict covers: validation data, fed-back steps.
+    also: list[str] = []
+
+
+class Fit(Record):
+    """How far the plan was fitted to the calibration data."""
+
+    # The calibration samples that no search has seen.
+    unseen: int
+    # The held-out samples that an earlier plan missed, and that the search then saw.
+    missed: int = 0
+    # Where the plan of the rules alone missed the budget.
+    first_miss: str | None = None
+
+
+class Conversion(Record):
+    converter: Literal["autocast", "builtin"]
+    reason: str
+
+
+class Report(Record):
+    format: Literal["castguard-report"] = "castguard-report"
+    format_version: int = FORMAT_VERSION
+    passed: bool
+    verdict: str
+    # The worst relative L2 error of the final graph, over outputs and the backends that ran.
+    error: float | None
+    precision: str
+    # The share of the heavy ops' FLOPs that is in low precision. None if there are none.
+    low_precision_share: float | None
+    warnings: list[str]
+    input: ModelRow
+    output: ModelRow | None
+    data: DataRow
+    reference_differences: list[str]
+    conversion: Conversion | None
+    stages: list[Stage]
+    casts: list[CastRow]
+    guards: list[GuardRow]
+    flag_output: str | None
+    plan: Plan | None
+    autocast_exclusions: list[str]
+    ranges: dict[str, RangeRow]
+    options: dict[str, Any]
+    versions: dict[str, str]
+    # Every file that the run wrote in its output folder. A later run replaces these alone.
+    files: list[str] = []
+    # How to lower a decoder's caches, if they kept their declared type.
+    cache_advice: str | None = None
+    # Those of the warnings that the summary puts first.
+    alerts: list[str] = []
+    # Shell lines that do the same with other tools, by the tool's name.
+    commands: dict[str, str] = {}
+    # What to type next, where the model passed and its target needs an engine.
+    build_command: str | None = None
+    # False where it passed only because nearly all of the work stayed in FP32.
+    gained: bool = True
+    # What to try, where it did not pass or gained nothing.
+    next_step: str | None = None
+    fit: Fit | None = None
+    # What the samples that no search has seen say of new data.
+    unseen: str | None = None
+    probes: Probes | None = None
+    dla: Dla | None = None
+    quantization: Quantization | None = None
+    speed: Speed | None = None
+
+    def add_alert(self, text: str) -> None:
+        if text not in self.alerts:
+            self.alerts.append(text)
+            self.warnings.insert(len(self.alerts) - 1, text)
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Open a report.json of this or any earlier release."""
+    return load_document(Path(path), Report, "report", FORMAT_VERSION)

@@ -1,0 +1,88 @@
+"""`castguard doctor`: try each converter, and a tiny model on each backend."""
+
+import argparse
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from castguard.base.errors import GraphError
+from castguard.base.options import BACKENDS, DEFAULTS
+from castguard.base.text import printable
+from castguard.commands.job import scratch_folder
+from castguard.runtime.worker import Worker
+from castguard.targets import trial
+from castguard.targets.backend import Unavailable
+from castguard.targets.backends import create_backend
+from castguard.targets.select import target_for
+from castguard.transforms import modelopt
+
+_COLOURS = {"works": "green", "builds only": "yellow", "unavailable": "red"}
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: str
+    name: str
+    status: str
+    detail: str
+    remedy: str = ""
+
+
+def execute(arguments: argparse.Namespace) -> bool:
+    """Passes if the main job can run, which takes only the simulator."""
+    with scratch_folder() as scratch, Console(stderr=True).status("starting each"):
+        backends = [_backend(name, scratch) for name in BACKENDS]
+        rows = [Row("converter", "builtin", "works", "needs nothing else"), _modelopt(), *backends]
+    if arguments.json:
+        tools = [asdict(row) for row in rows]
+        print(
+            json.dumps(
+                {"format": "castguard-doctor", "format_version": 1, "tools": tools}, indent=1
+            )
+        )
+    else:
+        console = Console()
+        for row in rows:
+            status = (f"{row.status:<13}", _COLOURS[row.status])
+            head = Text.assemble(f"{row.kind:<11}", (f"{row.name:<14}", "bold"), status)
+            # Unwrapped, so that a command can be copied.
+            console.print(head + printable(row.detail), soft_wrap=True)
+            if row.remedy:
+                console.print(Text(" " * len(head) + printable(row.remedy)), soft_wrap=True)
+    return backends[0].status == "works"
+
+
+def _backend(name: str, scratch: Path) -> Row:
+    backend = create_backend(name, target_for(DEFAULTS), scratch)
+    try:
+        version = backend.start()
+        with backend.load(trial.graph(), [trial.FEED]) as loaded:
+            trial.require_right_answer(loaded)
+    except Unavailable as error:
+        return Row("backend", name, "unavailable", str(error), error.remedy)
+    except GraphError as error:
+        return Row("backend", name, "unavailable", f"a trial failed: {error}", "Install it anew.")
+    finally:
+        backend.stop()
+    if backend.runs:
+        return Row("backend", name, "works", version)
+    fault = backend.gpu_fault or Unavailable("there is no NVIDIA GPU to run an engine", "")
+    return Row("backend", name, "builds only", f"{version}; {fault}", fault.remedy)
+
+
+def _modelopt() -> Row:
+    """A broken install shows only on import."""
+    if (version := modelopt.installed_version()) is None:
+        return Row(
+            "converter", "autocast", "unavailable", "ModelOpt is not installed", modelopt.INSTALL
+        )
+    try:
+        with Worker("importlib:import_module", ["modelopt.onnx.autocast"]) as worker:
+            worker.call("__repr__")
+    except GraphError as error:
+        problem = f"ModelOpt {version} does not import: {error}"
+        return Row("converter", "autocast", "unavailable", problem, modelopt.INSTALL)
+    return Row("converter", "autocast", "works", f"ModelOpt {version}, which --quantize uses too")

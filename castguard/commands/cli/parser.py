@@ -1,0 +1,227 @@
+"""The arguments of each command. Nothing heavy is imported here, so that --help is quick."""
+
+import argparse
+from importlib import metadata
+from typing import Any
+
+from castguard.base import options
+from castguard.commands.cli import autocast_flags, report_flags
+from castguard.commands.cli.flags import add_options
+from castguard.commands.engines.request import PRECISIONS
+
+DEFAULT_WAIT = 60
+_CALIB = ("--calib", "--data-loader-script")
+_DATA = "an .npz, an .npy, Polygraphy's .json, a folder of them, a recording, or LOADER.py"
+_RANDOM = f"{_DATA} (default: random inputs, which prove little)"
+_CRITERIA = {
+    "--max-error": (
+        "E",
+        "relative L2 error (default: 1e-2 for fp16, 5e-2 for bf16, 0.1 quantized)",
+    ),
+    "--rtol": ("R", "relative tolerance of each element"),
+    "--atol": ("A", "absolute tolerance of each element"),
+    "--min-cosine": ("C", "least cosine similarity along the last axis"),
+    "--top-k": ("K[:SHARE]", "agreement on the K largest along the last axis (default: 1.0)"),
+    "--criterion": ("FILE.py:FUNCTION", "FUNCTION(reference, candidate) returns True to pass"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Each command has a module of its name in this package, with `execute(arguments)`."""
+    parser = argparse.ArgumentParser(
+        prog="castguard",
+        description="Convert FP32 ONNX models to strongly typed FP16 or BF16, and check them.",
+        epilog="Exit status: 0 passed, 1 ran and did not pass, 2 bad input or usage.",
+    )
+    version = f"castguard {metadata.version('castguard')}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in (_run, _record, _scan, _check, _build, _nightly, _migrate, _doctor):
+        command = add(commands)
+        # A recorded application keeps standard output to itself.
+        if add is not _record:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--debug", action="store_true", help="show tracebacks")
+        command.add_argument(
+            "--log-level",
+            type=str.upper,
+            choices=("DEBUG", "INFO", "WARNING", "ERROR"),
+            help="trace the decisions on standard error: INFO has each trial, DEBUG each node",
+        )
+    return parser
+
+
+def _command(commands: Any, name: str, summary: str, description: str, **more: Any) -> Any:
+    return commands.add_parser(
+        name, help=summary, description=description, allow_abbrev=False, **more
+    )
+
+
+def _add_criteria(section: Any) -> None:
+    section.description = "OUTPUT= limits a criterion to the outputs that match"
+    for flag, (value, text) in _CRITERIA.items():
+        section.add_argument(
+            flag, action="append", default=[], metavar=f"[OUTPUT=]{value}", help=text
+        )
+
+
+def _add_audit_results(parser: Any) -> None:
+    text = "write report.json and report.html here"
+    parser.add_argument("-o", "--output", metavar="DIR", help=text)
+    report_flags.add_to(parser)
+
+
+def _run(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "run",
+        "convert a model and check the result",
+        "Convert MODEL to mixed precision, and check each pass against the FP32 original.",
+        usage="%(prog)s MODEL --calib DATA [-o DIR] [options]",
+        epilog="AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, and so on.",
+    )
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="the ONNX model")
+    parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_RANDOM)
+    text = "the output folder (default: MODEL's name plus .castguard, in this folder)"
+    parser.add_argument("-o", "--output", metavar="DIR", help=text)
+    report_flags.add_to(parser)
+    sections = add_options(parser, options.Options)
+    _add_criteria(sections[options.BudgetOptions])
+    sections[options.PipelineOptions].add_argument(
+        "--passes",
+        default=",".join(options.DEFAULT_PASSES),
+        metavar="A,B,...",
+        help="default: %(default)s",
+    )
+    text = "print the plan as flags for plain AutoCast"
+    parser.add_argument("--print-exclusions", action="store_true", help=text)
+    autocast_flags.add_to(parser)
+    return parser
+
+
+def _record(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "record",
+        "save what an application feeds its models, as data",
+        "Run a Python application, save a varied set of the feeds that it gives to ONNX Runtime, "
+        "and print the `castguard run` line for each model. The exit status is the application's.",
+        usage="%(prog)s -o DIR [options] -- python app.py [ARGUMENT...]",
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a folder")
+    text = "the command that starts the application"
+    parser.add_argument("application", nargs=argparse.REMAINDER, metavar="COMMAND", help=text)
+    add_options(parser, options.RecordOptions)
+    return parser
+
+
+def _scan(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "scan",
+        "audit a model's Casts",
+        "Rate each Cast of MODEL. Exits with 1 on a real risk, and changes nothing.",
+        usage="%(prog)s MODEL [--calib DATA] [options]",
+    )
+    parser.add_argument("model", metavar="MODEL", help="the ONNX model")
+    text = f"{_DATA}; without it, only proofs can clear a Cast"
+    parser.add_argument(*_CALIB, metavar="DATA", help=text)
+    _add_audit_results(parser)
+    add_options(parser, options.ScanOptions)
+    return parser
+
+
+def _check(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "check",
+        "judge anyone's conversion, and name the first node at fault",
+        "Compare an FP16, BF16 or quantized CANDIDATE with its FP32 REFERENCE, "
+        "and name the first node at fault.",
+        usage="%(prog)s REFERENCE CANDIDATE --calib DATA [options]\n"
+        "       %(prog)s CANDIDATE --calib DATA --reference-outputs FILE [options]",
+    )
+    parser.add_argument("reference", metavar="REFERENCE", help="the FP32 model")
+    # With nargs="?", argparse would refuse a flag between the two models.
+    parser.add_argument("candidate", metavar="CANDIDATE", help="its conversion").required = False
+    parser.add_argument(*_CALIB, metavar="DATA", help=_RANDOM)
+    text = "compare with these saved outputs instead: an .npz, or Polygraphy's .json"
+    parser.add_argument("--reference-outputs", metavar="FILE", help=text)
+    text = "write the smallest failing subgraph with its data (default: in the output folder)"
+    parser.add_argument("--reproducer", nargs="?", const="", metavar="DIR", help=text)
+    _add_audit_results(parser)
+    _add_criteria(add_options(parser, options.CheckOptions)[options.BudgetOptions])
+    return parser
+
+
+def _build(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "build",
+        "build TensorRT engines and publish them as a bundle",
+        "Build a strongly typed engine of each MODEL. With --calib, an FP32 model is converted "
+        "first, and the data sets the profile. A shape holds for each model with that input.",
+        usage="%(prog)s MODEL... -o BUNDLE [--calib DATA]... [options]",
+    )
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="the ONNX models")
+    parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="a folder")
+    text = "once for all models, or once for each"
+    parser.add_argument(*_CALIB, action="append", default=[], metavar="DATA", help=text)
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: what the graph carries")
+    add_options(parser, options.TargetOptions, options.ShapeProfile, options.BuilderOptions)
+    return parser
+
+
+def _nightly(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "nightly",
+        "convert many models, and compare each with its history",
+        "Convert each model of CONFIG in a process of its own, record the results, and "
+        "compare them with each model's baseline. An interrupted run resumes.",
+        usage="%(prog)s CONFIG [--jobs N | --scheduler ADDRESS] [options]",
+        epilog='The least config is two lines: [models.NAME] and model = "model.onnx". '
+        "A model's other keys are calib and the keywords of castguard.run, such as max_error.",
+    )
+    parser.add_argument("config", metavar="CONFIG", help="a TOML file that lists the models")
+    text = "the folder of the history and the dashboard (default: the config's `output`)"
+    parser.add_argument("-o", "--output", metavar="DIR", help=text)
+    text = "just this model; repeatable"
+    parser.add_argument("--only", action="append", default=[], metavar="NAME", help=text)
+    how = parser.add_mutually_exclusive_group()
+    text = "models at a time (default: 1)"
+    how.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help=text)
+    how.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    text = "run nothing; make the latest results the baselines, where they are within budget"
+    how.add_argument("--accept", action="store_true", help=text)
+    text = "how long to wait for the scheduler, or for a fitting worker (default: %(default)g)"
+    parser.add_argument("--wait", type=float, default=DEFAULT_WAIT, metavar="SECONDS", help=text)
+    parser.add_argument("--fresh", action="store_true", help="do not resume an interrupted run")
+    report_flags.add_to(parser)
+    return parser
+
+
+def _migrate(commands: Any) -> Any:
+    parser = _command(
+        commands,
+        "migrate",
+        "move weakly typed TensorRT build code to strong typing",
+        "Print the diff that moves Python, C++ and trtexec build code to strong typing, the "
+        "`castguard run` line that keeps each build's precision, and what is left.",
+    )
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
+    parser.add_argument("--write", action="store_true", help="change the files")
+    parser.add_argument("--check", action="store_true", help="exit with 1 while anything is left")
+    text = "the TensorRT being moved to: at least 10.12, and for DLA builds 11.4.1 (default: 11.0)"
+    parser.add_argument("--trt-version", default="11.0", metavar="VERSION", help=text)
+    text = "in a folder, leave out the files and folders with this name or path; repeatable"
+    parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help=text)
+    return parser
+
+
+def _doctor(commands: Any) -> Any:
+    return commands.add_parser(
+        "doctor",
+        help="list the converters and backends that work here",
+        description="Start each converter and backend, and say how to get those that do not work.",
+    )

@@ -1,0 +1,85 @@
+"""The progress display, on standard error."""
+
+import contextlib
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from castguard.base.formats.report import Stage
+from castguard.base.pace import loops
+from castguard.base.text import printable, printable_lines
+from castguard.pipeline.base import Hook
+from castguard.report import wording
+
+# In a log, a step that takes longer than this says so, and again after each such time.
+QUIET_SECONDS = 15.0
+
+
+class Progress(Hook):
+    """A spinner in a terminal; in a log, one line for each pass, and signs of life in between."""
+
+    def __init__(self, console: Console, debug: bool) -> None:
+        self._console, self._debug = console, debug
+        self._prefix, self._text, self._detail = "", "reading the model", ""
+        self._last_line = time.monotonic()
+        self._spinner = Status(self._text, console=console)
+
+    @property
+    @contextlib.contextmanager
+    def status(self) -> Iterator[None]:
+        """The display, for as long as the work takes."""
+        done = threading.Event()
+        level, beat = loops.level, threading.Thread(target=self._beat, args=[done], daemon=True)
+        loops.setLevel(logging.INFO)
+        loops.addFilter(self._show_loop)
+        beat.start()
+        try:
+            with self._spinner:
+                yield
+        finally:
+            done.set()
+            beat.join()
+            loops.removeFilter(self._show_loop)
+            loops.setLevel(level)
+
+    def _show_loop(self, record: logging.LogRecord) -> bool:
+        self._show(self._text, f", {record.getMessage()}")
+        return False
+
+    def _show(self, text: str, detail: str = "") -> None:
+        self._text, self._detail = text, detail
+        self._spinner.update(Text(printable(text + detail)))
+
+    def _beat(self, done: threading.Event) -> None:
+        start = time.monotonic()
+        while not self._console.is_terminal and not done.wait(QUIET_SECONDS / 10):
+            if (now := time.monotonic()) - self._last_line >= QUIET_SECONDS:
+                self._line(f"after {now - start:.0f} s, still at {self._text}{self._detail}")
+
+    def _line(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
+    def before(self, stage: Stage) -> None:
+        self._prefix = f"{stage.name}: "
+        self._show(stage.name)
+
+    def progress(self, text: str) -> None:
+        self._show(self._prefix + text)
+
+    def after(self, stage: Stage) -> None:
+        self._prefix = ""
+        if not self._console.is_terminal:
+            checks = [f"{check.backend} {wording.result_text(check)}" for check in stage.checks]
+            self._line(", ".join([f"{stage.name}: {stage.seconds:.1f} s", *checks]))
+
+    def failed(self, stage: Stage, error: Exception) -> None:
+        if self._debug:
+            text = printable_lines("".join(traceback.format_exception(error)))
+            self._console.print(Text(text), soft_wrap=True)

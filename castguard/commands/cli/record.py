@@ -1,0 +1,22 @@
+"""`castguard record`: run an application, and end with its status."""
+
+import argparse
+
+from castguard.base.errors import InputError
+from castguard.base.options import RecordOptions
+from castguard.commands.cli.flags import keywords_from
+from castguard.commands.record import record_command
+
+
+def execute(arguments: argparse.Namespace) -> bool:
+    command = arguments.application
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command:
+        step = "Write it like `castguard record -o DIR -- python app.py`."
+        raise InputError("there is no application to record", step)
+    if status := record_command(
+        command, arguments.output, **keywords_from(arguments, RecordOptions)
+    ):
+        raise SystemExit(status)
+    return True

@@ -1,0 +1,138 @@
+"""A bundle: a folder of engines with their manifest and report. It appears whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Self
+
+from castguard.base.errors import InputError
+from castguard.base.formats.bundle import (
+    FORMAT_VERSION,
+    BuildReport,
+    EngineReport,
+    EngineRow,
+    FileRow,
+    Manifest,
+)
+from castguard.base.formats.loading import load_document
+from castguard.base.formats.report import load_report
+from castguard.base.options import Builder, Options
+from castguard.base.staging import staging_folder, swap_folders
+from castguard.base.text import listed
+
+MANIFEST, REPORT = "manifest.json", "report.json"
+_BUILD_AGAIN = "Copy or build the bundle again."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+    report: BuildReport
+
+    @property
+    def engines(self) -> dict[str, Path]:
+        """Each engine's file by its name, in the order of the models."""
+        return {row.name: self.path / row.file for row in self.manifest.engines}
+
+
+def read_bundle(path: str | os.PathLike[str], builder: Builder | None = None) -> Bundle:
+    """Open a bundle and verify its checksums. With `builder`, refuse the other one's engines."""
+    folder = Path(path)
+    manifest = load_document(folder / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
+    if builder not in (None, manifest.builder):
+        cause = f"{manifest.builder} built {folder}, and its engines do not load in {builder}"
+        raise InputError(cause, f"Build it again with --builder {builder}.")
+    for name in dict.fromkeys([REPORT, *(row.file for row in manifest.engines), *manifest.files]):
+        if name not in manifest.files or Path(name).name != name:
+            raise InputError(f"the manifest of {folder} does not cover {name!r}", _BUILD_AGAIN)
+        if not (folder / name).is_file():
+            raise InputError(f"the bundle {folder} lacks {name!r}", _BUILD_AGAIN)
+        if _file_row(folder / name) != manifest.files[name]:
+            raise InputError(f"{folder / name} does not match its checksum", _BUILD_AGAIN)
+    return Bundle(
+        folder, manifest, load_document(folder / REPORT, BuildReport, "build", FORMAT_VERSION)
+    )
+
+
+class BundleWriter:
+    """Write engines to `engine_path`, then `publish`. Leaving without that changes nothing."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self._cleanup = Path(path), contextlib.ExitStack()
+        self._require_replaceable()
+
+    def __enter__(self) -> Self:
+        self._staging = self._cleanup.enter_context(staging_folder(self.path.resolve().parent))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @staticmethod
+    def safe_name(name: str) -> str:
+        return re.sub(r"^\W|[^\w.-]", "_", name)
+
+    def engine_path(self, name: str) -> Path:
+        return self._staging / f"{self.safe_name(name)}.engine"
+
+    def publish(
+        self,
+        engines: Sequence[tuple[EngineRow, EngineReport]],
+        options: Options,
+        builder_version: str,
+    ) -> Bundle:
+        report = BuildReport(engines=[each for _, each in engines])
+        (self._staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
+        names = [*(row.file for row, _ in engines), REPORT]
+        manifest = Manifest(
+            builder=options.builder,
+            builder_version=builder_version,
+            castguard_version=metadata.version("castguard"),
+            target=options.target,
+            plugins=[Path(plugin).name for plugin in options.plugins],
+            engines=[row for row, _ in engines],
+            files={name: _file_row(self._staging / name) for name in names},
+        )
+        (self._staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
+        self._require_replaceable()
+        swap_folders(self._staging, self.path.resolve())
+        return Bundle(self.path, manifest, report)
+
+    def _require_replaceable(self) -> None:
+        """The whole folder is replaced, so it may hold nothing but an earlier bundle."""
+        step = "Choose a new or empty folder with -o."
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"the bundle {self.path} is a file, but bundles are folders", step)
+        if Path.cwd().is_relative_to(self.path.resolve()):
+            raise InputError("a bundle cannot replace the working folder", step)
+        if _belongs_to_a_run(self.path):
+            raise InputError(f"`castguard run` wrote {self.path}, and will replace it again", step)
+        try:
+            earlier = load_document(self.path / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
+            ours = {MANIFEST, *earlier.files}
+        except InputError:
+            ours = set()
+        foreign = [f.name for f in self.path.iterdir() if f.name not in ours or f.is_dir()]
+        if foreign:
+            raise InputError(f"{self.path} holds {listed(sorted(foreign))}, of no bundle", step)
+
+
+def _belongs_to_a_run(bundle: Path) -> bool:
+    try:
+        return f"{bundle.name}/{MANIFEST}" in load_report(bundle.parent / REPORT).files
+    except InputError:
+        return False
+
+
+def _file_row(path: Path) -> FileRow:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return FileRow(bytes=path.stat().st_size, sha256=digest)

@@ -1,0 +1,101 @@
+"""Build the engine that ships, and compare that very engine where there is a GPU."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from castguard.base.errors import GraphError
+from castguard.base.formats.bundle import EngineRow, PortRow, SpanRow
+from castguard.base.formats.report import Check, Cost
+from castguard.commands.engines.bundle import BundleWriter
+from castguard.commands.engines.deployment import DeploymentProfile
+from castguard.commands.engines.precision import carried_precisions
+from castguard.graph import plugins
+from castguard.runtime.batching import Feed
+from castguard.targets.backend import Backend, Loaded
+from castguard.targets.backends import gpu_alerts, start_or_refuse
+from castguard.targets.base import Target
+from castguard.targets.tensorrt.backend import TensorRT, describe
+from castguard.targets.tensorrt.builder import Built, Transform
+from castguard.targets.tensorrt.profile import ShapeRange
+from castguard.verify.evaluator import Evaluator
+
+
+class EngineMaker:
+    def __init__(self, target: Target, scratch: Path) -> None:
+        """Raises InputError if the builder is missing."""
+        self._builder = TensorRT(target.options.builder, target, scratch)
+        self.version = start_or_refuse(self._builder, "builder")
+        self.runs = self._builder.runs
+        self.alerts = gpu_alerts(self._builder.name, self._builder.gpu_fault)
+
+    def make(
+        self,
+        name: str,
+        source: Path,
+        graph: gs.Graph,
+        deployment: DeploymentProfile,
+        evaluator: Evaluator | None,
+        writer: BundleWriter,
+        transform: Transform | None = None,
+    ) -> tuple[EngineRow, Check]:
+        """Raises GraphError if the builder refuses the graph, or the engine misses the budget."""
+        builder, path = self._builder, writer.engine_path(name)
+        # An engine that ends in a plugin has none of the outputs that the reference has.
+        if (whole := plugins.whole(graph)) is not graph:
+            evaluator = None
+        built = builder.build(whole, deployment.profiles, path, transform, not builder.is_portable)
+        if evaluator is not None and builder.runs and deployment.takes_the_data:
+            shipped = _Shipped(builder, path, built)
+            check = evaluator.check(graph, shipped)
+            if check.is_failure:
+                raise GraphError(f"the engine does not pass: {check.detail}")
+        else:
+            why = "no data" if evaluator is None else "no sample fits its profile; see --batch-size"
+            why = why if whole is graph else "it ends in a plugin"
+            why = why if builder.runs else builder.why_not_run
+            check = Check(
+                backend=builder.name,
+                status="built",
+                detail=f"not run ({why}); {describe(graph, built)}",
+                tf32=built.tf32,
+                cost=Cost(engine_bytes=built.bytes),
+                messages=built.messages,
+                profile_warning=built.profile_warning,
+            )
+        if builder.name == "tensorrt-rtx" and not builder.is_portable:
+            check.detail += "; built for this GPU alone, which the portable engine leaves out"
+        first, *others = [
+            {name: _span_row(span, name in values) for name, span in (shapes | values).items()}
+            for shapes, values in built.profiles
+        ]
+        row = EngineRow(
+            name=name,
+            file=path.name,
+            source=source.name,
+            precision=carried_precisions(graph)[0],
+            tf32=built.tf32,
+            inputs=[PortRow(**vars(port)) for port in built.inputs],
+            outputs=[PortRow(**vars(port)) for port in built.outputs],
+            profile=first,
+            other_profiles=others,
+            transformed=transform is not None,
+        )
+        return row, check
+
+
+def _span_row(span: ShapeRange, by_value: bool) -> SpanRow:
+    return SpanRow(min=list(span.min), opt=list(span.opt), max=list(span.max), by_value=by_value)
+
+
+class _Shipped(Backend):
+    def __init__(self, builder: TensorRT, path: Path, built: Built) -> None:
+        self.name, self._builder, self._path, self._built = builder.name, builder, path, built
+
+    def start(self) -> str:
+        return self._builder.start()
+
+    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
+        return self._builder.open(graph, self._path, self._built)

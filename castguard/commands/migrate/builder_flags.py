@@ -1,0 +1,207 @@
+"""Take the precision flags out of a builder's config."""
+
+from collections.abc import Hashable
+
+from castguard.commands.migrate.api import OWN, Use
+from castguard.commands.migrate.edits import without_items
+from castguard.commands.migrate.masks import flows_only_to, is_union, is_zero
+from castguard.commands.migrate.names import NameResolver
+from castguard.commands.migrate.rewrite import Rewrite
+from castguard.commands.migrate.tree import Node
+
+PRECISIONS = ("FP16", "BF16", "INT8", "FP8", "INT4", "FP4")
+_CONSTRAINTS = ("OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES")
+REMOVED_BUILDER_FLAGS = (*PRECISIONS, *_CONSTRAINTS, "REJECT_EMPTY_ALGORITHMS")
+QUANTIZATION_SETTERS = ("set_quantization_flag", "clear_quantization_flag", "quantization_flags")
+
+
+def removed_flag(names: NameResolver, node: Node) -> str | None:
+    flag = names.constant(node, "BuilderFlag")
+    return flag if flag in REMOVED_BUILDER_FLAGS else None
+
+
+class BuilderFlags:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite, self._names, self._api = rewrite, rewrite.names, rewrite.api
+        self._stripped: set[Hashable] = set()
+
+    def run(self) -> None:
+        for use in self._rewrite.uses:
+            if self._is_sink(use.node):
+                self._rewrite_sink(use)
+            elif use.name in QUANTIZATION_SETTERS and self._api.may_be(use.owner, "config"):
+                self._rewrite.delete(use)
+
+    def _is_sink(self, node: Node) -> bool:
+        use = self._api.use(node)
+        if not use or len(use.arguments) != 1 or self._api.role(use.owner) == OWN:
+            return False
+        if use.name == "flags":
+            return use.action in ("=", "|=", "+=", "&=")
+        return use.action == "call" and use.name in ("set_flag", "clear_flag")
+
+    def _rewrite_sink(self, use: Use) -> None:
+        value = use.arguments[0]
+        if use.name != "clear_flag":
+            self._record(value, use.node, frozenset())
+        if use.name != "flags":
+            if self._is_void(value):
+                self._rewrite.delete(use)
+            else:
+                self._strip_list(value)
+        elif self._changes_nothing(use.action, value, use):
+            self._rewrite.delete(use)
+        else:
+            # Assigning a mask also clears TF32, so an empty mask is still assigned.
+            self._strip(value)
+
+    def _record(self, node: Node, sink: Node, branches: frozenset[Node], depth: int = 6) -> None:
+        """Note the precisions that an expression can turn on."""
+        if node.matches("unary", "~") or not depth:
+            return
+        if node.kind == "choice":
+            for arm in node.children[1:]:
+                self._record(arm, sink, branches | {arm}, depth)
+        elif definitions := [d for d in self._names.definitions(node) if d.value != "import"]:
+            for assign in definitions:
+                arms = {outer for outer in assign.ancestors() if outer.kind == "arm"}
+                for value in assign.children[1:]:
+                    self._record(value, sink, branches | arms, depth - 1)
+        elif (flag := removed_flag(self._names, node)) in PRECISIONS:
+            self._rewrite.request(str(flag).lower(), sink, branches)
+        else:
+            for child in node.children:
+                is_alternative = node.matches("other", "DictElement")
+                self._record(child, sink, branches | {node} if is_alternative else branches, depth)
+
+    def _changes_nothing(self, operator: str, value: Node, target: Use) -> bool:
+        if operator == "&=":
+            return self._is_full(value)
+        if operator != "=":
+            return self._is_void(value)
+        value = value.bare
+        if not (is_union(value) or value.matches("binary", "&")):
+            return False
+        for old, change in (value.children, value.children[::-1]):
+            read = self._api.use(old)
+            is_same = (
+                read
+                and read.name == "flags"
+                and self._names.variable(read.owner) == self._names.variable(target.owner)
+            )
+            if is_same and self._changes_nothing(f"{value.value}=", change, target):
+                return True
+        return False
+
+    def _is_full(self, node: Node) -> bool:
+        return node.bare.matches("unary", "~") and self._is_void(node.bare.children[0])
+
+    def _is_void(self, node: Node) -> bool:
+        """Whether an expression holds removed flags and nothing else."""
+        leaves = self._leaves(node, set())
+        if any(map(self._is_variable, leaves)):
+            return False
+        kinds = {
+            "removed" if removed_flag(self._names, leaf) else _is_nothing(leaf) for leaf in leaves
+        }
+        return "removed" in kinds and False not in kinds
+
+    def _is_variable(self, node: Node) -> bool:
+        return any(assign.value != "import" for assign in self._names.definitions(node))
+
+    def _leaves(self, node: Node, seen: set[Hashable]) -> list[Node]:
+        node = node.bare
+        if removed_flag(self._names, node) and not self._is_variable(node):
+            return [node]
+        if node.matches("binary", "<<") and self._rewrite.conditions.is_pure(node.children[0]):
+            # `1 << 0` is a bit, where a plain 0 is none.
+            leaves = self._leaves(node.children[1], seen)
+            return [node if is_zero(leaf) else leaf for leaf in leaves]
+        if is_union(node):
+            parts = node.children
+        elif node.kind == "choice" and self._rewrite.conditions.is_pure(node.children[0]):
+            parts = node.children[1:]
+        elif self._names.is_in_sight(node):
+            if (variable := self._names.variable(node)) in seen:
+                return []
+            seen = seen | {variable}
+            parts = []
+            for assign in self._names.definitions(node):
+                if assign.value in ("=", "|=", "+=") and assign.children[0].kind != "list":
+                    parts.append(assign.children[1])
+                elif assign.value == "in" and (items := self._names.elements(assign.children[1])):
+                    parts += items
+                else:
+                    return [node]
+        else:
+            return [node]
+        return [leaf for part in parts for leaf in self._leaves(part, seen)]
+
+    def _strip(self, node: Node) -> None:
+        """Take the removed flags out of a mask that is still needed."""
+        bare = node.bare
+        if self._is_void(bare):
+            if self._rewrite.conditions.is_pure(bare):
+                self._rewrite.replace(bare if self._is_initializer(node) else node, "0")
+        elif is_union(bare) or bare.matches("binary", "&"):
+            is_neutral = self._is_void if is_union(bare) else self._is_full
+            for operand in bare.children:
+                if is_neutral(operand):
+                    self._rewrite.drop_operand(bare, operand)
+                else:
+                    self._strip(operand)
+        elif bare.kind == "choice" or bare.matches("unary", "~"):
+            for child in bare.children[-2:]:
+                self._strip(child)
+        elif self._may_edit(bare):
+            for assign in self._names.definitions(bare):
+                self._strip_definition(assign)
+
+    def _is_initializer(self, node: Node) -> bool:
+        """In C++'s `T mask{x}`, the brackets have to stay."""
+        return node.kind == "cast" and self._rewrite.program.source(node)[0] in "({"
+
+    def _may_edit(self, variable: Node) -> bool:
+        """True once for each variable that serves configs alone."""
+        key = self._names.variable(variable)
+        if key in self._stripped:
+            return False
+        self._stripped.add(key)
+        is_frozen = any(map(self._rewrite.builds.is_frozen, self._names.definitions(variable)))
+        return not is_frozen and flows_only_to(self._names, variable, self._is_sink)
+
+    def _strip_definition(self, assign: Node) -> None:
+        if assign.value not in ("=", "|=", "+=", "&=") or self._is_sink(assign):
+            return
+        value, statement = assign.children[1], assign.parent
+        is_neutral = self._is_full(value) if assign.value == "&=" else self._is_void(value)
+        if is_neutral and assign.value != "=" and statement and statement.kind == "statement":
+            self._rewrite.doomed.add(statement)
+        else:
+            self._strip(value)
+
+    def _strip_list(self, flag: Node) -> None:
+        """`for flag in (FP16, TF32): config.set_flag(flag)` keeps its other flags."""
+        definitions = self._names.definitions(flag)
+        if len(definitions) != 1 or definitions[0].value != "in" or not self._may_edit(flag):
+            return
+        loop, source = definitions[0].parent, definitions[0].children[1]
+        is_alone = (
+            loop and len(loop.children[-1].children) == 1 and len(self._names.reads(source)) < 2
+        )
+        if not (is_alone and self._names.elements(source)):
+            return
+        for items in self._names.values(source):
+            gone = {index for index, item in enumerate(items.children) if self._is_void(item)}
+            kept = [item for index, item in enumerate(items.children) if index not in gone]
+            if items.value == "tuple" and gone and len(kept) == 1:
+                self._rewrite.replace(items, f"{self._rewrite.program.source(kept[0])},")
+            else:
+                spans = [item.span for item in items.children]
+                self._rewrite.findings.edits += without_items(
+                    self._rewrite.program.text, spans, gone
+                )
+
+
+def _is_nothing(node: Node) -> bool:
+    return is_zero(node) or node.matches("constant", "none")

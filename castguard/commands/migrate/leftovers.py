@@ -1,0 +1,194 @@
+"""List whatever a rewritten program still uses of weak typing."""
+
+import re
+from collections.abc import Iterator
+
+from castguard.commands.migrate import advice
+from castguard.commands.migrate.api import FOREIGN, OWN, Use
+from castguard.commands.migrate.builder_flags import (
+    PRECISIONS,
+    QUANTIZATION_SETTERS,
+    REMOVED_BUILDER_FLAGS,
+    removed_flag,
+)
+from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
+from castguard.commands.migrate.conditions import GATES
+from castguard.commands.migrate.findings import Note
+from castguard.commands.migrate.masks import is_zero, shifted
+from castguard.commands.migrate.mentions import REMOVED_API
+from castguard.commands.migrate.names import TENSORRT
+from castguard.commands.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
+from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
+from castguard.commands.migrate.polygraphy_calls import LAYER_PRECISIONS, REMOVED_KEYWORDS
+from castguard.commands.migrate.rewrite import TODO, Rewrite
+from castguard.commands.migrate.tree import Node
+from castguard.commands.migrate.trtexec_strings import may_reach_trtexec
+
+_REMOVED_MEMBERS = {
+    r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
+    r"((re)?set_|get_|get_tensors_with_)?dynamic_range(_min|_max|_is_set)?": advice.DYNAMIC_RANGE,
+    "|".join([*QUANTIZATION_SETTERS, "get_quantization_flag"]): advice.DELETE,
+    r"algorithm_selector": advice.SELECTOR,
+    r"(fp16|int8)_mode|strict_type_constraints": advice.FLAG,
+    "|".join(GATES): "Delete the test. Setting the TF32 flag is harmless on a GPU that lacks it.",
+}
+_REMOVED_TYPES = {
+    r"IInt8\w*Calibrator\w*|CalibrationAlgoType|Calibrator": advice.CALIBRATOR,
+    r"IAlgorithmSelector|TacticRe(corder|player)": advice.SELECTOR,
+    r"QuantizationFlag": advice.DELETE,
+    r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
+    "|".join(LAYER_PRECISIONS): advice.PIN,
+}
+# These name TensorRT's members even in a file that does not import it.
+_UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
+
+
+def leftovers(rewrite: Rewrite) -> Iterator[Note]:
+    for use in rewrite.uses:
+        if found := _member_advice(rewrite, use):
+            problem = f"{rewrite.program.quoted(use.node)} is not possible with strong typing"
+            yield Note(use.node.start, problem, found)
+        elif _hides_its_flags(rewrite, use):
+            yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
+        elif _numbers_its_flags(rewrite, use):
+            problem = f"{rewrite.program.quoted(use.node)} gives flags by number; bit 0 was FP16"
+            yield Note(use.node.start, problem, "Name the flags that stay, and drop the others.")
+    for node in rewrite.names.nodes:
+        if not rewrite.builds.is_frozen(node):
+            yield from _node_notes(rewrite, node)
+    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", rewrite.program.text):
+        next_step = "Delete the comment once the graph has the types that you want."
+        yield Note(todo.start(), todo[1].strip().rstrip("."), next_step)
+
+
+def _advice_for(table: dict[str, str], name: str) -> str | None:
+    return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)
+
+
+def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
+    api = rewrite.api
+    role = api.role(use.owner)
+    is_typed = bool(use.arguments and api.data_type(use.arguments[-1]))
+    if role == OWN or api.names.path(use.owner)[:1] == (TENSORRT,):
+        return None
+    if use.name in PIN_NAMES:
+        is_common_word = use.name == "precision" and not api.is_named_like(use.owner, "layer")
+        is_possible = api.may_be(use.owner, "layer") and not is_common_word
+        is_pin = is_surely_layer(api, use) or is_typed or is_possible
+        is_pin |= use.name == "set_output_type" and len(use.arguments) == 2 and role is None
+        return pin_advice(api, use) if is_pin else None
+    if use.name == "dtype" and use.action in ("=", "unknown"):
+        is_likely = is_typed or api.is_named_like(use.owner, "tensor$")
+        return advice.IO_TYPE if role == "tensor" or (is_likely and role is None) else None
+    if use.name.endswith("_mode") and role != "builder":
+        return None
+    # In C++, a type from elsewhere is often an alias of a smart pointer.
+    is_foreign = role == FOREIGN and rewrite.program.is_python
+    is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in _UNMISTAKABLE)
+    return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
+
+
+def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
+    quoted = rewrite.program.quoted
+    if node.kind == "call":
+        yield from _call_notes(rewrite, node)
+    if node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
+        if found := _path_advice(rewrite, node):
+            yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
+    elif node.kind == "index" and _picks_flag_by_name(rewrite, node):
+        yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
+    elif node.matches("other", "preproc_arg"):
+        if found_api := REMOVED_API.search(rewrite.program.source(node)):
+            yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
+    elif may_reach_trtexec(rewrite, node):
+        yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
+
+
+def _picks_flag_by_name(rewrite: Rewrite, index: Node) -> bool:
+    table, key = index.children[0], index.children[-1]
+    enum = (TENSORRT, "BuilderFlag")
+    is_kept = key.kind == "string" and key.value not in REMOVED_BUILDER_FLAGS
+    return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
+
+
+def _is_alias(rewrite: Rewrite, node: Node) -> bool:
+    """A variable is listed where it gets its value, and an import where it is used."""
+    definitions = rewrite.names.definitions(node)
+    return any(d.value != "import" or d.children[0] is node for d in definitions)
+
+
+def _path_advice(rewrite: Rewrite, node: Node) -> str | None:
+    names = rewrite.names
+    path = names.path(node)
+    if flag := removed_flag(names, node):
+        return advice.FLAG if flag in PRECISIONS else advice.DELETE
+    if names.constant(node, "BuilderFlag") == "WEIGHTLESS":
+        return advice.retired("STRIP_PLAN")
+    if names.constant(node, ENUM) in REMOVED_CREATION_FLAGS:
+        return f"Delete it, and create the network with the bit of {STRONG}."
+    if path[:1] in [(TENSORRT,), ("polygraphy",)]:
+        return _advice_for(_REMOVED_TYPES, path[-1])
+    if not rewrite.program.is_python:
+        return None
+    # A `trt` that is passed in, or comes through another module, is probably TensorRT.
+    written = re.fullmatch(
+        r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or rewrite.program.source(node)
+    )
+    removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
+    if written and written[1] in removed:
+        return "If this is TensorRT, import it in this file and run `castguard migrate` again."
+    return None
+
+
+def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
+    callee, *given = call.children
+    names, quoted = rewrite.names, rewrite.program.quoted
+    path = names.path(callee)
+    if path == ("functools", "partial") and given:
+        path, given = names.path(given[0]), given[1:]
+    owner = rewrite.api.role(callee.children[0]) if callee.kind == "member" else None
+    if is_polygraphy_config(path):
+        yield from _polygraphy_config_notes(rewrite, given)
+    elif is_polygraphy_network(path):
+        wishes = [a.children[0].value for a in given if a.matches("keyword", "strongly_typed")]
+        if wishes != ["true"]:
+            yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
+    elif callee.matches("name", "getattr") and len(given) > 1:
+        if names.path(given[0]) == (TENSORRT, "BuilderFlag") and given[1].kind != "string":
+            yield Note(call.start, f"{quoted(call)} may pick a precision flag", advice.FLAG)
+    elif callee.value == "createNetwork" and owner == "builder":
+        yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
+
+
+def _polygraphy_config_notes(rewrite: Rewrite, given: list[Node]) -> Iterator[Note]:
+    others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
+    names_precision = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
+    for position, argument in enumerate(given):
+        # The first positional argument is TF32, and the next ones are precisions.
+        is_hidden = argument.value in ("*", "**") if argument.kind == "keyword" else position > 0
+        is_removed = argument.matches("keyword", *REMOVED_KEYWORDS, *others)
+        if is_removed or (is_hidden and names_precision):
+            problem = f"{rewrite.program.quoted(argument)} can ask for weak typing"
+            yield Note(argument.start, problem, others.get(argument.value, advice.FLAG))
+
+
+def _hides_its_flags(rewrite: Rewrite, use: Use) -> bool:
+    """`create_network` with starred arguments, called on the class, or stored to call later."""
+    api = rewrite.api
+    if api.creates_network(use):
+        return any(argument.matches("keyword", "*", "**") for argument in use.node.children)
+    is_class = api.names.path(use.owner) == (TENSORRT, "Builder")
+    if use.name != "create_network":
+        return False
+    # A `trt` that comes through another module is probably TensorRT.
+    made_by = " ".join(map(rewrite.program.source, api.names.values(use.owner)))
+    is_probable = "trt.Builder(" in made_by and STRONG not in rewrite.program.text
+    return is_class or is_probable or api.creates_network(use._replace(action="call"))
+
+
+def _numbers_its_flags(rewrite: Rewrite, use: Use) -> bool:
+    if use.name != "flags" or use.action not in ("=", "|=") or not use.arguments:
+        return False
+    mask = use.arguments[0].bare
+    is_number = (shifted(mask) or mask).kind == "number" and not is_zero(mask)
+    return is_number and rewrite.api.role(use.owner) == "config"

@@ -1,0 +1,279 @@
+"""Delete statements, and the branches and loops that were there only for them."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from castguard.commands.migrate.api import Api
+from castguard.commands.migrate.conditions import Conditions
+from castguard.commands.migrate.edits import (
+    Edit,
+    after_on_line,
+    applied,
+    before_on_line,
+    line_start,
+    next_line,
+    whole_lines,
+    without_items,
+)
+from castguard.commands.migrate.tree import JUMPS, Node
+
+_NEXT_IS_ELSE = re.compile(r"(\s|//.*\n|/\*(?s:.*?)\*/)*+else\b")
+# Making an object of any other type may have effects.
+_PLAIN_TYPE = re.compile(
+    r"(\w+::)?(auto|bool|char|unsigned|size_t|u?int\w*|string\w*|I[A-Z]\w+|\w+Type)"
+)
+_TEXT_LITERALS = ("FormattedString", "raw_string_literal")
+
+
+class _Arm(NamedTuple):
+    node: Node
+    test: Node | None  # None when the arm is sure to be taken.
+
+    @property
+    def block(self) -> Node:
+        return self.node.children[-1]
+
+
+class Pruning:
+    def __init__(
+        self, api: Api, conditions: Conditions, doomed: Collection[Node], edits: list[Edit]
+    ) -> None:
+        self._names, self._program, self._text = api.names, api.program, api.program.text
+        self._conditions, self._doomed = conditions, doomed
+        self._touched = {
+            outer for node in [*doomed, *conditions.gates] for outer in [node, *node.ancestors()]
+        }
+        self._inner_edits = edits + conditions.folding(self._program.root)
+        self.edits = list(self._inner_edits)
+        self.removed: set[Node] = set()
+        self._visit(self._program.root)
+
+    def removes(self, node: Node) -> bool:
+        is_cut = any(e.start <= node.start and node.end <= e.end for e in self._inner_edits)
+        return is_cut or any(outer in self.removed for outer in [node, *node.ancestors()])
+
+    def _is_gone(self, node: Node) -> bool:
+        if node not in self._touched:
+            return False
+        if node.kind == "if":
+            return not self._kept_arms(node)
+        if node.kind == "try":
+            return self._is_empty(node.children[0])
+        if node.kind == "loop":
+            # A pragma would fall to the next statement.
+            previous_line = before_on_line(
+                self._text, max(line_start(self._text, node.start) - 1, 0)
+            )
+            return "#pragma" not in previous_line and self._is_inert(node, node)
+        if node.kind == "block":
+            return self._is_empty(node)
+        return node in self._doomed or self._is_true_assertion(node)
+
+    def _is_true_assertion(self, statement: Node) -> bool:
+        call = statement.children[0] if statement.kind == "statement" else statement
+        is_assertion = call.kind == "call" and call.children[0].matches("name", "assert", "ASSERT")
+        return is_assertion and bool(call.arguments and self._conditions.truth(call.arguments[0]))
+
+    def _is_empty(self, block: Node) -> bool:
+        return all(self._is_gone(s) or self._program.source(s) == "pass" for s in block.children)
+
+    def _is_inert(self, node: Node, loop: Node) -> bool:
+        """Whether a part of a loop only picks layers, in variables that nothing else reads."""
+        if node is not loop and self._is_gone(node):
+            return True
+        if node.kind == "statement" and any(
+            c.kind != "assign" and c.value not in JUMPS for c in node.children
+        ):
+            return False
+        if node.kind in ("loop", "block", "if", "arm", "statement"):
+            return all(self._is_inert(child, loop) for child in node.children)
+        if node.kind == "assign":
+            target, *value = node.children
+            targets = target.bare.children if target.bare.kind == "list" else [target]
+            is_local = all(each.kind == "name" and self._stays_in(each, loop) for each in targets)
+            is_plain = self._program.is_python or _PLAIN_TYPE.fullmatch(node.declared or "auto")
+            return is_local and bool(is_plain) and all(map(self._conditions.is_pure, value))
+        return node.matches("other", *JUMPS) or self._conditions.is_pure(node)
+
+    def _stays_in(self, variable: Node, loop: Node) -> bool:
+        definitions = self._names.bindings(variable)
+        if not self._program.is_python:
+            # A field is declared elsewhere, and a reference writes to something else.
+            declared = [d for d in definitions if d.declared is not None and loop.holds(d)]
+            is_alias = len(definitions) > 1 and any(
+                "&" in self._program.source(d) for d in declared
+            )
+            return bool(declared) and not is_alias
+        function = loop.enclosing("function")
+        if function and any(n.matches("other", "Global", "Nonlocal") for n in function.walk()):
+            return False
+        # Another loop that binds the name before it reads it does not see this one's value.
+        homes = [(d, d.enclosing("loop")) for d in definitions if d.value in ("=", "in")]
+        return all(
+            loop.holds(read)
+            or any(
+                home
+                and home.holds(read)
+                and not home.holds(loop)
+                and assign.end <= read.start
+                and assign.enclosing("arm", "loop") is home
+                for assign, home in homes
+            )
+            for read in self._names.reads(variable)
+        )
+
+    def _kept_arms(self, node: Node) -> list[_Arm]:
+        if node.value == "#":
+            arms = [_Arm(arm, None) for arm in node.children]
+            return [] if all(self._is_empty(arm.block) for arm in arms) else arms
+        arms = []
+        for written in node.children:
+            test = written.children[0] if len(written.children) > 1 else None
+            truth = self._conditions.truth(test) if test else True
+            if truth is not False:
+                arms.append(_Arm(written, None if truth else test))
+            if truth:
+                break
+        kept: list[_Arm] = []
+        for arm in reversed(arms):
+            if not (self._is_empty(arm.block) and self._can_skip(arm, kept)):
+                kept.insert(0, arm)
+        return kept
+
+    def _can_skip(self, arm: _Arm, later: list[_Arm]) -> bool:
+        """Whether an empty arm can go without letting a later one run in its place."""
+        if arm.test is None:
+            return True
+        return self._conditions.is_pure(arm.test) and all(
+            other.test and self._conditions.exclude_each_other(arm.test, other.test)
+            for other in later
+        )
+
+    def _visit(self, node: Node) -> None:
+        if node not in self._touched:
+            return
+        if node.kind == "block":
+            self._visit_block(node)
+        elif node.matches("if", ""):
+            self._visit_if(node)
+        else:
+            for child in node.children:
+                self._visit(child)
+
+    def _visit_block(self, block: Node) -> None:
+        statements = block.children
+        gone = {index for index, statement in enumerate(statements) if self._is_gone(statement)}
+        self.removed.update(statements[index] for index in gone)
+        for index, statement in enumerate(statements):
+            if index not in gone:
+                self._visit(statement)
+        if len(gone) == len(statements) and block.value in ("indented", "bare"):
+            self.edits.append(Edit(*statements[0].span, self._program.spell("pass", "{}")))
+            gone.remove(0)
+        self.edits += without_items(self._text, [statement.span for statement in statements], gone)
+
+    def _visit_if(self, node: Node) -> None:
+        count = len(self.edits)
+        kept = self._kept_arms(node)
+        tests = {arm.node: self._test_text(arm) for arm in kept}
+        if len(kept) > 1 and (skip := kept[-2].test) and self._can_invert(kept[-2]):
+            # `if a: nothing, else: b` is `if not a: b`.
+            last = kept.pop()
+            parts = [self._conditions.negated(skip, self._inner_edits)]
+            parts += [self._conditions.operand(last.test, self._inner_edits)] if last.test else []
+            tests[last.node] = self._program.spell(" and ", " && ").join(parts)
+            kept[-1] = last
+        self._drop_arms(node, [arm.node for arm in kept])
+        if tests[kept[0].node] is None:
+            self._unwrap(node, kept[0].node)
+        else:
+            for arm in kept:
+                self._set_header(arm, tests[arm.node], is_first=arm is kept[0])
+        if len(self.edits) > count and self._precedes_else(node):
+            # Without braces, an outer `else` could now pair with this `if`.
+            self.edits += [Edit(node.start, node.start, "{ "), Edit(node.end, node.end, " }")]
+        for arm in kept:
+            self._visit(arm.block)
+
+    def _precedes_else(self, node: Node) -> bool:
+        return not self._program.is_python and bool(_NEXT_IS_ELSE.match(self._text, node.end))
+
+    def _can_invert(self, arm: _Arm) -> bool:
+        is_plain = not arm.node.children[0].matches("other", "condition_clause")
+        return is_plain and self._is_empty(arm.block)
+
+    def _test_text(self, arm: _Arm) -> str | None:
+        return applied(self._text, self._inner_edits, arm.test.span) if arm.test else None
+
+    def _drop_arms(self, node: Node, kept: list[Node]) -> None:
+        arms = node.children
+        first = arms.index(kept[0])
+        if first:
+            self.edits.append(Edit(node.start, kept[0].start))
+        self.removed.update(arm for arm in arms if arm not in kept)
+        for previous, arm in zip(arms[first:], arms[first + 1 :], strict=False):
+            if arm in kept:
+                continue
+            gap = self._text[previous.end : arm.start]
+            # A line comment before the arm must keep its line end.
+            start = arm.start if gap.strip() else previous.end
+            # Before an outer `else`, the line stays for the closing brace.
+            whole = None if self._precedes_else(node) else whole_lines(self._text, *arm.span)
+            self.edits.append(whole or Edit(start, arm.end))
+
+    def _set_header(self, arm: _Arm, test: str | None, is_first: bool) -> None:
+        node = arm.node
+        had_test = len(node.children) > 1
+        if test is None:
+            if had_test:
+                self.edits.append(Edit(node.start, node.header_end, "else"))
+        elif had_test and test == self._test_text(arm):
+            keyword = re.compile(r"el(?=if)|else(\s|//.*\n|/\*(?s:.*?)\*/)*").match(
+                self._text, node.start
+            )
+            if is_first and keyword:
+                self.edits.append(Edit(*keyword.span()))
+        else:
+            word = "if" if is_first else self._program.spell("elif", "else if")
+            header = self._program.spell(f"{word} {test}", f"{word} ({test})")
+            self.edits.append(Edit(node.start, node.header_end, header))
+
+    def _unwrap(self, node: Node, arm: Node) -> None:
+        """Put an arm that is always taken in the place of its `if`."""
+        block, text = arm.children[-1], self._text
+        statements = block.children
+        is_spread = "\n" in text[arm.header_end : statements[0].start]
+        starts_line = not before_on_line(text, node.start).strip()
+        if block.value == "indented":
+            header_end = next_line(text, arm.header_end)
+        elif is_spread and starts_line and block.value == "bare":
+            self.edits.append(Edit(arm.start, block.start))
+            return
+        elif is_spread and starts_line and self._can_lose_braces(node, block):
+            header_end = next_line(text, block.start)
+            self.edits.append(Edit(line_start(text, block.end - 1), next_line(text, block.end)))
+        else:
+            self.edits.append(Edit(arm.start, block.start))
+            return
+        self.edits.append(Edit(line_start(text, node.start), header_end))
+        self._dedent(block, header_end, len(before_on_line(text, node.start)))
+
+    def _can_lose_braces(self, node: Node, block: Node) -> bool:
+        text = self._text
+        closing = before_on_line(text, block.end - 1), after_on_line(text, node.end)
+        is_laid_out = not any(map(str.strip, [after_on_line(text, block.start + 1), *closing]))
+        # The braces end the life of whatever is declared between them, also by a directive's arm.
+        declares = any(
+            n.declared is not None or n.value == "function_declarator" for n in block.walk()
+        )
+        return is_laid_out and not declares and bool(node.parent and node.parent.value != "bare")
+
+    def _dedent(self, block: Node, line: int, outer: int) -> None:
+        indent = before_on_line(self._text, block.children[0].start)
+        literals = [n.span for n in block.walk() if n.kind == "string" or n.value in _TEXT_LITERALS]
+        while line < block.children[-1].end and len(indent) > outer and indent.isspace():
+            is_code = not any(start < line < end for start, end in literals)
+            if is_code and self._text.startswith(indent, line):
+                self.edits.append(Edit(line + outer, line + len(indent)))
+            line = next_line(self._text, line)

@@ -1,0 +1,249 @@
+"""Parse Python with LibCST, into the shared tree."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+
+import libcst as cst
+from libcst.helpers import get_full_name_for_node
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from castguard.base.limits import MOST_BRACKETS
+from castguard.commands.migrate.edits import Span, UnsafeError
+from castguard.commands.migrate.tree import Node, Program
+
+_CONSTANTS = {"True": "true", "False": "false", "None": "none"}
+_FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
+# Comments and strings are matched so as to pass over them.
+_BRACKET = re.compile(
+    r"""#.*|("{3}|'{3})(?s:.*?)\1|"(?:\\.|[^"\n])*+"|'(?:\\.|[^'\n])*+'|[][(){}]"""
+)
+_LINE_END = re.compile(r"\r\n?|\n")
+
+
+def parse_python(text: str) -> Program:
+    # LibCST refuses bytes that did not decode, and drops form feeds.
+    readable = re.sub("[\ud800-\udfff]", "_", re.sub("\f(?=\r?\n)", " ", text))
+    lines = [0, *(match.end() for match in _LINE_END.finditer(text))]
+    _require_shallow(readable)
+    try:
+        module = cst.parse_module(readable)
+    except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
+        line = min(syntax_error_line(readable) or 1, len(lines))
+        raise UnsafeError("it does not parse as Python", lines[line - 1]) from error
+    if module.code.rstrip() != readable.rstrip():
+        raise UnsafeError("LibCST does not reproduce its layout")
+    return Program(text, _Lowering(text, module, lines).root(), is_python=True)
+
+
+def _require_shallow(text: str) -> None:
+    """LibCST's parser recurses in native code, and would crash where Python's gives up."""
+    depth = 0
+    for found in _BRACKET.finditer(text):
+        depth += {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}.get(found[0], 0)
+        if depth > MOST_BRACKETS:
+            raise UnsafeError(f"it nests more than {MOST_BRACKETS} brackets", found.start())
+    # Other nesting raises RecursionError or MemoryError here.
+    syntax_error_line(text)
+
+
+def syntax_error_line(text: str) -> int | None:
+    """The line that Python's own parser refuses, if any. LibCST may know newer syntax."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(text)
+    except (SyntaxError, ValueError) as error:
+        return getattr(error, "lineno", None) or 1
+    return None
+
+
+class _Lowering:
+    def __init__(self, text: str, module: cst.Module, lines: list[int]) -> None:
+        self._text, self._module, self._lines = text, module, lines
+        self._places = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
+
+    def root(self) -> Node:
+        return Node("block", 0, len(self._text), "free", self._statements(self._module.body))
+
+    def _span(self, node: cst.CSTNode) -> Span:
+        start, end = self._places[node].start, self._places[node].end
+        return self._lines[start.line - 1] + start.column, self._lines[end.line - 1] + end.column
+
+    def _node(
+        self, kind: str, at: cst.CSTNode, value: str = "", parts: Iterable[cst.CSTNode | None] = ()
+    ) -> Node:
+        return Node(kind, *self._span(at), value, [self._lower(part) for part in parts if part])
+
+    def _statements(self, body: Sequence[cst.CSTNode]) -> list[Node]:
+        statements = []
+        for line in body:
+            for part in line.body if isinstance(line, cst.SimpleStatementLine) else [line]:
+                if isinstance(part, cst.BaseSmallStatement):
+                    inner = self._lower(part.value if isinstance(part, cst.Expr) else part)
+                    start, end = self._span(part)
+                    span = min(start, inner.start), max(end, inner.end)
+                    statements.append(Node("statement", *span, children=[inner]))
+                else:
+                    statements.append(self._lower(part))
+        return statements
+
+    def _lower(self, node: cst.CSTNode) -> Node:
+        lowered = self._expression(node) or self._binding(node) or self._compound(node)
+        if isinstance(node, cst.BaseExpression) and node.lpar:
+            span = self._span(node.lpar[0])[0], self._span(node.rpar[-1])[1]
+            return Node("group", *span, children=[lowered])
+        return lowered
+
+    def _expression(self, node: cst.CSTNode) -> Node | None:
+        match node:
+            case cst.Name(value=name) if name in _CONSTANTS:
+                return self._node("constant", node, _CONSTANTS[name])
+            case cst.Name():
+                return self._node("name", node, node.value)
+            case cst.Integer():
+                return self._node("number", node, str(node.evaluated_value))
+            case cst.SimpleString():
+                with warnings.catch_warnings(action="ignore"):
+                    return self._node("string", node, str(node.evaluated_value))
+            case cst.Attribute(
+                attr=cst.Name(value="value"), value=cst.Attribute(value=enum) as member
+            ) if _FLAG_ENUM.search(get_full_name_for_node(enum) or ""):
+                # `BuilderFlag.FP16.value` is `int(BuilderFlag.FP16)`.
+                return self._node("cast", node, "", [member])
+            case cst.Attribute():
+                return self._node("member", node, node.attr.value, [node.value])
+            case cst.Call(func=cst.Name(value="int"), args=[cst.Arg(star="", keyword=None) as one]):
+                return self._node("cast", node, "", [one.value])
+            case cst.Call():
+                return self._node("call", node, "", [node.func, *node.args])
+            case cst.Arg() if node.star or node.keyword:
+                value = self._lower(node.value)
+                name = node.keyword.value if node.keyword else node.star
+                return Node("keyword", self._span(node)[0], value.end, name, [value])
+            case cst.Arg() | cst.Element() | cst.Index():
+                return self._lower(node.value)
+            case cst.BinaryOperation() | cst.BooleanOperation():
+                operator = self._operator(node.operator)
+                return self._node("binary", node, operator, [node.left, node.right])
+            case cst.Comparison(comparisons=[right]):
+                operator = self._operator(right.operator)
+                return self._node("binary", node, operator, [node.left, right.comparator])
+            case cst.UnaryOperation():
+                return self._node("unary", node, self._operator(node.operator), [node.expression])
+            case cst.IfExp():
+                return self._node("choice", node, "", [node.test, node.body, node.orelse])
+            case cst.List() | cst.Set() | cst.Tuple():
+                return self._node("list", node, type(node).__name__.lower(), node.elements)
+            case cst.Subscript(slice=[index]):
+                return self._node("index", node, "", [node.value, index.slice])
+            case cst.Assert():
+                callee = self._node("name", node, "assert")
+                return Node("call", *callee.span, children=[callee, *self._parts(node)])
+        return None
+
+    def _operator(self, operator: cst.CSTNode) -> str:
+        return " ".join(re.sub(r"#.*|\\", "", self._module.code_for_node(operator)).split())
+
+    def _binding(self, node: cst.CSTNode) -> Node | None:
+        match node:
+            case cst.Assign(targets=[one]):
+                return self._assign(node, "=", one.target, node.value)
+            case cst.AssignTarget() | cst.AsName():
+                target = node.target if isinstance(node, cst.AssignTarget) else node.name
+                return self._assign(target, "unknown", target, None)
+            case cst.AugAssign():
+                return self._assign(node, self._operator(node.operator), node.target, node.value)
+            case cst.NamedExpr():
+                return self._assign(node, "=", node.target, node.value)
+            case cst.WithItem(asname=cst.AsName(name=target)):
+                return self._assign(node, "=", target, node.item)
+            case cst.CompFor():
+                rest = [self._lower(part) for part in [*node.ifs, node.inner_for_in] if part]
+                parts = [self._assign(node, "in", node.target, node.iter), *rest]
+                return Node("other", *self._span(node), "CompFor", parts)
+            case cst.AnnAssign():
+                assign = self._assign(
+                    node, "=" if node.value else "unknown", node.target, node.value
+                )
+            case cst.Param():
+                assign = self._assign(node, "unknown", node.name, node.default)
+            case cst.Import() | cst.ImportFrom():
+                return Node("other", *self._span(node), "Import", self._imports(node))
+            case _:
+                return None
+        if node.annotation:
+            assign.declared = self._module.code_for_node(node.annotation.annotation)
+        return assign
+
+    def _assign(
+        self, at: cst.CSTNode, operator: str, target: cst.CSTNode, value: cst.CSTNode | None
+    ) -> Node:
+        return self._node("assign", at, operator, [target, value])
+
+    def _imports(self, node: cst.Import | cst.ImportFrom) -> list[Node]:
+        package = ""
+        if isinstance(node, cst.ImportFrom):
+            module = get_full_name_for_node(node.module) if node.module else ""
+            package = f"{'.' * len(node.relative)}{module}."
+        if isinstance(node.names, cst.ImportStar):
+            found = [(self._span(node), "*", package[:-1])]
+        else:
+            found = []
+            for alias in node.names:
+                name = alias.evaluated_name
+                if not alias.asname:
+                    name = name.partition(".")[0]
+                found.append((self._span(alias), alias.evaluated_alias or name, package + name))
+        return [
+            Node("assign", *at, "import", [Node("name", *at, name), Node("module", *at, path)])
+            for at, name, path in found
+        ]
+
+    def _compound(self, node: cst.CSTNode) -> Node:
+        match node:
+            case cst.IndentedBlock() | cst.SimpleStatementSuite():
+                body = self._statements(node.body)
+                layout = "indented" if isinstance(node, cst.IndentedBlock) else "bare"
+                return Node("block", body[0].start, body[-1].end, layout, body)
+            case cst.If():
+                arms = self._arms(node)
+                return Node("if", arms[0].start, arms[-1].end, children=arms)
+            case cst.For():
+                header = self._assign(node.target, "in", node.target, node.iter)
+                parts = [header, *(self._lower(part) for part in (node.body, node.orelse) if part)]
+                kind = "other" if node.orelse or node.asynchronous else "loop"
+                return Node(kind, *self._span(node), "For", parts)
+            case cst.Try(orelse=None, finalbody=None):
+                return self._node("try", node, "", [node.body, *node.handlers])
+            case cst.FunctionDef() | cst.Lambda():
+                name = node.name.value if isinstance(node, cst.FunctionDef) else ""
+                parts = [*self._parts(node.params), self._lower(node.body)]
+                return Node("function", *self._span(node), name, parts)
+            case cst.ClassDef():
+                return self._node("class", node, node.name.value, [*node.bases, node.body])
+        return Node("other", *self._span(node), type(node).__name__, self._parts(node))
+
+    def _parts(self, node: cst.CSTNode) -> list[Node]:
+        """The children that can hold code, as punctuation and white space cannot."""
+        layout = (
+            cst.BaseParenthesizableWhitespace,
+            cst.TrailingWhitespace,
+            cst.EmptyLine,
+            cst.Comma,
+            cst.Semicolon,
+            cst.LeftParen,
+            cst.RightParen,
+        )
+        return [self._lower(child) for child in node.children if not isinstance(child, layout)]
+
+    def _arms(self, first: cst.If) -> list[Node]:
+        arms = []
+        branch: cst.If | cst.Else | None = first
+        while branch:
+            start, block = self._span(branch)[0], self._lower(branch.body)
+            test = [self._lower(branch.test)] if isinstance(branch, cst.If) else []
+            header_end = test[0].end if test else start + len("else")
+            arms.append(Node("arm", start, block.end, "", [*test, block], header_end=header_end))
+            branch = branch.orelse if isinstance(branch, cst.If) else None
+        return arms

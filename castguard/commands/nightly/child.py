@@ -1,0 +1,115 @@
+"""The process that converts one model. Its argument is a scratch folder that holds a NightlyJob."""
+
+import faulthandler
+import os
+import pickle
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from castguard.base import staging
+from castguard.base.errors import CastguardError
+from castguard.base.files import write_text
+from castguard.base.formats.nightly import JobOutcome, Measurement
+from castguard.base.formats.report import Check, Report, Stage
+from castguard.base.options import DEFAULT_PASSES
+from castguard.base.process import attach_to_parent
+from castguard.base.text import one_line
+from castguard.commands.nightly import job as files
+from castguard.commands.nightly.job import NightlyJob
+from castguard.commands.nightly.provenance import provenance_of
+from castguard.commands.nightly.settings import arguments_of
+from castguard.commands.run import run
+from castguard.pipeline.base import Hook
+from castguard.pipeline.manager import PassManager
+from castguard.report import wording
+from castguard.report.html import render_html
+from castguard.report.shared_view import final_checks
+
+
+class _Log(Hook):
+    """After a crash or a time-out, the log's last line says where it happened."""
+
+    def before(self, stage: Stage) -> None:
+        print(f"pass {stage.name}", flush=True)
+
+    def failed(self, stage: Stage, error: Exception) -> None:
+        traceback.print_exception(error)
+
+
+def _work(job: NightlyJob, scratch: Path) -> None:
+    provenance = provenance_of(job.entry.settings, job.entry.home)
+    write_text(scratch / files.PROVENANCE, provenance.model_dump_json())
+    answer = "null"
+    if job.earlier is None or provenance.model_dump_json() != job.earlier.model_dump_json():
+        answer = _convert(job, scratch).model_dump_json()
+    write_text(scratch / files.OUTCOME, answer)
+
+
+def _convert(job: NightlyJob, scratch: Path) -> JobOutcome:
+    try:
+        arguments = arguments_of(job.entry.settings, job.entry.home)
+        passes = PassManager(arguments.pop("passes", DEFAULT_PASSES), [_Log()])
+        report = run(**arguments, passes=passes).report
+    except CastguardError as error:
+        print(error, flush=True)
+        return JobOutcome(status="error", detail=one_line(error))
+    write_text(scratch / files.REPORT, report.model_dump_json())
+    write_text(scratch / files.PAGE, render_html(report))
+    return _outcome_of(report)
+
+
+def _task_ratio(check: Check) -> float | None:
+    has_task = any(output.task for output in check.outputs)
+    return max(output.budget_ratio or 0 for output in check.outputs) if has_task else None
+
+
+def _outcome_of(report: Report) -> JobOutcome:
+    checks = final_checks(report)
+    return JobOutcome(
+        status="passed" if report.passed else "failed",
+        detail=report.verdict,
+        precision=report.precision,
+        error=report.error if checks else None,
+        low_precision_share=report.low_precision_share if checks else None,
+        backends={
+            check.backend: Measurement(
+                error=check.error,
+                latency_ms=check.cost.latency_ms if check.cost else None,
+                task_ratio=_task_ratio(check),
+                figure="; ".join(wording.task_lines([check])),
+            )
+            for check in checks
+            if check.error is not None
+        },
+        backend_versions={
+            check.backend: report.versions[check.backend]
+            for check in checks
+            if check.backend in report.versions and check.backend != "simulate"
+        },
+    )
+
+
+def _main(scratch: Path) -> None:
+    faulthandler.enable()
+    job = pickle.loads((scratch / files.JOB).read_bytes())
+    exiting = threading.Lock()
+
+    def clean_up() -> None:
+        exiting.acquire()
+        staging.remove(scratch)
+
+    attach_to_parent(clean_up)
+    try:
+        _work(job, scratch)
+    finally:
+        # Losing the scratch folder may fail the work. The children must still be ended.
+        exiting.acquire()
+    # A library's thread or exit handler may hang, and the answer is already written.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

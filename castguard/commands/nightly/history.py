@@ -1,0 +1,147 @@
+"""The history: one SQLite file. Results are only ever added, each in one transaction."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from castguard.base.errors import InputError
+from castguard.base.formats.nightly import HistoryRow
+
+FORMAT, FORMAT_VERSION = "castguard-history", 1
+
+_BUSY_SECONDS = 120
+_LARGEST_INTEGER = 2**63 - 1
+_TABLES = (
+    "CREATE TABLE format (name TEXT NOT NULL, version INTEGER NOT NULL)",
+    """CREATE TABLE runs (
+    id INTEGER PRIMARY KEY, started TEXT NOT NULL, finished TEXT, models TEXT NOT NULL)""",
+    """CREATE TABLE results (
+    id INTEGER PRIMARY KEY, run INTEGER NOT NULL REFERENCES runs, model TEXT NOT NULL,
+    recorded TEXT NOT NULL, status TEXT NOT NULL, detail TEXT NOT NULL, seconds REAL NOT NULL,
+    host TEXT NOT NULL, precision TEXT NOT NULL, error REAL, low_precision_share REAL,
+    backends TEXT NOT NULL, backend_versions TEXT NOT NULL, provenance TEXT NOT NULL, folder TEXT,
+    baseline_run INTEGER REFERENCES runs, regressions TEXT NOT NULL, changes TEXT NOT NULL)""",
+    "CREATE INDEX results_by_model ON results (model, run)",
+    """CREATE TABLE baselines (
+    model TEXT PRIMARY KEY, result INTEGER NOT NULL REFERENCES results, since TEXT NOT NULL)""",
+)
+_JSON_COLUMNS = ("backends", "backend_versions", "provenance", "regressions", "changes")
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class History:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection, self._sql = connection, connection.execute
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit the block whole or not at all. While it lasts, no other run can write."""
+        self._sql("BEGIN IMMEDIATE")
+        with self._connection:
+            yield
+
+    def begin_run(self, models: Sequence[str]) -> int:
+        sql = "INSERT INTO runs (started, models) VALUES (?, ?)"
+        return self._sql(sql, (now(), _names(models))).lastrowid or 0
+
+    def finish_run(self, run: int) -> None:
+        self._sql("UPDATE runs SET finished = ? WHERE id = ?", (now(), run))
+
+    def unfinished_run(self, models: Sequence[str]) -> int | None:
+        """The last run of just these models, if it has not finished."""
+        sql = "SELECT id, finished FROM runs WHERE models = ? ORDER BY id DESC LIMIT 1"
+        row = self._sql(sql, (_names(models),)).fetchone()
+        return row["id"] if row and row["finished"] is None else None
+
+    def add(self, result: HistoryRow) -> None:
+        values = json.loads(result.model_dump_json())
+        values |= {column: json.dumps(values[column]) for column in _JSON_COLUMNS}
+        # JSON writes infinity as a string, where SQLite has a number for it.
+        values["error"] = result.error
+        places = ", ".join(f":{column}" for column in values)
+        self._sql(f"INSERT INTO results ({', '.join(values)}) VALUES ({places})", values)
+
+    def results(self, model: str, most: int, from_run: int | None = None) -> list[HistoryRow]:
+        """The model's last result in each run, newest first, from `from_run` back."""
+        sql = (
+            "SELECT * FROM results "
+            "WHERE id IN (SELECT max(id) FROM results WHERE model = :model GROUP BY run) AND id <= "
+            "(SELECT max(id) FROM results WHERE model = :model AND run = coalesce(:run, run)) "
+            "ORDER BY id DESC LIMIT :most"
+        )
+        rows = self._sql(sql, {"model": model, "run": from_run, "most": most})
+        return [_result_of(row) for row in rows]
+
+    def baseline(self, model: str) -> HistoryRow | None:
+        sql = "SELECT * FROM results WHERE id = (SELECT result FROM baselines WHERE model = ?)"
+        row = self._sql(sql, (model,)).fetchone()
+        return _result_of(row) if row else None
+
+    def set_baseline(self, result: HistoryRow) -> None:
+        sql = (
+            "INSERT OR REPLACE INTO baselines "
+            "SELECT model, max(id), ? FROM results WHERE model = ? AND run = ?"
+        )
+        self._sql(sql, (now(), result.model, result.run))
+
+    def forget_old_folders(self, keep: int) -> list[str]:
+        """The folders of all but each model's baseline and its last `keep` results."""
+        sql = (
+            "SELECT id, folder FROM (SELECT id, folder, "
+            "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
+            "WHERE age > ? AND folder IS NOT NULL AND id NOT IN (SELECT result FROM baselines)"
+        )
+        rows = self._sql(sql, (min(keep, _LARGEST_INTEGER),)).fetchall()
+        for row in rows:
+            self._sql("UPDATE results SET folder = NULL WHERE id = ?", (row["id"],))
+        return [row["folder"] for row in rows]
+
+    def create_or_check(self, path: Path) -> None:
+        with self.transaction():
+            tables = {row["name"] for row in self._sql("SELECT name FROM sqlite_master")}
+            if not tables:
+                for statement in _TABLES:
+                    self._sql(statement)
+                self._sql("INSERT INTO format VALUES (?, ?)", (FORMAT, FORMAT_VERSION))
+                return
+        row = self._sql("SELECT * FROM format").fetchone() if "format" in tables else None
+        if row is None or row[0] != FORMAT:
+            raise InputError(f"{path} is not a castguard history", "Choose another folder with -o.")
+        if row[1] > FORMAT_VERSION:
+            cause = f"the history {path} has format {row[1]}; this castguard reads {FORMAT_VERSION}"
+            raise InputError(cause, "Upgrade castguard.")
+
+
+@contextlib.contextmanager
+def open_history(path: Path) -> Iterator[History]:
+    try:
+        connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+        with contextlib.closing(connection):
+            connection.row_factory = sqlite3.Row
+            history = History(connection)
+            history.create_or_check(path)
+            yield history
+    except sqlite3.Error as error:
+        is_damaged = not isinstance(error, sqlite3.OperationalError)
+        step = (
+            "Restore it from a copy, or move it away to start a new history."
+            if is_damaged
+            else "Check the space and permissions of its folder, and that nothing else holds it."
+        )
+        raise InputError(f"cannot use the history {path}: {error}", step) from error
+
+
+def _names(models: Sequence[str]) -> str:
+    return json.dumps(sorted(models))
+
+
+def _result_of(row: sqlite3.Row) -> HistoryRow:
+    return HistoryRow.model_validate(
+        dict(row) | {key: json.loads(row[key]) for key in _JSON_COLUMNS}
+    )

@@ -1,0 +1,182 @@
+"""What the dashboard says."""
+
+from collections.abc import Callable, Iterator
+
+from castguard.base.formats.nightly import VERDICTS, HistoryRow, ModelHistory, Nightly
+from castguard.base.text import fine_error_text, hash_text, latency_text, percent
+from castguard.commands.nightly.job import LOG, PAGE
+from castguard.report.view import (
+    Case,
+    CaseOutcome,
+    Cell,
+    Facts,
+    Figure,
+    Marked,
+    Point,
+    Section,
+    Table,
+    Tone,
+    Trend,
+    Trends,
+    View,
+    filled,
+    section,
+    styled,
+)
+
+_TREND_IN_WORDS = 4
+
+
+def nightly_view(nightly: Nightly) -> View:
+    # Faults first.
+    models = dict(sorted(nightly.models.items(), key=lambda item: item[1].passed))
+    statuses = [model.status for model in models.values()]
+    figures = [
+        Figure("Run", str(nightly.run), _time(max(m.latest.recorded for m in models.values()))),
+        Figure("Passed", f"{sum(m.passed for m in models.values())} of {len(models)}"),
+        Figure("Regressed", str(statuses.count("regressed")), "within budget, but worse"),
+        Figure("Failed", str(statuses.count("failed")), "did not pass their own check"),
+        Figure(
+            "No verdict",
+            str(sum(model.latest.status not in VERDICTS for model in models.values())),
+            "bad input, crash or time-out",
+        ),
+    ]
+    sections = [
+        *section("Models", "Each model's latest result.", overview(models)),
+        *(each for name, model in models.items() for each in _model_section(name, model)),
+    ]
+    cases = [_case(name, model) for name, model in models.items()]
+    return View(
+        "nightly", nightly.config, nightly.passed, nightly.verdict, (), figures, sections, cases
+    )
+
+
+def overview(models: dict[str, ModelHistory]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            Marked(name, link=link_of(model.latest)),
+            Marked(model.status, _tone(model.status)),
+            str(model.latest.run),
+            fine_error_text(model.latest.error),
+            fine_error_text(model.baseline.error) if model.baseline else "",
+            percent(model.latest.low_precision_share),
+            _latencies(model.latest),
+            f"{model.latest.seconds:.0f} s",
+            _task_figure(model.latest),
+        ]
+        for name, model in models.items()
+    ]
+    figures = ("Run", "Error", "Baseline", "Low share", "Latency", "Time")
+    columns = styled("name", "Model") | styled("label", "Result") | styled("number", *figures)
+    return filled(Table(columns | styled("text", "Task"), rows, is_brief=True))
+
+
+def _task_figure(result: HistoryRow) -> str:
+    """From the last backend that has one: real kernels come after the simulator."""
+    return next((found.figure for found in reversed(result.backends.values()) if found.figure), "")
+
+
+def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
+    """What somebody who has to mend the model wants to know."""
+    latest = model.latest
+    if latest.status != "regressed":
+        yield "Verdict" if latest.status in VERDICTS else "Cause", latest.detail
+    if latest.regressions:
+        yield f"Worse than run {latest.baseline_run}", "; ".join(latest.regressions)
+    elif _has_improved(model):
+        yield "Improved", "The error is under half its baseline's. --accept holds it to that."
+    if latest.baseline_run is not None and latest.provenance.versions:
+        changes = "; ".join(latest.changes) or "nothing that castguard records"
+        yield f"Changed since run {latest.baseline_run}", changes
+    if model.earlier and latest.error is not None:
+        recent = [*model.earlier, latest][-_TREND_IN_WORDS:]
+        yield (
+            "Error trend",
+            ", ".join(fine_error_text(each.error) or each.status for each in recent),
+        )
+
+
+def _has_improved(model: ModelHistory) -> bool:
+    now, before = model.latest.error, model.baseline.error if model.baseline else None
+    return model.passed and now is not None and before is not None and now < before / 2
+
+
+def _model_section(name: str, model: ModelHistory) -> list[Section]:
+    latest, baseline = model.latest, model.baseline
+    known = latest.provenance
+    facts = [
+        ("Baseline", f"run {baseline.run}, {_time(baseline.recorded)}" if baseline else "none yet"),
+        ("SHA-256", ", ".join(f"{key} {hash_text(each)}" for key, each in known.hashes.items())),
+        ("Versions", ", ".join(f"{tool} {each}" for tool, each in known.versions.items())),
+        ("Host", latest.host),
+    ]
+    badge = Marked(model.status, _tone(model.status), link_of(latest))
+    return section(
+        name,
+        "",
+        Facts(list(findings(model)), is_brief=not model.passed),
+        Trends(
+            [trend for trend in _trends(model) if any(p.value is not None for p in trend.points)]
+        ),
+        Facts([(label, text) for label, text in facts if text]),
+        badge=badge,
+    )
+
+
+def _trends(model: ModelHistory) -> Iterator[Trend]:
+    results = [*model.earlier, model.latest]
+
+    def trend(
+        title: str, read: Callable[[HistoryRow], float | None], text: Callable[[float | None], str]
+    ) -> Trend:
+        points = [
+            Point(
+                f"run {each.run}",
+                read(each),
+                text(read(each)),
+                Marked(f"{each.status}, {_time(each.recorded)}", _tone(each.status), link_of(each)),
+            )
+            for each in results
+        ]
+        baseline = read(model.baseline) if model.baseline else None
+        return Trend(title, points, baseline, text(baseline))
+
+    yield trend("Error", lambda result: result.error, fine_error_text)
+    precision = next((each.precision for each in reversed(results) if each.precision), "")
+    yield trend(f"{precision.upper()} share", lambda each: each.low_precision_share, percent)
+    for backend in dict.fromkeys(name for each in results for name in each.backends):
+        yield trend(f"Latency on {backend}", _latency_on(backend), latency_text)
+
+
+def _latency_on(backend: str) -> Callable[[HistoryRow], float | None]:
+    return lambda result: (
+        result.backends[backend].latency_ms if backend in result.backends else None
+    )
+
+
+def _latencies(result: HistoryRow) -> str:
+    timed = {name: m.latency_ms for name, m in result.backends.items() if m.latency_ms is not None}
+    return ", ".join(f"{latency_text(latency)} on {name}" for name, latency in timed.items())
+
+
+def _case(name: str, model: ModelHistory) -> Case:
+    outcome: CaseOutcome = "passed"
+    if not model.passed:
+        outcome = "failure" if model.status in VERDICTS else "error"
+    message = ". ".join(f"{label}: {text.rstrip('.')}" for label, text in findings(model))
+    return Case("models", name, outcome, message, model.latest.seconds)
+
+
+def _tone(status: str) -> Tone:
+    return "good" if status in ("passed", "accepted") else "bad"
+
+
+def link_of(result: HistoryRow) -> str:
+    if result.folder is None:
+        return ""
+    return f"{result.folder}/{PAGE if result.status in VERDICTS else LOG}"
+
+
+def _time(stamp: str) -> str:
+    return f"{stamp[:10]} {stamp[11:16]} UTC"

@@ -1,0 +1,1 @@
+"""Raise the precision of nodes until a plan meets its error budget."""

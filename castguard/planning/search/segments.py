@@ -1,0 +1,128 @@
+"""Simulate plan after plan, and neither rebuild nor rerun what they have in common.
+
+The FP32 graph is cut once, into runs of nodes. A segment's session depends only on its own part
+of a plan, and its results only on that and the parts before it.
+"""
+
+import hashlib
+import itertools
+import pickle
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.base.formats.plan import Plan
+from castguard.graph import edit, ir, retype, walk
+from castguard.runtime.batching import Feed
+from castguard.runtime.session import Session, Values
+from castguard.runtime.simulate.rewrite import simulated
+from castguard.targets.backend import Loaded
+from castguard.targets.simulate import Simulate
+from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.transforms.lowering import draft
+
+_MOST_SEGMENTS, _LEAST_NODES = 16, 24
+_SESSIONS_PER_SEGMENT = 3
+_CACHED_BYTES, _BYTES_PER_ENTRY = 2**28, 2**12
+
+
+class Segments:
+    def __init__(self, fp32: Fp32Graph) -> None:
+        self.graph = fp32.graph
+        self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
+        self._names = [{node.name for node in walk.all_nodes(p.graph)} for p in self._parts]
+        # Both have the least recently used first.
+        self._sessions: OrderedDict[Hashable, Session] = OrderedDict()
+        self._results: OrderedDict[Hashable, Values] = OrderedDict()
+        self._cached_bytes = 0
+
+    def keys(self, plan: Plan) -> list[Hashable]:
+        """For each segment, all that it needs to know of a plan."""
+        low, wide = plan.low_nodes, frozenset(plan.wide_sums)
+        io_types = tuple(plan.io_types.items())
+        return [(i, low & names, wide & names, io_types) for i, names in enumerate(self._names)]
+
+    def run(self, plan: Plan, keys: list[Hashable], feed: Feed) -> Values:
+        live, digest = dict(feed), hashlib.sha256(pickle.dumps(feed)).digest()
+        for index, part in enumerate(self._parts):
+            if (history := (digest, *keys[: index + 1])) not in self._results:
+                self._results[history] = self._session(part, plan, keys[index]).run(live)
+                self._cached_bytes += _bytes(self._results[history])
+            self._results.move_to_end(history)
+            live |= self._results[history]
+            while self._cached_bytes > _CACHED_BYTES:
+                self._cached_bytes -= _bytes(self._results.popitem(last=False)[1])
+        return {tensor.name: live[tensor.name] for tensor in self.graph.outputs}
+
+    def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Session:
+        if key not in self._sessions:
+            self._sessions[key] = Session(simulated(draft(part, plan)))
+        self._sessions.move_to_end(key)
+        if len(self._sessions) > _SESSIONS_PER_SEGMENT * len(self._parts):
+            self._sessions.popitem(last=False)
+        return self._sessions[key]
+
+
+@dataclass
+class Draft(Simulate):
+    """The simulator with one plan in place. Give it the FP32 graph."""
+
+    segments: Segments
+    plan: Plan
+
+    @contextmanager
+    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
+        keys = self.segments.keys(self.plan)
+        yield Loaded(lambda feed: self.segments.run(self.plan, keys, feed))
+
+
+def _cut(graph: gs.Graph) -> list[slice]:
+    """Near even places, where the fewest tensors cross. One that is no plain array never does."""
+    nodes = graph.nodes
+    last_read = {t: index for index, node in enumerate(nodes) for t in walk.reads(node)}
+    changes = [0] * (len(nodes) + 1)
+    for index, node in enumerate(nodes):
+        for tensor in node.outputs:
+            weight = 1 if _is_array(tensor) else len(nodes)
+            changes[index + 1] += weight
+            changes[last_read.get(tensor, index) + 1] -= weight
+    crossing = list(itertools.accumulate(changes))
+    step = max(len(nodes) // _MOST_SEGMENTS, _LEAST_NODES)
+    places = range(step, len(nodes) - step, step)
+    cuts = (min(range(at, at + step // 2), key=crossing.__getitem__) for at in places)
+    ends = [0, *(cut for cut in cuts if crossing[cut] < len(nodes)), len(nodes)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _is_array(tensor: gs.Tensor) -> bool:
+    is_known = tensor.dtype in dtypes.NUMBERS | {dtypes.BOOL}
+    return is_known and ir.container_type_of(tensor) is None
+
+
+def _part(fp32: Fp32Graph, span: slice) -> Fp32Graph:
+    """The last part also gives the outputs that no node produces."""
+    whole, nodes = fp32.graph, fp32.graph.nodes[span]
+    made = [t for node in nodes for t in node.outputs if t.name]
+    later = whole.nodes[span.stop :]
+    needed = {*whole.outputs, *(tensor for node in later for tensor in walk.reads(node))}
+    outputs = [tensor for tensor in made if tensor in needed]
+    outputs += [tensor for tensor in whole.outputs if not (tensor.inputs or later)]
+    inside = set(made)
+    read = dict.fromkeys((*(t for node in nodes for t in walk.reads(node)), *outputs))
+    inputs = [t for t in read if isinstance(t, gs.Variable) and t not in inside]
+    domains = whole.import_domains
+    graph = edit.clone(ir.Graph(nodes, inputs, outputs, whole.name, "", whole.opset, domains))
+    for tensor in (*graph.inputs, *graph.outputs):
+        if tensor.name not in fp32.interface and isinstance(tensor, gs.Variable):
+            tensor.shape = None
+    types = retype.interface_types(graph)
+    return replace(fp32, graph=graph, interface={n: fp32.interface.get(n, types[n]) for n in types})
+
+
+def _bytes(values: Values) -> int:
+    arrays = (a for each in values.values() for a in (each if isinstance(each, list) else [each]))
+    return _BYTES_PER_ENTRY + sum(getattr(array, "nbytes", 0) for array in arrays)

@@ -1,0 +1,139 @@
+"""What a kernel that also adds in FP16 makes of a MatMul, Gemm or convolution.
+
+Such a kernel rounds each product and each partial sum. That takes far too long to repeat for every
+element of a large result. There it is repeated for a sample, and the other elements get its drift,
+and seeded noise in proportion to how large their own sums were on the way.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.base.dtypes import FP16, FP32, Array
+from castguard.graph import ops, walk
+from castguard.runtime.kernels import Kernels
+from castguard.runtime.simulate.terms import halfway_sums, terms_of
+
+# In products: up to the first, all are repeated; beyond it, about the second.
+_ALL_TERMS, _SAMPLED_TERMS = 2**18, 2**15
+_LEAST_SAMPLED, _LARGEST_TRIED = 48, 4
+# In elements. Temporaries as large as a result would multiply the memory that a run needs.
+_BLOCK = 2**17
+# A drift counts when it is this many standard errors from none.
+_CLEAR_DRIFT = 4
+
+
+class _Repeated(NamedTuple):
+    """For each element: its exact sum, its error, and the mean square of its partial sums."""
+
+    sums: Array
+    errors: Array
+    powers: Array
+    # The largest term or partial sum of all.
+    peak: float
+
+
+def adds_in_fp16(node: gs.Node) -> bool:
+    """Whether a kernel may accumulate in FP16. Those for BF16 or quantized operands never do."""
+    return (
+        walk.op_of(node) in ops.PRODUCTS
+        and node.inputs[0].dtype in {FP16}
+        and not any(producer.op == "DequantizeLinear" for producer in walk.producers(node))
+    )
+
+
+def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array, kernels: Kernels) -> float:
+    """Change the FP32 `result` in place. Returns the largest partial sum that was met."""
+    left, right, *bias = operands
+    if not (left.size and right.size and result.size):
+        return 0.0
+    flat = result.reshape(-1)
+    with np.errstate(all="ignore"):
+        length = terms_of(node, left, right, result.shape, np.zeros(1, int)).size
+        if flat.size * length <= _ALL_TERMS:
+            repeated = _repeat(node, left, right, result.shape, np.arange(flat.size))
+            flat += repeated.errors
+            return repeated.peak
+        generator = np.random.default_rng(zlib.crc32(node.name.encode()))
+        count = max(_SAMPLED_TERMS // length, _LEAST_SAMPLED)
+        halfway = halfway_sums(node, left, right, kernels).reshape(-1)
+        places = np.r_[generator.integers(flat.size, size=count), _largest(flat), _largest(halfway)]
+        repeated = _repeat(node, left, right, result.shape, places)
+        exactly = flat[places] + repeated.errors
+        drift, variance = _fit(*(each[:count] for each in repeated[:3]))
+        _add_bias(node, result, bias, -1)
+        _disturb(flat, halfway, drift, variance, generator)
+        _add_bias(node, result, bias, 1)
+        flat[places] = exactly
+        return repeated.peak
+
+
+def _largest(flat: Array) -> list[int]:
+    """In each of a few parts, the place of the largest magnitude."""
+    size = -(-flat.size // _LARGEST_TRIED)
+    places = []
+    for start in range(0, flat.size, size):
+        part = flat[start : start + size]
+        low, high = int(part.argmin()), int(part.argmax())
+        places.append(start + (low if -part[low] > part[high] else high))
+    return places
+
+
+def _add_bias(node: gs.Node, result: Array, biases: Sequence[Array], sign: int) -> None:
+    """A bias is added last, and so is no part of the sum. An infinite one is left alone."""
+    for bias in biases:
+        bias = bias.reshape(-1, *[1] * (result.ndim - 2)) if node.op.startswith("Conv") else bias
+        result += np.where(np.isfinite(bias), bias, 0) * (sign * node.attrs.get("beta", 1.0))
+
+
+def _disturb(
+    sums: Array, halfway: Array, drift: float, variance: float, generator: np.random.Generator
+) -> None:
+    for start in range(0, sums.size, _BLOCK):
+        part, noise = sums[start : start + _BLOCK], np.square(2 * halfway[start : start + _BLOCK])
+        # Simpson's rule gives the mean square of the partial sums as a sixth of this.
+        noise += np.square(part)
+        # Uniform noise is the quickest to draw. Its variance is a twelfth of its width's square.
+        noise *= 12 * variance / 6
+        np.sqrt(noise, out=noise)
+        noise *= generator.random(noise.size, np.float32) - 0.5
+        if drift:
+            noise += part * drift
+        part += noise if np.isfinite(noise.sum()) else np.nan_to_num(noise, posinf=0, neginf=0)
+
+
+def _repeat(
+    node: gs.Node, left: Array, right: Array, shape: tuple[int, ...], places: Array
+) -> _Repeated:
+    terms = terms_of(node, left, right, shape, places)
+    exact = np.cumsum(terms, axis=1, dtype=np.float64)
+    rounded = np.add.accumulate(dtypes.convert(terms, FP16), axis=1)[:, -1]
+    alpha, is_sound = node.attrs.get("alpha", 1.0), np.isfinite(exact[:, -1])
+    return _Repeated(
+        exact[:, -1] * alpha,
+        np.where(is_sound, (rounded - exact[:, -1]) * alpha, 0).astype(FP32),
+        np.einsum("ij,ij->i", exact, exact) * (alpha**2 / exact.shape[1]),
+        float(max(np.abs(each[is_sound]).max(initial=0) for each in (exact, terms))),
+    )
+
+
+def _fit(sums: Array, errors: Array, powers: Array) -> tuple[float, float]:
+    """The drift as a share of a sum, and the noise's variance as a share of its power.
+
+    A sum of like signs drifts down once it has grown so large that its terms round away.
+    Each element has one vote, so that no single large one decides.
+    """
+    usable = np.isfinite(errors) & np.isfinite(powers) & (powers > 0)
+    if not usable.any():
+        return 0.0, 0.0
+    # Among subnormals a rounding no longer shrinks with the value, as a dead channel would show.
+    sizes = np.sqrt(powers[usable]) + dtypes.smallest_normal(FP16)
+    sums, errors = sums[usable] / sizes, errors[usable] / sizes
+    votes = errors * sums
+    is_clear = abs(votes.mean()) * len(votes) ** 0.5 > _CLEAR_DRIFT * votes.std()
+    drift = float(votes.sum() / (sums @ sums)) if is_clear else 0.0
+    return drift, float(np.mean(np.square(errors - drift * sums)))

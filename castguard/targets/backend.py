@@ -1,0 +1,87 @@
+"""The interface of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from castguard.base.errors import CastguardError, Hang
+from castguard.base.formats.report import Cost, KernelRow
+from castguard.runtime.batching import Feed, Run
+from castguard.runtime.session import as_type
+from castguard.runtime.worker import Worker
+
+
+class Unavailable(CastguardError):
+    """A backend cannot start on this machine."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self._remedy = remedy
+
+    @property
+    def advice(self) -> str:
+        """The cause and the remedy together."""
+        return f"{str(self).rstrip('. ')}. {self.remedy}"
+
+    @property
+    def remedy(self) -> str:
+        return "Raise --backend-timeout." if isinstance(self.__cause__, Hang) else self._remedy
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A graph that a backend has accepted. `run` is None where it can build but not run."""
+
+    run: Run | None
+    detail: str = ""
+    tf32: bool | None = None
+    engine_bytes: int | None = None
+    # Milliseconds for one feed.
+    latency: Callable[[Feed], float] | None = None
+    # After a run: what ran where and in which type, and that in a few words.
+    placement: Callable[[], tuple[list[KernelRow], str]] = lambda: ([], "")
+    # The errors and warnings that the vendor's library has logged for this graph so far.
+    messages: Callable[[], list[str]] = list
+    profile_warning: str | None = None
+
+    def cost(self, feed: Feed | None) -> Cost | None:
+        """With a latency if there is a feed to time."""
+        latency = self.latency(feed) if self.latency and feed is not None else None
+        cost = Cost(latency_ms=latency, engine_bytes=self.engine_bytes)
+        return None if cost == Cost() else cost
+
+
+class Backend(ABC):
+    name: str
+    # False where it can only build. Known once it has started.
+    runs = True
+    # Why it only builds, though there is a GPU. Known once it has started.
+    gpu_fault: Unavailable | None = None
+
+    @property
+    def is_installed(self) -> bool:
+        return True
+
+    @abstractmethod
+    def start(self) -> str:
+        """Returns the version of what is behind it, or raises Unavailable."""
+
+    def expect_work(self) -> None:  # noqa: B027
+        """Get ready for a graph without waiting for that. It has started."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Let go of whatever it keeps between graphs."""
+
+    @abstractmethod
+    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
+        """Prepare to run `feeds`. Raises GraphError, now or in a run, if the graph is refused."""
+
+
+def remotely(worker: Worker, method: str, graph: gs.Graph) -> Callable[[Feed], Any]:
+    """A worker's method, as a function of a feed that is first given the graph's input types."""
+    types = {tensor.name: tensor.dtype for tensor in graph.inputs}
+    return lambda feed: worker.call(method, {n: as_type(feed[n], t) for n, t in types.items()})

@@ -1,0 +1,79 @@
+"""Start the backends of a run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from castguard.base.errors import InputError
+from castguard.base.options import BUILDERS
+from castguard.targets import cuda
+from castguard.targets.backend import Backend, Unavailable
+from castguard.targets.base import Target
+from castguard.targets.onnxruntime.backend import OnnxRuntime
+from castguard.targets.simulate import Simulate
+from castguard.targets.tensorrt.backend import TensorRT
+
+
+@dataclass
+class Backends:
+    simulator: Backend = field(default_factory=Simulate)
+    real: list[Backend] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    # Those that were not asked for by name and could not start, with the reason.
+    unavailable: dict[str, str] = field(default_factory=dict)
+    # That there is a GPU, and why nothing was checked on it.
+    alerts: list[str] = field(default_factory=list)
+
+    def stop(self) -> None:
+        for backend in self.real:
+            backend.stop()
+
+
+def create_backend(name: str, target: Target, scratch: Path) -> Backend:
+    if name == "simulate":
+        return Simulate()
+    return (TensorRT if name in BUILDERS else OnnxRuntime)(name, target, scratch)
+
+
+def start_or_refuse(backend: Backend, role: str) -> str:
+    """For one that was asked for by name. Returns its version."""
+    try:
+        return backend.start()
+    except Unavailable as error:
+        cause = f"the {role} {backend.name} cannot start: {error}"
+        raise InputError(cause, error.remedy) from error
+
+
+def gpu_alerts(name: str, fault: Unavailable | None) -> list[str]:
+    """The warning for a backend that cannot run on the GPU that is there, if it cannot."""
+    return [f"There is a GPU, but {name} cannot run on it: {fault.advice}"] if fault else []
+
+
+def start_backends(target: Target, scratch: Path) -> Backends:
+    """`simulate` always runs. With no names, so does the first of the target's own that starts."""
+    named = target.options.backends
+    if "ort-webgpu" in named and target.options.precision == "bf16":
+        raise InputError("WebGPU has no BF16 kernels", "Use fp16, or another --backend.")
+    backends = Backends()
+    backends.versions["simulate"] = start_or_refuse(backends.simulator, "backend")
+    for name in dict.fromkeys(named):
+        if name not in backends.versions:
+            backends.real.append(create_backend(name, target, scratch))
+            backends.versions[name] = start_or_refuse(backends.real[-1], "backend")
+            backends.alerts += gpu_alerts(name, backends.real[-1].gpu_fault)
+    if named:
+        return backends
+    own = [create_backend(name, target, scratch) for name in target.own_backends]
+    for backend in [backend for backend in own if backend.is_installed] or own[:1]:
+        try:
+            backends.versions[backend.name] = backend.start()
+        except Unavailable as error:
+            backends.unavailable[backend.name] = error.advice
+            # Another device's target is only prepared here.
+            is_for_this_gpu = backend.name != "ort-webgpu" and not target.needs_static_shapes
+            if is_for_this_gpu and cuda.find_gpu():
+                backends.alerts += gpu_alerts(backend.name, error)
+        else:
+            backends.real.append(backend)
+            backends.alerts += gpu_alerts(backend.name, backend.gpu_fault)
+            break
+    return backends

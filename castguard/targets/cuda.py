@@ -1,0 +1,89 @@
+"""The NVIDIA GPU of this machine, and the CUDA that NVIDIA's wheels were built for."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from castguard.base.errors import GraphError
+from castguard.runtime.worker import Worker
+
+# What cuInit answers where there is only the toolkit's stub library, or no device.
+_NO_GPU = (34, 100)
+_OLDEST_DRIVER_FOR = {12: 525, 13: 580}
+_DRIVER_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str = "the NVIDIA GPU"
+    # The newest major version of CUDA that its driver runs.
+    cuda: int = 0
+    # Why its driver does not start, if it does not.
+    fault: str = ""
+
+    def obstacle(self, library: str, cuda: int | None) -> tuple[str, str] | None:
+        """The cause and the remedy, if a `library` that was built for this CUDA cannot use it."""
+        if self.fault:
+            return self.fault, "Run `nvidia-smi`. After an update of the driver, reboot."
+        if cuda is not None and self.cuda < cuda:
+            driver = f"driver {_OLDEST_DRIVER_FOR[cuda]} or newer"
+            return (
+                f"{library} needs CUDA {cuda}, and the driver stops at CUDA {self.cuda}",
+                f"Install NVIDIA's {driver}; `nvidia-smi` shows the version.",
+            )
+        return None
+
+
+def find_gpu() -> Gpu | None:
+    """The first visible GPU, whether it works or not. The driver starts in another process."""
+    try:
+        with Worker(f"{__name__}:Driver", timeout=_DRIVER_SECONDS) as worker:
+            gpu: Gpu | None = worker.call("first_gpu")
+    except GraphError as error:
+        return Gpu(fault=f"the driver does not start: {error}")
+    return gpu
+
+
+class Driver:
+    def first_gpu(self) -> Gpu | None:
+        try:
+            driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return None
+        if (status := driver.cuInit(0)) in _NO_GPU:
+            return None
+        if status:
+            text = ctypes.c_char_p()
+            driver.cuGetErrorString(status, ctypes.byref(text))
+            reason = (text.value or b"unknown").decode(errors="replace")
+            return Gpu(fault=f"the driver does not start: {reason} (CUDA error {status})")
+        version, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        if driver.cuDeviceGetName(name, len(name), 0):
+            return None
+        return Gpu(name.value.decode(errors="replace"), version.value // 1000)
+
+
+def cuda_of_wheel(library: str) -> int | None:
+    """The CUDA that pip's `tensorrt` or `tensorrt-rtx` needs. None if it came another way."""
+    return next((n for n in _OLDEST_DRIVER_FOR if _files_of(f"{library}-cu{n}-bindings")), None)
+
+
+def runtime_environment(library: str) -> dict[str, str]:
+    """What leads Polygraphy to CUDA 13's runtime wheel. It finds CUDA 12's, or a toolkit, alone."""
+    files = _files_of("nvidia-cuda-runtime") if cuda_of_wheel(library) != 12 else []
+    for file in files:
+        if file.name.startswith(("libcudart.so", "cudart64_")):
+            folder = str(Path(file.locate()).parent)
+            if sys.platform == "win32":
+                return {"CUDA_PATH": folder}
+            folders = filter(None, (folder, os.environ.get("LD_LIBRARY_PATH")))
+            return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+    return {}
+
+
+def _files_of(distribution: str) -> list[metadata.PackagePath]:
+    return [file for each in metadata.distributions(name=distribution) for file in each.files or ()]

@@ -1,0 +1,1 @@
+"""ONNX Runtime's CUDA and WebGPU providers: supported ops, and sessions."""

@@ -1,0 +1,25 @@
+"""ONNX Runtime, on its CUDA and WebGPU providers."""
+
+from castguard.base.errors import InputError
+from castguard.targets.base import Target
+
+
+class OnnxRuntime(Target):
+    own_backends = ("ort-cuda",)
+    asserts_integers = True
+    falls_back_to_cpu = True
+
+    @property
+    def runtimes(self) -> list[str]:
+        """`--backend ort-webgpu` names another provider in CUDA's place."""
+        return [] if "ort-webgpu" in self.options.backends else super().runtimes
+
+
+class WebGpu(Target):
+    own_backends = ("ort-webgpu",)
+    falls_back_to_cpu = True
+
+    def _check_device(self) -> None:
+        super()._check_device()
+        if "bf16" in (self.options.precision, *self.options.io_type.values()):
+            raise InputError("WebGPU has no BF16 kernels", "Use fp16, or another --target.")

@@ -1,0 +1,1 @@
+"""TensorRT and TensorRT-RTX: supported ops, optimization profiles, and engine builds."""

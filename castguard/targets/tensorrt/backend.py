@@ -1,0 +1,298 @@
+"""TensorRT and TensorRT-RTX as backends: always strongly typed, and run where there is a GPU."""
+
+import importlib.util
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.cost.compiled import kernel_rows
+from castguard.analysis.cost.layout import Layout
+from castguard.base import dtypes
+from castguard.base.declare import flag_of
+from castguard.base.errors import (
+    GraphError,
+    Hang,
+    InputError,
+    NoCudaRuntime,
+    install_command,
+    install_step,
+)
+from castguard.base.formats.report import KernelRow
+from castguard.base.options import SHAPE_OPTIONS, BuilderOptions
+from castguard.base.text import counted, listed, size_text
+from castguard.data.fit import dims_text
+from castguard.graph import edit, plugins, walk
+from castguard.graph.save import save_model
+from castguard.runtime.batching import Feed
+from castguard.runtime.worker import Worker
+from castguard.targets import cuda, trial
+from castguard.targets.backend import Backend, Loaded, Unavailable, remotely
+from castguard.targets.base import Target
+from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
+from castguard.targets.tensorrt.decoder_profiles import resolve_profiles, taking_the_data
+from castguard.targets.tensorrt.profile import Profile, profile_of
+
+_OLDEST_STRONGLY_TYPED = (10, 12)
+_REFUSED_RANGE = (
+    "{} builds the model for one shape, but refuses the range that castguard inferred, so the "
+    "engine takes that shape alone. Give --minShapes and --maxShapes for a range. ({})"
+)
+
+
+class TensorRT(Backend):
+    def __init__(self, name: str, target: Target, scratch: Path) -> None:
+        self._target, options = target, target.options
+        self.name, self._options, self._scratch = name, options, scratch
+        self._is_rtx = name == "tensorrt-rtx"
+        self._plugins = tuple(str(Path(path).absolute()) for path in options.plugins)
+        self.runs = self._uses_gpu = False
+        self.gpu: cuda.Gpu | None = None
+        # What it last made of each graph that is still in use.
+        self.built: WeakKeyDictionary[gs.Graph, Built] = WeakKeyDictionary()
+        # Whether an engine that ships can be built for every RTX GPU, and still run here.
+        self.is_portable = self._is_rtx
+        self._spare: Worker | None = None
+
+    @property
+    def is_installed(self) -> bool:
+        return is_installed(self.name)
+
+    def start(self) -> str:
+        """Where there is a GPU, it `runs` only once an engine has given the right answer."""
+        install = install_step("rtx" if self._is_rtx else "tensorrt")
+        if not self.is_installed:
+            raise Unavailable(f"{self.name} is not installed", install)
+        self.runs, self._uses_gpu, self.gpu_fault, gpu = False, False, None, cuda.find_gpu()
+        self.gpu = gpu
+        if gpu and (obstacle := gpu.obstacle(self.name, cuda.cuda_of_wheel(self.name))):
+            self.gpu_fault = Unavailable(*obstacle)
+        self._uses_gpu = gpu is not None and self.gpu_fault is None
+        version, cores = self._identify(install)
+        if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
+            raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
+        if not self._is_rtx and tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
+            raise Unavailable(f"TensorRT {version} is older than 10.12", install)
+        if self._uses_gpu:
+            self._try_the_gpu()
+        if not self._is_rtx and not self._uses_gpu:
+            step = f"TensorRT-RTX builds without one. {install_step('rtx')}"
+            raise self.gpu_fault or Unavailable("TensorRT needs an NVIDIA GPU", step)
+        where = f" on {gpu.name}" if gpu and self.runs else ""
+        return f"{'TensorRT-RTX' if self._is_rtx else 'TensorRT'} {version}{where}"
+
+    def _identify(self, install: str) -> tuple[str, int]:
+        """Its version, and the number of DLA cores."""
+        asks_for_cores = self._uses_gpu and not self._is_rtx
+        try:
+            with self._worker() as worker:
+                return worker.call("version"), worker.call("dla_cores") if asks_for_cores else 0
+        except GraphError as error:
+            if any(path in str(error) for path in self._plugins):
+                step = f"Build it against the installed {self.name}."
+                raise InputError(f"a plugin library does not load: {error}", step) from error
+            raise Unavailable(f"{self.name} does not load: {error}", install) from error
+
+    def _try_the_gpu(self) -> None:
+        """Keep what works of building and running there, and note why the rest does not."""
+        graph, engine = trial.graph(), self._scratch / "trial.engine"
+        # TensorRT-RTX's portable engine leaves some GPUs out, such as Turing's.
+        for for_this_gpu in (False, True) if self._is_rtx else (True,):
+            self.is_portable, built, self.runs = not for_this_gpu, None, True
+            try:
+                built = self.build(graph, [Profile({}, {})], engine, for_this_gpu=for_this_gpu)
+                with self.open(graph, engine, built) as loaded:
+                    trial.require_right_answer(loaded)
+                return
+            except NoCudaRuntime as error:
+                is_old = cuda.cuda_of_wheel(self.name) == 12
+                wheel = "nvidia-cuda-runtime-cu12" if is_old else "nvidia-cuda-runtime~=13.0"
+                fault = Unavailable(str(error), f"Run `{install_command(wheel)}`.")
+                break
+            except GraphError as error:
+                step = "Run `nvidia-smi`: the GPU may be full, or outside the support matrix."
+                fault = Unavailable(f"a trial engine failed: {error}", step)
+        self.runs, self.gpu_fault, self.is_portable = False, fault, self._is_rtx
+        # TensorRT-RTX builds without a GPU, and TensorRT without the runtime library.
+        self._uses_gpu = built is not None and not self._is_rtx
+
+    @property
+    def why_not_run(self) -> str:
+        return "the GPU is unusable" if self.gpu_fault else "no GPU"
+
+    def expect_work(self) -> None:
+        """Each build has a process of its own, whose imports take about a second."""
+        self._spare = self._worker()
+        self._spare.start()
+
+    def stop(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
+        self._spare = None
+
+    def _worker(self) -> Worker:
+        if (spare := self._spare) is not None:
+            self._spare = None
+            return spare
+        environment = {
+            "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self._is_rtx)),
+            "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
+            **cuda.runtime_environment(self.name),
+        }
+        if not self._uses_gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = "-1"
+        return Worker(
+            "castguard.targets.tensorrt.engine_runner:EngineRunner",
+            (self.name, self._plugins),
+            environment,
+            self._options.backend_timeout,
+        )
+
+    def build(
+        self,
+        graph: gs.Graph,
+        profiles: list[Profile],
+        engine: Path,
+        transform: Transform | None = None,
+        for_this_gpu: bool = False,
+    ) -> Built:
+        """Write the engine. Raises GraphError if it is refused, or whatever `transform` raises.
+
+        Where only a range that the user did not give is refused, the engine gets one shape.
+        """
+        try:
+            return self._build(graph, profiles, engine, transform, for_this_gpu)
+        except GraphError as error:
+            pinned = [profiles[-1].pinned()]
+            is_given = any(getattr(self._options, option) for option in SHAPE_OPTIONS)
+            is_settled = isinstance(error, Hang) or str(error).startswith("the parser refused")
+            if is_given or is_settled or transform or pinned == profiles:
+                raise
+            with suppress(GraphError):
+                built = self._build(graph, pinned, engine, None, for_this_gpu)
+                return replace(built, profile_warning=_REFUSED_RANGE.format(self.name, error))
+            raise
+
+    def _build(
+        self,
+        graph: gs.Graph,
+        profiles: list[Profile],
+        engine: Path,
+        transform: Transform | None,
+        for_this_gpu: bool,
+    ) -> Built:
+        cache = self._scratch / "timing.cache"
+        settings = Settings(
+            profiles,
+            BuilderOptions.part_of(self._options),
+            self._target.dla_settings(graph),
+            cache,
+            for_this_gpu,
+        )
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            save_model(_with_ranks(graph, profiles[0]), model := Path(folder, "model.onnx"))
+            if transform is not None:
+                built = Builder(self.name, self._plugins).build(model, engine, settings, transform)
+            else:
+                with self._worker() as worker:
+                    built = worker.call("build", model, engine.absolute(), settings)
+        self._require_honoured(built)
+        self.built[graph] = built
+        return built
+
+    def _require_honoured(self, built: Built) -> None:
+        """Only the parser can tell whether a short integer input is a shape, and takes values."""
+        fixed = {port.name: port.shape for port in built.inputs if -1 not in port.shape}
+        for option in SHAPE_OPTIONS:
+            for name, dims in getattr(self._options, option).items():
+                if fixed.get(name, dims) != dims and name not in built.profiles[0].values:
+                    cause = f"{flag_of(option)} gives {name!r} {dims_text(dims)}, but it is fixed"
+                    raise InputError(f"{cause} at {dims_text(fixed[name])}", "Leave it out.")
+
+    @contextmanager
+    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
+        seen = profile_of(feeds)
+        if self._plugins:
+            graph = plugins.whole(graph, keeping_outputs=True)
+        profiles = resolve_profiles(graph, self._options, seen)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            engine = Path(folder, "model.engine")
+            # An engine that is to run has to take the data, whatever the user's profile says.
+            if self.runs:
+                profiles = taking_the_data(profiles, graph, seen)
+            built = self.build(graph, profiles, engine, for_this_gpu=self.runs)
+            with self.open(graph, engine, built) as loaded:
+                yield loaded
+        self.expect_work()
+
+    @contextmanager
+    def open(self, graph: gs.Graph, engine: Path, built: Built) -> Iterator[Loaded]:
+        """Prepare to run an engine that `build` made of `graph`."""
+        detail = describe(graph, built)
+        if not self.runs or built.profile_warning:
+            why = "built for one shape" if self.runs else self.why_not_run
+            unrun = Loaded(None, f"not run ({why}); {detail}", built.tf32, built.bytes)
+            rows = kernel_rows(graph, built.layout) if built.layout else []
+            yield replace(
+                unrun,
+                placement=lambda: (rows, ""),
+                messages=built.messages.copy,
+                profile_warning=built.profile_warning,
+            )
+            return
+        with self._worker() as worker:
+            worker.call("load", engine.absolute(), self._target.dla_settings(graph))
+
+            def placement() -> tuple[list[KernelRow], str]:
+                layout = replace(built.layout or Layout([]), kernels=worker.call("kernels"))
+                self.built[graph] = replace(built, layout=layout)
+                kernels = kernel_rows(graph, layout)
+                counts = Counter(kernel.provider for kernel in kernels).items()
+                return kernels, ", ".join(f"{counted(n, 'layer')} on {at}" for at, n in counts)
+
+            def messages() -> list[str]:
+                return [*built.messages, *worker.call("messages")]
+
+            run, latency = (remotely(worker, method, graph) for method in ("run", "latency"))
+            yield Loaded(run, detail, built.tf32, built.bytes, latency, placement, messages)
+
+
+def is_installed(builder: str) -> bool:
+    return importlib.util.find_spec(builder.replace("-", "_")) is not None
+
+
+def _with_ranks(graph: gs.Graph, profile: Profile) -> gs.Graph:
+    """The parser takes an input without a rank for a scalar."""
+    if any(tensor.shape is None for tensor in graph.inputs):
+        graph = edit.clone(graph)
+        for tensor in graph.inputs:
+            if tensor.shape is None:
+                tensor.shape = [None] * len(profile.shapes[tensor.name].opt)
+    return graph
+
+
+def describe(graph: gs.Graph, built: Built) -> str:
+    parts = [f"{size_text(built.bytes)} engine"]
+    layers = [
+        f"{count} {kind.replace('fp', 'FP').replace('bf', 'BF').replace('int', 'INT')}"
+        for kind, count in sorted(built.heavy_layers.items())
+    ]
+    if layers:
+        parts.append(f"heavy layers {', '.join(layers)}")
+    if split := [
+        node.name
+        for node in walk.all_nodes(graph)
+        if node.op == "Clip"
+        and node.outputs[0].dtype in dtypes.FLOATS
+        and node.name in built.elementwise_nodes
+    ]:
+        parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
+    for name, span in built.profiles[0].values.items():
+        values = " to ".join(dict.fromkeys(map(dims_text, (span.min, span.max))))
+        parts.append(f"{name!r} is a shape, and may hold only {values}")
+    return ", ".join(parts)

@@ -1,0 +1,254 @@
+"""Parse and build one engine. No other file imports TensorRT or TensorRT-RTX.
+
+This runs in a worker, unless a transform in the caller's process has to see the network.
+"""
+
+import ctypes
+import importlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from castguard.analysis.cost.layout import LOGGED, Layout, parse_log
+from castguard.base.errors import GraphError, IncompleteProfile, ParserRefusal
+from castguard.base.options import BuilderOptions
+from castguard.base.text import one_line
+from castguard.targets.dla.building import DlaSettings
+from castguard.targets.tensorrt import builder_flags
+from castguard.targets.tensorrt.profile import Profile, ShapeRange
+
+Transform = Callable[[Any], object]
+
+_TYPE_NAMES = {"FLOAT": "fp32", "HALF": "fp16"}
+_HEAVY_LAYERS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
+_NODE_OF_LAYER = re.compile(r"\[ONNX Layer: (.*)\]", re.S)
+
+
+@dataclass(frozen=True)
+class Settings:
+    profiles: list[Profile]
+    options: BuilderOptions
+    dla: DlaSettings | None
+    timing_cache: Path
+    # TensorRT-RTX builds for every RTX GPU, unless it is told to build for this one.
+    for_this_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    type: str
+    # -1 where a size is free.
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    """What the parsed network held."""
+
+    bytes: int
+    tf32: bool
+    inputs: list[Port]
+    outputs: list[Port]
+    profiles: list[Profile]
+    heavy_layers: dict[str, int]
+    # The nodes that became elementwise layers. A Clip among them was split into Max and Min.
+    elementwise_nodes: frozenset[str]
+    # The errors and warnings that TensorRT logged.
+    messages: list[str]
+    # The final kernels, if TensorRT logged them in a form that could be read.
+    layout: Layout | None = None
+    # Why it was built for one shape, and not for the range that was inferred.
+    profile_warning: str | None = None
+
+
+class Builder:
+    def __init__(self, name: str, plugins: tuple[str, ...]) -> None:
+        self.trt, self._is_rtx = importlib.import_module(name.replace("-", "_")), "rtx" in name
+        self._logger, self._log = _logger(self.trt)
+        self.trt.init_libnvinfer_plugins(self._logger, "")
+        for path in plugins:
+            self._load_plugins(path)
+
+    def _load_plugins(self, path: str) -> None:
+        """An older library registers its plugins as it loads; a newer one lists them."""
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            self.trt.get_plugin_registry().load_library(path)
+
+    def version(self) -> str:
+        return str(self.trt.__version__)
+
+    def dla_cores(self) -> int:
+        return int(self._new_builder().num_DLA_cores)
+
+    def messages(self) -> list[str]:
+        """The errors and warnings since the last build began, each once."""
+        return list(dict.fromkeys(f"{severity}: {text}" for severity, text in self._log))
+
+    def refusal(self, what: str) -> GraphError:
+        """`what` went wrong, for the first reason that TensorRT logged."""
+        errors = (text for severity, text in self._log if severity == "error")
+        return GraphError(f"{what}: {next(errors, 'no reason was logged')}")
+
+    def _new_builder(self) -> Any:
+        try:
+            return self.trt.Builder(self._logger)
+        except TypeError as error:  # The bindings' answer to a null pointer.
+            raise self.refusal("the builder does not start") from error
+
+    def build(
+        self, model: Path, engine: Path, settings: Settings, transform: Transform | None = None
+    ) -> Built:
+        trt = self.trt
+        self._log.clear()
+        self._logger.layout_messages.clear()
+        builder = self._new_builder()
+        # TensorRT 11 types every network strongly, and may drop the flag.
+        strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        network = builder.create_network(0 if strong is None else 1 << int(strong))
+        config = self._configure(builder, settings)
+        # The parser owns the weights, so it has to live until the engine is built.
+        parser = trt.OnnxParser(network, self._logger)
+        if settings.dla is not None:
+            parser.set_builder_config(config)
+            for flag in settings.dla.parser_flags():
+                parser.set_flag(getattr(trt.OnnxParserFlag, flag))
+        if not parser.parse_from_file(str(model)):
+            op = parser.get_error(0).node_operator() if parser.num_errors else ""
+            raise ParserRefusal(f"the parser refused {_first_complaint(parser)}", op)
+        if transform is not None:
+            transform(network)
+        profiles = [_add_profile(builder, config, network, each) for each in settings.profiles]
+        serialized = builder.build_serialized_network(network, config)
+        if serialized is None:
+            raise self.refusal("the build failed")
+        engine.write_bytes(serialized)
+        if not self._is_rtx:
+            settings.timing_cache.write_bytes(config.get_timing_cache().serialize())
+        return Built(
+            serialized.nbytes,
+            config.get_flag(trt.BuilderFlag.TF32),
+            [_port(network.get_input(index)) for index in range(network.num_inputs)],
+            [_port(network.get_output(index)) for index in range(network.num_outputs)],
+            profiles,
+            dict(Counter(_heavy_types(network))),
+            frozenset(_elementwise_nodes(network)),
+            self.messages(),
+            parse_log(self._logger.layout_messages),
+        )
+
+    def _configure(self, builder: Any, settings: Settings) -> Any:
+        trt, config = self.trt, builder.create_builder_config()
+        builder_flags.configure(config, trt, settings.options)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if settings.dla is not None:
+            settings.dla.configure(config, trt)
+        if not self._is_rtx:
+            earlier = settings.timing_cache.read_bytes() if settings.timing_cache.exists() else b""
+            # The config only points at its cache.
+            self._cache = config.create_timing_cache(earlier)
+            config.set_timing_cache(self._cache, ignore_mismatch=False)
+        elif settings.for_this_gpu:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        return config
+
+    def deserialize(self, engine: Path, dla: DlaSettings | None) -> Any:
+        self._runtime = self.trt.Runtime(self._logger)
+        if dla is not None:
+            self._runtime.DLA_core = dla.core
+        if (loaded := self._runtime.deserialize_cuda_engine(engine.read_bytes())) is None:
+            raise self.refusal("the engine does not load")
+        return loaded
+
+
+def type_name(dtype: Any) -> str:
+    return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
+
+
+@cache
+def _logger(trt: Any) -> tuple[Any, list[tuple[str, str]]]:
+    """TensorRT keeps the first logger that it is given for as long as the process lives."""
+    entries: list[tuple[str, str]] = []
+
+    def log(self: Any, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.WARNING):
+            kind = "warning" if severity == trt.ILogger.WARNING else "error"
+            entries.append((kind, one_line(message, 400)))
+        elif message.startswith(LOGGED):
+            self.layout_messages.append(message)
+
+    return type("Logger", (trt.ILogger,), {"log": log, "layout_messages": []})(), entries
+
+
+def _first_complaint(parser: Any) -> str:
+    if not parser.num_errors:
+        return "the model"
+    error = parser.get_error(0)
+    where = (
+        f"node {error.node_name()!r} ({error.node_operator()})"
+        if error.node_name()
+        else "the model"
+    )
+    # Where a check has no message, the description is its condition: "false".
+    reasons = [error.code().name.lower().replace("_", " "), one_line(error.desc(), 300)]
+    return ": ".join([where, *(reason for reason in reasons if reason != "false")])
+
+
+def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Profile:
+    """Returns the part of `wanted` that the network needs."""
+    profile, used = builder.create_optimization_profile(), Profile({}, {})
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            used.values[tensor.name] = span = _span_of(tensor.name, wanted.values, "values")
+            profile.set_shape_input(tensor.name, *map(list, span))
+        elif -1 in tuple(tensor.shape):
+            used.shapes[tensor.name] = span = _span_of(tensor.name, wanted.shapes, "shapes")
+            profile.set_shape(tensor.name, *span)
+    config.add_optimization_profile(profile)
+    return used
+
+
+def _span_of(name: str, spans: dict[str, ShapeRange], what: str) -> ShapeRange:
+    if (span := spans.get(name) or spans.get(declared_name(name))) is None:
+        raise IncompleteProfile(f"the profile needs the {what} of the input {name!r}")
+    return span
+
+
+def declared_name(name: str) -> str:
+    """The parser renames an input that is also an output."""
+    return name.removeprefix("__")
+
+
+def _port(tensor: Any) -> Port:
+    return Port(tensor.name, type_name(tensor.dtype), tuple(tensor.shape))
+
+
+def _heavy_types(network: Any) -> Iterator[str]:
+    """Operands that were only just widened or dequantized are fused, and so keep their type."""
+    origins: dict[str, str] = {}
+    for layer in network:
+        kind = layer.type.name
+        if kind in ("CAST", "DEQUANTIZE"):
+            origins[layer.get_output(0).name] = type_name(layer.get_input(0).dtype)
+        elif kind == "SHUFFLE" and (source := layer.get_input(0).name) in origins:
+            origins[layer.get_output(0).name] = origins[source]
+        elif kind in _HEAVY_LAYERS:
+            made = type_name(layer.get_output(0).dtype)
+            operands = map(layer.get_input, range(min(layer.num_inputs, 2)))
+            fed = {origins.get(operand.name) for operand in operands}
+            if fed in ({"int8"}, {"fp8"}):
+                yield str(*fed)
+            else:
+                yield "fp16 with fp32 sums" if made == "fp32" and fed == {"fp16"} else made
+
+
+def _elementwise_nodes(network: Any) -> Iterator[str]:
+    for layer in network:
+        if layer.type.name == "ELEMENTWISE" and (match := _NODE_OF_LAYER.match(layer.metadata)):
+            yield match[1]

@@ -1,0 +1,99 @@
+"""TensorRT on a GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
+from castguard.base.findings import Finding
+from castguard.base.options import BUILDERS
+from castguard.base.text import listed
+from castguard.graph import ops, plugins, walk
+from castguard.graph.control_flow import loop_of
+from castguard.graph.edit import Editor
+from castguard.targets.base import Target
+from castguard.targets.support import support_of
+from castguard.transforms.workarounds import branches, clips
+
+_TAKING_UINT8 = ops.CASTS | ops.QUANTIZING | ops.SHAPE_READERS | {"Identity"}
+
+
+class TensorRT(Target):
+    own_backends = BUILDERS
+    builds_engines = True
+    keeps_fp64 = False
+
+    @property
+    def fuses_fp32_accumulators(self) -> bool:
+        return self.options.precision == "fp16"
+
+    def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
+        if any(node.op == "Clip" for node in walk.all_nodes(graph)):
+            yield from _rewrite_clips(graph, ranges)
+        yield from _part_casts_from_scans(graph)
+        for node in branches.flatten_results(graph):
+            yield Finding("Its results now leave it flat, so that it builds.", node.name)
+        for fault in self.parse_faults(graph):
+            yield Finding(f"{fault}.", severity="warning")
+        if names := [tensor.name for tensor in graph.inputs if tensor.shape is None]:
+            text = f"TensorRT takes an input without a rank for a scalar: {listed(names, 3)}."
+            yield Finding(f"{text} Export it with its shape.", severity="warning")
+
+    def parse_faults(self, graph: gs.Graph) -> Iterator[str]:
+        for gap, names in _gaps(graph, bool(self.options.plugins)).items():
+            step = "For ONNX Runtime, use --target onnxruntime"
+            yield f"TensorRT {gap}: {listed(names, 3)}. {step}"
+
+
+def _gaps(graph: gs.Graph, has_plugins: bool) -> dict[str, list[str]]:
+    """The nodes that TensorRT has no place for, by cause."""
+    missing, gaps = support_of("tensorrt").missing, defaultdict(list)
+    lacked_ops = {op for each in missing for op in each.ops}
+    lacked_types = {name for each in missing for name in each.types}
+    for node in walk.all_nodes(graph):
+        op = walk.op_of(node)
+        is_custom = node.domain and "trt" not in node.domain and not plugins.is_users_own(node)
+        if (op in lacked_ops or is_custom) and not has_plugins:
+            gaps[f"has no {op} without a plugin"].append(node.name)
+        types = {t.dtype for t in (*node.inputs, *node.outputs) if isinstance(t, gs.Variable)}
+        for name in sorted(map(dtypes.name_of, types)):
+            if name in lacked_types:
+                gaps[f"has no type {name}"].append(node.name)
+            elif name == "uint8" and op not in _TAKING_UINT8:
+                gaps["takes uint8 only in a Cast at an input or output"].append(node.name)
+    return gaps
+
+
+def _rewrite_clips(graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
+    editor = Editor(graph)
+    for node in clips.fold_bounds(editor):
+        yield Finding("Its bounds are now constants, so that it parses as one layer.", node.name)
+    for node in clips.keep_nans(editor, ranges):
+        yield Finding("It meets NaN, which a Where now carries past it.", node.name)
+    for node in clips.protect_upper_bounds(editor, ranges):
+        yield Finding("A Min now holds the upper bound that a fusion could lose.", node.name)
+    editor.finish()
+
+
+def _part_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
+    """TensorRT-RTX 1.7 fails to build a Scan whose body begins with a Cast of an element."""
+    casts = [
+        (loop.body, consumer)
+        for loop in filter(None, map(loop_of, walk.all_nodes(graph)))
+        for element in loop.elements
+        for consumer in element.outputs
+        if ops.is_float_cast(consumer)
+    ]
+    if not casts:
+        return
+    editor = Editor(graph)
+    for body, cast in casts:
+        # One that an earlier conversion added has been lowered, and now follows the Cast.
+        for copy in [node for node in walk.consumers(cast) if walk.op_of(node) == "Identity"]:
+            editor.bypass(copy)
+        element = cast.inputs[0]
+        cast.inputs[0] = editor.compute(body, "Identity", [element], element.name, element.dtype)
+        yield Finding("An Identity now parts it from the Scan, so that it builds.", cast.name)
+    editor.finish()

@@ -1,0 +1,119 @@
+"""Spell out ONNX Runtime's fused ops in standard ones, in the forms that exporters write.
+
+Each rewrite follows ONNX Runtime's CPU kernel, where there is one. TensorRT's compiler knows these
+forms, and fuses them again.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard.graph import walk
+from castguard.graph.edit import Editor
+from castguard.runtime.batching import Feed
+from castguard.runtime.stepper import Stepper
+from castguard.transforms.unfuse import (
+    attention,
+    diffusion,
+    grouped_attention,
+    layers,
+    norms,
+    rotary,
+)
+from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
+
+_ORT = "com.microsoft::"
+_REWRITES: dict[str, Callable[[Expansion], Results]] = {
+    f"{_ORT}Attention": attention.projected,
+    f"{_ORT}MultiHeadAttention": attention.multi_head,
+    f"{_ORT}GroupQueryAttention": grouped_attention.group_query,
+    f"{_ORT}RotaryEmbedding": rotary.rotary_embedding,
+    f"{_ORT}SkipLayerNormalization": norms.skip_layer_norm,
+    f"{_ORT}SkipSimplifiedLayerNormalization": norms.skip_rms_norm,
+    # ONNX Runtime registers this one in ONNX's own domain.
+    "SimplifiedLayerNormalization": norms.rms_norm,
+    f"{_ORT}EmbedLayerNormalization": norms.embed_layer_norm,
+    f"{_ORT}Gelu": layers.gelu,
+    f"{_ORT}BiasGelu": layers.gelu,
+    f"{_ORT}FastGelu": layers.fast_gelu,
+    f"{_ORT}QuickGelu": layers.quick_gelu,
+    f"{_ORT}GemmFastGelu": layers.gemm_fast_gelu,
+    f"{_ORT}GroupNorm": diffusion.group_norm,
+    f"{_ORT}SkipGroupNorm": diffusion.skip_group_norm,
+    f"{_ORT}BiasSplitGelu": diffusion.bias_split_gelu,
+    f"{_ORT}BiasAdd": diffusion.bias_add,
+    f"{_ORT}NhwcConv": diffusion.nhwc_conv,
+    f"{_ORT}FusedConv": layers.fused_conv,
+    f"{_ORT}FusedGemm": layers.fused_gemm,
+    f"{_ORT}FusedMatMul": layers.fused_matmul,
+    f"{_ORT}TransposeMatMul": layers.fused_matmul,
+}
+# These come out as one LayerNormalization from this opset on, and else as several ops.
+_LAYER_NORMS = (f"{_ORT}SkipLayerNormalization", f"{_ORT}EmbedLayerNormalization")
+
+# For each node, the shapes of its inputs in one run.
+SeenShapes = Mapping[str, list[Shape | None]]
+
+
+@dataclass
+class Unfused:
+    # The op types of the nodes that were replaced, by name.
+    replaced: dict[str, str] = field(default_factory=dict)
+    # Why each other node was left alone, by name.
+    left: dict[str, str] = field(default_factory=dict)
+
+
+def has_rewrite(node: gs.Node) -> bool:
+    return walk.op_of(node) in _REWRITES
+
+
+def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes whose op has a rewrite."""
+    return [node for node in walk.all_nodes(graph) if has_rewrite(node)]
+
+
+def best_opset(graph: gs.Graph) -> int:
+    """The least opset, not below its own, in which `graph` is rewritten best."""
+    has_norms = any(walk.op_of(node) in _LAYER_NORMS for node in walk.all_nodes(graph))
+    return max(graph.opset, norms.LAYER_NORM_OPSET if has_norms else 0)
+
+
+def observe_shapes(graph: gs.Graph, feeds: Iterable[Feed], names: Collection[str]) -> SeenShapes:
+    """Run `graph` until each of these nodes has run once. ONNX infers no shape past a fused op."""
+    seen: dict[str, list[Shape | None]] = {}
+    wanted = {node.name for node in walk.all_nodes(graph)}.intersection(names)
+
+    def observe(node: gs.Node | None, _: object, live: Mapping[gs.Tensor, Any]) -> None:
+        if node is not None and node.name in wanted and node.name not in seen:
+            seen[node.name] = [np.shape(live[t]) if t.name else None for t in node.inputs]
+
+    stepper = Stepper(graph, observe)
+    for feed in feeds:
+        if len(seen) == len(wanted):
+            break
+        stepper.run(feed)
+    return seen
+
+
+def unfuse(graph: gs.Graph, seen: SeenShapes) -> Unfused:
+    """Rewrite each fused node that has an exact form. The graph's opset must be 13 or more.
+
+    Ranks and head sizes come from `seen`, or else from the declared shapes.
+    """
+    editor, result = Editor(graph), Unfused()
+    for node in fused_nodes(graph):
+        shapes = seen.get(node.name) or [tensor.shape for tensor in node.inputs]
+        try:
+            expansion = Expansion(editor, node, shapes)
+            expansion.replace_node(_REWRITES[walk.op_of(node)](expansion))
+            result.replaced[node.name] = node.op
+        except Inexact as reason:
+            result.left[node.name] = str(reason)
+    editor.finish()
+    if not any(f"{node.domain}::" == _ORT for node in walk.all_nodes(graph)):
+        domains = graph.import_domains or ()
+        graph.import_domains = [entry for entry in domains if f"{entry.domain}::" != _ORT]
+    return result

@@ -1,0 +1,86 @@
+"""Write Clips so that TensorRT computes them as ONNX defines them, and as one layer."""
+
+from collections.abc import Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
+from castguard.graph import edit, ir, walk
+from castguard.graph.edit import Editor
+from castguard.graph.weights import scalar_of
+from castguard.runtime.session import Session, is_random
+from castguard.runtime.simulate.rewrite import simulated
+
+
+def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
+    """The parser makes a Max and a Min of a Clip whose bounds any node computes, even a Cast."""
+    fixed: set[gs.Tensor] = set()
+    for node in walk.all_nodes(editor.graph):
+        computed = [index for index, bound in enumerate(node.inputs) if index and bound in fixed]
+        if _is_float_clip(node) and computed:
+            for index in computed:
+                bound = node.inputs[index]
+                value = _value_of(bound, editor.graph)
+                node.inputs[index] = editor.constant(f"{bound.name}_value", value, bound.dtype)
+            yield node
+        elif not (walk.bodies(node) or is_random(node)) and all(
+            isinstance(tensor, gs.Constant) or tensor in fixed for tensor in walk.reads(node)
+        ):
+            fixed.update(tensor for tensor in node.outputs if tensor.name)
+
+
+def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+    """MatMul, Add, Clip(0, m) is reported to be fused as if the Clip were a Relu.
+
+    MatMul -> Add -> Clip   becomes   MatMul -> Add -> Min(m) -> Clip
+    """
+    for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
+        source, most = node.inputs[0], walk.operand(node, 2)
+        if most is None or scalar_of(walk.operand(node, 1)) != 0 or not _is_linear_layer(source):
+            continue
+        node.inputs[0] = editor.compute(
+            editor.scope_of[node], "Min", [source, most], f"{source.name}_capped", source.dtype
+        )
+        ranges.derive(node.inputs[0], source)
+        yield node
+
+
+def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+    """A Clip is reported to turn NaN into its lower bound. This is for those that met one."""
+    for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
+        source, result, scope = node.inputs[0], node.outputs[0], editor.scope_of[node]
+        stats = ranges.of(source)
+        # No integer holds a NaN, and a Where that reads `source` too has been here before.
+        is_pointless = bool(result.outputs) and all(
+            (consumer.op == "Cast" and dtypes.is_integer(consumer.outputs[0].dtype))
+            or (consumer.op == "Where" and consumer.inputs[1] is source)
+            for consumer in result.outputs
+        )
+        if stats is None or not stats.nans or is_pointless:
+            continue
+        clipped = editor.replace_output(node, 0, f"{result.name}_clipped", result.dtype)
+        is_nan = editor.compute(scope, "IsNaN", [source], f"{source.name}_is_nan", dtypes.BOOL)
+        editor.connect(scope, "Where", [is_nan, source, clipped], result)
+        yield node
+
+
+def _is_float_clip(node: gs.Node) -> bool:
+    return walk.op_of(node) == "Clip" and node.outputs[0].dtype in dtypes.FLOATS
+
+
+def _is_linear_layer(tensor: gs.Tensor) -> bool:
+    if (producer := walk.producer(tensor)) is None:
+        return False
+    products = (
+        walk.producers(producer) if producer.op == "Add" else [producer] * (producer.op == "Gemm")
+    )
+    return any(node.op in ("MatMul", "Gemm") for node in products)
+
+
+def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
+    nodes = walk.reachable(tensor.inputs, walk.producers)
+    part = edit.clone(ir.Graph(nodes, [], [tensor], "bound", "", graph.opset, graph.import_domains))
+    walk.sort(part)
+    value: dtypes.Array = Session(simulated(part)).run({})[tensor.name]
+    return value

@@ -1,0 +1,62 @@
+"""Keep ONNX Runtime from crashing on a low-precision MatMul behind a Transpose of its batch axes.
+
+Its MatmulTransposeFusion crashes when the operands then differ in rank (seen in 1.30), as after
+the batch-first LSTM of PyTorch. Leading axes of size one on the other operand change no value.
+"""
+
+from collections.abc import Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.graph import ops, walk
+from castguard.graph.edit import Editor
+from castguard.graph.weights import Weight, weight_of
+
+
+def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
+    """Yields each MatMul that it changed."""
+    found = [
+        (scope, node, 1 - side, rank)
+        for scope, node in walk.scoped_nodes(graph)
+        if walk.op_of(node) == "MatMul" and node.outputs[0].dtype in {dtypes.FP16}
+        for side in (0, 1)
+        if 2 <= len(node.inputs[1 - side].shape or ()) < (rank := _fused_rank(node.inputs[side]))
+    ]
+    if not found:
+        return
+    editor = Editor(graph)
+    for scope, node, index, rank in found:
+        other = node.inputs[index]
+        name, added = f"{other.name}_{rank}d", rank - len(other.shape or ())
+        if isinstance(other, gs.Constant):
+            values = weight_of(other).read()
+            shaped = Weight.of(values.reshape((1,) * added + values.shape))
+            node.inputs[index] = editor.constant(name, shaped)
+        else:
+            axes = editor.constant(f"{name}_axes", range(added), dtypes.INT64)
+            node.inputs[index] = editor.compute(
+                scope, "Unsqueeze", [other, axes], name, other.dtype
+            )
+        yield node
+    editor.finish()
+
+
+def _fused_rank(operand: gs.Tensor) -> int:
+    """The operand's rank if it is a Cast whose first axis moved behind the batch axes, else 0."""
+    transpose = _real_producer(operand)
+    if transpose is None or walk.op_of(transpose) != "Transpose":
+        return 0
+    order, source = transpose.attrs.get("perm", ()), _real_producer(transpose.inputs[0])
+    moves_batch = len(order) > 2 and list(order[:-2]) == list(range(1, len(order) - 1))
+    return len(order) if moves_batch and (source is None or source.op in ops.CASTS) else 0
+
+
+def _real_producer(tensor: gs.Tensor) -> gs.Node | None:
+    """ONNX Runtime first removes the nodes that change nothing."""
+    while (node := walk.producer(tensor)) is not None:
+        is_copy = node.op in ("Identity", "Dropout", "Reshape", "Expand")
+        if not is_copy or len(node.inputs[0].shape or ()) != len(tensor.shape or ()):
+            break
+        tensor = node.inputs[0]
+    return node

@@ -1,0 +1,220 @@
+"""Choose the samples to follow, and sum up what they show as a list of faults."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import GraphError
+from castguard.base.formats.audit import Fault
+from castguard.base.text import listed
+from castguard.graph import edit, walk
+from castguard.runtime.batching import Feed
+from castguard.runtime.session import Session
+from castguard.runtime.simulate.rewrite import simulated
+from castguard.verify.compare import Verdict
+from castguard.verify.diagnose.diagnosis import Diagnosis
+from castguard.verify.diagnose.lockstep import Lockstep
+from castguard.verify.diagnose.state import Event
+from castguard.verify.eval_set import EvalSet
+from castguard.verify.reference import Reference
+
+_MOST_SAMPLES = 4
+_MOST_WATCHED = 8
+_MOST_OF_A_ROLE = 50
+# Drift that brings this many times less error than the worst cause is not where to start.
+_MUCH_LESS = 10
+_NARROW = {dtypes.FP16, dtypes.INT32}
+
+
+@dataclass(frozen=True)
+class FailingSample:
+    """A sample that is worth following, and the outputs that it may have failed."""
+
+    eval_set: EvalSet
+    index: int
+    failed: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.eval_set.unit} {self.index}"
+
+    @property
+    def feed(self) -> Feed:
+        return next(self.eval_set.subset([self.index]).feeds())
+
+
+@dataclass(frozen=True)
+class LocalizedFault:
+    event: Event
+    sample: FailingSample
+    # How much error it brings to a failed output.
+    harm: float
+
+
+def failing_samples(
+    eval_sets: Sequence[EvalSet], verdicts: Sequence[Verdict]
+) -> tuple[list[FailingSample], list[FailingSample]]:
+    """The worst sample of each failed output, or the worst of all; and the other failed ones."""
+    first: dict[tuple[EvalSet, int], FailingSample] = {}
+    others = []
+    for eval_set, verdict in sorted(
+        zip(eval_sets, verdicts, strict=True), key=lambda pair: -pair[1].budget_ratio
+    ):
+        failed = sorted((o for o in verdict.outputs if not o.passed), key=lambda o: -o.budget_ratio)
+        names = tuple(output.name for output in failed)
+        for output in failed or ([] if first else [verdict.worst]):
+            first.setdefault(
+                (eval_set, output.worst_sample), FailingSample(eval_set, output.worst_sample, names)
+            )
+        others += [
+            FailingSample(eval_set, index, names)
+            for index, budget_ratio in zip(eval_set.indices, verdict.sample_ratios, strict=True)
+            if budget_ratio > 1 and names and (eval_set, index) not in first
+        ]
+    return list(first.values()), others
+
+
+def crashing_sample(graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> FailingSample:
+    """The first sample on which the simulator stops."""
+    sample = FailingSample(eval_sets[0], 0, ())
+    try:
+        session = Session(simulated(graph))
+        for eval_set in eval_sets:
+            for index, feed in zip(eval_set.indices, eval_set.feeds(), strict=True):
+                sample = FailingSample(eval_set, index, ())
+                session.run(feed)
+    except GraphError:
+        pass
+    return sample
+
+
+class FaultLocalizer:
+    def __init__(
+        self, reference: Reference, lockstep: Lockstep, threshold: float, blames_drift: bool
+    ) -> None:
+        self.diagnosis = Diagnosis(lockstep, threshold)
+        self._reference, self._lockstep, self._blames_drift = reference, lockstep, blames_drift
+        graph = lockstep.candidate
+        self._tensors = {tensor.name: tensor for tensor in _in_running_order(graph)}
+        self._order = {name: place for place, name in enumerate(self._tensors)}
+        self._found: dict[tuple[str, str], LocalizedFault] = {}
+
+    def localize(
+        self,
+        worst: Sequence[FailingSample],
+        others: Sequence[FailingSample],
+        progress: Callable[[str], None],
+    ) -> list[LocalizedFault]:
+        """The causes, the first node at fault at their head; then the followers; then the rest."""
+        for sample in itertools.chain(worst[:_MOST_SAMPLES], self._starting_earlier(others)):
+            progress(f"following {sample.name}")
+            self._follow(sample)
+        return list(self._in_order())
+
+    def _starting_earlier(self, samples: Sequence[FailingSample]) -> Iterator[FailingSample]:
+        """The worst sample need not be the one that overflows first."""
+        if not samples:
+            return
+        pending = iter(samples)
+        for _ in range(_MOST_SAMPLES):
+            limits = dict(itertools.islice(self._passed_limits(), _MOST_WATCHED))
+            if not limits:
+                return
+            part = edit.clone(self._reference.graph)
+            part.outputs = [t for node in part.nodes for t in node.outputs if t.name in limits]
+            part.outputs += [tensor for tensor in part.inputs if tensor.name in limits]
+            edit.prune(part)
+            # Tensors inside a body cannot be outputs, so there each sample has to be followed.
+            session = Session(part) if len(part.outputs) == len(limits) else None
+            for sample in pending:
+                results = session.run(sample.feed) if session else {}
+                if not results or any(_passes(results[n], most) for n, most in limits.items()):
+                    yield sample
+                    break
+            else:
+                return
+
+    def _passed_limits(self) -> Iterator[tuple[str, float]]:
+        """The reference's tensors before the first cause that pass the candidate's limits on some
+        sample, though on none that was followed.
+        """
+        culprit = next(
+            (f.event.fault for f in self._in_order() if f.event.fault.role == "cause"), None
+        )
+        ranges, unharmed = self._reference.ranges, self.diagnosis.unharmed
+        for name, tensor in self._tensors.items():
+            if ranges is None or (culprit and name == culprit.tensor):
+                return
+            counterpart = self._lockstep.pairing.tensors.get(name)
+            if counterpart and name in unharmed and tensor.dtype in _NARROW:
+                most = dtypes.limits(np.dtype(tensor.dtype))[1] / 2.0 ** unharmed[name]
+                if (stats := ranges.of(counterpart)) and stats.magnitude > most:
+                    yield counterpart.name, most
+
+    def _follow(self, sample: FailingSample) -> None:
+        diagnosis = self.diagnosis
+        for _ in diagnosis.follow(sample.feed):
+            pass
+        has_cause = any(found.event.fault.role == "cause" for found in self._found.values())
+        harms = diagnosis.causes_of(sample.failed, self._blames_drift and not has_cause)
+        for event in filter(None, (*diagnosis.events.values(), diagnosis.crash)):
+            fault = event.fault
+            fault.sample = sample.name
+            if event in harms:
+                fault.role = "cause"
+            elif event is diagnosis.crash:
+                fault.follows = max(harms, key=harms.__getitem__).fault.node
+            elif not (harms if fault.role == "follower" else _is_notable(event)):
+                continue
+            earlier = self._found.get(key := (fault.tensor, fault.kind))
+            if earlier is None or (fault.role == "cause" != earlier.event.fault.role):
+                self._found[key] = LocalizedFault(event, sample, harms.get(event, 0.0))
+
+    def _in_order(self) -> Iterator[LocalizedFault]:
+        found = sorted(self._found.values(), key=lambda f: self._order[f.event.fault.tensor])
+        worst = max((finding.harm for finding in found), default=0.0)
+        for role in ("cause", "follower", "harmless"):
+            members = [finding for finding in found if finding.event.fault.role == role]
+            members.sort(key=lambda f: _is_rounding(f.event) and f.harm * _MUCH_LESS < worst)
+            yield from members[:_MOST_OF_A_ROLE]
+
+
+def _in_running_order(graph: gs.Graph) -> Iterator[gs.Tensor]:
+    yield from graph.inputs
+    for node in graph.nodes:
+        for body in walk.bodies(node):
+            yield from _in_running_order(body)
+        yield from node.outputs
+
+
+def _passes(values: Array, most: float) -> bool:
+    return bool((np.abs(values[np.isfinite(values)]) > most).any())
+
+
+def _is_rounding(event: Event) -> bool:
+    return event.is_minor or event.fault.kind == "lost-resolution"
+
+
+def _is_notable(event: Event) -> bool:
+    return not event.is_minor and event.fault.kind != "divergence"
+
+
+def as_fault(finding: LocalizedFault) -> Fault:
+    event, fault = finding.event, finding.event.fault
+    if fault.role == "cause":
+        passed = event.route[:-1] if fault.effect else []
+        route = f"Its values go on through {listed(passed, 8)}. " if passed else ""
+        return fault.model_copy(update={"effect": route + fault.effect})
+    effect = ""
+    if fault.role == "harmless":
+        effect = (
+            f"{event.absorbed_by} absorbs it."
+            if event.absorbed_by
+            else "No failed output shows it."
+        )
+    return fault.model_copy(update={"effect": effect, "advice": ""})

@@ -1,0 +1,118 @@
+"""Cut out the smallest part of a candidate that still fails, with its inputs and right outputs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import GraphError
+from castguard.graph import edit, ir, walk
+from castguard.graph.canonicalize import canonicalize
+from castguard.runtime.session import Session
+from castguard.runtime.simulate.rewrite import simulated
+from castguard.verify.diagnose.comparison import as_input, fits
+from castguard.verify.diagnose.diagnosis import Diagnosis
+from castguard.verify.diagnose.localize import LocalizedFault
+from castguard.verify.diagnose.state import State
+from castguard.verify.diagnose.tensor_error import error_between, is_numeric
+
+# How many nodes back from the fault it is tried, before all that leads up to the fault is.
+_MOST_STEPS_BACK = 6
+
+
+@dataclass(frozen=True)
+class Cut:
+    graph: gs.Graph
+    inputs: dict[str, Array]
+    expected: dict[str, Array]
+
+
+def smallest_failing(
+    graph: gs.Graph, finding: LocalizedFault, diagnosis: Diagnosis, threshold: float
+) -> Cut | None:
+    """The smallest cut that shows the fault. Fed the reference's values, it passes once fixed."""
+    event = finding.event
+    tensors = {tensor.name: tensor for tensor in walk.all_tensors(graph)}
+    start, end = tensors[event.fault.tensor], tensors[event.shown_in or event.fault.tensor]
+    if end in graph.inputs and (consumers := [n for n in graph.nodes if end in n.inputs]):
+        # An input that its type spoils has no node of its own, so its first consumer stands in.
+        end = consumers[0].outputs[0]
+    parts = list(_growing_parts(start, end))
+    wanted = {end.name, start.name, *(t.name for nodes, _ in parts for t in _frontier(nodes))}
+    states: dict[str, State] = {}
+    for step in diagnosis.follow(finding.sample.feed):
+        names = [output.tensor.name for output in step.outputs]
+        states |= {name: diagnosis.states[name] for name in names if name in wanted}
+        if end.name in names and step.iterations == event.shown_at:
+            break
+    for nodes, output in parts:
+        cut = _cut(graph, nodes, output, states)
+        if cut is not None and _fails(cut, threshold):
+            return cut
+    return None
+
+
+def _growing_parts(start: gs.Tensor, end: gs.Tensor) -> Iterator[tuple[set[gs.Node], gs.Tensor]]:
+    if start.inputs:
+        yield set(start.inputs), start
+    before = set(walk.reachable(end.inputs, _producers))
+    after = set(walk.reachable(start.inputs or start.outputs, walk.consumers))
+    nodes = (before & after) | set(end.inputs)
+    for _ in range(_MOST_STEPS_BACK):
+        if nodes != before:
+            yield nodes, end
+        nodes = nodes | {producer for node in nodes for producer in _producers(node)}
+    if before:
+        yield before, end
+
+
+def _producers(node: gs.Node) -> list[gs.Node]:
+    return [producer for tensor in walk.reads(node) for producer in tensor.inputs]
+
+
+def _frontier(nodes: set[gs.Node]) -> list[gs.Tensor]:
+    reads = {tensor for node in nodes for tensor in walk.reads(node)}
+    outside = (t for t in reads if isinstance(t, gs.Variable) and nodes.isdisjoint(t.inputs))
+    return sorted(outside, key=lambda tensor: tensor.name)
+
+
+def _cut(
+    whole: gs.Graph, nodes: set[gs.Node], output: gs.Tensor, states: Mapping[str, State]
+) -> Cut | None:
+    frontier = _frontier(nodes)
+    if not all(t.name in states and is_numeric(states[t.name].value) for t in (*frontier, output)):
+        return None
+    if (expected := states[output.name].expected) is None:
+        return None
+    ordered = [node for node in walk.all_nodes(whole) if node in nodes]
+    part = ir.Graph(
+        ordered, frontier, [output], "reproducer", "", whole.opset, whole.import_domains
+    )
+    graph, inputs = edit.clone(part), {t.name: _input_for(t, states[t.name]) for t in frontier}
+    for tensor in graph.inputs:
+        tensor.shape = list(inputs[tensor.name].shape)
+    graph.outputs[0].shape = [None] * expected.ndim
+    return Cut(graph, inputs, {output.name: expected})
+
+
+def _input_for(tensor: gs.Tensor, state: State) -> Array:
+    if state.expected is None or not fits(state.expected, state.value):
+        return np.asarray(state.patched)
+    values: Array = as_input(state.expected, state.value)
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW:
+        return values
+    # Data that its input's type cannot hold would be refused.
+    held = dtypes.convert(values, tensor.dtype).astype(values.dtype)
+    return np.where(np.isfinite(held), values, held)
+
+
+def _fails(cut: Cut, threshold: float) -> bool:
+    try:
+        results = Session(simulated(canonicalize(cut.graph))).run(cut.inputs)
+    except GraphError:
+        return False
+    diffs = [error_between(expected, results[name]) for name, expected in cut.expected.items()]
+    return any(diff.error > threshold or diff.saturated is not None for diff in diffs)

@@ -1,0 +1,137 @@
+"""Outputs that were saved earlier, such as an old engine's, as the reference of a verdict."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ijson
+import numpy as np
+
+from castguard.base import dtypes
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError, suggest
+from castguard.base.files import require_file
+from castguard.base.text import counted, listed, one_line
+from castguard.data.file_forms import json_array, json_items
+from castguard.data.records import Record
+from castguard.data.samples import Samples
+from castguard.data.sources import Data, data_files, read_data
+from castguard.data.stored import Reader
+from castguard.verify.diagnose.tensor_error import is_numeric
+from castguard.verify.eval_set import DiskCache, EvalSet
+
+_SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."
+
+
+def saved_eval_set(
+    saved: Data, eval_set: EvalSet, samples: Samples, names: Sequence[str], scratch: Path
+) -> tuple[EvalSet, dict[str, str]]:
+    """`eval_set` with the saved outputs in place of its own, and each one's saved name."""
+    records = read_data(_polygraphy_runs(saved) or saved, names, scratch, "output").records
+    keys = _keys_by_output(records, names)
+    expected = DiskCache(scratch)
+    given = samples.subset(range(len(samples) - samples.derived))
+    for index in range(len(given), len(samples)):
+        expected.put(index, eval_set.expected.get(index))
+    for record, indices in zip(records, _groups(given, len(records)), strict=True):
+        shapes = [{n: np.shape(v) for n, v in eval_set.expected.get(i).items()} for i in indices]
+        parts = {}
+        with Reader() as reader:
+            for name, key in keys.items():
+                own = eval_set.expected.get(indices[0])[name]
+                whole = _typed_like(own, reader.read(record.arrays[key]), name)
+                # One sample's output stands for all only if the data makes no difference to it.
+                is_shared = all(
+                    np.array_equal(own, eval_set.expected.get(i)[name]) for i in indices[1:]
+                )
+                parts[name] = _divided(whole, [s[name] for s in shapes], name, is_shared)
+        for place, index in enumerate(indices):
+            expected.put(
+                index, eval_set.expected.get(index) | {n: p[place] for n, p in parts.items()}
+            )
+    return replace(eval_set, expected=expected), keys
+
+
+def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:
+    """The first runner's results, if this is a file from `polygraphy run --save-outputs`."""
+    files = data_files(saved)
+    if len(files) != 1 or files[0].suffix.lower() != ".json":
+        return None
+    require_file(files[0], "outputs file")
+    with files[0].open("rb") as file:
+        return _iterations(files[0]) if b'"lst"' in file.read(256) else None
+
+
+def _iterations(path: Path) -> Iterator[Mapping[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            runs = json_items(file, "lst.item.item.item")
+            by_runner = itertools.groupby(runs, key=lambda run: run["runner_name"])
+            for run in next(by_runner, ("", ()))[1]:
+                outputs = run["outputs"].items()
+                yield {n: json_array(n, each.get("values", each), path) for n, each in outputs}
+    except (ijson.JSONError, LookupError, ValueError, TypeError, AttributeError) as error:
+        cause = f"{path} is truncated or is not Polygraphy's JSON ({one_line(error, 120)})"
+        raise InputError(cause, "Write it again with `polygraphy run --save-outputs`.") from error
+
+
+def _keys_by_output(records: list[Record], names: Sequence[str]) -> dict[str, str]:
+    if not records:
+        raise InputError("--reference-outputs holds no outputs", _SAME_DATA)
+    held = [key for key in records[0].arrays if all(key in record.arrays for record in records)]
+    if keys := {name: name for name in names if name in held}:
+        return keys
+    if len(held) == len(names) == 1:
+        return {names[0]: held[0]}
+    raise InputError(
+        f"{records[0].origin} holds {listed(held) or 'nothing'}, and no output of the model",
+        f"Name each array after its output. {suggest(held[0] if held else '', names)}",
+    )
+
+
+def _groups(samples: Samples, records: int) -> list[list[int]]:
+    """The samples of each saved record: one each, those of one data record each, or all."""
+    indices = range(len(samples))
+    by_origin = itertools.groupby(indices, key=lambda index: id(samples.places[index][0]))
+    for groups in ([[i] for i in indices], [list(group) for _, group in by_origin], [[*indices]]):
+        if len(groups) == records:
+            return groups
+    cause = (
+        f"--reference-outputs holds {counted(records, 'record')}, "
+        f"but the data has {counted(len(samples), 'sample')}"
+    )
+    raise InputError(cause, _SAME_DATA)
+
+
+def _typed_like(own: Any, saved: Array, name: str) -> Array:
+    """The type of the expected values decides whether they must match exactly."""
+    if not is_numeric(own):
+        return saved
+    if not is_numeric(saved):
+        cause = f"the saved output {name!r} holds {saved.dtype} values, and the model gives numbers"
+        raise InputError(cause, "Save it as FP32.")
+    needs_floats = dtypes.is_float(own.dtype) and not dtypes.is_float(saved.dtype)
+    return saved.astype(own.dtype) if needs_floats else saved
+
+
+def _divided(
+    whole: Array, shapes: list[tuple[int, ...]], name: str, is_shared: bool
+) -> list[Array]:
+    """`shapes` are those that the model gives for each sample."""
+    if is_shared and whole.shape == shapes[0]:
+        return [whole] * len(shapes)
+    if len(whole.shape) == len(shapes[0]) + 1 and len(whole) == len(shapes):
+        return [whole[index, ...] for index in range(len(shapes))]
+    if whole.ndim == len(shapes[0]):
+        for axis in range(whole.ndim):
+            parts = np.split(whole, np.cumsum([shape[axis] for shape in shapes])[:-1], axis)
+            if [part.shape for part in parts] == shapes:
+                return parts
+    each = "each of " if len(shapes) > 1 else ""
+    cause = (
+        f"the saved output {name!r} has shape {list(whole.shape)}, but the model gives "
+        f"{list(shapes[0])} for {each}{counted(len(shapes), 'sample')}"
+    )
+    raise InputError(cause, _SAME_DATA)

@@ -1,0 +1,1 @@
+"""Judge a converted graph on the stress inputs."""

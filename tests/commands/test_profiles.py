@@ -1,0 +1,266 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import pytest
+
+from castguard import InputError, check
+from castguard.base.errors import GraphError
+from castguard.base.options import Options
+from castguard.commands.cli.main import build_parser
+from castguard.graph.importer import import_model
+from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.profile import (
+    ShapeRange,
+    abbreviated,
+    profile_of,
+    resolve_profile,
+    with_shapes_spelled_out,
+)
+from graphs import LINEAR, graph_of, model_of, rows, weights
+
+PAIR = graph_of(
+    "(float[B,S] x, float[B,S] m, int64[2] s) => (float[P,Q] y) { a = Add(x, m) y = Reshape(a, s) }"
+)
+SEEN = profile_of({"x": np.zeros(d), "m": np.zeros(d), "s": np.array(d)} for d in [(2, 9), (1, 30)])
+
+
+def resolved(seen=SEEN, **options):
+    return resolve_profile(PAIR.inputs, Options(**options), seen)
+
+
+def positions(use):
+    return (
+        "(float[1,S,32] x) => (float[1,S,32] y) { shape = Shape(x) length = Gather(shape, one)"
+        f" positions = Range(zero, length, one) {use} h = Add(x, p) y = MatMul(h, W) }}"
+    )
+
+
+def warnings_at(convert, text, most, **constants):
+    model = model_of(text, one=np.int64(1), zero=np.int64(0), **constants)
+    shapes = {"min_shapes": {"x": (1, 1, 32)}, "max_shapes": {"x": (1, most, 32)}}
+    report = convert(
+        model, {"x": rows(shape=(1, 8, 32))}, include_op=["Unsqueeze"] * ("Unsq" in text), **shapes
+    ).report
+    return [text for text in report.warnings if "largest shapes" in text]
+
+
+def test_without_flags_the_profile_spans_the_data():
+    assert resolved().shapes["x"] == ((1, 9), (2, 9), (2, 30))
+    assert resolved().values == {"s": ((1, 9), (2, 9), (2, 30))}
+
+
+def test_a_given_size_holds_for_each_axis_of_its_name_and_the_data_gives_the_rest():
+    assert resolved(max_shapes={"x": (8, 128)}).shapes["m"] == ((1, 9), (2, 9), (8, 128))
+    assert resolved(min_shapes={"x": (4, 1)}).shapes["m"] == ((4, 1), (4, 9), (4, 30))
+    assert resolved(shape={"m": (3, 5)}).shapes["x"] == ((3, 5),) * 3
+    assert resolved(opt_shapes={"m": (3, 5)}).shapes["x"] == ((3, 5),) * 3
+
+
+def test_a_shape_tensor_is_given_by_its_values():
+    profile = resolved(max_shapes={"s": (4, 64)})
+    assert profile.values["s"].max == (4, 64) and profile.shapes["s"].max == (2,)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shape": {"X": (1, 2)}}, "Did you mean 'x'"),
+        ({"shape": {"x": (1, 2, 3)}}, "1x2x3, but it is BxS"),
+        ({"shape": {"x": "1x2"}}, "Give each input's sizes"),
+        ({"shape": {"x": (1, 2), "m": (1, 3)}}, "'S' is given as both 2 and 3"),
+        ({"shape": {"x": (1, 2)}, "max_shapes": {"x": (1, 2)}}, "both give 'x'"),
+        ({"min_shapes": {"x": (4, 2)}, "max_shapes": {"x": (2, 2)}}, "given as 4, 2"),
+        ({"seen": profile_of([])}, "nothing gives a size to axis 0 of the input 'x'"),
+    ],
+)
+def test_a_profile_that_cannot_be_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        resolved(**options)
+
+
+def test_trtexecs_syntax_is_read(capsys):
+    flags = ["--minShapes=input:0:1x3,'a,b':2", "--minShapes", "k:scalar"]
+    parsed = build_parser().parse_args(["run", "m.onnx", *flags])
+    assert parsed.min_shapes == {"input:0": (1, 3), "a,b": (2,), "k": ()}
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["run", "m.onnx", "--shape", "x:1,3"])
+    assert "Write it like" in capsys.readouterr().err
+
+
+def test_it_warns_of_a_profile_beyond_the_data_and_of_a_pinned_axis(convert):
+    def warnings(**options):
+        return " ".join(convert(model_of(LINEAR), {"x": rows()}, **options).report.warnings)
+
+    assert not warnings() and not warnings(max_shapes={"x": (64, 32)})
+    assert "lets 'x' reach 64x32, but the data stops at 2 on axis 0" in warnings(
+        max_shapes={"x": (64, 32)}, batch_size=2
+    )
+    assert "pins 'N=6'" in (pinned := warnings(shape={"x": (6, 32)})) and "data" not in pinned
+    assert "outside the profile" in warnings(shape={"x": (4, 32)}, batch_size=2)
+
+
+def test_unasked_the_engine_takes_the_array_that_calibrated_it(convert):
+    commands = convert(model_of(LINEAR), {"x": rows()}, max_error=5e-3).report.commands
+    assert "--minShapes=x:1x32 --optShapes=x:1x32 --maxShapes=x:6x32" in commands["trtexec"]
+    assert "--rtol 0.005" in commands["polygraphy"]
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_an_input_without_a_rank_takes_that_of_its_data(convert):
+    model = model_of(LINEAR)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    report = convert(
+        model, {"x": rows()}, max_shapes={"x": (40, 32)}, backends=["tensorrt-rtx"]
+    ).report
+    assert report.passed and "--maxShapes=x:40x32" in report.commands["trtexec"]
+    with pytest.raises(InputError, match="no single rank"):
+        convert(model, {"x": rows()}, max_shapes={"x": (4, 4, 32)})
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_values_are_taken_only_for_an_input_that_is_a_shape(convert):
+    data, options = {"k": np.array([5])}, {"max_shapes": {"k": (7,)}, "backends": ["tensorrt-rtx"]}
+    fill = model_of("(int64[1] k) => (float[M] y) { y = ConstantOfShape(k) }")
+    report = convert(fill, data, **options).report
+    assert "'k' is a shape, and may hold only 5 to 7" in report.stages[-1].checks[1].detail
+    assert any("lets 'k' reach 7, but the data stops at 5" in text for text in report.warnings)
+    with pytest.raises(InputError, match="gives 'k' 7, but it is fixed at 1"):
+        convert(model_of("(int64[1] k) => (float[1,32] y) { y = Gather(W, k) }"), data, **options)
+
+
+def test_the_largest_shape_is_checked_against_a_table_of_positions(convert):
+    text, table = positions("[lookup] p = Gather(T, positions)"), weights(shape=(512, 32))
+    assert warnings_at(convert, text, 512, T=table) == []
+    (warning,) = warnings_at(convert, text, 513, T=table)
+    assert "'lookup' can need 513 entries of a table that has 512" in warning
+
+
+def test_positions_that_fall_into_buckets_fit_their_table_at_any_length(convert):
+    text = positions(
+        "near = Less(positions, eight) far = Min(positions, last) bucket = Where(near, positions, far) [lookup] p = Gather(T, bucket)"
+    )
+    limits = {"eight": np.int64(8), "last": np.int64(15)}
+    assert warnings_at(convert, text, 64, T=weights(shape=(16, 32)), **limits) == []
+    (warning,) = warnings_at(convert, text, 64, T=weights(shape=(15, 32)), **limits)
+    assert "'lookup' can need 16 entries" in warning
+
+
+def test_the_largest_shape_is_checked_against_the_types(convert):
+    text = positions("[narrow] n = Cast<to=3>(positions) f = Cast<to=1>(n) p = Unsqueeze(f, last)")
+    assert warnings_at(convert, text, 128, last=np.array([1])) == []
+    (warning,) = warnings_at(convert, text, 129, last=np.array([1]))
+    assert "'narrow' can meet 128, more than int8 holds" in warning
+
+
+def test_random_inputs_take_the_given_shape(convert):
+    model = model_of(
+        "(float[B,S] x, float[B,S] m) => (float[B,32] y) { a = Add(x, m) y = MatMul(a, L) }",
+        L=weights(shape=(7, 32)),
+    )
+    assert convert(model, None, shape={"x": (2, 7)}).report.passed
+
+
+def test_the_commands_carry_the_profile_and_keep_names_as_text(convert):
+    model = model_of(LINEAR)
+    model.graph.input[0].name = model.graph.node[0].input[0] = name = "in:0 $(x)"
+    run = convert(model, {name: rows()}, max_shapes={name: (8, 32)})
+    trtexec, polygraphy = (
+        shlex.split(run.report.commands[tool]) for tool in ("trtexec", "polygraphy")
+    )
+    assert f"--onnx={run.result.model_path}" in trtexec and "--stronglyTyped" in trtexec
+    assert f"--minShapes='{name}':1x32" in trtexec and f"--maxShapes='{name}':8x32" in trtexec
+    assert polygraphy[polygraphy.index("--trt-max-shapes") + 1] == f"{name}:[8,32]"
+
+
+def test_check_gives_the_commands_and_the_warnings_too(convert, tmp_path):
+    converted = convert(model_of(LINEAR), {"x": rows()}).result.model_path
+    report = check(
+        tmp_path / "input0.onnx",
+        converted,
+        {"x": rows()},
+        shape={"x": (2, 32)},
+        backends=["simulate"],
+    )
+    assert (
+        f"--onnx={converted}" in report.commands["trtexec"]
+        and "--optShapes=x:2x32" in report.commands["trtexec"]
+    )
+    assert any("pins 'N=2'" in text for text in report.warnings)
+
+
+def test_a_placeholder_is_no_name_that_axes_share():
+    model = model_of("(float[A,B,32] x) => (float[C,D,32] y) { y = MatMul(x, W) }")
+    for dimension in model.graph.input[0].type.tensor_type.shape.dim[:2]:
+        dimension.dim_param = "?"
+    options = Options(shape={"x": (8, 5, 32)})
+    profile = resolve_profile(import_model(model).inputs, options, profile_of([]))
+    assert profile.shapes["x"].max == (8, 5, 32)
+
+
+def test_the_commands_give_the_values_of_shape_inputs_alone(convert):
+    text = """(float[2,32] x, int64[2] s, int64[2] k) => (float[A,B] y) {
+        h = MatMul(x, W) g = Gather(h, k) t = Abs(s) y = Reshape(g, t) }"""
+    feed = {"x": rows(shape=(2, 32)), "s": np.array([8, 8]), "k": np.array([1, 0])}
+    assert "--optShapes=s:8x8 " in convert(model_of(text), feed).report.commands["trtexec"]
+
+
+def test_the_polygraphy_lines_pass_the_result_and_fail_a_wrong_one(convert, tmp_path):
+    """ONNX Runtime stands in for TensorRT here, so this checks the flags and their tolerance."""
+    run = convert(model_of(LINEAR, V=weights(scale=1e-3)), {"x": rows()})
+    record, compare = map(shlex.split, run.report.commands["polygraphy"].split(" && "))
+    onnx.save(model_of(LINEAR, V=weights(scale=0)), wrong := tmp_path / "wrong.onnx")
+
+    def status(*arguments):
+        command = [sys.executable, Path(sys.executable).with_name("polygraphy"), *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True).returncode
+
+    flags = ["--onnxrt", *compare[compare.index("--load-inputs") :]]
+    assert status(*record[1:]) == 0
+    assert [status("run", model, *flags) for model in (run.result.model_path, wrong)] == [0, 1]
+
+
+def test_shapes_may_be_given_by_pattern_and_a_name_outranks_one():
+    inputs = [gs.Variable(n, np.float32, [None, 4]) for n in ("k.0", "k.1", "k.10", "v.0", "kk")]
+    shapes = {"k.1": (3, 4), "k.*": (2, 4), r"v\.\d+": (5, 4)}
+    spelled = with_shapes_spelled_out(inputs, Options(max_shapes=shapes)).max_shapes
+    assert spelled == {"k.0": (2, 4), "k.1": (3, 4), "k.10": (2, 4), "v.0": (5, 4)}
+    with pytest.raises(InputError, match=r"'q\*', which is not an input"):
+        with_shapes_spelled_out(inputs, Options(shape={"q*": (1, 4)}))
+
+
+def test_printed_shapes_share_a_pattern_only_where_all_that_it_matches_agree():
+    one, two = (ShapeRange(*[(size,)] * 3) for size in (1, 2))
+    spans = {f"k.{i}": one for i in range(3)} | {"v.0": one, "v.1": one, "v.2": two}
+    assert list(abbreviated(spans, list(spans))) == ["k.*", "v.0", "v.1", "v.2"]
+    assert "k.*" not in abbreviated(spans, [*spans, "k.scale"])
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_shape_input_may_have_more_than_eight_elements(convert):
+    text = "(float[1,1,1,4,32] x, int64[10] pads) => (float[A,B,C,D,E] y) { h = MatMul(x, W) y = Pad(h, pads) }"
+    data = [{"x": rows(shape=(1, 1, 1, 4, 32)), "pads": np.arange(10) % 2}]
+    report = convert(model_of(text), data, backends=["tensorrt-rtx"], verify="final").report
+    assert report.passed and "'pads' is a shape" in report.stages[-1].checks[1].detail
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_refused_range_that_castguard_inferred_is_only_a_warning(convert, monkeypatch):
+    build = TensorRT._build
+
+    def refusing_ranges(self, graph, profiles, *rest):
+        if profiles != [profiles[0].pinned()]:
+            raise GraphError("the build failed: kMAX values violate shape constraints")
+        return build(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRT, "_build", refusing_ranges)
+    data = [{"x": rows(shape=(size, 32))} for size in (2, 5)]
+    options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False, "batch_size": 5}
+    report = convert(model_of(LINEAR), data, **options).report
+    assert report.passed and any("castguard inferred" in text for text in report.warnings)
+    assert "--maxShapes=x:2x32" in report.commands["trtexec"]
+    assert not convert(model_of(LINEAR), data, max_shapes={"x": (5, 32)}, **options).report.passed
