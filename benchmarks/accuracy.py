@@ -66,7 +66,11 @@ def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
     if check.status != "ran":
         return {"failure": "invalid", "detail": check.detail}
     products = [n for n in walk.all_nodes(converted) if n.op in ops.PRODUCTS and n.name in flops]
-    low = sum(flops[node.name] for node in products if fused_operands(node)[0].dtype in dtypes.LOW)
+    low = sum(
+        flops[node.name]
+        for node in products
+        if fused_operands(node)[0].dtype in dtypes.LOW_PRECISION
+    )
     total = sum(flops[node.name] for node in products)
     return {
         "passed": check.passed,

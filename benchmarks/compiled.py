@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.figures import engine_of
 from castguard.analysis.cost.work import Sizes
-from castguard.analysis.ranges import Meter, Ranges
+from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.base.errors import GraphError
 from castguard.base.formats.speed import EngineFigures
 from castguard.base.options import Options
@@ -39,7 +39,7 @@ def one_run(graph: gs.Graph, feed: Feed) -> Ranges:
     """The FLOPs and the sizes of a typed graph."""
     widened = edit.clone(graph)
     retype.widen_floats(widened)
-    meter = Meter(widened, only=())
+    meter = RangeObserver(widened, only=())
     meter.run(feed)
     return meter.close()
 

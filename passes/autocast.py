@@ -72,14 +72,14 @@ def _lower(lowering: Lowering, plan: Plan, context: Context) -> tuple[LoweredGra
 def _against_modelopt(fp32: Fp32Graph, plan: Plan) -> str | None:
     if modelopt.installed_version() is None:
         return "ModelOpt is not installed"
-    if not plan.low_nodes <= {node.name for node in fp32.graph.nodes}:
+    if not plan.low_precision_nodes <= {node.name for node in fp32.graph.nodes}:
         return "ModelOpt AutoCast cannot lower the plan's nested graphs"
     return None
 
 
 def _changed_weights(fp32: Fp32Graph, plan: Plan, ranges: Ranges) -> Iterator[Finding]:
     """Report each constant that loses more than its last bits."""
-    low, masks = plan.low_nodes, set(plan.masks)
+    low, masks = plan.low_precision_nodes, set(plan.masks)
     constants = {
         tensor: None
         for node in walk.all_nodes(fp32.graph)

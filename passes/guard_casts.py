@@ -54,7 +54,7 @@ class GuardCasts(Pass):
 
 
 def _lacks_headroom(scan: CastScan, headroom: float) -> bool:
-    if scan.target not in dtypes.LOW or scan.stats is None or not scan.stats.count:
+    if scan.target not in dtypes.LOW_PRECISION or scan.stats is None or not scan.stats.count:
         return False
     is_lossy = Risk.UNDERFLOW in scan.seen or Risk.LOST_RESOLUTION in scan.seen
     return is_lossy or (scan.can_overflow and not scan.has_room(headroom))
@@ -63,8 +63,8 @@ def _lacks_headroom(scan: CastScan, headroom: float) -> bool:
 def _widen(graph: gs.Graph, floats: set[str], integers: set[str]) -> None:
     interface = retype.interface_types(graph)
     for node in cast_nodes(graph):
-        if node.name in floats and node.outputs[0].dtype in dtypes.LOW:
-            retype.make_fp32(retype.low_region(node.outputs[0]))
+        if node.name in floats and node.outputs[0].dtype in dtypes.LOW_PRECISION:
+            retype.make_fp32(retype.low_precision_region(node.outputs[0]))
     retype.widen_integer_casts(graph, integers)
     retype.set_interface_types(graph, interface)
 

@@ -70,7 +70,7 @@ def _refusal(prediction: Dla, context: Context) -> str:
         for reason, rows in by_cause(culprits)[:3]
     ]
     plan = context.planned and context.planned.plan
-    kept = plan.nodes.keys() - plan.low_nodes if plan else set()
+    kept = plan.nodes.keys() - plan.low_precision_nodes if plan else set()
     if culprits[0].op == "Cast" and not context.options.low_precision_io:
         step = "Try --low-precision-io"
     elif all(row.node in kept for row in culprits):

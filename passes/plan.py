@@ -23,10 +23,10 @@ from castguard.planning.dla_policy import DlaPolicy
 from castguard.planning.overrides import PrecisionOverrides, resolve_overrides
 from castguard.planning.planner import PROMOTED, Planner
 from castguard.planning.rules.ranges import apply_rules
-from castguard.planning.rules.variants import hold_on_variants
+from castguard.planning.search.stress import hold_on_variants
 from castguard.planning.search.tuner import Tuner
 from castguard.targets.base import Target
-from castguard.targets.tensorrt.target import TensorRT
+from castguard.targets.tensorrt.target import TensorRTTarget
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
@@ -71,7 +71,7 @@ class PlanPrecision(Pass):
         # Without GPU fallback, a node that is promoted for the search's margin would fail the run.
         plan = yield from _tune(planner, lowering, context, needs_margin=dla.gpu_fallback)
         promoted = {name: why for name, why in planner.kept.items() if why[0] == PROMOTED}
-        gpu = TensorRT(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
+        gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
         compared = policy.side_by_side(plan, by_the_rules(gpu).plan(promoted))
         context.give(Planned(plan, lowering, compared), until_change=True)
 
@@ -94,7 +94,7 @@ def _tune(
     plan = (planner.plain() if is_plain else planner.plan({})).model_copy(
         update={"scales": scales.exponents}
     )
-    lowered = f"{len(plan.low_nodes):,} of {counted(len(plan.nodes), 'float node')}"
+    lowered = f"{len(plan.low_precision_nodes):,} of {counted(len(plan.nodes), 'float node')}"
     yield Finding(
         f"{lowered} go to {plan.precision}, after {counted(tuner.driver.trials, 'trial')}."
     )
@@ -123,7 +123,7 @@ def _nested_nodes(graph: gs.Graph) -> Iterator[KeepFp32]:
 
 
 def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator[str]:
-    fp32, ranges, low = lowering.fp32, lowering.ranges, plan.low_nodes
+    fp32, ranges, low = lowering.fp32, lowering.ranges, plan.low_precision_nodes
     quantized = {node.name for group in tied_groups(fp32.graph.nodes) for node in group}
     gains = (low | quantized) & ranges.flops.keys() if ranges.flops else low
     if not gains:
@@ -178,6 +178,6 @@ def _check_replay(plan: Plan, fp32: Fp32Graph, context: Context) -> None:
             f"they differ in {listed(sorted(differing), 3)}"
         )
         raise InputError(cause, "Run without --plan to make a new one.")
-    for name in sorted(plan.low_nodes):
+    for name in sorted(plan.low_precision_nodes):
         if why := unsupported_reason(nodes[name], plan.dtype, fp32.graph.opset):
             raise InputError(f"the plan lowers {name!r}, but {why}", 'Set its type to "fp32".')

@@ -29,8 +29,8 @@ class MeasureRanges(Pass):
             f"Observed {counted(len(ranges.tensors), 'tensor')} over "
             f"{counted(len(context.reference.samples), 'sample')}."
         )
-        if ranges.survey and ranges.survey.reached:
-            names = listed(ranges.survey.reached, 3)
+        if ranges.stress_test and ranges.stress_test.reached:
+            names = listed(ranges.stress_test.reached, 3)
             yield Finding(
                 f"No sample reached {names}. A variant of one gave their ranges, "
                 "but the budget is unchecked there.",

@@ -80,7 +80,9 @@ class CastScan:
             return False
         low, high = dtypes.limits(self.target)
         fits = low <= self.stats.minimum * factor and self.stats.maximum * factor <= high
-        return fits and all(low <= each.low and each.high <= high for each in self.stats.unseen)
+        return fits and all(
+            low <= each.low and each.high <= high for each in self.stats.stress_ranges
+        )
 
     @property
     def threshold(self) -> tuple[float, float] | None:

@@ -59,7 +59,12 @@ def find_islands(graph: gs.Graph, ignored_casts: Collection[str]) -> dict[str, s
 
 def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
     """The low tensors that are more than an input or lookups; all, if a heavy op is low."""
-    low = [t for node in nodes for t in (*node.inputs, *node.outputs) if t.dtype in dtypes.LOW]
+    low = [
+        t
+        for node in nodes
+        for t in (*node.inputs, *node.outputs)
+        if t.dtype in dtypes.LOW_PRECISION
+    ]
     if any(walk.op_of(node) in ops.HEAVY for tensor in low for node in tensor.inputs):
         return set(low)
     computed: set[gs.Tensor] = set()
@@ -75,4 +80,4 @@ def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
 
 
 def _widens(cast: gs.Node) -> bool:
-    return cast.inputs[0].dtype in dtypes.LOW
+    return cast.inputs[0].dtype in dtypes.LOW_PRECISION

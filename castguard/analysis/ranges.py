@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.stats import Stats
-from castguard.analysis.unseen import Survey
+from castguard.analysis.stress.results import StressTest
 from castguard.base import dtypes
 from castguard.base.pace import paced
 from castguard.data.samples import Samples
@@ -33,12 +33,12 @@ class Ranges:
     # For each reduction: the most inputs that went into one output.
     reduced_length: dict[str, int] = field(default_factory=dict)
     # None until variants of the data have been tried.
-    survey: Survey | None = None
+    stress_test: StressTest | None = None
     _weights: dict[Weight, Stats] = field(default_factory=dict)
 
     def __copy__(self) -> "Ranges":
         """One that can be edited apart. The statistics of a weight never change."""
-        shared = ("feeds", "survey", "_weights")
+        shared = ("feeds", "stress_test", "_weights")
         return replace(
             self, **{n: table.copy() for n, table in vars(self).items() if n not in shared}
         )
@@ -72,7 +72,7 @@ class Ranges:
                     self.tensors[tensor.name] = self.tensors[source.name]
 
 
-class Meter:
+class RangeObserver:
     """Runs an FP32 graph, and adds what it sees to `ranges`. `only` names the tensors to watch."""
 
     def __init__(self, graph: gs.Graph, only: Collection[str] | None = None) -> None:
@@ -118,7 +118,7 @@ class Meter:
 def measure(
     graph: gs.Graph, samples: Iterable[Samples], only: Collection[str] | None = None
 ) -> Ranges:
-    meter = Meter(graph, only)
+    meter = RangeObserver(graph, only)
     for each in samples:
         for feed, _ in each.batching.joined(paced(each, len(each), "sample")):
             meter.run(feed)

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from castguard.analysis.unseen import Extent
+from castguard.analysis.stress.results import StressRange
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 
@@ -57,9 +57,9 @@ class Stats:
     # Non-zero values, by their FP32 exponent field.
     exponents: Array = field(default_factory=lambda: np.zeros(_NOT_FINITE + 1, np.int64))
     # What variants of the data showed. They add nothing to the figures above.
-    unseen: tuple[Extent, ...] = ()
+    stress_ranges: tuple[StressRange, ...] = ()
     # Its typical size on the quietest variant, if a later node magnifies that again.
-    faint: float = 0.0
+    scaled_down_rms: float = 0.0
 
     @classmethod
     def of(cls, values: Array) -> "Stats":
@@ -106,8 +106,8 @@ class Stats:
             mean=self.mean * factor,
             squared_deviation=self.squared_deviation * factor * factor,
             exponents=shifted,
-            unseen=tuple(extent.times(factor) for extent in self.unseen),
-            faint=self.faint * factor,
+            stress_ranges=tuple(extent.times(factor) for extent in self.stress_ranges),
+            scaled_down_rms=self.scaled_down_rms * factor,
         )
 
     def add(self, values: Array) -> None:
@@ -139,7 +139,7 @@ class Stats:
             self._add_moments(other.count, other.mean, other.squared_deviation)
 
     def _add_chunk(self, chunk: Array) -> None:
-        if chunk.dtype in dtypes.LOW or chunk.dtype.kind == "b":
+        if chunk.dtype in dtypes.LOW_PRECISION or chunk.dtype.kind == "b":
             chunk = chunk.astype(np.float32)
         low, high = chunk.min().item(), chunk.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):

@@ -20,7 +20,7 @@ BOOL: DType = np.dtype(np.bool_)
 
 BY_NAME = {"fp64": FP64, "fp32": FP32, "fp16": FP16, "bf16": BF16}
 # Sets, because NumPy reads `dtype == None` as `dtype == float64`.
-LOW = frozenset({FP16, BF16})
+LOW_PRECISION = frozenset({FP16, BF16})
 PLANNED = frozenset({FP32, FP16, BF16})
 FLOATS = frozenset(BY_NAME.values())
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))

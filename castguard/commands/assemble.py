@@ -29,7 +29,7 @@ from castguard.verify.verdict import verdict_of_stages
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:
-    graph = plugins.whole(graph)
+    graph = plugins.reattach_plugin_tail(graph)
     nodes, casts = len(walk.all_nodes(graph)), len(cast_nodes(graph))
     return schema.ModelRow(path=path, bytes=size, opset=graph.opset, nodes=nodes, casts=casts)
 
@@ -61,7 +61,7 @@ def assemble(
         verdict=verdict,
         error=max((c.error for c in final_checks if c.error is not None), default=None),
         precision=context.options.precision,
-        low_precision_share=low_share(graph, ranges),
+        low_precision_share=low_precision_share_of(graph, ranges),
         warnings=list(dict.fromkeys([*warnings, *reference.warnings, *found])),
         input=models[0],
         output=models[1],
@@ -102,11 +102,11 @@ def tool_versions(others: Mapping[str, str]) -> dict[str, str]:
     return {"castguard": metadata.version("castguard"), "onnx": onnx.__version__, **others}
 
 
-def low_share(graph: gs.Graph, ranges: Ranges | None) -> float | None:
+def low_precision_share_of(graph: gs.Graph, ranges: Ranges | None) -> float | None:
     if ranges is None or not (total := sum(ranges.flops.values())):
         return None
     heavy = (node for node in walk.all_nodes(graph) if node.name in ranges.flops)
-    low = {node.name for node in heavy if fused_operands(node)[0].dtype in dtypes.LOW}
+    low = {node.name for node in heavy if fused_operands(node)[0].dtype in dtypes.LOW_PRECISION}
     return sum(ranges.flops[name] for name in low) / total
 
 
@@ -178,7 +178,7 @@ def _autocast_exclusions(original: gs.Graph, context: Context) -> list[str]:
         return []
     plan, scales = context.planned.plan, context.get(Scales) or Scales()
     kept, masks = (
-        (plan.nodes.keys() - plan.low_nodes) | scales.nodes | set(plan.wide_sums),
+        (plan.nodes.keys() - plan.low_precision_nodes) | scales.nodes | set(plan.wide_sums),
         set(plan.masks),
     )
     return [

@@ -51,7 +51,7 @@ def _why_nothing_was_gained(report: Report, heavy_nodes: Sequence[str]) -> str |
     plan, share = report.plan, report.low_precision_share
     if plan is None or report.conversion is None:
         return None
-    if plan.low_nodes if share is None else share >= _LEAST_GAIN:
+    if plan.low_precision_nodes if share is None else share >= _LEAST_GAIN:
         return None
     decisions = [plan.nodes[name] for name in heavy_nodes if name in plan.nodes]
     reasons = Counter(d.reason for d in decisions or plan.nodes.values() if d.type == "fp32")

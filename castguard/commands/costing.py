@@ -48,7 +48,9 @@ class Costing(Hook):
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         if self._context.get(Lowered) is not None:
             self._unquantized = self._unquantized or (stage, graph)
-        elif self._fp32 is None and not any(t.dtype in dtypes.LOW for t in walk.all_tensors(graph)):
+        elif self._fp32 is None and not any(
+            t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph)
+        ):
             self._fp32 = graph
 
     def add_to(self, report: Report, graph: gs.Graph, profile: Profile) -> None:
@@ -155,7 +157,10 @@ class Costing(Hook):
             name, flag = f"plain {self._options.precision.upper()}", "--plain"
             choice = chosen.model_copy(update={"name": name, "flag": flag})
             plan, is_quick = planned.plan, self._is_quick(graph)
-            differing = {plan.nodes[n].reason for n in plan.low_nodes ^ planned.plain.low_nodes}
+            differing = {
+                plan.nodes[n].reason
+                for n in plan.low_precision_nodes ^ planned.plain.low_precision_nodes
+            }
             is_wider = bool(plan.wide_sums or report.quantization)
             if differing or is_wider:
                 plain = partial(planned.lowering.shipped, planned.plain)

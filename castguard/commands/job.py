@@ -67,7 +67,7 @@ class Job:
 
     def save(self, path: Path, scratch: Path) -> list[Path]:
         """Write the model, and find out whether other tools open that file."""
-        written = save_model(graph := plugins.whole(self.graph), path)
+        written = save_model(graph := plugins.reattach_plugin_tail(self.graph), path)
         if self.passed:
             self.context.progress("loading the saved model")
             with meanwhile(lambda: self.probing.probe(self.stages, self.graph)):
@@ -211,7 +211,7 @@ def converted(
 
 
 def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
-    options, share = context.options, assemble.low_share(graph, context.get(Ranges))
+    options, share = context.options, assemble.low_precision_share_of(graph, context.get(Ranges))
     if refusal := share_refusal(share, options.min_share, options.precision):
         yield refusal
     # A builder's word outranks the tables, and named backends are all that the user asked about.

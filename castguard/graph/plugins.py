@@ -19,7 +19,7 @@ def is_users_own(node: gs.Node) -> bool:
     return ir.notes_of(node).stand_in is not None and not is_known
 
 
-def from_here_on(graph: gs.Graph, starts: Collection[gs.Node]) -> list[gs.Node]:
+def downstream_nodes(graph: gs.Graph, starts: Collection[gs.Node]) -> list[gs.Node]:
     """The main graph's nodes that are or hold one of `starts`, and all that depend on them."""
     nodes: list[gs.Node] = []
     results: set[gs.Tensor] = set()
@@ -32,7 +32,7 @@ def from_here_on(graph: gs.Graph, starts: Collection[gs.Node]) -> list[gs.Node]:
 
 
 def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
-    """A copy that ends in what the nodes of `tail` read. It carries them along for `whole`."""
+    """Return a copy that ends in what `tail` reads, with `tail` kept for reattaching."""
     made = {tensor for node in tail for tensor in node.outputs}
     needed = dict.fromkeys([*(t for node in tail for t in walk.reads(node)), *graph.outputs])
     taken = [t for t in needed if t not in made and not isinstance(t, gs.Constant)]
@@ -47,7 +47,7 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
     return head
 
 
-def whole(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
+def reattach_plugin_tail(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
     """The model as it ships: with the end that was set aside, if there is one."""
     if (aside := ir.notes_of(graph).tail) is None:
         return graph

@@ -18,7 +18,7 @@ def fused_operands(node: gs.Node) -> list[gs.Tensor]:
     if walk.op_of(node) not in WIDE_SUM_OPS or not is_bare(node):
         return node.inputs
     casts = [producer for producer in walk.producers(node) if ops.is_float_cast(producer)]
-    narrow = [cast.inputs[0] for cast in casts if cast.inputs[0].dtype in dtypes.LOW]
+    narrow = [cast.inputs[0] for cast in casts if cast.inputs[0].dtype in dtypes.LOW_PRECISION]
     return narrow if len(narrow) == 2 and _is_cast_down(node) else node.inputs
 
 
@@ -37,7 +37,9 @@ def is_bare(node: gs.Node) -> bool:
 def _is_cast_down(node: gs.Node) -> bool:
     """A guard's Clip may come first."""
     return any(
-        _is_cast_down(n) if n.op == "Clip" else n.op == "Cast" and n.outputs[0].dtype in dtypes.LOW
+        _is_cast_down(n)
+        if n.op == "Clip"
+        else n.op == "Cast" and n.outputs[0].dtype in dtypes.LOW_PRECISION
         for n in walk.consumers(node)
     )
 

@@ -38,7 +38,9 @@ def make_fp32(tensors: Iterable[gs.Tensor]) -> None:
 
 
 def widen_floats(
-    graph: gs.Graph, types: Collection[DType] = dtypes.LOW, spared_casts: Collection[str] = ()
+    graph: gs.Graph,
+    types: Collection[DType] = dtypes.LOW_PRECISION,
+    spared_casts: Collection[str] = (),
 ) -> None:
     """Make every tensor of these types FP32, inputs and outputs too.
 
@@ -76,7 +78,7 @@ def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
             producer.attrs["dtype"] = dtypes.to_onnx(FP32)
 
 
-def low_region(start: gs.Tensor) -> list[gs.Tensor]:
+def low_precision_region(start: gs.Tensor) -> list[gs.Tensor]:
     """The low-precision tensors that must change type if `start` does."""
     region, pending = {start: None}, [start]
     while pending:
@@ -86,7 +88,7 @@ def low_region(start: gs.Tensor) -> list[gs.Tensor]:
                 continue
             inner = [t for body in walk.bodies(node) for t in walk.all_tensors(body)]
             for other in (*node.inputs, *node.outputs, *inner):
-                if other.dtype in dtypes.LOW and other not in region:
+                if other.dtype in dtypes.LOW_PRECISION and other not in region:
                     region[other] = None
                     pending.append(other)
     return list(region)

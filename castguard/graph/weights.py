@@ -105,7 +105,7 @@ class Weight(LazyValues):
         """The least and greatest value."""
         if self._extent is None:
             values = self.read()
-            if values.dtype in dtypes.LOW:
+            if values.dtype in dtypes.LOW_PRECISION:
                 values = values.astype(np.float32)
             self._extent = (values.min().item(), values.max().item()) if self.size else (0, 0)
         return self._extent

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges, measure
-from castguard.analysis.stress.survey import survey
+from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.errors import CastguardError
 from castguard.base.formats.plan import Plan
@@ -81,10 +81,12 @@ class Context:
     def stressed_ranges(self, graph: gs.Graph) -> Ranges:
         """The ranges, with what variants of the data add to them unless --stress is off."""
         ranges = self.ranges(graph)
-        if ranges.survey is None and self.options.stress == "on":
+        if ranges.stress_test is None and self.options.stress == "on":
             self.progress("trying variants of the data")
             widened = self.reference.widen(self.guards.stripped(graph))
-            ranges.survey = survey(widened, self.reference.samples, ranges, self.options)
+            ranges.stress_test = run_stress_test(
+                widened, self.reference.samples, ranges, self.options
+            )
         return ranges
 
     @contextmanager

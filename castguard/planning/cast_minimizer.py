@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.graph import walk
 from castguard.graph.slots import is_planned
-from castguard.planning.search.repairs import is_light
+from castguard.planning.search.tiers import is_memory_bound
 from castguard.transforms.qdq_groups import tied_groups
 
 
@@ -23,7 +23,9 @@ class CastMinimizer:
         self._low_io = low_io
         self._interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
         self._adjacent = {node: self._neighbours(node) for node in self._nodes}
-        self._light = [n for n in self._nodes if n.name not in self._untouchable and is_light(n)]
+        self._light = [
+            n for n in self._nodes if n.name not in self._untouchable and is_memory_bound(n)
+        ]
 
     def nodes_to_promote(self, low_names: Collection[str]) -> set[str]:
         low = {node for node in self._nodes if node.name in low_names}

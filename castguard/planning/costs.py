@@ -26,7 +26,7 @@ class Costs:
         self._unfusing: dict[gs.Node, float] = {}
         self._elements_moved = 0.0
         if fuses:
-            traffic = Fusion(graph, self.sizes, as_if_low=True).traffic()
+            traffic = Fusion(graph, self.sizes, as_if_low_precision=True).traffic()
             self._in_memory = {tensor for kernel in traffic for tensor in kernel}
             moved = (t for kernel in traffic for t in kernel if t.dtype in dtypes.FLOATS)
             self._elements_moved = sum(map(self.sizes.elements, moved))

@@ -103,7 +103,7 @@ def _repairs(report: Report) -> dict[str, str]:
     """What the plan does about each tensor that it does not simply lower."""
     if (plan := report.plan) is None:
         return {}
-    kept = plan.nodes.keys() - plan.low_nodes
+    kept = plan.nodes.keys() - plan.low_precision_nodes
     # Only the probes record which node makes a tensor.
     tensors = report.probes.errors.tensors if report.probes else []
     repairs = {tensor.name: "FP32" for tensor in tensors if tensor.node in kept}

@@ -52,7 +52,9 @@ def _is_not_implemented(node: gs.Node, graph: gs.Graph) -> bool:
     is_current = node.domain or graph.opset >= OLDEST_OPSET
     if not is_current or walk.bodies(node) or not types or any(each is None for each in types):
         return False
-    if types[0] != dtypes.FP32 or any(tensor.dtype in dtypes.LOW for tensor in node.outputs):
+    if types[0] != dtypes.FP32 or any(
+        tensor.dtype in dtypes.LOW_PRECISION for tensor in node.outputs
+    ):
         return False
     try:
         open_session(model_of_node(node, graph, types), threads=1)

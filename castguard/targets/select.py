@@ -7,10 +7,10 @@ from castguard.targets.base import Target
 
 # Imported on demand, since the DLA's code is large and few runs need it.
 _TARGETS = {
-    "tensorrt": "tensorrt.target:TensorRT",
-    "onnxruntime": "onnxruntime.target:OnnxRuntime",
-    "webgpu": "onnxruntime.target:WebGpu",
-    "dla": "dla.target:Dla",
+    "tensorrt": "tensorrt.target:TensorRTTarget",
+    "onnxruntime": "onnxruntime.target:OnnxRuntimeTarget",
+    "webgpu": "onnxruntime.target:WebGpuTarget",
+    "dla": "dla.target:DlaTarget",
 }
 
 

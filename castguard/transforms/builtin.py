@@ -11,18 +11,18 @@ from castguard.graph.edit import Editor
 from castguard.graph.slots import Slots, slots_of
 
 
-def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], low: DType) -> None:
     """Lower the named nodes of an all-FP32 graph. Every graph's inputs and outputs stay FP32."""
     editor = Editor(graph)
     low_copy: dict[gs.Tensor, gs.Tensor] = {}
     for scope, node in list(walk.scoped_nodes(graph)):
         if walk.op_of(node) in ops.SHAPE_READERS:
             continue
-        slots = slots_of(node, low, graph.opset) if node.name in low_nodes else Slots()
+        slots = slots_of(node, low, graph.opset) if node.name in low_precision_nodes else Slots()
         for index, tensor in enumerate(list(node.inputs)):
             if index in slots.inputs:
                 wanted = editor.converted(scope, low_copy.get(tensor, tensor), low)
-            elif tensor.dtype in dtypes.LOW:
+            elif tensor.dtype in dtypes.LOW_PRECISION:
                 wanted = editor.converted(scope, tensor, FP32)
             else:
                 continue

@@ -90,9 +90,11 @@ def draft(fp32: Fp32Graph, plan: Plan) -> gs.Graph:
 
 
 def _convert(fp32: Fp32Graph, plan: Plan, converter: Converter) -> tuple[gs.Graph, list[str]]:
-    graph, low_nodes = edit.clone(fp32.graph), plan.low_nodes
-    saturated = saturate_masks(graph, set(plan.masks), plan.mask_floor, plan.dtype, low_nodes)
-    converter(graph, low_nodes, plan.dtype)
+    graph, low_precision_nodes = edit.clone(fp32.graph), plan.low_precision_nodes
+    saturated = saturate_masks(
+        graph, set(plan.masks), plan.mask_floor, plan.dtype, low_precision_nodes
+    )
+    converter(graph, low_precision_nodes, plan.dtype)
     changed = {name: dtypes.BY_NAME[kind] for name, kind in plan.io_types.items()}
     if (wanted := fp32.interface | changed) != retype.interface_types(graph):
         retype.set_interface_types(graph, wanted)

@@ -127,7 +127,11 @@ def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
 
 
 def saturate_masks(
-    graph: gs.Graph, names: Collection[str], floor: float, low: DType, low_nodes: Collection[str]
+    graph: gs.Graph,
+    names: Collection[str],
+    floor: float,
+    low: DType,
+    low_precision_nodes: Collection[str],
 ) -> list[str]:
     """Bound each mask that a low node reads from FP32. Returns those masks."""
     if not names:
@@ -135,11 +139,13 @@ def saturate_masks(
     editor, ceiling = Editor(graph), dtypes.limits(low)[1]
     saturated: dict[gs.Tensor, gs.Tensor] = {}
     for node in walk.all_nodes(graph):
-        if node.name not in low_nodes:
+        if node.name not in low_precision_nodes:
             continue
         for index, tensor in enumerate(list(node.inputs)):
             producer = walk.producer(tensor)
-            if tensor.name not in names or (producer is not None and producer.name in low_nodes):
+            if tensor.name not in names or (
+                producer is not None and producer.name in low_precision_nodes
+            ):
                 continue
             name = f"{tensor.name}_saturated"
             if tensor not in saturated and isinstance(tensor, gs.Constant):

@@ -34,7 +34,7 @@ def installed_version() -> str | None:
     return metadata.version("nvidia-modelopt")
 
 
-def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], low: DType) -> None:
     """Lower the named nodes of an all-FP32 graph. On failure it is left as it was.
 
     AutoCast gets the float constants as inputs. It then places their Casts but never rounds
@@ -44,8 +44,8 @@ def lower(graph: gs.Graph, low_nodes: Collection[str], low: DType) -> None:
     shields = _shield_casts(shielded)
     weightless = export_weights_as_inputs(shielded, typed=True, floats_aside=True)
     names = [node.name for node in shielded.nodes]
-    high = [name for name in names if name not in low_nodes]
-    lowered = [name for name in names if name in low_nodes]
+    high = [name for name in names if name not in low_precision_nodes]
+    lowered = [name for name in names if name in low_precision_nodes]
     try:
         model = AUTOCAST.call(
             "convert", weightless.model, high, lowered, dtypes.name_of(low), graph.opset

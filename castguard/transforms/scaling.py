@@ -75,7 +75,7 @@ def _for_variants(
     (low, high), top = window, dtypes.limits(limits.dtype)[1]
     every = [stats for tensor in tensors if (stats := ranges.tensors.get(tensor.name))]
     peaks: dict[tuple[str, str], float] = {}
-    for extent in (extent for stats in every for extent in stats.unseen):
+    for extent in (extent for stats in every for extent in stats.stress_ranges):
         key = extent.kind, extent.label
         peaks[key] = max(peaks.get(key, 0), extent.magnitude)
     saturated = (("masked", peak) for t in tensors for peak in _if_saturated(t, ranges, top))
@@ -83,7 +83,9 @@ def _for_variants(
         spare = 2 * _LOW_END_COMFORT if kind == "extreme" else _BITS_TO_SPARE
         if peak and (fitting := math.floor(math.log2(top / peak))) >= min(low + spare, 0):
             high = min(high, fitting)
-    if faintest := min((stats.faint for stats in every if stats.faint), default=0):
+    if faintest := min(
+        (stats.scaled_down_rms for stats in every if stats.scaled_down_rms), default=0
+    ):
         wanted = math.ceil(math.log2(limits.smallest / faintest)) - _BITS_TO_SPARE
         low = max(low, min(wanted, high))
     return Window(low, high)
@@ -94,9 +96,9 @@ def _if_saturated(result: gs.Tensor, ranges: Ranges, top: float) -> Iterator[flo
     producer, stats = walk.producer(result), ranges.tensors.get(result.name)
     if producer is None or stats is None or not ops.is_bilinear(producer):
         return
-    peaks = {e.label: e.magnitude for e in stats.unseen if e.kind in ("masked", "zeroed")}
+    peaks = {e.label: e.magnitude for e in stats.stress_ranges if e.kind in ("masked", "zeroed")}
     for operand in filter(None, (ranges.tensors.get(t.name) for t in producer.inputs[:2])):
-        for extent in operand.unseen:
+        for extent in operand.stress_ranges:
             if extent.label in peaks and extent.magnitude > top:
                 yield peaks[extent.label] * top / extent.magnitude
 

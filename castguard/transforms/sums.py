@@ -21,7 +21,7 @@ def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> None:
         if not is_bare(node):
             _strip_gemm(editor, scope, node)
         for index, tensor in enumerate(list(node.inputs)):
-            if tensor.dtype in dtypes.LOW:
+            if tensor.dtype in dtypes.LOW_PRECISION:
                 node.inputs[index] = editor.variable(f"{tensor.name}_wide", dtypes.FP32)
                 editor.cast(scope, tensor, node.inputs[index])
         result = node.outputs[0]

@@ -43,7 +43,11 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
             assert target is not None
             if isinstance(node.inputs[0], gs.Constant):
                 node.inputs[0] = editor.converted(scope, node.inputs[0], target)
-            elif feeding_cast and target in dtypes.LOW and feeding_cast.inputs[0].dtype == target:
+            elif (
+                feeding_cast
+                and target in dtypes.LOW_PRECISION
+                and feeding_cast.inputs[0].dtype == target
+            ):
                 node.inputs[0] = feeding_cast.inputs[0]
             if node.inputs[0].dtype == target:
                 editor.bypass(node)
@@ -57,7 +61,7 @@ def fold_casts_into_sources(graph: gs.Graph) -> None:
         source, target = node.inputs[0], node.outputs[0].dtype
         producer = walk.producer(source)
         if (
-            target not in dtypes.LOW
+            target not in dtypes.LOW_PRECISION
             or not producer
             or len(source.outputs) > 1
             or source in editor.interface

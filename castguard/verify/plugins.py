@@ -46,7 +46,7 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
     names = {node.name for node in nodes if ir.notes_of(node).stand_in is None}
     if not (unknown := [node for node in walk.all_nodes(graph) if node.name in names]):
         return graph
-    tail = plugins.from_here_on(graph, unknown)
+    tail = plugins.downstream_nodes(graph, unknown)
     inside = [each for node in tail for body in walk.bodies(node) for each in walk.all_nodes(body)]
     head = plugins.without_tail(graph, tail)
     if not head.nodes or any(walk.op_of(node) in ops.HEAVY for node in (*tail, *inside)):
@@ -69,7 +69,9 @@ def lowered_ends(graph: gs.Graph) -> dict[str, str]:
         tensor.name: dtypes.name_of(dtype)
         for node in tail.nodes
         for tensor, dtype in zip(node.inputs, ir.notes_of(node).port_types[0], strict=False)
-        if dtype in dtypes.LOW and tensor.dtype in dtypes.PLANNED and tensor not in tail.outputs
+        if dtype in dtypes.LOW_PRECISION
+        and tensor.dtype in dtypes.PLANNED
+        and tensor not in tail.outputs
         if any(output.name == tensor.name for output in graph.outputs)
     }
 

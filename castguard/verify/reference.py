@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import cast_nodes
-from castguard.analysis.ranges import Meter, Ranges
+from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError, LoadError
 from castguard.base.options import Options
@@ -101,7 +101,7 @@ def build_reference(
             widened.widen_wraps(validation)
     with blaming_the_data(samples):
         graph = widened.graph
-        meter = Meter(graph)
+        meter = RangeObserver(graph)
         progress("running the reference")
         eval_sets = [record_samples("sample", samples, meter.run, scratch)]
         _require_declared_kinds(graph, eval_sets[0].expected.get(0))

@@ -76,11 +76,13 @@ def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator
     casts = [
         n.name
         for n in cast_nodes(original)
-        if n.outputs[0].dtype in dtypes.LOW and n.name not in trusted
+        if n.outputs[0].dtype in dtypes.LOW_PRECISION and n.name not in trusted
     ]
     if casts:
         yield f"The model's own Casts to FP16 or BF16 are widened to FP32: {listed(casts)}."
-    elif not trusted and any(tensor.dtype in dtypes.LOW for tensor in walk.all_tensors(original)):
+    elif not trusted and any(
+        tensor.dtype in dtypes.LOW_PRECISION for tensor in walk.all_tensors(original)
+    ):
         yield "The model's FP16 or BF16 tensors are computed in FP32."
 
 

@@ -18,7 +18,7 @@ from castguard.runtime.worker import SharedWorker
 
 LOADER = SharedWorker("castguard.runtime.loader:Loader", timeout=1800)
 # The time that the CPU provider takes to load grows with the square of these, and has no switch.
-MOST_LOW_TENSORS = 30_000
+MOST_LOW_PRECISION_TENSORS = 30_000
 _WITH_CPU_KERNELS = {dtypes.FP16, dtypes.FP32, dtypes.FP64}
 
 
@@ -33,12 +33,12 @@ def file_faults(
 ) -> Iterator[FileFault]:
     """`path` holds `graph`, which was made from `source`."""
     if fault := _checker_fault(graph):
-        is_inherited = _checker_fault(plugins.whole(source.graph)) is not None
+        is_inherited = _checker_fault(plugins.reattach_plugin_tail(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
     if not _has_cpu_kernels(graph):
         return
     low = sum(t.dtype == dtypes.FP16 and bool(t.inputs) for t in walk.all_tensors(graph))
-    if low > MOST_LOW_TENSORS:
+    if low > MOST_LOW_PRECISION_TENSORS:
         text = f"The saved model was not loaded in ONNX Runtime: with {low:,} FP16 tensors"
         yield FileFault(f"{text}, its CPU provider takes minutes to place Casts.", refuses=False)
     elif fault := _load_fault(path):

@@ -78,7 +78,7 @@ class SimulatedSession:
         results = self._run({name: np.asarray(input_feed[name]) for name in inputs})
         return [
             dtypes.convert(results[name], kind)
-            if (kind := outputs[name].dtype) is not None and kind in dtypes.LOW
+            if (kind := outputs[name].dtype) is not None and kind in dtypes.LOW_PRECISION
             else results[name]
             for name in names
         ]

@@ -5,7 +5,7 @@ import pytest
 
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import scan_casts
-from castguard.analysis.ranges import Meter
+from castguard.analysis.ranges import RangeObserver
 from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.graph import walk
@@ -14,7 +14,7 @@ from graphs import graph_of, model_of, rows, run_ort, run_truly, weights
 
 
 def ranges_of(graph, *feeds):
-    meter = Meter(graph)
+    meter = RangeObserver(graph)
     for feed in feeds:
         meter.run(feed)
     return meter.close()
@@ -144,7 +144,7 @@ def test_only_live_tensors_are_held():
 
 
 def test_memory_does_not_grow_with_the_samples():
-    meter = Meter(graph_of("(float[N] x) => (float[N] y) { a = Exp(x) y = Neg(a) }"))
+    meter = RangeObserver(graph_of("(float[N] x) => (float[N] y) { a = Exp(x) y = Neg(a) }"))
     tracemalloc.start()
     sizes = []
     for seed in range(200):

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from castguard.analysis.ranges import Meter
+from castguard.analysis.ranges import RangeObserver
 from castguard.graph import ir, ops
 from castguard.graph.schemas import signature_of
 from graphs import graph_of, model_of, rows
@@ -13,7 +13,7 @@ ORT = {"domains": ', "com.microsoft": 1'}
 def flops_of(call, feed, outputs="y", **constants):
     inputs = ", ".join(f"float{list(values.shape)} {name}" for name, values in feed.items())
     text = f"({inputs}) => (float[A,B,C] y) {{ [op] {outputs} = com.microsoft.{call} }}"
-    meter = Meter(graph_of(text, **ORT, **constants))
+    meter = RangeObserver(graph_of(text, **ORT, **constants))
     meter.run(feed)
     return meter.close().flops["op"]
 

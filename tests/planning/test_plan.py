@@ -216,10 +216,10 @@ def test_a_lone_light_node_between_fp32_nodes_is_not_worth_two_casts(convert):
 @pytest.mark.needs("modelopt")
 @pytest.mark.parametrize("fault", ["crashes", "ignores the plan"])
 def test_only_auto_gives_way_to_builtin(convert, monkeypatch, fault):
-    def lower(graph, low_nodes, low):
+    def lower(graph, low_precision_nodes, low):
         if fault == "crashes":
             raise ConversionError("boom")
-        builtin.lower(graph, {*low_nodes, "first"}, low)
+        builtin.lower(graph, {*low_precision_nodes, "first"}, low)
 
     monkeypatch.setattr(modelopt, "lower", lower)
     reason = "boom" if fault == "crashes" else "did not give 'first' the planned type"

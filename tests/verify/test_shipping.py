@@ -274,6 +274,6 @@ def test_check_fails_a_model_whose_declared_type_is_stale(stale):
 
 
 def test_a_graph_too_large_to_load_quickly_passes_and_says_so(convert, monkeypatch):
-    monkeypatch.setattr("castguard.verify.saved_file.MOST_LOW_TENSORS", 1)
+    monkeypatch.setattr("castguard.verify.saved_file.MOST_LOW_PRECISION_TENSORS", 1)
     report = convert(model_of(LINEAR), rows()).report
     assert report.passed and any("was not loaded in ONNX Runtime" in w for w in report.warnings)

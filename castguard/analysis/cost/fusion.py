@@ -67,9 +67,9 @@ def _dequantized(tensor: gs.Tensor) -> gs.Tensor | None:
 
 
 class Fusion:
-    """With `as_if_low`, an FP32 graph is fused as it would be in low precision."""
+    """With `as_if_low_precision`, an FP32 graph is fused as it would be in low precision."""
 
-    def __init__(self, graph: gs.Graph, sizes: Sizes, as_if_low: bool = False) -> None:
+    def __init__(self, graph: gs.Graph, sizes: Sizes, as_if_low_precision: bool = False) -> None:
         self._graph, self._sizes = graph, sizes
         self._nodes = [node for node in walk.all_nodes(graph) if not walk.bodies(node)]
         self._outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
@@ -84,7 +84,7 @@ class Fusion:
         self._transposed: set[gs.Node] = set()
         self._summed_by: dict[gs.Node, gs.Node] = {}
         for each in find_attentions(self._nodes):
-            if (_leak if as_if_low else why_not_fused)(each, graph):
+            if (_leak if as_if_low_precision else why_not_fused)(each, graph):
                 self._summed_by[each.scores] = each.weighted_sum
                 self._transposed.update(walk.consumers(each.weighted_sum))
             else:
@@ -226,7 +226,7 @@ class Fusion:
         taken, best, made = [heavy], 1, set(heavy.outputs)
         size, start = self._sizes.total(heavy.outputs[0]), self._order[heavy]
 
-        is_low, narrow = fused_operands(heavy)[0].dtype in dtypes.LOW, 1
+        is_low, narrow = fused_operands(heavy)[0].dtype in dtypes.LOW_PRECISION, 1
 
         def is_ready(tensor: gs.Tensor) -> bool:
             return tensor in made or all(self._order.get(n, -1) < start for n in tensor.inputs)
@@ -239,7 +239,7 @@ class Fusion:
             ):
                 return taken[1:narrow]
             if len({t for t, _ in waiting} | (made & self._outputs)) == 1:
-                if taken[-1].outputs[0].dtype in dtypes.LOW:
+                if taken[-1].outputs[0].dtype in dtypes.LOW_PRECISION:
                     narrow = len(taken)
                 best = len(taken)
             ready = [
@@ -259,7 +259,9 @@ class Fusion:
 def _undone_cast(cast: gs.Node, source: gs.Tensor) -> gs.Node | None:
     """The Cast up that made `source`, if `cast` gives the same low type again."""
     up = walk.producer_if(source, "Cast")
-    return up if up and up.inputs[0].dtype in dtypes.LOW & {cast.outputs[0].dtype} else None
+    return (
+        up if up and up.inputs[0].dtype in dtypes.LOW_PRECISION & {cast.outputs[0].dtype} else None
+    )
 
 
 def _has_weights(node: gs.Node) -> bool:

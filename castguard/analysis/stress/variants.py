@@ -7,14 +7,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.stress.inputs import Inputs
-from castguard.analysis.unseen import Variant
+from castguard.analysis.stress.results import StressInput
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.runtime.batching import Feed
 
-QUIETEST = -10
+SMALLEST_SCALE_EXPONENT = -10
 # With its own magnitude, a signal that is shifted so many times stays inside the usual headroom.
 _FAR_SHIFT = 3
 _MOST_SIGNALS_APART = 4
@@ -24,23 +24,29 @@ def scaled(feed: Feed, names: Iterable[str], factor: float) -> Feed:
     return _changed(feed, names, lambda _, values: values * factor)
 
 
-def first_variants(inputs: Inputs, loud: Feed, quiet: Feed, headroom: float) -> Iterator[Variant]:
+def first_variants(
+    inputs: Inputs, loud: Feed, quiet: Feed, headroom: float
+) -> Iterator[StressInput]:
     """Those that show the most."""
     if signals := inputs.signals:
         if headroom > 1:
             label = f"inputs {headroom:g} times as large"
-            yield Variant("louder", label, scaled(loud, signals, headroom))
-        label = f"inputs 2^{QUIETEST} times as large"
-        yield Variant("quieter", label, scaled(quiet, signals, 2.0**QUIETEST))
+            yield StressInput("scaled up", label, scaled(loud, signals, headroom))
+        label = f"inputs 2^{SMALLEST_SCALE_EXPONENT} times as large"
+        yield StressInput(
+            "scaled down", label, scaled(quiet, signals, 2.0**SMALLEST_SCALE_EXPONENT)
+        )
     # Either value may be the one that masks.
     for end in (0, 1):
         fills = {name: values[end] for name, values in inputs.masks.items()}
         if any((loud[name] != value).any() for name, value in fills.items()):
             values = " or ".join(dict.fromkeys(f"{value:g}" for value in fills.values()))
-            yield Variant("masked", f"masks that are all {values}", _filled(loud, fills))
+            yield StressInput("masked", f"masks that are all {values}", _filled(loud, fills))
 
 
-def further_variants(inputs: Inputs, loud: Feed, quiet: Feed, headroom: float) -> Iterator[Variant]:
+def further_variants(
+    inputs: Inputs, loud: Feed, quiet: Feed, headroom: float
+) -> Iterator[StressInput]:
     """The rest, with the most telling first."""
     signals = inputs.signals
 
@@ -48,27 +54,29 @@ def further_variants(inputs: Inputs, loud: Feed, quiet: Feed, headroom: float) -
         return _changed(loud, signals, lambda name, values: values + times * signals[name])
 
     if signals:
-        yield Variant("silent", "silent inputs", scaled(loud, signals, 0))
+        yield StressInput("silent", "silent inputs", scaled(loud, signals, 0))
         if headroom > 1:
-            yield Variant("shifted", "inputs shifted down", shifted(-min(headroom - 1, 1)))
-            yield Variant("shifted", "inputs shifted up", shifted(min(headroom - 1, 1)))
+            yield StressInput("shifted", "inputs shifted down", shifted(-min(headroom - 1, 1)))
+            yield StressInput("shifted", "inputs shifted up", shifted(min(headroom - 1, 1)))
     if inputs.integers and not inputs.masks:
         # Tokens that are all padding, and lengths of zero.
         feed = _filled(loud, dict.fromkeys(inputs.integers, 0))
-        yield Variant("zeroed", "integer inputs that are all zero", feed)
+        yield StressInput("zeroed", "integer inputs that are all zero", feed)
     if not signals:
         return
-    label = f"inputs 2^{QUIETEST // 2} times as large"
-    yield Variant("quieter", label, scaled(quiet, signals, 2.0 ** (QUIETEST // 2)))
+    label = f"inputs 2^{SMALLEST_SCALE_EXPONENT // 2} times as large"
+    yield StressInput(
+        "scaled down", label, scaled(quiet, signals, 2.0 ** (SMALLEST_SCALE_EXPONENT // 2))
+    )
     if headroom > _FAR_SHIFT:
-        yield Variant("extreme", "inputs shifted far down", shifted(-_FAR_SHIFT))
-        yield Variant("extreme", "inputs shifted far up", shifted(_FAR_SHIFT))
+        yield StressInput("extreme", "inputs shifted far down", shifted(-_FAR_SHIFT))
+        yield StressInput("extreme", "inputs shifted far up", shifted(_FAR_SHIFT))
     for name in signals if 1 < len(signals) <= _MOST_SIGNALS_APART else ():
-        label = f"{name!r} alone 2^{QUIETEST} times as large"
-        yield Variant("extreme", label, scaled(loud, [name], 2.0**QUIETEST))
+        label = f"{name!r} alone 2^{SMALLEST_SCALE_EXPONENT} times as large"
+        yield StressInput("extreme", label, scaled(loud, [name], 2.0**SMALLEST_SCALE_EXPONENT))
 
 
-def switched_variants(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[Variant]:
+def switched_variants(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[StressInput]:
     """Those that may take another branch: each switch set otherwise, and signals of other sign."""
     for tensor in (each for each in graph.inputs if each.name in inputs.switches):
         name, now = tensor.name, seed[tensor.name].item()
@@ -76,10 +84,10 @@ def switched_variants(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[V
         least, most = dtypes.limits(seed[name].dtype)
         for value in dict.fromkeys([not now] if isinstance(now, bool) else [*near, int(not now)]):
             if value != now and least <= value <= most:
-                yield Variant("switched", f"{name!r} = {value}", _filled(seed, {name: value}))
+                yield StressInput("switched", f"{name!r} = {value}", _filled(seed, {name: value}))
     for sign, word in ((1, "positive"), (-1, "negative")) if inputs.signals else ():
         feed = scaled(_changed(seed, inputs.signals, lambda _, v: abs(v)), inputs.signals, sign)
-        yield Variant("switched", f"inputs that are all {word}", feed)
+        yield StressInput("switched", f"inputs that are all {word}", feed)
 
 
 def _compared_with(switch: gs.Tensor) -> Iterator[int]:

@@ -55,7 +55,7 @@ class Plan(BaseModel):
 
     @model_validator(mode="after")
     def _widens_only_low_products(self) -> "Plan":
-        low = self.low_nodes
+        low = self.low_precision_nodes
         for name in self.wide_sums:
             if name not in low or self.nodes[name].op not in WIDE_SUM_OPS:
                 raise ValueError(f"wide_sums has {name!r}, which is no low MatMul or Gemm")
@@ -66,7 +66,7 @@ class Plan(BaseModel):
         return dtypes.BY_NAME[self.precision]
 
     @property
-    def low_nodes(self) -> frozenset[str]:
+    def low_precision_nodes(self) -> frozenset[str]:
         return frozenset(name for name, decision in self.nodes.items() if decision.type != "fp32")
 
 

@@ -44,7 +44,7 @@ class EngineMaker:
         """Raises GraphError if the builder refuses the graph, or the engine misses the budget."""
         builder, path = self._builder, writer.engine_path(name)
         # An engine that ends in a plugin has none of the outputs that the reference has.
-        if (whole := plugins.whole(graph)) is not graph:
+        if (whole := plugins.reattach_plugin_tail(graph)) is not graph:
             evaluator = None
         built = builder.build(whole, deployment.profiles, path, transform, not builder.is_portable)
         if evaluator is not None and builder.runs and deployment.takes_the_data:

@@ -18,5 +18,5 @@ def carried_precisions(graph: gs.Graph) -> list[str]:
     }
     working = [node for node in nodes if walk.op_of(node) in ops.HEAVY] or nodes
     floats = {tensor.dtype for node in working for tensor in (*fused_operands(node), *node.outputs)}
-    low = sorted(map(dtypes.name_of, floats & dtypes.LOW))
+    low = sorted(map(dtypes.name_of, floats & dtypes.LOW_PRECISION))
     return [*sorted(quantized), *low] or ["fp32"]

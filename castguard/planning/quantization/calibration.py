@@ -60,7 +60,7 @@ def allowed_sites(graph: gs.Graph, sites: Sites, plan: Plan) -> tuple[Sites, Rea
     """Those of `sites` that suit the typed graph, and why each other node has none."""
     allowed: Sites = {}
     reasons: Reasons = {}
-    low, masks = plan.low_nodes, set(plan.masks)
+    low, masks = plan.low_precision_nodes, set(plan.masks)
     for scope, node in walk.scoped_nodes(graph):
         pairs = {
             index: pair

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.limits import KeepFp32, Limits
 from castguard.analysis.ranges import Ranges
-from castguard.analysis.unseen import LENIENT
+from castguard.analysis.stress.results import LENIENT
 from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.slots import slots_of
@@ -117,7 +117,7 @@ def _unseen_overflow(
 ) -> str | None:
     """A variant stands for the headroom, so it needs none of its own."""
     stats, top = ranges.tensors.get(tensor.name), dtypes.limits(limits.dtype)[1]
-    for extent in stats.unseen if stats else ():
+    for extent in stats.stress_ranges if stats else ():
         peak = extent.high if is_mask else extent.magnitude
         if peak > top and not (is_heavy and extent.kind in LENIENT):
             return f"on {extent.label}, {tensor.name!r} reaches {peak:.4g} (limit {top:.5g})"

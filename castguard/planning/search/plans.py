@@ -9,8 +9,8 @@ from castguard.planning.planner import PROMOTED, SAVES_CASTS, Planner, Reasons
 from castguard.planning.search.bisect import MARGIN
 from castguard.planning.search.driver import Candidate, SearchSpace
 from castguard.planning.search.regions import Regions
-from castguard.planning.search.repairs import Repairs
 from castguard.planning.search.segments import Draft, Segments
+from castguard.planning.search.tiers import PromotionTiers
 from castguard.targets.backend import Backend
 from castguard.targets.simulate import Simulate
 from castguard.transforms.lowering import Lowering
@@ -32,7 +32,7 @@ class Plans(SearchSpace):
             costs,
         )
         self._segments = Segments(planner.fp32) if type(backend) is Simulate else None
-        self._repairs = Repairs(planner.candidates, planner.fp32.graph)
+        self._repairs = PromotionTiers(planner.candidates, planner.fp32.graph)
 
     def light_ops(self) -> list[str]:
         return [] if self.planner.on_dla else [node.name for node in self._repairs.light]

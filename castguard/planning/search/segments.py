@@ -42,7 +42,7 @@ class Segments:
 
     def keys(self, plan: Plan) -> list[Hashable]:
         """For each segment, all that it needs to know of a plan."""
-        low, wide = plan.low_nodes, frozenset(plan.wide_sums)
+        low, wide = plan.low_precision_nodes, frozenset(plan.wide_sums)
         io_types = tuple(plan.io_types.items())
         return [(i, low & names, wide & names, io_types) for i, names in enumerate(self._names)]
 

@@ -12,7 +12,7 @@ from castguard.planning.search.accumulators import AccumulatorTuner
 from castguard.planning.search.bisect import MARGIN
 from castguard.planning.search.driver import SearchDriver
 from castguard.planning.search.plans import Plans
-from castguard.planning.search.repairs import tail
+from castguard.planning.search.tiers import tail
 from castguard.targets.backend import Backend
 from castguard.targets.simulate import SimulateFp16Sums
 from castguard.transforms.lowering import Lowering
@@ -53,7 +53,7 @@ class Tuner:
     def _promote_the_tail(self) -> None:
         """An FP32 output needs a Cast anyway, and it may as well follow the last heavy op."""
         planner, before = self._planner, self._planner.plan({})
-        low_io = {n for n, t in planner.fp32.interface.items() if t in dtypes.LOW} | set(
+        low_io = {n for n, t in planner.fp32.interface.items() if t in dtypes.LOW_PRECISION} | set(
             before.io_types
         )
         ends = tail(planner.fp32.graph, low_io)
@@ -122,7 +122,7 @@ class Tuner:
         if found.budget_ratio <= 1:
             return True
         miss = f"{backend.name} misses the budget in FP32 too"
-        if safest.low_nodes or safest.io_types:
+        if safest.low_precision_nodes or safest.io_types:
             miss += ", with only what the options ask for lowered"
         planner.warnings.append(f"{miss}; no plan helps.")
         return False

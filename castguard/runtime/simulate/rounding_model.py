@@ -30,7 +30,9 @@ def widened(typed: gs.Graph) -> WidenedGraph:
     """An FP32 copy of a graph that rounds nothing yet, and what has to be done to it."""
     graph = edit.clone(typed)
     low = {
-        t: t.dtype for t in walk.all_tensors(graph) if t.dtype is not None and t.dtype in dtypes.LOW
+        t: t.dtype
+        for t in walk.all_tensors(graph)
+        if t.dtype is not None and t.dtype in dtypes.LOW_PRECISION
     }
     if not low:
         return WidenedGraph(graph, {}, {}, [])
@@ -49,7 +51,11 @@ def needs_rounding(tensor: gs.Tensor) -> bool:
 
 def rounded(values: Any, tensor: gs.Tensor) -> Any:
     """What `tensor` holds of these exact FP32 values, in FP32 again."""
-    if tensor.dtype in dtypes.LOW and isinstance(values, np.ndarray) and needs_rounding(tensor):
+    if (
+        tensor.dtype in dtypes.LOW_PRECISION
+        and isinstance(values, np.ndarray)
+        and needs_rounding(tensor)
+    ):
         return round_through(values, tensor.dtype)
     return values
 

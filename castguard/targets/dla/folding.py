@@ -21,7 +21,7 @@ from castguard.targets.dla.shapes import dimensions, is_static
 # A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.
 _MOST_ELEMENTS = 2**20
 # ONNX Runtime does not round as these types do.
-_FOLDED_TYPES = dtypes.NUMBERS - dtypes.LOW
+_FOLDED_TYPES = dtypes.NUMBERS - dtypes.LOW_PRECISION
 _INFERENCE_ERRORS = (
     onnx.defs.SchemaError,
     onnx.checker.ValidationError,

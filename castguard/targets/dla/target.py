@@ -15,10 +15,10 @@ from castguard.targets.dla import adapting, shapes
 from castguard.targets.dla.building import DlaSettings, allows_fallback, settings_for
 from castguard.targets.dla.devices import DEVICES
 from castguard.targets.dla.folding import fold_constants
-from castguard.targets.tensorrt.target import TensorRT
+from castguard.targets.tensorrt.target import TensorRTTarget
 
 
-class Dla(TensorRT):
+class DlaTarget(TensorRTTarget):
     """With GPU fallback, what leaves the DLA runs on TensorRT, and so gets its repairs."""
 
     needs_static_shapes = True

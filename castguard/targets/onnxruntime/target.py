@@ -4,7 +4,7 @@ from castguard.base.errors import InputError
 from castguard.targets.base import Target
 
 
-class OnnxRuntime(Target):
+class OnnxRuntimeTarget(Target):
     own_backends = ("ort-cuda",)
     asserts_integers = True
     falls_back_to_cpu = True
@@ -15,7 +15,7 @@ class OnnxRuntime(Target):
         return [] if "ort-webgpu" in self.options.backends else super().runtimes
 
 
-class WebGpu(Target):
+class WebGpuTarget(Target):
     own_backends = ("ort-webgpu",)
     falls_back_to_cpu = True
 

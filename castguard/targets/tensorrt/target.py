@@ -20,7 +20,7 @@ from castguard.transforms.workarounds import branches, clips
 _TAKING_UINT8 = ops.CASTS | ops.QUANTIZING | ops.SHAPE_READERS | {"Identity"}
 
 
-class TensorRT(Target):
+class TensorRTTarget(Target):
     own_backends = BUILDERS
     builds_engines = True
     keeps_fp64 = False

@@ -59,7 +59,7 @@ def _over_rms(
     e: Expansion, x: gs.Tensor, axes: list[int], epsilon: float, centres: bool = False
 ) -> gs.Tensor:
     """As in the kernels, the statistics of FP16 and BF16 values are FP32."""
-    is_low = e.dtype in dtypes.LOW
+    is_low = e.dtype in dtypes.LOW_PRECISION
     wide = dtypes.FP32 if is_low else e.dtype
     if is_low:
         x = e.cast(x, wide)

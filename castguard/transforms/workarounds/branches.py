@@ -4,7 +4,7 @@ from functools import partial
 
 import onnx_graphsurgeon as gs
 
-from castguard.base.dtypes import FP32, INT64, LOW
+from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import walk
 from castguard.graph.edit import Editor
@@ -23,7 +23,7 @@ def sink_casts(graph: gs.Graph) -> None:
         if len(result.outputs) == 1 and result not in graph.outputs
         for cast in result.outputs
         if walk.op_of(cast) == "Cast" and cast.outputs[0] in graph.outputs
-        if result.dtype == FP32 and cast.outputs[0].dtype in LOW
+        if result.dtype == FP32 and cast.outputs[0].dtype in LOW_PRECISION
     ]
     if not places:
         return

@@ -169,7 +169,7 @@ def _flaw(operand: Operand) -> tuple[Kind, Array | None]:
         return "overflow", marks
     if (cut := error_between(expected, got).saturated) is not None:
         return "saturation", cut
-    if dtype is not None and dtype in dtypes.LOW:
+    if dtype is not None and dtype in dtypes.LOW_PRECISION:
         # A converter may raise such a value to the least that the type holds.
         floor = dtypes.smallest_normal(dtype)
         tiny = np.asarray((np.abs(expected) < floor) & (np.abs(got) <= floor) & (expected != got))

@@ -171,7 +171,7 @@ def _retyped(graph: gs.Graph) -> gs.Graph | None:
 
 
 def is_reduced(graph: gs.Graph) -> bool:
-    is_low = any(tensor.dtype in dtypes.LOW for tensor in walk.all_tensors(graph))
+    is_low = any(tensor.dtype in dtypes.LOW_PRECISION for tensor in walk.all_tensors(graph))
     return is_low or format_options(graph)["quantize"] is not None
 
 

@@ -69,7 +69,7 @@ class NodeComparison:
     @property
     def is_low(self) -> bool:
         tensors = (*self.node.inputs, self.tensor) if self.node else (self.tensor,)
-        return any(tensor.dtype in dtypes.LOW for tensor in tensors)
+        return any(tensor.dtype in dtypes.LOW_PRECISION for tensor in tensors)
 
     @property
     def is_quantized(self) -> bool:
@@ -178,6 +178,6 @@ def inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> In
 
 
 def exceeds_type(values: Any, tensor: gs.Tensor) -> bool:
-    if tensor.dtype is None or tensor.dtype not in dtypes.LOW or not is_numeric(values):
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION or not is_numeric(values):
         return False
     return bool(dtypes.limits(tensor.dtype)[1] < np.abs(values).max(initial=0) < math.inf)

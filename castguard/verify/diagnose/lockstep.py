@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.base.dtypes import FP16, FP32, LOW, Array
+from castguard.base.dtypes import FP16, FP32, LOW_PRECISION, Array
 from castguard.base.errors import GraphError
 from castguard.base.limits import MAX_ITERATIONS
 from castguard.graph import edit, ir, walk
@@ -132,7 +132,7 @@ class Lockstep:
 
 
 def _in_fp32(values: Any) -> Any:
-    is_low = isinstance(values, np.ndarray) and values.dtype in LOW
+    is_low = isinstance(values, np.ndarray) and values.dtype in LOW_PRECISION
     return convert_quickly(values, FP32) if is_low else values
 
 

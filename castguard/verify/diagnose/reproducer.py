@@ -102,7 +102,7 @@ def _input_for(tensor: gs.Tensor, state: State) -> Array:
     if state.expected is None or not fits(state.expected, state.value):
         return np.asarray(state.patched)
     values: Array = as_input(state.expected, state.value)
-    if tensor.dtype is None or tensor.dtype not in dtypes.LOW:
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION:
         return values
     # Data that its input's type cannot hold would be refused.
     held = dtypes.convert(values, tensor.dtype).astype(values.dtype)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.analysis.stress.variants import QUIETEST
-from castguard.analysis.unseen import Survey, Trial
+from castguard.analysis.stress.results import StressCase, StressTest
+from castguard.analysis.stress.variants import SMALLEST_SCALE_EXPONENT
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.findings import Section
 from castguard.base.text import error_text
-from castguard.verify.stress.judge import BROKEN, Hazard, Judge, hazards
+from castguard.verify.stress.judge import BROKEN, Judge, RangeViolation, hazards
 
 TITLE = "Holds"
 # Up to this much work, every trial is simulated.
@@ -27,7 +27,7 @@ _OTHER_INPUTS = {
 }
 
 
-def worth_simulating(survey: Survey, found: Collection[Hazard]) -> list[Trial]:
+def worth_simulating(survey: StressTest, found: Collection[RangeViolation]) -> list[StressCase]:
     """On a large model, only the trials on which some tensor leaves its type's range."""
     doubtful = {hazard.extent.label for hazard in found}
     is_cheap = survey.work_of_simulating <= _SIMULATED_WORK
@@ -36,7 +36,7 @@ def worth_simulating(survey: Survey, found: Collection[Hazard]) -> list[Trial]:
 
 @dataclass
 class Coverage:
-    survey: Survey
+    survey: StressTest
     ranges: Ranges
     # The low-precision tensors, in the graph's order.
     low: Mapping[gs.Tensor, DType]
@@ -47,7 +47,7 @@ class Coverage:
     errors: Mapping[str, float]
 
     def __post_init__(self) -> None:
-        self._first: dict[str, Hazard] = {}
+        self._first: dict[str, RangeViolation] = {}
         found = hazards(self.low, self.ranges, self.masks)
         for hazard in sorted(found, key=lambda each: not each.overflows):
             self._first.setdefault(hazard.extent.label, hazard)
@@ -95,8 +95,8 @@ class Coverage:
 
     def _summary(self) -> str:
         survey, held = self.survey, []
-        least = f"2^{QUIETEST}" if self._holds("quieter") else "1"
-        most = f"{self.headroom:g}" if self._holds("louder") else "1"
+        least = f"2^{SMALLEST_SCALE_EXPONENT}" if self._holds("scaled down") else "1"
+        most = f"{self.headroom:g}" if self._holds("scaled up") else "1"
         if least != most:
             held.append(f"inputs from {least} to {most} times the calibrated size")
         held += [words for kind, words in _OTHER_INPUTS.items() if self._holds(kind)]
@@ -117,14 +117,14 @@ class Coverage:
         """The first tensor to overflow as the inputs grow louder, and as they grow longer."""
         text = ""
         for kind, reached, unit in (
-            ("louder", self.headroom, "{:.3g} times the size"),
+            ("scaled up", self.headroom, "{:.3g} times the size"),
             ("longer", self.survey.longest, "a length of {:.3g}"),
         ):
             limits = [
                 (reached * (dtypes.limits(dtype)[1] / e.magnitude) ** (1 / e.power), tensor)
                 for tensor, dtype in self.low.items()
                 if tensor.name not in self.masks and (stats := self.ranges.tensors.get(tensor.name))
-                for e in stats.unseen
+                for e in stats.stress_ranges
                 if e.kind == kind and e.power >= 1 and e.magnitude
             ]
             if limits:

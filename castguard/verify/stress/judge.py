@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.analysis.unseen import Extent, Survey, Trial
+from castguard.analysis.stress.results import StressCase, StressRange, StressTest
 from castguard.base import dtypes
 from castguard.base.dtypes import Array, DType
 from castguard.base.errors import GraphError
@@ -25,11 +25,11 @@ DRIFTED, BROKEN = 1e-2, 1e-1
 _BEYOND_USUAL = 10
 
 
-class Hazard(NamedTuple):
+class RangeViolation(NamedTuple):
     """A tensor that its type does not hold on a variant."""
 
     tensor: gs.Tensor
-    extent: Extent
+    extent: StressRange
     dtype: DType
 
     @property
@@ -48,39 +48,39 @@ class Hazard(NamedTuple):
 
 def hazards(
     tensors: Mapping[gs.Tensor, DType], ranges: Ranges, masks: Collection[str] = ()
-) -> Iterator[Hazard]:
+) -> Iterator[RangeViolation]:
     """Those of `tensors`, in their order, that the calibration data fits. A mask may saturate."""
     for tensor, dtype in tensors.items():
         if (stats := ranges.tensors.get(tensor.name)) is None:
             continue
         top, floor = dtypes.limits(dtype)[1], dtypes.smallest_normal(dtype)
-        for extent in stats.unseen:
+        for extent in stats.stress_ranges:
             peak = extent.high if tensor.name in masks else extent.magnitude
             # Much shrinks on a quiet input, and only what is magnified again is missed.
-            is_missed = extent.kind != "quieter" or bool(stats.faint)
+            is_missed = extent.kind != "scaled down" or bool(stats.scaled_down_rms)
             vanishes = is_missed and 0 < extent.magnitude < floor <= stats.magnitude
             if vanishes or peak > top >= stats.magnitude:
-                yield Hazard(tensor, extent, dtype)
+                yield RangeViolation(tensor, extent, dtype)
 
 
-def low_tensors(typed: gs.Graph) -> dict[gs.Tensor, DType]:
+def low_precision_tensors(typed: gs.Graph) -> dict[gs.Tensor, DType]:
     """The low-precision variables that a node reads or makes, in the graph's order."""
     return {
         tensor: tensor.dtype
         for node in walk.all_nodes(typed)
         for tensor in (*node.inputs, *node.outputs)
-        if isinstance(tensor, gs.Variable) and tensor.dtype in dtypes.LOW and tensor.dtype
+        if isinstance(tensor, gs.Variable) and tensor.dtype in dtypes.LOW_PRECISION and tensor.dtype
     }
 
 
 class Judge:
     """Holds the variants to no budget: it asks only whether an output is still of use."""
 
-    def __init__(self, survey: Survey, fp32: gs.Graph, typed: gs.Graph) -> None:
+    def __init__(self, survey: StressTest, fp32: gs.Graph, typed: gs.Graph) -> None:
         self._survey, self._fp32 = survey, fp32
         self._typed = typed
 
-    def errors(self, typed: gs.Graph, trials: Sequence[Trial]) -> dict[str, float]:
+    def errors(self, typed: gs.Graph, trials: Sequence[StressCase]) -> dict[str, float]:
         """By label: the worst relative error of an output. NaN, Inf and a stop are infinite."""
         if not trials:
             return {}

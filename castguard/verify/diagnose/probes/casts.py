@@ -46,7 +46,7 @@ class CastWatch:
 
 def _is_exact(cast: gs.Node) -> bool:
     source, target = cast.inputs[0].dtype, cast.outputs[0].dtype
-    return source is target or (source in dtypes.LOW and target in {dtypes.FP32})
+    return source is target or (source in dtypes.LOW_PRECISION and target in {dtypes.FP32})
 
 
 def _distribution(stats: Stats) -> Distribution:

@@ -35,7 +35,7 @@ def summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
 
 def _is_low(node: gs.Node) -> bool:
     is_heavy = walk.op_of(node) in ops.HEAVY
-    return (fused_operands(node)[0] if is_heavy else node.outputs[0]).dtype in dtypes.LOW
+    return (fused_operands(node)[0] if is_heavy else node.outputs[0]).dtype in dtypes.LOW_PRECISION
 
 
 def _computes_floats(node: gs.Node) -> bool:

@@ -191,7 +191,11 @@ def _shift_by(cast: gs.Node, step: Step) -> float:
 
 def _rounding_of(scale: Array, cast: gs.Node) -> float:
     """Beside a Cast, the steps between quantized values must also be steps of its low type."""
-    low = [t.dtype for t in (cast.inputs[0], cast.outputs[0]) if t.dtype and t.dtype in dtypes.LOW]
+    low = [
+        t.dtype
+        for t in (cast.inputs[0], cast.outputs[0])
+        if t.dtype and t.dtype in dtypes.LOW_PRECISION
+    ]
     return max((_largest_change(scale, dtypes.convert(scale, dtype)) for dtype in low), default=0.0)
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.ranges import Meter, Ranges
+from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.stress import growth, variants
 from castguard.analysis.stress.gauge import ELEMENT_WORK, NODE_WORK, Gauge, Intervention, Reading
 from castguard.analysis.stress.inputs import classify, joined_seed
 from castguard.analysis.stress.interventions import forcing, pick_largest_rows, reads_a_table
 from castguard.analysis.stress.lengths import Axis, Lengths
-from castguard.analysis.unseen import Extent, Kind, Survey, Trial, Variant
+from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
 from castguard.base.options import Options
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
@@ -44,7 +44,9 @@ _FAINT = 2**-4
 _OVER_BUDGET = "there was no time for it"
 
 
-def survey(graph: gs.Graph, samples: Samples, ranges: Ranges, options: Options) -> Survey:
+def run_stress_test(
+    graph: gs.Graph, samples: Samples, ranges: Ranges, options: Options
+) -> StressTest:
     """Try variants of `samples` on an FP32 graph. `ranges` are its own, and are added to."""
     return _Surveyor(graph, samples, ranges, options).run()
 
@@ -60,18 +62,18 @@ class _Surveyor:
         self._work = each * self._count + NODE_WORK * len(walk.all_nodes(graph))
         self._budget = _FREE_WORK + each * min(_SHARE * len(samples), _MOST_SAMPLES)
         self._gauge = Gauge(graph, _FREE_WORK + _RUNAWAY * self._work)
-        self._survey = Survey(seed=self._loud)
-        self._readings: list[tuple[Variant, Reading]] = []
-        self._extents: dict[str, list[Extent]] = defaultdict(list)
+        self._survey = StressTest(seed=self._loud)
+        self._readings: list[tuple[StressInput, Reading]] = []
+        self._extents: dict[str, list[StressRange]] = defaultdict(list)
 
-    def run(self) -> Survey:
+    def run(self) -> StressTest:
         graph, found = self._graph, self._survey
         made_from = self._inputs, self._loud, self._quiet, self._options.headroom
         # The first two run whatever they cost.
         for variant in variants.first_variants(*made_from):
             self._try(variant, is_owed=len(self._readings) < 2)
         if any(map(reads_a_table, walk.all_nodes(graph))):
-            variant = Variant("rows", "the largest rows of tables", self._loud)
+            variant = StressInput("rows", "the largest rows of tables", self._loud)
             self._try(variant, is_owed=not self._inputs.signals, intervene=pick_largest_rows)
         self._lengthen()
         for variant in variants.further_variants(*made_from):
@@ -98,7 +100,7 @@ class _Surveyor:
         return reading
 
     def _try(
-        self, variant: Variant, is_owed: bool = False, intervene: Intervention | None = None
+        self, variant: StressInput, is_owed: bool = False, intervene: Intervention | None = None
     ) -> bool:
         """Returns whether the variant ran."""
         found, (kind, label, feed) = self._survey, variant
@@ -112,7 +114,7 @@ class _Surveyor:
         found.kinds[label] = kind
         self._readings.append((variant, reading))
         if intervene is None:
-            found.trials.append(Trial(variant, reading.outputs))
+            found.trials.append(StressCase(variant, reading.outputs))
         return True
 
     def _lengths_of(self, seed: Feed) -> Lengths:
@@ -158,20 +160,20 @@ class _Surveyor:
         if self._affords(_RUNS_OF_A_TRIAL * growth.work_at(short, doubled, stretch)):
             feed = lengths.resized({axis: axis.longest for axis in axes})
             # It fails where the model itself stops short, as with a table of positions.
-            if self._try(Variant("longer", label, feed)):
+            if self._try(StressInput("longer", label, feed)):
                 full, ran = self._readings[-1][1], longest
                 gains = {n: min(gains[n], full.magnitude(n) / short.magnitude(n)) for n in gains}
         for name, gain in gains.items():
-            self._extrapolate(name, gain, Extent(0, 0, "longer", label, powers[name]))
+            self._extrapolate(name, gain, StressRange(0, 0, "longer", label, powers[name]))
         found.kinds[label] = "longer"
         found.dropped.pop(label, None)
         found.longest, found.longest_run = max((found.longest, found.longest_run), (longest, ran))
         return True
 
-    def _extrapolate(self, name: str, gain: float, blank: Extent) -> None:
+    def _extrapolate(self, name: str, gain: float, blank: StressRange) -> None:
         """The longest input may be the loudest too."""
         if (stats := self._ranges.tensors.get(name)) is not None and stats.count:
-            louder = [r.ends[name] for r in self._of_kind("louder") if name in r.ends]
+            louder = [r.ends[name] for r in self._of_kind("scaled up") if name in r.ends]
             lows, highs = zip((stats.minimum, stats.maximum), *louder, strict=True)
             self._extents[name].append(blank._replace(low=min(lows), high=max(highs)).times(gain))
 
@@ -210,7 +212,7 @@ class _Surveyor:
             and not any(tensor in seen for tensor in made)
         ]
 
-    def _observe(self, readings: Iterable[tuple[Variant, Reading]]) -> None:
+    def _observe(self, readings: Iterable[tuple[StressInput, Reading]]) -> None:
         """Take full statistics of the tensors that only these variants reach."""
         ranges, new, feeds = self._ranges, set[str](), []
         for variant, reading in readings:
@@ -221,7 +223,9 @@ class _Surveyor:
         if not feeds:
             return
         nodes = [n for n in walk.all_nodes(self._graph) if n.outputs[0].name not in ranges.tensors]
-        meter = Meter(self._graph, only={t.name for node in nodes for t in node.outputs} | new)
+        meter = RangeObserver(
+            self._graph, only={t.name for node in nodes for t in node.outputs} | new
+        )
         for feed in feeds:
             meter.run(feed)
         more, times = meter.close(), len(self._samples) / self._count / len(feeds)
@@ -241,12 +245,12 @@ class _Surveyor:
         for (kind, label, _), reading in self._readings:
             for name in reading.ends.keys() & tensors.keys():
                 power = 0.0
-                if kind == "louder":
+                if kind == "scaled up":
                     before = tensors[name].magnitude
                     power = growth.power_between(before, reading.magnitude(name), headroom)
-                self._extents[name].append(Extent(*reading.ends[name], kind, label, power))
+                self._extents[name].append(StressRange(*reading.ends[name], kind, label, power))
         faint: dict[str, float] = {}
-        for reading in self._of_kind("quieter")[:1]:
+        for reading in self._of_kind("scaled down")[:1]:
             for name in reading.ends.keys() & tensors.keys():
                 stats, peak = tensors[name], reading.magnitude(name)
                 if 0 < peak < _FAINT * stats.magnitude:
@@ -254,7 +258,9 @@ class _Surveyor:
         magnified = growth.magnified(self._graph, set(faint))
         for name, extents in self._extents.items():
             quiet = faint[name] if name in magnified else 0.0
-            tensors[name] = replace(tensors[name], unseen=tuple(extents), faint=quiet)
+            tensors[name] = replace(
+                tensors[name], stress_ranges=tuple(extents), scaled_down_rms=quiet
+            )
 
 
 def _is_heavy(node: gs.Node) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from castguard.runtime.batching import Feed
 
 Kind = Literal[
-    "louder",
-    "quieter",
+    "scaled up",
+    "scaled down",
     "silent",
     "shifted",
     "masked",
@@ -21,14 +21,14 @@ Kind = Literal[
 LENIENT: tuple[Kind, ...] = ("masked", "zeroed", "extreme")
 
 
-class Variant(NamedTuple):
+class StressInput(NamedTuple):
     kind: Kind
     # It completes "on ...", as in "a silent input".
     label: str
     feed: Feed
 
 
-class Extent(NamedTuple):
+class StressRange(NamedTuple):
     """The least and greatest finite value of a tensor on one variant."""
 
     low: float
@@ -42,22 +42,22 @@ class Extent(NamedTuple):
     def magnitude(self) -> float:
         return max(-self.low, self.high, 0)
 
-    def times(self, factor: float) -> "Extent":
+    def times(self, factor: float) -> "StressRange":
         return self._replace(low=self.low * factor, high=self.high * factor)
 
 
-class Trial(NamedTuple):
+class StressCase(NamedTuple):
     """A variant that the FP32 model ran, with its float outputs."""
 
-    variant: Variant
+    variant: StressInput
     expected: dict[str, Any]
 
 
 @dataclass
-class Survey:
+class StressTest:
     """The variants of one graph. Each tensor's extents are in its `Stats`."""
 
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[StressCase] = field(default_factory=list)
     # By label: the variants that gave ranges, with or without a trial.
     kinds: dict[str, Kind] = field(default_factory=dict)
     # By label: why the variant was left out.

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.limits import KeepFp32
-from castguard.analysis.unseen import Survey, Trial
+from castguard.analysis.stress.results import StressCase, StressTest
 from castguard.base import dtypes
 from castguard.base.findings import Finding, Section
 from castguard.base.formats.plan import Plan
@@ -21,7 +21,7 @@ from castguard.graph import walk
 from castguard.graph.attention import find_attentions
 from castguard.graph.slots import slots_of
 from castguard.planning.planner import Planner
-from castguard.planning.search.repairs import is_light
+from castguard.planning.search.tiers import is_memory_bound
 from castguard.transforms.lowering import Lowering
 from castguard.verify.stress.coverage import Coverage, worth_simulating
 from castguard.verify.stress.judge import BROKEN, DRIFTED, Judge, hazards
@@ -44,7 +44,7 @@ def hold_on_variants(
     planner: Planner, lowering: Lowering, options: Options
 ) -> Iterator[Finding | Section]:
     """Repair the plan, and say how far it holds."""
-    if (survey := lowering.ranges.survey) is None or not survey.kinds:
+    if (survey := lowering.ranges.stress_test) is None or not survey.kinds:
         return
     repair = _Repair(planner, lowering, survey)
     repair.repair()
@@ -58,7 +58,7 @@ def hold_on_variants(
 class _Repair:
     """Its decisions go into the planner's `kept`."""
 
-    def __init__(self, planner: Planner, lowering: Lowering, survey: Survey) -> None:
+    def __init__(self, planner: Planner, lowering: Lowering, survey: StressTest) -> None:
         self._planner, self._lowering, self._survey = planner, lowering, survey
         self._plan = planner.plan({})
         self._judge = Judge(survey, planner.fp32.graph, lowering.shipped(self._plan))
@@ -69,7 +69,7 @@ class _Repair:
     def repair(self) -> None:
         attentions = find_attentions(walk.all_nodes(self._planner.fp32.graph))
         inside = {node for each in attentions for node in each.between}
-        free = [n for n in self._open() if is_light(n) and n not in inside]
+        free = [n for n in self._open() if is_memory_bound(n) and n not in inside]
         is_small = self._survey.work_of_simulating <= _SMALL_WORK
         self._mend(_groups(free), self._failing(DRIFTED, needs_a_hazard=not is_small))
         if broken := [t for t in self._failing(BROKEN) if t.variant.kind != "extreme"]:
@@ -77,9 +77,10 @@ class _Repair:
             heavy = [
                 [node]
                 for node in self._open()
-                if not is_light(node) and not tensors.isdisjoint((*node.inputs, *node.outputs))
+                if not is_memory_bound(node)
+                and not tensors.isdisjoint((*node.inputs, *node.outputs))
             ]
-            self._mend([*heavy, *_groups(list(filter(is_light, self._open())))], broken)
+            self._mend([*heavy, *_groups(list(filter(is_memory_bound, self._open())))], broken)
 
     def coverage(self, headroom: float) -> Coverage:
         ranges, masks = self._lowering.ranges, set(self._plan.masks)
@@ -88,11 +89,15 @@ class _Repair:
         )
 
     def _open(self) -> list[gs.Node]:
-        low, on_dla = self._plan.low_nodes, self._planner.on_dla
+        low, on_dla = self._plan.low_precision_nodes, self._planner.on_dla
         return [n for n in self._planner.candidates if n.name in low and n.name not in on_dla]
 
     def _low(self) -> dict[gs.Tensor, dtypes.DType]:
-        graph, dtype, low = self._planner.fp32.graph, self._plan.dtype, self._plan.low_nodes
+        graph, dtype, low = (
+            self._planner.fp32.graph,
+            self._plan.dtype,
+            self._plan.low_precision_nodes,
+        )
         return {
             tensor: dtype
             for node in walk.all_nodes(graph)
@@ -100,7 +105,7 @@ class _Repair:
             for tensor in slots_of(node, dtype, graph.opset).tensors(node)
         }
 
-    def _failing(self, limit: float, needs_a_hazard: bool = True) -> list[Trial]:
+    def _failing(self, limit: float, needs_a_hazard: bool = True) -> list[StressCase]:
         """A finite error with every tensor in range may be the model's own nature."""
         doubtful = {hazard.extent.label for hazard in self._hazards}
         failing = [
@@ -114,14 +119,16 @@ class _Repair:
     def _plan_with(self, groups: Collection[_Group]) -> Plan:
         return self._planner.plan({node.name: (BREAKS, "") for group in groups for node in group})
 
-    def _errors_with(self, groups: Collection[_Group], trials: Sequence[Trial]) -> dict[str, float]:
+    def _errors_with(
+        self, groups: Collection[_Group], trials: Sequence[StressCase]
+    ) -> dict[str, float]:
         if not trials:
             return {}
         errors = self._judge.errors(self._lowering.shipped(self._plan_with(groups)), trials)
         log.info("variants with %d groups raised: errors %s", len(groups), errors)
         return errors
 
-    def _mend(self, groups: list[_Group], trials: list[Trial]) -> None:
+    def _mend(self, groups: list[_Group], trials: list[StressCase]) -> None:
         """Raise all the groups and, if that mends a trial, lower again those that it can spare."""
         best = self._errors_with(groups, trials) if groups else {}
         mended = [n for n, error in best.items() if error < min(_MENDED * self._errors[n], BROKEN)]

@@ -12,7 +12,7 @@ from castguard.graph.weights import weight_of
 _LARGE_TABLE_BYTES = 2**18
 
 
-def is_light(node: gs.Node) -> bool:
+def is_memory_bound(node: gs.Node) -> bool:
     """An embedding's Gather does no arithmetic, but promoting it would double its table."""
     constants = (weight_of(t) for t in node.inputs if isinstance(t, gs.Constant))
     return walk.op_of(node) not in ops.HEAVY and all(
@@ -20,7 +20,7 @@ def is_light(node: gs.Node) -> bool:
     )
 
 
-class Repairs:
+class PromotionTiers:
     """Low nodes by kind, each kind in execution order.
 
     A light op fuses into its neighbours in either type. A heavy op in FP32 is slower and doubles
@@ -31,12 +31,12 @@ class Repairs:
     def __init__(self, nodes: Sequence[gs.Node], graph: gs.Graph) -> None:
         attention = {n for each in find_attentions(walk.all_nodes(graph)) for n in each.products}
         self._interface = {t for scope in walk.all_graphs(graph) for t in scope.outputs}
-        self._copying = [node for node in nodes if is_light(node) and _copies(node)]
+        self._copying = [node for node in nodes if is_memory_bound(node) and _copies(node)]
         if len(self._copying) == len(nodes):
             self._copying = []
         copying = set(self._copying)
-        self.light = [node for node in nodes if is_light(node) and node not in copying]
-        self.heavy = [node for node in nodes if not is_light(node) and node not in attention]
+        self.light = [node for node in nodes if is_memory_bound(node) and node not in copying]
+        self.heavy = [node for node in nodes if not is_memory_bound(node) and node not in attention]
         self.attention = [node for node in nodes if node in attention]
 
     def followers(self, low: Collection[str]) -> set[str]:
@@ -58,7 +58,7 @@ class Repairs:
 
 def tail(graph: gs.Graph, low_outputs: Collection[str]) -> set[gs.Node]:
     """The nodes between the last heavy ops and FP32 outputs, less what a heavy op fuses with."""
-    heavy = [node for node in graph.nodes if not is_light(node) or walk.bodies(node)]
+    heavy = [node for node in graph.nodes if not is_memory_bound(node) or walk.bodies(node)]
     captured = [t for node in heavy for t in walk.reads(node)]
     low = [tensor for tensor in graph.outputs if tensor.name in low_outputs]
     needed_low = walk.reachable((n for t in (*captured, *low) for n in t.inputs), walk.producers)
