@@ -34,7 +34,7 @@ class Reading:
     flops: Counter[str] = field(default_factory=Counter)
     # For each sum and product: how many terms went into one result.
     terms: dict[str, float] = field(default_factory=dict)
-    outputs: dict[str, Array] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
     work: int = 0
     work_by_node: Counter[str] = field(default_factory=Counter)
     # Why the run is of no use, if it is not.
@@ -61,8 +61,7 @@ class Gauge:
                     intervene(step.node, step.outputs, live)
                 self._note(reading, step.node, step.outputs, live)
         except StopIteration as end:
-            results = zip(self._outputs, end.value, strict=True)
-            reading.outputs = {name: v for name, v in results if _holds(v, dtypes.FLOATS)}
+            reading.outputs = dict(zip(self._outputs, end.value, strict=True))
         except GraphError as error:
             reading.failure = str(error)
             for tensor in [each for each in live if isinstance(each, gs.Variable)]:

@@ -15,6 +15,7 @@ from castguard.analysis.stress.inputs import classify, joined_seed
 from castguard.analysis.stress.interventions import forcing, pick_largest_rows, reads_a_table
 from castguard.analysis.stress.lengths import Axis, Lengths
 from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
+from castguard.base import dtypes
 from castguard.base.options import Options
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
@@ -94,7 +95,8 @@ class _Surveyor:
         reading = self._gauge.read(feed, intervene)
         for name, values in reading.outputs.items():
             known = self._ranges.tensors.get(name)
-            if np.isnan(values).any() and not (known and known.nans):
+            is_float = getattr(values, "dtype", None) in dtypes.FLOATS
+            if is_float and np.isnan(values).any() and not (known and known.nans):
                 reading.failure = f"{name!r} is NaN in FP32 too"
         log.info("variant, %s: %s", label, reading.failure or f"work {reading.work:.3g}")
         return reading
