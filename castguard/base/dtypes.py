@@ -24,6 +24,7 @@ LOW_PRECISION = frozenset({FP16, BF16})
 PLANNED = frozenset({FP32, FP16, BF16})
 FLOATS = frozenset(BY_NAME.values())
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+# The types that NumPy and ONNX Runtime both compute on. See also `is_narrow`.
 NUMBERS = FLOATS | INTEGERS | {BOOL}
 
 _NAMES = {dtype: name for name, dtype in BY_NAME.items()}
@@ -53,6 +54,25 @@ def is_integer(dtype: DType | None) -> bool:
 def is_float(dtype: DType | None) -> bool:
     """Whether this is any floating-point type, the 8-bit ones included."""
     return dtype is not None and "float" in dtype.name
+
+
+@cache
+def is_narrow(dtype: DType) -> bool:
+    """Whether this is a storage type of 8 bits or fewer that NumPy lacks, such as FP8 or INT4."""
+    return dtype not in NUMBERS and (is_integer(dtype) or is_float(dtype)) and dtype.itemsize == 1
+
+
+@cache
+def bits(dtype: DType) -> int:
+    """Return the bits that one element takes in a file or an engine. NumPy gives INT4 a byte."""
+    if not is_narrow(dtype):
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.iinfo(dtype) if is_integer(dtype) else ml_dtypes.finfo(dtype)).bits)
+
+
+def stored_bytes(dtype: DType, count: int) -> int:
+    """Return the bytes that `count` elements take when they are packed."""
+    return (count * bits(dtype) + 7) // 8
 
 
 @cache

@@ -19,7 +19,7 @@ from castguard.graph import importer, walk, wire
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.functions import inline_functions
 from castguard.graph.schemas import missing_part
-from castguard.graph.weights import Weight, weight_bytes
+from castguard.graph.weights import Weight, is_raw, weight_bytes
 
 Model: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 
@@ -86,7 +86,7 @@ class ModelFile:
         offset, available = int(entries.get("offset", 0)), path.stat().st_size
         length = int(entries.get("length", available - offset))
         dtype = dtypes.from_onnx(proto.data_type)
-        needed = math.prod(proto.dims) * dtype.itemsize if dtype in dtypes.NUMBERS else length
+        needed = dtypes.stored_bytes(dtype, math.prod(proto.dims)) if is_raw(dtype) else length
         if min(offset, needed) < 0 or length < needed or offset + needed > available:
             cause = f"{path} is truncated: it lacks part of the weight {proto.name!r}"
             raise InputError(cause, "Download or export it again.")

@@ -1,5 +1,6 @@
 """What TensorRT's compiler folds into a MatMul or Gemm, as observed in TensorRT-RTX 1.7."""
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
@@ -23,11 +24,26 @@ def fused_operands(node: gs.Node) -> list[gs.Tensor]:
 
 
 def stored_as(tensor: gs.Tensor) -> gs.Tensor:
-    """The constant that `tensor` is only a converted or rearranged copy of, or else itself."""
-    source = tensor
-    while (node := walk.producer(source)) and walk.op_of(node) in _FOLDED:
-        source = node.inputs[0]
+    """Return the constant that `tensor` is a converted or rearranged copy of, or else `tensor`."""
+    source = walk.source(tensor, _FOLDED)
     return source if isinstance(source, gs.Constant) else tensor
+
+
+def dequantized_from(tensor: gs.Tensor, through: frozenset[str]) -> gs.Tensor | None:
+    """Return the input of the DequantizeLinear that `tensor` comes from through these ops."""
+    node = walk.producer(walk.source(tensor, through))
+    return node.inputs[0] if node and node.op == "DequantizeLinear" else None
+
+
+def stored_bits(weight: gs.Tensor) -> int:
+    """Return the bits of one element of a weight in the engine. The compiler folds its Q."""
+    quantized = dequantized_from(weight, ops.CASTS | ops.REARRANGING)
+    return dtypes.bits(np.dtype((quantized or stored_as(weight)).dtype))
+
+
+def is_folded_copy(node: gs.Node) -> bool:
+    """Whether a node only converts or rearranges a constant, and so runs at build time."""
+    return walk.op_of(node) in _FOLDED and isinstance(stored_as(node.inputs[0]), gs.Constant)
 
 
 def is_bare(node: gs.Node) -> bool:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -11,7 +10,7 @@ from castguard.base import dtypes
 from castguard.base.files import atomic_write
 from castguard.graph import ir, wire
 from castguard.graph.exporter import export_without_weights
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import packed, weight_of
 
 # Protobuf stops at 2 GiB; the rest is room for the records around the weights.
 SINGLE_FILE_BYTES = 2**31 - 2**24
@@ -69,4 +68,4 @@ def _header(constant: gs.Constant) -> onnx.TensorProto:
 
 
 def _write_values(constant: gs.Constant, file: BinaryIO) -> None:
-    file.write(weight_of(constant).read().reshape(-1).view(np.uint8).data)
+    file.write(packed(weight_of(constant).read()).data)

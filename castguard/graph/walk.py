@@ -1,6 +1,6 @@
 """Visit graphs and their nested graphs, in time linear in their size."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import onnx_graphsurgeon as gs
 
@@ -68,6 +68,25 @@ def producer_if(tensor: gs.Tensor, op: str) -> gs.Node | None:
     return tensor.inputs[0] if tensor.inputs and op_of(tensor.inputs[0]) == op else None
 
 
+def source(
+    tensor: gs.Tensor, through: Container[str], only_if: Callable[[gs.Node], bool] | None = None
+) -> gs.Tensor:
+    """Follow first inputs back through the ops in `through`, and return the tensor at the end.
+
+    The walk also stops at a node that `only_if` rejects.
+    """
+    while tensor.inputs and op_of(node := tensor.inputs[0]) in through:
+        if only_if is not None and not only_if(node):
+            break
+        tensor = node.inputs[0]
+    return tensor
+
+
+def readers(tensor: gs.Tensor, through: Container[str]) -> list[gs.Node]:
+    """Return the nodes that read `tensor`, directly or through ops in `through`, and those too."""
+    return reachable(tensor.outputs, lambda node: consumers(node) if op_of(node) in through else ())
+
+
 def operand(node: gs.Node, index: int) -> gs.Tensor | None:
     """An optional input, if it is given."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
@@ -102,7 +121,7 @@ def consumers(node: gs.Node) -> list[gs.Node]:
 
 
 def producers(node: gs.Node) -> list[gs.Node]:
-    return [source for tensor in node.inputs for source in tensor.inputs]
+    return [each for tensor in node.inputs for each in tensor.inputs]
 
 
 def sort(graph: gs.Graph) -> None:
@@ -127,13 +146,13 @@ def _sorted(nodes: list[gs.Node]) -> list[gs.Node]:
         while stack:
             node, needs = stack[-1]
             for tensor in needs:
-                source = producer_of.get(id(tensor))
-                if source is None or finished.get(id(source)):
+                needed = producer_of.get(id(tensor))
+                if needed is None or finished.get(id(needed)):
                     continue
-                if id(source) in finished:
-                    raise GraphError(f"the graph has a cycle through node {source.name!r}")
-                finished[id(source)] = False
-                stack.append((source, iter(_needs(source))))
+                if id(needed) in finished:
+                    raise GraphError(f"the graph has a cycle through node {needed.name!r}")
+                finished[id(needed)] = False
+                stack.append((needed, iter(_needs(needed))))
                 break
             else:
                 finished[id(node)] = True

@@ -31,7 +31,7 @@ class Weight(LazyValues):
         self.dtype = dtype
         self.shape = shape
         self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize
+        self.nbytes = dtypes.stored_bytes(dtype, self.size)
         self._fetch = fetch
         self._alive: Callable[[], Array | None] = lambda: None
         self._extent: tuple[float, float] | None = None
@@ -49,16 +49,17 @@ class Weight(LazyValues):
 
         def fetch() -> Array:
             raw = np.fromfile(path, np.uint8, count=length, offset=offset)
-            if dtype in dtypes.NUMBERS:
+            if dtype in dtypes.NUMBERS or dtypes.bits(dtype) == 8:
                 return raw.view(dtype).reshape(shape)
-            packed = onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes())
-            return numpy_helper.to_array(packed)
+            proto = onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes())
+            return numpy_helper.to_array(proto)
 
         return cls(dtype, shape, fetch)
 
     @property
     def is_large(self) -> bool:
-        return self.nbytes >= LARGE_BYTES and self.dtype in dtypes.NUMBERS
+        """Whether it is kept out of the protobuf when a graph is exported."""
+        return self.nbytes >= LARGE_BYTES and is_raw(self.dtype)
 
     def read(self) -> Array:
         """The values, shared with other readers: never write to them."""
@@ -109,6 +110,18 @@ class Weight(LazyValues):
                 values = values.astype(np.float32)
             self._extent = (values.min().item(), values.max().item()) if self.size else (0, 0)
         return self._extent
+
+
+def is_raw(dtype: DType) -> bool:
+    """Whether weights of this type can be read and written as plain bytes."""
+    return dtype in dtypes.NUMBERS or dtypes.is_narrow(dtype)
+
+
+def packed(values: Array) -> Array:
+    """Return the bytes that ONNX stores for these values. Two INT4 values share a byte."""
+    if dtypes.bits(values.dtype) < 8:
+        return np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8)
+    return values.reshape(-1).view(np.uint8)
 
 
 def weight_of(constant: gs.Constant) -> Weight:

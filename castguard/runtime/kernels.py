@@ -12,7 +12,7 @@ from onnx import helper
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.graph import edit, ir, ops, walk
-from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph.exporter import export_without_weights, tensor_proto
 from castguard.graph.weights import weight_of
 from castguard.runtime.session import is_random, open_session, runtime_message
 
@@ -93,7 +93,9 @@ def model_of_node(
         bare.container_type = ir.container_type_of(tensor)
         edit.redirect(tensor, bare)
         alone.inputs[index] = bare
-    model = export_weights_as_inputs(alone).model
+    weightless = export_without_weights(alone)
+    model = weightless.model
+    model.graph.initializer.extend(map(tensor_proto, weightless.set_aside.values()))
     del model.graph.output[:]
     model.graph.output.extend(helper.make_empty_tensor_value_info(t.name) for t in outputs)
     return model

@@ -20,7 +20,7 @@ from castguard.base.errors import GraphError, InputError, LoadError
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_weights_as_inputs
-from castguard.graph.weights import read_all, scalar_of, weight_of
+from castguard.graph.weights import packed, read_all, scalar_of, weight_of
 
 # Arrays, or lists of them where a model has sequences.
 Values: TypeAlias = dict[str, Any]
@@ -87,11 +87,16 @@ def runtime_message(error: Exception) -> str:
 
 
 def feedable(values: Array) -> Any:
-    """The values in a form that a session takes: BF16 has to be wrapped in an OrtValue."""
-    if values.dtype != dtypes.BF16:
+    """Return the values as a session takes them. BF16 and the narrow types need an OrtValue."""
+    dtype = values.dtype
+    if dtype != dtypes.BF16 and not dtypes.is_narrow(dtype):
         return values
-    code = dtypes.to_onnx(dtypes.BF16)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(values.view(np.uint16), code)
+    if dtypes.bits(dtype) < 8:
+        # ONNX Runtime takes the shape from the array, and reads packed values from its start.
+        raw, values = packed(values), np.empty(values.shape, np.uint8)
+        values.reshape(-1)[: raw.size] = raw
+    unsigned = values.view(f"u{dtype.itemsize}")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(unsigned, dtypes.to_onnx(dtype))
 
 
 def is_random(node: gs.Node) -> bool:

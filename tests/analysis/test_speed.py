@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import castguard
 from castguard.analysis.cost import roofline
+from castguard.analysis.cost.figures import engine_of
 from castguard.analysis.cost.layout import kernels_of, parse_log
-from castguard.analysis.cost.work import Work
+from castguard.analysis.cost.work import Sizes, Work
+from castguard.analysis.ranges import Ranges
 from castguard.report.speed_view import gain_text, speed_lines
 from castguard.runtime.worker import Worker
-from graphs import LINEAR, model_of, rows, weights
+from graphs import LINEAR, graph_of, model_of, rows, weights
 
 RTX = {"backends": ["tensorrt-rtx"], "verify": "final"}
 BLOCK = """(float[N,64,128] x) => (float[N,64,128] y{more}) {{
@@ -192,3 +195,22 @@ def test_the_result_of_a_branch_that_does_not_run_is_not_moved(convert):
         return engine.moved_bytes
 
     assert moved(8192) == pytest.approx(moved(256), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stored", "bits"),
+    [
+        ("w = Identity(K)", np.float16, 16),
+        ("q = QuantizeLinear(K, s) w = DequantizeLinear(q, s)", np.float16, 8),
+        ("q = QuantizeLinear(K, s) d = DequantizeLinear(q, s) w = Transpose(d)", np.float16, 8),
+        ("w = DequantizeLinear(K, s)", np.int8, 8),
+        ("w = DequantizeLinear(K, s)", ml_dtypes.float8_e4m3fn, 8),
+        ("w = DequantizeLinear(K, s)", ml_dtypes.int4, 4),
+    ],
+)
+def test_predicted_weights_cost_the_bits_that_the_engine_stores(steps, stored, bits):
+    text = f"(float16[1,64] x) => (float16[1,64] y) {{ {steps} y = MatMul(x, w) }}"
+    graph = graph_of(text, opset=21, K=np.ones((64, 64), stored), s=np.float16(1))
+    engine = engine_of(graph, Sizes([Ranges()], 1))
+    assert sum(kernel.weights for kernel in engine.kernels) == 64 * 64 * bits / 8
+    assert engine.figures.weight_bytes == pytest.approx(64 * 64 * bits / 8, abs=2)

@@ -7,11 +7,10 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.compiled import compiled_work
 from castguard.analysis.cost.fusion import predicted_work
 from castguard.analysis.cost.layout import Layout
-from castguard.analysis.cost.work import Sizes, Work
+from castguard.analysis.cost.work import Sizes, Work, engine_weight_bytes
 from castguard.base.formats.speed import EngineFigures
 from castguard.graph import walk
 from castguard.graph.attention import Attention, find_attentions
-from castguard.graph.weights import weight_bytes
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def engine_of(
         heavy_kernels=sum(bool(each.heavy) for each in kernels),
         fp32_heavy_kernels=sum(each.type == "fp32" for each in kernels),
         moved_bytes=round(sum(each.moved for each in kernels)),
-        weight_bytes=(layout and layout.weight_bytes) or weight_bytes(graph),
+        weight_bytes=(layout and layout.weight_bytes) or engine_weight_bytes(graph),
         activation_bytes=layout.activation_bytes if layout else None,
         engine_bytes=size,
     )

@@ -19,7 +19,7 @@ from castguard.analysis.cost.work import Sizes, Work, weights_read
 from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.attention import Attention, find_attentions
-from castguard.graph.products import fused_operands, stored_as
+from castguard.graph.products import dequantized_from, fused_operands, stored_as
 
 _VIEWS = (ops.REARRANGING - {"DepthToSpace", "SpaceToDepth"}) | {"Expand", "DequantizeLinear"}
 _ALONE = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "TopK", "GridSample"}
@@ -34,7 +34,7 @@ def predicted_work(graph: gs.Graph, sizes: Sizes) -> list[Work]:
 def operand_type(node: gs.Node) -> str:
     """The type in which a heavy op multiplies."""
     operands = fused_operands(node)[:2]
-    sources = list(filter(None, map(_dequantized, operands)))
+    sources = list(filter(None, (dequantized_from(t, ops.REARRANGING) for t in operands)))
     name = dtypes.name_of((sources if len(sources) == 2 else operands)[0].dtype)
     return "fp8" if "float8" in name else name.removeprefix("u")
 
@@ -58,12 +58,6 @@ def _leak(attention: Attention, graph: gs.Graph) -> str | None:
             if not (reader in inside or is_detour or walk.op_of(reader) in ops.SHAPE_READERS):
                 return f"{reader.name!r} reads {tensor.name!r} too"
     return None
-
-
-def _dequantized(tensor: gs.Tensor) -> gs.Tensor | None:
-    while (node := walk.producer(tensor)) and walk.op_of(node) in ops.REARRANGING:
-        tensor = node.inputs[0]
-    return node.inputs[0] if node and node.op == "DequantizeLinear" else None
 
 
 class Fusion:
@@ -112,7 +106,7 @@ class Fusion:
         return works
 
     def _bytes(self, tensor: gs.Tensor) -> float:
-        return self._sizes.elements(tensor) * (tensor.dtype or dtypes.FP32).itemsize
+        return self._sizes.elements(tensor) * dtypes.bits(tensor.dtype or dtypes.FP32) / 8
 
     def _padded(self, node: gs.Node) -> list[gs.Tensor]:
         if walk.op_of(node) != "MatMul":

@@ -1,6 +1,7 @@
 """What one kernel does in one inference."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.graph import ops, walk
-from castguard.graph.products import stored_as
+from castguard.graph.products import is_folded_copy, stored_as, stored_bits
 from castguard.graph.weights import weight_of
 
 _MOST_NEIGHBOURS = 16
@@ -72,10 +73,23 @@ class Sizes:
 def weights_read(nodes: Iterable[gs.Node], sizes: Sizes) -> float:
     """In bytes. Of a table, only the rows that are picked."""
     total = 0.0
-    for node in nodes:
+    for node in itertools.filterfalse(is_folded_copy, nodes):
         for index, tensor in enumerate(node.inputs):
             if isinstance(stored := stored_as(tensor), gs.Constant):
                 weight, is_table = weight_of(stored), node.op == "Gather" and index == 0
                 count = sizes.elements(node.outputs[0]) if is_table else weight.size
-                total += count * weight.dtype.itemsize
+                total += count * stored_bits(tensor) / 8
     return total
+
+
+def engine_weight_bytes(graph: gs.Graph) -> int:
+    """Predict the bytes of an engine's weights. One with a Q/DQ pair is stored quantized."""
+    widest: dict[gs.Tensor, int] = {}
+    for node in walk.all_nodes(graph):
+        for tensor in node.inputs[1:] if is_folded_copy(node) else node.inputs:
+            if isinstance(stored := stored_as(tensor), gs.Constant):
+                widest[stored] = max(widest.get(stored, 0), stored_bits(tensor))
+    return sum(
+        math.ceil(weight_of(each).size * widest.get(each, stored_bits(each)) / 8)
+        for each in walk.all_constants(graph)
+    )

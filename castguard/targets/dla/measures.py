@@ -17,7 +17,7 @@ _COMPARISONS = ("Equal", "Greater", "Less")
 def bytes_of(tensor: gs.Tensor) -> int | None:
     if tensor.dtype is None or not is_static(tensor):
         return None
-    return math.prod(dimensions(tensor)) * tensor.dtype.itemsize
+    return dtypes.stored_bytes(tensor.dtype, math.prod(dimensions(tensor)))
 
 
 @dataclass(frozen=True)
