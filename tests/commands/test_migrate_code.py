@@ -226,7 +226,7 @@ def test_polygraphy():
     )
     assert list(result.left) == [7]
     assert [(r.model, r.precision, r.quantize, r.exclude) for r in result.runs] == [
-        ("m.onnx", "bf16", "int8", ["a"])
+        ("m.onnx", "fp16", "int8", ["a"])
     ]
 
 

@@ -34,29 +34,44 @@ class Build:
     model: str | None = None
     requests: list[Request] = field(default_factory=list)
     pins: list[Pin] = field(default_factory=list)
-    options: list[str] = field(default_factory=list)
+    # The values of trtexec's shape flags, by flag.
+    shapes: dict[str, str] = field(default_factory=dict)
+    has_fp16_io: bool = False
     uses_dla: bool = False
 
     def run_lines(self) -> list[str]:
         """One line for each precision that the build could end up with."""
         model = self.model or UNKNOWN_MODEL
         start = ["castguard", "run", f"./{model}" if model[0] == "-" else model, "--calib", DATA]
-        end = [*self.options, *(["--target", "dla-orin"] if self.uses_dla else [])]
         lines = []
-        for precision, quantize in self._variants():
-            kinds = ["--precision", precision, *(["--quantize", quantize] if quantize else [])]
-            lines.append(shlex.join([*start, *kinds, *self._pin_flags(bool(quantize)), *end]))
+        for request in self._distinct_requests():
+            is_quantized = request in QUANTIZED
+            # `run --quantize` keeps the rest of the model in FP16, never in BF16.
+            types = ["fp16", "--quantize", request] if is_quantized else [request]
+            flags = [*self._pin_flags(is_quantized), *self._target_flags(request)]
+            lines.append(shlex.join([*start, "--precision", *types, *flags]))
         return list(dict.fromkeys(lines))
 
-    def _variants(self) -> Iterator[tuple[str, str | None]]:
-        low = [request for request in self.requests if request.precision in LOW]
+    def _distinct_requests(self) -> list[str]:
+        """Return the precisions, without a float type that always comes with a quantized one."""
         quantized = [request for request in self.requests if request.precision in QUANTIZED]
-        for request in low:
-            if not any(other.branches <= request.branches for other in quantized):
-                yield request.precision, None
-        for request in quantized:
-            beside = {other.precision for other in low if other.branches <= request.branches}
-            yield min(beside, key=LOW.index, default=LOW[0]), request.precision
+        floats = [
+            request
+            for request in self.requests
+            if request.precision in LOW
+            and not any(other.branches <= request.branches for other in quantized)
+        ]
+        return [request.precision for request in floats + quantized]
+
+    def _target_flags(self, precision: str) -> list[str]:
+        shapes, flags = self.shapes, ["--low-precision-io"] if self.has_fp16_io else []
+        # Other precisions ran only on the GPU.
+        if self.uses_dla and precision in ("fp16", "int8"):
+            # A DLA takes one shape, not a range.
+            shape = shapes.get("--optShapes") or shapes.get("--shapes")
+            shapes = {"--shapes": shape} if shape else {}
+            flags += ["--target", "dla-orin"]
+        return [f"{flag}={value}" for flag, value in shapes.items()] + flags
 
     def _pin_flags(self, quantized: bool) -> Iterator[str]:
         # An FP16 pin in an INT8 build kept a layer from being quantized.

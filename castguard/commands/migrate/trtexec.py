@@ -266,9 +266,9 @@ class _Migration:
             elif flag in PIN_FLAGS:
                 build.pins += pins_of(value)
             elif flag in SHAPE_FLAGS and SHAPES.fullmatch(value):
-                build.options.append(f"{flag}={value}")
-        if {a.flag for a in arguments if self._io_types(a) == {"fp16"}} == set(FORMAT_FLAGS):
-            build.options.append("--low-precision-io")
+                build.shapes[flag] = value
+        in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
+        build.has_fp16_io = in_fp16 == set(FORMAT_FLAGS)
         self._findings.add_build(build)
 
     def _io_types(self, argument: _Argument) -> set[str]:
