@@ -1,8 +1,5 @@
 """Data that a program holds or yields: arrays, tensors, mappings and a DataLoader's tuples."""
 
-import contextlib
-import runpy
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +9,9 @@ import numpy as np
 
 from castguard.base import limits
 from castguard.base.dtypes import Array
-from castguard.base.errors import CastguardError, InputError, suggest
-from castguard.base.files import require_file
+from castguard.base.errors import InputError
 from castguard.base.text import listed, one_line
+from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
 from castguard.data.records import UNNAMED, DataSet, Record
 from castguard.data.stored import StoredArray, index_npy
 
@@ -65,25 +62,8 @@ def read_called(function: Any, names: Sequence[str], origin: str, scratch: Path)
 
 def read_script(path: Path, function: str, names: Sequence[str], scratch: Path) -> DataSet:
     """Run a data loader script of Polygraphy's kind. It may import the modules beside it."""
-    require_file(path, "data loader script")
-    sys.path.insert(0, home := str(path.resolve().parent))
-    try:
-        # Standard output may be a pipe for JSON.
-        with contextlib.redirect_stdout(sys.stderr):
-            defined = runpy.run_path(str(path), run_name=path.stem)
-            if not callable(defined.get(function)):
-                known = [name for name, value in defined.items() if callable(value)]
-                step = f"Name one as {path}:FUNCTION. {suggest(function, known)}"
-                raise InputError(f"{path} defines no function {function!r}", step)
-            return read_called(defined[function], names, f"{path}:{function}", scratch)
-    except (CastguardError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:  # The user's code may raise anything.
-        cause = f"the data loader {path} raised {type(error).__name__}: {one_line(error)}"
-        raise InputError(cause, "Run with --debug for its traceback.") from error
-    finally:
-        with contextlib.suppress(ValueError):
-            sys.path.remove(home)
+    with explaining_user_errors(f"the data loader {path}"), running_from(path.resolve().parent):
+        return read_called(function_in_file(path, function), names, f"{path}:{function}", scratch)
 
 
 def _spooled(values: Array, path: Path) -> StoredArray:

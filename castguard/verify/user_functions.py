@@ -1,20 +1,20 @@
-"""Load the function of a user's own criterion."""
+"""Load the function that --criterion, --metric or --op-reference names."""
 
-import importlib
-import runpy
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from castguard.base.errors import InputError
-from castguard.base.text import one_line
+from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
 
 
 def load_function(text: str, flag: str = "--criterion") -> Any:
+    """Return the function named as FILE.py:FUNCTION or MODULE:FUNCTION."""
     place, name = text.rsplit(":", 1)
-    try:
-        is_file = place.endswith(".py")
-        return (runpy.run_path(place) if is_file else vars(importlib.import_module(place)))[name]
-    except Exception as error:  # The user's module may raise anything.
-        cause = f"{flag} {text} does not load: {type(error).__name__}: {one_line(error)}"
-        raise InputError(
-            cause, "Name a function in a .py file or in an importable module."
-        ) from error
+    with explaining_user_errors(f"loading {flag} {text}"):
+        if not place.endswith(".py"):
+            return resolve_name(text)
+        function = function_in_file(Path(place), name)
+    wrapped = running_from(Path(place).resolve().parent)(function)
+    # Reports show this name, which a callable object lacks.
+    wrapped.__name__ = getattr(function, "__name__", name)
+    return wrapped

@@ -1,0 +1,49 @@
+"""Run the Python files that users name, such as `--calib app.py` and `--metric app.py:f`."""
+
+import contextlib
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from castguard.base.errors import CastguardError, InputError, suggest
+from castguard.base.files import require_file
+from castguard.base.text import one_line
+
+
+@contextlib.contextmanager
+def running_from(folder: Path) -> Iterator[None]:
+    """Let code import the modules in `folder`, and print to stderr, as stdout may carry JSON."""
+    sys.path.insert(0, str(folder))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(str(folder))
+
+
+@contextlib.contextmanager
+def explaining_user_errors(what: str) -> Iterator[None]:
+    """Raise whatever the user's code raises as an InputError that names `what`."""
+    try:
+        yield
+    except (CastguardError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        cause = f"{what} raised {type(error).__name__}: {one_line(error)}"
+        raise InputError(cause, "Run with --debug for its traceback.") from error
+
+
+def function_in_file(path: Path, name: str) -> Callable[..., Any]:
+    """Run a Python file, and return its function `name`. Call that inside `running_from`."""
+    require_file(path, "Python file")
+    with running_from(path.resolve().parent):
+        defined = runpy.run_path(str(path), run_name=path.stem)
+    functions = {key: value for key, value in defined.items() if callable(value)}
+    if name not in functions:
+        step = f"Name one as {path}:FUNCTION. {suggest(name, functions)}"
+        raise InputError(f"{path} defines no function {name!r}", step)
+    function: Callable[..., Any] = functions[name]
+    return function
