@@ -1,7 +1,8 @@
-"""Recognise an exported decoder with a cache, and make the feeds of a greedy decode."""
+"""Step a model with state: a decoder with a KV cache, or any model with `--state` pairs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
-from castguard.runtime.batching import Feed
+from castguard.runtime.batching import Feed, Run
 
 # What a free axis counts: sequences, this step's tokens, cached tokens, both of those together,
 # or the encoder's positions.
@@ -24,8 +25,92 @@ _POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
 _LENGTH = re.compile("seq.*len")
 
 
+class Rollout(ABC):
+    """Steps a model with state: each feed is made from the outputs of the step before."""
+
+    @abstractmethod
+    def carried(self, feed: Feed) -> Mapping[str, str]:
+        """Return the state that the step after `feed` takes, as output name to input name."""
+
+    @abstractmethod
+    def _advance(self, feed: Feed, state: Feed, outputs: Mapping[str, Any]) -> Feed:
+        """Return the other inputs that change for the next step."""
+
+    def next_state(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
+        return {name: outputs[output] for output, name in self.carried(feed).items()}
+
+    def next_feed(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
+        state = self.next_state(feed, outputs)
+        return feed | self._advance(feed, state, outputs) | state
+
+    def steps(self, feed: Feed, run: Run) -> Iterator[tuple[Feed, dict[str, Any]]]:
+        """Yield each step's feed and outputs, without end, starting with `feed`."""
+        while True:
+            outputs = run(feed)
+            yield feed, outputs
+            feed = self.next_feed(feed, outputs)
+
+
 @dataclass(frozen=True)
-class Decoder:
+class StateRollout(Rollout):
+    """Any model with `--state` pairs. What its other inputs are is guessed from their values.
+
+    When the state grows, an input as long as the new state is a mask and grows with it, and an
+    integer input that counts up to that length, or equals it, advances. Other inputs, such
+    as tokens, come from the next of `samples` where it has the same shape.
+    """
+
+    inputs: Sequence[gs.Tensor]
+    pairs: Mapping[str, str]
+    samples: Iterator[Feed]
+
+    def carried(self, feed: Feed) -> Mapping[str, str]:
+        return self.pairs
+
+    def _advance(self, feed: Feed, state: Feed, outputs: Mapping[str, Any]) -> Feed:
+        lengths = (
+            (old, new)
+            for name, values in state.items()
+            for old, new in zip(feed[name].shape, values.shape, strict=False)
+            if new > old
+        )
+        before, after = next(lengths, (0, 0))
+        following, sample = Feed(), next(self.samples)
+        for tensor in (each for each in self.inputs if each.name not in state):
+            name, values = tensor.name, feed[tensor.name]
+            is_counter = _is_positions(values, before, after) or _is_length(values, before, after)
+            if after and _is_mask(tensor, values, before, after):
+                widths = [(0, 0)] * (values.ndim - 1) + [(0, after - before)]
+                following[name] = np.pad(values, widths, mode="edge")
+            elif after and is_counter:
+                following[name] = np.asarray(values + (after - before), values.dtype)
+            elif sample[name].shape == values.shape:
+                following[name] = sample[name]
+        return following
+
+
+def _is_mask(tensor: gs.Tensor, values: Array, before: int, after: int) -> bool:
+    if values.shape[-1:] != (after,) or not is_dynamic((tensor.shape or [None])[-1]):
+        return False
+    # After an empty cache, the tokens are as long as the mask.
+    return before > 0 or (bool(values.max() <= 1) and not _is_positions(values, before, after))
+
+
+def _is_positions(values: Array, before: int, after: int) -> bool:
+    if values.dtype.kind not in "iu" or not values.size:
+        return False
+    counted = np.atleast_1d(values)
+    return counted.shape[-1] == after - before and bool((counted == np.arange(before, after)).all())
+
+
+def _is_length(values: Array, before: int, after: int) -> bool:
+    """The state's length, the total with this step, or the last index; one, or one a row."""
+    is_short = values.dtype.kind in "iu" and values.ndim <= 1 and values.size > 0
+    return is_short and values.max() in {after, after - 1, before or after}
+
+
+@dataclass(frozen=True)
+class Decoder(Rollout):
     """The parts that a decoder's inputs and outputs play, by name."""
 
     tokens: str
@@ -74,10 +159,10 @@ class Decoder:
         """The likeliest next token of each row, as a column."""
         return np.asarray(self.last_logits(outputs).argmax(-1, keepdims=True))
 
-    def next_feed(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
-        """The step that follows with the likeliest token. Embeddings can only be repeated."""
+    def _advance(self, feed: Feed, state: Feed, outputs: Mapping[str, Any]) -> Feed:
+        """Feed the likeliest token. Where the input is an embedding, repeat the last one."""
         total, tokens = self.cached(feed) + self.new(feed), feed[self.tokens]
-        following = feed | {name: outputs[output] for output, name in self.carried(feed).items()}
+        following = feed | state
         for name, axis in self.axes("new"):
             last = np.take(feed[name], [-1], axis)
             following[name] = last + 1 if name in _POSITIONS else last
@@ -91,11 +176,10 @@ class Decoder:
         if self.branch is not None:
             following[self.branch] = np.ones_like(feed[self.branch])
         if self.cached(following) != total:
-            raise ValueError(f"its cache holds {self.cached(following)} tokens after {total}")
+            raise ValueError(f"its cache has {self.cached(following)} tokens after {total}")
         return following
 
     def carried(self, feed: Feed) -> Mapping[str, str]:
-        """The outputs of this step that the next one takes."""
         return self.caches if self.cached(feed) else self.pairs
 
 

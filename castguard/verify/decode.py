@@ -16,7 +16,7 @@ from castguard.data.samples import Samples
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.session import Session
 from castguard.verify.compare import Comparator, Verdict
-from castguard.verify.eval_set import DiskCache, EvalSet
+from castguard.verify.eval_set import EvalSet, record_rollout
 
 _MOST_ADDED_STEPS = 4
 
@@ -38,7 +38,7 @@ class Decode(EvalSet):
         carried = Feed()
         for feed in self.feeds():
             outputs = run(feed | carried)
-            carried |= {name: outputs[out] for out, name in self.decoder.carried(feed).items()}
+            carried |= self.decoder.next_state(feed, outputs)
             yield outputs
 
 
@@ -87,36 +87,23 @@ def record_decode(
     Also returns warnings. There is no decode if the model does not take its own caches back.
     """
     first = min(samples, key=decoder.cached)
-    changes, expected, chosen, warnings = DiskCache(scratch), DiskCache(scratch), [], []
-    feed = first
-    try:
-        for step in range(steps + 1):
-            outputs = run(feed)
-            # What is carried or unchanged is stored once: an encoder's caches are large.
-            stored = {name: values for name, values in feed.items() if values is not first[name]}
-            changes.put(step, {n: v for n, v in stored.items() if n not in decoder.pairs.values()})
-            expected.put(step, outputs)
-            chosen.append(decoder.choices(outputs).ravel().tolist())
-            if decoder.cached(feed) + decoder.new(feed) == most:
-                break
-            feed = decoder.next_feed(feed, outputs)
-    except (GraphError, ValueError) as error:
-        done = counted(max(len(chosen) - 1, 0), "step")
-        warnings.append(f"The FP32 model stops after {done} of a greedy decode: {one_line(error)}")
-    if len(chosen) < 2:
-        return None, warnings
+    chosen: list[list[int]] = []
+    warnings = []
 
-    def read_feeds(indices: Sequence[int]) -> Iterator[Feed]:
-        feed = first
-        for step in range(max(indices) + 1):
-            if step:
-                outputs = expected.get(step - 1)
-                carried = {name: outputs[output] for output, name in decoder.carried(feed).items()}
-                feed = feed | changes.get(step) | carried
-            if step in indices:
-                yield feed
+    def decoded() -> Iterator[tuple[Feed, dict[str, Any]]]:
+        try:
+            for feed, outputs in itertools.islice(decoder.steps(first, run), steps + 1):
+                chosen.append(decoder.choices(outputs).ravel().tolist())
+                yield feed, outputs
+                if decoder.cached(feed) + decoder.new(feed) == most:
+                    return
+        except (GraphError, ValueError) as error:
+            done = counted(max(len(chosen) - 1, 0), "step")
+            problem = one_line(error)
+            warnings.append(f"The FP32 model stops after {done} of a greedy decode: {problem}")
 
-    indices = range(len(chosen))
-    return Decode(
-        "decode step", indices, read_feeds, expected, decoder.caches, decoder=decoder, chosen=chosen
-    ), warnings
+    stored = replace(
+        record_rollout("decode step", decoder, decoded(), scratch), state=decoder.caches
+    )
+    decode = Decode(**vars(stored), decoder=decoder, chosen=chosen)
+    return (decode if len(chosen) > 1 else None), warnings

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from castguard.base.pace import paced
-from castguard.data.rollout import next_feed
+from castguard.data.decoder import Rollout, StateRollout
 from castguard.data.samples import Samples
 from castguard.runtime.batching import Batching, Feed, Run
 
@@ -66,19 +66,35 @@ def record_samples(unit: str, samples: Samples, run: Run, scratch: Path) -> Eval
     return EvalSet(unit, range(len(samples)), samples.subset, expected, batching=samples.batching)
 
 
+def record_rollout(
+    unit: str, rollout: Rollout, steps: Iterable[tuple[Feed, dict[str, Any]]], scratch: Path
+) -> EvalSet:
+    """Store the feeds and outputs of consecutive steps. The caller sets the result's `state`."""
+    changes, expected, known, count = DiskCache(scratch), DiskCache(scratch), Feed(), 0
+    for feed, outputs in steps:
+        # Inputs that are carried or unchanged are stored once: an encoder's caches are large.
+        changes.put(count, {name: v for name, v in feed.items() if v is not known.get(name)})
+        expected.put(count, outputs)
+        known, count = feed | rollout.next_state(feed, outputs), count + 1
+
+    def read_feeds(indices: Sequence[int]) -> Iterator[Feed]:
+        feed = Feed()
+        for step in range(max(indices, default=-1) + 1):
+            state = rollout.next_state(feed, expected.get(step - 1)) if step else {}
+            feed = feed | state | changes.get(step)
+            if step in indices:
+                yield feed
+
+    return EvalSet(unit, range(count), read_feeds, expected)
+
+
 def record_steps(
     samples: Samples, state: Mapping[str, str], steps: int, run: Run, scratch: Path
 ) -> EvalSet:
-    """Run one sample, with state in it if any has some, and `steps` fed-back steps after it."""
-    feeds, expected = DiskCache(scratch), DiskCache(scratch)
+    """Run one sample, preferably with a state that is not empty, and `steps` steps after it."""
     filled = (feed for feed in samples if all(feed[name].size for name in state.values()))
-    feed = next(filled, None) or next(iter(samples))
-    others = itertools.chain.from_iterable(itertools.repeat(samples))
-    for step, fresh in zip(range(steps + 1), itertools.islice(others, 1, None), strict=False):
-        outputs = run(feed)
-        feeds.put(step, feed)
-        expected.put(step, outputs)
-        feed = next_feed(samples.inputs, state, feed, outputs, fresh)
-    return EvalSet(
-        "fed-back step", range(steps + 1), lambda chosen: map(feeds.get, chosen), expected, state
-    )
+    first = next(filled, None) or next(iter(samples))
+    endless = itertools.chain.from_iterable(itertools.repeat(samples))
+    rollout = StateRollout(samples.inputs, state, itertools.islice(endless, 1, None))
+    taken = itertools.islice(rollout.steps(first, run), steps + 1)
+    return replace(record_rollout("fed-back step", rollout, taken, scratch), state=state)

@@ -158,7 +158,7 @@ def test_saved_outputs_of_a_merged_decoder_cover_its_prompts_alone():
         castguard.check(None, merged(), reference_outputs=saved * 2, **options)
 
 
-def test_low_caches_pass_through_a_merged_decoder_without_casts(convert):
+def test_fp16_caches_pass_through_a_merged_decoder_without_casts(convert):
     run = convert(merged(), [START], state={"present.*": "past_key_values.*"}, state_steps=3)
     types = types_of(run.model)
     assert {types[name] for name in types if name.endswith(".key")} == {FP16}

@@ -3,7 +3,9 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from castguard import InputError
-from castguard.data.rollout import next_feed
+from castguard.data.decoder import StateRollout
+from castguard.data.samples import open_samples
+from castguard.verify.eval_set import record_steps
 from graphs import FP16, FP32, LINEAR, graph_of, model_of, nodes_of, rows, types_of, weights
 
 DECODER = """(int64[N,S] tokens, float[N,T] mask, int64[N,S] positions, float[N,P,32] past_k) => (float[N,S,32] y, float[N,T,32] next_k) {
@@ -22,7 +24,7 @@ def step(past, new=1):
 
 
 @pytest.mark.parametrize("data", [step(4), step(0, 3)], ids=["decoding", "prompt"])
-def test_a_cache_is_low_and_never_cast(convert, converter, data):
+def test_a_cache_is_fp16_and_never_cast(convert, converter, data):
     run = convert(
         model_of(DECODER, **TABLES),
         data,
@@ -42,9 +44,8 @@ def test_masks_grow_positions_advance_and_tokens_change():
     feed = step(4)
     fresh = feed | {"tokens": feed["tokens"] + 9}
     outputs = {"next_k": rows(shape=(3, 5, 32))}
-    after = next_feed(
-        graph_of(DECODER, **TABLES).inputs, {"next_k": "past_k"}, feed, outputs, fresh
-    )
+    rollout = StateRollout(graph_of(DECODER, **TABLES).inputs, {"next_k": "past_k"}, iter([fresh]))
+    after = rollout.next_feed(feed, outputs)
     assert after["past_k"] is outputs["next_k"] and after["mask"].shape == (3, 6)
     assert (after["positions"].tolist(), after["tokens"].tolist()) == (
         [[5]] * 3,
@@ -88,5 +89,21 @@ def test_an_encoders_results_calibrate_its_decoder(convert, tmp_path, name):
 def test_lengths_advance_with_the_state():
     inputs = [gs.Variable(name) for name in ("k", "last", "total", "seed")]
     feed = {"k": np.zeros((1, 5)), "last": np.array([5]), "total": np.array(6), "seed": np.array(9)}
-    after = next_feed(inputs, {"k2": "k"}, feed, {"k2": np.zeros((1, 6))}, feed)
+    after = StateRollout(inputs, {"k2": "k"}, iter([feed])).next_feed(
+        feed, {"k2": np.zeros((1, 6))}
+    )
     assert [after[name].tolist() for name in ("last", "total", "seed")] == [[6], 7, 9]
+
+
+def test_recorded_steps_read_back_as_they_were_fed(tmp_path):
+    graph, fed = graph_of(DECODER, **TABLES), []
+    data = [step(4), step(4) | {"tokens": step(4)["tokens"] + 9}]
+    samples = open_samples(data, graph.inputs, tmp_path, None, lambda *_: None)
+
+    def run(feed):
+        fed.append({name: values.tolist() for name, values in feed.items()})
+        return {"next_k": np.pad(feed["past_k"], [(0, 0), (0, 1), (0, 0)], "wrap")}
+
+    steps = record_steps(samples, {"next_k": "past_k"}, 3, run, tmp_path)
+    assert [{name: v.tolist() for name, v in feed.items()} for feed in steps.feeds()] == fed
+    assert [feed["tokens"][0] for feed in fed] == [[2], [11], [2], [11]]
