@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
 from castguard.base.errors import InputError, suggest
 
 Shapes = Mapping[str, Sequence[int]]
 Kind = Literal["switch", "whole", "number", "list", "pairs", "shapes", "other"]
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _KINDS: dict[Any, Kind] = {bool: "switch", int: "whole", float: "number", Shapes: "shapes"}
 _KINDS |= {abc.Sequence: "list", abc.Mapping: "pairs"}
@@ -38,6 +39,8 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Declaration:
+    """One option: its type, its flag, its checks and who reads it."""
+
     name: str
     default: Any
     kind: Kind
@@ -64,7 +67,7 @@ class Declaration:
         return self.flags[0] if self.flags else flag_of(self.name)
 
     def checked(self, value: Any) -> Any:
-        """The value in its usual form. Raises InputError if it cannot be meant."""
+        """Return the value in its usual form. Raises InputError if it is invalid."""
         try:
             value = value if value is None else self.parse(value)
         except (ValueError, TypeError) as error:
@@ -104,7 +107,7 @@ class Declaration:
 
 
 def option(default: Any, help: str | None = None, *flags: str, **more: Any) -> Any:
-    """A dataclass field. `more` sets the other fields of its `Declaration`."""
+    """Return the dataclass field of an option. `more` sets the rest of its `Declaration`."""
     metadata = {"option": {"default": default, "help": help, "flags": flags, **more}}
     if default == {}:
         return dataclasses.field(default_factory=dict, metadata=metadata)
@@ -112,7 +115,7 @@ def option(default: Any, help: str | None = None, *flags: str, **more: Any) -> A
 
 
 def declarations(group: Any) -> dict[str, Declaration]:
-    """The options of a group, with those of its bases."""
+    """Return the options of a group, with those of its bases."""
     found = {}
     for field in dataclasses.fields(group):
         if "option" in field.metadata:
@@ -143,13 +146,12 @@ class Group:
 
     @classmethod
     def part_of(cls, other: "Group") -> Self:
-        """This group's share of a larger one."""
+        """Return this group's options, taken from a larger group."""
         return cls(**{name: getattr(other, name) for name in declarations(cls)})
 
 
-def with_keywords_of(group: Any, function: Any) -> Any:
-    """Show the group's options in place of the function's `**options`, for help() and editors."""
-    signature = inspect.signature(function)
+def takes_options(group: type[Group]) -> Callable[[_Function], _Function]:
+    """Show the group's options in place of a function's `**options`, for help() and editors."""
     declared = declarations(group)
     keywords = [
         inspect.Parameter(
@@ -160,13 +162,22 @@ def with_keywords_of(group: Any, function: Any) -> Any:
         )
         for field in dataclasses.fields(group)
     ]
-    *own, _ = signature.parameters.values()
-    function.__signature__ = signature.replace(parameters=[*own, *keywords])
-    return function
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+        return function
+
+    return decorate
+
+
+def with_keywords_of(group: Any, function: Any) -> Any:
+    return takes_options(group)(function)
 
 
 def idle_options(usage: Usage, read_anyway: Collection[str]) -> Iterable[str]:
-    """A warning for each option that was given, and that nothing in this run reads."""
+    """Yield a warning for each option that was given, and that nothing in this run reads."""
     for name, declared in declarations(type(usage.options)).items():
         reason, value = declared.idle(usage), getattr(usage.options, name)
         if declared.read_by and not any(each in usage.passes for each in declared.read_by):

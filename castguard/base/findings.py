@@ -1,8 +1,12 @@
-"""What a pass tells the report."""
+"""What a pass adds to the report."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from operator import attrgetter
+from typing import Literal, TypeVar
+
+_Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,11 @@ class Section:
     summary: str = ""
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[object]] = ()
+
+
+def by_reason(rows: Iterable[_Row]) -> list[tuple[str, list[_Row]]]:
+    """Group the rows by their `reason`, the commonest first."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[attrgetter("reason")(row)].append(row)
+    return sorted(groups.items(), key=lambda group: -len(group[1]))

@@ -3,21 +3,15 @@
 import shlex
 
 from castguard.base.formats.audit import CheckReport, Reproducer, ScanReport
-from castguard.commands.output import PAGE, REPORT, OutputFolder
+from castguard.commands import output
 from castguard.commands.save_outputs import write_npz
 from castguard.graph.save import save_model
-from castguard.report.html import render_html
 from castguard.verify.diagnose.reproducer import Cut
 
 _MODEL, _INPUTS, _EXPECTED = "reproducer.onnx", "reproducer-inputs.npz", "reproducer-outputs.npz"
 
 
-class AuditFolder(OutputFolder):
-    """It never replaces the results of a `run`, whose report it does not take for its own."""
-
-    FORMATS = ("castguard-scan", "castguard-check")
-    USUAL_NAMES = (REPORT, PAGE, _MODEL, f"{_MODEL}.data", _INPUTS, _EXPECTED)
-
+class AuditFolder(output.AuditFolder):
     def add_reproducer(self, cut: Cut, max_error: float) -> Reproducer:
         save_model(cut.graph, self.staging / _MODEL)
         write_npz(self.staging / _INPUTS, cut.inputs)
@@ -41,7 +35,4 @@ class AuditFolder(OutputFolder):
         )
 
     def publish_report(self, report: ScanReport | CheckReport) -> None:
-        report.files = sorted([*self.staged(), REPORT, PAGE])
-        (self.staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
-        (self.staging / PAGE).write_text(render_html(report), "utf-8")
-        self.publish()
+        self.publish(report)

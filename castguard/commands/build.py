@@ -1,4 +1,4 @@
-"""From models to a bundle of engines."""
+"""`castguard.build`: build an engine of each model, and publish them as a bundle."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,8 +14,7 @@ from castguard.base.options import DEFAULT_PASSES
 from castguard.commands import assemble
 from castguard.commands.engines.bundle import Bundle, BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
-from castguard.commands.engines.maker import EngineMaker
-from castguard.commands.engines.precision import carried_precisions
+from castguard.commands.engines.maker import EngineMaker, carried_precisions
 from castguard.commands.engines.request import BuildRequest
 from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.commands.output import MODEL
@@ -72,7 +71,7 @@ def _build_all(parts: list["_Part"], output: Path, hooks: list[Hook]) -> Bundle:
 
 
 class _Part:
-    """One model of a request, opened and found to fit it."""
+    """One model of a request. It is opened, and checked against the request, before any build."""
 
     def __init__(self, request: BuildRequest, index: int, name: str) -> None:
         self._request, self._index, self._name = request, index, name
@@ -122,7 +121,7 @@ class _Part:
         if self._deployment is not None:
             row, check = make(source.graph, self._deployment, None)
             return row, self._report_without_data(self._deployment, check)
-        # A builder that runs is the plan's judge. One that cannot is asked once, for the engine.
+        # A builder that can run engines checks the plan. Otherwise the simulator does.
         judge = self.options.builder if maker.runs and self._converts else "simulate"
         options = replace(self.options, backends=(judge,), verify="final")
         with converted(
@@ -142,12 +141,13 @@ class _Part:
     def _passes(self) -> Sequence[str]:
         if self._converts:
             return DEFAULT_PASSES
-        if self.target.needs_static_shapes:
-            return ("prepare", "unfuse", "place")
-        return ("prepare", "unfuse") if fused_nodes(self._source.graph) else ("scan-casts",)
+        is_dla = self.target.needs_static_shapes
+        rewrites = ("prepare", "unfuse") if is_dla or fused_nodes(self._source.graph) else ()
+        # The scan lists the model's Casts in the report. `place` runs only for a DLA.
+        return (*rewrites, "scan-casts", "place")
 
     def _report_of(self, job: Job) -> Report:
-        """Its commands find a converted model where `castguard run` would write it."""
+        """Return the job's report. Its commands name the file that `castguard run` would write."""
         source, precision = self._source.path, self._request.precision
         stem = source.stem if source.stem.lower() == self._name else self._name
         path = Path(f"{stem}.castguard", MODEL) if self._converts else source
@@ -184,7 +184,7 @@ def _needs_conversion(source: ModelFile, calib: Data | None, precision: str | No
 
 
 def _names(request: BuildRequest) -> list[str]:
-    """Models that are all model.onnx take the names of their folders."""
+    """Return each engine's name: its model's, or its folder's if two models share a name."""
     paths = [
         each.absolute() if isinstance(each, Path) else Path("model") for each in request.models
     ]

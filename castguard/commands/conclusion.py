@@ -1,4 +1,4 @@
-"""From a report's measurements to its answers: can it ship, what was gained, and what next."""
+"""Conclude from a report's measurements: can it ship, what was gained, and what to try next."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from castguard.report import wording
 from castguard.report.shared_view import final_checks
 from castguard.verify.reference import VALIDATION_UNIT
 
-# Fewer unseen samples leave a miss rate of one half open.
-_FEWEST_UNSEEN = 5
+# Fewer held-out samples cannot rule out a miss rate of one half.
+_FEWEST_HELD_OUT = 5
 _CONFIDENCE = 0.95
 _LEAST_GAIN = 0.01
 
 
 def conclude(report: Report, refusals: Sequence[str], heavy_nodes: Sequence[str]) -> None:
-    """`refusals` are the reasons, beside its checks, why the model cannot ship."""
+    """Complete the report's verdict. `refusals` are other reasons why the model cannot ship."""
     checks = final_checks(report)
     if report.passed and refusals:
         report.passed, report.verdict = False, "; ".join(refusals)
     elif report.passed:
-        report.unseen = _unseen(report, checks)
+        report.unseen = _held_out_text(report, checks)
         if why := _why_nothing_was_gained(report, heavy_nodes):
             report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
             report.next_step = _to_gain(report)
@@ -33,7 +33,7 @@ def _sets(checks: Sequence[Check]) -> list[SetRow]:
     return [row for check in checks for row in check.sets]
 
 
-def _unseen(report: Report, checks: Sequence[Check]) -> str | None:
+def _held_out_text(report: Report, checks: Sequence[Check]) -> str | None:
     if report.data.random or report.plan is None:
         return None
     count = max((row.samples for row in _sets(checks) if row.unit == VALIDATION_UNIT), default=0)
@@ -41,7 +41,7 @@ def _unseen(report: Report, checks: Sequence[Check]) -> str | None:
     if report.fit is not None and report.quantization is None:
         count += report.fit.unseen
     passed = f"{counted(count, 'sample')} that no search has seen passed"
-    if count < _FEWEST_UNSEEN:
+    if count < _FEWEST_HELD_OUT:
         return f"{passed}: too few to tell how other data will do. Add some with --validation"
     rate = 1 - (1 - _CONFIDENCE) ** (1 / count)
     return f"{passed}, which rules out a miss rate above {rate:.0%} on such data (95% confidence)"

@@ -1,4 +1,4 @@
-"""The probes, as a hook of a run."""
+"""A hook that measures each tensor's error after the passes that changed the results."""
 
 import math
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from typing import Any
 
 from castguard.base.errors import InputError, explaining_disk_faults
 from castguard.base.options import FilePath, RecordOptions
-from castguard.base.staging import staging_folder
+from castguard.base.staging import StagedFolder
 from castguard.commands.recordings import RecordedModel, publish, summary_of
 from castguard.data import recording
 from castguard.data.recording import startup
@@ -40,11 +40,11 @@ def record(output: FilePath, **options: Any) -> Iterator[list[RecordedModel]]:
 
 def record_command(command: Sequence[str], output: FilePath, **options: Any) -> int:
     """Run `command` and record each Python process that it starts. Returns its exit status."""
-    with _recording(Path(output), options) as (_, staging, settings):
-        (site := staging / "site").mkdir()
+    with _recording(Path(output), options) as (_, scratch, settings):
+        (site := scratch / "site").mkdir()
         if os.pathsep in str(site):
             cause = f"the folder {site.parent.parent} has {os.pathsep!r} in its path"
-            raise InputError(cause, "PYTHONPATH cannot hold that: choose another with -o.")
+            raise InputError(cause, "PYTHONPATH cannot contain that: choose another with -o.")
         shutil.copyfile(startup.__file__, site / "sitecustomize.py")
         content = {"package": recording.__file__, "tap": settings}
         (site / startup.SETTINGS).write_text(json.dumps(content))
@@ -71,29 +71,27 @@ def _recording(
     """Yields the list of results, a scratch folder and a Tap's arguments. Then it publishes."""
     RecordOptions.require_known(keywords)
     options = RecordOptions(**keywords)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"the output folder {folder} is a file", "Choose another with -o.")
     bounds = options.max_samples, float(options.max_size) * 2**20
     # The application may change the working folder.
     place = folder.absolute()
     models: list[RecordedModel] = []
-    with staging_folder(place) as staging:
-        journals, has_run = staging / "journals", True
+    with StagedFolder(place) as output:
+        journals, has_run = output.scratch / "journals", True
         try:
-            yield models, staging, (str(journals), *bounds)
+            yield models, output.scratch, (str(journals), *bounds)
         except InputError:
             has_run = journals.exists()
             raise
         finally:
             if has_run:
                 with explaining_disk_faults():
-                    models += publish(journals, staging / "results", place, *bounds)
+                    models += publish(journals, output, *bounds)
                 print(*summary_of(models, place), sep="\n", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """The application decides what a signal means. What it had fed until then is published."""
+    """Forward SIGINT and SIGTERM to the application, so that its feeds are still published."""
 
     def pass_on(number: int, frame: object) -> None:
         # A terminal sends Ctrl-C to both processes itself.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from castguard.base.errors import InputError
 from castguard.base.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
-from castguard.base.staging import move_all
+from castguard.base.staging import StagedFolder
 from castguard.base.text import counted, printable
 from castguard.data.recording import journal
 from castguard.data.recording.selection import Sample, choose
@@ -25,7 +25,7 @@ _NOTHING = (
 
 @dataclass(frozen=True)
 class RecordedModel:
-    """`castguard.run(model, calib)` converts it. `calib` is None if no feed was kept."""
+    """A model and its recorded data for `castguard.run`. `calib` is None if no feed was kept."""
 
     model: Path
     calib: Path | None
@@ -54,12 +54,13 @@ class _Merged:
 
 
 def publish(
-    journals: Path, staging: Path, folder: Path, most: int, most_bytes: float
+    journals: Path, output: StagedFolder, most: int, most_bytes: float
 ) -> list[RecordedModel]:
-    """Put a subfolder for each model in `folder`. They replace all earlier recordings there.
+    """Put a subfolder for each model in `output`. They replace all earlier recordings there.
 
-    If no feed was kept, `folder` stays as it was. Other files in it are never touched.
+    If no feed was kept, the folder stays as it was. Other files in it are never touched.
     """
+    folder = output.path
     by_model = defaultdict(list)
     for path in sorted(journals.glob(f"*/*/{journal.JOURNAL}")):
         by_model[path.parent.name].append(path.parent)
@@ -69,28 +70,26 @@ def publish(
     taken = (p for p in folder.glob("*") if not p.is_dir() or set(p.iterdir()) - set(earlier))
     names = Names(path.name.lower() for path in taken)
     stems = [Path(each.recording.model or SAVED_MODEL).stem for each in merged]
-    models, moves = [], []
+    models = []
     for each, stem in zip(merged, stems, strict=True):
         recording, place = each.recording, None
         if recording.samples:
             place = folder / _folder_name(recording.model, stem, stems.count(stem) > 1, names)
-            (index := staging / place.name / RECORDING).parent.mkdir(parents=True)
-            index.write_text(recording.model_dump_json(indent=1), "utf-8")
-            moves += [(file, place / name) for name, file in each.files.items()]
-            moves.append((index, place / RECORDING))
+            (staged := output.staging / place.name).mkdir()
+            (staged / RECORDING).write_text(recording.model_dump_json(indent=1), "utf-8")
+            for name, file in each.files.items():
+                file.replace(staged / name)
         model = Path(recording.model or (place or Path()) / SAVED_MODEL)
         samples = len(recording.samples)
         models.append(RecordedModel(model, place, recording.calls, samples, recording.warnings))
-    if moves:
-        move_all([*((p, staging / ".earlier" / str(i)) for i, p in enumerate(earlier)), *moves])
-        for emptied in {path.parent for path in earlier}:
-            with contextlib.suppress(OSError):
-                emptied.rmdir()
+    # An index arrives after the arrays that it lists.
+    if new := sorted(output.staged(), key=lambda name: Path(name).name == RECORDING):
+        output.replace_files([file.relative_to(folder).as_posix() for file in earlier], new)
     return models
 
 
 def summary_of(models: list[RecordedModel], folder: Path) -> Iterator[str]:
-    """The lines to print. Those of the commands hold nothing else, so that they can be pasted."""
+    """Yield the summary. Each command has a line to itself, so that it can be pasted."""
     if not any(model.calls for model in models):
         yield _NOTHING
         return
@@ -106,7 +105,7 @@ def summary_of(models: list[RecordedModel], folder: Path) -> Iterator[str]:
 
 
 def _merge(parts: list[Path], most: int, most_bytes: float) -> _Merged:
-    """`parts` are the journals' folders for one model."""
+    """Merge one model's journals, which are in the folders `parts`, within the limits."""
     entries = [json.loads((part / journal.JOURNAL).read_bytes()) for part in parts]
     distinct = {}
     places: dict[str, Path] = {}
@@ -131,7 +130,7 @@ def _merge(parts: list[Path], most: int, most_bytes: float) -> _Merged:
 
 
 def _earlier_files(folder: Path, models_in_use: set[str | None]) -> list[Path]:
-    """What the recordings in `folder` say is theirs, each list before its arrays."""
+    """Return the files of the recordings in `folder`, each index before its arrays."""
     files = []
     for index in folder.glob(f"*/{RECORDING}"):
         with contextlib.suppress(InputError):
@@ -145,7 +144,7 @@ def _earlier_files(folder: Path, models_in_use: set[str | None]) -> list[Path]:
 
 
 def _folder_name(model: str | None, stem: str, is_shared: bool, names: Names) -> str:
-    """The model's name, or its folder's if other models have the same."""
+    """Return a free subfolder name: the model's, or its folder's if models share a name."""
     name = Path(model).parent.name if model and is_shared else stem
     name = re.sub(r"[^\w.-]", "_", name).lstrip(".-") or "model"
     # Some file systems ignore case.

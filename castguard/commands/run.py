@@ -1,15 +1,14 @@
-"""castguard's main job, from a model file to a checked output folder."""
+"""`castguard.run`: convert a model, check it, and write the output folder."""
 
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol
+from typing import Any
 
-from castguard.base.declare import with_keywords_of
+from castguard.base.declare import takes_options
 from castguard.base.errors import GraphError, InputError
 from castguard.base.formats.bundle import EngineReport, EngineRow
 from castguard.base.formats.plan import load_plan
@@ -25,16 +24,15 @@ from castguard.graph.load import Model
 from castguard.pipeline.base import Pass
 from castguard.pipeline.hooks import Snapshots
 from castguard.pipeline.manager import PassManager
-from castguard.report.html import render_html
 from castguard.targets.select import target_for
 
-# A longer one would fill the terminal, and goes in a file.
+# A longer build command would fill the terminal, and goes in a file.
 _LONGEST_COMMAND = 400
 
 
 @dataclass(frozen=True)
 class Result:
-    """`model_path` is None unless the run passed and had an output folder."""
+    """The outcome of `run`. `model_path` is None unless the run passed and had an output folder."""
 
     report: Report
     folder: Path | None
@@ -45,32 +43,11 @@ class Result:
         return self.report.passed
 
 
-_Keywords = ParamSpec("_Keywords")
-
-
-class _Run(Protocol[_Keywords]):
-    def __call__(
-        self,
-        model: Model,
-        calib: Data | None = None,
-        output: FilePath | None = None,
-        passes: PassManager | Iterable[Pass | str] = ...,
-        *_: _Keywords.args,
-        **options: _Keywords.kwargs,
-    ) -> Result: ...
-
-
-def _typed_as(group: Callable[_Keywords, object]) -> Callable[[Any], _Run[_Keywords]]:
-    """Type checkers take the keywords from the group's fields."""
-    return partial(with_keywords_of, group)
-
-
-@_typed_as(Options)
+@takes_options(Options)
 def run(
     model: Model,
     calib: Data | None = None,
     output: FilePath | None = None,
-    *,
     passes: PassManager | Iterable[Pass | str] = DEFAULT_PASSES,
     **options: Any,
 ) -> Result:
@@ -99,7 +76,7 @@ def run(
         if output is not None:
             folder = stack.enter_context(files.OutputFolder(Path(output), inputs))
             if settings.build:
-                folder.require_free([f"{files.BUNDLE}/{MANIFEST}"])
+                folder.require_free(folder.earlier_files(), [f"{files.BUNDLE}/{MANIFEST}"])
         maker = EngineMaker(target_for(settings), scratch) if settings.build else None
         snapshots = [Snapshots(folder.staging)] if folder and settings.keep_passes else []
         job = stack.enter_context(
@@ -122,7 +99,7 @@ def run(
 
 
 def _save(job: Job, folder: Path, scratch: Path) -> ModelRow | None:
-    """A failed pass leaves no model. One that other tools do not open is saved as rejected."""
+    """Save the model, unless a pass failed. One that other tools cannot open is rejected."""
     if job.stages[-1].failure:
         return None
     name = files.MODEL if job.passed else files.REJECTED_MODEL
@@ -146,7 +123,7 @@ def _publish(
         report = job.report(row, folder.path / name)
         for alert in maker.alerts if maker else ():
             report.add_alert(alert)
-        if not report.passed and folder.holds_a_model:
+        if not report.passed and folder.has_a_model:
             earlier = folder.path / files.MODEL
             report.add_alert(f"This run replaced one that passed, so {earlier} is gone.")
         if maker and engine and job.passed:
@@ -157,15 +134,12 @@ def _publish(
         report.build_command = shlex.join(["sh", str(folder.path / files.BUILD_SCRIPT)])
     if report.plan is not None:
         (folder.staging / files.PLAN).write_text(report.plan.model_dump_json(indent=1), "utf-8")
-    report.files = sorted([*folder.staged(), files.REPORT, files.PAGE])
-    (folder.staging / files.REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
-    (folder.staging / files.PAGE).write_text(render_html(report), "utf-8")
-    folder.publish()
+    folder.publish(report)
     return report
 
 
 def _build(job: Job, maker: EngineMaker, writer: BundleWriter) -> tuple[EngineRow, Check] | None:
-    """Adds a stage, in which the builder's check is that of the engine that ships."""
+    """Build the engine that ships, and add a stage with its check."""
     job.context.progress("building the engine")
     start, builder, engine = time.perf_counter(), job.context.options.builder, None
     try:

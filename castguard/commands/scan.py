@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol, get_args
+from typing import Any, get_args
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges, measure
-from castguard.base.declare import with_keywords_of
+from castguard.base.declare import takes_options
 from castguard.base.formats.audit import AuditedCast, Level, ScanReport
 from castguard.base.formats.report import DataRow
 from castguard.base.options import FilePath, Options, ScanOptions
 from castguard.base.text import counted
 from castguard.commands.assemble import cast_row, source_row, tool_versions
-from castguard.commands.audit_folder import AuditFolder
 from castguard.commands.job import scratch_folder
+from castguard.commands.output import AuditFolder
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data, data_files
 from castguard.data.splitting import try_splitting
@@ -31,32 +31,12 @@ from castguard.verify.reference import blaming_the_data, trusted_casts
 from castguard.verify.reference_graph import ReferenceGraph
 from castguard.verify.stress.audit import cast_warnings
 
-_Keywords = ParamSpec("_Keywords")
 
-
-class _Scan(Protocol[_Keywords]):
-    def __call__(
-        self,
-        model: Model,
-        calib: Data | None = None,
-        output: FilePath | None = None,
-        progress: Callable[[str], None] = ...,
-        *_: _Keywords.args,
-        **options: _Keywords.kwargs,
-    ) -> ScanReport: ...
-
-
-def _typed_as(group: Callable[_Keywords, object]) -> Callable[[Any], _Scan[_Keywords]]:
-    """Type checkers take the keywords from the group's fields."""
-    return partial(with_keywords_of, group)
-
-
-@_typed_as(ScanOptions)
+@takes_options(ScanOptions)
 def scan(
     model: Model,
     calib: Data | None = None,
     output: FilePath | None = None,
-    *,
     progress: Callable[[str], None] = lambda text: None,
     **options: Any,
 ) -> ScanReport:
@@ -78,9 +58,9 @@ def scan(
         if calib is not None:
             progress("running the model")
             runnable = made_checkable(graph, settings)
-            samples, ranges, unseen = _observe(runnable, calib, settings, trusted, scratch)
+            samples, ranges, stressed = _observe(runnable, calib, settings, trusted, scratch)
             data = DataRow(description=samples.description, samples=len(samples), random=False)
-            warnings = [*samples.warnings, *unseen, *not_checked(runnable)]
+            warnings = [*samples.warnings, *stressed, *not_checked(runnable)]
         elif settings.batch_size is not None:
             warnings = ["--batch-size does nothing without --calib."]
         outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
@@ -100,12 +80,15 @@ def scan(
             versions=tool_versions({}),
         )
         if folder is not None:
-            folder.publish_report(report)
+            folder.publish(report)
     return report
 
 
 def _with_local_sources(graph: gs.Graph) -> gs.Graph:
-    """A Cast in a branch meets an outer tensor's values only when that branch is taken."""
+    """Return a copy in which each Cast of a subgraph reads a tensor of that subgraph.
+
+    Its range is then observed only when its branch is taken.
+    """
     graph = edit.clone(graph)
     editor = edit.Editor(graph)
     for node in cast_nodes(graph):
@@ -119,7 +102,7 @@ def _with_local_sources(graph: gs.Graph) -> gs.Graph:
 
 
 def _before_identities(tensor: gs.Tensor) -> gs.Tensor:
-    """Exporters share a weight through an Identity, and a constant's values need no data."""
+    """Return the tensor behind a chain of Identity nodes, by which exporters share weights."""
     while (producer := walk.producer(tensor)) is not None and walk.op_of(producer) == "Identity":
         tensor = producer.inputs[0]
     return tensor
@@ -128,9 +111,9 @@ def _before_identities(tensor: gs.Tensor) -> gs.Tensor:
 def _observe(
     graph: gs.Graph, data: Data, options: Options, trusted: Collection[str], scratch: Path
 ) -> tuple[Samples, Ranges, list[str]]:
-    """The samples, the ranges on them, and warnings of what only their variants show.
+    """Return the samples, the ranges on them, and the warnings of the stress test.
 
-    Each Cast meets the values that its author meant, whatever an earlier one would spoil.
+    The Casts are widened, so that an earlier one cannot spoil the input of a later one.
     """
     widened = ReferenceGraph(graph, trusted)
     can_split = partial(try_splitting, widened.probe, graph.inputs)

@@ -1,11 +1,12 @@
-"""What the reports of `castguard scan` and `castguard check` say."""
+"""The content of the reports of `castguard scan` and `castguard check`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
-from castguard.base.text import counted
+from castguard.base.text import counted, error_text, number
 from castguard.report import shared_view as shared
+from castguard.report import wording
 from castguard.report.probe_view import heat_section, kernels_section, scales_section
 from castguard.report.ranges_view import cast_tables
 from castguard.report.view import (
@@ -13,11 +14,14 @@ from castguard.report.view import (
     Cell,
     Facts,
     Figure,
+    Form,
+    Line,
     Marked,
-    Section,
     Table,
     Tone,
     View,
+    ViewSection,
+    labelled,
     section,
     styled,
 )
@@ -29,6 +33,10 @@ _LEVELS: dict[str, tuple[Tone, str]] = {
     "safe": ("good", "proved, or seen with room"),
 }
 _ROLES: dict[str, Tone] = {"cause": "bad", "follower": "warn", "harmless": ""}
+_EVIDENCE = {"proved": "by proof", "observed": "on this data", "unknown": "for ordinary values"}
+# The terminal lists this many Casts, and under each label this many faults of a role.
+_MOST_CASTS = 20
+_FAULT_LISTS = (("cause", "Also", 12), ("follower", "Follows", 3), ("harmless", "Harmless", 3))
 
 
 def scan_view(report: ScanReport) -> View:
@@ -36,16 +44,23 @@ def scan_view(report: ScanReport) -> View:
         return Marked(cast.level, _LEVELS[cast.level][0])
 
     counts = Counter[str](cast.level for cast in report.casts)
+    unsafe = [cast for cast in report.casts if cast.level != "safe"]
     findings = Table(
         {"Cast": "name", "Level": "label", "What happens": "text", "What to do": "text"},
-        [[c.node, level(c), c.detail, c.advice] for c in report.casts if c.level != "safe"],
-        is_brief=True,
+        [[c.node, level(c), c.detail, c.advice] for c in unsafe],
+        forms=Form.BRIEF,
     )
     casts = Table(
         shared.CAST_COLUMNS | {"Level": "label", "Detail": "text"},
         [[*shared.cast_cells(cast), level(cast), cast.detail] for cast in report.casts],
     )
-    facts = [("Model", shared.model_text(report.model)), ("Data", shared.data_text(report.data))]
+    data = shared.data_text(report.data) if report.data else "none; proofs only"
+    safe = Counter[str](cast.evidence for cast in report.casts if cast.level == "safe")
+    coverage = [
+        ("Safe", ", ".join(f"{safe[key]:,} {how}" for key, how in _EVIDENCE.items() if safe[key])),
+        ("Not checked", "The results. `castguard check FP32 CONVERTED` compares them."),
+    ]
+    listed = Facts(list(_cast_lines(unsafe)), Form.TERMINAL)
     cases = [
         Case(
             "casts",
@@ -63,21 +78,32 @@ def scan_view(report: ScanReport) -> View:
         warnings=report.warnings,
         figures=[Figure(k.title(), f"{counts[k]:,}", note) for k, (_, note) in _LEVELS.items()],
         sections=[
-            *section("Findings", "", findings),
-            *section("Every Cast", "", casts),
-            *_about("About this scan", facts, report),
+            section(
+                "Summary", "", Facts([("Data", data)], Form.ALL), listed, Facts(coverage, Form.ALL)
+            ),
+            section("Findings", "", findings),
+            section("Every Cast", "", casts),
+            _about("About this scan", [("Model", shared.model_text(report.model))], report),
         ],
         cases=[shared.verdict_case(report.passed, report.verdict), *cases],
     )
 
 
+def _cast_lines(casts: Sequence[AuditedCast]) -> Iterator[Line]:
+    tones: dict[str, Tone] = {"fault": "bad", "risk": "warn"}
+    for cast in casts[:_MOST_CASTS]:
+        title = f"{cast.op} {cast.node!r}, {cast.source} -> {cast.target}: {cast.risk}"
+        yield Marked(cast.level.capitalize(), tones.get(cast.level, "")), title
+        yield from labelled("", [cast.detail, cast.advice])
+    yield "", _rest(len(casts) - _MOST_CASTS)
+
+
 def check_view(report: CheckReport) -> View:
-    checks, probes = report.checks, report.probes
     causes = [fault for fault in report.faults if fault.role == "cause"]
     figures = [
-        *shared.error_figure(report.error, checks),
+        *shared.error_figure(report.error, report.checks),
         Figure("Precision", report.precision.upper()),
-        Figure("Samples", f"{report.data.samples:,}", "random" if report.data.random else ""),
+        shared.samples_figure(report.data),
     ]
     if report.total_tensors:
         paired = f"of {report.total_tensors:,}"
@@ -85,14 +111,6 @@ def check_view(report: CheckReport) -> View:
     if causes:
         followers = sum(fault.role == "follower" for fault in report.faults)
         figures.append(Figure("Causes", f"{len(causes):,}", counted(followers, "follower")))
-    facts = [
-        ("Candidate", shared.model_text(report.candidate)),
-        *([("Reference", shared.model_text(report.reference))] if report.reference else []),
-        *([("Saved outputs", report.reference_outputs)] if report.reference_outputs else []),
-        *(("Reference", difference) for difference in report.reference_differences),
-        ("Data", shared.data_text(report.data)),
-        *([("Holds", report.holds)] if report.holds else []),
-    ]
     cases = [
         Case("nodes", fault.node or fault.tensor, "failure", _sentences(fault.detail, fault.advice))
         for fault in causes
@@ -104,53 +122,86 @@ def check_view(report: CheckReport) -> View:
         passed=report.passed,
         verdict=report.verdict,
         warnings=report.warnings,
+        alerts=report.alerts,
         figures=figures,
-        sections=[
-            *_culprit(report),
-            *section(
-                "Error by backend", "", shared.backend_table(checks), shared.output_table(checks)
-            ),
-            *heat_section(probes),
-            *_faults(report.faults),
-            *section("Casts", "", *cast_tables(probes.casts if probes else ())),
-            *scales_section(probes),
-            *kernels_section(probes, checks),
-            *_about("About this check", facts, report),
-        ],
+        sections=list(_check_sections(report)),
         cases=[
             shared.verdict_case(report.passed, report.verdict),
             *cases,
-            *shared.check_cases(checks),
+            *shared.check_cases(report.checks),
         ],
     )
 
 
-def _culprit(report: CheckReport) -> list[Section]:
-    if (fault := report.culprit) is None:
-        return []
-    names = [
-        ("Node", f"{fault.node} ({fault.op})" if fault.node else ""),
-        ("The reference's node", fault.reference_node or ""),
-        ("Inside", " > ".join(fault.inside)),
-        ("Tensor", f"{fault.tensor} ({fault.type})"),
-    ]
-    story = [
-        (fault.kind.replace("-", " ").capitalize(), fault.detail),
-        ("Seen in", f"{fault.sample}, on {fault.backend}"),
-        ("Effect", fault.effect),
-        ("What to do", fault.advice),
-    ]
-    commands = [("Reproducer", report.reproducer.command)] if report.reproducer else []
-    return section(
-        "First fault",
-        "",
-        Facts([(label, text) for label, text in names if text], "name", is_brief=True),
-        Facts([(label, text) for label, text in story if text], is_brief=True),
-        Facts(commands, "name", is_brief=True),
-    )
+def _check_sections(report: CheckReport) -> Iterator[ViewSection]:
+    checks, probes = report.checks, report.probes
+    yield _check_summary(report)
+    if report.culprit:
+        yield _culprit(report.culprit)
+    yield section("Error by backend", "", shared.backend_table(checks), shared.output_table(checks))
+    yield _faults(report)
+    if probes:
+        yield heat_section(probes, Form.TERMINAL | Form.PAGE)
+        yield section("Casts", "", *cast_tables(probes.casts))
+        yield scales_section(probes)
+    if reproducer := report.reproducer:
+        text = f"{counted(len(reproducer.nodes), 'node')}: {reproducer.command}"
+        yield section("Reproducer", "", Facts([("Reproducer", text)], Form.ALL, "name"))
+    yield kernels_section(probes, checks)
+    models = {"Candidate": report.candidate, "Reference": report.reference}
+    facts = [(label, shared.model_text(model)) for label, model in models.items() if model]
+    yield _about("About this check", facts, report)
 
 
-def _faults(faults: Sequence[Fault]) -> list[Section]:
+def _check_summary(report: CheckReport) -> ViewSection:
+    saved = report.reference_outputs
+    lines: list[Line] = [
+        ("Data", shared.data_text(report.data)),
+        ("Reference", f"The outputs in {saved}." if saved else None),
+        *(("Reference", difference) for difference in report.reference_differences),
+        *labelled("Task", wording.task_lines(report.checks)),
+    ]
+    for check in report.checks:
+        detail = f"error {error_text(check.error)}" if check.status == "ran" else check.detail
+        lines.append(("Backend", f"{check.backend} {wording.result_text(check)}: {detail}"))
+        lines.append(("", shared.pessimistic_text(check)))
+    lines += [("Holds", report.holds), *shared.decode_lines(report.checks)]
+    return section("Summary", "", Facts(lines, Form.ALL))
+
+
+def _culprit(fault: Fault) -> ViewSection:
+    story: list[Line] = [
+        (Marked("Cause", "bad"), f"{_fault_title(fault)}, {fault.sample}"),
+        ("", fault.detail),
+        ("", fault.effect),
+        ("To do", fault.advice),
+    ]
+    names = [("Tensor", f"{fault.tensor} ({fault.type})"), ("Backend", fault.backend)]
+    return section("First fault", "", Facts(story, Form.ALL), Facts(names, Form.BRIEF, "name"))
+
+
+def _fault_title(fault: Fault) -> str:
+    place = f"{fault.op} {fault.node!r}" if fault.node else f"tensor {fault.tensor!r}"
+    alias = f" (in the reference, {fault.reference_node!r})" if fault.reference_node else ""
+    return f"{fault.kind} at {place}{alias}" + "".join(f" in {each}" for each in fault.inside[::-1])
+
+
+def _fault_text(fault: Fault) -> str:
+    text = _fault_title(fault)
+    if fault.role == "follower":
+        return f"{text}, from {fault.follows!r}" if fault.follows else text
+    if fault.got is not None:
+        text += f": {number(fault.expected)} becomes {number(fault.got)}"
+    return f"{text}. {fault.effect}" if fault.role == "harmless" else text
+
+
+def _faults(report: CheckReport) -> ViewSection:
+    faults, culprit = report.faults, report.culprit
+    lines: list[Line] = []
+    for role, label, most in _FAULT_LISTS:
+        others = [fault for fault in faults if fault.role == role and fault is not culprit]
+        lines += labelled(label, [_fault_text(fault) for fault in others[:most]])
+        lines.append(("", _rest(len(others) - most)))
     rows: list[list[Cell]] = [
         [
             fault.node or fault.tensor,
@@ -177,15 +228,18 @@ def _faults(faults: Sequence[Fault]) -> list[Section]:
         "its inputs have. No failed output shows a harmless event."
     )
     many_causes = sum(fault.role == "cause" for fault in faults) > 1
-    return section("All events", note, Table(columns, rows, is_brief=many_causes))
+    table = Table(columns, rows, forms=Form.BRIEF if many_causes else Form.PAGE)
+    return section("All events", note, Facts(lines, Form.TERMINAL), table)
 
 
-def _about(
-    title: str, facts: Sequence[tuple[str, str]], report: ScanReport | CheckReport
-) -> list[Section]:
-    versions = [("Versions", shared.versions_text(report.versions))] if report.versions else []
+def _about(title: str, models: Sequence[Line], report: ScanReport | CheckReport) -> ViewSection:
+    versions = Facts([("Versions", shared.versions_text(report.versions))])
     commands = list(report.commands.items()) if isinstance(report, CheckReport) else []
-    return section(title, "", Facts(facts, is_brief=True), Facts(versions), Facts(commands, "name"))
+    return section(title, "", Facts(models, Form.BRIEF), versions, Facts(commands, style="name"))
+
+
+def _rest(count: int) -> str | None:
+    return f"and {count:,} more; see --json, or the report that -o writes" if count > 0 else None
 
 
 def _sentences(*texts: str) -> str:

@@ -26,7 +26,7 @@ class Chart(NamedTuple):
 
 
 def chart_of(trend: Trend) -> Chart:
-    """A missing value lies on the bottom edge, and an infinite one on the top."""
+    """Lay out the points. A missing value lies on the bottom edge, an infinite one on the top."""
     values = [trend.baseline, *(point.value for point in trend.points)]
     finite = [value for value in values if value is not None and math.isfinite(value)]
     low, high = min(finite, default=0), max(finite, default=0)

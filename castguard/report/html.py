@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from castguard.base.text import printable
 from castguard.report import chart
-from castguard.report.view import Cell, Table, marked
+from castguard.report.view import Cell, Form, Table, marked
 from castguard.report.views import Document, view_of
 
 # A longer table goes into the page as JSON, and the page draws this many rows of it at a time.
@@ -21,7 +21,8 @@ _SCRIPTS = ("dom.js", "bars.js", "heat.js", "table.js")
 
 
 def render_html(document: Document) -> str:
-    return _template().render(view=view_of(document))
+    view = view_of(document)
+    return _template().render(view=view, sections=view.sections_in(Form.PAGE))
 
 
 @cache
@@ -54,7 +55,7 @@ def _asset(name: str) -> str:
 
 
 def _table_data(table: Table) -> Markup | None:
-    """The table as JSON for the page's script. None if it needs no script."""
+    """Return the table as JSON for the page's script, or None if it needs no script."""
     styles = list(table.columns.values())
     if len(table.rows) <= PAGE_ROWS and not {"heat", "bars"} & set(styles):
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from castguard.base.text import printable
-from castguard.report.view import Case, Table, View, marked
+from castguard.report.view import Case, Facts, Form, Table, View, marked
 from castguard.report.views import Document, view_of
 
 
@@ -30,19 +30,20 @@ def render_junit(document: Document) -> str:
 
 
 def _lines(view: View) -> Iterator[str]:
-    """The short form, as plain text."""
+    """Yield the short form, as plain text."""
     yield view.verdict
     yield from (f"Warning: {warning}" for warning in view.warnings)
-    for section in view.sections:
-        for block in section.brief:
+    for section in view.sections_in(Form.SHORT):
+        for block in section.blocks:
             yield ""
             if isinstance(block, Table):
                 yield block.caption or section.title
                 for row in (block.columns, *block.rows):
                     yield " | ".join(marked(cell).text for cell in row)
-            else:
+            elif isinstance(block, Facts):
                 yield section.title
-                yield from (f"{label}: {text}" for label, text in block.items)
+                for label, text in block.items:
+                    yield f"{marked(label).text}: {text}" if label else str(text)
 
 
 def _add_case(suite: ElementTree.Element, command: str, case: Case) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from castguard.base.text import printable
-from castguard.report.view import Cell, Section, Style, Table, marked
+from castguard.report.view import Cell, Facts, Form, Style, Table, ViewSection, marked
 from castguard.report.views import Document, view_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -29,7 +29,7 @@ def render_markdown(document: Document) -> str:
         _text(view.verdict),
         " · ".join(f"{_text(each.label)}: **{_text(each.value)}**" for each in view.figures),
         _list([f"**Warning:** {_text(warning)}" for warning in view.warnings]),
-        *("\n\n".join(_section(section)) for section in view.sections),
+        *("\n\n".join(_section(section)) for section in view.sections_in(Form.SHORT)),
     ]
     while sum(map(len, parts)) > _MOST_CHARACTERS:
         longest = max(parts, key=len)
@@ -37,16 +37,19 @@ def render_markdown(document: Document) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _section(section: Section) -> Iterator[str]:
-    if blocks := section.brief:
-        yield f"### {_text(section.title)}"
-        if section.note:
-            yield _text(section.note)
-    for block in blocks:
+def _section(section: ViewSection) -> Iterator[str]:
+    yield f"### {_text(section.title)}"
+    if section.note:
+        yield _text(section.note)
+    for block in section.blocks:
         if isinstance(block, Table):
             yield from _table(block)
-        else:
-            yield _list([f"**{_text(k)}:** {_cell(v, block.style)}" for k, v in block.items])
+        elif isinstance(block, Facts):
+            yield _list([_label(k) + _cell(text or "", block.style) for k, text in block.items])
+
+
+def _label(label: Cell) -> str:
+    return f"**{_text(marked(label).text)}:** " if label else ""
 
 
 def _table(table: Table) -> Iterator[str]:

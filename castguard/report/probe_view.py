@@ -4,13 +4,23 @@ from collections.abc import Sequence
 
 from castguard.base.formats.probes import ErrorColumn, Probes
 from castguard.base.formats.report import Check
-from castguard.base.text import error_text, interval, listed, number, percent
-from castguard.report.view import Cell, Facts, Marked, Section, Style, Table, section, styled
+from castguard.base.text import counted, error_text, interval, listed, number, percent
+from castguard.report.view import (
+    Cell,
+    Facts,
+    Form,
+    Marked,
+    Style,
+    Table,
+    ViewSection,
+    labelled,
+    section,
+    styled,
+)
 
 
-def heat_section(probes: Probes | None) -> list[Section]:
-    if probes is None:
-        return []
+def heat_section(probes: Probes, forms: Form = Form.PAGE) -> ViewSection:
+    """Return the error of each tensor. `forms` get the line that says what was probed."""
     errors = probes.errors
     titles: dict[str, ErrorColumn] = {}
     for column in errors.columns:
@@ -38,18 +48,16 @@ def heat_section(probes: Probes | None) -> list[Section]:
     )
     if errors.exact_stages:
         note += f" Exact, and so left out: {', '.join(errors.exact_stages)}."
-    return section(
-        "Error by tensor",
-        note,
-        Table(columns, rows),
-        Facts([("Not measured", text) for text in probes.notes]),
-    )
+    parts = [counted(len(errors.tensors), "tensor"), counted(len(probes.casts), "Cast")]
+    if probes.scales:
+        fitting = sum(scale.fit == "fits" for scale in probes.scales)
+        parts.append(f"{counted(len(probes.scales), 'Q/DQ pair')}, of which {fitting:,} fit")
+    probed = labelled("Probed", [f"{probes.sample}: {', '.join(parts)}", *probes.notes])
+    return section("Error by tensor", note, Table(columns, rows), Facts(probed, forms))
 
 
-def scales_section(probes: Probes | None) -> list[Section]:
-    scales = sorted(
-        probes.scales if probes else (), key=lambda s: s.fit == "fits" and not s.shifted
-    )
+def scales_section(probes: Probes) -> ViewSection:
+    scales = sorted(probes.scales, key=lambda each: each.fit == "fits" and not each.shifted)
     rows: list[list[Cell]] = [
         [
             each.quantize,
@@ -68,16 +76,17 @@ def scales_section(probes: Probes | None) -> list[Section]:
     columns: dict[str, Style] = {
         **styled("name", "QuantizeLinear", "Tensor"),
         **styled("label", "Type", "Fit"),
-        **styled("number", "Scale", "Holds", "Observed", "Clipped"),
+        **styled("number", "Scale", "Representable", "Observed", "Clipped"),
         "Cast beside it": "name",
         "Shift of the scale": "number",
     }
     has_fault = any(each.fit != "fits" or each.shifted for each in scales)
     note = "Whether each scale fits the values of its tensor, and whether a Cast shifts it."
-    return section("Q/DQ scales", note, Table(columns, rows, is_brief=has_fault))
+    table = Table(columns, rows, forms=Form.BRIEF if has_fault else Form.PAGE)
+    return section("Q/DQ scales", note, table)
 
 
-def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> list[Section]:
+def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> ViewSection:
     summaries = probes.kernels if probes else []
     counts = [
         [summary.backend, count.provider, count.type, f"{count.count:,}"]
@@ -98,7 +107,7 @@ def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> list[Sect
     return section(
         "Kernels",
         "What really ran, and in which type.",
-        Facts(surprises, is_brief=True),
+        Facts(surprises, Form.BRIEF),
         Table(styled("label", "Backend", "Provider", "Type") | {"Kernels": "number"}, counts),
         Table(
             styled("name", "Node or layer") | styled("label", "Backend", "Op", "Provider", "Type"),

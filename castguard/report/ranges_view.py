@@ -16,9 +16,9 @@ from castguard.report.view import (
     Cell,
     FormatLimits,
     Marked,
-    Section,
     Style,
     Table,
+    ViewSection,
     bars_of,
     section,
     styled,
@@ -29,9 +29,9 @@ _FITS = ("overflows", "near the limit", "underflows", "not finite in FP32", "fit
 _MASK = "saturated mask"
 
 
-def ranges_section(report: Report) -> list[Section]:
+def ranges_section(report: Report) -> ViewSection:
     if (limits := _limits_of(report.precision)) is None:
-        return []
+        return section("Ranges", "")
     headroom = report.options.get("headroom", DEFAULTS.headroom)
     repairs = _repairs(report)
     ranked = []
@@ -61,14 +61,14 @@ def ranges_section(report: Report) -> list[Section]:
     }
     rows = [row for _, row in sorted(ranked, key=lambda each: each[0])]
     note = (
-        f"What the input model's float tensors held on the data, against {limits.name}'s limits "
+        f"The input model's float tensors on the data, against {limits.name}'s limits "
         "and before any repair. The worst fit comes first."
     )
     return section("Ranges", note, Table(columns, rows, limits=limits))
 
 
 def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
-    """A table for each format that is the narrower side of some Cast."""
+    """Yield a table for each format that is the narrower side of some Cast."""
     groups = defaultdict(list)
     for probe in probes:
         known = filter(None, map(_limits_of, (probe.source, probe.target)))
@@ -100,7 +100,7 @@ def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
 
 
 def _repairs(report: Report) -> dict[str, str]:
-    """What the plan does about each tensor that it does not simply lower."""
+    """Return, by tensor, what the plan does besides lowering: FP32, a scale or a finite mask."""
     if (plan := report.plan) is None:
         return {}
     kept = plan.nodes.keys() - plan.low_precision_nodes
@@ -129,14 +129,14 @@ def _limits_of(name: str) -> FormatLimits | None:
 
 
 def _fit(seen: RangeRow, largest: float, limits: FormatLimits, headroom: float) -> str:
-    holds = (
+    tests = (
         largest > limits.largest,
         largest * headroom > limits.largest,
         0 < largest < limits.smallest_normal,
         seen.nans or seen.infs,
         True,
     )
-    return next(fit for fit, is_so in zip(_FITS, holds, strict=True) if is_so)
+    return next(fit for fit, is_so in zip(_FITS, tests, strict=True) if is_so)
 
 
 def _extent(values: Distribution) -> str:

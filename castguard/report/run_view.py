@@ -1,47 +1,40 @@
-"""What the report of `castguard run` says."""
+"""The content of the report of `castguard run`."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence
 
-from castguard.base.formats.report import Check, Report, SectionRow, Stage
+from castguard.base.formats.plan import Plan
+from castguard.base.formats.report import Check, Report, SectionRow, Stage, last_checks
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
 from castguard.report import wording
 from castguard.report.probe_view import heat_section, kernels_section, scales_section
 from castguard.report.ranges_view import cast_tables, ranges_section
-from castguard.report.speed_view import speed_figures, speed_section
+from castguard.report.speed_view import speed_figures, speed_lines, speed_section
 from castguard.report.target_view import dla_section, quantization_section
-from castguard.report.view import Cell, Facts, Figure, Marked, Section, Table, View, section, styled
+from castguard.report.view import (
+    Cell,
+    Facts,
+    Figure,
+    Form,
+    Line,
+    Marked,
+    Table,
+    View,
+    ViewSection,
+    labelled,
+    section,
+    styled,
+)
+
+_MOST_CLIPS = 5
+_CLIP_CAUTION = (
+    "A Clip guards against inputs that calibration did not see. "
+    "It turns an obvious Inf or a wrap into a silently wrong value"
+)
 
 
 def run_view(report: Report) -> View:
     checks = shared.final_checks(report)
-    active, idle = _split_stages(report.stages)
-    idle_text = ", ".join(f"{stage.name} ({stage.seconds:.1f} s)" for stage in idle)
-    answers = [("Task", text) for text in wording.task_lines(checks)]
-    answers += [("Unseen data", report.unseen or ""), ("Next", report.next_step or "")]
-    sections = [
-        *section("Verdict", "", Facts([each for each in answers if each[1]], is_brief=True)),
-        *section(
-            "Error by pass and backend",
-            "Relative L2 error against the reference, after each pass that changed the graph.",
-            _pass_table(active),
-            Facts([("Left the graph as it was", idle_text)] if idle else []),
-            shared.backend_table(checks),
-            shared.output_table(checks),
-        ),
-        *speed_section(report),
-        *heat_section(report.probes),
-        *ranges_section(report),
-        *_decisions(report),
-        *_casts(report),
-        *quantization_section(report.quantization),
-        *scales_section(report.probes),
-        *dla_section(report.dla),
-        *kernels_section(report.probes, checks),
-        *(_added_section(each) for stage in report.stages for each in stage.sections),
-        *_findings(report.stages),
-        *_about(report),
-    ]
     seconds = sum(stage.seconds for stage in report.stages)
     return View(
         command="run",
@@ -50,13 +43,74 @@ def run_view(report: Report) -> View:
         gained=report.gained,
         verdict=report.verdict,
         warnings=report.warnings,
+        alerts=report.alerts,
         figures=_figures(report, checks),
-        sections=sections,
+        sections=list(_sections(report, checks)),
         cases=[
             shared.verdict_case(report.passed, report.verdict, seconds),
             *shared.check_cases(checks),
         ],
     )
+
+
+def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
+    yield _summary(report, checks or report.stages[-1].checks)
+    yield _passes(report.stages, checks)
+    if report.speed:
+        yield speed_section(report.speed)
+    if report.probes:
+        yield heat_section(report.probes)
+    yield ranges_section(report)
+    yield _decisions(report)
+    if report.quantization:
+        yield quantization_section(report.quantization)
+    if report.probes:
+        yield scales_section(report.probes)
+    if report.dla:
+        yield dla_section(report.dla)
+    yield _casts(report)
+    yield kernels_section(report.probes, checks)
+    yield from (_added_section(each) for stage in report.stages for each in stage.sections)
+    yield _findings(report.stages)
+    yield _about(report)
+
+
+def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
+    """Return the answers: what was gained, what to type next, and what the verdict rests on."""
+    result, speed = None, list(speed_lines(report))
+    if report.output is not None:
+        sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
+        result = f"{wording.share_text(report)}; {sizes}"
+    lines: list[Line] = [
+        ("Result", result),
+        *(("Cost", _cost_text(check)) for check in checks),
+        *speed[:1],
+        ("Next", report.next_step),
+        ("Build", report.build_command),
+        *labelled("Task", wording.task_lines(checks)),
+        *shared.decode_lines(checks),
+        ("Caches", report.cache_advice),
+        ("Unseen", report.unseen),
+        *speed[1:],
+        ("Data", shared.data_text(report.data)),
+        *(("Reference", difference) for difference in report.reference_differences),
+    ]
+    return section("Summary", "", Facts(lines, Form.ALL))
+
+
+def _cost_text(check: Check) -> str | None:
+    if (cost := check.cost) is None or (fp32 := check.fp32_cost) is None:
+        return None
+    parts = []
+    if cost.latency_ms is not None and fp32.latency_ms is not None:
+        parts.append(
+            f"{latency_text(cost.latency_ms)} against {latency_text(fp32.latency_ms)} in FP32"
+        )
+    if cost.engine_bytes is not None and fp32.engine_bytes is not None:
+        parts.append(
+            f"engine {size_text(cost.engine_bytes)} against {size_text(fp32.engine_bytes)}"
+        )
+    return f"{check.backend}: {'; '.join(parts)}"
 
 
 def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
@@ -83,86 +137,92 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
         *speed_figures(report),
         Figure("Size", sizes[0], f"from {sizes[1]}"),
         Figure("Casts", f"{report.output.casts:,}", counted(len(report.guards), "Clip")),
-        Figure("Samples", f"{report.data.samples:,}", "random" if report.data.random else ""),
+        shared.samples_figure(report.data),
     ]
 
 
-def _split_stages(stages: Sequence[Stage]) -> tuple[list[Stage], list[Stage]]:
-    """The passes with something to show, and the idle ones."""
-    active: list[Stage] = []
-    idle: list[Stage] = []
-    shown: Set[object] = set()
+def _passes(stages: Sequence[Stage], checks: Sequence[Check]) -> ViewSection:
+    # A pass that changed nothing and took no time gets no row.
+    idle = [s for s in stages[:-1] if not (s.changed or s.checks or s.seconds >= 1)]
+    active = [stage for stage in stages if all(stage is not each for each in idle)]
+    failures: list[Line] = []
     for stage in stages:
-        results = {(check.backend, check.status, check.error) for check in stage.checks}
-        # The last stage repeats the checks of the one that made the graph.
-        (active if stage.changed or stage.failure or results - shown else idle).append(stage)
-        shown = results or shown
-    return active, idle
-
-
-def _pass_table(stages: Sequence[Stage]) -> Table:
-    def cell(check: Check | None) -> Cell:
-        if check is None:
-            return ""
-        word = wording.result_text(check)
-        error = "exact" if check.error == 0 else error_text(check.error)
-        return shared.status(word)._replace(text=f"{error} ({word})" if error else word)
-
-    backends = dict.fromkeys(check.backend for stage in stages for check in stage.checks)
-    rows = []
-    for stage in stages:
-        checks = {check.backend: check for check in stage.checks}
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
-        rows.append(
-            [
-                stage.name,
-                wording.change_text(stage),
-                f"{stage.seconds:.1f} s",
-                *(cell(checks.get(backend)) for backend in backends),
-                "; ".join(filter(None, faults)),
-            ]
-        )
-    columns = styled("text", "Pass", "Nodes") | styled("number", "Time", *backends)
-    return Table(columns | styled("text", "Failure"), rows, is_brief=True)
-
-
-def _decisions(report: Report) -> list[Section]:
-    if report.plan is None:
-        return []
-    reasons = [
-        [
-            wording.plain_reason(reason),
-            f"{len(members):,}",
-            members[0][0],
-            members[0][1].evidence,
-        ]
-        for reason, members in wording.kept_in_fp32(report).items()
-    ]
-    wide = len(report.plan.wide_sums)
-    nodes = sorted(report.plan.nodes.items(), key=lambda item: item[1].type != "fp32")
+        failures.append((Marked(stage.name, "bad"), "; ".join(filter(None, faults))))
     return section(
-        "Decisions",
-        f"In FP32: {wording.kept_text(report)}."
-        + (f" In low precision with FP32 accumulation: {wide:,}." if wide else ""),
-        Table(
-            {"Reason": "text", "Nodes": "number", "For example": "name", "Evidence": "text"},
-            reasons,
-            "Why nodes stay in FP32",
-            is_brief=True,
-        ),
-        Table(
-            {"Node": "name", **styled("label", "Op", "Type", "Reason"), "Evidence": "text"},
-            [[name, each.op, each.type, each.reason, each.evidence] for name, each in nodes],
-            "Every node",
-        ),
+        "Error by pass and backend",
+        "Relative L2 error against the reference, after each pass that changed the graph.",
+        _pass_table(active),
+        Facts(failures, Form.BRIEF),
+        Facts([("Left the graph as it was", ", ".join(stage.name for stage in idle))]),
+        Facts(list(_backend_lines(last_checks(stages))), Form.TERMINAL),
+        shared.backend_table(checks),
+        shared.output_table(checks),
     )
 
 
-def _casts(report: Report) -> list[Section]:
-    clips = [
-        [guard.cast, *map(number, guard.bounds), guard.stub, number(guard.row)]
-        for guard in report.guards
+def _pass_table(stages: Sequence[Stage]) -> Table:
+    rows: list[list[Cell]] = []
+    shown: list[list[str]] = []
+    for stage in stages:
+        counts = [f"{count} {kind}" for kind, count in stage.changes if count]
+        changes = ", ".join(counts) or ("changed" if stage.changed else "")
+        first = [stage.name, changes, f"{stage.seconds:.1f} s"]
+        results = [[c.backend, error_text(c.error), wording.result_text(c)] for c in stage.checks]
+        # The last stage repeats the checks of the one that made the graph.
+        new, shown = [row for row in results if stage.changed or row not in shown], results or shown
+        for backend, error, result in new or [["", "", "failed" if stage.failure else ""]]:
+            rows.append([*first, backend, error, shared.status(result)])
+            first = ["", "", ""]
+    columns = styled("text", "Pass", "Nodes", "Time", "Backend", "Error", "Result")
+    return Table(columns | styled("number", "Time", "Error"), rows, forms=Form.ALL)
+
+
+def _backend_lines(checks: Sequence[Check]) -> Iterator[Line]:
+    for check in checks:
+        if check.detail and check.backend != "simulate":
+            yield "Backend", f"{check.backend} {check.status}: {check.detail}"
+        yield "Pessimistic", shared.pessimistic_text(check)
+
+
+def _decisions(report: Report) -> ViewSection:
+    lines: list[Line] = []
+    if report.conversion is not None:
+        lines.append(("Converter", f"{report.conversion.converter}: {report.conversion.reason}"))
+    if report.plan is not None:
+        lines += _plan_lines(report.plan)
+    nodes = report.plan.nodes if report.plan else {}
+    rows = [[name, each.op, each.type, each.reason, each.evidence] for name, each in nodes.items()]
+    table = Table(
+        {"Node": "name", **styled("label", "Op", "Type", "Reason"), "Evidence": "text"},
+        sorted(rows, key=lambda row: row[2] != "fp32"),
+        "Every node",
+    )
+    return section("Decisions", "", Facts(lines, Form.ALL), table)
+
+
+def _plan_lines(plan: Plan) -> Iterator[Line]:
+    if plan.scales:
+        yield "Rescaled", f"{counted(len(plan.scales), 'tensor')}, by exact powers of two"
+    if plan.wide_sums:
+        count = counted(len(plan.wide_sums), "node")
+        fusion = "TensorRT can fuse such a node with its Casts; ONNX Runtime computes it in FP32."
+        yield "Sums", f"{count} with an FP32 accumulator, counted as FP16. {fusion}"
+    kept = [
+        shared.NodeReason(name, wording.plain_reason(decision.reason), decision.evidence)
+        for name, decision in plan.nodes.items()
+        if decision.type == "fp32"
     ]
+    yield "In FP32", f"{len(kept):,} of {counted(len(plan.nodes), 'float node')}"
+    yield from shared.reason_lines(kept)
+
+
+def _casts(report: Report) -> ViewSection:
+    guards = report.guards
+    clips = [[each.cast, *map(number, each.bounds), each.stub, number(each.row)] for each in guards]
+    first_clips = [("", f"      [{row[1]}, {row[2]}] before {row[0]!r}") for row in clips]
+    if (rest := len(clips) - _MOST_CLIPS) > 0:
+        first_clips[_MOST_CLIPS:] = [("", f"      and {rest} more in the report")]
     casts = [
         [*shared.cast_cells(cast), "added" if cast.added else "the model's", cast.action]
         for cast in sorted(
@@ -172,22 +232,31 @@ def _casts(report: Report) -> list[Section]:
     columns = styled("name", "Before the Cast") | styled("number", "From", "To")
     return section(
         "Casts and guards",
-        wording.clip_text(report) if report.guards else "",
-        Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", is_brief=True),
+        "",
+        Facts([("Clips", f"{len(guards)}. {_clip_text(report)}" if guards else None)], Form.ALL),
+        Facts(first_clips, Form.TERMINAL),
+        Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", Form.BRIEF),
         Table(shared.CAST_COLUMNS | styled("label", "Origin", "Action"), casts, "Casts"),
         *cast_tables(report.probes.casts if report.probes else ()),
     )
 
 
-def _added_section(added: SectionRow) -> Section:
+def _clip_text(report: Report) -> str:
+    if report.flag_output:
+        return f"{_CLIP_CAUTION}; the output {report.flag_output!r} counts such values."
+    if any(guard.stub == "assert" for guard in report.guards):
+        return "With an assertion, ONNX Runtime stops at a value outside these; TensorRT does not."
+    return f"{_CLIP_CAUTION}; --overflow flag counts such values."
+
+
+def _added_section(added: SectionRow) -> ViewSection:
     columns = styled("text", *added.columns)
     rows = [row for row in added.rows if len(row) == len(columns)]
-    return Section(
-        added.title, added.summary, [Table(columns, rows, is_brief=True)] if rows else []
-    )
+    summary = Facts([(added.title, added.summary)], Form.ALL)
+    return section(added.title, "", summary, Table(columns, rows, forms=Form.BRIEF))
 
 
-def _findings(stages: Sequence[Stage]) -> list[Section]:
+def _findings(stages: Sequence[Stage]) -> ViewSection:
     rows: list[list[Cell]] = [
         [
             stage.name,
@@ -201,21 +270,18 @@ def _findings(stages: Sequence[Stage]) -> list[Section]:
     return section("Findings", "", Table(columns, rows))
 
 
-def _about(report: Report) -> list[Section]:
-    differences = report.reference_differences or ["The model as given, in FP32 on ONNX Runtime."]
+def _about(report: Report) -> ViewSection:
+    as_given = "The model as given, in FP32 on ONNX Runtime."
     facts = [
         ("Input", shared.model_text(report.input)),
-        *([("Output", shared.model_text(report.output))] if report.output else []),
-        ("Data", shared.data_text(report.data)),
-        *(("Reference", difference) for difference in differences),
+        ("Output", shared.model_text(report.output) if report.output else None),
+        ("Reference", None if report.reference_differences else as_given),
     ]
-    if report.conversion is not None:
-        facts.append(("Converter", f"{report.conversion.converter}: {report.conversion.reason}"))
     options = (f"{k}={v!r}" for k, v in report.options.items() if v not in (None, [], {}))
     return section(
         "About this run",
         "",
-        Facts(facts, is_brief=True),
+        Facts(facts, Form.BRIEF),
         Facts([("Versions", shared.versions_text(report.versions))]),
-        Facts([("Options", ", ".join(options)), *report.commands.items()], "name"),
+        Facts([("Options", ", ".join(options)), *report.commands.items()], style="name"),
     )

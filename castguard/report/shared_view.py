@@ -1,8 +1,18 @@
 """The parts that the reports of `run`, `scan` and `check` have in common."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from castguard.base.formats.report import CastRow, Check, Cost, DataRow, ModelRow, Report
+from castguard.base.findings import by_reason
+from castguard.base.formats.report import (
+    CastRow,
+    Check,
+    Cost,
+    DataRow,
+    ModelRow,
+    Report,
+    last_checks,
+)
 from castguard.base.text import counted, error_text, interval, latency_text, number, size_text
 from castguard.report import wording
 from castguard.report.view import (
@@ -10,6 +20,8 @@ from castguard.report.view import (
     CaseOutcome,
     Cell,
     Figure,
+    Form,
+    Line,
     Marked,
     Style,
     Table,
@@ -35,10 +47,49 @@ def status(word: str) -> Marked:
 
 
 def final_checks(report: Report) -> list[Check]:
-    """The checks of the graph that the run ended with. A failed pass leaves none."""
-    if report.stages[-1].failure:
-        return []
-    return next((stage.checks for stage in reversed(report.stages) if stage.checks), [])
+    """Return the checks of the final graph, or none if a pass failed."""
+    return [] if report.stages[-1].failure else last_checks(report.stages)
+
+
+def decode_lines(checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
+    """Yield, for each backend, how its greedy decode compares with FP32's."""
+    for check in checks:
+        if (row := check.decode) is not None:
+            text = "Identical tokens over a greedy decode"
+            if row.first_difference is not None:
+                text = (
+                    f"A greedy decode parts from FP32's at step {row.first_difference}, "
+                    f"where the two tokens' logits were {row.lead:.2g} apart"
+                )
+            count = f"{row.agreeing} of {row.tokens} agree on {check.backend}"
+            yield "Decode", f"{text}: {count}; the cache reached {row.longest_cache} tokens"
+
+
+def pessimistic_text(check: Check) -> str | None:
+    if check.pessimistic_error is None:
+        return None
+    error = error_text(check.pessimistic_error)
+    return f"{error} if kernels also accumulate in FP16 (simulated; not part of the verdict)"
+
+
+class NodeReason(NamedTuple):
+    node: str
+    reason: str
+    evidence: str
+
+
+def reason_lines(rows: Iterable[NodeReason], most: int | None = None) -> Iterator[Line]:
+    """Yield a line for each of the `most` commonest reasons, with its count and an example."""
+    groups = by_reason(rows)
+    for reason, (first, *others) in groups[:most]:
+        example = f"{first.node!r}" + (f": {first.evidence}" if first.evidence else "")
+        yield "", f"{len(others) + 1:>5} {reason} ({'e.g. ' if others else ''}{example})"
+    if most is not None and len(groups) > most:
+        yield "", f"      and {counted(len(groups) - most, 'more cause')} in the report"
+
+
+def samples_figure(data: DataRow) -> Figure:
+    return Figure("Samples", f"{data.samples:,}", "random" if data.random else "")
 
 
 def error_figure(error: float | None, checks: Sequence[Check]) -> list[Figure]:
@@ -64,20 +115,25 @@ def backend_table(checks: Sequence[Check]) -> Table:
         ]
         for check in checks
     ]
-    figures = ("Error", "With FP16 sums", "Latency", "Engine", "FP32 latency", "FP32 engine")
+    figures = (
+        "Error",
+        "With FP16 accumulation",
+        "Latency",
+        "Engine",
+        "FP32 latency",
+        "FP32 engine",
+    )
     columns = {
         **styled("label", "Backend", "Result"),
         **styled("number", *figures, "TF32"),
         **styled("text", "Detail"),
     }
-    return Table(columns, rows, "The model as shipped", is_brief=True)
+    return Table(columns, rows, "The model as shipped", Form.BRIEF)
 
 
-def output_table(checks: Sequence[Check]) -> Table | None:
-    """A row for each output and backend. None for one output, which `backend_table` covers."""
-    if all(len(check.outputs) < 2 for check in checks):
-        return None
-    outputs = [(check.backend, output) for check in checks for output in check.outputs]
+def output_table(checks: Sequence[Check]) -> Table:
+    """Return a row for each output and backend. `backend_table` covers a single output."""
+    outputs = [(c.backend, output) for c in checks if len(c.outputs) > 1 for output in c.outputs]
     rows: list[list[Cell]] = [
         [
             output.name,
@@ -94,7 +150,8 @@ def output_table(checks: Sequence[Check]) -> Table | None:
         "Error": "number",
         "Detail": "text",
     }
-    return Table(columns, rows, "Outputs", is_brief=not all(out.passed for _, out in outputs))
+    has_miss = not all(output.passed for _, output in outputs)
+    return Table(columns, rows, "Outputs", Form.BRIEF if has_miss else Form.PAGE)
 
 
 def cast_cells(cast: CastRow) -> list[Cell]:
@@ -115,8 +172,8 @@ def model_text(model: ModelRow) -> str:
     return ", ".join(filter(None, parts))
 
 
-def data_text(data: DataRow | None) -> str:
-    return "; ".join([data.description, *data.also]) if data else "none"
+def data_text(data: DataRow) -> str:
+    return "; ".join([data.description, *data.also])
 
 
 def versions_text(versions: Mapping[str, str]) -> str:

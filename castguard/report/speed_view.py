@@ -1,12 +1,22 @@
-"""What the summary and the report say about the engine and its speed."""
+"""The part of a run's report on the engine and its speed."""
 
 from collections.abc import Callable, Iterator
 
 from castguard.base.formats.report import Report
 from castguard.base.formats.speed import EngineFigures, Gain, Speed
-from castguard.base.text import counted, latency_text, size_text
+from castguard.base.text import counted, latency_text, percent, size_text
 from castguard.report import shared_view as shared
-from castguard.report.view import Cell, Facts, Figure, Section, Table, section, styled
+from castguard.report.view import (
+    Cell,
+    Facts,
+    Figure,
+    Form,
+    Line,
+    Table,
+    ViewSection,
+    section,
+    styled,
+)
 
 _VERDICTS = {True: "passed", False: "missed", None: "not run"}
 
@@ -16,7 +26,7 @@ def gain_range(gain: Gain) -> str:
 
 
 def gain_text(report: Report) -> str | None:
-    """One line: the measured latency if there is one, else the estimate."""
+    """Return the measured latency if there is one, else the estimate."""
     if (speed := report.speed) is None:
         return None
     baseline = "FP32 with TF32" if speed.tf32 else "FP32 without TF32"
@@ -30,11 +40,11 @@ def gain_text(report: Report) -> str | None:
     return f"an estimated {gain_range(speed.estimated_gain)} as fast as {baseline}, {where}"
 
 
-def speed_lines(report: Report) -> Iterator[tuple[str, str]]:
-    """The summary's lines, each with its label."""
+def speed_lines(report: Report) -> Iterator[Line]:
+    """Yield the speed-up, the engine's figures beside FP32's, and its first unfused attention."""
     if (speed := report.speed) is None:
         return
-    yield "Speed", str(gain_text(report))
+    yield "Speed", gain_text(report)
     ours, fp32 = speed.engine, speed.fp32_engine
     other = "FP32" if fp32.source == ours.source else f"FP32, {fp32.source}"
     parts = [f"{counted(ours.kernels, 'kernel')} ({other}: {fp32.kernels:,})"]
@@ -44,6 +54,10 @@ def speed_lines(report: Report) -> Iterator[tuple[str, str]]:
         parts.append(
             f"{ours.fp32_heavy_kernels} of {counted(ours.heavy_kernels, 'heavy kernel')} in FP32"
         )
+    if speed.compiled_share is not None and percent(speed.compiled_share) != percent(
+        report.low_precision_share
+    ):
+        parts.append(f"{percent(speed.compiled_share)} of its FLOPs in low precision")
     parts.append(f"{size_text(ours.moved_bytes)} moved ({other}: {size_text(fp32.moved_bytes)})")
     yield "Engine", f"{ours.source}: {', '.join(parts)}"
     if speed.unfused:
@@ -53,24 +67,19 @@ def speed_lines(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def speed_figures(report: Report) -> list[Figure]:
-    """None where a latency was measured, which has a figure of its own."""
+    """Return the estimated speed-up, unless a latency was measured."""
     if (speed := report.speed) is None or speed.latency_ms:
         return []
     note = f"over FP32, on {speed.gpu or 'common GPUs'}"
     return [Figure("Estimated speed-up", gain_range(speed.estimated_gain), note)]
 
 
-def speed_section(report: Report) -> list[Section]:
-    if (speed := report.speed) is None:
-        return []
+def speed_section(speed: Speed) -> ViewSection:
     shapes = ", ".join(f"{name}: {'x'.join(map(str, dims))}" for name, dims in speed.shapes.items())
-    facts = [("Speed", str(gain_text(report))), *([("Shapes", shapes)] if shapes else [])]
+    facts = [("Shapes", shapes)]
     if speed.quantization_gain:
-        how = (
-            "measured"
-            if speed.latency_ms and len(set(speed.quantization_gain)) == 1
-            else "estimated"
-        )
+        is_measured = speed.latency_ms and len(set(speed.quantization_gain)) == 1
+        how = "measured" if is_measured else "estimated"
         facts.append(("Quantization", f"{gain_range(speed.quantization_gain)} over FP16, {how}"))
     choices: list[list[Cell]] = [
         [
@@ -86,12 +95,12 @@ def speed_section(report: Report) -> list[Section]:
     return section(
         "Engine and speed",
         "For one inference. An estimate is a roofline over the kernels, and no measurement.",
-        Facts(facts, is_brief=True),
+        Facts(facts, Form.BRIEF),
         Table(
             columns | styled("name", "Selected by") | styled("text", "Evidence"),
             choices,
             "The choice",
-            is_brief=True,
+            Form.BRIEF,
         ),
         Table(
             styled("text", "Figure") | styled("number", "This engine", "FP32"),

@@ -1,14 +1,31 @@
 """The parts of a run's report on DLA placement and on quantization."""
 
-from castguard.base.formats.dla import Dla, Totals
-from castguard.base.formats.quantization import Quantization
-from castguard.base.text import error_text, percent
-from castguard.report.view import Cell, Facts, Marked, Section, Table, section, styled
+from collections.abc import Iterable, Iterator
+
+from castguard.base.formats.dla import Dla, NodePlacement, Totals
+from castguard.base.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.text import counted, error_text, percent
+from castguard.report.shared_view import NodeReason, reason_lines
+from castguard.report.view import (
+    Cell,
+    Facts,
+    Form,
+    Line,
+    Marked,
+    Table,
+    ViewSection,
+    section,
+    styled,
+)
+
+_MOST_CAUSES = 6
 
 
-def dla_section(dla: Dla | None) -> list[Section]:
-    if dla is None:
-        return []
+def dla_section(dla: Dla) -> ViewSection:
+    shapes = ",".join(f"{name}:{'x'.join(map(str, dims))}" for name, dims in dla.shapes.items())
+    fallback = "with" if dla.gpu_fallback else "without"
+    setting = f"{dla.target}, core {dla.core}, {fallback} GPU fallback; {shapes}"
+    differences = [("", f"      {text}") for text in dla.engine_differences or ()]
     plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
     figures = {title: _figures(totals) for title, totals in plans.items() if totals is not None}
     totals = [[name, *(plan[name] for plan in figures.values())] for name in figures["This plan"]]
@@ -39,8 +56,13 @@ def dla_section(dla: Dla | None) -> list[Section]:
     return section(
         "DLA placement (prediction)",
         "Predicted from the documented limits, not measured on a DLA. TensorRT may differ.",
-        Facts(_dla_facts(dla), is_brief=True),
-        Table(styled("text", "Predicted") | styled("number", *figures), totals, is_brief=True),
+        Facts([("DLA", setting)], Form.ALL),
+        Facts([("trtexec flags", " ".join(dla.trtexec_flags))], Form.BRIEF),
+        Facts(list(_totals_lines(dla)), Form.TERMINAL),
+        Table(styled("text", "Predicted") | styled("number", *figures), totals, "", Form.BRIEF),
+        Facts(list(_placement_lines(dla)), Form.ALL),
+        Facts(differences[:_MOST_CAUSES], Form.TERMINAL),
+        Facts(differences, Form.BRIEF),
         Table(
             styled("name", "Node")
             | styled("label", "Op", "Device")
@@ -65,17 +87,39 @@ def dla_section(dla: Dla | None) -> list[Section]:
     )
 
 
-def _dla_facts(dla: Dla) -> list[tuple[str, str]]:
-    fallback = "with" if dla.gpu_fallback else "without"
-    shapes = (f"{name}: {'×'.join(map(str, shape))}" for name, shape in dla.shapes.items())
-    engine = ["none was built"] if dla.engine_differences is None else dla.engine_differences
-    facts = [
-        ("Target", f"{dla.target}, core {dla.core}, {fallback} GPU fallback"),
-        ("Input shapes", ", ".join(shapes)),
-        ("trtexec flags", " ".join(dla.trtexec_flags)),
-        *(("Real engine", text) for text in engine or ["agrees with the prediction"]),
+def _cause_lines(rows: Iterable[NodePlacement | QuantizedLayer]) -> Iterator[Line]:
+    return reason_lines((NodeReason(r.node, r.reason, r.evidence) for r in rows), _MOST_CAUSES)
+
+
+def _placement_lines(dla: Dla) -> Iterator[Line]:
+    off = "On the GPU" if dla.gpu_fallback else "Cannot run"
+    for device, label in (("GPU", off), ("unknown", "Unknown")):
+        if rows := [row for row in dla.nodes if row.device == device]:
+            yield label, counted(len(rows), "node")
+            yield from _cause_lines(rows)
+    if dla.engine_differences is None:
+        yield "Engine", "none was built on a DLA, so the placement is only a prediction"
+    else:
+        yield "Engine", f"{counted(len(dla.engine_differences), 'difference')} from the prediction"
+
+
+def _totals_lines(dla: Dla) -> Iterator[Line]:
+    yield "Predicted", _totals_text(dla.totals)
+    if dla.without_policy is not None:
+        other = _totals_text(dla.without_policy) if dla.policy_changes else "the same plan"
+        yield "Compared", f"without the DLA policy: {other}"
+
+
+def _totals_text(totals: Totals) -> str:
+    parts = [
+        f"{counted(totals.dla_nodes, 'node')} on the DLA, {totals.gpu_nodes:,} off it, "
+        f"{totals.unknown_nodes:,} unknown",
+        f"{counted(totals.loadables, 'loadable')}, {counted(totals.transitions, 'transition')}",
     ]
-    return [(label, text) for label, text in facts if text]
+    if totals.dla_share is not None:
+        unknown = f", {percent(totals.unknown_share)} unknown" if totals.unknown_share else ""
+        parts.append(f"{percent(totals.dla_share)} of FLOPs on the DLA{unknown}")
+    return "; ".join(parts)
 
 
 def _figures(totals: Totals) -> dict[str, str]:
@@ -92,18 +136,7 @@ def _figures(totals: Totals) -> dict[str, str]:
     }
 
 
-def quantization_section(done: Quantization | None) -> list[Section]:
-    if done is None:
-        return []
-    agreements = (f"{name}: {percent(share)}" for name, share in done.top1_agreement.items())
-    facts = [
-        ("Format", f"{done.format.upper()}, by {done.quantizer}; {done.pairs:,} Q/DQ pairs"),
-        ("Calibration", done.calibration),
-        ("FLOPs quantized", percent(done.quantized_share)),
-        ("Error with every layer", error_text(done.full_error)),
-        (f"Top-1 agreement on {done.top1_data}", ", ".join(agreements)),
-        ("Search trials", f"{done.trials:,}" if done.trials else ""),
-    ]
+def quantization_section(done: Quantization) -> ViewSection:
     layers: list[list[Cell]] = [
         [
             layer.node,
@@ -124,6 +157,24 @@ def quantization_section(done: Quantization | None) -> list[Section]:
     return section(
         "Quantization",
         "",
-        Facts([(label, text) for label, text in facts if text], is_brief=True),
+        Facts(list(_quantization_lines(done)), Form.ALL),
+        Facts([("Search trials", f"{done.trials:,}" if done.trials else None)], Form.BRIEF),
         Table(columns, layers),
     )
+
+
+def _quantization_lines(done: Quantization) -> Iterator[Line]:
+    left = [layer for layer in done.layers if not layer.quantized]
+    parts = [
+        f"{len(done.layers) - len(left)} of {counted(len(done.layers), 'heavy layer')} "
+        f"in {done.format.upper()}",
+        f"{percent(done.quantized_share or 0)} of FLOPs",
+        counted(done.pairs, "Q/DQ pair"),
+        f"{done.quantizer}, {done.calibration}",
+    ]
+    if done.trials:
+        parts.append(f"error {error_text(done.full_error)} before layers were taken out")
+    yield "Quantized", "; ".join(parts)
+    yield from _cause_lines(left)
+    for name, share in done.top1_agreement.items():
+        yield "Top-1", f"{name!r} agrees with FP32 on {percent(share)} of {done.top1_data}"

@@ -1,10 +1,11 @@
-"""What a report says, apart from how it is drawn. HTML, Markdown and JUnit all render this.
+"""The content of a report, which the terminal, HTML, Markdown and JUnit renderers all draw.
 
 Every string is raw text that may come from a user's model. Escaping is the renderers' job.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 from itertools import compress
 from typing import Literal, NamedTuple
 
@@ -18,8 +19,19 @@ CaseOutcome = Literal["passed", "failure", "error", "skipped"]
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
+class Form(Flag):
+    """The outputs in which a block appears."""
+
+    TERMINAL = auto()
+    # Markdown, and the text of a JUnit file.
+    SHORT = auto()
+    PAGE = auto()
+    BRIEF = SHORT | PAGE
+    ALL = TERMINAL | SHORT | PAGE
+
+
 class Marked(NamedTuple):
-    """A cell that stands out, or that links to a file beside the page."""
+    """A cell that is coloured, or that links to a file beside the page."""
 
     text: str
     tone: Tone = ""
@@ -27,6 +39,8 @@ class Marked(NamedTuple):
 
 
 Cell = str | Marked
+# A label and its text. An empty label continues the line before. A line without text is left out.
+Line = tuple[Cell, str | None]
 
 
 class Figure(NamedTuple):
@@ -38,7 +52,7 @@ class Figure(NamedTuple):
 
 
 class FormatLimits(NamedTuple):
-    """The magnitudes that a number format holds."""
+    """The magnitudes that a number format can represent."""
 
     name: str
     smallest: float
@@ -51,17 +65,18 @@ class Table:
     columns: Mapping[str, Style]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
-    # Whether it belongs in the short form, for a pull request.
-    is_brief: bool = False
+    forms: Form = Form.PAGE
     # What a column of bars is drawn against.
     limits: FormatLimits | None = None
 
 
 @dataclass(frozen=True)
 class Facts:
-    items: Sequence[tuple[str, str]]
+    """Labelled lines."""
+
+    items: Sequence[Line]
+    forms: Form = Form.PAGE
     style: Style = "text"
-    is_brief: bool = False
 
 
 class Point(NamedTuple):
@@ -81,28 +96,20 @@ class Trend(NamedTuple):
 @dataclass(frozen=True)
 class Trends:
     charts: Sequence[Trend]
+    forms: Form = Form.PAGE
 
 
 Block = Table | Facts | Trends
 
 
 @dataclass(frozen=True)
-class Section:
+class ViewSection:
+    """Blocks under a heading. The terminal prints the blocks alone."""
+
     title: str
     note: str
     blocks: Sequence[Block]
     badge: Marked | None = None
-
-    @property
-    def brief(self) -> list[Table | Facts]:
-        """The blocks of the short form."""
-        return [
-            _with_columns(block, [style != "aside" for style in block.columns.values()])
-            if isinstance(block, Table)
-            else block
-            for block in self.blocks
-            if not isinstance(block, Trends) and block.is_brief
-        ]
 
 
 @dataclass(frozen=True)
@@ -124,15 +131,34 @@ class View:
     verdict: str
     warnings: Sequence[str] = ()
     figures: Sequence[Figure] = ()
-    sections: Sequence[Section] = ()
+    sections: Sequence[ViewSection] = ()
     cases: Sequence[Case] = ()
     gained: bool = True
+    # The warnings that the terminal prints first. The others come last.
+    alerts: Sequence[str] = ()
 
     @property
     def headline(self) -> str:
         if not self.passed:
             return "Failed"
         return "Passed" if self.gained else "No gain"
+
+    def sections_in(self, form: Form) -> list[ViewSection]:
+        """Return the sections as `form` shows them, without empty lines, blocks and sections."""
+        sections = []
+        for each in self.sections:
+            blocks = (_trimmed(block, form) for block in each.blocks if form in block.forms)
+            sections.append(replace(each, blocks=[block for block in blocks if block]))
+        return [each for each in sections if each.blocks]
+
+
+def section(title: str, note: str, *blocks: Block) -> ViewSection:
+    return ViewSection(title, note, blocks)
+
+
+def labelled(label: str, texts: Sequence[str]) -> list[Line]:
+    """Return a line for each text, with the label on the first alone."""
+    return [("" if index else label, text) for index, text in enumerate(texts)]
 
 
 def marked(cell: Cell) -> Marked:
@@ -144,7 +170,7 @@ def styled(style: Style, *titles: str) -> dict[str, Style]:
 
 
 def bars_of(*histograms: Mapping[int, int]) -> str:
-    """Histograms by binary exponent, as `FIRST:DIGITS`, each digit the bit length of a count."""
+    """Encode histograms over binary exponents as `FIRST:DIGITS`; a digit is a count's log2."""
 
     def encoded(counts: Mapping[int, int]) -> str:
         exponents = range(min(counts, default=0), max(counts, default=-1) + 1)
@@ -155,7 +181,7 @@ def bars_of(*histograms: Mapping[int, int]) -> str:
 
 
 def filled(table: Table) -> Table:
-    """The table without the columns that are empty in every row."""
+    """Return the table without the columns that are empty in every row."""
     places = range(len(table.columns))
     return _with_columns(table, [any(marked(row[at]).text for row in table.rows) for at in places])
 
@@ -167,19 +193,16 @@ def _with_columns(table: Table, kept: Sequence[bool]) -> Table:
     return replace(table, columns=dict(compress(table.columns.items(), kept)), rows=rows)
 
 
-def section(
-    title: str, note: str, *blocks: Block | None, badge: Marked | None = None
-) -> list[Section]:
-    """A section of the blocks that have something to show, or no section at all."""
-    shown = [
-        filled(block) if isinstance(block, Table) else block
-        for block in blocks
-        if block is not None and not _is_empty(block)
-    ]
-    return [Section(title, note, shown, badge)] if shown else []
-
-
-def _is_empty(block: Block) -> bool:
-    if isinstance(block, Table):
-        return not block.rows
-    return not (block.items if isinstance(block, Facts) else block.charts)
+def _trimmed(block: Block, form: Form) -> Block | None:
+    """Return what `form` shows of the block, or None if that is nothing."""
+    if isinstance(block, Facts):
+        lines = [(label, text) for label, text in block.items if text]
+        return replace(block, items=lines) if lines else None
+    if isinstance(block, Trends):
+        return block if block.charts else None
+    if not block.rows:
+        return None
+    if form is Form.SHORT:
+        block = _with_columns(block, [style != "aside" for style in block.columns.values()])
+    # The terminal keeps its columns, so that the logs of two runs line up.
+    return block if form is Form.TERMINAL else filled(block)

@@ -1,4 +1,4 @@
-"""Every document that can be rendered, and the way to its view."""
+"""Choose the view of a report by its type."""
 
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report

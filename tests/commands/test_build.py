@@ -149,7 +149,7 @@ def test_a_refused_model_names_its_node_and_publishes_nothing(cli):
         ({"plugins": ["absent.so"]}, "plugin library absent.so does not exist"),
         ({"graph_transform": "fuse"}, "cannot be called"),
         ({"models": []}, "no model"),
-        ({"output": "model.onnx"}, "bundles are folders"),
+        ({"output": "model.onnx"}, "output folder .* is a file"),
         ({"output": "."}, "working folder"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 
 from castguard import load_report
 from castguard.base.formats.plan import load_plan
-from castguard.commands import run as run_module
+from castguard.commands import output
 from castguard.commands.cli.main import build_parser, main
 from castguard.report.html import render_html
 from graphs import BF16, FP32, LINEAR, model_of, node_types, rows
@@ -105,7 +105,7 @@ def test_a_fault_while_writing_leaves_all_as_it_was(cli, workspace, monkeypatch,
 
     cli()
     before = contents(workspace), sorted(workspace.rglob("*"))
-    monkeypatch.setattr(run_module, "render_html", fail)
+    monkeypatch.setattr(output, "render_html", fail)
     for folder in ("out", "new/deeper"):
         result, _, err = cli("--precision", "bf16", "-o", folder)
         assert result == status and "Traceback" not in err

@@ -1,8 +1,11 @@
 """Each option is honoured, refused, or said to have no effect."""
 
+import inspect
+
 import numpy as np
 import pytest
 
+import castguard
 from castguard import BuildRequest, InputError
 from graphs import LINEAR, model_of, rows
 
@@ -82,3 +85,16 @@ def test_beside_a_plan_only_the_quantizer_searches(convert, quantize, warns):
     plan = convert(MODEL, X).result.folder / "plan.json"
     warnings = convert(MODEL, X, plan=plan, quantize=quantize, search_time=9).report.warnings
     assert ("--search-time has no effect with --plan." in warnings) == warns
+
+
+def test_passes_and_progress_may_be_given_by_position():
+    result = castguard.run(MODEL, X, None, ["prepare"], backends=["simulate"])
+    assert result.report.stages[0].name == "prepare" and result.report.plan is None
+    steps = []
+    assert castguard.scan(MODEL, X, None, steps.append).passed and steps
+
+
+@pytest.mark.parametrize("function", [castguard.run, castguard.check, castguard.scan])
+def test_a_signature_lists_the_options_with_their_types(function):
+    parameter = inspect.signature(function).parameters["batch_size"]
+    assert (parameter.kind, parameter.annotation) == (parameter.KEYWORD_ONLY, int | None)

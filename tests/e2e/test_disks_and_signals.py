@@ -91,8 +91,8 @@ def test_a_hard_kill_leaves_no_half_model_and_the_next_run_clears_up(cli):
 
 @posix
 def test_the_folder_of_a_run_that_is_still_going_is_left_alone(tmp_path):
-    with staging.staging_folder(tmp_path) as first, staging.staging_folder(tmp_path) as second:
-        assert first.is_dir() and second.is_dir()
+    with staging.StagedFolder(tmp_path) as first, staging.StagedFolder(tmp_path) as second:
+        assert first.staging.is_dir() and second.staging.is_dir()
     assert not any(tmp_path.iterdir())
 
 

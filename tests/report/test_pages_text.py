@@ -10,6 +10,7 @@ import onnx
 import pytest
 from markdown_it import MarkdownIt
 from pages_documents import HOSTILE, NAME, SHOWN, filled, large_report, stored_report
+from rich.console import Console
 
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.dla import Dla
@@ -19,6 +20,7 @@ from castguard.report.chart import HEIGHT, chart_of
 from castguard.report.html import render_html
 from castguard.report.junit import render_junit
 from castguard.report.markdown import render_markdown
+from castguard.report.terminal import print_view
 from castguard.report.view import Marked, Point, Trend
 from graphs import model_of, rows
 
@@ -61,7 +63,7 @@ def test_any_text_stays_text_in_markdown(kind):
     }
     # No pipe cut a cell short.
     whole = page.text.count(SHOWN)
-    assert whole > 5 and page.text.count(NAME) == whole + page.text.count(repr(HOSTILE))
+    assert whole > 5 and page.text.count(NAME) == whole + page.text.count(repr(HOSTILE)[:-1])
     assert "@f" not in markdown and "www.g" not in markdown
 
 
@@ -73,7 +75,7 @@ def test_any_text_stays_text_in_junit(kind):
     assert int(root.get("failures")) == len(root.findall(".//failure"))
 
 
-def test_junit_skips_an_unavailable_backend_and_ignores_a_miss_that_a_later_pass_mended():
+def test_junit_skips_an_unavailable_backend_and_ignores_a_miss_that_a_later_pass_repaired():
     report = stored_report()
     report.stages[0].checks = [Check(backend="simulate", status="failed")]
     report.stages[-1].checks.append(
@@ -157,3 +159,23 @@ def test_a_bad_destination_is_refused_before_the_work(cli, flags, expected):
 def test_the_first_release_s_report_renders_in_every_form():
     for render in (render_html, render_markdown, render_junit):
         assert "relative error 0.0011" in render(stored_report())
+
+
+@pytest.mark.parametrize(
+    ("kind", "field"),
+    [(Report, "cache_advice"), (Report, "build_command"), (CheckReport, "holds")],
+)
+def test_a_summary_line_appears_in_every_form(kind, field, capsys):
+    report = filled(kind)
+    setattr(report, field, "one wording")
+    print_view(report, Console())
+    forms = [render(report) for render in (render_html, render_markdown, render_junit)]
+    assert all(text.count("one wording") == 1 for text in (capsys.readouterr().out, *forms))
+
+
+def test_the_terminal_shortens_a_list_that_the_page_has_whole(capsys):
+    report = filled(ScanReport, rows=25)
+    print_view(report, Console())
+    printed = capsys.readouterr().out
+    assert printed.count("\nFault ") == 20 and "and 5 more" in printed
+    assert "and 5 more" not in render_html(report)

@@ -121,7 +121,7 @@ class CheckReport(Record):
     # How many of the candidate's computed tensors have a counterpart in the reference.
     paired_tensors: int = 0
     total_tensors: int = 0
-    # The inputs beyond the data for which a candidate that passed is known to hold.
+    # The stress test's summary: the inputs beyond the data on which the candidate passes too.
     holds: str = ""
     probes: Probes | None = None
     reproducer: Reproducer | None = None

@@ -59,7 +59,7 @@ class Totals(Record):
 
 
 class Dla(Record):
-    """A prediction from documented limits. Only `engine_differences` comes from hardware."""
+    """The placement, predicted from documented limits. Only `engine_differences` is measured."""
 
     target: str
     core: int

@@ -14,6 +14,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 
 def load_document(path: Path, kind: type[Document], noun: str, newest_version: int) -> Document:
+    """Open the file as the format `castguard-NOUN`. Raises InputError if it is not, or newer."""
     require_file(path, noun)
     try:
         content = json.loads(path.read_bytes())

@@ -36,7 +36,7 @@ class ErrorMap(Record):
 
 
 class Distribution(Record):
-    """All but `nans` and `infs` describe the finite values."""
+    """A tensor's values. All fields but `nans` and `infs` describe the finite ones."""
 
     count: int
     minimum: Number | None

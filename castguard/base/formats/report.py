@@ -1,6 +1,7 @@
 """The format of report.json. A new field needs a default, so that older reports still open."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -147,6 +148,11 @@ class Stage(Record):
     snapshot: str | None = None
 
 
+def last_checks(stages: Sequence[Stage]) -> list[Check]:
+    """Return the checks of the last stage that has any."""
+    return next((stage.checks for stage in reversed(stages) if stage.checks), [])
+
+
 class CastRow(Record):
     node: str
     op: str
@@ -202,7 +208,7 @@ class DataRow(Record):
 class Fit(Record):
     """How far the plan was fitted to the calibration data."""
 
-    # The calibration samples that no search has seen.
+    # How many calibration samples were held out: no search has seen them.
     unseen: int
     # The held-out samples that an earlier plan missed, and that the search then saw.
     missed: int = 0
@@ -223,7 +229,7 @@ class Report(Record):
     # The worst relative L2 error of the final graph, over outputs and the backends that ran.
     error: float | None
     precision: str
-    # The share of the heavy ops' FLOPs that is in low precision. None if there are none.
+    # The graph's low-precision share of the compute-heavy ops' FLOPs. None if there are none.
     low_precision_share: float | None
     warnings: list[str]
     input: ModelRow
@@ -255,7 +261,7 @@ class Report(Record):
     # What to try, where it did not pass or gained nothing.
     next_step: str | None = None
     fit: Fit | None = None
-    # What the samples that no search has seen say of new data.
+    # What the held-out samples say of new data.
     unseen: str | None = None
     probes: Probes | None = None
     dla: Dla | None = None

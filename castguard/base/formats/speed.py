@@ -9,7 +9,7 @@ Gain = tuple[float, float]
 
 
 class EngineFigures(Record):
-    """For one inference. `compiled` is from the builder's kernels, `predicted` from the graph."""
+    """The cost of one inference: `compiled` from the kernels, or `predicted` from the graph."""
 
     source: Literal["compiled", "predicted"]
     kernels: int
@@ -53,5 +53,7 @@ class Speed(Record):
     fp32_latency_ms: float | None = None
     # With --quantize: over the same model without Q/DQ. One value twice, if it was measured.
     quantization_gain: Gain | None = None
+    # The low-precision share of the compiled kernels' FLOPs. The verdict uses the graph's share.
+    compiled_share: float | None = None
     unfused: list[UnfusedAttention] = []
     choices: list[Choice] = []

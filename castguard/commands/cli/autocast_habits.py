@@ -20,7 +20,7 @@ from castguard.graph.save import save_model
 
 
 class AutoCastHabits:
-    """`folder` is the run's output folder. AutoCast's one model file is a copy from it."""
+    """Handles AutoCast's flags. `folder` is the run's output; AutoCast's model file is a copy."""
 
     def __init__(self, arguments: argparse.Namespace, model: Path) -> None:
         self._arguments, self._model = arguments, model
@@ -46,7 +46,7 @@ class AutoCastHabits:
             raise InputError(cause, "Give --output_path another name.")
 
     def _usual_file(self) -> Path | None:
-        """Where AutoCast writes unasked. A file that castguard did not write is not replaced."""
+        """Return AutoCast's default output path, or None if someone else's file is there."""
         precision = getattr(self._arguments, "precision", DEFAULTS.precision)
         file, earlier = (
             self._model.parent / f"{self._model.stem}.{precision}.onnx",
@@ -59,7 +59,7 @@ class AutoCastHabits:
         return None
 
     def add_lists(self, options: dict[str, Any]) -> None:
-        """As in AutoCast, a name that the model lacks is no error."""
+        """Add AutoCast's node lists to `options`. As there, an unknown name is no error."""
         given = {flag: getattr(self._arguments, flag[2:], []) for flag in LISTS}
         nodes = walk.all_nodes(ModelFile(self._model).graph) if any(given.values()) else []
         names, op_types = [node.name for node in nodes], sorted({node.op for node in nodes})

@@ -19,7 +19,7 @@ from castguard.data.decoder import find_decoder
 from castguard.data.fit import dims_text
 from castguard.graph.load import ModelFile
 from castguard.report import wording
-from castguard.report.summary import print_line
+from castguard.report.terminal import print_lines
 from castguard.targets.tensorrt.profile import ShapeRange, abbreviated, inputs_matching
 
 
@@ -29,14 +29,11 @@ def execute(arguments: argparse.Namespace) -> bool:
     if len(fields.get("calib", ())) == 1:
         fields["calib"] *= len(arguments.models)
     request = BuildRequest(**fields, profiles=_profiles(arguments))
-    errors = Console(stderr=True)
-    progress = Progress(errors, arguments.debug)
-    with progress.status:
+    with Progress(arguments.debug) as progress:
         bundle = build(request, [progress])
     if arguments.json:
         print(bundle.report.model_dump_json(indent=1, ensure_ascii=True))
-    for label, text in _summary(bundle):
-        print_line(errors if arguments.json else Console(), label, text)
+    print_lines(Console(stderr=arguments.json), _summary(bundle))
     return True
 
 

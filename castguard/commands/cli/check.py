@@ -3,16 +3,13 @@
 import argparse
 from pathlib import Path
 
-from rich.console import Console
-
 from castguard.base.options import CheckOptions
 from castguard.commands.check import check
 from castguard.commands.cli import report_flags
 from castguard.commands.cli.criteria_flags import criteria_from
 from castguard.commands.cli.flags import keywords_from
 from castguard.commands.cli.progress import Progress
-from castguard.commands.cli.scan import deliver
-from castguard.report.audit_summary import print_check
+from castguard.commands.output import PAGE
 
 
 def execute(arguments: argparse.Namespace) -> bool:
@@ -26,8 +23,7 @@ def execute(arguments: argparse.Namespace) -> bool:
         reproducer = arguments.output or f"{Path(candidate).stem}.check"
     options = keywords_from(arguments, CheckOptions)
     options["criteria"] = list(criteria_from(arguments))
-    display = Progress(Console(stderr=True), arguments.debug)
-    with display.status:
+    with Progress(arguments.debug) as display:
         report = check(
             reference,
             candidate,
@@ -38,6 +34,6 @@ def execute(arguments: argparse.Namespace) -> bool:
             progress=display.progress,
             **options,
         )
-    folders = {Path(folder): None for folder in (arguments.output, reproducer) if folder}
-    print_check(report, list(folders), deliver(report, arguments))
+    pages = {Path(folder, PAGE): None for folder in (arguments.output, reproducer) if folder}
+    report_flags.deliver(arguments, report, [("Wrote", str(page)) for page in pages])
     return report.passed

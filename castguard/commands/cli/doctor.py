@@ -32,7 +32,7 @@ class Row:
 
 
 def execute(arguments: argparse.Namespace) -> bool:
-    """Passes if the main job can run, which takes only the simulator."""
+    """Print each tool's status. Returns whether the simulator works, which is all `run` needs."""
     with scratch_folder() as scratch, Console(stderr=True).status("starting each"):
         backends = [_backend(name, scratch) for name in BACKENDS]
         rows = [Row("converter", "builtin", "works", "needs nothing else"), _modelopt(), *backends]
@@ -74,7 +74,7 @@ def _backend(name: str, scratch: Path) -> Row:
 
 
 def _modelopt() -> Row:
-    """A broken install shows only on import."""
+    """Return ModelOpt's status. It is imported, since a broken install shows only then."""
     if (version := modelopt.installed_version()) is None:
         return Row(
             "converter", "autocast", "unavailable", "ModelOpt is not installed", modelopt.INSTALL

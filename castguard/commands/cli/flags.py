@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser, *groups: type[Group]) -> dict[t
 
 
 def _settings(declared: Declaration) -> dict[str, Any]:
-    """A flag that is not given stays out of the namespace, so the library's default applies."""
+    """Return argparse's settings. An absent flag sets nothing, so its default applies."""
     default, kind = declared.default, declared.kind
     settings: dict[str, Any] = {
         "dest": declared.name,
@@ -48,7 +48,7 @@ def _settings(declared: Declaration) -> dict[str, Any]:
 
 
 def keywords_from(arguments: argparse.Namespace, group: type[Group]) -> dict[str, Any]:
-    """The options of `group` that were given by their own flags."""
+    """Return the options of `group` that were given by their own flags."""
     given = vars(arguments)
     return {
         name: _pairs(declared, given[name]) if declared.kind == "pairs" else given[name]
@@ -69,7 +69,7 @@ def _pairs(declared: Declaration, texts: list[str]) -> dict[str, str]:
 
 
 class _MergeShapes(argparse.Action):
-    """trtexec's syntax. A name may hold colons, and commas too if it is quoted."""
+    """Parses shapes in trtexec's syntax. A name may contain colons, and commas if it is quoted."""
 
     def __call__(
         self,

@@ -2,22 +2,26 @@
 
 import atexit
 import contextlib
+import errno
 import gc
 import importlib
+import io
 import logging
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
 
 from castguard.base.errors import CastguardError, InputError, explain_os_error, is_full_disk
 from castguard.base.text import printable, printable_lines
 from castguard.commands.cli.parser import build_parser as build_parser
-from castguard.commands.cli.streams import abandon, forgiving_streams
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+# A reader that has left: `head` on POSIX and on Windows, and a terminal that was closed.
+_READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000, 2, 2)
     # Nor is there any point in collecting them as the process ends.
     atexit.register(gc.freeze)
-    with forgiving_streams():
+    with _forgiving_streams():
         return _status_of(argv)
 
 
@@ -50,7 +54,7 @@ def _status_of(argv: Sequence[str] | None) -> int:
             print(printable_lines(traceback.format_exc()), file=sys.stderr)
         print(f"castguard: error: {printable(_explain(error))}", file=sys.stderr)
         if is_full_disk(error):
-            abandon(sys.stdout)
+            _abandon(sys.stdout)
         return BAD_INPUT if isinstance(error, InputError | OSError) else NOT_PASSED
 
 
@@ -78,7 +82,7 @@ def _explain(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _interrupted_by_signals() -> Iterator[None]:
-    """A plain `kill`, or a CI job's time-out, cleans up as Ctrl-C does."""
+    """Turn SIGTERM into KeyboardInterrupt, so that `kill` cleans up as Ctrl-C does."""
     received = []
 
     def interrupt(number: int, frame: object) -> None:
@@ -99,3 +103,49 @@ def _interrupted_by_signals() -> Iterator[None]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _forgiving_streams() -> Iterator[None]:
+    """Escape what the console cannot encode, and drop output whose reader has gone."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    with open(os.devnull, "w", errors="ignore") as nowhere:  # noqa: PTH123
+        output, errors = (_Forgiving(stream or nowhere) for stream in (sys.stdout, sys.stderr))
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    output.flush()
+
+
+def _abandon(stream: IO[Any]) -> None:
+    """Point a broken stream at the null device, or Python would flush it again at exit."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Forgiving:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._stream, name)
+        return _Forgiving(found) if name == "buffer" else found
+
+    def write(self, text: Any) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Callable[..., object], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in _READER_IS_GONE:
+                raise
+            _abandon(self._stream)

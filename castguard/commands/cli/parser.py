@@ -27,7 +27,7 @@ _CRITERIA = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Each command has a module of its name in this package, with `execute(arguments)`."""
+    """Return the parser. Each command has a module of its name here, with `execute(arguments)`."""
     parser = argparse.ArgumentParser(
         prog="castguard",
         description="Convert FP32 ONNX models to strongly typed FP16 or BF16, and check them.",
@@ -160,7 +160,7 @@ def _build(commands: Any) -> Any:
         "build",
         "build TensorRT engines and publish them as a bundle",
         "Build a strongly typed engine of each MODEL. With --calib, an FP32 model is converted "
-        "first, and the data sets the profile. A shape holds for each model with that input.",
+        "first, and the data sets the profile. A shape applies to each model with that input.",
         usage="%(prog)s MODEL... -o BUNDLE [--calib DATA]... [options]",
     )
     parser.add_argument("models", nargs="+", metavar="MODEL", help="the ONNX models")

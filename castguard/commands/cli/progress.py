@@ -1,11 +1,10 @@
 """The progress display, on standard error."""
 
-import contextlib
 import logging
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from typing import Self
 
 from rich.console import Console
 from rich.status import Status
@@ -24,29 +23,26 @@ QUIET_SECONDS = 15.0
 class Progress(Hook):
     """A spinner in a terminal; in a log, one line for each pass, and signs of life in between."""
 
-    def __init__(self, console: Console, debug: bool) -> None:
-        self._console, self._debug = console, debug
+    def __init__(self, debug: bool) -> None:
+        self._console, self._debug = Console(stderr=True), debug
         self._prefix, self._text, self._detail = "", "reading the model", ""
         self._last_line = time.monotonic()
-        self._spinner = Status(self._text, console=console)
+        self._spinner = Status(self._text, console=self._console)
+        self._done = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
-    @property
-    @contextlib.contextmanager
-    def status(self) -> Iterator[None]:
-        """The display, for as long as the work takes."""
-        done = threading.Event()
-        level, beat = loops.level, threading.Thread(target=self._beat, args=[done], daemon=True)
+    def __enter__(self) -> Self:
         loops.setLevel(logging.INFO)
         loops.addFilter(self._show_loop)
-        beat.start()
-        try:
-            with self._spinner:
-                yield
-        finally:
-            done.set()
-            beat.join()
-            loops.removeFilter(self._show_loop)
-            loops.setLevel(level)
+        self._heartbeat.start()
+        self._spinner.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._spinner.stop()
+        self._done.set()
+        self._heartbeat.join()
+        loops.removeFilter(self._show_loop)
 
     def _show_loop(self, record: logging.LogRecord) -> bool:
         self._show(self._text, f", {record.getMessage()}")
@@ -56,9 +52,9 @@ class Progress(Hook):
         self._text, self._detail = text, detail
         self._spinner.update(Text(printable(text + detail)))
 
-    def _beat(self, done: threading.Event) -> None:
+    def _beat(self) -> None:
         start = time.monotonic()
-        while not self._console.is_terminal and not done.wait(QUIET_SECONDS / 10):
+        while not self._console.is_terminal and not self._done.wait(QUIET_SECONDS / 10):
             if (now := time.monotonic()) - self._last_line >= QUIET_SECONDS:
                 self._line(f"after {now - start:.0f} s, still at {self._text}{self._detail}")
 

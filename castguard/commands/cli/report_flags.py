@@ -1,6 +1,7 @@
 """`--markdown` and `--junit`, for every command that gives a verdict. --help imports this."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,9 @@ from castguard.base.errors import InputError
 from castguard.base.files import check_destination, write_text
 
 if TYPE_CHECKING:
+    from castguard.base.formats.audit import CheckReport, ScanReport
+    from castguard.base.formats.report import Report
+    from castguard.report.view import Line
     from castguard.report.views import Document
 
 _FLAGS = {
@@ -24,7 +28,6 @@ _PATH_ARGUMENTS = (
     "config",
     "output",
     "output_path",
-    "html",
 )
 
 
@@ -54,6 +57,23 @@ def write(arguments: argparse.Namespace, document: "Document") -> None:
     renderers = {"markdown": render_markdown, "junit": render_junit}
     for name, path in _destinations(arguments).items():
         write_text(path, renderers[name](document))
+
+
+def deliver(
+    arguments: argparse.Namespace,
+    report: "Report | ScanReport | CheckReport",
+    last_lines: "Iterable[Line]",
+    is_piped: bool = False,
+) -> None:
+    """Write and print the report in each form. If stdout has data, the summary goes to stderr."""
+    from rich.console import Console
+
+    from castguard.report.terminal import print_view
+
+    write(arguments, report)
+    if arguments.json:
+        print(report.model_dump_json(indent=1, ensure_ascii=True))
+    print_view(report, Console(stderr=arguments.json or is_piped), last_lines)
 
 
 def _destinations(arguments: argparse.Namespace) -> dict[str, Path]:

@@ -6,8 +6,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.console import Console
-
 from castguard.base.errors import InputError
 from castguard.base.formats.report import Report
 from castguard.base.options import Options
@@ -19,7 +17,6 @@ from castguard.commands.cli.flags import keywords_from
 from castguard.commands.cli.progress import Progress
 from castguard.commands.run import run
 from castguard.pipeline.manager import PassManager
-from castguard.report.summary import print_line, print_summary
 
 # `re.escape` puts a backslash before these, which would double that of their escape.
 _ESCAPED = re.compile(r"\\([\t-\r])")
@@ -45,37 +42,27 @@ def execute(arguments: argparse.Namespace) -> bool:
     habits.add_lists(options)
 
     report_flags.check(arguments)
-    errors = Console(stderr=True)
-    progress = Progress(errors, arguments.debug)
-    with progress.status:
-        result = run(
-            model,
-            arguments.calib,
-            output,
-            passes=PassManager(arguments.passes, [progress]),
-            **options,
-        )
-    last_lines = [*habits.finish(result), *_tf32_note(result.report)]
-    report_flags.write(arguments, result.report)
-    if arguments.json:
-        print(result.report.model_dump_json(indent=1, ensure_ascii=True))
-    elif arguments.print_exclusions:
+    with Progress(arguments.debug) as progress:
+        passes = PassManager(arguments.passes, [progress])
+        result = run(model, arguments.calib, output, passes, **options)
+    report = result.report
+    names = dict.fromkeys(re.sub("/.*", "/", name) for name in report.files)
+    wrote = ("Wrote", f"{result.folder}: {', '.join(names)}")
+    last_lines = [wrote, *habits.finish(result), *_tf32_note(report)]
+    report_flags.deliver(arguments, report, last_lines, is_piped=arguments.print_exclusions)
+    if arguments.print_exclusions:
         # A regular expression reads an escape such as \x1b as that character.
-        patterns = (printable(_ESCAPED.sub(r"\1", p)) for p in result.report.autocast_exclusions)
+        patterns = (printable(_ESCAPED.sub(r"\1", p)) for p in report.autocast_exclusions)
         flags = ["--data_max", "inf", "--nodes_to_exclude", *patterns]
-        print(
-            shlex.join(["--low_precision_type", result.report.precision, "--keep_io_types", *flags])
-        )
-    is_piped = arguments.json or arguments.print_exclusions
-    print_summary(result.report, result.folder, console := errors if is_piped else Console())
-    for label, text in last_lines:
-        print_line(console, label, text)
+        print(shlex.join(["--low_precision_type", report.precision, "--keep_io_types", *flags]))
     return result.passed
 
 
 def _tf32_note(report: Report) -> Iterator[tuple[str, str]]:
-    """The build line turns off a default of TensorRT's, so that it builds what was checked."""
+    """Yield a note if the build line turns TF32 off and enough FP32 work would gain from it."""
     share, options = report.low_precision_share, report.options
+    if report.speed and report.speed.compiled_share is not None:
+        share = report.speed.compiled_share
     is_off = report.build_command and options["target"] == "tensorrt" and not options["tf32"]
     if is_off and share is not None and 1 - share >= _WORTH_TF32:
         gain = "--tf32 makes them faster and less exact, which only a run on a GPU can check."

@@ -1,6 +1,5 @@
-"""A bundle: a folder of engines with their manifest and report. It appears whole or not at all."""
+"""Read and write a bundle: a folder of engines with their manifest and report."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -8,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Self
 
 from castguard.base.errors import InputError
 from castguard.base.formats.bundle import (
@@ -22,8 +20,7 @@ from castguard.base.formats.bundle import (
 from castguard.base.formats.loading import load_document
 from castguard.base.formats.report import load_report
 from castguard.base.options import Builder, Options
-from castguard.base.staging import staging_folder, swap_folders
-from castguard.base.text import listed
+from castguard.base.staging import StagedFolder
 
 MANIFEST, REPORT = "manifest.json", "report.json"
 _BUILD_AGAIN = "Copy or build the bundle again."
@@ -60,26 +57,21 @@ def read_bundle(path: str | os.PathLike[str], builder: Builder | None = None) ->
     )
 
 
-class BundleWriter:
+class BundleWriter(StagedFolder):
     """Write engines to `engine_path`, then `publish`. Leaving without that changes nothing."""
 
+    is_swapped = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self._cleanup = Path(path), contextlib.ExitStack()
-        self._require_replaceable()
-
-    def __enter__(self) -> Self:
-        self._staging = self._cleanup.enter_context(staging_folder(self.path.resolve().parent))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        super().__init__(Path(path))
+        self.require_free(self._earlier_files(), ())
 
     @staticmethod
     def safe_name(name: str) -> str:
         return re.sub(r"^\W|[^\w.-]", "_", name)
 
     def engine_path(self, name: str) -> Path:
-        return self._staging / f"{self.safe_name(name)}.engine"
+        return self.staging / f"{self.safe_name(name)}.engine"
 
     def publish(
         self,
@@ -88,7 +80,7 @@ class BundleWriter:
         builder_version: str,
     ) -> Bundle:
         report = BuildReport(engines=[each for _, each in engines])
-        (self._staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
+        (self.staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
         names = [*(row.file for row, _ in engines), REPORT]
         manifest = Manifest(
             builder=options.builder,
@@ -97,32 +89,24 @@ class BundleWriter:
             target=options.target,
             plugins=[Path(plugin).name for plugin in options.plugins],
             engines=[row for row, _ in engines],
-            files={name: _file_row(self._staging / name) for name in names},
+            files={name: _file_row(self.staging / name) for name in names},
         )
-        (self._staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
-        self._require_replaceable()
-        swap_folders(self._staging, self.path.resolve())
+        (self.staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
+        self.replace_files(self._earlier_files(), self.staged())
         return Bundle(self.path, manifest, report)
 
-    def _require_replaceable(self) -> None:
-        """The whole folder is replaced, so it may hold nothing but an earlier bundle."""
+    def _earlier_files(self) -> list[str]:
+        """Return the files of the bundle that is there. Raises InputError if it has to stay."""
         step = "Choose a new or empty folder with -o."
-        if not self.path.exists():
-            return
-        if not self.path.is_dir():
-            raise InputError(f"the bundle {self.path} is a file, but bundles are folders", step)
         if Path.cwd().is_relative_to(self.path.resolve()):
             raise InputError("a bundle cannot replace the working folder", step)
-        if _belongs_to_a_run(self.path):
+        if self.path.exists() and _belongs_to_a_run(self.path):
             raise InputError(f"`castguard run` wrote {self.path}, and will replace it again", step)
         try:
             earlier = load_document(self.path / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
-            ours = {MANIFEST, *earlier.files}
         except InputError:
-            ours = set()
-        foreign = [f.name for f in self.path.iterdir() if f.name not in ours or f.is_dir()]
-        if foreign:
-            raise InputError(f"{self.path} holds {listed(sorted(foreign))}, of no bundle", step)
+            return []
+        return [MANIFEST, *earlier.files]
 
 
 def _belongs_to_a_run(bundle: Path) -> bool:

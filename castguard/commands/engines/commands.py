@@ -36,7 +36,10 @@ def commands_for(
     target: Target,
     budget: float,
 ) -> dict[str, str]:
-    """`original` gives Polygraphy its reference, since ONNX Runtime's CPU hides FP16's faults."""
+    """Return the trtexec, castguard and Polygraphy lines for `model`, by tool.
+
+    Polygraphy's reference is `original`, since ONNX Runtime's CPU hides FP16's faults.
+    """
     options, dla = target.options, target.dla_settings(graph)
     names = [tensor.name for tensor in graph.inputs]
     each = [abbreviated(_spans(graph, profile, options), names) for profile in profiles]
@@ -51,7 +54,7 @@ def commands_for(
 
 
 def _spans(graph: gs.Graph, profile: Profile, options: Options) -> _Spans:
-    """The part of a profile that a builder has to be told."""
+    """Return the part of a profile that a builder has to be told."""
     given = {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
     spans = {
         tensor.name: profile.shapes[tensor.name]
@@ -64,7 +67,7 @@ def _spans(graph: gs.Graph, profile: Profile, options: Options) -> _Spans:
 
 
 def next_command(commands: Mapping[str, str], target: Target) -> str:
-    """The line that builds the engine: trtexec's where it is installed, or for another device."""
+    """Return the line that builds the engine: trtexec's if it is installed or for a DLA."""
     if "trtexec" in commands and (shutil.which("trtexec") or target.needs_static_shapes):
         return commands["trtexec"]
     if is_installed(builder := _builder_here(target)):
@@ -74,7 +77,7 @@ def next_command(commands: Mapping[str, str], target: Target) -> str:
 
 
 def _builder_here(target: Target) -> str:
-    """The one that was asked for. Else TensorRT, where it is installed and has its GPU."""
+    """Return the requested builder, else TensorRT if it can run here, else TensorRT-RTX."""
     options = target.options
     if options.build or target.needs_static_shapes:
         return options.builder
@@ -87,7 +90,7 @@ def _builder_here(target: Target) -> str:
 def _trtexec(
     model: Path, profiles: Sequence[_Spans], options: Options, dla: DlaSettings | None
 ) -> str | None:
-    """None if a name has a comma, at which trtexec splits before it reads quotes."""
+    """Return the trtexec line, or None if an input's name has a comma, which it cannot quote."""
     if any("," in name for name in profiles[0]):
         return None
     shapes = []
@@ -159,7 +162,7 @@ def _assignments(environment: Mapping[str, str]) -> str:
 
 
 def _script(name: str) -> str:
-    """A program of this install: by its path, unless PATH leads to it."""
+    """Return the path of a program of this install, or its name if PATH leads to it."""
     own = shutil.which(name, path=sysconfig.get_path("scripts"))
     return name if own in (None, shutil.which(name)) else str(own)
 

@@ -1,4 +1,4 @@
-"""The profile that a model is to ship with, and what speaks against it."""
+"""The optimization profile that a model ships with, and the warnings about it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
@@ -25,7 +25,7 @@ from castguard.transforms.guards import Guards
 from castguard.verify.reference import Reference
 
 _MOST_FAULTS = 3
-# Unasked, an engine takes a batch of all the rows of the data, up to this many.
+# By default, an engine takes a batch of all the rows of the data, up to this many.
 _LARGEST_DEFAULT_BATCH = 32
 
 
@@ -40,7 +40,7 @@ class DeploymentProfile:
         self._seen = profile_of(self._feeds())
         # A decoder may have two: for the prompt, and for the steps after it.
         self.profiles = resolve_profiles(graph, options, _with_batches(self._seen, batches))
-        # All that they take together.
+        # The union of their ranges.
         self.profile = reduce(Profile.joined, self.profiles)
 
     def _feeds(self) -> Iterator[Feed]:
@@ -54,7 +54,7 @@ class DeploymentProfile:
     def commands(
         self, model: Path, original: Path, budget: float, checks: Sequence[Check]
     ) -> dict[str, str]:
-        """With the one shape that did build, if one of the `checks` refused the range."""
+        """Return the shell lines by tool. They pin the shape if a builder refused the range."""
         is_refused = any(check.profile_warning for check in checks)
         profiles = [self.profiles[-1].pinned()] if is_refused else self.profiles
         return commands_for(self._graph, model, original, profiles, self._target, budget)
@@ -86,7 +86,7 @@ class DeploymentProfile:
 
 
 def _split_inputs(reference: Reference, options: Options) -> dict[str, int]:
-    """The inputs whose data castguard itself split into single rows, each with their number."""
+    """Return the number of rows of each input whose data castguard split into single rows."""
     layout, _ = reference.samples.places[0]
     return {
         tensor.name: layout.count

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
+from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.bundle import EngineRow, PortRow, SpanRow
 from castguard.base.formats.report import Check, Cost
 from castguard.commands.engines.bundle import BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
-from castguard.commands.engines.precision import carried_precisions
-from castguard.graph import plugins
+from castguard.graph import ops, plugins, walk
+from castguard.graph.products import fused_operands
 from castguard.runtime.batching import Feed
 from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import gpu_alerts, start_or_refuse
@@ -41,7 +42,7 @@ class EngineMaker:
         writer: BundleWriter,
         transform: Transform | None = None,
     ) -> tuple[EngineRow, Check]:
-        """Raises GraphError if the builder refuses the graph, or the engine misses the budget."""
+        """Build and check one engine. Raises GraphError if it is refused or misses the budget."""
         builder, path = self._builder, writer.engine_path(name)
         # An engine that ends in a plugin has none of the outputs that the reference has.
         if (whole := plugins.reattach_plugin_tail(graph)) is not graph:
@@ -86,11 +87,28 @@ class EngineMaker:
         return row, check
 
 
+def carried_precisions(graph: gs.Graph) -> list[str]:
+    """Return the precisions of the compute-heavy ops, or else of all ops, narrowest first."""
+    nodes = walk.all_nodes(graph)
+    quantized = {
+        "fp8" if "float8" in name else name.removeprefix("u")
+        for node in nodes
+        if node.op.endswith("DequantizeLinear")
+        and (name := dtypes.name_of(node.inputs[0].dtype)) not in ("int32", "unknown")
+    }
+    working = [node for node in nodes if walk.op_of(node) in ops.HEAVY] or nodes
+    floats = {tensor.dtype for node in working for tensor in (*fused_operands(node), *node.outputs)}
+    reduced = sorted(map(dtypes.name_of, floats & dtypes.LOW_PRECISION))
+    return [*sorted(quantized), *reduced] or ["fp32"]
+
+
 def _span_row(span: ShapeRange, by_value: bool) -> SpanRow:
     return SpanRow(min=list(span.min), opt=list(span.opt), max=list(span.max), by_value=by_value)
 
 
 class _Shipped(Backend):
+    """A backend that runs the engine file that was just built."""
+
     def __init__(self, builder: TensorRT, path: Path, built: Built) -> None:
         self.name, self._builder, self._path, self._built = builder.name, builder, path, built
 

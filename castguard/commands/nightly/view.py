@@ -1,4 +1,4 @@
-"""What the dashboard says."""
+"""The content of the nightly dashboard."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,14 +11,15 @@ from castguard.report.view import (
     Cell,
     Facts,
     Figure,
+    Form,
     Marked,
     Point,
-    Section,
     Table,
     Tone,
     Trend,
     Trends,
     View,
+    ViewSection,
     filled,
     section,
     styled,
@@ -43,8 +44,8 @@ def nightly_view(nightly: Nightly) -> View:
         ),
     ]
     sections = [
-        *section("Models", "Each model's latest result.", overview(models)),
-        *(each for name, model in models.items() for each in _model_section(name, model)),
+        section("Models", "Each model's latest result.", overview(models)),
+        *(_model_section(name, model) for name, model in models.items()),
     ]
     cases = [_case(name, model) for name, model in models.items()]
     return View(
@@ -69,23 +70,23 @@ def overview(models: dict[str, ModelHistory]) -> Table:
     ]
     figures = ("Run", "Error", "Baseline", "Low share", "Latency", "Time")
     columns = styled("name", "Model") | styled("label", "Result") | styled("number", *figures)
-    return filled(Table(columns | styled("text", "Task"), rows, is_brief=True))
+    return filled(Table(columns | styled("text", "Task"), rows, forms=Form.ALL))
 
 
 def _task_figure(result: HistoryRow) -> str:
-    """From the last backend that has one: real kernels come after the simulator."""
+    """Return the task's result on the last backend that has one; the simulator comes first."""
     return next((found.figure for found in reversed(result.backends.values()) if found.figure), "")
 
 
 def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
-    """What somebody who has to mend the model wants to know."""
+    """Yield the model's verdict, its regressions, and what changed since its baseline."""
     latest = model.latest
     if latest.status != "regressed":
         yield "Verdict" if latest.status in VERDICTS else "Cause", latest.detail
     if latest.regressions:
         yield f"Worse than run {latest.baseline_run}", "; ".join(latest.regressions)
     elif _has_improved(model):
-        yield "Improved", "The error is under half its baseline's. --accept holds it to that."
+        yield "Improved", "The error is under half its baseline's. --accept makes it the baseline."
     if latest.baseline_run is not None and latest.provenance.versions:
         changes = "; ".join(latest.changes) or "nothing that castguard records"
         yield f"Changed since run {latest.baseline_run}", changes
@@ -102,7 +103,7 @@ def _has_improved(model: ModelHistory) -> bool:
     return model.passed and now is not None and before is not None and now < before / 2
 
 
-def _model_section(name: str, model: ModelHistory) -> list[Section]:
+def _model_section(name: str, model: ModelHistory) -> ViewSection:
     latest, baseline = model.latest, model.baseline
     known = latest.provenance
     facts = [
@@ -112,16 +113,9 @@ def _model_section(name: str, model: ModelHistory) -> list[Section]:
         ("Host", latest.host),
     ]
     badge = Marked(model.status, _tone(model.status), link_of(latest))
-    return section(
-        name,
-        "",
-        Facts(list(findings(model)), is_brief=not model.passed),
-        Trends(
-            [trend for trend in _trends(model) if any(p.value is not None for p in trend.points)]
-        ),
-        Facts([(label, text) for label, text in facts if text]),
-        badge=badge,
-    )
+    trends = [each for each in _trends(model) if any(p.value is not None for p in each.points)]
+    found = Facts(list(findings(model)), Form.PAGE if model.passed else Form.BRIEF)
+    return ViewSection(name, "", [found, Trends(trends), Facts(facts)], badge)
 
 
 def _trends(model: ModelHistory) -> Iterator[Trend]:
