@@ -7,23 +7,20 @@ from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanRe
 from castguard.base.text import counted, error_text, number
 from castguard.report import shared_view as shared
 from castguard.report import wording
-from castguard.report.probe_view import heat_section, kernels_section, scales_section
-from castguard.report.ranges_view import cast_tables
+from castguard.report.probe_view import cast_tables, heat_section, kernels_section, scales_section
 from castguard.report.view import (
     Case,
-    Cell,
     Facts,
     Figure,
     Form,
     Line,
     Marked,
+    Row,
     Table,
     Tone,
     View,
     ViewSection,
     labelled,
-    section,
-    styled,
 )
 
 _LEVELS: dict[str, tuple[Tone, str]] = {
@@ -50,17 +47,22 @@ def scan_view(report: ScanReport) -> View:
         [[c.node, level(c), c.detail, c.advice] for c in unsafe],
         forms=Form.BRIEF,
     )
-    casts = Table(
-        shared.CAST_COLUMNS | {"Level": "label", "Detail": "text"},
-        [[*shared.cast_cells(cast), level(cast), cast.detail] for cast in report.casts],
-    )
+    casts: list[Row] = [
+        [*shared.cast_cells(c), ("Level", "label", level(c)), ("Detail", "text", c.detail)]
+        for c in report.casts
+    ]
     data = shared.data_text(report.data) if report.data else "none; proofs only"
     safe = Counter[str](cast.evidence for cast in report.casts if cast.level == "safe")
     coverage = [
         ("Safe", ", ".join(f"{safe[key]:,} {how}" for key, how in _EVIDENCE.items() if safe[key])),
         ("Not checked", "The results. `castguard check FP32 CONVERTED` compares them."),
     ]
-    listed = Facts(list(_cast_lines(unsafe)), Form.TERMINAL)
+    summary = [
+        Facts([("Data", data)], Form.ALL),
+        Facts(list(_cast_lines(unsafe)), Form.TERMINAL),
+        Facts(coverage, Form.ALL),
+    ]
+    model = [("Model", shared.model_text(report.model))]
     cases = [
         Case(
             "casts",
@@ -78,12 +80,10 @@ def scan_view(report: ScanReport) -> View:
         warnings=report.warnings,
         figures=[Figure(k.title(), f"{counts[k]:,}", note) for k, (_, note) in _LEVELS.items()],
         sections=[
-            section(
-                "Summary", "", Facts([("Data", data)], Form.ALL), listed, Facts(coverage, Form.ALL)
-            ),
-            section("Findings", "", findings),
-            section("Every Cast", "", casts),
-            _about("About this scan", [("Model", shared.model_text(report.model))], report),
+            ViewSection("Summary", summary),
+            ViewSection("Findings", [findings]),
+            ViewSection("Every Cast", [Table.of(casts)]),
+            shared.about_section("About this scan", model, report.versions, {}),
         ],
         cases=[shared.verdict_case(report.passed, report.verdict), *cases],
     )
@@ -138,19 +138,21 @@ def _check_sections(report: CheckReport) -> Iterator[ViewSection]:
     yield _check_summary(report)
     if report.culprit:
         yield _culprit(report.culprit)
-    yield section("Error by backend", "", shared.backend_table(checks), shared.output_table(checks))
+    yield ViewSection(
+        "Error by backend", [shared.backend_table(checks), shared.output_table(checks)]
+    )
     yield _faults(report)
     if probes:
         yield heat_section(probes, Form.TERMINAL | Form.PAGE)
-        yield section("Casts", "", *cast_tables(probes.casts))
+        yield ViewSection("Casts", list(cast_tables(probes.casts)))
         yield scales_section(probes)
     if reproducer := report.reproducer:
         text = f"{counted(len(reproducer.nodes), 'node')}: {reproducer.command}"
-        yield section("Reproducer", "", Facts([("Reproducer", text)], Form.ALL, "name"))
+        yield ViewSection("Reproducer", [Facts([("Reproducer", text)], Form.ALL, "name")])
     yield kernels_section(probes, checks)
     models = {"Candidate": report.candidate, "Reference": report.reference}
     facts = [(label, shared.model_text(model)) for label, model in models.items() if model]
-    yield _about("About this check", facts, report)
+    yield shared.about_section("About this check", facts, report.versions, report.commands)
 
 
 def _check_summary(report: CheckReport) -> ViewSection:
@@ -166,7 +168,7 @@ def _check_summary(report: CheckReport) -> ViewSection:
         lines.append(("Backend", f"{check.backend} {wording.result_text(check)}: {detail}"))
         lines.append(("", shared.pessimistic_text(check)))
     lines += [("Holds", report.holds), *shared.decode_lines(report.checks)]
-    return section("Summary", "", Facts(lines, Form.ALL))
+    return ViewSection("Summary", [Facts(lines, Form.ALL)])
 
 
 def _culprit(fault: Fault) -> ViewSection:
@@ -177,7 +179,7 @@ def _culprit(fault: Fault) -> ViewSection:
         ("To do", fault.advice),
     ]
     names = [("Tensor", f"{fault.tensor} ({fault.type})"), ("Backend", fault.backend)]
-    return section("First fault", "", Facts(story, Form.ALL), Facts(names, Form.BRIEF, "name"))
+    return ViewSection("First fault", [Facts(story, Form.ALL), Facts(names, Form.BRIEF, "name")])
 
 
 def _fault_title(fault: Fault) -> str:
@@ -202,40 +204,26 @@ def _faults(report: CheckReport) -> ViewSection:
         others = [fault for fault in faults if fault.role == role and fault is not culprit]
         lines += labelled(label, [_fault_text(fault) for fault in others[:most]])
         lines.append(("", _rest(len(others) - most)))
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
-            fault.node or fault.tensor,
-            fault.op or "input",
-            Marked(fault.role, _ROLES[fault.role]),
-            fault.kind,
-            fault.detail,
-            _sentences(fault.effect, fault.advice),
-            fault.follows or "",
-            fault.sample,
+            ("Node", "name", fault.node or fault.tensor),
+            ("Op", "label", fault.op or "input"),
+            ("Role", "label", Marked(fault.role, _ROLES[fault.role])),
+            ("Kind", "label", fault.kind),
+            ("What happens", "text", fault.detail),
+            ("Effect and remedy", "aside", _sentences(fault.effect, fault.advice)),
+            ("Follows", "name", fault.follows or ""),
+            ("Seen in", "number", fault.sample),
         ]
         for fault in faults
     ]
-    columns = (
-        styled("name", "Node")
-        | styled("label", "Op", "Role", "Kind")
-        | styled("text", "What happens")
-        | styled("aside", "Effect and remedy")
-        | styled("name", "Follows")
-        | styled("number", "Seen in")
-    )
     note = (
         "A cause goes wrong even on the reference's inputs. A follower goes wrong only because "
         "its inputs have. No failed output shows a harmless event."
     )
     many_causes = sum(fault.role == "cause" for fault in faults) > 1
-    table = Table(columns, rows, forms=Form.BRIEF if many_causes else Form.PAGE)
-    return section("All events", note, Facts(lines, Form.TERMINAL), table)
-
-
-def _about(title: str, models: Sequence[Line], report: ScanReport | CheckReport) -> ViewSection:
-    versions = Facts([("Versions", shared.versions_text(report.versions))])
-    commands = list(report.commands.items()) if isinstance(report, CheckReport) else []
-    return section(title, "", Facts(models, Form.BRIEF), versions, Facts(commands, style="name"))
+    table = Table.of(rows, forms=Form.BRIEF if many_causes else Form.PAGE)
+    return ViewSection("All events", [Facts(lines, Form.TERMINAL), table], note)
 
 
 def _rest(count: int) -> str | None:

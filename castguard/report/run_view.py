@@ -7,23 +7,29 @@ from castguard.base.formats.report import Check, Report, SectionRow, Stage, last
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
 from castguard.report import wording
-from castguard.report.probe_view import heat_section, kernels_section, scales_section
-from castguard.report.ranges_view import cast_tables, ranges_section
+from castguard.report.probe_view import (
+    cast_tables,
+    heat_section,
+    kernels_section,
+    ranges_section,
+    scales_section,
+)
 from castguard.report.speed_view import speed_figures, speed_lines, speed_section
 from castguard.report.target_view import dla_section, quantization_section
 from castguard.report.view import (
+    Block,
     Cell,
     Facts,
     Figure,
     Form,
     Line,
     Marked,
+    Row,
+    Style,
     Table,
     View,
     ViewSection,
     labelled,
-    section,
-    styled,
 )
 
 _MOST_CLIPS = 5
@@ -95,7 +101,7 @@ def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
         ("Data", shared.data_text(report.data)),
         *(("Reference", difference) for difference in report.reference_differences),
     ]
-    return section("Summary", "", Facts(lines, Form.ALL))
+    return ViewSection("Summary", [Facts(lines, Form.ALL)])
 
 
 def _cost_text(check: Check) -> str | None:
@@ -149,16 +155,16 @@ def _passes(stages: Sequence[Stage], checks: Sequence[Check]) -> ViewSection:
     for stage in stages:
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
         failures.append((Marked(stage.name, "bad"), "; ".join(filter(None, faults))))
-    return section(
-        "Error by pass and backend",
-        "Relative L2 error against the reference, after each pass that changed the graph.",
+    blocks: list[Block] = [
         _pass_table(active),
         Facts(failures, Form.BRIEF),
         Facts([("Left the graph as it was", ", ".join(stage.name for stage in idle))]),
         Facts(list(_backend_lines(last_checks(stages))), Form.TERMINAL),
         shared.backend_table(checks),
         shared.output_table(checks),
-    )
+    ]
+    note = "Relative L2 error against the reference, after each pass that changed the graph."
+    return ViewSection("Error by pass and backend", blocks, note)
 
 
 def _pass_table(stages: Sequence[Stage]) -> Table:
@@ -174,8 +180,9 @@ def _pass_table(stages: Sequence[Stage]) -> Table:
         for backend, error, result in new or [["", "", "failed" if stage.failure else ""]]:
             rows.append([*first, backend, error, shared.status(result)])
             first = ["", "", ""]
-    columns = styled("text", "Pass", "Nodes", "Time", "Backend", "Error", "Result")
-    return Table(columns | styled("number", "Time", "Error"), rows, forms=Form.ALL)
+    styles: list[Style] = ["text", "text", "number", "text", "number", "text"]
+    columns = zip(("Pass", "Nodes", "Time", "Backend", "Error", "Result"), styles, strict=True)
+    return Table(dict(columns), rows, forms=Form.ALL)
 
 
 def _backend_lines(checks: Sequence[Check]) -> Iterator[Line]:
@@ -192,13 +199,15 @@ def _decisions(report: Report) -> ViewSection:
     if report.plan is not None:
         lines += _plan_lines(report.plan)
     nodes = report.plan.nodes if report.plan else {}
-    rows = [[name, each.op, each.type, each.reason, each.evidence] for name, each in nodes.items()]
     table = Table(
-        {"Node": "name", **styled("label", "Op", "Type", "Reason"), "Evidence": "text"},
-        sorted(rows, key=lambda row: row[2] != "fp32"),
+        {"Node": "name", "Op": "label", "Type": "label", "Reason": "label", "Evidence": "text"},
+        [
+            [name, each.op, each.type, each.reason, each.evidence]
+            for name, each in sorted(nodes.items(), key=lambda item: item[1].type != "fp32")
+        ],
         "Every node",
     )
-    return section("Decisions", "", Facts(lines, Form.ALL), table)
+    return ViewSection("Decisions", [Facts(lines, Form.ALL), table])
 
 
 def _plan_lines(plan: Plan) -> Iterator[Line]:
@@ -223,22 +232,25 @@ def _casts(report: Report) -> ViewSection:
     first_clips = [("", f"      [{row[1]}, {row[2]}] before {row[0]!r}") for row in clips]
     if (rest := len(clips) - _MOST_CLIPS) > 0:
         first_clips[_MOST_CLIPS:] = [("", f"      and {rest} more in the report")]
-    casts = [
-        [*shared.cast_cells(cast), "added" if cast.added else "the model's", cast.action]
+    casts: list[Row] = [
+        [
+            *shared.cast_cells(cast),
+            ("Origin", "label", "added" if cast.added else "the model's"),
+            ("Action", "label", cast.action),
+        ]
         for cast in sorted(
             report.casts, key=lambda c: (not c.seen, c.action == "removed", not c.possible)
         )
     ]
-    columns = styled("name", "Before the Cast") | styled("number", "From", "To")
-    return section(
-        "Casts and guards",
-        "",
+    columns: dict[str, Style] = {"Before the Cast": "name", "From": "number", "To": "number"}
+    blocks: list[Block] = [
         Facts([("Clips", f"{len(guards)}. {_clip_text(report)}" if guards else None)], Form.ALL),
         Facts(first_clips, Form.TERMINAL),
         Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", Form.BRIEF),
-        Table(shared.CAST_COLUMNS | styled("label", "Origin", "Action"), casts, "Casts"),
+        Table.of(casts, "Casts"),
         *cast_tables(report.probes.casts if report.probes else ()),
-    )
+    ]
+    return ViewSection("Casts and guards", blocks)
 
 
 def _clip_text(report: Report) -> str:
@@ -250,24 +262,23 @@ def _clip_text(report: Report) -> str:
 
 
 def _added_section(added: SectionRow) -> ViewSection:
-    columns = styled("text", *added.columns)
+    columns: dict[str, Style] = dict.fromkeys(added.columns, "text")
     rows = [row for row in added.rows if len(row) == len(columns)]
     summary = Facts([(added.title, added.summary)], Form.ALL)
-    return section(added.title, "", summary, Table(columns, rows, forms=Form.BRIEF))
+    return ViewSection(added.title, [summary, Table(columns, rows, forms=Form.BRIEF)])
 
 
 def _findings(stages: Sequence[Stage]) -> ViewSection:
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
-            stage.name,
-            each.node or "",
-            Marked(each.message, "" if each.severity == "info" else "warn"),
+            ("Pass", "label", stage.name),
+            ("Node", "name", each.node or ""),
+            ("Finding", "text", Marked(each.message, "" if each.severity == "info" else "warn")),
         ]
         for stage in stages
         for each in stage.findings
     ]
-    columns = styled("label", "Pass") | styled("name", "Node") | styled("text", "Finding")
-    return section("Findings", "", Table(columns, rows))
+    return ViewSection("Findings", [Table.of(rows)])
 
 
 def _about(report: Report) -> ViewSection:
@@ -278,10 +289,5 @@ def _about(report: Report) -> ViewSection:
         ("Reference", None if report.reference_differences else as_given),
     ]
     options = (f"{k}={v!r}" for k, v in report.options.items() if v not in (None, [], {}))
-    return section(
-        "About this run",
-        "",
-        Facts(facts, Form.BRIEF),
-        Facts([("Versions", shared.versions_text(report.versions))]),
-        Facts([("Options", ", ".join(options)), *report.commands.items()], style="name"),
-    )
+    settings = {"Options": ", ".join(options), **report.commands}
+    return shared.about_section("About this run", facts, report.versions, settings)

@@ -18,15 +18,15 @@ from castguard.report import wording
 from castguard.report.view import (
     Case,
     CaseOutcome,
-    Cell,
+    Facts,
     Figure,
     Form,
     Line,
     Marked,
-    Style,
+    Row,
     Table,
     Tone,
-    styled,
+    ViewSection,
 )
 
 _TONES: dict[str, Tone] = {
@@ -34,11 +34,6 @@ _TONES: dict[str, Tone] = {
     "missed": "bad",
     "failed": "bad",
     "unavailable": "warn",
-}
-CAST_COLUMNS: dict[str, Style] = {
-    "Cast": "name",
-    **styled("label", "Types", "Risk", "Evidence"),
-    **styled("number", "Least", "Greatest", "Suggested Clip"),
 }
 
 
@@ -98,71 +93,64 @@ def error_figure(error: float | None, checks: Sequence[Check]) -> list[Figure]:
 
 
 def backend_table(checks: Sequence[Check]) -> Table:
-    def cost_cells(cost: Cost | None) -> list[str]:
+    def cost_cells(cost: Cost | None, latency_title: str, size_title: str) -> Row:
         latency, size = (cost.latency_ms, cost.engine_bytes) if cost else (None, None)
-        return [latency_text(latency), "" if size is None else size_text(size)]
+        return [
+            (latency_title, "number", latency_text(latency)),
+            (size_title, "number", "" if size is None else size_text(size)),
+        ]
 
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
-            check.backend,
-            status(wording.result_text(check)),
-            error_text(check.error),
-            error_text(check.pessimistic_error),
-            *cost_cells(check.cost),
-            *cost_cells(check.fp32_cost),
-            "" if check.tf32 is None else "on" if check.tf32 else "off",
-            "; ".join([check.detail, *check.messages]),
+            ("Backend", "label", check.backend),
+            ("Result", "label", status(wording.result_text(check))),
+            ("Error", "number", error_text(check.error)),
+            ("With FP16 accumulation", "number", error_text(check.pessimistic_error)),
+            *cost_cells(check.cost, "Latency", "Engine"),
+            *cost_cells(check.fp32_cost, "FP32 latency", "FP32 engine"),
+            ("TF32", "number", "" if check.tf32 is None else "on" if check.tf32 else "off"),
+            ("Detail", "text", "; ".join([check.detail, *check.messages])),
         ]
         for check in checks
     ]
-    figures = (
-        "Error",
-        "With FP16 accumulation",
-        "Latency",
-        "Engine",
-        "FP32 latency",
-        "FP32 engine",
-    )
-    columns = {
-        **styled("label", "Backend", "Result"),
-        **styled("number", *figures, "TF32"),
-        **styled("text", "Detail"),
-    }
-    return Table(columns, rows, "The model as shipped", Form.BRIEF)
+    return Table.of(rows, "The model as shipped", Form.BRIEF)
 
 
 def output_table(checks: Sequence[Check]) -> Table:
     """Return a row for each output and backend. `backend_table` covers a single output."""
     outputs = [(c.backend, output) for c in checks if len(c.outputs) > 1 for output in c.outputs]
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
-            output.name,
-            backend,
-            status("passed" if output.passed else "missed"),
-            error_text(output.error),
-            output.detail,
+            ("Output", "name", output.name),
+            ("Backend", "label", backend),
+            ("Result", "label", status("passed" if output.passed else "missed")),
+            ("Error", "number", error_text(output.error)),
+            ("Detail", "text", output.detail),
         ]
         for backend, output in sorted(outputs, key=lambda each: (each[1].passed, -each[1].error))
     ]
-    columns: dict[str, Style] = {
-        "Output": "name",
-        **styled("label", "Backend", "Result"),
-        "Error": "number",
-        "Detail": "text",
-    }
     has_miss = not all(output.passed for _, output in outputs)
-    return Table(columns, rows, "Outputs", Form.BRIEF if has_miss else Form.PAGE)
+    return Table.of(rows, "Outputs", Form.BRIEF if has_miss else Form.PAGE)
 
 
-def cast_cells(cast: CastRow) -> list[Cell]:
+def comparison(
+    title: str, columns: Mapping[str, Mapping[str, str]], caption: str = "", forms: Form = Form.PAGE
+) -> Table:
+    """Return a table with a row for each figure that one of the `columns` has a value for."""
+    names = dict.fromkeys(name for each in columns.values() for name in each if each[name])
+    rows = [[name, *(each[name] for each in columns.values())] for name in names]
+    return Table({title: "text", **dict.fromkeys(columns, "number")}, rows, caption, forms)
+
+
+def cast_cells(cast: CastRow) -> Row:
     return [
-        cast.node,
-        f"{cast.source} → {cast.target}",
-        Marked(f"{cast.risk} (seen)", "warn") if cast.seen else cast.risk,
-        cast.evidence,
-        number(cast.minimum),
-        number(cast.maximum),
-        interval(cast.threshold),
+        ("Cast", "name", cast.node),
+        ("Types", "label", f"{cast.source} → {cast.target}"),
+        ("Risk", "label", Marked(f"{cast.risk} (seen)", "warn") if cast.seen else cast.risk),
+        ("Evidence", "label", cast.evidence),
+        ("Least", "number", number(cast.minimum)),
+        ("Greatest", "number", number(cast.maximum)),
+        ("Suggested Clip", "number", interval(cast.threshold)),
     ]
 
 
@@ -176,8 +164,13 @@ def data_text(data: DataRow) -> str:
     return "; ".join([data.description, *data.also])
 
 
-def versions_text(versions: Mapping[str, str]) -> str:
-    return "; ".join(f"{name}: {version}" for name, version in versions.items())
+def about_section(
+    title: str, models: Sequence[Line], versions: Mapping[str, str], commands: Mapping[str, str]
+) -> ViewSection:
+    """Return the last section: the models, the tools' versions and the equivalent commands."""
+    tools = "; ".join(f"{name}: {version}" for name, version in versions.items())
+    code = Facts(list(commands.items()), style="name")
+    return ViewSection(title, [Facts(models, Form.BRIEF), Facts([("Versions", tools)]), code])
 
 
 def verdict_case(passed: bool, verdict: str, seconds: float = 0.0) -> Case:

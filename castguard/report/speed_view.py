@@ -1,22 +1,12 @@
 """The part of a run's report on the engine and its speed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from castguard.base.formats.report import Report
 from castguard.base.formats.speed import EngineFigures, Gain, Speed
 from castguard.base.text import counted, latency_text, percent, size_text
 from castguard.report import shared_view as shared
-from castguard.report.view import (
-    Cell,
-    Facts,
-    Figure,
-    Form,
-    Line,
-    Table,
-    ViewSection,
-    section,
-    styled,
-)
+from castguard.report.view import Block, Facts, Figure, Form, Line, Row, Table, ViewSection
 
 _VERDICTS = {True: "passed", False: "missed", None: "not run"}
 
@@ -81,53 +71,39 @@ def speed_section(speed: Speed) -> ViewSection:
         is_measured = speed.latency_ms and len(set(speed.quantization_gain)) == 1
         how = "measured" if is_measured else "estimated"
         facts.append(("Quantization", f"{gain_range(speed.quantization_gain)} over FP16, {how}"))
-    choices: list[list[Cell]] = [
+    choices: list[Row] = [
         [
-            each.name,
-            shared.status(_VERDICTS[each.passed]),
-            gain_range(each.estimated_gain),
-            each.flag or "(this run)",
-            each.detail,
+            ("Plan", "text", each.name),
+            ("Verdict", "text", shared.status(_VERDICTS[each.passed])),
+            ("Estimated speed-up", "number", gain_range(each.estimated_gain)),
+            ("Selected by", "name", each.flag or "(this run)"),
+            ("Evidence", "text", each.detail),
         ]
         for each in speed.choices
     ]
-    columns = styled("text", "Plan", "Verdict") | styled("number", "Estimated speed-up")
-    return section(
-        "Engine and speed",
-        "For one inference. An estimate is a roofline over the kernels, and no measurement.",
+    engines = {"This engine": _figures(speed.engine), "FP32": _figures(speed.fp32_engine)}
+    unfused = [[each.softmax, each.why] for each in speed.unfused]
+    blocks: list[Block] = [
         Facts(facts, Form.BRIEF),
-        Table(
-            columns | styled("name", "Selected by") | styled("text", "Evidence"),
-            choices,
-            "The choice",
-            Form.BRIEF,
-        ),
-        Table(
-            styled("text", "Figure") | styled("number", "This engine", "FP32"),
-            _rows(speed),
-            "The engine",
-        ),
-        Table(
-            styled("name", "Softmax") | styled("text", "Why"),
-            [[each.softmax, each.why] for each in speed.unfused],
-            "Attention that is not fused",
-        ),
-    )
+        Table.of(choices, "The choice", Form.BRIEF),
+        shared.comparison("Figure", engines, "The engine"),
+        Table({"Softmax": "name", "Why": "text"}, unfused, "Attention that is not fused"),
+    ]
+    note = "For one inference. An estimate is a roofline over the kernels, and no measurement."
+    return ViewSection("Engine and speed", blocks, note)
 
 
-def _rows(speed: Speed) -> list[list[str]]:
-    def size(count: int | None) -> str:
-        return "" if count is None else size_text(count)
-
-    cells: dict[str, Callable[[EngineFigures], str]] = {
-        "Kernel list": lambda each: each.source,
-        "Kernels": lambda each: f"{each.kernels:,}",
-        "Attentions fused": lambda each: f"{each.fused_attentions} of {each.attentions}",
-        "Heavy kernels in FP32": lambda each: f"{each.fp32_heavy_kernels} of {each.heavy_kernels}",
-        "Bytes moved": lambda each: size(each.moved_bytes),
-        "Weights": lambda each: size(each.weight_bytes),
-        "Activation memory": lambda each: size(each.activation_bytes),
-        "Engine file": lambda each: size(each.engine_bytes),
+def _figures(engine: EngineFigures) -> dict[str, str]:
+    sizes = {
+        "Bytes moved": engine.moved_bytes,
+        "Weights": engine.weight_bytes,
+        "Activation memory": engine.activation_bytes,
+        "Engine file": engine.engine_bytes,
     }
-    rows = [[name, cell(speed.engine), cell(speed.fp32_engine)] for name, cell in cells.items()]
-    return [row for row in rows if any(row[1:])]
+    return {
+        "Kernel list": engine.source,
+        "Kernels": f"{engine.kernels:,}",
+        "Attentions fused": f"{engine.fused_attentions} of {engine.attentions}",
+        "Heavy kernels in FP32": f"{engine.fp32_heavy_kernels} of {engine.heavy_kernels}",
+        **{name: "" if size is None else size_text(size) for name, size in sizes.items()},
+    }

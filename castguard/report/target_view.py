@@ -4,19 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from castguard.base.formats.dla import Dla, NodePlacement, Totals
 from castguard.base.formats.quantization import Quantization, QuantizedLayer
-from castguard.base.text import counted, error_text, percent
-from castguard.report.shared_view import NodeReason, reason_lines
-from castguard.report.view import (
-    Cell,
-    Facts,
-    Form,
-    Line,
-    Marked,
-    Table,
-    ViewSection,
-    section,
-    styled,
-)
+from castguard.base.text import counted, error_text, number, percent
+from castguard.report.shared_view import NodeReason, comparison, reason_lines
+from castguard.report.view import Block, Facts, Form, Line, Marked, Row, Table, ViewSection
 
 _MOST_CAUSES = 6
 
@@ -26,65 +16,56 @@ def dla_section(dla: Dla) -> ViewSection:
     fallback = "with" if dla.gpu_fallback else "without"
     setting = f"{dla.target}, core {dla.core}, {fallback} GPU fallback; {shapes}"
     differences = [("", f"      {text}") for text in dla.engine_differences or ()]
-    plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
-    figures = {title: _figures(totals) for title, totals in plans.items() if totals is not None}
-    totals = [[name, *(plan[name] for plan in figures.values())] for name in figures["This plan"]]
-    nodes: list[list[Cell]] = [
-        [
-            node.node,
-            node.op,
-            Marked(node.device, "" if node.device == "DLA" else "warn"),
-            "" if node.subgraph is None else str(node.subgraph),
-            node.reason,
-            node.evidence,
-            node.source,
-        ]
-        for node in sorted(dla.nodes, key=lambda node: node.device == "DLA")
-    ]
-    loadables = [
-        [str(index), part.first, part.last, f"{part.nodes:,}", percent(part.flops_share)]
-        for index, part in enumerate(dla.subgraphs)
-    ]
-    transitions = [
-        [
-            each.tensor,
-            f"{each.source} → {each.destination}",
-            "" if each.bytes is None else f"{each.bytes:,}",
-        ]
-        for each in dla.transitions
-    ]
-    return section(
-        "DLA placement (prediction)",
-        "Predicted from the documented limits, not measured on a DLA. TensorRT may differ.",
+    blocks: list[Block] = [
         Facts([("DLA", setting)], Form.ALL),
         Facts([("trtexec flags", " ".join(dla.trtexec_flags))], Form.BRIEF),
         Facts(list(_totals_lines(dla)), Form.TERMINAL),
-        Table(styled("text", "Predicted") | styled("number", *figures), totals, "", Form.BRIEF),
+        _totals_table(dla),
         Facts(list(_placement_lines(dla)), Form.ALL),
         Facts(differences[:_MOST_CAUSES], Form.TERMINAL),
         Facts(differences, Form.BRIEF),
-        Table(
-            styled("name", "Node")
-            | styled("label", "Op", "Device")
-            | styled("number", "Loadable")
-            | styled("text", "Reason", "Evidence", "Source"),
-            nodes,
-            "Nodes",
-        ),
-        Table(
-            styled("number", "Loadable")
-            | styled("name", "First node", "Last node")
-            | styled("number", "Nodes", "FLOPs"),
-            loadables,
-            "Loadables",
-        ),
-        Table({"Tensor": "name", "Move": "label", "Bytes": "number"}, transitions, "Transitions"),
-        Table(
-            {"Node": "name", "Change": "text"},
-            list(dla.policy_changes.items()),
-            "What the DLA policy changed",
-        ),
-    )
+        *_placement_tables(dla),
+    ]
+    note = "Predicted from the documented limits, not measured on a DLA. TensorRT may differ."
+    return ViewSection("DLA placement (prediction)", blocks, note)
+
+
+def _placement_tables(dla: Dla) -> Iterator[Table]:
+    nodes: list[Row] = [
+        [
+            ("Node", "name", node.node),
+            ("Op", "label", node.op),
+            ("Device", "label", Marked(node.device, "" if node.device == "DLA" else "warn")),
+            ("Loadable", "number", number(node.subgraph)),
+            ("Reason", "text", node.reason),
+            ("Evidence", "text", node.evidence),
+            ("Source", "text", node.source),
+        ]
+        for node in sorted(dla.nodes, key=lambda node: node.device == "DLA")
+    ]
+    yield Table.of(nodes, "Nodes")
+    loadables: list[Row] = [
+        [
+            ("Loadable", "number", str(index)),
+            ("First node", "name", part.first),
+            ("Last node", "name", part.last),
+            ("Nodes", "number", f"{part.nodes:,}"),
+            ("FLOPs", "number", percent(part.flops_share)),
+        ]
+        for index, part in enumerate(dla.subgraphs)
+    ]
+    yield Table.of(loadables, "Loadables")
+    transitions: list[Row] = [
+        [
+            ("Tensor", "name", each.tensor),
+            ("Move", "label", f"{each.source} → {each.destination}"),
+            ("Bytes", "number", "" if each.bytes is None else f"{each.bytes:,}"),
+        ]
+        for each in dla.transitions
+    ]
+    yield Table.of(transitions, "Transitions")
+    changes = list(dla.policy_changes.items())
+    yield Table({"Node": "name", "Change": "text"}, changes, "What the DLA policy changed")
 
 
 def _cause_lines(rows: Iterable[NodePlacement | QuantizedLayer]) -> Iterator[Line]:
@@ -122,6 +103,12 @@ def _totals_text(totals: Totals) -> str:
     return "; ".join(parts)
 
 
+def _totals_table(dla: Dla) -> Table:
+    plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
+    figures = {title: _figures(totals) for title, totals in plans.items() if totals is not None}
+    return comparison("Predicted", figures, forms=Form.BRIEF)
+
+
 def _figures(totals: Totals) -> dict[str, str]:
     return {
         "FLOPs on the DLA": percent(totals.dla_share),
@@ -137,30 +124,20 @@ def _figures(totals: Totals) -> dict[str, str]:
 
 
 def quantization_section(done: Quantization) -> ViewSection:
-    layers: list[list[Cell]] = [
+    layers: list[Row] = [
         [
-            layer.node,
-            layer.op,
-            "yes" if layer.quantized else Marked("no", "warn"),
-            percent(layer.flops_share),
-            layer.reason,
-            layer.evidence,
+            ("Layer", "name", layer.node),
+            ("Op", "label", layer.op),
+            ("Quantized", "label", "yes" if layer.quantized else Marked("no", "warn")),
+            ("FLOPs", "number", percent(layer.flops_share)),
+            ("Reason", "text", layer.reason),
+            ("Evidence", "text", layer.evidence),
         ]
         for layer in sorted(done.layers, key=lambda layer: layer.quantized)
     ]
-    columns = (
-        styled("name", "Layer")
-        | styled("label", "Op", "Quantized")
-        | styled("number", "FLOPs")
-        | styled("text", "Reason", "Evidence")
-    )
-    return section(
-        "Quantization",
-        "",
-        Facts(list(_quantization_lines(done)), Form.ALL),
-        Facts([("Search trials", f"{done.trials:,}" if done.trials else None)], Form.BRIEF),
-        Table(columns, layers),
-    )
+    summary = Facts(list(_quantization_lines(done)), Form.ALL)
+    trials = Facts([("Search trials", f"{done.trials:,}" if done.trials else None)], Form.BRIEF)
+    return ViewSection("Quantization", [summary, trials, Table.of(layers)])
 
 
 def _quantization_lines(done: Quantization) -> Iterator[Line]:

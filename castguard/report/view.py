@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 from itertools import compress
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 Tone = Literal["", "good", "warn", "bad"]
 # A `name` is code. A `label` is one of a few values, so a table can be filtered by it. `heat`
@@ -41,6 +41,8 @@ class Marked(NamedTuple):
 Cell = str | Marked
 # A label and its text. An empty label continues the line before. A line without text is left out.
 Line = tuple[Cell, str | None]
+# A row of a table: each column's title and style, and this row's cell.
+Row = Sequence[tuple[str, Style, Cell]]
 
 
 class Figure(NamedTuple):
@@ -68,6 +70,12 @@ class Table:
     forms: Form = Form.PAGE
     # What a column of bars is drawn against.
     limits: FormatLimits | None = None
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], caption: str = "", forms: Form = Form.PAGE) -> Self:
+        """Return a table whose columns are those of the first row."""
+        columns = {title: style for row in rows[:1] for title, style, _ in row}
+        return cls(columns, [[cell for *_, cell in row] for row in rows], caption, forms)
 
 
 @dataclass(frozen=True)
@@ -107,8 +115,8 @@ class ViewSection:
     """Blocks under a heading. The terminal prints the blocks alone."""
 
     title: str
-    note: str
     blocks: Sequence[Block]
+    note: str = ""
     badge: Marked | None = None
 
 
@@ -152,10 +160,6 @@ class View:
         return [each for each in sections if each.blocks]
 
 
-def section(title: str, note: str, *blocks: Block) -> ViewSection:
-    return ViewSection(title, note, blocks)
-
-
 def labelled(label: str, texts: Sequence[str]) -> list[Line]:
     """Return a line for each text, with the label on the first alone."""
     return [("" if index else label, text) for index, text in enumerate(texts)]
@@ -163,10 +167,6 @@ def labelled(label: str, texts: Sequence[str]) -> list[Line]:
 
 def marked(cell: Cell) -> Marked:
     return Marked(cell) if isinstance(cell, str) else cell
-
-
-def styled(style: Style, *titles: str) -> dict[str, Style]:
-    return dict.fromkeys(titles, style)
 
 
 def bars_of(*histograms: Mapping[int, int]) -> str:

@@ -16,8 +16,7 @@ from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.dla import Dla
 from castguard.base.formats.report import Check, GuardRow, Report, Stage
 from castguard.commands.cli.main import main
-from castguard.report.chart import HEIGHT, chart_of
-from castguard.report.html import render_html
+from castguard.report.html import HEIGHT, chart_of, render_html
 from castguard.report.junit import render_junit
 from castguard.report.markdown import render_markdown
 from castguard.report.terminal import print_view

@@ -7,7 +7,7 @@ from rich.console import Console
 from castguard.base.formats.nightly import Nightly
 from castguard.commands.nightly.view import findings, link_of, overview
 from castguard.report.terminal import print_view
-from castguard.report.view import Line, Marked, View, section
+from castguard.report.view import Line, Marked, View, ViewSection
 
 
 def print_summary(nightly: Nightly, dashboard: Path, console: Console) -> None:
@@ -23,6 +23,6 @@ def print_summary(nightly: Nightly, dashboard: Path, console: Console) -> None:
         step = "If a regression is intended, --accept --only NAME makes it the baseline."
         lines.append(("Next", step))
     verdict = f"Run {nightly.run}: {nightly.verdict}"
-    models = section("Models", "", overview(nightly.models))
+    models = ViewSection("Models", [overview(nightly.models)])
     view = View("nightly", nightly.config, nightly.passed, verdict, sections=[models])
     print_view(view, console, [*lines, ("Dashboard", str(dashboard))])

@@ -8,12 +8,12 @@ from castguard.commands.nightly.job import LOG, PAGE
 from castguard.report.view import (
     Case,
     CaseOutcome,
-    Cell,
     Facts,
     Figure,
     Form,
     Marked,
     Point,
+    Row,
     Table,
     Tone,
     Trend,
@@ -21,8 +21,6 @@ from castguard.report.view import (
     View,
     ViewSection,
     filled,
-    section,
-    styled,
 )
 
 _TREND_IN_WORDS = 4
@@ -44,7 +42,7 @@ def nightly_view(nightly: Nightly) -> View:
         ),
     ]
     sections = [
-        section("Models", "Each model's latest result.", overview(models)),
+        ViewSection("Models", [overview(models)], "Each model's latest result."),
         *(_model_section(name, model) for name, model in models.items()),
     ]
     cases = [_case(name, model) for name, model in models.items()]
@@ -54,23 +52,21 @@ def nightly_view(nightly: Nightly) -> View:
 
 
 def overview(models: dict[str, ModelHistory]) -> Table:
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
-            Marked(name, link=link_of(model.latest)),
-            Marked(model.status, _tone(model.status)),
-            str(model.latest.run),
-            fine_error_text(model.latest.error),
-            fine_error_text(model.baseline.error) if model.baseline else "",
-            percent(model.latest.low_precision_share),
-            _latencies(model.latest),
-            f"{model.latest.seconds:.0f} s",
-            _task_figure(model.latest),
+            ("Model", "name", Marked(name, link=link_of(model.latest))),
+            ("Result", "label", Marked(model.status, _tone(model.status))),
+            ("Run", "number", str(model.latest.run)),
+            ("Error", "number", fine_error_text(model.latest.error)),
+            ("Baseline", "number", fine_error_text(model.baseline.error) if model.baseline else ""),
+            ("Low share", "number", percent(model.latest.low_precision_share)),
+            ("Latency", "number", _latencies(model.latest)),
+            ("Time", "number", f"{model.latest.seconds:.0f} s"),
+            ("Task", "text", _task_figure(model.latest)),
         ]
         for name, model in models.items()
     ]
-    figures = ("Run", "Error", "Baseline", "Low share", "Latency", "Time")
-    columns = styled("name", "Model") | styled("label", "Result") | styled("number", *figures)
-    return filled(Table(columns | styled("text", "Task"), rows, forms=Form.ALL))
+    return filled(Table.of(rows, forms=Form.ALL))
 
 
 def _task_figure(result: HistoryRow) -> str:
@@ -115,7 +111,7 @@ def _model_section(name: str, model: ModelHistory) -> ViewSection:
     badge = Marked(model.status, _tone(model.status), link_of(latest))
     trends = [each for each in _trends(model) if any(p.value is not None for p in each.points)]
     found = Facts(list(findings(model)), Form.PAGE if model.passed else Form.BRIEF)
-    return ViewSection(name, "", [found, Trends(trends), Facts(facts)], badge)
+    return ViewSection(name, [found, Trends(trends), Facts(facts)], badge=badge)
 
 
 def _trends(model: ModelHistory) -> Iterator[Trend]:
