@@ -1,10 +1,10 @@
-"""Uses of TensorRT's objects, in one spelling for both languages, and what each object is."""
+"""Uses of TensorRT's objects, spelled alike for Python and C++, and which object each is."""
 
 import re
 from typing import NamedTuple
 
-from castguard.commands.migrate.names import TENSORRT, NameResolver
-from castguard.commands.migrate.tree import Node
+from castguard.commands.migrate.names import SELF, TENSORRT, NameResolver
+from castguard.commands.migrate.tree import AstNode
 
 # An object of this file's own making, and one from some other library.
 OWN, FOREIGN = "own", "foreign"
@@ -36,17 +36,11 @@ _ACCESSOR = re.compile(
 class Use(NamedTuple):
     """`owner.name`, where `action` is "get", "call" or an assignment's operator."""
 
-    node: Node
-    owner: Node
+    node: AstNode
+    owner: AstNode
     name: str
     action: str
-    arguments: list[Node]
-
-    @property
-    def statement(self) -> Node | None:
-        """The statement that consists of this use alone."""
-        parent = self.node.parent
-        return parent if parent and parent.kind == "statement" else None
+    arguments: list[AstNode]
 
 
 class Api:
@@ -54,14 +48,14 @@ class Api:
         self.names, self.program = names, names.program
         members = (node for node in names.nodes if node.kind == "member")
         self.uses = [use for node in members if (use := self._use_of(node))]
-        self.uses += [use for node in names.nodes if (use := _looked_up(node))]
+        self.uses += [use for node in names.calls if (use := _looked_up(node))]
         self._by_node = {use.node: use for use in self.uses}
-        self._roles: dict[Node, str | None] = {}
+        self._roles: dict[AstNode, str | None] = {}
 
-    def use(self, node: Node) -> Use | None:
+    def use(self, node: AstNode) -> Use | None:
         return self._by_node.get(node.bare)
 
-    def _use_of(self, member: Node) -> Use | None:
+    def _use_of(self, member: AstNode) -> Use | None:
         owner, parent = member.children[0], member.parent
         user = parent if parent and parent.children[0] is member else member
         if self.program.is_python:
@@ -79,8 +73,8 @@ class Api:
             return Use(user, owner, name, action, user.arguments)
         return Use(user, owner, name, "call", user.arguments)
 
-    def data_type(self, node: Node) -> str | None:
-        """The one TensorRT data type that an expression can be, or "mixed" for several."""
+    def data_type(self, node: AstNode) -> str | None:
+        """Return the TensorRT data type of an expression: None if unknown, "mixed" for several."""
         found = set()
         for value in self.names.values(node):
             path = self.names.path(value)
@@ -88,20 +82,20 @@ class Api:
             found.add(_DATA_TYPES.get(path[-1].removeprefix("k")) if is_ours else None)
         return None if None in found else found.pop() if len(found) == 1 else "mixed"
 
-    def role(self, node: Node) -> str | None:
-        """A key of `_TYPES`, OWN, FOREIGN, or None when the file does not tell."""
+    def role(self, node: AstNode) -> str | None:
+        """Return what an object is: a key of `_TYPES`, OWN, FOREIGN, or None if unknown."""
         node = node.bare
         if node not in self._roles:
             self._roles[node] = None  # A variable can be defined by itself.
             self._roles[node] = self._role(node)
         return self._roles[node]
 
-    def may_be(self, node: Node, role: str) -> bool:
-        """Whether it has the role, or nothing says otherwise in a file that uses TensorRT."""
+    def may_be(self, node: AstNode, role: str) -> bool:
+        """Whether an object has the role, or has no known role in a file that uses TensorRT."""
         return self.role(node) == role or (self.role(node) is None and self.names.uses_tensorrt)
 
-    def _role(self, node: Node) -> str | None:
-        if self.names.is_self(node):
+    def _role(self, node: AstNode) -> str | None:
+        if node.matches("name", *SELF):
             return OWN
         if node.kind == "call":
             return self._result_role(node)
@@ -116,7 +110,7 @@ class Api:
         } - {None}
         return roles.pop() if len(roles) == 1 else None
 
-    def _defined_role(self, assign: Node) -> str | None:
+    def _defined_role(self, assign: AstNode) -> str | None:
         declared = self._type_role(assign.declared or "")
         if declared in (*_TYPES, OWN) or assign.value not in ("=", "in"):
             return declared
@@ -130,19 +124,19 @@ class Api:
 
     def _type_role(self, written: str) -> str | None:
         words = re.findall(r"\w+", written)
-        if any(map(self.names.is_own_class, words)) and not re.search(r"\bI[A-Z]\w+.*,", written):
+        if self.names.classes.keys() & set(words) and not re.search(r"\bI[A-Z]\w+.*,", written):
             return OWN
         for role, pattern in _TYPES.items():
             if re.search(pattern, written):
                 return role
         return None if set(words) <= {"auto", "Any", "object", "T"} else FOREIGN
 
-    def _result_role(self, call: Node) -> str | None:
+    def _result_role(self, call: AstNode) -> str | None:
         callee = call.children[0]
         path = self.names.path(callee)
         if path in [(TENSORRT, "Builder"), (TENSORRT, "createInferBuilder")]:
             return "builder"
-        if callee.kind == "name" and self.names.is_own_class(callee.value):
+        if callee.kind == "name" and callee.value in self.names.classes:
             return OWN
         if self.program.is_python and path and path[0] not in (TENSORRT, "polygraphy"):
             # A function of the user's own package may well return a TensorRT object.
@@ -172,17 +166,16 @@ class Api:
             return "tensor"
         return None
 
-    def _is_network(self, node: Node) -> bool:
+    def _is_network(self, node: AstNode) -> bool:
         role = self.role(node)
         return role == "network" or (role is None and self.is_named_like(node, "network|^net$"))
 
-    def is_named_like(self, node: Node, pattern: str) -> bool:
+    def is_named_like(self, node: AstNode, pattern: str) -> bool:
         return self.names.uses_tensorrt and bool(re.search(pattern, node.bare.value.lower()))
 
     def creates_network(self, use: Use) -> bool:
-        if use.action != "call" or use.name != self.program.spell(
-            "create_network", "create_network_v2"
-        ):
+        method = self.program.spell("create_network", "create_network_v2")
+        if use.action != "call" or use.name != method:
             return False
         if self.names.path(use.owner) == (TENSORRT, "Builder"):
             return False  # Called on the class, its first argument is not the flags.
@@ -195,9 +188,8 @@ class Api:
             for value in self.names.values(argument)
             for node in value.walk()
         )
-        is_likely = self.is_named_like(use.owner, "builder") or self.also_uses(
-            use, "create_builder_config", "build_serialized_network"
-        )
+        builds = self.also_uses(use, "create_builder_config", "build_serialized_network")
+        is_likely = builds or self.is_named_like(use.owner, "builder")
         return has_flag or (role is None and is_likely)
 
     def also_uses(self, use: Use, *names: str) -> bool:
@@ -209,12 +201,12 @@ class Api:
         )
 
 
-def _looked_up(node: Node) -> Use | None:
-    """`getattr(owner, "name")`, with or without a default, and `setattr(owner, "name", value)`."""
-    if node.kind != "call" or not node.children[0].matches("name", "getattr", "setattr"):
+def _looked_up(node: AstNode) -> Use | None:
+    """Return the use made by `getattr(owner, "name")` or `setattr(owner, "name", value)`."""
+    if not node.children[0].matches("name", "getattr", "setattr"):
         return None
     arguments = node.arguments
     if len(arguments) < 2 or arguments[1].kind != "string":
         return None
-    action, given = ("get", []) if node.children[0].value == "getattr" else ("=", arguments[2:])
+    action, given = ("get", []) if node.callee == "getattr" else ("=", arguments[2:])
     return Use(node, arguments[0], arguments[1].value, action, given)

@@ -3,11 +3,9 @@
 from collections.abc import Hashable
 
 from castguard.commands.migrate.api import OWN, Use
-from castguard.commands.migrate.edits import without_items
-from castguard.commands.migrate.masks import flows_only_to, is_union, is_zero
 from castguard.commands.migrate.names import NameResolver
 from castguard.commands.migrate.rewrite import Rewrite
-from castguard.commands.migrate.tree import Node
+from castguard.commands.migrate.tree import AstNode
 
 PRECISIONS = ("FP16", "BF16", "INT8", "FP8", "INT4", "FP4")
 _CONSTRAINTS = ("OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES")
@@ -15,7 +13,7 @@ REMOVED_BUILDER_FLAGS = (*PRECISIONS, *_CONSTRAINTS, "REJECT_EMPTY_ALGORITHMS")
 QUANTIZATION_SETTERS = ("set_quantization_flag", "clear_quantization_flag", "quantization_flags")
 
 
-def removed_flag(names: NameResolver, node: Node) -> str | None:
+def removed_flag(names: NameResolver, node: AstNode) -> str | None:
     flag = names.constant(node, "BuilderFlag")
     return flag if flag in REMOVED_BUILDER_FLAGS else None
 
@@ -32,7 +30,7 @@ class BuilderFlags:
             elif use.name in QUANTIZATION_SETTERS and self._api.may_be(use.owner, "config"):
                 self._rewrite.delete(use)
 
-    def _is_sink(self, node: Node) -> bool:
+    def _is_sink(self, node: AstNode) -> bool:
         use = self._api.use(node)
         if not use or len(use.arguments) != 1 or self._api.role(use.owner) == OWN:
             return False
@@ -45,7 +43,7 @@ class BuilderFlags:
         if use.name != "clear_flag":
             self._record(value, use.node, frozenset())
         if use.name != "flags":
-            if self._is_void(value):
+            if self._is_removed(value):
                 self._rewrite.delete(use)
             else:
                 self._strip_list(value)
@@ -55,8 +53,10 @@ class BuilderFlags:
             # Assigning a mask also clears TF32, so an empty mask is still assigned.
             self._strip(value)
 
-    def _record(self, node: Node, sink: Node, branches: frozenset[Node], depth: int = 6) -> None:
-        """Note the precisions that an expression can turn on."""
+    def _record(
+        self, node: AstNode, sink: AstNode, branches: frozenset[AstNode], depth: int = 6
+    ) -> None:
+        """Record the precisions that an expression can turn on."""
         if node.matches("unary", "~") or not depth:
             return
         if node.kind == "choice":
@@ -74,50 +74,45 @@ class BuilderFlags:
                 is_alternative = node.matches("other", "DictElement")
                 self._record(child, sink, branches | {node} if is_alternative else branches, depth)
 
-    def _changes_nothing(self, operator: str, value: Node, target: Use) -> bool:
+    def _changes_nothing(self, operator: str, value: AstNode, target: Use) -> bool:
         if operator == "&=":
             return self._is_full(value)
         if operator != "=":
-            return self._is_void(value)
+            return self._is_removed(value)
         value = value.bare
-        if not (is_union(value) or value.matches("binary", "&")):
+        if not (value.is_union or value.matches("binary", "&")):
             return False
         for old, change in (value.children, value.children[::-1]):
             read = self._api.use(old)
-            is_same = (
-                read
-                and read.name == "flags"
-                and self._names.variable(read.owner) == self._names.variable(target.owner)
-            )
+            config = self._names.variable(read.owner) if read and read.name == "flags" else None
+            is_same = config == self._names.variable(target.owner)
             if is_same and self._changes_nothing(f"{value.value}=", change, target):
                 return True
         return False
 
-    def _is_full(self, node: Node) -> bool:
-        return node.bare.matches("unary", "~") and self._is_void(node.bare.children[0])
+    def _is_full(self, node: AstNode) -> bool:
+        return node.bare.matches("unary", "~") and self._is_removed(node.bare.children[0])
 
-    def _is_void(self, node: Node) -> bool:
-        """Whether an expression holds removed flags and nothing else."""
+    def _is_removed(self, node: AstNode) -> bool:
+        """Whether an expression consists only of removed flags."""
         leaves = self._leaves(node, set())
         if any(map(self._is_variable, leaves)):
             return False
-        kinds = {
-            "removed" if removed_flag(self._names, leaf) else _is_nothing(leaf) for leaf in leaves
-        }
-        return "removed" in kinds and False not in kinds
+        flags = [leaf for leaf in leaves if not (leaf.is_zero or leaf.matches("constant", "none"))]
+        return bool(flags) and all(removed_flag(self._names, flag) for flag in flags)
 
-    def _is_variable(self, node: Node) -> bool:
+    def _is_variable(self, node: AstNode) -> bool:
         return any(assign.value != "import" for assign in self._names.definitions(node))
 
-    def _leaves(self, node: Node, seen: set[Hashable]) -> list[Node]:
+    def _leaves(self, node: AstNode, seen: set[Hashable]) -> list[AstNode]:
         node = node.bare
         if removed_flag(self._names, node) and not self._is_variable(node):
             return [node]
         if node.matches("binary", "<<") and self._rewrite.conditions.is_pure(node.children[0]):
             # `1 << 0` is a bit, where a plain 0 is none.
             leaves = self._leaves(node.children[1], seen)
-            return [node if is_zero(leaf) else leaf for leaf in leaves]
-        if is_union(node):
+            return [node if leaf.is_zero else leaf for leaf in leaves]
+        if node.is_union:
             parts = node.children
         elif node.kind == "choice" and self._rewrite.conditions.is_pure(node.children[0]):
             parts = node.children[1:]
@@ -137,14 +132,16 @@ class BuilderFlags:
             return [node]
         return [leaf for part in parts for leaf in self._leaves(part, seen)]
 
-    def _strip(self, node: Node) -> None:
+    def _strip(self, node: AstNode) -> None:
         """Take the removed flags out of a mask that is still needed."""
         bare = node.bare
-        if self._is_void(bare):
+        if self._is_removed(bare):
             if self._rewrite.conditions.is_pure(bare):
-                self._rewrite.replace(bare if self._is_initializer(node) else node, "0")
-        elif is_union(bare) or bare.matches("binary", "&"):
-            is_neutral = self._is_void if is_union(bare) else self._is_full
+                # In C++'s `T mask{x}`, the brackets have to stay.
+                has_brackets = node.kind == "cast" and self._rewrite.program.source(node)[0] in "({"
+                self._rewrite.replace(bare if has_brackets else node, "0")
+        elif bare.is_union or bare.matches("binary", "&"):
+            is_neutral = self._is_removed if bare.is_union else self._is_full
             for operand in bare.children:
                 if is_neutral(operand):
                     self._rewrite.drop_operand(bare, operand)
@@ -157,51 +154,38 @@ class BuilderFlags:
             for assign in self._names.definitions(bare):
                 self._strip_definition(assign)
 
-    def _is_initializer(self, node: Node) -> bool:
-        """In C++'s `T mask{x}`, the brackets have to stay."""
-        return node.kind == "cast" and self._rewrite.program.source(node)[0] in "({"
-
-    def _may_edit(self, variable: Node) -> bool:
-        """True once for each variable that serves configs alone."""
+    def _may_edit(self, variable: AstNode) -> bool:
+        """Whether a variable is used only by configs, and has not been edited yet."""
         key = self._names.variable(variable)
         if key in self._stripped:
             return False
         self._stripped.add(key)
         is_frozen = any(map(self._rewrite.builds.is_frozen, self._names.definitions(variable)))
-        return not is_frozen and flows_only_to(self._names, variable, self._is_sink)
+        return not is_frozen and self._names.flows_only_to(variable, self._is_sink)
 
-    def _strip_definition(self, assign: Node) -> None:
+    def _strip_definition(self, assign: AstNode) -> None:
         if assign.value not in ("=", "|=", "+=", "&=") or self._is_sink(assign):
             return
-        value, statement = assign.children[1], assign.parent
-        is_neutral = self._is_full(value) if assign.value == "&=" else self._is_void(value)
-        if is_neutral and assign.value != "=" and statement and statement.kind == "statement":
-            self._rewrite.doomed.add(statement)
+        value, statement = assign.children[1], assign.statement
+        is_neutral = self._is_full(value) if assign.value == "&=" else self._is_removed(value)
+        if is_neutral and assign.value != "=" and statement:
+            self._rewrite.to_delete.add(statement)
         else:
             self._strip(value)
 
-    def _strip_list(self, flag: Node) -> None:
-        """`for flag in (FP16, TF32): config.set_flag(flag)` keeps its other flags."""
+    def _strip_list(self, flag: AstNode) -> None:
+        """Take the removed flags out of `for flag in (FP16, TF32): config.set_flag(flag)`."""
         definitions = self._names.definitions(flag)
         if len(definitions) != 1 or definitions[0].value != "in" or not self._may_edit(flag):
             return
         loop, source = definitions[0].parent, definitions[0].children[1]
-        is_alone = (
-            loop and len(loop.children[-1].children) == 1 and len(self._names.reads(source)) < 2
-        )
-        if not (is_alone and self._names.elements(source)):
+        is_alone = loop and len(loop.children[-1].children) == 1
+        if not (is_alone and len(self._names.reads(source)) < 2 and self._names.elements(source)):
             return
         for items in self._names.values(source):
-            gone = {index for index, item in enumerate(items.children) if self._is_void(item)}
+            gone = {index for index, item in enumerate(items.children) if self._is_removed(item)}
             kept = [item for index, item in enumerate(items.children) if index not in gone]
             if items.value == "tuple" and gone and len(kept) == 1:
                 self._rewrite.replace(items, f"{self._rewrite.program.source(kept[0])},")
             else:
-                spans = [item.span for item in items.children]
-                self._rewrite.findings.edits += without_items(
-                    self._rewrite.program.text, spans, gone
-                )
-
-
-def _is_nothing(node: Node) -> bool:
-    return is_zero(node) or node.matches("constant", "none")
+                self._rewrite.drop_items(items.children, gone)

@@ -1,10 +1,10 @@
-"""Expressions: which have no effect, and what a test becomes without its platform gates."""
+"""Analyse and simplify conditions that test a platform gate, such as `platform_has_fast_fp16`."""
 
 import re
 
 from castguard.commands.migrate.api import FOREIGN, OWN, Api
 from castguard.commands.migrate.edits import Edit, applied
-from castguard.commands.migrate.tree import Node
+from castguard.commands.migrate.tree import AstNode
 
 _FAST_GATES = ("platform_has_fast_fp16", "platform_has_fast_int8")
 _TF32_GATE = "platform_has_tf32"
@@ -27,14 +27,14 @@ _PURE_SYNTAX = re.compile(
 
 
 class Conditions:
-    """Every GPU that TensorRT 10.12 supports has fast FP16 and INT8, so those gates are true."""
+    """Folds the gates to true: every GPU that TensorRT 10.12 supports has fast FP16 and INT8."""
 
     def __init__(self, api: Api) -> None:
         self._api, self._program = api, api.program
-        self.gates: set[Node] = set()
+        self.gates: set[AstNode] = set()
 
-    def is_pure(self, node: Node) -> bool:
-        """Whether skipping the expression changes nothing else."""
+    def is_pure(self, node: AstNode) -> bool:
+        """Whether an expression has no side effects."""
         if node.kind == "call" and not self._is_pure_call(node):
             return False
         if node.kind == "assign" and node.value != "in":
@@ -45,7 +45,7 @@ class Conditions:
             return False
         return all(map(self.is_pure, node.children))
 
-    def _is_pure_call(self, call: Node) -> bool:
+    def _is_pure_call(self, call: AstNode) -> bool:
         if use := self._api.use(call):
             if use.action == "get":
                 return True
@@ -54,10 +54,10 @@ class Conditions:
                 is_lookup = bool(use.arguments) and use.arguments[0].kind == "string"
                 return is_lookup or not (self._program.is_python or use.arguments)
             return bool(_PURE_METHODS.fullmatch(use.name)) and self._api.role(use.owner) != OWN
-        return bool(_PURE_FUNCTIONS.fullmatch(call.children[0].value))
+        return bool(_PURE_FUNCTIONS.fullmatch(call.callee))
 
-    def find_gates(self) -> set[Node]:
-        """The gates that can be taken as true."""
+    def find_gates(self) -> set[AstNode]:
+        """Return the gates that can be taken as true."""
         found = set()
         for use in self._api.uses:
             if use.name not in GATES or use.action not in ("get", "call"):
@@ -70,8 +70,8 @@ class Conditions:
                 found.add(use.node)
         return found
 
-    def _only_allows_tf32(self, gate: Node) -> bool:
-        """Some GPUs lack TF32, but they ignore its flag."""
+    def _only_allows_tf32(self, gate: AstNode) -> bool:
+        """Whether a gate guards only the TF32 flag, which a GPU without TF32 ignores."""
         arm = gate.enclosing("arm", "statement")
         if not arm or not arm.parent or arm.kind != "arm" or len(arm.parent.children) > 1:
             return False
@@ -85,8 +85,8 @@ class Conditions:
             for use in uses
         )
 
-    def truth(self, node: Node) -> bool | None:
-        """The value that the gates force on an expression with no effects."""
+    def truth(self, node: AstNode) -> bool | None:
+        """Return an expression's value if the gates decide it and it has no side effects."""
         if node in self.gates:
             return True
         if node.kind == "group":
@@ -99,16 +99,12 @@ class Conditions:
             decisive = node.value == "or"
             if left is not None:
                 return left if left == decisive else right
-            if (
-                right == decisive
-                and _is_test(node, self._program.is_python)
-                and self.is_pure(node.children[0])
-            ):
+            if right == decisive and self._is_test(node) and self.is_pure(node.children[0]):
                 return right
         return None
 
-    def folding(self, node: Node) -> list[Edit]:
-        """The edits that take the gates out of everything under a node."""
+    def folding(self, node: AstNode) -> list[Edit]:
+        """Return the edits that take the gates out of everything under a node."""
         if (truth := self.truth(node)) is not None:
             value = self._program.spell(str(truth), str(truth).lower())
             return [Edit(*node.span, self._space(node.start - 1) + value + self._space(node.end))]
@@ -122,24 +118,31 @@ class Conditions:
         """Return a space if a word is at `neighbour`, as in `return(gate)` without parentheses."""
         return " " if self._program.text[neighbour : neighbour + 1].isalnum() else ""
 
-    def _survivor(self, node: Node) -> Node | None:
+    def _survivor(self, node: AstNode) -> AstNode | None:
         if node.kind == "choice" and (truth := self.truth(node.children[0])) is not None:
             # In C++ the other arm has a say in the result's type.
             return node.children[1 if truth else 2] if self._program.is_python else None
         if node.matches("binary", "and", "or"):
             left, right = node.children
             neutral = node.value == "and"
-            if self.truth(left) == neutral and (
-                self._program.is_python or _is_test(node, self._program.is_python)
-            ):
+            if self.truth(left) == neutral and (self._program.is_python or self._is_test(node)):
                 return right
-            if self.truth(right) == neutral and (
-                _is_test(node, self._program.is_python) or _is_boolean(left)
-            ):
+            if self.truth(right) == neutral and (self._is_test(node) or _is_boolean(left)):
                 return left
         return None
 
-    def negated(self, test: Node, edits: list[Edit]) -> str:
+    def _is_test(self, node: AstNode) -> bool:
+        """Whether only the truth of the value matters."""
+        if (parent := node.parent) is None:
+            return False
+        if parent.kind == "group" or parent.matches("binary", "and", "or"):
+            return self._is_test(parent)
+        if parent.kind == "assign":
+            return parent.declared == "bool" and parent.value == "=" and not self._program.is_python
+        is_first = parent.children[0] is node
+        return (is_first and parent.kind in ("arm", "choice")) or parent.matches("unary", "not")
+
+    def negated(self, test: AstNode, edits: list[Edit]) -> str:
         text = self._program.text
         while test.kind == "group" and "\n" not in self._program.source(test):
             test = test.children[0]
@@ -153,13 +156,13 @@ class Conditions:
         is_tight = test.kind in ("name", "member", "call", "index", "group")
         return self._program.spell("not ", "!") + (inner if is_tight else f"({inner})")
 
-    def operand(self, test: Node, edits: list[Edit]) -> str:
-        """A test's text, fit to stand beside `and`."""
+    def operand(self, test: AstNode, edits: list[Edit]) -> str:
+        """Return a test's text, in parentheses if it needs them beside `and`."""
         inner = applied(self._program.text, edits, test.span)
         is_loose = test.kind in ("choice", "assign", "other") or test.matches("binary", "or")
         return f"({inner})" if is_loose else inner
 
-    def exclude_each_other(self, first: Node, second: Node) -> bool:
+    def exclude_each_other(self, first: AstNode, second: AstNode) -> bool:
         """Whether two tests compare one thing with different strings."""
         pair = [first.bare, second.bare]
         if not all(t.matches("binary", "==") and t.children[1].kind == "string" for t in pair):
@@ -168,20 +171,6 @@ class Conditions:
         return len(subjects) == 1 and len({test.children[1].value for test in pair}) == 2
 
 
-def _is_test(node: Node, is_python: bool) -> bool:
-    """Whether only the truth of the value matters."""
-    parent = node.parent
-    if parent is None:
-        return False
-    if parent.kind == "group" or parent.matches("binary", "and", "or"):
-        return _is_test(parent, is_python)
-    if parent.kind == "assign":
-        return parent.declared == "bool" and parent.value == "=" and not is_python
-    is_first = parent.children[0] is node
-    return (is_first and parent.kind in ("arm", "choice")) or parent.matches("unary", "not")
-
-
-def _is_boolean(node: Node) -> bool:
-    return node.matches("binary", "==", "!=", "<", ">", "<=", ">=", "in", "is", "is not") or (
-        node.matches("unary", "not")
-    )
+def _is_boolean(node: AstNode) -> bool:
+    is_comparison = node.matches("binary", "==", "!=", "<", ">", "<=", ">=", "in", "is", "is not")
+    return is_comparison or node.matches("unary", "not")

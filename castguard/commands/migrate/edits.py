@@ -27,7 +27,7 @@ class UnsafeError(Exception):
 
 
 def settled(edits: Iterable[Edit]) -> list[Edit]:
-    """Return the edits sorted and apart: one inside another is dropped, and deletions merge."""
+    """Return the edits sorted and disjoint. One inside another is dropped, and deletions merge."""
     result: list[Edit] = []
     for edit in sorted(set(edits), key=lambda e: (e.start, e.start < e.end, -e.end, e.text)):
         if not result or edit.start >= result[-1].end:
@@ -40,7 +40,7 @@ def settled(edits: Iterable[Edit]) -> list[Edit]:
 
 
 def applied(text: str, edits: Iterable[Edit], span: Span | None = None) -> str:
-    """The text, or one span of it, after the edits that lie inside it."""
+    """Return the text, or one span of it, with the edits that lie inside it applied."""
     position, end = span or (0, len(text))
     parts = []
     for edit in settled(e for e in edits if position <= e.start and e.end <= end):
@@ -50,7 +50,7 @@ def applied(text: str, edits: Iterable[Edit], span: Span | None = None) -> str:
 
 
 def moved(offset: int, edits: Iterable[Edit]) -> int:
-    """Where a place in the old text is in the new one. The edits are in order and apart."""
+    """Map an offset in the old text to the new one. The edits must be sorted and disjoint."""
     shift = 0
     for edit in edits:
         if edit.end > offset:
@@ -60,7 +60,7 @@ def moved(offset: int, edits: Iterable[Edit]) -> int:
 
 
 def inverse(edits: Iterable[Edit]) -> list[Edit]:
-    """Edits that, for `moved`, lead from the new text back to the old."""
+    """Return the edits with which `moved` maps offsets in the new text back to the old."""
     result, shift = [], 0
     for start, end, text in settled(edits):
         result.append(Edit(start + shift, start + shift + len(text), " " * (end - start)))
@@ -89,7 +89,7 @@ def after_on_line(text: str, offset: int) -> str:
 
 
 def whole_lines(text: str, start: int, end: int) -> Edit | None:
-    """The deletion of a span's lines, if they hold only it, a separator and a comment."""
+    """Return an edit that deletes a span's lines, if they have no other code on them."""
     before, after = before_on_line(text, start), after_on_line(text, end)
     if _BEFORE_ITEM.fullmatch(before) and _AFTER_ITEM.fullmatch(after):
         return Edit(line_start(text, start), next_line(text, end))

@@ -1,10 +1,101 @@
-"""What reading one file yields: edits, things left to the user, and each build's intent."""
+"""What is found in one file: its edits, what is left to the user, and each build's precision."""
 
+import re
+import shlex
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from castguard.commands.migrate import advice
 from castguard.commands.migrate.edits import Edit
-from castguard.commands.migrate.intent import FOUR_BITS, Build
+
+FLOAT_TYPES = ("fp16", "bf16")
+QUANTIZED = ("int8", "fp8")
+FOUR_BITS = ("int4", "fp4")
+EVERY_NODE = ".*"
+UNKNOWN_MODEL, DATA = "MODEL.onnx", "calib.npz"
+
+
+class Request(NamedTuple):
+    """A precision flag, and the branches that must all be taken for it to be set."""
+
+    precision: str
+    branches: frozenset[Hashable] = frozenset()
+
+
+class Pin(NamedTuple):
+    """Layers that the build pinned to one type."""
+
+    pattern: str
+    type: str
+    by_op: bool = False
+
+
+@dataclass
+class Build:
+    offset: int
+    model: str | None = None
+    requests: list[Request] = field(default_factory=list)
+    pins: list[Pin] = field(default_factory=list)
+    # The values of trtexec's shape flags, by flag.
+    shapes: dict[str, str] = field(default_factory=dict)
+    has_fp16_io: bool = False
+    uses_dla: bool = False
+
+    def run_lines(self) -> list[str]:
+        """Return a `castguard run` line for each precision that the build could end up with."""
+        model = self.model or UNKNOWN_MODEL
+        start = ["castguard", "run", f"./{model}" if model[0] == "-" else model, "--calib", DATA]
+        lines = []
+        for request in self._distinct_requests():
+            is_quantized = request in QUANTIZED
+            # `run --quantize` keeps the rest of the model in FP16, never in BF16.
+            types = ["fp16", "--quantize", request] if is_quantized else [request]
+            flags = [*self._pin_flags(is_quantized), *self._target_flags(request)]
+            lines.append(shlex.join([*start, "--precision", *types, *flags]))
+        return list(dict.fromkeys(lines))
+
+    def _distinct_requests(self) -> list[str]:
+        """Return the precisions, without a float type that always comes with a quantized one."""
+        quantized = [request for request in self.requests if request.precision in QUANTIZED]
+        floats = [
+            request
+            for request in self.requests
+            if request.precision in FLOAT_TYPES
+            and not any(other.branches <= request.branches for other in quantized)
+        ]
+        return [request.precision for request in floats + quantized]
+
+    def _target_flags(self, precision: str) -> list[str]:
+        shapes, flags = self.shapes, ["--low-precision-io"] if self.has_fp16_io else []
+        # Other precisions ran only on the GPU.
+        if self.uses_dla and precision in ("fp16", "int8"):
+            # A DLA takes one shape, not a range.
+            shape = shapes.get("--optShapes") or shapes.get("--shapes")
+            shapes = {"--shapes": shape} if shape else {}
+            flags += ["--target", "dla-orin"]
+        return [f"{flag}={value}" for flag, value in shapes.items()] + flags
+
+    def _pin_flags(self, quantized: bool) -> Iterator[str]:
+        # An FP16 pin in an INT8 build kept a layer from being quantized.
+        excluded = ("fp32", *FLOAT_TYPES) if quantized else ("fp32",)
+        excludes_all = Pin(EVERY_NODE, "fp32") in self.pins
+        flags = []
+        for pin in self.pins:
+            suffix = "-op" if pin.by_op else ""
+            if pin.type in excluded and (pin.type == "fp32" or pin.pattern != EVERY_NODE):
+                flags.append((f"--exclude{suffix}", pin.pattern))
+            elif excludes_all and pin.type in FLOAT_TYPES + QUANTIZED:
+                flags.append((f"--include{suffix}", pin.pattern))
+        for flag, pattern in dict.fromkeys(flags):
+            yield from [f"{flag}={pattern}"] if pattern.startswith("-") else [flag, pattern]
+
+
+def glob_pattern(name: str) -> str:
+    """Convert a layer name that may contain `*` to a pattern for `--exclude`."""
+    if name == "*":
+        return EVERY_NODE
+    return f"^{'.*'.join(map(re.escape, name.split('*')))}$" if "*" in name else name
 
 
 @dataclass(frozen=True)
@@ -29,3 +120,9 @@ class Findings:
 
     def note(self, offset: int, problem: str, next_step: str) -> None:
         self.notes.append(Note(offset, problem, next_step))
+
+    def note_mentions(self, mentions: Iterable[re.Match[str]]) -> None:
+        """List removed names and flags that were found by their spelling alone."""
+        for found in mentions:
+            next_step = advice.TRTEXEC if found[0].startswith("--") else advice.UNKNOWN_USE
+            self.note(found.start(), f"`{found[0]}` is gone from TensorRT 11", next_step)

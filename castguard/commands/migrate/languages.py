@@ -1,17 +1,26 @@
-"""Tell a file's language, and hand it to the code that migrates it."""
+"""Detect a file's language, and migrate its text."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from castguard.commands.migrate import advice, views
-from castguard.commands.migrate.code import migrate_code
+from castguard.commands.migrate.builder_flags import BuilderFlags
 from castguard.commands.migrate.cpp_tree import parse_cpp
-from castguard.commands.migrate.findings import Findings
+from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
+from castguard.commands.migrate.findings import Findings, Request
 from castguard.commands.migrate.goal import Goal
-from castguard.commands.migrate.mentions import PYTHON_BUILD_WORDS, REMOVED_API
+from castguard.commands.migrate.leftovers import leftovers
+from castguard.commands.migrate.network_flags import NetworkFlags
+from castguard.commands.migrate.pins import Pins
+from castguard.commands.migrate.polygraphy_calls import rewrite_polygraphy
+from castguard.commands.migrate.pruning import pruned_edits
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
+from castguard.commands.migrate.rewrite import Rewrite
+from castguard.commands.migrate.spellings import PYTHON_BUILD_WORDS, REMOVED_API
+from castguard.commands.migrate.tree import Program
 from castguard.commands.migrate.trtexec import migrate_commands
 
 PYTHON, OTHER = "python", "other"
@@ -36,33 +45,19 @@ def _migrate_python(text: str, goal: Goal) -> Findings:
     may_build = goal.trtexec_neighbours or PYTHON_BUILD_WORDS.search(text)
     if not may_build and syntax_error_line(text) is None:
         return Findings()
-    return migrate_code(text, parse_python, goal)
+    return _migrate_code(text, parse_python, goal)
 
 
 def _migrate_markdown(text: str, goal: Goal) -> Findings:
     findings = migrate_commands(text, views.markdown_view, goal)
     # An excerpt does not show what its names stand for or who reads them, so it is only listed.
     for span in views.program_fences(text):
-        for found in REMOVED_API.finditer(text, *span):
-            problem = f"`{found[0]}` is gone from TensorRT 11"
-            findings.note(found.start(), problem, advice.UNKNOWN_USE)
+        findings.note_mentions(REMOVED_API.finditer(text, *span))
     return findings
 
 
-MIGRATIONS: dict[str, Callable[..., Findings]] = {
-    PYTHON: _migrate_python,
-    "c++": partial(migrate_code, parse=parse_cpp),
-    "shell": partial(migrate_commands, view_of=views.shell_view),
-    "windows": partial(migrate_commands, view_of=views.windows_view),
-    "yaml": partial(migrate_commands, view_of=views.yaml_view),
-    "markdown": _migrate_markdown,
-    "make": partial(migrate_commands, view_of=views.make_view),
-    "docker": partial(migrate_commands, view_of=views.docker_view),
-}
-
-
 def language_of(path: Path, is_named: bool) -> str | None:
-    """The file's language by its name, or else by its first line. None if it has none."""
+    """Return the file's language by its name, or else by its first line. None if it has none."""
     for language, pattern in _FILE_NAMES.items():
         if re.fullmatch(pattern, path.name.lower()):
             return language
@@ -79,3 +74,58 @@ def language_of(path: Path, is_named: bool) -> str | None:
     # A model that a wildcard took along is not worth reading.
     is_binary = re.search("[\0-\b]", line)
     return OTHER if is_named and not is_binary else None
+
+
+def _migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Findings:
+    rewrite = Rewrite(parse(text), goal)
+    findings = rewrite.findings
+    NetworkFlags(rewrite).run()
+    BuilderFlags(rewrite).run()
+    Pins(rewrite).run()
+    rewrite_polygraphy(rewrite)
+    _collect_builds(rewrite)
+    findings.edits = pruned_edits(rewrite)
+    # What is left is read from the result, so a second run lists the same.
+    result = rewrite
+    if findings.edits:
+        try:
+            result = Rewrite(parse(applied(text, findings.edits)), goal)
+        except UnsafeError as error:
+            place = moved(error.offset, inverse(findings.edits))
+            raise UnsafeError("its rewrite would not parse", place) from error
+    back = inverse(findings.edits)
+    findings.notes += [replace(note, offset=moved(note.offset, back)) for note in leftovers(result)]
+    return findings
+
+
+def _collect_builds(rewrite: Rewrite) -> None:
+    builds, findings = rewrite.builds, rewrite.findings
+    for sign in builds.dla.values():
+        if builds.is_frozen(sign):
+            findings.note(sign.start, advice.DLA_PROBLEM, advice.DLA)
+    for network, build in builds.found.items():
+        wanted = list(dict.fromkeys(request.precision.upper() for request in build.requests))
+        if builds.is_hand_built(network) and wanted:
+            means = "casts" if {*wanted} <= {"FP16", "BF16"} else "casts and Q/DQ"
+            todo = f"this hand-built network needs {means} to run in {' or '.join(wanted)}."
+            rewrite.leave_todo(network, todo)
+            if builds.is_parsed(network):
+                findings.add_build(build)
+        elif wanted:
+            findings.add_build(build)
+        elif build.pins and not builds.networks_of(network):
+            # A helper that only pins layers: its callers are in other files.
+            build.requests.append(Request("fp16"))
+            findings.add_build(build)
+
+
+MIGRATIONS: dict[str, Callable[..., Findings]] = {
+    PYTHON: _migrate_python,
+    "c++": partial(_migrate_code, parse=parse_cpp),
+    "shell": partial(migrate_commands, view_of=str),
+    "windows": partial(migrate_commands, view_of=views.windows_view),
+    "yaml": partial(migrate_commands, view_of=views.yaml_view),
+    "markdown": _migrate_markdown,
+    "make": partial(migrate_commands, view_of=views.make_view),
+    "docker": partial(migrate_commands, view_of=views.docker_view),
+}

@@ -1,4 +1,4 @@
-"""List whatever a rewritten program still uses of weak typing."""
+"""List the uses of weak typing that remain in a rewritten program."""
 
 import re
 from collections.abc import Iterator
@@ -14,15 +14,20 @@ from castguard.commands.migrate.builder_flags import (
 from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
 from castguard.commands.migrate.conditions import GATES
 from castguard.commands.migrate.findings import Note
-from castguard.commands.migrate.masks import is_zero, shifted
-from castguard.commands.migrate.mentions import REMOVED_API
 from castguard.commands.migrate.names import TENSORRT
 from castguard.commands.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
 from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
 from castguard.commands.migrate.polygraphy_calls import LAYER_PRECISIONS, REMOVED_KEYWORDS
 from castguard.commands.migrate.rewrite import TODO, Rewrite
-from castguard.commands.migrate.tree import Node
-from castguard.commands.migrate.trtexec_strings import may_reach_trtexec
+from castguard.commands.migrate.spellings import (
+    FORMAT_TYPE,
+    OWN_FLAG,
+    REMOVED_API,
+    REMOVED_FLAG,
+    RETIRED_FLAGS,
+    SIGN_OF_TRTEXEC,
+)
+from castguard.commands.migrate.tree import AstNode
 
 _REMOVED_MEMBERS = {
     r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
@@ -41,6 +46,19 @@ _REMOVED_TYPES = {
 }
 # These name TensorRT's members even in a file that does not import it.
 _UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
+_TAKES_PROSE = re.compile(
+    r"(?i)^(?!.*(run|exec|call)).*(print|log|info|warn|debug|error|add_argument|option)"
+)
+_OPEN_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?$")
+_FORMATTED_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?(\{\w*\}|%[sd]|%\(\w+\)s)(?![\w=])")
+_RETIRED_FLAG = re.compile(
+    rf"({'|'.join(RETIRED_FLAGS)})(?![\w-])|putIOFormats=\S*{FORMAT_TYPE.pattern}"
+)
+_STARTS_A_PROCESS = re.compile(r"run|call|check_(call|output)|[Pp]open|system|exec\w*")
+_ANOTHER_PROGRAM = re.compile(r"""["']?(sys\.executable|python|torchrun|polygraphy|\S*\.py\b)""")
+_NAMES_A_TYPE = re.compile(r"(?i)prec|dtype|--(fp|bf|int)")
+_COMPARES = ("==", "!=", "in", "not in", "strcmp", "strncmp", "startswith", "compare")
+_STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
 def leftovers(rewrite: Rewrite) -> Iterator[Note]:
@@ -88,7 +106,7 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
     return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
-def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
+def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
     quoted = rewrite.program.quoted
     if node.kind == "call":
         yield from _call_notes(rewrite, node)
@@ -100,24 +118,24 @@ def _node_notes(rewrite: Rewrite, node: Node) -> Iterator[Note]:
     elif node.matches("other", "preproc_arg"):
         if found_api := REMOVED_API.search(rewrite.program.source(node)):
             yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
-    elif may_reach_trtexec(rewrite, node):
+    elif _may_reach_trtexec(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
 
 
-def _picks_flag_by_name(rewrite: Rewrite, index: Node) -> bool:
+def _picks_flag_by_name(rewrite: Rewrite, index: AstNode) -> bool:
     table, key = index.children[0], index.children[-1]
     enum = (TENSORRT, "BuilderFlag")
     is_kept = key.kind == "string" and key.value not in REMOVED_BUILDER_FLAGS
     return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
 
 
-def _is_alias(rewrite: Rewrite, node: Node) -> bool:
-    """A variable is listed where it gets its value, and an import where it is used."""
+def _is_alias(rewrite: Rewrite, node: AstNode) -> bool:
+    """Whether a name is listed elsewhere: a variable at its value, an import at its use."""
     definitions = rewrite.names.definitions(node)
     return any(d.value != "import" or d.children[0] is node for d in definitions)
 
 
-def _path_advice(rewrite: Rewrite, node: Node) -> str | None:
+def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
     names = rewrite.names
     path = names.path(node)
     if flag := removed_flag(names, node):
@@ -140,7 +158,7 @@ def _path_advice(rewrite: Rewrite, node: Node) -> str | None:
     return None
 
 
-def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
+def _call_notes(rewrite: Rewrite, call: AstNode) -> Iterator[Note]:
     callee, *given = call.children
     names, quoted = rewrite.names, rewrite.program.quoted
     path = names.path(callee)
@@ -160,7 +178,7 @@ def _call_notes(rewrite: Rewrite, call: Node) -> Iterator[Note]:
         yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
 
 
-def _polygraphy_config_notes(rewrite: Rewrite, given: list[Node]) -> Iterator[Note]:
+def _polygraphy_config_notes(rewrite: Rewrite, given: list[AstNode]) -> Iterator[Note]:
     others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
     names_precision = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
     for position, argument in enumerate(given):
@@ -173,7 +191,7 @@ def _polygraphy_config_notes(rewrite: Rewrite, given: list[Node]) -> Iterator[No
 
 
 def _hides_its_flags(rewrite: Rewrite, use: Use) -> bool:
-    """`create_network` with starred arguments, called on the class, or stored to call later."""
+    """Whether `create_network` has starred arguments, is called on the class, or is stored."""
     api = rewrite.api
     if api.creates_network(use):
         return any(argument.matches("keyword", "*", "**") for argument in use.node.children)
@@ -190,5 +208,62 @@ def _numbers_its_flags(rewrite: Rewrite, use: Use) -> bool:
     if use.name != "flags" or use.action not in ("=", "|=") or not use.arguments:
         return False
     mask = use.arguments[0].bare
-    is_number = (shifted(mask) or mask).kind == "number" and not is_zero(mask)
+    is_number = (mask.shifted or mask).kind == "number" and not mask.is_zero
     return is_number and rewrite.api.role(use.owner) == "config"
+
+
+def _may_reach_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
+    """Whether a node is a string with a removed flag that the program may pass to trtexec."""
+    if not (node.kind == "string" or node.matches("other", *_STRINGS)) or not node.parent:
+        return False
+    text, is_computed = rewrite.program.source(node), _computes_flag(rewrite, node)
+    is_retired = not rewrite.goal.has_weak_typing and _RETIRED_FLAG.search(text)
+    is_lost = is_retired or REMOVED_FLAG.search(text)
+    if not (is_lost or is_computed) or _is_prose(node):
+        return False
+    if OWN_FLAG.search(text) or _is_beside_trtexec(rewrite, node):
+        return True
+    is_near = rewrite.goal.trtexec_neighbours or SIGN_OF_TRTEXEC.search(rewrite.program.text)
+    is_suspect = is_lost or _NAMES_A_TYPE.search(rewrite.program.source(node.parent))
+    return bool(is_near and is_suspect) and not _serves_something_else(rewrite, node)
+
+
+def _is_prose(string: AstNode) -> bool:
+    call = string.enclosing("call")
+    keyword = string.enclosing("keyword")
+    if keyword and keyword.value in ("default", "const"):
+        return False
+    return bool(string.statement or (call and _TAKES_PROSE.search(call.callee)))
+
+
+def _serves_something_else(rewrite: Rewrite, string: AstNode) -> bool:
+    """Whether a string is only compared, or is part of another program's command."""
+    row = string.parent if string.parent and string.parent.kind == "list" else string
+    user, first = row.parent or row, (row.children or [row])[0]
+    if user.matches("binary", *_COMPARES) or user.callee in _COMPARES:
+        return True
+    is_own = any(each.matches("function", user.callee) for each in rewrite.names.nodes)
+    names_one = first.kind == "string" and not first.value.lstrip().startswith("-")
+    is_started = names_one and _STARTS_A_PROCESS.fullmatch(user.callee) and not is_own
+    return bool(is_started or _ANOTHER_PROGRAM.match(rewrite.program.source(first)))
+
+
+def _is_beside_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
+    """Whether a node's function, or a caller of that function, mentions trtexec."""
+    callers = rewrite.names.calls_to(node.home) if node.home.value else []
+    return any(_names_trtexec(rewrite, each.home) for each in [node, *callers])
+
+
+def _computes_flag(rewrite: Rewrite, string: AstNode) -> bool:
+    """Whether a string builds a flag, as in f"--{precision}" or "--" + precision."""
+    if string.kind == "other":
+        return bool(_OPEN_FLAG.search(rewrite.program.source(string)))
+    is_continued = string.is_child_of("binary", "+") and _OPEN_FLAG.search(string.value)
+    return bool(is_continued or _FORMATTED_FLAG.search(string.value))
+
+
+def _names_trtexec(rewrite: Rewrite, place: AstNode) -> bool:
+    """Whether code mentions trtexec, directly or through a variable that it reads."""
+    reads = (node for node in place.walk() if node.kind in ("name", "member"))
+    sources = {place, *(assign for read in reads for assign in rewrite.names.definitions(read))}
+    return any(SIGN_OF_TRTEXEC.search(rewrite.program.source(node)) for node in sources)

@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
-from castguard.commands.migrate.tree import Node, Program
+from castguard.commands.migrate.tree import AstNode, Program
 
 TENSORRT = "tensorrt"
 Path = tuple[str, ...]
 
 _TENSORRT_MODULES = re.compile(r"tensorrt(_rtx|_lean|_dispatch)?(_bindings)?|nvinfer1")
-_SELF = ("self", "cls", "this")
+SELF = ("self", "cls", "this")
 _BY_VALUE = ("createNetworkV2", "setFlag", "setFlags", "clearFlag")
 _LAZY_IMPORTS = ("import_module", "__import__", "lazy_import", "importorskip", "optional_import")
 # C++ often gets `using namespace nvinfer1` from a header, which is not read.
@@ -25,15 +25,19 @@ class NameResolver:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.nodes = list(program.root.walk())
-        self._declared: set[tuple[Node, str]] = set()
-        self._classes = {
+        self.calls = [node for node in self.nodes if node.kind == "call"]
+        self._callers: dict[str, list[AstNode]] = defaultdict(list)
+        for call in self.calls:
+            self._callers[call.callee].append(call)
+        self._declared: set[tuple[AstNode, str]] = set()
+        self.classes = {
             node.value: node
             for node in self.nodes
             if node.kind == "class"
             and not any(outer.matches("namespace", "nvinfer1") for outer in node.ancestors())
         }
-        self._definitions: dict[Hashable, list[Node]] = defaultdict(list)
-        self._reads: dict[Hashable, list[Node]] = defaultdict(list)
+        self._definitions: dict[Hashable, list[AstNode]] = defaultdict(list)
+        self._reads: dict[Hashable, list[AstNode]] = defaultdict(list)
         self._index()
         self._starred = [
             self._imported(node.children[1].value)
@@ -52,14 +56,14 @@ class NameResolver:
             for target in _targets(node.children[0])
         }
         shared = {
-            (self._scope(name), name.value)
+            (next(self._scopes(name)), name.value)
             for node in self.nodes
             if node.matches("other", "Global", "Nonlocal")
             for name in node.walk()
         }
         for target, assign in bound.items():
             if target.kind == "name" and (self.program.is_python or assign.declared is not None):
-                self._declared.add((self._scope(target), target.value))
+                self._declared.add((next(self._scopes(target)), target.value))
         self._declared -= shared
         for node in self.nodes:
             if node in bound:
@@ -67,8 +71,8 @@ class NameResolver:
             elif node.kind in ("name", "member"):
                 self._reads[self.variable(node)].append(node)
 
-    def _scopes(self, node: Node) -> Iterator[Node]:
-        """From the inside out. In C++, fields and globals share the file's scope."""
+    def _scopes(self, node: AstNode) -> Iterator[AstNode]:
+        """Yield a node's scopes, innermost first. In C++, fields are in the file's scope."""
         is_nested = False
         for outer in node.ancestors():
             if outer.kind == "function":
@@ -81,41 +85,58 @@ class NameResolver:
                 yield outer
         yield self.program.root
 
-    def _scope(self, node: Node) -> Node:
-        return next(self._scopes(node))
-
-    def _lookup(self, name: str, at: Node) -> Hashable:
+    def _lookup(self, name: str, at: AstNode) -> Hashable:
         scopes = (scope for scope in self._scopes(at) if (scope, name) in self._declared)
         return next(scopes, self.program.root), name
 
-    def variable(self, node: Node) -> Hashable:
-        """A key that is equal for two expressions that name the same variable."""
+    def variable(self, node: AstNode) -> Hashable:
+        """Return a key that is equal for two expressions that name the same variable."""
         if node.kind == "name":
             return self._lookup(node.value, node)
         if node.kind != "member":
             return node
         owner = node.children[0]
-        if owner.matches("name", *_SELF, *self._classes):
-            home = self._classes.get(owner.value) or node.enclosing("class")
+        if owner.matches("name", *SELF, *self.classes):
+            home = self.classes.get(owner.value) or node.enclosing("class")
             return (home if self.program.is_python else self.program.root), node.value
         return self.variable(owner), node.value
 
-    def bindings(self, node: Node) -> list[Node]:
+    def bindings(self, node: AstNode) -> list[AstNode]:
         return self._definitions.get(self.variable(node), [])
 
-    def definitions(self, node: Node) -> list[Node]:
-        """The bindings that give a value, which a local `int flags;` does not."""
+    def definitions(self, node: AstNode) -> list[AstNode]:
+        """Return the bindings that give a variable a value, unlike a local `int flags;`."""
         bindings = self.bindings(node)
         return [assign for assign in bindings if not _only_declares(assign)] or bindings
 
-    def reads(self, node: Node) -> list[Node]:
+    def reads(self, node: AstNode) -> list[AstNode]:
         return self._reads.get(self.variable(node), [])
 
-    def is_in_sight(self, node: Node) -> bool:
+    def calls_to(self, function: AstNode) -> list[AstNode]:
+        return self._callers.get(function.value, [])
+
+    def flows_only_to(self, variable: AstNode, is_sink: Callable[[AstNode], bool]) -> bool:
+        """Whether a variable's value ends up only in nodes for which `is_sink` is true."""
+        seen, pending = {self.variable(variable)}, list(self.reads(variable))
+        while pending:
+            node = pending.pop()
+            while (parent := node.parent) and _passes_on(parent, node):
+                node = parent
+            if parent and is_sink(parent):
+                continue
+            target = parent.children[0] if parent and parent.kind == "assign" else None
+            if target is None or target.kind not in ("name", "member"):
+                return False
+            if self.variable(target) not in seen:
+                seen.add(self.variable(target))
+                pending += self.reads(target)
+        return True
+
+    def is_in_sight(self, node: AstNode) -> bool:
         """Whether the file shows every value that a variable can have."""
         starts = [assign for assign in self.definitions(node) if assign.value in ("=", "in")]
         if self.program.is_python and node.kind == "member":
-            is_own = node.children[0].matches("name", *_SELF, *self._classes)
+            is_own = node.children[0].matches("name", *SELF, *self.classes)
             return is_own and any(assign.enclosing("arm") is None for assign in starts)
         if self.program.is_python or not starts:
             return bool(starts)
@@ -125,7 +146,7 @@ class NameResolver:
         is_local = any(assign.enclosing("function") for assign in declarations)
         return is_local and not any(_may_alias(self.program, read) for read in self.reads(node))
 
-    def visible_imports(self, at: Node) -> Iterator[Node]:
+    def visible_imports(self, at: AstNode) -> Iterator[AstNode]:
         for node in self.nodes:
             if node.matches("assign", "import"):
                 arm = node.enclosing("arm")
@@ -134,14 +155,8 @@ class NameResolver:
                 if self._lookup(node.children[0].value, at) == self.variable(node.children[0]):
                     yield node
 
-    def is_own_class(self, name: str) -> bool:
-        return name in self._classes
-
-    def is_self(self, node: Node) -> bool:
-        return node.matches("name", *_SELF)
-
-    def values(self, node: Node, depth: int = 6) -> list[Node]:
-        """What an expression can be, through variables. One that is not known stands for itself."""
+    def values(self, node: AstNode, depth: int = 6) -> list[AstNode]:
+        """Return an expression's possible values, through variables, or itself if unknown."""
         node = node.bare
         if node.kind == "choice":
             return [value for arm in node.children[1:] for value in self.values(arm, depth)]
@@ -157,8 +172,8 @@ class NameResolver:
                 return [node]
         return list(dict.fromkeys(found)) or [node]
 
-    def elements(self, node: Node, depth: int = 6) -> list[Node] | None:
-        """The items of a literal list, if nothing can have added to it."""
+    def elements(self, node: AstNode, depth: int = 6) -> list[AstNode] | None:
+        """Return the items of a literal list, or None if something may have added to it."""
         for read in self.reads(node.bare):
             user = read.parent
             if not user or user.value not in ("in", "not in"):
@@ -168,8 +183,8 @@ class NameResolver:
             return [item for value in values for item in value.children]
         return None
 
-    def path(self, node: Node, depth: int = 8) -> Path:
-        """The imported thing that an expression names, such as tensorrt.BuilderFlag.FP16."""
+    def path(self, node: AstNode, depth: int = 8) -> Path:
+        """Return the import path that an expression names, such as tensorrt.BuilderFlag.FP16."""
         if node.kind == "module":
             return self._imported(node.value)
         if node.kind == "group":
@@ -194,8 +209,8 @@ class NameResolver:
         first, *rest = dotted.split(".")
         return _canonical((TENSORRT if _TENSORRT_MODULES.fullmatch(first) else first, *rest))
 
-    def _call_path(self, call: Node, depth: int) -> Path:
-        callee, arguments = call.children[0].value, call.arguments
+    def _call_path(self, call: AstNode, depth: int) -> Path:
+        callee, arguments = call.callee, call.arguments
         if callee == "lazy_import_trt":
             return (TENSORRT,)
         if callee in _LAZY_IMPORTS and arguments and arguments[0].kind == "string":
@@ -206,7 +221,7 @@ class NameResolver:
         return ()
 
     def _free_path(self, name: str) -> Path:
-        if name in self._classes:
+        if name in self.classes:
             return ()
         if not self.program.is_python:
             if name == "nvinfer1":
@@ -223,30 +238,35 @@ class NameResolver:
                 return *module, name
         return ()
 
-    def constant(self, node: Node, enum: str) -> str | None:
-        """The member of a TensorRT enum that an expression names, in Python's spelling."""
+    def constant(self, node: AstNode, enum: str) -> str | None:
+        """Return the member of a TensorRT enum that an expression names, as Python spells it."""
         path = self.path(node)
         if len(path) == 3 and path[:2] == (TENSORRT, enum):
             return path[2].removeprefix("k")
         return None
 
 
-def _only_declares(assign: Node) -> bool:
-    is_statement = assign.parent is not None and assign.parent.kind == "statement"
+def _passes_on(parent: AstNode, child: AstNode) -> bool:
+    if parent.kind == "choice":
+        return child is not parent.children[0]
+    return parent.kind in ("group", "cast", "keyword") or parent.matches("binary", "|", "+", "<<")
+
+
+def _only_declares(assign: AstNode) -> bool:
     is_blank = assign.declared is not None and len(assign.children) == 1
-    return is_statement and is_blank and assign.enclosing("function") is not None
+    return bool(is_blank and assign.statement and assign.enclosing("function"))
 
 
-def _is_constant(program: Program, declaration: Node) -> bool:
+def _is_constant(program: Program, declaration: AstNode) -> bool:
     start = declaration.parent.start if declaration.parent else declaration.start
     return bool(re.search(r"\bconst(expr)?\b", program.text[start : declaration.start]))
 
 
-def _may_alias(program: Program, read: Node) -> bool:
+def _may_alias(program: Program, read: AstNode) -> bool:
     """Whether C++ can change a variable through this use, by a reference or a pointer."""
     user = read.parent or read
     if user.kind == "call":
-        return user.children[0].value not in _BY_VALUE
+        return user.callee not in _BY_VALUE
     return user.matches("cast", "&") or (user.kind == "assign" and program.source(user)[0] == "&")
 
 
@@ -254,7 +274,7 @@ def _canonical(path: Path) -> Path:
     return path[1:] if path[:2] == (TENSORRT, TENSORRT) else path
 
 
-def _targets(target: Node) -> Iterator[Node]:
+def _targets(target: AstNode) -> Iterator[AstNode]:
     if target.kind in ("name", "member"):
         yield target
     elif target.kind in ("list", "group") or target.matches("other", "StarredElement"):

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-from castguard.commands.migrate.api import Use
 from castguard.commands.migrate.builder_flags import removed_flag
 from castguard.commands.migrate.edits import Edit
-from castguard.commands.migrate.masks import flows_only_to, is_union, is_zero, shifted
 from castguard.commands.migrate.names import TENSORRT
 from castguard.commands.migrate.rewrite import Rewrite
-from castguard.commands.migrate.tree import RETURNS, Node
+from castguard.commands.migrate.tree import RETURNS, AstNode
 
 ENUM, STRONG = "NetworkDefinitionCreationFlag", "STRONGLY_TYPED"
 REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
@@ -18,15 +16,12 @@ class NetworkFlags:
     def __init__(self, rewrite: Rewrite) -> None:
         self._rewrite, self._names, self._program = rewrite, rewrite.names, rewrite.program
         spared = self._shared_with_older_flags()
-        self._calls = [
-            use
-            for use in rewrite.uses
-            if rewrite.api.creates_network(use) and use.node not in spared
-        ]
-        self._renamed: set[Node] = set()
+        creations = filter(rewrite.api.creates_network, rewrite.uses)
+        self._calls = [use.node for use in creations if use.node not in spared]
+        self._renamed: set[AstNode] = set()
 
-    def _shared_with_older_flags(self) -> set[Node]:
-        """The strong bit would clash with an older arm's flags, and TensorRT 11 does without it."""
+    def _shared_with_older_flags(self) -> set[AstNode]:
+        """Return the networks whose flags for an older TensorRT clash with the strong bit."""
         builds = self._rewrite.builds
         return {
             network
@@ -43,11 +38,11 @@ class NetworkFlags:
             for node in self._names.nodes:
                 if node.matches("assign", "+=") or node.matches("binary", "+"):
                     self._join_bits(node)
-        for use in self._calls:
-            self._make_strong(use)
+        for call in self._calls:
+            self._make_strong(call)
 
-    def _join_bits(self, addition: Node) -> None:
-        """A mask that now holds the strong bit would carry into the next if it were added again."""
+    def _join_bits(self, addition: AstNode) -> None:
+        """Turn `+` into `|` where the strong bit is added to a mask that now has it."""
         mask, bit = addition.children
         starts = self._names.definitions(mask)
         has_it = any(node in self._renamed for start in starts for node in start.walk())
@@ -55,25 +50,27 @@ class NetworkFlags:
             plus = self._program.text.index("+", mask.end)
             self._rewrite.findings.edits.append(Edit(plus, plus + 1, "|"))
 
-    def _bit(self, node: Node) -> str | None:
-        flag = shifted(node)
+    def _bit(self, node: AstNode) -> str | None:
+        flag = node.shifted
         values = self._names.values(flag) if flag else []
         return self._names.constant(values[0], ENUM) if len(values) == 1 else None
 
-    def _retire(self, bit: Node) -> None:
-        """The bit of a removed flag becomes the strong one, or goes if that is beside it."""
+    def _retire(self, bit: AstNode) -> None:
+        """Replace a removed flag's bit by the strong bit, or drop it if that is already set."""
         term = _outermost(bit, lambda node: node.kind in ("group", "cast"))
-        union = _outermost(term, lambda node: is_union(node) or node.kind == "group")
+        union = _outermost(term, lambda node: node.is_union or node.kind == "group")
         user = _outermost(union, lambda node: node.kind in ("choice", "group", "keyword")).parent
         flag = self._names.values(bit.children[1])[0]
-        if not user or not self._takes_mask(user) or self._rewrite.builds.is_frozen(flag):
+        if not user or self._rewrite.builds.is_frozen(flag):
             return
-        if term.parent and is_union(term.parent) and self._is_strong(union):
+        is_stored = user.matches("assign", "=", "|=", "unknown") or user.matches("other", *RETURNS)
+        if not (is_stored or user in self._calls):
+            return
+        if term.parent and term.parent.is_union and self._is_strong(union):
             self._rewrite.drop_operand(term.parent, term)
             # `flags = flags | bit` would be left as `flags = flags`.
-            statement = user.parent if term.parent.parent is user else None
-            if statement and statement.kind == "statement" and self._extends(user):
-                self._rewrite.doomed.add(statement)
+            if term.parent.parent is user and user.statement and self._extends(user):
+                self._rewrite.to_delete.add(user.statement)
         elif flag.kind == "member":
             enum = self._program.source(flag).removesuffix(flag.value)
             self._rewrite.replace(flag, enum + self._program.spell(STRONG, f"k{STRONG}"))
@@ -83,42 +80,32 @@ class NetworkFlags:
             self._rewrite.replace(name, self._program.source(name).replace(name.value, STRONG))
             self._renamed.add(bit)
 
-    def _takes_mask(self, node: Node) -> bool:
-        is_stored = node.matches("assign", "=", "|=", "unknown")
-        is_returned = node.matches("other", *RETURNS)
-        return is_stored or is_returned or self._is_creation(node)
-
-    def _is_creation(self, node: Node) -> bool:
-        return any(use.node is node for use in self._calls)
-
-    def _is_strong(self, node: Node, depth: int = 6) -> bool:
+    def _is_strong(self, node: AstNode, depth: int = 6) -> bool:
         """Whether the strong bit is set, whichever way the program goes."""
         node = node.bare
         if node in self._renamed or self._bit(node) == STRONG:
             return True
-        if is_union(node):
+        if node.is_union:
             return any(self._is_strong(child, depth) for child in node.children)
         if node.kind == "choice":
             return all(self._is_strong(child, depth) for child in node.children[1:])
         starts = self._starts(node) if depth else None
         return starts is not None and all(self._stays_strong(s, node, depth - 1) for s in starts)
 
-    def _starts(self, variable: Node) -> list[Node] | None:
-        """The assignments that set a variable anew, if all others only add bits."""
+    def _starts(self, variable: AstNode) -> list[AstNode] | None:
+        """Return the assignments that set a variable anew, if all others only add bits."""
         is_older = self._rewrite.builds.is_older
         definitions = [each for each in self._names.definitions(variable) if not is_older(each)]
         only_adds = all(assign.value in ("=", "|=") for assign in definitions)
         if not (only_adds and self._names.is_in_sight(variable)):
             return None
-        return [
-            assign for assign in definitions if assign.value == "=" and not self._extends(assign)
-        ] or None
+        return [d for d in definitions if d.value == "=" and not self._extends(d)] or None
 
-    def _extends(self, assign: Node) -> bool:
+    def _extends(self, assign: AstNode) -> bool:
         value, own = assign.children[-1], self._names.variable(assign.children[0])
-        return is_union(value) and any(self._names.variable(c) == own for c in value.children)
+        return value.is_union and any(self._names.variable(c) == own for c in value.children)
 
-    def _stays_strong(self, start: Node, read: Node, depth: int) -> bool:
+    def _stays_strong(self, start: AstNode, read: AstNode, depth: int) -> bool:
         return self._is_strong(start.children[1], depth) or any(
             start.end <= later.start < read.start
             and later.enclosing("block") is start.enclosing("block")
@@ -127,21 +114,21 @@ class NetworkFlags:
             for later in self._names.definitions(read)
         )
 
-    def _make_strong(self, use: Use) -> None:
-        if any(argument.matches("keyword", "*", "**") for argument in use.node.children):
+    def _make_strong(self, call: AstNode) -> None:
+        if any(argument.matches("keyword", "*", "**") for argument in call.children):
             return
-        if not use.arguments:
-            if bit := self._strong_bit(use.node):
-                self._rewrite.insert(use.node.end - 1, bit)
+        if not call.arguments:
+            if bit := self._strong_bit(call):
+                self._rewrite.insert(call.end - 1, bit)
             return
-        flags = use.arguments[0]
+        flags = call.arguments[0]
         if (blanks := self._blanks(flags)) is not None:
             for blank in blanks:
                 # In `(uint32_t)0`, the cast would bind to the shift's first operand.
                 follows_cast = self._program.text[: blank.start].rstrip().endswith(")")
                 if bit := self._strong_bit(blank):
                     # The braces of `T flags{}` have to stay.
-                    is_braced = blank.kind == "list" and blank.parent is not use.node
+                    is_braced = blank.kind == "list" and blank.parent is not call
                     form = "{{{}}}" if is_braced and not self._program.is_python else "{}"
                     self._rewrite.replace(blank, f"({bit})" if follows_cast else form.format(bit))
         elif bit := self._strong_bit(flags):
@@ -150,15 +137,15 @@ class NetworkFlags:
             self._rewrite.insert(flags.start, "(" if is_loose else "")
             self._rewrite.insert(flags.end, f"{')' if is_loose else ''} | {bit}")
 
-    def _blanks(self, node: Node, depth: int = 6) -> list[Node] | None:
-        """The spellings of "no flags" to replace so that the mask is strong, if that is enough."""
+    def _blanks(self, node: AstNode, depth: int = 6) -> list[AstNode] | None:
+        """Return the empty masks whose replacement makes a mask strong. None if that fails."""
         if self._is_strong(node) or self._rewrite.builds.is_older(node):
             return []
         bare = node.bare
         # Bit 0 was EXPLICIT_BATCH, and a flag that was not shifted did not set its own bit.
-        is_first_bit = bare.matches("number", "1") or ((by := shifted(bare)) and is_zero(by))
+        is_first_bit = bare.matches("number", "1") or (bare.shifted and bare.shifted.is_zero)
         is_unshifted = self._names.constant(bare, ENUM) in ("EXPLICIT_BATCH", STRONG)
-        if is_zero(bare) or is_first_bit or is_unshifted:
+        if bare.is_zero or is_first_bit or is_unshifted:
             return [bare]
         if bare.kind == "choice":
             parts = bare.children[1:]
@@ -169,11 +156,13 @@ class NetworkFlags:
         found = [self._blanks(part, depth - 1) for part in parts]
         return None if None in found else [blank for each in found for blank in each or []]
 
-    def _is_private(self, variable: Node, starts: list[Node]) -> bool:
+    def _is_private(self, variable: AstNode, starts: list[AstNode]) -> bool:
         is_frozen = any(map(self._rewrite.builds.is_frozen, starts))
-        return not is_frozen and flows_only_to(self._names, variable, self._is_creation)
+        return not is_frozen and self._names.flows_only_to(
+            variable, lambda user: user in self._calls
+        )
 
-    def _strong_bit(self, at: Node) -> str | None:
+    def _strong_bit(self, at: AstNode) -> str | None:
         enum = self._enum_spelling(at)
         if enum is None:
             problem = "TensorRT is not imported here, so the network stays weakly typed"
@@ -183,7 +172,7 @@ class NetworkFlags:
             f"1 << int({enum}.{STRONG})", f"1U << static_cast<uint32_t>({enum}::k{STRONG})"
         )
 
-    def _enum_spelling(self, at: Node) -> str | None:
+    def _enum_spelling(self, at: AstNode) -> str | None:
         if not self._program.is_python:
             return f"nvinfer1::{ENUM}"
         siblings = []
@@ -194,8 +183,7 @@ class NetworkFlags:
             if path == (TENSORRT, ENUM):
                 return name
             siblings += [node] if len(path) == 2 and path[0] == TENSORRT else []
-        function = at.enclosing("function") or self._program.root
-        for node in function.walk():
+        for node in at.home.walk():
             if node.kind == "member" and self._names.path(node.children[0]) == (TENSORRT,):
                 return f"{self._program.source(node.children[0])}.{ENUM}"
         if siblings:
@@ -204,7 +192,7 @@ class NetworkFlags:
         return None
 
 
-def _outermost(node: Node, is_wrapper: Callable[[Node], bool]) -> Node:
+def _outermost(node: AstNode, is_wrapper: Callable[[AstNode], bool]) -> AstNode:
     while node.parent and is_wrapper(node.parent):
         node = node.parent
     return node

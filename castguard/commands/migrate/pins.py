@@ -4,9 +4,9 @@ import re
 
 from castguard.commands.migrate import advice
 from castguard.commands.migrate.api import Api, Use
-from castguard.commands.migrate.intent import EVERY_NODE, LOW, QUANTIZED, Pin
+from castguard.commands.migrate.findings import EVERY_NODE, FLOAT_TYPES, QUANTIZED, Pin
 from castguard.commands.migrate.rewrite import Rewrite
-from castguard.commands.migrate.tree import JUMPS, RETURNS, Node
+from castguard.commands.migrate.tree import JUMPS, RETURNS, AstNode
 
 _SETTERS = {"precision": "=", "compute_precision": "=", "set_output_type": "call"}
 _RESETS = ("reset_precision", "reset_output_type")
@@ -36,7 +36,7 @@ Choice = tuple[str, bool]  # A pattern, and whether it is one of op types.
 
 
 def is_surely_layer(api: Api, use: Use) -> bool:
-    """Whether more than its use shows a layer: `x.precision = y` is common elsewhere."""
+    """Whether the owner is known to be a layer. `x.precision = y` alone does not show that."""
     if (role := api.role(use.owner)) is not None:
         return role == "layer"
     if not use.arguments:
@@ -53,7 +53,7 @@ def is_surely_layer(api: Api, use: Use) -> bool:
 
 
 def _makers(api: Api, use: Use, *prefixes: str) -> list[Use]:
-    """The calls that a layer came from, if their names start so."""
+    """Return the calls that made a layer, if their names have one of these prefixes."""
     calls = (api.use(value) for value in api.names.values(use.owner))
     return [call for call in calls if call and call.name.startswith(prefixes)]
 
@@ -74,11 +74,18 @@ class Pins:
     def _take_out(self, use: Use) -> None:
         kind = self._api.data_type(use.arguments[-1])
         added = _makers(self._api, use, "add_")
-        if added and (
-            kind not in ("fp32", *LOW) or any(m.name in _CONVERTING_LAYERS for m in added)
-        ):
+        converts = kind not in ("fp32", *FLOAT_TYPES) or any(
+            m.name in _CONVERTING_LAYERS for m in added
+        )
+        if added and converts:
             return
-        if kind not in ("fp32", *LOW, *QUANTIZED, "mixed", None) or not self._rewrite.delete(use):
+        if kind not in (
+            "fp32",
+            *FLOAT_TYPES,
+            *QUANTIZED,
+            "mixed",
+            None,
+        ) or not self._rewrite.delete(use):
             return
         for maker in added:
             todo = f"this layer was pinned to {str(kind).upper()}; cast its inputs if they differ."
@@ -97,21 +104,21 @@ class Pins:
             self._rewrite.findings.note(use.node.start, problem, advice.EXCLUDE)
 
     def _chosen_layers(self, use: Use) -> tuple[list[Choice], bool]:
-        """Patterns for the layers that reach a pin, and whether they take no others."""
+        """Return patterns for the layers that reach a pin, and whether they match no others."""
         loops = [outer for outer in use.node.ancestors() if outer.kind == "loop"]
         if not loops:
             return [], False
         whole = next((each for each in loops if self._visits_every_layer(each, use)), None)
         loop = whole or loops[-1]
         skips = not whole or any(node.matches("other", *JUMPS, *RETURNS) for node in loop.walk())
-        arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.holds(arm)]
+        arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.contains(arm)]
         if not arms:
             return ([], False) if skips else ([(EVERY_NODE, False)], True)
         tests = [part for arm in arms for test in arm.children[:-1] for part in _conjuncts(test)]
         choices = next(filter(None, (self._matches(test, use.owner) for test in tests)), [])
         return choices, bool(choices) and len(arms) == len(tests) == 1 and not skips
 
-    def _visits_every_layer(self, loop: Node, use: Use) -> bool:
+    def _visits_every_layer(self, loop: AstNode, use: Use) -> bool:
         header = self._rewrite.program.text[loop.start : loop.children[-1].start]
         is_counted = re.search(r"range\(\s*[\w.]+\.num_layers\s*\)|= 0;.*getNbLayers\(\);", header)
         is_direct = (
@@ -120,7 +127,7 @@ class Pins:
         )
         return bool(is_counted or is_direct or re.search(r"range\(len\(\w*net\w*\)\)", header))
 
-    def _matches(self, test: Node, layer: Node) -> list[Choice] | None:
+    def _matches(self, test: AstNode, layer: AstNode) -> list[Choice] | None:
         test = test.bare
         if test.matches("binary", "or"):
             left, right = (self._matches(child, layer) for child in test.children)
@@ -146,7 +153,9 @@ class Pins:
                 return self._named(callee.children[0], argument, _NAME_TESTS[callee.value], layer)
         return None
 
-    def _named(self, subject: Node, names: Node, form: str, layer: Node) -> list[Choice] | None:
+    def _named(
+        self, subject: AstNode, names: AstNode, form: str, layer: AstNode
+    ) -> list[Choice] | None:
         value, *others = self._names.values(subject)
         use = self._api.use(value)
         is_folded = use is not None and use.name in ("lower", "upper")
@@ -160,17 +169,13 @@ class Pins:
             return [(option.value, False) for option in options]
         return [(start + form.format(re.escape(option.value)), False) for option in options]
 
-    def _options(self, node: Node) -> list[Node]:
+    def _options(self, node: AstNode) -> list[AstNode]:
         items = self._names.elements(node) or [node]
         return [value for item in items for value in self._names.values(item)]
 
-    def _reads(self, node: Node, layer: Node, attribute: str) -> bool:
+    def _reads(self, node: AstNode, layer: AstNode, attribute: str) -> bool:
         value, *others = self._names.values(node)
-        if (
-            value.kind == "call"
-            and value.children[0].value in ("string", "string_view")
-            and value.arguments
-        ):
+        if value.callee in ("string", "string_view") and value.arguments:
             value = value.arguments[0]
         use = self._api.use(value)
         if others or not use or use.name != attribute:
@@ -185,7 +190,7 @@ def pin_advice(api: Api, use: Use) -> str:
     return advice.CAST if is_conversion else advice.PIN
 
 
-def _conjuncts(test: Node) -> list[Node]:
+def _conjuncts(test: AstNode) -> list[AstNode]:
     if test.bare.matches("binary", "and"):
         return [part for child in test.bare.children for part in _conjuncts(child)]
     return [test]

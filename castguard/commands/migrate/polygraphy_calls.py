@@ -1,19 +1,19 @@
-"""Polygraphy's loaders, which take as keywords what TensorRT takes as flags."""
+"""Rewrite calls of Polygraphy's loaders, which take TensorRT's flags as keywords."""
 
 from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
-from castguard.commands.migrate.edits import without_items
-from castguard.commands.migrate.intent import LOW, QUANTIZED, Pin
+from castguard.commands.migrate.edits import Edit
+from castguard.commands.migrate.findings import FLOAT_TYPES, QUANTIZED, Pin
 from castguard.commands.migrate.rewrite import Rewrite
-from castguard.commands.migrate.tree import Node
+from castguard.commands.migrate.tree import AstNode
 
 _CONSTRAINTS = ("precision_constraints", "obey_precision_constraints", "strict_types")
-REMOVED_KEYWORDS = (*LOW, *QUANTIZED, *_CONSTRAINTS, "quantization_flags")
+REMOVED_KEYWORDS = (*FLOAT_TYPES, *QUANTIZED, *_CONSTRAINTS, "quantization_flags")
 LAYER_PRECISIONS = ("SetLayerPrecisions", "set_layer_precisions")
 
 
 def rewrite_polygraphy(rewrite: Rewrite) -> None:
-    for call in rewrite.names.nodes:
-        if call.kind != "call" or rewrite.builds.is_frozen(call):
+    for call in rewrite.names.calls:
+        if rewrite.builds.is_frozen(call):
             continue
         path = rewrite.names.path(call.children[0])
         if is_polygraphy_config(path):
@@ -24,19 +24,19 @@ def rewrite_polygraphy(rewrite: Rewrite) -> None:
             _unwrap_layer_precisions(rewrite, call)
 
 
-def _drop(rewrite: Rewrite, call: Node, names: tuple[str, ...]) -> None:
+def _drop(rewrite: Rewrite, call: AstNode, names: tuple[str, ...]) -> None:
     given = call.children[1:]
     gone = {
         index
         for index, argument in enumerate(given)
         if argument.matches("keyword", *names) and rewrite.conditions.is_pure(argument)
     }
-    rewrite.findings.edits += without_items(rewrite.program.text, [a.span for a in given], gone)
+    rewrite.drop_items(given, gone)
 
 
-def _rewrite_config(rewrite: Rewrite, call: Node) -> None:
+def _rewrite_config(rewrite: Rewrite, call: AstNode) -> None:
     for argument in call.children[1:]:
-        if argument.matches("keyword", *LOW, *QUANTIZED):
+        if argument.matches("keyword", *FLOAT_TYPES, *QUANTIZED):
             value = argument.children[0]
             if not value.matches("constant", "false", "none"):
                 branches = frozenset([] if value.kind == "constant" else [value])
@@ -44,7 +44,7 @@ def _rewrite_config(rewrite: Rewrite, call: Node) -> None:
     _drop(rewrite, call, REMOVED_KEYWORDS)
 
 
-def _rewrite_network(rewrite: Rewrite, call: Node) -> None:
+def _rewrite_network(rewrite: Rewrite, call: AstNode) -> None:
     given = call.children[1:]
     keywords = {argument.value: argument for argument in given if argument.kind == "keyword"}
     if strong := keywords.get("strongly_typed"):
@@ -62,8 +62,8 @@ def _rewrite_network(rewrite: Rewrite, call: Node) -> None:
         rewrite.insert(call.end - 1, "strongly_typed=True")
 
 
-def _unwrap_layer_precisions(rewrite: Rewrite, call: Node) -> None:
-    """`SetLayerPrecisions(network, {"name": type})` becomes `network`."""
+def _unwrap_layer_precisions(rewrite: Rewrite, call: AstNode) -> None:
+    """Replace `SetLayerPrecisions(network, {"name": type})` by `network`."""
     if len(call.arguments) != 2 or call.children[1].matches("keyword", "layer_precisions", "*"):
         return
     network, table = call.arguments
@@ -74,10 +74,9 @@ def _unwrap_layer_precisions(rewrite: Rewrite, call: Node) -> None:
         if entry[0].kind == "string" and (kind := rewrite.api.data_type(entry[-1]))
     ]
     # A `**` in the table, or a name that is not literal, leaves the call to be listed.
-    is_whole = len(pins) == rewrite.program.source(table).count(
-        ":"
-    ) and "**" not in rewrite.program.source(table)
+    written = rewrite.program.source(table)
+    is_whole = len(pins) == written.count(":") and "**" not in written
     if pins and is_whole and network.kind in ("name", "member", "call"):
-        rewrite.keep_only(call, network)
+        rewrite.findings.edits += [Edit(call.start, network.start), Edit(network.end, call.end)]
         for build in rewrite.builds.served_by(call):
             build.pins += pins

@@ -1,11 +1,9 @@
 """Delete statements, and the branches and loops that were there only for them."""
 
 import re
-from collections.abc import Collection
 from typing import NamedTuple
 
-from castguard.commands.migrate.api import Api
-from castguard.commands.migrate.conditions import Conditions
+from castguard.commands.migrate.builder_flags import removed_flag
 from castguard.commands.migrate.edits import (
     Edit,
     after_on_line,
@@ -16,9 +14,11 @@ from castguard.commands.migrate.edits import (
     whole_lines,
     without_items,
 )
-from castguard.commands.migrate.tree import JUMPS, Node
+from castguard.commands.migrate.rewrite import Rewrite
+from castguard.commands.migrate.tree import JUMPS, AstNode
 
-_NEXT_IS_ELSE = re.compile(r"(\s|//.*\n|/\*(?s:.*?)\*/)*+else\b")
+_BLANK = r"(\s|//.*\n|/\*(?s:.*?)\*/)*+"
+_ELSE, _NEXT_IS_ELSE = re.compile(rf"el(?=if)|else{_BLANK}"), re.compile(rf"{_BLANK}else\b")
 # Making an object of any other type may have effects.
 _PLAIN_TYPE = re.compile(
     r"(\w+::)?(auto|bool|char|unsigned|size_t|u?int\w*|string\w*|I[A-Z]\w+|\w+Type)"
@@ -27,33 +27,35 @@ _TEXT_LITERALS = ("FormattedString", "raw_string_literal")
 
 
 class _Arm(NamedTuple):
-    node: Node
-    test: Node | None  # None when the arm is sure to be taken.
+    node: AstNode
+    test: AstNode | None  # None when the arm is sure to be taken.
 
     @property
-    def block(self) -> Node:
+    def block(self) -> AstNode:
         return self.node.children[-1]
 
 
-class Pruning:
-    def __init__(
-        self, api: Api, conditions: Conditions, doomed: Collection[Node], edits: list[Edit]
-    ) -> None:
-        self._names, self._program, self._text = api.names, api.program, api.program.text
-        self._conditions, self._doomed = conditions, doomed
+class _Pruning:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._names, self._program, self._text = (
+            rewrite.names,
+            rewrite.program,
+            rewrite.program.text,
+        )
+        self._conditions, self._to_delete = rewrite.conditions, rewrite.to_delete
         self._touched = {
-            outer for node in [*doomed, *conditions.gates] for outer in [node, *node.ancestors()]
+            n for node in self._to_delete | self._conditions.gates for n in node.lineage()
         }
-        self._inner_edits = edits + conditions.folding(self._program.root)
+        self._inner_edits = rewrite.findings.edits + self._conditions.folding(self._program.root)
         self.edits = list(self._inner_edits)
-        self.removed: set[Node] = set()
+        self.removed: set[AstNode] = set()
         self._visit(self._program.root)
 
-    def removes(self, node: Node) -> bool:
+    def removes(self, node: AstNode) -> bool:
         is_cut = any(e.start <= node.start and node.end <= e.end for e in self._inner_edits)
-        return is_cut or any(outer in self.removed for outer in [node, *node.ancestors()])
+        return is_cut or any(outer in self.removed for outer in node.lineage())
 
-    def _is_gone(self, node: Node) -> bool:
+    def _is_gone(self, node: AstNode) -> bool:
         if node not in self._touched:
             return False
         if node.kind == "if":
@@ -62,23 +64,22 @@ class Pruning:
             return self._is_empty(node.children[0])
         if node.kind == "loop":
             # A pragma would fall to the next statement.
-            previous_line = before_on_line(
-                self._text, max(line_start(self._text, node.start) - 1, 0)
-            )
+            line_end = max(line_start(self._text, node.start) - 1, 0)
+            previous_line = before_on_line(self._text, line_end)
             return "#pragma" not in previous_line and self._is_inert(node, node)
         if node.kind == "block":
             return self._is_empty(node)
-        return node in self._doomed or self._is_true_assertion(node)
+        return node in self._to_delete or self._is_true_assertion(node)
 
-    def _is_true_assertion(self, statement: Node) -> bool:
+    def _is_true_assertion(self, statement: AstNode) -> bool:
         call = statement.children[0] if statement.kind == "statement" else statement
         is_assertion = call.kind == "call" and call.children[0].matches("name", "assert", "ASSERT")
         return is_assertion and bool(call.arguments and self._conditions.truth(call.arguments[0]))
 
-    def _is_empty(self, block: Node) -> bool:
+    def _is_empty(self, block: AstNode) -> bool:
         return all(self._is_gone(s) or self._program.source(s) == "pass" for s in block.children)
 
-    def _is_inert(self, node: Node, loop: Node) -> bool:
+    def _is_inert(self, node: AstNode, loop: AstNode) -> bool:
         """Whether a part of a loop only picks layers, in variables that nothing else reads."""
         if node is not loop and self._is_gone(node):
             return True
@@ -96,26 +97,24 @@ class Pruning:
             return is_local and bool(is_plain) and all(map(self._conditions.is_pure, value))
         return node.matches("other", *JUMPS) or self._conditions.is_pure(node)
 
-    def _stays_in(self, variable: Node, loop: Node) -> bool:
+    def _stays_in(self, variable: AstNode, loop: AstNode) -> bool:
         definitions = self._names.bindings(variable)
         if not self._program.is_python:
             # A field is declared elsewhere, and a reference writes to something else.
-            declared = [d for d in definitions if d.declared is not None and loop.holds(d)]
-            is_alias = len(definitions) > 1 and any(
-                "&" in self._program.source(d) for d in declared
-            )
-            return bool(declared) and not is_alias
+            declared = [d for d in definitions if d.declared is not None and loop.contains(d)]
+            is_reference = any("&" in self._program.source(d) for d in declared)
+            return bool(declared) and not (is_reference and len(definitions) > 1)
         function = loop.enclosing("function")
         if function and any(n.matches("other", "Global", "Nonlocal") for n in function.walk()):
             return False
         # Another loop that binds the name before it reads it does not see this one's value.
         homes = [(d, d.enclosing("loop")) for d in definitions if d.value in ("=", "in")]
         return all(
-            loop.holds(read)
+            loop.contains(read)
             or any(
                 home
-                and home.holds(read)
-                and not home.holds(loop)
+                and home.contains(read)
+                and not home.contains(loop)
                 and assign.end <= read.start
                 and assign.enclosing("arm", "loop") is home
                 for assign, home in homes
@@ -123,7 +122,7 @@ class Pruning:
             for read in self._names.reads(variable)
         )
 
-    def _kept_arms(self, node: Node) -> list[_Arm]:
+    def _kept_arms(self, node: AstNode) -> list[_Arm]:
         if node.value == "#":
             arms = [_Arm(arm, None) for arm in node.children]
             return [] if all(self._is_empty(arm.block) for arm in arms) else arms
@@ -150,7 +149,7 @@ class Pruning:
             for other in later
         )
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: AstNode) -> None:
         if node not in self._touched:
             return
         if node.kind == "block":
@@ -161,7 +160,7 @@ class Pruning:
             for child in node.children:
                 self._visit(child)
 
-    def _visit_block(self, block: Node) -> None:
+    def _visit_block(self, block: AstNode) -> None:
         statements = block.children
         gone = {index for index, statement in enumerate(statements) if self._is_gone(statement)}
         self.removed.update(statements[index] for index in gone)
@@ -173,7 +172,7 @@ class Pruning:
             gone.remove(0)
         self.edits += without_items(self._text, [statement.span for statement in statements], gone)
 
-    def _visit_if(self, node: Node) -> None:
+    def _visit_if(self, node: AstNode) -> None:
         count = len(self.edits)
         kept = self._kept_arms(node)
         tests = {arm.node: self._test_text(arm) for arm in kept}
@@ -196,7 +195,7 @@ class Pruning:
         for arm in kept:
             self._visit(arm.block)
 
-    def _precedes_else(self, node: Node) -> bool:
+    def _precedes_else(self, node: AstNode) -> bool:
         return not self._program.is_python and bool(_NEXT_IS_ELSE.match(self._text, node.end))
 
     def _can_invert(self, arm: _Arm) -> bool:
@@ -206,7 +205,7 @@ class Pruning:
     def _test_text(self, arm: _Arm) -> str | None:
         return applied(self._text, self._inner_edits, arm.test.span) if arm.test else None
 
-    def _drop_arms(self, node: Node, kept: list[Node]) -> None:
+    def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
         arms = node.children
         first = arms.index(kept[0])
         if first:
@@ -229,17 +228,14 @@ class Pruning:
             if had_test:
                 self.edits.append(Edit(node.start, node.header_end, "else"))
         elif had_test and test == self._test_text(arm):
-            keyword = re.compile(r"el(?=if)|else(\s|//.*\n|/\*(?s:.*?)\*/)*").match(
-                self._text, node.start
-            )
-            if is_first and keyword:
+            if is_first and (keyword := _ELSE.match(self._text, node.start)):
                 self.edits.append(Edit(*keyword.span()))
         else:
             word = "if" if is_first else self._program.spell("elif", "else if")
             header = self._program.spell(f"{word} {test}", f"{word} ({test})")
             self.edits.append(Edit(node.start, node.header_end, header))
 
-    def _unwrap(self, node: Node, arm: Node) -> None:
+    def _unwrap(self, node: AstNode, arm: AstNode) -> None:
         """Put an arm that is always taken in the place of its `if`."""
         block, text = arm.children[-1], self._text
         statements = block.children
@@ -247,10 +243,7 @@ class Pruning:
         starts_line = not before_on_line(text, node.start).strip()
         if block.value == "indented":
             header_end = next_line(text, arm.header_end)
-        elif is_spread and starts_line and block.value == "bare":
-            self.edits.append(Edit(arm.start, block.start))
-            return
-        elif is_spread and starts_line and self._can_lose_braces(node, block):
+        elif is_spread and starts_line and block.value != "bare" and self._can_unbrace(node, block):
             header_end = next_line(text, block.start)
             self.edits.append(Edit(line_start(text, block.end - 1), next_line(text, block.end)))
         else:
@@ -259,7 +252,7 @@ class Pruning:
         self.edits.append(Edit(line_start(text, node.start), header_end))
         self._dedent(block, header_end, len(before_on_line(text, node.start)))
 
-    def _can_lose_braces(self, node: Node, block: Node) -> bool:
+    def _can_unbrace(self, node: AstNode, block: AstNode) -> bool:
         text = self._text
         closing = before_on_line(text, block.end - 1), after_on_line(text, node.end)
         is_laid_out = not any(map(str.strip, [after_on_line(text, block.start + 1), *closing]))
@@ -269,7 +262,7 @@ class Pruning:
         )
         return is_laid_out and not declares and bool(node.parent and node.parent.value != "bare")
 
-    def _dedent(self, block: Node, line: int, outer: int) -> None:
+    def _dedent(self, block: AstNode, line: int, outer: int) -> None:
         indent = before_on_line(self._text, block.children[0].start)
         literals = [n.span for n in block.walk() if n.kind == "string" or n.value in _TEXT_LITERALS]
         while line < block.children[-1].end and len(indent) > outer and indent.isspace():
@@ -277,3 +270,50 @@ class Pruning:
             if is_code and self._text.startswith(indent, line):
                 self.edits.append(Edit(line + outer, line + len(indent)))
             line = next_line(self._text, line)
+
+
+def pruned_edits(rewrite: Rewrite) -> list[Edit]:
+    """Return all edits, pruning until no deletion leaves an unused variable or an empty branch."""
+    conditions = rewrite.conditions
+    conditions.gates = {g for g in conditions.find_gates() if not rewrite.builds.is_frozen(g)}
+    while True:
+        pruning = _Pruning(rewrite)
+        if not (orphans := _orphans(rewrite, pruning) - rewrite.to_delete):
+            return pruning.edits
+        rewrite.to_delete |= orphans
+
+
+def _orphans(rewrite: Rewrite, pruning: _Pruning) -> set[AstNode]:
+    """Return the statements that put removed flags or gates in a variable that is no longer read."""
+    names, found = rewrite.names, set()
+    for assign in names.nodes:
+        if assign.kind != "assign" or not _assigns_removed(rewrite, assign):
+            continue
+        target = assign.children[0]
+        definitions, reads = names.bindings(target), names.reads(target)
+        statements = [d.parent for d in definitions if d.parent and _is_plain(rewrite, d)]
+        outside = [read for read in reads if not any(d.contains(read) for d in definitions)]
+        is_unread = bool(outside) and all(map(pruning.removes, outside))
+        # Other files may read a field or a global, which is harmless while its value is a gate.
+        is_local = target.kind == "name" and assign.enclosing("function")
+        is_needed = not is_local and not any(
+            removed_flag(names, node) for d in definitions for node in d.walk()
+        )
+        if is_unread and len(statements) == len(definitions) and not is_needed:
+            found.update(statements)
+    return found
+
+
+def _assigns_removed(rewrite: Rewrite, assign: AstNode) -> bool:
+    return any(
+        node in rewrite.conditions.gates or removed_flag(rewrite.names, node)
+        for value in assign.children[1:]
+        for node in value.walk()
+    )
+
+
+def _is_plain(rewrite: Rewrite, assign: AstNode) -> bool:
+    is_alone = assign.statement is not None and len(assign.statement.children) == 1
+    is_pure = all(map(rewrite.conditions.is_pure, assign.children))
+    is_unpacking = assign.children[0].kind == "list"
+    return is_alone and is_pure and not is_unpacking and not rewrite.builds.is_frozen(assign)

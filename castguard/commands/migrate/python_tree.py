@@ -11,7 +11,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from castguard.base.limits import MOST_BRACKETS
 from castguard.commands.migrate.edits import Span, UnsafeError
-from castguard.commands.migrate.tree import Node, Program
+from castguard.commands.migrate.tree import AstNode, Program
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "none"}
 _FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
@@ -34,11 +34,11 @@ def parse_python(text: str) -> Program:
         raise UnsafeError("it does not parse as Python", lines[line - 1]) from error
     if module.code.rstrip() != readable.rstrip():
         raise UnsafeError("LibCST does not reproduce its layout")
-    return Program(text, _Lowering(text, module, lines).root(), is_python=True)
+    return Program(text, _PythonTree(text, module, lines).root(), is_python=True)
 
 
 def _require_shallow(text: str) -> None:
-    """LibCST's parser recurses in native code, and would crash where Python's gives up."""
+    """Refuse deeply nested code, on which LibCST's native parser would crash."""
     depth = 0
     for found in _BRACKET.finditer(text):
         depth += {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}.get(found[0], 0)
@@ -49,7 +49,7 @@ def _require_shallow(text: str) -> None:
 
 
 def syntax_error_line(text: str) -> int | None:
-    """The line that Python's own parser refuses, if any. LibCST may know newer syntax."""
+    """Return the line that Python's own parser refuses, if any. LibCST may know newer syntax."""
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse(text)
@@ -58,13 +58,13 @@ def syntax_error_line(text: str) -> int | None:
     return None
 
 
-class _Lowering:
+class _PythonTree:
     def __init__(self, text: str, module: cst.Module, lines: list[int]) -> None:
         self._text, self._module, self._lines = text, module, lines
         self._places = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
 
-    def root(self) -> Node:
-        return Node("block", 0, len(self._text), "free", self._statements(self._module.body))
+    def root(self) -> AstNode:
+        return AstNode("block", 0, len(self._text), "free", self._statements(self._module.body))
 
     def _span(self, node: cst.CSTNode) -> Span:
         start, end = self._places[node].start, self._places[node].end
@@ -72,30 +72,32 @@ class _Lowering:
 
     def _node(
         self, kind: str, at: cst.CSTNode, value: str = "", parts: Iterable[cst.CSTNode | None] = ()
-    ) -> Node:
-        return Node(kind, *self._span(at), value, [self._lower(part) for part in parts if part])
+    ) -> AstNode:
+        return AstNode(
+            kind, *self._span(at), value, [self._convert(part) for part in parts if part]
+        )
 
-    def _statements(self, body: Sequence[cst.CSTNode]) -> list[Node]:
+    def _statements(self, body: Sequence[cst.CSTNode]) -> list[AstNode]:
         statements = []
         for line in body:
             for part in line.body if isinstance(line, cst.SimpleStatementLine) else [line]:
                 if isinstance(part, cst.BaseSmallStatement):
-                    inner = self._lower(part.value if isinstance(part, cst.Expr) else part)
+                    inner = self._convert(part.value if isinstance(part, cst.Expr) else part)
                     start, end = self._span(part)
                     span = min(start, inner.start), max(end, inner.end)
-                    statements.append(Node("statement", *span, children=[inner]))
+                    statements.append(AstNode("statement", *span, children=[inner]))
                 else:
-                    statements.append(self._lower(part))
+                    statements.append(self._convert(part))
         return statements
 
-    def _lower(self, node: cst.CSTNode) -> Node:
-        lowered = self._expression(node) or self._binding(node) or self._compound(node)
+    def _convert(self, node: cst.CSTNode) -> AstNode:
+        converted = self._expression(node) or self._binding(node) or self._compound(node)
         if isinstance(node, cst.BaseExpression) and node.lpar:
             span = self._span(node.lpar[0])[0], self._span(node.rpar[-1])[1]
-            return Node("group", *span, children=[lowered])
-        return lowered
+            return AstNode("group", *span, children=[converted])
+        return converted
 
-    def _expression(self, node: cst.CSTNode) -> Node | None:
+    def _expression(self, node: cst.CSTNode) -> AstNode | None:
         match node:
             case cst.Name(value=name) if name in _CONSTANTS:
                 return self._node("constant", node, _CONSTANTS[name])
@@ -118,11 +120,11 @@ class _Lowering:
             case cst.Call():
                 return self._node("call", node, "", [node.func, *node.args])
             case cst.Arg() if node.star or node.keyword:
-                value = self._lower(node.value)
+                value = self._convert(node.value)
                 name = node.keyword.value if node.keyword else node.star
-                return Node("keyword", self._span(node)[0], value.end, name, [value])
+                return AstNode("keyword", self._span(node)[0], value.end, name, [value])
             case cst.Arg() | cst.Element() | cst.Index():
-                return self._lower(node.value)
+                return self._convert(node.value)
             case cst.BinaryOperation() | cst.BooleanOperation():
                 operator = self._operator(node.operator)
                 return self._node("binary", node, operator, [node.left, node.right])
@@ -139,49 +141,44 @@ class _Lowering:
                 return self._node("index", node, "", [node.value, index.slice])
             case cst.Assert():
                 callee = self._node("name", node, "assert")
-                return Node("call", *callee.span, children=[callee, *self._parts(node)])
+                return AstNode("call", *callee.span, children=[callee, *self._parts(node)])
         return None
 
     def _operator(self, operator: cst.CSTNode) -> str:
         return " ".join(re.sub(r"#.*|\\", "", self._module.code_for_node(operator)).split())
 
-    def _binding(self, node: cst.CSTNode) -> Node | None:
+    def _binding(self, node: cst.CSTNode) -> AstNode | None:
         match node:
             case cst.Assign(targets=[one]):
-                return self._assign(node, "=", one.target, node.value)
+                return self._node("assign", node, "=", [one.target, node.value])
             case cst.AssignTarget() | cst.AsName():
                 target = node.target if isinstance(node, cst.AssignTarget) else node.name
-                return self._assign(target, "unknown", target, None)
+                return self._node("assign", target, "unknown", [target])
             case cst.AugAssign():
-                return self._assign(node, self._operator(node.operator), node.target, node.value)
+                operator = self._operator(node.operator)
+                return self._node("assign", node, operator, [node.target, node.value])
             case cst.NamedExpr():
-                return self._assign(node, "=", node.target, node.value)
+                return self._node("assign", node, "=", [node.target, node.value])
             case cst.WithItem(asname=cst.AsName(name=target)):
-                return self._assign(node, "=", target, node.item)
+                return self._node("assign", node, "=", [target, node.item])
             case cst.CompFor():
-                rest = [self._lower(part) for part in [*node.ifs, node.inner_for_in] if part]
-                parts = [self._assign(node, "in", node.target, node.iter), *rest]
-                return Node("other", *self._span(node), "CompFor", parts)
+                rest = [self._convert(part) for part in [*node.ifs, node.inner_for_in] if part]
+                parts = [self._node("assign", node, "in", [node.target, node.iter]), *rest]
+                return AstNode("other", *self._span(node), "CompFor", parts)
             case cst.AnnAssign():
-                assign = self._assign(
-                    node, "=" if node.value else "unknown", node.target, node.value
-                )
+                operator = "=" if node.value else "unknown"
+                assign = self._node("assign", node, operator, [node.target, node.value])
             case cst.Param():
-                assign = self._assign(node, "unknown", node.name, node.default)
+                assign = self._node("assign", node, "unknown", [node.name, node.default])
             case cst.Import() | cst.ImportFrom():
-                return Node("other", *self._span(node), "Import", self._imports(node))
+                return AstNode("other", *self._span(node), "Import", self._imports(node))
             case _:
                 return None
         if node.annotation:
             assign.declared = self._module.code_for_node(node.annotation.annotation)
         return assign
 
-    def _assign(
-        self, at: cst.CSTNode, operator: str, target: cst.CSTNode, value: cst.CSTNode | None
-    ) -> Node:
-        return self._node("assign", at, operator, [target, value])
-
-    def _imports(self, node: cst.Import | cst.ImportFrom) -> list[Node]:
+    def _imports(self, node: cst.Import | cst.ImportFrom) -> list[AstNode]:
         package = ""
         if isinstance(node, cst.ImportFrom):
             module = get_full_name_for_node(node.module) if node.module else ""
@@ -196,36 +193,41 @@ class _Lowering:
                     name = name.partition(".")[0]
                 found.append((self._span(alias), alias.evaluated_alias or name, package + name))
         return [
-            Node("assign", *at, "import", [Node("name", *at, name), Node("module", *at, path)])
+            AstNode(
+                "assign", *at, "import", [AstNode("name", *at, name), AstNode("module", *at, path)]
+            )
             for at, name, path in found
         ]
 
-    def _compound(self, node: cst.CSTNode) -> Node:
+    def _compound(self, node: cst.CSTNode) -> AstNode:
         match node:
             case cst.IndentedBlock() | cst.SimpleStatementSuite():
                 body = self._statements(node.body)
                 layout = "indented" if isinstance(node, cst.IndentedBlock) else "bare"
-                return Node("block", body[0].start, body[-1].end, layout, body)
+                return AstNode("block", body[0].start, body[-1].end, layout, body)
             case cst.If():
                 arms = self._arms(node)
-                return Node("if", arms[0].start, arms[-1].end, children=arms)
+                return AstNode("if", arms[0].start, arms[-1].end, children=arms)
             case cst.For():
-                header = self._assign(node.target, "in", node.target, node.iter)
-                parts = [header, *(self._lower(part) for part in (node.body, node.orelse) if part)]
+                header = self._node("assign", node.target, "in", [node.target, node.iter])
+                parts = [
+                    header,
+                    *(self._convert(part) for part in (node.body, node.orelse) if part),
+                ]
                 kind = "other" if node.orelse or node.asynchronous else "loop"
-                return Node(kind, *self._span(node), "For", parts)
+                return AstNode(kind, *self._span(node), "For", parts)
             case cst.Try(orelse=None, finalbody=None):
                 return self._node("try", node, "", [node.body, *node.handlers])
             case cst.FunctionDef() | cst.Lambda():
                 name = node.name.value if isinstance(node, cst.FunctionDef) else ""
-                parts = [*self._parts(node.params), self._lower(node.body)]
-                return Node("function", *self._span(node), name, parts)
+                parts = [*self._parts(node.params), self._convert(node.body)]
+                return AstNode("function", *self._span(node), name, parts)
             case cst.ClassDef():
                 return self._node("class", node, node.name.value, [*node.bases, node.body])
-        return Node("other", *self._span(node), type(node).__name__, self._parts(node))
+        return AstNode("other", *self._span(node), type(node).__name__, self._parts(node))
 
-    def _parts(self, node: cst.CSTNode) -> list[Node]:
-        """The children that can hold code, as punctuation and white space cannot."""
+    def _parts(self, node: cst.CSTNode) -> list[AstNode]:
+        """Convert a node's children, leaving out punctuation and white space."""
         layout = (
             cst.BaseParenthesizableWhitespace,
             cst.TrailingWhitespace,
@@ -235,15 +237,15 @@ class _Lowering:
             cst.LeftParen,
             cst.RightParen,
         )
-        return [self._lower(child) for child in node.children if not isinstance(child, layout)]
+        return [self._convert(child) for child in node.children if not isinstance(child, layout)]
 
-    def _arms(self, first: cst.If) -> list[Node]:
+    def _arms(self, first: cst.If) -> list[AstNode]:
         arms = []
         branch: cst.If | cst.Else | None = first
         while branch:
-            start, block = self._span(branch)[0], self._lower(branch.body)
-            test = [self._lower(branch.test)] if isinstance(branch, cst.If) else []
+            start, block = self._span(branch)[0], self._convert(branch.body)
+            test = [self._convert(branch.test)] if isinstance(branch, cst.If) else []
             header_end = test[0].end if test else start + len("else")
-            arms.append(Node("arm", start, block.end, "", [*test, block], header_end=header_end))
+            arms.append(AstNode("arm", start, block.end, "", [*test, block], header_end=header_end))
             branch = branch.orelse if isinstance(branch, cst.If) else None
         return arms

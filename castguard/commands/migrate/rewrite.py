@@ -3,13 +3,19 @@
 from castguard.commands.migrate.api import Api, Use
 from castguard.commands.migrate.builds import Builds
 from castguard.commands.migrate.conditions import Conditions
-from castguard.commands.migrate.edits import Edit, before_on_line, line_start, next_line
-from castguard.commands.migrate.findings import Findings
+from castguard.commands.migrate.edits import (
+    Edit,
+    after_on_line,
+    before_on_line,
+    line_start,
+    next_line,
+    whole_lines,
+    without_items,
+)
+from castguard.commands.migrate.findings import Findings, Request
 from castguard.commands.migrate.goal import Goal
-from castguard.commands.migrate.intent import Request
-from castguard.commands.migrate.masks import without_operand
 from castguard.commands.migrate.names import NameResolver
-from castguard.commands.migrate.tree import Node, Program
+from castguard.commands.migrate.tree import CASES, AstNode, Program
 
 TODO = "TODO(castguard):"
 
@@ -22,57 +28,69 @@ class Rewrite:
         self.conditions = Conditions(self.api)
         self.builds = Builds(self.api, goal)
         self.findings = Findings()
-        self.doomed: set[Node] = set()
+        self.to_delete: set[AstNode] = set()
 
     @property
     def uses(self) -> list[Use]:
         """The uses that may be rewritten."""
         return [use for use in self.api.uses if not self.builds.is_frozen(use.node)]
 
-    def replace(self, node: Node, text: str) -> None:
+    def replace(self, node: AstNode, text: str) -> None:
         self.findings.edits.append(Edit(node.start, node.end, text))
 
     def insert(self, offset: int, text: str) -> None:
         self.findings.edits.append(Edit(offset, offset, text))
 
-    def keep_only(self, node: Node, part: Node) -> None:
-        self.findings.edits += [Edit(node.start, part.start), Edit(part.end, node.end)]
+    def drop_items(self, items: list[AstNode], gone: set[int]) -> None:
+        """Delete the arguments or list elements at these indices, with their commas."""
+        self.findings.edits += without_items(self.program.text, [item.span for item in items], gone)
 
-    def drop_operand(self, operation: Node, operand: Node) -> None:
-        self.findings.edits.append(without_operand(self.program.text, operation, operand))
+    def drop_operand(self, operation: AstNode, operand: AstNode) -> None:
+        """Delete one side of a binary operation, with the operator."""
+        text, (left, right) = self.program.text, operation.children
+        if operand is left:
+            self.findings.edits.append(Edit(left.start, right.start))
+            return
+        # On a line of its own, it goes without the comment on the line before.
+        before = before_on_line(text, right.start)
+        starts_line = before.strip() == operation.value
+        whole = whole_lines(text, right.start - len(before), right.end) if starts_line else None
+        ends_line = after_on_line(text, right.end).strip()[:1] in "#/"
+        is_enclosed = ends_line and "\\" not in text[left.end : right.start]
+        self.findings.edits.append(whole if whole and is_enclosed else Edit(left.end, right.end))
 
     def delete(self, use: Use) -> bool:
         """Delete a use, if it is a whole statement that does nothing else."""
-        if not use.statement or not all(map(self.conditions.is_pure, [use.owner, *use.arguments])):
+        statement = use.node.statement
+        if not statement or not all(map(self.conditions.is_pure, [use.owner, *use.arguments])):
             return False
-        self.doomed.add(use.statement)
+        self.to_delete.add(statement)
         return True
 
-    def request(self, precision: str, node: Node, branches: frozenset[Node] = frozenset()) -> None:
+    def request(
+        self, precision: str, node: AstNode, branches: frozenset[AstNode] = frozenset()
+    ) -> None:
         """Record that the build which `node` serves asked for a precision."""
-        taken = {outer for outer in node.ancestors() if outer.kind == "arm" or _is_case(outer)}
-        taken |= {n for n in [node, *node.ancestors()] if n.parent and n.parent.kind == "choice"}
+        taken = {n for n in node.ancestors() if n.kind == "arm" or n.matches("other", *CASES)}
+        taken |= {n for n in node.lineage() if n.is_child_of("choice")}
         if (function := node.enclosing("function")) and self.builds.is_optional(function):
             taken.add(function)
         for build in self.builds.served_by(node):
             build.requests.append(Request(precision, branches | taken))
 
-    def leave_todo(self, node: Node, text: str) -> None:
-        """A comment above a statement, which is listed until the user deletes it."""
+    def leave_todo(self, node: AstNode, text: str) -> None:
+        """Add a TODO comment above a statement. It is listed until the user deletes it."""
         source = self.program.text
         statement = next(
             outer
-            for outer in [node, *node.ancestors()]
-            if outer.parent
-            and outer.parent.kind == "block"
-            and (not before_on_line(source, outer.start).strip() or not outer.parent.parent)
+            for outer in node.lineage()
+            if outer.is_child_of("block")
+            and (
+                outer.parent is self.program.root or not before_on_line(source, outer.start).strip()
+            )
         )
         start = line_start(source, statement.start)
         line = source[start : next_line(source, start)]
         indent = line[: len(line) - len(line.lstrip(" \t"))]
         end = "\r\n" if line.endswith("\r\n") else "\n"
         self.insert(start, f"{indent}{self.program.spell('#', '//')} {TODO} {text}{end}")
-
-
-def _is_case(node: Node) -> bool:
-    return node.matches("other", "case_statement", "MatchCase")

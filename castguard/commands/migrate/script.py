@@ -3,9 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from castguard.commands.migrate.shell import BARRIER, Command, Lexer, Word, commands_in
+from castguard.commands.migrate.shell import (
+    BARRIER,
+    REFERENCE,
+    Assignment,
+    Command,
+    Lexer,
+    Word,
+    commands_in,
+)
 
 _PROGRAM = re.compile(
     r"(?i)[!@]?((?!-)((?!\s-).)*[/\\}):-])?trtexec(\.exe)?\}?|\$\((which|command -v) trtexec\)"
@@ -14,7 +21,6 @@ _PROGRAM_VARIABLE = re.compile(
     # In make, a variable such as $(Q) often stands before it to silence the line.
     r"(?i)(\$[({]\w+[)}])*(\$\w*:?|%)[({]*\w*trt_?exec(_?(bin|path|exe|cmd))?\b\S*"
 )
-_REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\(([\w.-]+)\))|%(\w+)%")
 _ASSIGNED = re.compile(r"(?P<name>\w+)(?P<adds>\+)?=")
 _MAKE_ASSIGNMENT = re.compile(
     r"([^\0=:]+:[ \t]*)?(export +|override +)?(?P<name>[\w.-]+)[ \t]*((?P<adds>\+)|[:?]{0,2})="
@@ -38,17 +44,6 @@ _WRAPPERS = re.compile(
     r"(.*/)?(sudo|time|env|exec|eval|nohup|nice|timeout|taskset|numactl|stdbuf|xargs|srun|ssh|call"
     r"|docker|nvidia-docker|podman|singularity|apptainer|nsys|ncu|gdb|(ba|z|da)?sh|CMD|ENTRYPOINT)"
 )
-
-
-@dataclass
-class Assignment:
-    name: str
-    words: list[Word]
-    adds: bool = False
-    # False when other programs can see the variable.
-    is_private: bool = True
-    # False when the words are not one row: a loop's values, or several commands.
-    is_one_value: bool = True
 
 
 class Script:
@@ -80,8 +75,7 @@ class Script:
         if words and self._add_line_assignment(words):
             return
         if len(words) > 2 and words[0].text == "for" and words[2].text == "in":
-            name = words[1].text
-            self.assignments[name].append(Assignment(name, words[3:], is_one_value=False))
+            self._record(Assignment(words[1].text, words[3:], is_one_value=False))
             return
         for word in words:
             for span in word.substituted:
@@ -117,9 +111,7 @@ class Script:
             self._assign(name, commands, is_private, word.is_array or len(commands) < 2)
         if declarer == "export":
             for word in words:
-                self.assignments[word.text].append(
-                    Assignment(word.text, [], adds=True, is_private=False)
-                )
+                self._record(Assignment(word.text, [], adds=True, is_private=False))
         return words
 
     def _add_inner(self, word: Word, span: tuple[int, int]) -> None:
@@ -132,7 +124,7 @@ class Script:
             self._add(command)
 
     def _add_line_assignment(self, words: list[Word]) -> bool:
-        """Batch's `set A=b c` and Docker's `ENV A b c`, whose value is the rest of the line."""
+        """Record batch's `set A=b c` or Docker's `ENV A b c`. Return whether it is one."""
         start, end = words[0].start, words[-1].end
         batch = _BATCH_ASSIGNMENT.match(self.view, start, end)
         if not (name := batch or _DOCKER_ASSIGNMENT.match(self.view, start, end)):
@@ -159,62 +151,62 @@ class Script:
         self, name: re.Match[str], commands: list[Command], is_private: bool, is_one_value: bool
     ) -> None:
         words = [word for command in commands for word in command.words]
-        adds = bool(name["adds"]) or any(self.variable(word) == name["name"] for word in words)
-        assignment = Assignment(name["name"], words, adds, is_private, is_one_value)
+        adds = bool(name["adds"]) or any(word.variable == name["name"] for word in words)
+        self._record(Assignment(name["name"], words, adds, is_private, is_one_value))
+
+    def _record(self, assignment: Assignment) -> None:
         self.assignments[assignment.name].append(assignment)
+        for word in assignment.words:
+            word.home = assignment
 
-    def variable(self, word: Word) -> str | None:
-        """The variable that a word consists of."""
-        found = _REFERENCE.fullmatch(word.text)
-        return next(filter(None, found.groups())) if found else None
-
-    def expanded(
-        self, words: list[Word], seen: frozenset[str] = frozenset()
-    ) -> Iterator[tuple[Word, Assignment | None]]:
-        """The words, each variable followed by every word that it is ever given."""
+    def expanded(self, words: list[Word], seen: frozenset[str] = frozenset()) -> list[Word]:
+        """Return the words, each variable followed by every word that it is ever given."""
+        found = []
         for word in words:
-            yield word, None
-            if (name := self.variable(word)) and name not in seen:
-                for assignment in self.assignments.get(name, []):
-                    for inner, home in self.expanded(assignment.words, seen | {name}):
-                        yield inner, home or assignment
+            found.append(word)
+            if (name := word.variable) and name not in seen:
+                found += self.expanded(self.values(name), seen | {name})
+        return found
+
+    def values(self, *names: str) -> list[Word]:
+        """Return every word that these variables are ever given."""
+        return [w for name in names for each in self.assignments.get(name, []) for w in each.words]
 
     def literal(self, text: str) -> str:
-        """The text with each variable that has one plain value filled in."""
+        """Return the text with each variable that has one plain value filled in."""
 
         def value(found: re.Match[str]) -> str:
             name = next(filter(None, found.groups()))
             assignments = [each for each in self.assignments.get(name, []) if each.words]
-            given = " ".join(word.text for each in assignments for word in each.words)
+            given = " ".join(word.text for word in self.values(name))
             is_plain = len(assignments) == 1 and assignments[0].is_one_value
             return given if is_plain and given and not re.search(r"`|\$[\d@(]", given) else found[0]
 
         for _ in range(3):
-            text = _REFERENCE.sub(value, text)
+            text = REFERENCE.sub(value, text)
         return text
 
     def invocations(self) -> Iterator[list[Word]]:
-        """Each run of trtexec, from its own name on."""
+        """Yield the words of each trtexec command, from the program's name on."""
         for words in self.commands:
             if (index := self._program_index(words)) is not None:
                 yield words[index:]
 
     def embedded(self, word: Word) -> list[Word]:
-        """The values of the variables that are only a part of a word, as in `--onnx=$JOB`."""
-        names = [] if self.variable(word) else re.findall(r"[$%][{(]?(\w+)", word.text)
-        return [w for name in names for each in self.assignments.get(name, []) for w in each.words]
+        """Return the values of the variables that are only part of a word, as in `--onnx=$JOB`."""
+        names = [] if word.variable else re.findall(r"[$%][{(]?(\w+)", word.text)
+        return self.values(*names)
 
     def unread(self) -> list[Word]:
-        """The values of the variables that nothing reads by name."""
-        return [
-            word
-            for name, assignments in self.assignments.items()
-            if not re.search(rf"[$%][{{(#]*{re.escape(name)}\b", self.view)
-            for each in assignments
-            for word in each.words
-        ]
+        """Return the values of the variables that nothing reads by name."""
+        return self.values(*(name for name in self.assignments if not self.reads(name)))
 
-    def holds_other_programs(self, name: str) -> bool:
+    def reads(self, name: str) -> list[int]:
+        """Return the offsets at which a variable is read."""
+        reference = rf"[$%][{{(#]*{re.escape(name)}\b"
+        return [found.start() for found in re.finditer(reference, self.view)]
+
+    def runs_other_programs(self, name: str) -> bool:
         """Whether a variable is a trtexec command at one time, and something else at another."""
         starts = [each.words for each in self.assignments[name] if each.words and not each.adds]
         return len({self._program_index(words) is None for words in starts}) > 1
@@ -228,7 +220,7 @@ class Script:
     def _names_trtexec(self, word: Word, seen: frozenset[str]) -> bool:
         if _is_trtexec_path(word.text):
             return True
-        name = self.variable(word)
+        name = word.variable
         return (name is not None and name not in seen) and any(
             self._program_index(assignment.words, seen | {name}) is not None
             for assignment in self.assignments.get(name, [])

@@ -13,6 +13,7 @@ from castguard.commands.migrate.edits import Span, next_line
 # In a view: no word, quote or command runs past this.
 BARRIER = "\0"
 
+REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\(([\w.-]+)\))|%(\w+)%")
 _GAP = re.compile(r"(?:[ \t\r]|\\[ \t]*\r?\n)*")
 _REDIRECTION = re.compile(r"\d*(?:&>>?|>[>&|]?|<<<|<&)|<(?!<)(?![^\s<>]+>)")
 _HEREDOC = re.compile(r"<<-?[ \t]*(?P<quote>['\"]?)\\?(?P<end>\w+)(?P=quote)")
@@ -35,10 +36,37 @@ class Word:
     is_array: bool = False
     # False when the quoting around the text hides where the word ends.
     is_whole: bool = True
+    # The assignment that the word is a value of, if any.
+    home: "Assignment | None" = field(default=None, compare=False, repr=False)
 
     @property
     def span(self) -> Span:
         return self.start, self.end
+
+    @property
+    def flag(self) -> str:
+        return self.text.partition("=")[0]
+
+    @property
+    def value(self) -> str:
+        return self.text.partition("=")[2]
+
+    @property
+    def variable(self) -> str | None:
+        """The name of the variable that the word consists of, if it is only that."""
+        found = REFERENCE.fullmatch(self.text)
+        return next(filter(None, found.groups())) if found else None
+
+
+@dataclass(eq=False)
+class Assignment:
+    name: str
+    words: list[Word]
+    adds: bool = False
+    # False when other programs can see the variable.
+    is_private: bool = True
+    # False when the words are not one row: a loop's values, or several commands.
+    is_one_value: bool = True
 
 
 @dataclass
@@ -93,7 +121,7 @@ class Lexer:
         return found.start() if found else None
 
     def _heredoc_commands(self) -> Iterator[Command]:
-        """A here-document is commands when a shell reads it or it is a script, else text."""
+        """Yield a here-document's lines: as commands if it is a script, else as text."""
         for delimiter, reader in self._heredocs:
             closing = re.compile(rf"^[ \t]*{delimiter}\r?$|\0", re.MULTILINE)
             if found := closing.search(self._view, self._position, self._end):
@@ -101,11 +129,8 @@ class Lexer:
                 is_script |= any(_SHELLS.fullmatch(word.text) for word in reader.words)
                 for line in Lexer(self._view, (self._position, found.start())).commands():
                     yield line if is_script else Command(line.words, reader=reader)
-                self._position = (
-                    found.end()
-                    if found[0] == BARRIER
-                    else min(next_line(self._view, found.end()), self._end)
-                )
+                after = found.end() if found[0] == BARRIER else next_line(self._view, found.end())
+                self._position = min(after, self._end)
         self._heredocs.clear()
 
     def _word(self) -> Word:
@@ -136,7 +161,7 @@ class Lexer:
         return word
 
     def _closing(self, start: int, word: Word) -> int | None:
-        """Where the quote or bracket that opens at `start` closes."""
+        """Return where the quote or bracket that opens at `start` closes."""
         opener = self._view[start]
         if opener in _CLOSERS:
             is_array = opener == "(" and re.fullmatch(r"\w+\+?=", word.text)
@@ -155,12 +180,8 @@ class Lexer:
                 return position
             is_substitution = character in _CLOSERS and view[position - 1] == "$"
             is_nested = opener in _CLOSERS and character in f"'\"{opener}"
-            if (
-                opener == "("
-                and character == "#"
-                and view[position - 1].isspace()
-                and "\n" in view[start:position]
-            ):
+            is_comment = character == "#" and view[position - 1].isspace()
+            if is_comment and opener == "(" and "\n" in view[start:position]:
                 position = self._find("\n\0", position) or self._end
                 continue
             if has_escapes and character == "\\":
@@ -187,7 +208,7 @@ class Lexer:
 
 
 def commands_in(view: str, word: Word, span: Span) -> list[Command]:
-    """The commands in a part of a word, such as the string after `bash -c`."""
+    """Return the commands in a part of a word, such as the string after `bash -c`."""
     commands = list(Lexer(view, span).commands())
     if span in word.substituted:
         return commands

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import PurePath
 
-from castguard.commands.migrate import advice
+from castguard.commands.migrate import advice, spellings
 from castguard.commands.migrate.edits import (
     Edit,
     UnsafeError,
@@ -14,28 +13,17 @@ from castguard.commands.migrate.edits import (
     before_on_line,
     without_items,
 )
-from castguard.commands.migrate.findings import Findings
-from castguard.commands.migrate.goal import Goal
-from castguard.commands.migrate.intent import Build, Request
-from castguard.commands.migrate.script import Assignment, Script, may_run_trtexec
-from castguard.commands.migrate.shell import Word
-from castguard.commands.migrate.trtexec_flags import (
-    FORMAT_FLAGS,
-    FORMAT_TYPE,
-    OWN_FLAG,
-    PIN_FLAGS,
-    PRECISION_FLAGS,
+from castguard.commands.migrate.findings import Build, Findings, Request
+from castguard.commands.migrate.goal import Goal, older_shell_arms
+from castguard.commands.migrate.script import Script, may_run_trtexec
+from castguard.commands.migrate.shell import Assignment, Word
+from castguard.commands.migrate.spellings import (
     REMOVED_FLAG,
     REMOVED_FLAGS,
-    RETIRED_FLAGS,
-    SHAPE_FLAGS,
-    SHAPES,
     STRONG_FLAG,
-    VALUE_FLAGS,
     asks_for_dla,
     pins_of,
 )
-from castguard.commands.migrate.version_guards import older_shell_arms
 from castguard.commands.migrate.views import make_view
 
 _BUILD_FLAGS = ("--onnx", "--saveEngine", *REMOVED_FLAGS)
@@ -55,21 +43,6 @@ _NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILI
 _REDIRECTS = re.compile(r"[<>]")
 _MAY_BE_PASSED = "this may be passed to trtexec"
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
-
-
-@dataclass
-class _Argument:
-    word: Word
-    # The assignment that it stands in, if it comes through a variable.
-    home: Assignment | None
-
-    @property
-    def flag(self) -> str:
-        return self.word.text.partition("=")[0]
-
-    @property
-    def value(self) -> str:
-        return self.word.text.partition("=")[2]
 
 
 def migrate_commands(text: str, view_of: Callable[[str], str], goal: Goal) -> Findings:
@@ -93,12 +66,12 @@ class _Migration:
         self._text, self._script, self._goal = text, script, goal
         self._findings = Findings()
         self._invocations = list(script.invocations())
-        # The commands that may be rewritten. One that is held back holds its variables back too.
+        # The commands that may be rewritten. The variables of a skipped one are not edited either.
         self._open = self._invocations
 
     def run(self) -> Findings:
-        while held := [words for words in self._open if self._is_held_back(words)]:
-            self._open = [words for words in self._open if words not in held]
+        while skipped := [words for words in self._open if self._must_skip(words)]:
+            self._open = [words for words in self._open if words not in skipped]
         for words in self._invocations:
             self._record_intent(words)
         for words in self._open:
@@ -106,26 +79,18 @@ class _Migration:
         self._note_unreached()
         return self._findings
 
-    def _arguments(self, words: list[Word]) -> list[_Argument]:
-        return [_Argument(word, home) for word, home in self._script.expanded(words)]
+    def _is_dla(self, arguments: list[Word]) -> bool:
+        return any(asks_for_dla(a.flag, self._script.literal(a.value)) for a in arguments)
 
-    def _is_dla(self, words: list[Word]) -> bool:
-        return any(
-            asks_for_dla(a.flag, self._script.literal(a.value)) for a in self._arguments(words)
-        )
-
-    def _is_held_back(self, words: list[Word]) -> bool:
-        """A command is migrated whole or not at all, as a precision flag conflicts with ours."""
-        arguments = self._arguments(words)
-        if self._goal.keeps_dla and self._is_dla(words):
-            if not any(argument.flag == "--loadEngine" for argument in arguments):
+    def _must_skip(self, words: list[Word]) -> bool:
+        """Whether to leave a command alone, since a precision flag might remain in it."""
+        arguments = self._script.expanded(words)
+        if self._goal.keeps_dla and self._is_dla(arguments):
+            if not _loads_engine(arguments):
                 self._findings.note(words[0].start, advice.DLA_PROBLEM, advice.DLA)
             return True
-        obstacles = [argument.word for argument in arguments[1:] if self._is_obstacle(argument)]
-        parts = (
-            word for argument in arguments[1:] for word in self._script.embedded(argument.word)
-        )
-        obstacles += [word for word in parts if REMOVED_FLAG.search(word.text)]
+        obstacles = list(filter(self._is_obstacle, arguments[1:]))
+        obstacles += _flagged(*map(self._script.embedded, arguments[1:]))
         obstacles += self._hidden_assignments(arguments)
         obstacles += self._default_arguments(words)
         if outside := self._outside_words(arguments):
@@ -134,76 +99,67 @@ class _Migration:
             # Its arguments are elsewhere, as when YAML has `args` above `command`.
             obstacles += self._stray_flags()
         for word in obstacles:
-            problem = (
-                f"`{word.text}` can give trtexec a precision flag, so its command is left alone"
-            )
-            self._findings.note(word.start, problem, advice.TRTEXEC)
+            problem = "can give trtexec a precision flag, so its command is left alone"
+            self._findings.note(word.start, f"`{word.text}` {problem}", advice.TRTEXEC)
         return bool(obstacles)
 
-    def _is_obstacle(self, argument: _Argument) -> bool:
-        word = argument.word
+    def _is_obstacle(self, word: Word) -> bool:
         loses_types = not self._goal.has_weak_typing
-        if argument.flag in REMOVED_FLAGS or (loses_types and self._type_prefixes(argument)):
-            return not word.is_whole or not (argument.home is None or self._may_edit(argument.home))
-        if argument.flag in FORMAT_FLAGS and loses_types:
+        if word.flag in REMOVED_FLAGS or (loses_types and self._type_prefixes(word)):
+            return not word.is_whole or not self._may_edit(word.home)
+        if word.flag in spellings.FORMAT_FLAGS and loses_types:
             # The type can be in a variable.
-            is_computed = _VARIABLE.search(argument.value) is not None
-            return is_computed and ":" in self._script.literal(argument.value)
+            is_computed = _VARIABLE.search(word.value) is not None
+            return is_computed and ":" in self._script.literal(word.value)
         return bool(REMOVED_FLAG.search(word.text) or _COMPUTED_FLAG.match(word.text))
 
-    def _type_prefixes(self, argument: _Argument) -> list[re.Match[str]]:
-        if argument.flag not in FORMAT_FLAGS:
+    def _type_prefixes(self, word: Word) -> list[re.Match[str]]:
+        if word.flag not in spellings.FORMAT_FLAGS:
             return []
-        return list(FORMAT_TYPE.finditer(self._text, *argument.word.span))
+        return list(spellings.FORMAT_TYPE.finditer(self._text, *word.span))
 
-    def _outside_words(self, arguments: list[_Argument]) -> list[Word]:
-        """Words such as "$@", whose values the file does not give."""
-        return [
-            argument.word
-            for argument in arguments[1:]
-            if _OUTSIDE_VALUE.fullmatch(argument.word.text)
-            and "trtexec" not in argument.word.text.lower()
-            and self._script.variable(argument.word) not in self._script.assignments
-        ]
-
-    def _hidden_assignments(self, arguments: list[_Argument]) -> list[Word]:
-        """Flags given to a command's variables in other ways, such as `: ${FLAGS:=--fp16}`."""
-        names = {self._script.variable(argument.word) for argument in arguments[1:]} - {None}
-        if not names:
-            return []
-        setting = re.compile(rf"\b({'|'.join(re.escape(str(n)) for n in names)})\s*[:+]?=")
+    def _outside_words(self, arguments: list[Word]) -> list[Word]:
+        """Return words such as "$@", whose values the file does not give."""
         return [
             word
-            for words in self._script.commands
-            if words[-1] not in (each[-1] for each in self._invocations)
-            and setting.search(self._script.view, words[0].start, words[-1].end)
-            for word in words
-            if REMOVED_FLAG.search(word.text)
+            for word in arguments[1:]
+            if _OUTSIDE_VALUE.fullmatch(word.text)
+            and "trtexec" not in word.text.lower()
+            and word.variable not in self._script.assignments
         ]
 
+    def _hidden_assignments(self, arguments: list[Word]) -> list[Word]:
+        """Return flags that reach a command's variables indirectly, as in `: ${F:=--fp16}`."""
+        names = {re.escape(word.variable) for word in arguments[1:] if word.variable}
+        if not names:
+            return []
+        setting = re.compile(rf"\b({'|'.join(names)})\s*[:+]?=")
+        ends = [words[-1] for words in self._invocations]
+        rows = (row for row in self._script.commands if row[-1] not in ends)
+        view = self._script.view
+        return _flagged(*(row for row in rows if setting.search(view, row[0].start, row[-1].end)))
+
     def _default_arguments(self, words: list[Word]) -> list[Word]:
-        """The flags in a Dockerfile's CMD, which is appended to its ENTRYPOINT."""
+        """Return the flags in a Dockerfile's CMD, which is appended to its ENTRYPOINT."""
         commands = self._script.commands
         if not any(row[0].text == "ENTRYPOINT" and row[-1] is words[-1] for row in commands):
             return []
-        rows = (row for row in commands if row[0].text == "CMD" and not may_run_trtexec(row))
-        return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
+        return _flagged(*(r for r in commands if r[0].text == "CMD" and not may_run_trtexec(r)))
 
     def _flags_behind(self, outside: list[Word]) -> list[Word]:
-        """The flags that reach a command in words such as `${TABLE[$key]}`, `$A$B` or `$(pick)`."""
+        """Return the flags that may come in words like `${TABLE[$key]}`, `$A$B` or `$(pick)`."""
         script = self._script
         names = {name for word in outside for name in re.findall(r"\w+", word.text)}
-        rows = [each.words for name in sorted(names) for each in script.assignments.get(name, [])]
+        rows = [script.values(*sorted(names))]
         rows += [] if names.isdisjoint(self._functions()) else [script.printed]
         rows += [script.unread()] if any(_COMPUTED_NAME.search(w.text) for w in outside) else []
-        rows.append(script.tables)
-        return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
+        return _flagged(*rows, script.tables)
 
     def _functions(self) -> set[str]:
         return {found[1] or found[2] for found in _FUNCTION.finditer(self._script.view)}
 
     def _stray_flags(self) -> list[Word]:
-        """Precision flags given to the script's own functions, or stored as plain values."""
+        """Return precision flags given to the script's own functions, or stored as values."""
         view = self._script.view
         # `set --` fills "$@", and make and batch files run their functions with `call`.
         own = self._functions()
@@ -214,17 +170,16 @@ class _Migration:
             if (first.text in functions and not (first.text == "call" and may_run_trtexec(rest)))
             or (_RUNNERS.fullmatch(first.text) and any(word.text in own for word in rest))
             or (first.text.startswith("-") and not _CASE_LABEL.match(view, first.end))
-            for word in [first, *rest]
-            if REMOVED_FLAG.search(word.text)
+            for word in _flagged([first, *rest])
         ]
 
-    def _may_edit(self, home: Assignment, seen: frozenset[str] = frozenset()) -> bool:
-        """Whether a variable serves nothing but trtexec commands that are being rewritten."""
-        script, name = self._script, home.name
-        if name in seen:
+    def _may_edit(self, home: Assignment | None, seen: frozenset[str] = frozenset()) -> bool:
+        """Whether only commands being rewritten use a variable. True if there is no variable."""
+        if home is None or home.name in seen:
             return True
+        script, name = self._script, home.name
         is_plain = all(each.is_private and each.is_one_value for each in script.assignments[name])
-        if not is_plain or script.holds_other_programs(name):
+        if not is_plain or script.runs_other_programs(name):
             return False
         uses = [
             word
@@ -234,104 +189,96 @@ class _Migration:
             if word is words[0] or not word.quoted or "[@]" in word.text
         ]
         for other in (each for assignments in script.assignments.values() for each in assignments):
-            passed = [word for word in other.words if script.variable(word) == name]
+            passed = [word for word in other.words if word.variable == name]
             uses += passed if passed and self._may_edit(other, seen | {name}) else []
-        harmless = [word for word in uses if script.variable(word) == name] + script.printed
-        spelling = re.escape(name)
+        harmless = [word for word in uses if word.variable == name] + script.printed
         # `${FLAG:+other}` and `${FLAG:-other}` test whether it is empty.
-        if re.search(rf"\$\{{{spelling}:?[-+=?](?!\}})", script.view):
+        if re.search(rf"\$\{{{re.escape(name)}:?[-+=?](?!\}})", script.view):
             return False
-        return all(
-            any(word.start <= found.start() < word.end for word in harmless)
-            for found in re.finditer(rf"[$%][{{(#]*{spelling}\b", script.view)
-        )
+        return all(any(w.start <= at < w.end for w in harmless) for at in script.reads(name))
 
     def _record_intent(self, words: list[Word]) -> None:
-        arguments, literal = self._arguments(words), self._script.literal
-        build = Build(words[0].start, uses_dla=self._is_dla(words))
-        if (build.uses_dla and self._goal.keeps_dla) or any(
-            a.flag == "--loadEngine" for a in arguments
-        ):
+        arguments, literal = self._script.expanded(words), self._script.literal
+        build = Build(words[0].start, uses_dla=self._is_dla(arguments))
+        if (build.uses_dla and self._goal.keeps_dla) or _loads_engine(arguments):
             return
-        for argument in arguments:
-            flag, value = literal(argument.flag), literal(argument.value)
+        for word in arguments:
+            flag, value = literal(word.flag), literal(word.value)
             # Each assignment to a variable may be the only one that runs.
-            branches = frozenset([id(argument.home)] if argument.home else [])
-            build.requests += [Request(name, branches) for name in PRECISION_FLAGS.get(flag, ())]
-            if flag == "--onnx" and argument.word.is_whole:
+            branches = frozenset([word.home] if word.home else [])
+            if precisions := spellings.PRECISION_FLAGS.get(flag):
+                build.requests += [Request(name, branches) for name in precisions]
+            elif flag == "--onnx" and word.is_whole:
                 build.model = value.strip('"')
-            elif flag in PIN_FLAGS and _VARIABLE.search(value):
+            elif flag in spellings.PIN_FLAGS and _VARIABLE.search(value):
                 problem = f"the layers of {flag} are only known at run time"
-                self._findings.note(argument.word.start, problem, advice.EXCLUDE)
-            elif flag in PIN_FLAGS:
+                self._findings.note(word.start, problem, advice.EXCLUDE)
+            elif flag in spellings.PIN_FLAGS:
                 build.pins += pins_of(value)
-            elif flag in SHAPE_FLAGS and SHAPES.fullmatch(value):
+            elif flag in spellings.SHAPE_FLAGS and spellings.SHAPES.fullmatch(value):
                 build.shapes[flag] = value
         in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
-        build.has_fp16_io = in_fp16 == set(FORMAT_FLAGS)
+        build.has_fp16_io = in_fp16 == set(spellings.FORMAT_FLAGS)
         self._findings.add_build(build)
 
-    def _io_types(self, argument: _Argument) -> set[str]:
-        return {found[1] for found in self._type_prefixes(argument)}
+    def _io_types(self, word: Word) -> set[str]:
+        return {found[1] for found in self._type_prefixes(word)}
 
     def _rewrite(self, words: list[Word]) -> None:
-        arguments, edits = self._arguments(words), self._findings.edits
+        arguments, edits = self._script.expanded(words), self._findings.edits
         count = len(edits)
-        for argument in arguments if not self._goal.has_weak_typing else ():
-            edits += [Edit(*found.span()) for found in self._type_prefixes(argument)]
-            self._retire(argument)
-        flags = {argument.flag for argument in arguments}
-        is_build = "--loadEngine" not in flags and not flags.isdisjoint(_BUILD_FLAGS)
+        for word in arguments if not self._goal.has_weak_typing else ():
+            edits += [Edit(*found.span()) for found in self._type_prefixes(word)]
+            self._retire(word)
+        flags = {word.flag for word in arguments}
+        is_build = not _loads_engine(arguments) and not flags.isdisjoint(_BUILD_FLAGS)
         gone = _removed(words)
         if is_build and STRONG_FLAG not in flags and self._adds_strong_flag:
-            gone = self._add_strong_flag(words, arguments, gone)
+            gone = self._add_strong_flag(words, gone)
         self._delete(words, gone)
-        for home in {id(a.home): a.home for a in arguments if a.home}.values():
+        for home in {word.home for word in arguments if word.home}:
             self._delete(home.words, _removed(home.words))
         if len(edits) <= count:
             return
-        for argument in arguments:
-            if types := self._io_types(argument) - {"fp32"}:
-                problem = f"{argument.flag} asked for {' and '.join(sorted(types))}"
-                self._findings.note(argument.word.start, problem, advice.IO_TYPE)
+        for word in arguments:
+            if types := self._io_types(word) - {"fp32"}:
+                problem = f"{word.flag} asked for {' and '.join(sorted(types))}"
+                self._findings.note(word.start, problem, advice.IO_TYPE)
         for word in self._outside_words(arguments):
             problem = f"`{word.text}` is set outside this file"
-            self._findings.note(word.start, problem, "Check that it holds no precision flag.")
+            self._findings.note(word.start, problem, "Check that it has no precision flag.")
 
-    def _retire(self, argument: _Argument) -> None:
-        flag, word = argument.flag, argument.word
-        if flag not in RETIRED_FLAGS:
+    def _retire(self, word: Word) -> None:
+        flag = word.flag
+        if flag not in spellings.RETIRED_FLAGS:
             return
-        successor, start = RETIRED_FLAGS[flag], self._text.find(flag, *word.span)
-        if successor and start >= 0 and (argument.home is None or self._may_edit(argument.home)):
+        successor, start = spellings.RETIRED_FLAGS[flag], self._text.find(flag, *word.span)
+        if successor and start >= 0 and self._may_edit(word.home):
             self._findings.edits.append(Edit(start, start + len(flag), successor))
         else:
             self._findings.note(word.start, f"trtexec 11 has no {flag}", advice.retired(successor))
 
-    def _add_strong_flag(
-        self, words: list[Word], arguments: list[_Argument], gone: list[int]
-    ) -> list[int]:
-        """Returns the words that are still to be deleted."""
-        models = [argument for argument in arguments if argument.flag == "--onnx"]
+    def _add_strong_flag(self, words: list[Word], gone: list[Word]) -> list[Word]:
+        """Add --stronglyTyped, if possible in place of one of `gone`. Return the rest of those."""
+        expanded = self._script.expanded
+        models = [word for word in expanded(words) if word.flag == "--onnx"]
         # After `bash -c "$COMMAND"` the flag would not reach trtexec, so it goes in the variable.
-        is_stored = any(a.home and a.flag.startswith("--") for a in self._arguments(words[:1]))
+        is_stored = any(a.home and a.flag.startswith("--") for a in expanded(words[:1]))
         if is_stored and models and all(a.home and self._may_edit(a.home) for a in models):
-            places = [(a.word, a.home.words) for a in models if a.home]
+            places = [(a, a.home.words) for a in models if a.home]
         elif gone:
-            self._findings.edits.append(self._respelled(words[gone[-1]], words))
+            self._findings.edits.append(self._respelled(gone[-1], words))
             return gone[:-1]
         else:
-            direct = [a.word for a in models if a.home is None and a.value and a.word.is_whole]
+            direct = [a for a in models if a.home is None and a.value and a.is_whole]
             places = [(direct[0] if direct else words[0], words)]
         for word, row in places:
-            separator = self._separator(word, row)
-            self._findings.edits.append(
-                Edit(word.end, word.end, separator + self._respelled(word, row).text)
-            )
+            added = self._separator(word, row) + self._respelled(word, row).text
+            self._findings.edits.append(Edit(word.end, word.end, added))
         return gone
 
     def _lists(self, words: list[Word]) -> list[list[Word]]:
-        """A command's words, parted at a redirection or a YAML key, which no edit may span."""
+        """Split a command's words at each redirection or YAML key, which no edit may span."""
         lists = [words[:1]]
         for previous, word in pairwise(words):
             gap = previous.end, word.start
@@ -341,7 +288,7 @@ class _Migration:
         return lists
 
     def _separator(self, word: Word, row: list[Word]) -> str:
-        """A space, unless the word is an item of a YAML or JSON list."""
+        """Return what separates a word from the next: a space, or a YAML or JSON list's syntax."""
         words = next(each for each in self._lists(row) if word in each)
         if len(words) > 1:
             gap = self._text[words[-2].end : words[-1].start]
@@ -353,15 +300,14 @@ class _Migration:
         return ", " if is_flow else " "
 
     def _respelled(self, word: Word, row: list[Word]) -> Edit:
-        """The strong flag in a word's place, quoted like it if the row is a list."""
+        """Return an edit that replaces a word by --stronglyTyped, quoted alike in a list."""
         first = self._text[word.start]
         quote = first if first in "'\"" and self._separator(word, row) != " " else ""
         return Edit(*word.span, f"{quote}{STRONG_FLAG}{quote}")
 
-    def _delete(self, words: list[Word], gone: list[int]) -> None:
-        doomed = [words[index] for index in gone]
+    def _delete(self, words: list[Word], gone: list[Word]) -> None:
         for row in self._lists(words):
-            self._delete_from(row, [index for index, word in enumerate(row) if word in doomed])
+            self._delete_from(row, [index for index, word in enumerate(row) if word in gone])
 
     def _delete_from(self, words: list[Word], gone: list[int]) -> None:
         spans = [word.span for word in words]
@@ -385,55 +331,60 @@ class _Migration:
             self._findings.edits += without_items(self._text, [w.span for w in words], gone)
 
     def _note_unreached(self) -> None:
-        """Commands that are stored, written out, or handed to a program that may run them."""
-        reached = {a.word.start for words in self._invocations for a in self._arguments(words)}
+        """List commands that are stored, written out, or handed to a program that may run them."""
+        reached = {a.start for words in self._invocations for a in self._script.expanded(words)}
         rows = [self._script.written]
         rows += [row for row in self._script.commands if may_run_trtexec(row)]
         rows += [row for row in self._script.commands if _runs_named_script(row)]
         stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
         rows += [row for row in stored if any("trtexec" in word.text.lower() for word in row)]
         for row in rows:
-            flagged = [
-                w
-                for w in row
-                if REMOVED_FLAG.search(w.text) and w.start not in reached and not w.substituted
-            ]
+            flagged = [w for w in _flagged(row) if w.start not in reached and not w.substituted]
             if flagged and any(_SIGN_OF_TRTEXEC.search(word.text) for word in row):
-                problem = "this text holds a trtexec command with a precision flag"
+                problem = "this text has a trtexec command with a precision flag"
                 self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
         self._note_settings(reached)
         neighbours = self._goal.trtexec_neighbours
         for row in self._script.commands:
             if any(PurePath(word.text).stem in neighbours for word in row[:2]):
-                for word in (w for w in row if REMOVED_FLAG.search(w.text)):
+                for word in _flagged(row):
                     self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
 
     def _note_settings(self, reached: set[int]) -> None:
-        """Flags that are kept for a command in another file, as their name or their file shows."""
-        stored = [w for each in self._script.assignments.values() for a in each for w in a.words]
+        """List flags that seem to be stored for a trtexec command in another file."""
+        stored = self._script.values(*self._script.assignments)
         stray = self._stray_flags()
         unused = self._script.unread() + stray
         is_for_trtexec = self._goal.trtexec_neighbours or (
             not self._invocations and _SECTION.search(self._text)
         )
-        for word in stored + stray:
-            is_open = word.start not in reached and REMOVED_FLAG.search(word.text)
-            if is_open and (
+        for word in _flagged(stored, stray):
+            if word.start not in reached and (
                 (is_for_trtexec and word in unused)
-                or OWN_FLAG.search(word.text)
+                or spellings.OWN_FLAG.search(word.text)
                 or _NAMED_SETTING.search(before_on_line(self._text, word.start))
             ):
                 self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
+
+
+def _flagged(*rows: list[Word]) -> list[Word]:
+    """Return the words that contain a removed flag."""
+    return [word for row in rows for word in row if REMOVED_FLAG.search(word.text)]
+
+
+def _loads_engine(arguments: list[Word]) -> bool:
+    return any(word.flag == "--loadEngine" for word in arguments)
 
 
 def _runs_named_script(words: list[Word]) -> bool:
     return any(_NAMED_SCRIPT.fullmatch(word.text) for word in words[:2])
 
 
-def _removed(words: list[Word]) -> list[int]:
-    gone = []
-    for index, word in enumerate(words):
-        is_value = index and words[index - 1].text in VALUE_FLAGS and not word.text.startswith("-")
-        if is_value or word.text.partition("=")[0] in REMOVED_FLAGS:
-            gone.append(index)
-    return gone
+def _removed(words: list[Word]) -> list[Word]:
+    """Return the removed flags, and the values that follow them as words of their own."""
+    values = [
+        word
+        for previous, word in pairwise(words)
+        if previous.text in spellings.VALUE_FLAGS and not word.text.startswith("-")
+    ]
+    return [word for word in words if word.flag in REMOVED_FLAGS or word in values]

@@ -1,4 +1,4 @@
-"""Show the shell inside a file: the same length and places, with all else blanked out."""
+"""Make a file's shell view: text of the same length, with all that is not shell blanked out."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -41,12 +41,8 @@ def _only(text: str, parts: Iterator[tuple[int, str]]) -> str:
     return "".join(view)
 
 
-def shell_view(text: str) -> str:
-    return text
-
-
 def windows_view(text: str) -> str:
-    """The text as a shell script. Batch continues lines with ^ and PowerShell with a backtick."""
+    """Return the text as a shell script. Batch continues lines with ^, PowerShell with `."""
     view = re.sub(r"[\^`](?=[ \t]*\r?\n)", r"\\", re.sub(r"\\", "/", text))
     return _masked(view, r"(?i:^[ \t]*@?(rem\b|::).*)|<#(?s:.*?)#>|^[ \t]*@")
 
@@ -75,7 +71,7 @@ def _inside_instruction(text: str, lines: re.Match[str]) -> str:
 
 
 def markdown_view(text: str) -> str:
-    # Commands that were pasted from a web page hold no-break spaces.
+    # Commands that were pasted from a web page contain no-break spaces.
     return _only(text, _markdown_parts(text.replace("\xa0", " ")))
 
 
@@ -102,7 +98,7 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
 
 
 def program_fences(text: str) -> list[Span]:
-    """The code blocks of a Markdown file that hold Python or C++."""
+    """Return the spans of a Markdown file's Python and C++ code blocks."""
     return [f.span("body") for f in _FENCE.finditer(text) if _PROGRAMS.fullmatch(f["language"])]
 
 
@@ -110,11 +106,11 @@ def _fence_view(language: str, body: str) -> Callable[[str], str]:
     if re.search(r"(?m) [\^`][ \t\r]*$", body):
         return windows_view
     known = {"yaml": yaml_view, "yml": yaml_view, "dockerfile": docker_view, "makefile": make_view}
-    return known.get(language, shell_view)
+    return known.get(language, str)
 
 
 def _folded(text: str) -> str:
-    """Line ends as spaces, but for those before an empty line."""
+    """Replace line ends by spaces, except before an empty line."""
     return re.sub(r"(?<!\\)(?<!\\\r)\n(?![ \t\r]*(\n|\Z))", " ", text)
 
 

@@ -1,9 +1,9 @@
-"""The trtexec flags that went with weak typing, and what they asked for."""
+"""How the trtexec flags and API names that TensorRT 11 removed are spelled."""
 
 import re
 from collections.abc import Iterator
 
-from castguard.commands.migrate.intent import Pin, glob_pattern
+from castguard.commands.migrate.findings import Pin, glob_pattern
 
 PRECISION_FLAGS = {
     **{f"--{name}": (name,) for name in ("fp16", "bf16", "int8", "fp8", "int4")},
@@ -23,6 +23,26 @@ FORMAT_FLAGS = ("--inputIOFormats", "--outputIOFormats")
 FORMAT_TYPE = re.compile(r"\b(fp32|fp16|bf16|fp8|int64|int32|int8|int4|uint8|bool):")
 SHAPE_FLAGS = ("--shapes", "--minShapes", "--optShapes", "--maxShapes")
 SHAPES = re.compile(r"(('[^']+'|[^,$'\"]+):\d+(x\d+)*(,|$))+")
+REMOVED_API = re.compile(
+    r"BuilderFlag(\.|::k)(FP16|BF16|INT8|FP8|INT4|FP4|\w+_PRECISION_CONSTRAINTS)\b"
+    r"|(?<=Flag\.)EXPLICIT_BATCH|kEXPLICIT_BATCH|platform_has_(fast_\w+|tf32)|platformHas(Fast\w+|Tf32)"
+    r"|IInt8\w*Calibrator\w*|(->set(Compute)?Precision|->setOutputType|\.set_output_type)(?=\()"
+)
+# A file with none of these words is not worth parsing.
+RELEVANT = re.compile(
+    r"(?i:tensorrt|trt_?exec|nvinfer|polygraphy)|\btrt\b|BuilderFlag|createNetworkV2|platform_?[hH]as"
+    r"|set(Compute)?Precision|setOutputType|[sS]etDynamicRange|Int8\w*Calibrator|castguard\)"
+    r"|--saveEngine|create_builder_config|int8_calibrator|set_(output_type|dynamic_range)"
+    r"|getNbLayers|--(precisionConstraints|layerPrecisions|layerOutputTypes|(in|out)putIOFormats)"
+)
+
+
+PYTHON_BUILD_WORDS = re.compile(
+    r"(Builder|Creation|Quantization)Flag|_flag\(|(?i:create_?(network|config)|from_?onnx|trtexec)"
+    r"|platform_has|[._'\"]precision|Precisions|output_type|\.dtype *=[^=]"
+    r"|(?i:calibrat|quantization_flag|algorithm_?selector|tensor_?datatypes)|dynamic_range|(16|8)_mode|castguard\)"
+    r"|--(saveEngine|precisionConstraints|layer[PO]|(in|out)putIOFormats)|\.flags\b"
+)
 
 
 def pins_of(value: str) -> Iterator[Pin]:
@@ -37,3 +57,8 @@ def asks_for_dla(flag: str, value: str) -> bool:
     if flag == "--useDLACore":
         return value != "-1"
     return flag == "--buildDLAStandalone" or (flag == "--layerDeviceTypes" and "DLA" in value)
+
+
+def mentions(text: str) -> list[re.Match[str]]:
+    flags = REMOVED_FLAG.finditer(text) if "trtexec" in text.lower() else iter(())
+    return sorted([*REMOVED_API.finditer(text), *flags], key=re.Match.start)
