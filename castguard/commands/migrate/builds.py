@@ -138,9 +138,8 @@ class Builds:
             return False
         unit = self._unit(node)
         dla_units = [*self.dla, *(self._unit(n) for n, b in self.found.items() if b.uses_dla)]
-        return any(map(unit.contains, dla_units)) or any(
-            self._unit(network) in dla_units for network in self.networks_of(node)
-        )
+        serves_dla = any(self._unit(network) in dla_units for network in self.networks_of(node))
+        return serves_dla or any(map(unit.contains, dla_units))
 
     def networks_of(self, node: AstNode, seen: frozenset[AstNode] = frozenset()) -> list[AstNode]:
         """Return the calls that create the networks which a piece of code configures."""

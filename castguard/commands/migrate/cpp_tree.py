@@ -163,13 +163,11 @@ class _CppTree:
             if name.type == "function_declarator":
                 return self._node("other", declarator, name.type, _named(name))
             name = name.child_by_field_name("declarator") or _named(name)[0]
-        converted = self.convert(value) if value else None
+        given = self.convert(value) if value else None
         is_bracketed = value and value.type in ("argument_list", "initializer_list")
         if value and is_bracketed and len(_named(value)) == 1:
-            converted = self._node("cast", value, "", _named(value))
-        assign = self._node(
-            "assign", declarator, operator if value else "unknown", [name, converted]
-        )
+            given = self._node("cast", value, "", _named(value))
+        assign = self._node("assign", declarator, operator if value else "unknown", [name, given])
         assign.declared = self._source(kind)
         return assign
 
@@ -201,10 +199,8 @@ class _CppTree:
             case "case_statement" | "labeled_statement" | "attributed_statement":
                 head = inner[:1] if node.children[0].type != "default" else []
                 rest = [self.convert(child) for child in inner[len(head) :]]
-                blocks = (
-                    [AstNode("block", rest[0].start, rest[-1].end, "bare", rest)] if rest else []
-                )
-                return self._node("other", node, node.type, [*head, *blocks])
+                case = AstNode("block", rest[0].start, rest[-1].end, "bare", rest) if rest else None
+                return self._node("other", node, node.type, [*head, case])
         is_body = node.type.endswith("_statement")
         parts = [self._body(c) if is_body and c == part("body") else c for c in inner]
         kind = "loop" if node.type == "for_statement" else "other"

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from castguard.commands.migrate import advice, views
-from castguard.commands.migrate.builder_flags import BuilderFlags
+from castguard.commands.migrate.builder_flags import BuilderFlags, rewrite_polygraphy
 from castguard.commands.migrate.cpp_tree import parse_cpp
 from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
 from castguard.commands.migrate.findings import Findings, Request
@@ -15,7 +15,6 @@ from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.leftovers import leftovers
 from castguard.commands.migrate.network_flags import NetworkFlags
 from castguard.commands.migrate.pins import Pins
-from castguard.commands.migrate.polygraphy_calls import rewrite_polygraphy
 from castguard.commands.migrate.pruning import pruned_edits
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
 from castguard.commands.migrate.rewrite import Rewrite

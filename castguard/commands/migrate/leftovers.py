@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from castguard.commands.migrate import advice
+from castguard.commands.migrate import advice, spellings
 from castguard.commands.migrate.api import FOREIGN, OWN, Use
 from castguard.commands.migrate.builder_flags import (
-    PRECISIONS,
-    QUANTIZATION_SETTERS,
-    REMOVED_BUILDER_FLAGS,
+    LAYER_PRECISIONS,
+    REMOVED_KEYWORDS,
     removed_flag,
 )
 from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
@@ -17,13 +16,9 @@ from castguard.commands.migrate.findings import Note
 from castguard.commands.migrate.names import TENSORRT
 from castguard.commands.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
 from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
-from castguard.commands.migrate.polygraphy_calls import LAYER_PRECISIONS, REMOVED_KEYWORDS
 from castguard.commands.migrate.rewrite import TODO, Rewrite
 from castguard.commands.migrate.spellings import (
-    FORMAT_TYPE,
-    OWN_FLAG,
-    REMOVED_API,
-    REMOVED_FLAG,
+    REMOVED_BUILDER_FLAGS,
     RETIRED_FLAGS,
     SIGN_OF_TRTEXEC,
 )
@@ -32,7 +27,7 @@ from castguard.commands.migrate.tree import AstNode
 _REMOVED_MEMBERS = {
     r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
     r"((re)?set_|get_|get_tensors_with_)?dynamic_range(_min|_max|_is_set)?": advice.DYNAMIC_RANGE,
-    "|".join([*QUANTIZATION_SETTERS, "get_quantization_flag"]): advice.DELETE,
+    "|".join([*spellings.QUANTIZATION_SETTERS, "get_quantization_flag"]): advice.DELETE,
     r"algorithm_selector": advice.SELECTOR,
     r"(fp16|int8)_mode|strict_type_constraints": advice.FLAG,
     "|".join(GATES): "Delete the test. Setting the TF32 flag is harmless on a GPU that lacks it.",
@@ -52,7 +47,7 @@ _TAKES_PROSE = re.compile(
 _OPEN_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?$")
 _FORMATTED_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?(\{\w*\}|%[sd]|%\(\w+\)s)(?![\w=])")
 _RETIRED_FLAG = re.compile(
-    rf"({'|'.join(RETIRED_FLAGS)})(?![\w-])|putIOFormats=\S*{FORMAT_TYPE.pattern}"
+    rf"({'|'.join(RETIRED_FLAGS)})(?![\w-])|putIOFormats=\S*{spellings.FORMAT_TYPE.pattern}"
 )
 _STARTS_A_PROCESS = re.compile(r"run|call|check_(call|output)|[Pp]open|system|exec\w*")
 _ANOTHER_PROGRAM = re.compile(r"""["']?(sys\.executable|python|torchrun|polygraphy|\S*\.py\b)""")
@@ -116,7 +111,7 @@ def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
     elif node.kind == "index" and _picks_flag_by_name(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
     elif node.matches("other", "preproc_arg"):
-        if found_api := REMOVED_API.search(rewrite.program.source(node)):
+        if found_api := spellings.REMOVED_API.search(rewrite.program.source(node)):
             yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
     elif _may_reach_trtexec(rewrite, node):
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
@@ -139,7 +134,7 @@ def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
     names = rewrite.names
     path = names.path(node)
     if flag := removed_flag(names, node):
-        return advice.FLAG if flag in PRECISIONS else advice.DELETE
+        return advice.FLAG if flag in spellings.PRECISIONS else advice.DELETE
     if names.constant(node, "BuilderFlag") == "WEIGHTLESS":
         return advice.retired("STRIP_PLAN")
     if names.constant(node, ENUM) in REMOVED_CREATION_FLAGS:
@@ -149,9 +144,8 @@ def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
     if not rewrite.program.is_python:
         return None
     # A `trt` that is passed in, or comes through another module, is probably TensorRT.
-    written = re.fullmatch(
-        r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", ".".join(path) or rewrite.program.source(node)
-    )
+    dotted = ".".join(path) or rewrite.program.source(node)
+    written = re.fullmatch(r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", dotted)
     removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
     if written and written[1] in removed:
         return "If this is TensorRT, import it in this file and run `castguard migrate` again."
@@ -218,10 +212,10 @@ def _may_reach_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
         return False
     text, is_computed = rewrite.program.source(node), _computes_flag(rewrite, node)
     is_retired = not rewrite.goal.has_weak_typing and _RETIRED_FLAG.search(text)
-    is_lost = is_retired or REMOVED_FLAG.search(text)
+    is_lost = is_retired or spellings.REMOVED_FLAG.search(text)
     if not (is_lost or is_computed) or _is_prose(node):
         return False
-    if OWN_FLAG.search(text) or _is_beside_trtexec(rewrite, node):
+    if spellings.OWN_FLAG.search(text) or _is_beside_trtexec(rewrite, node):
         return True
     is_near = rewrite.goal.trtexec_neighbours or SIGN_OF_TRTEXEC.search(rewrite.program.text)
     is_suspect = is_lost or _NAMES_A_TYPE.search(rewrite.program.source(node.parent))

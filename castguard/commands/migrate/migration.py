@@ -9,15 +9,8 @@ from pathlib import Path
 from castguard.base.errors import CastguardError
 from castguard.base.formats.migration import BuildLines, FileResult, Leftover, Migration
 from castguard.base.text import one_line
-from castguard.commands.migrate.edits import (
-    UnsafeError,
-    after_on_line,
-    applied,
-    line_number,
-    line_start,
-    moved,
-    settled,
-)
+from castguard.commands.migrate import edits
+from castguard.commands.migrate.edits import UnsafeError, line_number
 from castguard.commands.migrate.files import Source, find_files, replace_file, unified_diff
 from castguard.commands.migrate.findings import Findings
 from castguard.commands.migrate.goal import Goal
@@ -104,7 +97,7 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
     source, findings = file.source, file.findings
     name = file.path.relative_to(root).as_posix()
     result = FileResult(path=name, language=file.language, status="unchanged")
-    text = applied(source.text, findings.edits)
+    text = edits.applied(source.text, findings.edits)
     if text != source.text:
         data = source.encode(text)
         result.status = "would change"
@@ -123,7 +116,7 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
     def line_of(offset: int) -> int:
         """Return the line, in the file as it now is, of an offset into the original text."""
         if result.status == "changed":
-            return line_number(text, moved(offset, findings.edits))
+            return line_number(text, edits.moved(offset, findings.edits))
         return line_number(source.text, offset)
 
     for build in sorted(findings.builds, key=lambda build: build.offset):
@@ -131,7 +124,8 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
             result.builds.append(BuildLines(line=line_of(build.offset), run=lines))
     left: dict[tuple[int, str], Leftover] = {}
     for note in sorted(findings.notes, key=lambda note: note.offset):
-        if _SILENCER not in after_on_line(source.text, line_start(source.text, note.offset)):
+        line = edits.after_on_line(source.text, edits.line_start(source.text, note.offset))
+        if _SILENCER not in line:
             item = Leftover(line=line_of(note.offset), problem=note.problem, advice=note.advice)
             left.setdefault((item.line, item.advice), item)
     result.left = list(left.values())
@@ -170,7 +164,7 @@ def _find_edits(file: _File, is_named: bool, goal: Goal) -> None:
         if source.encode(source.text) != source.data:
             raise UnsafeError(f"it cannot be written back as {source.encoding}")
         findings = MIGRATIONS[file.language](source.text, goal=goal)
-        findings.edits = settled(findings.edits)
+        findings.edits = edits.settled(findings.edits)
         file.findings = findings
         return
     except UnsafeError as error:

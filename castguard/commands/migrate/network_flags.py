@@ -157,10 +157,8 @@ class NetworkFlags:
         return None if None in found else [blank for each in found for blank in each or []]
 
     def _is_private(self, variable: AstNode, starts: list[AstNode]) -> bool:
-        is_frozen = any(map(self._rewrite.builds.is_frozen, starts))
-        return not is_frozen and self._names.flows_only_to(
-            variable, lambda user: user in self._calls
-        )
+        is_only_passed = self._names.flows_only_to(variable, lambda user: user in self._calls)
+        return is_only_passed and not any(map(self._rewrite.builds.is_frozen, starts))
 
     def _strong_bit(self, at: AstNode) -> str | None:
         enum = self._enum_spelling(at)

@@ -74,18 +74,10 @@ class Pins:
     def _take_out(self, use: Use) -> None:
         kind = self._api.data_type(use.arguments[-1])
         added = _makers(self._api, use, "add_")
-        converts = kind not in ("fp32", *FLOAT_TYPES) or any(
-            m.name in _CONVERTING_LAYERS for m in added
-        )
-        if added and converts:
+        is_float = kind in ("fp32", *FLOAT_TYPES)
+        if added and (not is_float or any(maker.name in _CONVERTING_LAYERS for maker in added)):
             return
-        if kind not in (
-            "fp32",
-            *FLOAT_TYPES,
-            *QUANTIZED,
-            "mixed",
-            None,
-        ) or not self._rewrite.delete(use):
+        if not (is_float or kind in (*QUANTIZED, "mixed", None)) or not self._rewrite.delete(use):
             return
         for maker in added:
             todo = f"this layer was pinned to {str(kind).upper()}; cast its inputs if they differ."
@@ -180,9 +172,8 @@ class Pins:
         use = self._api.use(value)
         if others or not use or use.name != attribute:
             return False
-        return self._names.values(use.owner) == self._names.values(layer) or (
-            self._rewrite.program.source(use.owner.bare) == self._rewrite.program.source(layer.bare)
-        )
+        values, source = self._names.values, self._rewrite.program.source
+        return values(use.owner) == values(layer) or source(use.owner.bare) == source(layer.bare)
 
 
 def pin_advice(api: Api, use: Use) -> str:

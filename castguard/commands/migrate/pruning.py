@@ -37,11 +37,8 @@ class _Arm(NamedTuple):
 
 class _Pruning:
     def __init__(self, rewrite: Rewrite) -> None:
-        self._names, self._program, self._text = (
-            rewrite.names,
-            rewrite.program,
-            rewrite.program.text,
-        )
+        self._names, self._program = rewrite.names, rewrite.program
+        self._text = rewrite.program.text
         self._conditions, self._to_delete = rewrite.conditions, rewrite.to_delete
         self._touched = {
             n for node in self._to_delete | self._conditions.gates for n in node.lineage()
@@ -273,7 +270,7 @@ class _Pruning:
 
 
 def pruned_edits(rewrite: Rewrite) -> list[Edit]:
-    """Return all edits, pruning until no deletion leaves an unused variable or an empty branch."""
+    """Return all edits. It repeats, since a deletion can leave a variable unused."""
     conditions = rewrite.conditions
     conditions.gates = {g for g in conditions.find_gates() if not rewrite.builds.is_frozen(g)}
     while True:
@@ -284,7 +281,7 @@ def pruned_edits(rewrite: Rewrite) -> list[Edit]:
 
 
 def _orphans(rewrite: Rewrite, pruning: _Pruning) -> set[AstNode]:
-    """Return the statements that put removed flags or gates in a variable that is no longer read."""
+    """Return the statements that put removed flags or gates in a variable that nothing reads."""
     names, found = rewrite.names, set()
     for assign in names.nodes:
         if assign.kind != "assign" or not _assigns_removed(rewrite, assign):

@@ -73,9 +73,8 @@ class _PythonTree:
     def _node(
         self, kind: str, at: cst.CSTNode, value: str = "", parts: Iterable[cst.CSTNode | None] = ()
     ) -> AstNode:
-        return AstNode(
-            kind, *self._span(at), value, [self._convert(part) for part in parts if part]
-        )
+        children = [self._convert(part) for part in parts if part]
+        return AstNode(kind, *self._span(at), value, children)
 
     def _statements(self, body: Sequence[cst.CSTNode]) -> list[AstNode]:
         statements = []

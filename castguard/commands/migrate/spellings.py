@@ -5,6 +5,11 @@ from collections.abc import Iterator
 
 from castguard.commands.migrate.findings import Pin, glob_pattern
 
+PRECISIONS = ("FP16", "BF16", "INT8", "FP8", "INT4", "FP4")
+_CONSTRAINTS = ("OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES")
+REMOVED_BUILDER_FLAGS = (*PRECISIONS, *_CONSTRAINTS, "REJECT_EMPTY_ALGORITHMS")
+QUANTIZATION_SETTERS = ("set_quantization_flag", "clear_quantization_flag", "quantization_flags")
+
 PRECISION_FLAGS = {
     **{f"--{name}": (name,) for name in ("fp16", "bf16", "int8", "fp8", "int4")},
     "--best": ("fp16", "int8"),

@@ -17,13 +17,7 @@ from castguard.commands.migrate.findings import Build, Findings, Request
 from castguard.commands.migrate.goal import Goal, older_shell_arms
 from castguard.commands.migrate.script import Script, may_run_trtexec
 from castguard.commands.migrate.shell import Assignment, Word
-from castguard.commands.migrate.spellings import (
-    REMOVED_FLAG,
-    REMOVED_FLAGS,
-    STRONG_FLAG,
-    asks_for_dla,
-    pins_of,
-)
+from castguard.commands.migrate.spellings import REMOVED_FLAG, REMOVED_FLAGS, STRONG_FLAG
 from castguard.commands.migrate.views import make_view
 
 _BUILD_FLAGS = ("--onnx", "--saveEngine", *REMOVED_FLAGS)
@@ -80,7 +74,8 @@ class _Migration:
         return self._findings
 
     def _is_dla(self, arguments: list[Word]) -> bool:
-        return any(asks_for_dla(a.flag, self._script.literal(a.value)) for a in arguments)
+        literal = self._script.literal
+        return any(spellings.asks_for_dla(a.flag, literal(a.value)) for a in arguments)
 
     def _must_skip(self, words: list[Word]) -> bool:
         """Whether to leave a command alone, since a precision flag might remain in it."""
@@ -214,7 +209,7 @@ class _Migration:
                 problem = f"the layers of {flag} are only known at run time"
                 self._findings.note(word.start, problem, advice.EXCLUDE)
             elif flag in spellings.PIN_FLAGS:
-                build.pins += pins_of(value)
+                build.pins += spellings.pins_of(value)
             elif flag in spellings.SHAPE_FLAGS and spellings.SHAPES.fullmatch(value):
                 build.shapes[flag] = value
         in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
@@ -355,9 +350,8 @@ class _Migration:
         stored = self._script.values(*self._script.assignments)
         stray = self._stray_flags()
         unused = self._script.unread() + stray
-        is_for_trtexec = self._goal.trtexec_neighbours or (
-            not self._invocations and _SECTION.search(self._text)
-        )
+        has_section = not self._invocations and _SECTION.search(self._text)
+        is_for_trtexec = has_section or self._goal.trtexec_neighbours
         for word in _flagged(stored, stray):
             if word.start not in reached and (
                 (is_for_trtexec and word in unused)

@@ -118,9 +118,8 @@ def yaml_view(text: str) -> str:
     # PyYAML refuses control characters and bytes that did not decode.
     readable = re.sub(r"[^\t\r\n\x20-\x7e]", "_", text)
     # A template's braces and directives are not YAML.
-    readable = _masked(
-        _masked(readable, r"^[ \t]*\{[{%].*[}%]\}[ \t]*(?=\r?$)"), r"\{\{.*?\}\}", "_"
-    )
+    readable = _masked(readable, r"^[ \t]*\{[{%].*[}%]\}[ \t]*(?=\r?$)")
+    readable = _masked(readable, r"\{\{.*?\}\}", "_")
     try:
         documents = list(yaml.compose_all(readable, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
@@ -195,7 +194,6 @@ def _scalar(text: str, node: yaml.ScalarNode) -> tuple[int, str]:
     if node.style == ">":
         # A line that is indented further keeps the line ends around it.
         indent = len(body.lstrip("\r\n")) - len(body.lstrip())
-        return start, re.sub(
-            rf"(?<!\\)(?<!\\\r)(?<!\n)(?<!\n\r)\n(?= *-| {{{indent}}}\S)", " ", body
-        )
+        folded = rf"(?<!\\)(?<!\\\r)(?<!\n)(?<!\n\r)\n(?= *-| {{{indent}}}\S)"
+        return start, re.sub(folded, " ", body)
     return start, body if node.style == "|" else _folded(body)
