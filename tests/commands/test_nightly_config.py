@@ -6,7 +6,7 @@ import pytest
 from castguard import Cosine, InputError, TopK
 from castguard.base.options import Options
 from castguard.commands.cli.main import main
-from castguard.commands.nightly.config import Tolerances, load_config
+from castguard.commands.nightly.config import RegressionLimits, load_config
 from castguard.commands.nightly.settings import SETTING_TYPES, arguments_of, inputs_of
 from models.zoo import ZOO
 
@@ -25,7 +25,7 @@ def test_the_stored_config_of_format_1_opens():
     encoder, decoder = config.entries.values()
     assert (config.output, config.keep_runs) == (home / "results", 10)
     assert (encoder.timeout, encoder.gpu, decoder.gpu) == (600, False, True)
-    assert decoder.tolerances == Tolerances(error=0.5, share=0.05, latency=0.3)
+    assert decoder.tolerances == RegressionLimits(error=0.5, share=0.05, latency=0.3)
     assert arguments_of(decoder.settings, decoder.home) == {
         "model": home / "decoder.onnx",
         "calib": home / "data/calib.npz",

@@ -13,7 +13,7 @@ from castguard import InputError
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.commands.cli.main import main
 from castguard.commands.nightly.config import load_config
-from castguard.commands.nightly.folder import Folder
+from castguard.commands.nightly.history import Folder
 from castguard.commands.nightly.job import JobResult
 from castguard.commands.nightly.runner import open_runner
 

@@ -14,10 +14,8 @@ import onnx
 import pytest
 
 from castguard.commands.cli.main import main
-from castguard.commands.nightly import isolation
 from castguard.commands.nightly.config import load_config
-from castguard.commands.nightly.isolation import perform
-from castguard.commands.nightly.job import NightlyJob
+from castguard.commands.nightly.job import NightlyJob, perform, run_locally
 from graphs import LINEAR, model_of
 
 DEFAULTS = '[defaults]\nmodel = "model.onnx"\ncalib = "calib.npz"\nconverter = "builtin"\nbackends = "simulate"\n'
@@ -55,9 +53,9 @@ def nightly(capsys, *flags):
     return status, json.loads(out), err
 
 
-def wait_until(holds):
+def wait_until(is_done):
     deadline = time.monotonic() + 300
-    while not holds():
+    while not is_done():
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
@@ -94,7 +92,7 @@ def test_the_third_night_names_the_worsened_model(workspace, capsys, request, pl
     flags = ["--jobs", "2"]
     if place == "dask":
         flags = ["--scheduler", request.getfixturevalue("cluster").scheduler_address]
-    # A quieter variant of the data would find the offset below, and keep it in FP32.
+    # A scaled-down stress input would find the offset below, and keep it in FP32.
     configure('[models.linear]\nstress = "off"\n')
     assert [nightly(capsys, *flags)[0] for _ in range(2)] == [0, 0]
     # The offset cancels in FP32 and costs bits in FP16.
@@ -160,7 +158,7 @@ def test_a_killed_run_leaves_no_process_and_resumes(workspace, capsys):
 @pytest.mark.parametrize("second", ["gpu = true", "backends = []", 'backends = ["tensorrt-rtx"]'])
 def test_jobs_run_side_by_side_but_not_on_the_gpu(workspace, monkeypatch, second):
     configure(f"[models.g1]\ngpu = true\n[models.g2]\n{second}\n[models.cpu]\n")
-    monkeypatch.setattr(isolation, "find_gpu", lambda: "a GPU")
+    monkeypatch.setattr("castguard.commands.nightly.job.find_gpu", lambda: "a GPU")
     together, started = threading.Barrier(2, timeout=120), []
 
     def meet(job, is_cancelled):
@@ -168,12 +166,8 @@ def test_jobs_run_side_by_side_but_not_on_the_gpu(workspace, monkeypatch, second
         if job.entry.name != "g2":
             together.wait()
 
-    monkeypatch.setattr(isolation, "perform", meet)
-    list(
-        isolation.run_locally(
-            [NightlyJob(e) for e in load_config(Path("c.toml")).entries.values()], 3
-        )
-    )
+    monkeypatch.setattr("castguard.commands.nightly.job.perform", meet)
+    list(run_locally([NightlyJob(e) for e in load_config(Path("c.toml")).entries.values()], 3))
     assert sorted(started[:2]) == ["cpu", "g1"] and started[2:] == ["g2"]
 
 

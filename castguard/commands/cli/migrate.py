@@ -13,7 +13,7 @@ from castguard.commands.migrate.migration import migrate
 
 
 def execute(arguments: argparse.Namespace) -> bool:
-    """Returns False when a file had to be left alone or, with --check, when anything is left."""
+    """Return False when a file had to be left alone or, with --check, when anything is left."""
     paths = [Path(path) for path in arguments.paths]
     migration = migrate(paths, arguments.trt_version, arguments.write, arguments.skip)
     if arguments.json:

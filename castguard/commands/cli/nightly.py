@@ -1,4 +1,4 @@
-"""`castguard nightly`: from parsed flags to a run of the config, and from that to the screen."""
+"""`castguard nightly`: run a config, or accept its results, and print the summary."""
 
 import argparse
 import contextlib
@@ -19,16 +19,15 @@ from castguard.commands.cli.main import INTERRUPTED
 from castguard.commands.cli.parser import DEFAULT_WAIT
 from castguard.commands.nightly.cluster import connect
 from castguard.commands.nightly.config import Config, load_config
-from castguard.commands.nightly.folder import Folder
-from castguard.commands.nightly.isolation import run_locally
-from castguard.commands.nightly.runner import Executor as Runner
-from castguard.commands.nightly.runner import open_runner as open_ledger
+from castguard.commands.nightly.history import Folder
+from castguard.commands.nightly.job import run_locally
+from castguard.commands.nightly.runner import Executor, open_runner
 from castguard.commands.nightly.summary import print_summary
 from castguard.commands.nightly.view import nightly_view
 
 
 def execute(arguments: argparse.Namespace) -> bool:
-    """Returns whether every model passed, with no regression."""
+    """Return whether every model passed, with no regression."""
     if arguments.jobs < 1:
         raise InputError(f"--jobs is {arguments.jobs}", "Give 1 or more.")
     if not 0 < arguments.wait < math.inf:
@@ -52,21 +51,21 @@ def _warnings(arguments: argparse.Namespace, config: Config) -> Iterator[str]:
     if arguments.wait != DEFAULT_WAIT and arguments.scheduler is None:
         yield "--wait does nothing without --scheduler. A model's time limit is its `timeout`."
     entries = config.select(arguments.only)
-    yield from dict.fromkeys(doubt for entry in entries for doubt in entry.tolerances.doubts())
+    yield from dict.fromkeys(text for entry in entries for text in entry.tolerances.warnings())
 
 
 def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Nightly:
     entries = config.select(arguments.only)
     with contextlib.ExitStack() as stack:
-        runner: Runner = functools.partial(run_locally, most=arguments.jobs)
+        executor: Executor = functools.partial(run_locally, most=arguments.jobs)
         if arguments.scheduler is not None:
-            runner = stack.enter_context(connect(arguments.scheduler, arguments.wait)).run
+            executor = stack.enter_context(connect(arguments.scheduler, arguments.wait)).run
             if not arguments.debug:
                 # Dask logs a traceback for each fault that is reported here in a sentence.
                 logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
-        ledger = stack.enter_context(open_ledger(config, folder))
+        runner = stack.enter_context(open_runner(config, folder))
         try:
-            return ledger.run(entries, runner, not arguments.fresh, _say)
+            return runner.run(entries, executor, not arguments.fresh, _say)
         except KeyboardInterrupt:
             _say("castguard: interrupted. Finished models are saved; the same command resumes.")
             sys.exit(INTERRUPTED)
@@ -76,8 +75,8 @@ def _accept(arguments: argparse.Namespace, config: Config, folder: Folder) -> Ni
     entries = config.select(arguments.only)
     if not folder.history.exists():
         raise InputError(f"there is no history in {folder.path}", "Run without --accept first.")
-    with open_ledger(config, folder) as ledger:
-        return ledger.accept(entries, _say)
+    with open_runner(config, folder) as runner:
+        return runner.accept(entries, _say)
 
 
 def _say(text: str) -> None:

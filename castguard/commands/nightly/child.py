@@ -1,35 +1,55 @@
-"""The process that converts one model. Its argument is a scratch folder that holds a NightlyJob."""
+"""The process that hashes one model's inputs and converts it. Its argument is a scratch folder."""
 
+import contextlib
 import faulthandler
+import hashlib
 import os
 import pickle
+import platform
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
+from importlib import import_module, metadata
 from pathlib import Path
 
 from castguard.base import staging
-from castguard.base.errors import CastguardError
+from castguard.base.errors import CastguardError, InputError
 from castguard.base.files import write_text
-from castguard.base.formats.nightly import JobOutcome, Measurement
+from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.base.formats.report import Check, Report, Stage
 from castguard.base.options import DEFAULT_PASSES
 from castguard.base.process import attach_to_parent
 from castguard.base.text import one_line
 from castguard.commands.nightly import job as files
 from castguard.commands.nightly.job import NightlyJob
-from castguard.commands.nightly.provenance import provenance_of
-from castguard.commands.nightly.settings import arguments_of
+from castguard.commands.nightly.settings import Settings, arguments_of, inputs_of
 from castguard.commands.run import run
+from castguard.data.sources import data_files
+from castguard.graph.load import ModelFile
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
 from castguard.report import wording
 from castguard.report.html import render_html
 from castguard.report.shared_view import final_checks
 
+_TOOLS = (
+    "ml_dtypes",
+    "numpy",
+    "nvidia-modelopt",
+    "onnx",
+    "onnx-graphsurgeon",
+    "onnxruntime",
+    "onnxruntime-ep-webgpu",
+    "onnxruntime-gpu",
+    "polygraphy",
+    "tensorrt",
+    "tensorrt-rtx",
+)
+
 
 class _Log(Hook):
-    """After a crash or a time-out, the log's last line says where it happened."""
+    """Logs each pass, so that after a crash or a time-out the last line says where it happened."""
 
     def before(self, stage: Stage) -> None:
         print(f"pass {stage.name}", flush=True)
@@ -39,7 +59,7 @@ class _Log(Hook):
 
 
 def _work(job: NightlyJob, scratch: Path) -> None:
-    provenance = provenance_of(job.entry.settings, job.entry.home)
+    provenance = _provenance_of(job.entry.settings, job.entry.home)
     write_text(scratch / files.PROVENANCE, provenance.model_dump_json())
     answer = "null"
     if job.earlier is None or provenance.model_dump_json() != job.earlier.model_dump_json():
@@ -89,6 +109,47 @@ def _outcome_of(report: Report) -> JobOutcome:
             if check.backend in report.versions and check.backend != "simulate"
         },
     )
+
+
+def _provenance_of(settings: Settings, home: Path) -> Provenance:
+    hashes = {}
+    for key, paths in inputs_of(settings, home).items():
+        # The run itself says what is wrong with a file that cannot be read.
+        with contextlib.suppress(InputError, OSError):
+            files_of = _model_files if key == "model" else data_files
+            hashes[key] = _digest(file for path in paths for file in files_of(path))
+    return Provenance(hashes=hashes, settings=dict(settings), versions=_versions())
+
+
+def _model_files(path: Path) -> list[Path]:
+    try:
+        return [path, *sorted(ModelFile(path).files - {path})]
+    except InputError:
+        return [path]
+
+
+def _digest(files: Iterable[Path]) -> str:
+    """Return one file's SHA-256, or for several files the SHA-256 of their digests."""
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    joined = "".join(digests)
+    return joined if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
+
+
+def _versions() -> dict[str, str]:
+    # Every commit between two releases has one version number, so the source is hashed too.
+    folders = [import_module(name).__path__[0] for name in ("castguard", "castguard.passes")]
+    sources = sorted({file for folder in folders for file in Path(folder).rglob("*.py")})
+    versions = {
+        "castguard": f"{metadata.version('castguard')}+{_digest(sources)[:8]}",
+        "python": platform.python_version(),
+    }
+    for name in _TOOLS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def _main(scratch: Path) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 from castguard.base.errors import CastguardError, InputError, install_step
 from castguard.base.formats.nightly import JobOutcome
 from castguard.base.text import one_line
-from castguard.commands.nightly.isolation import perform
-from castguard.commands.nightly.job import JobResult, NightlyJob
+from castguard.commands.nightly.job import JobResult, NightlyJob, perform
 
 GPU = "GPU"
 _POLL_SECONDS = 0.5
@@ -26,7 +25,11 @@ class Cluster:
         self, jobs: Sequence[NightlyJob]
     ) -> Generator[tuple[NightlyJob, JobResult], None, None]:
         if True in self._served_needs():
-            jobs = list(map(_on_a_gpu_if_preferred, jobs))
+            # Else a model would run engines on some nights, and only build them on others.
+            jobs = [
+                replace(job, entry=replace(job.entry, gpu=True)) if job.entry.prefers_gpu else job
+                for job in jobs
+            ]
         running = {
             self._client.submit(
                 _perform_on_worker, job, pure=False, resources={GPU: 1} if job.entry.gpu else None
@@ -83,11 +86,6 @@ def connect(address: str, patience: float) -> Iterator[Cluster]:
         yield Cluster(client, patience)
     finally:
         client.close()
-
-
-def _on_a_gpu_if_preferred(job: NightlyJob) -> NightlyJob:
-    """Else it would run engines on some nights, and only build them on others."""
-    return replace(job, entry=replace(job.entry, gpu=True)) if job.entry.prefers_gpu else job
 
 
 def _perform_on_worker(job: NightlyJob) -> JobResult:

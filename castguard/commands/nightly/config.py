@@ -16,7 +16,6 @@ from castguard.base.files import require_file
 from castguard.base.limits import MOST_BRACKETS
 from castguard.base.text import one_line
 from castguard.commands.nightly import settings
-from castguard.commands.nightly.keys import checked
 
 FORMAT_VERSION = 1
 
@@ -28,7 +27,7 @@ _LIKE_A_PERCENTAGE = {"error": 5, "share": 1, "latency": 5}
 
 
 @dataclass(frozen=True)
-class Tolerances:
+class RegressionLimits:
     """How much worse than its baseline a model may get."""
 
     # The first and the last are fractions of the baseline; `share` is a fraction of all FLOPs.
@@ -36,8 +35,8 @@ class Tolerances:
     share: NonNegativeFloat = 0.01
     latency: NonNegativeFloat = 0.2
 
-    def doubts(self) -> Iterator[str]:
-        """Warn of each tolerance that looks like a percentage, and would let everything pass."""
+    def warnings(self) -> Iterator[str]:
+        """Yield a warning for each limit that looks like a percentage, and would pass anything."""
         for key, least in _LIKE_A_PERCENTAGE.items():
             if least <= (value := getattr(self, key)) < math.inf:
                 yield (
@@ -54,7 +53,7 @@ class Entry:
     home: Path
     timeout: float
     gpu: bool
-    tolerances: Tolerances
+    tolerances: RegressionLimits
     # Whether it does without a GPU, but runs on one where there is one.
     prefers_gpu: bool = False
 
@@ -67,7 +66,7 @@ class Config:
     entries: dict[str, Entry]
 
     def select(self, names: Sequence[str]) -> list[Entry]:
-        """The named models in the config's order, or all if there are no names."""
+        """Return the named models in the config's order, or all if there are no names."""
         for name in names:
             if name not in self.entries:
                 raise InputError(f"{self.path} has no model {name!r}", suggest(name, self.entries))
@@ -105,7 +104,7 @@ def load_config(path: Path) -> Config:
         models = content.get("models", {})
         if not isinstance(models, dict) or not all(isinstance(m, dict) for m in models.values()):
             raise InputError("models is not a table of tables", _EXAMPLE)
-        top = checked(content, _TOP_TYPES)
+        top = settings.checked(content, _TOP_TYPES)
         if not models:
             raise InputError("it lists no models", _EXAMPLE)
     with _place(f"{path}, [defaults]"):
@@ -141,10 +140,10 @@ def _checked_table(table: Mapping[str, Any]) -> dict[str, Any]:
         # TOML reads [models.llama-3.2] as the key "2" of the model "llama-3".
         if key not in _MODEL_TYPES and isinstance(value, dict) and "model" in value:
             raise InputError("its name has a dot", 'Put the name in quotes: [models."a.b"].')
-    values = checked(table, _MODEL_TYPES)
-    types = get_type_hints(Tolerances, include_extras=True)
+    values = settings.checked(table, _MODEL_TYPES)
+    types = get_type_hints(RegressionLimits, include_extras=True)
     with _place("regression"):
-        return values | {"regression": checked(values.get("regression", {}), types)}
+        return values | {"regression": settings.checked(values.get("regression", {}), types)}
 
 
 def _entry(name: str, defaults: _Table, own: _Table, home: Path) -> Entry:
@@ -156,7 +155,7 @@ def _entry(name: str, defaults: _Table, own: _Table, home: Path) -> Entry:
     backends = set(values.get("backends", ()))
     gpu = values.get("gpu", bool(_NEEDS_GPU & backends))
     prefers_gpu = "gpu" not in values and backends != {"simulate"}
-    tolerances = replace(Tolerances(**defaults["regression"]), **own["regression"])
+    tolerances = replace(RegressionLimits(**defaults["regression"]), **own["regression"])
     return Entry(name, given, home, values.get("timeout", 3600), gpu, tolerances, prefers_gpu)
 
 

@@ -1,14 +1,19 @@
-"""The history: one SQLite file. Results are only ever added, each in one transaction."""
+"""The output folder of nightly runs: each result's files, and the history in SQLite."""
 
 import contextlib
+import hashlib
+import itertools
 import json
+import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from castguard.base.errors import InputError
+from castguard.base.errors import InputError, explaining_disk_faults
+from castguard.base.files import try_lock
 from castguard.base.formats.nightly import HistoryRow
+from castguard.commands.nightly.job import KEPT_FILES
 
 FORMAT, FORMAT_VERSION = "castguard-history", 1
 
@@ -29,6 +34,7 @@ _TABLES = (
     model TEXT PRIMARY KEY, result INTEGER NOT NULL REFERENCES results, since TEXT NOT NULL)""",
 )
 _JSON_COLUMNS = ("backends", "backend_versions", "provenance", "regressions", "changes")
+_RESULT_FOLDER = re.compile(r"runs/\d+/[a-z0-9][\w.-]*")
 
 
 def now() -> str:
@@ -36,6 +42,8 @@ def now() -> str:
 
 
 class History:
+    """Results are only ever added, each in one transaction."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection, self._sql = connection, connection.execute
 
@@ -54,7 +62,7 @@ class History:
         self._sql("UPDATE runs SET finished = ? WHERE id = ?", (now(), run))
 
     def unfinished_run(self, models: Sequence[str]) -> int | None:
-        """The last run of just these models, if it has not finished."""
+        """Return the last run of exactly these models, if it has not finished."""
         sql = "SELECT id, finished FROM runs WHERE models = ? ORDER BY id DESC LIMIT 1"
         row = self._sql(sql, (_names(models),)).fetchone()
         return row["id"] if row and row["finished"] is None else None
@@ -68,7 +76,7 @@ class History:
         self._sql(f"INSERT INTO results ({', '.join(values)}) VALUES ({places})", values)
 
     def results(self, model: str, most: int, from_run: int | None = None) -> list[HistoryRow]:
-        """The model's last result in each run, newest first, from `from_run` back."""
+        """Return the model's last result in each run, newest first, from `from_run` back."""
         sql = (
             "SELECT * FROM results "
             "WHERE id IN (SELECT max(id) FROM results WHERE model = :model GROUP BY run) AND id <= "
@@ -91,7 +99,7 @@ class History:
         self._sql(sql, (now(), result.model, result.run))
 
     def forget_old_folders(self, keep: int) -> list[str]:
-        """The folders of all but each model's baseline and its last `keep` results."""
+        """Unlist and return the folders of all but each model's baseline and last `keep`."""
         sql = (
             "SELECT id, folder FROM (SELECT id, folder, "
             "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
@@ -128,12 +136,9 @@ def open_history(path: Path) -> Iterator[History]:
             history.create_or_check(path)
             yield history
     except sqlite3.Error as error:
-        is_damaged = not isinstance(error, sqlite3.OperationalError)
-        step = (
-            "Restore it from a copy, or move it away to start a new history."
-            if is_damaged
-            else "Check the space and permissions of its folder, and that nothing else holds it."
-        )
+        step = "Restore it from a copy, or move it away to start a new history."
+        if isinstance(error, sqlite3.OperationalError):
+            step = "Check the space and permissions of its folder, and that nothing else locks it."
         raise InputError(f"cannot use the history {path}: {error}", step) from error
 
 
@@ -142,6 +147,66 @@ def _names(models: Sequence[str]) -> str:
 
 
 def _result_of(row: sqlite3.Row) -> HistoryRow:
-    return HistoryRow.model_validate(
-        dict(row) | {key: json.loads(row[key]) for key in _JSON_COLUMNS}
-    )
+    decoded = {key: json.loads(row[key]) for key in _JSON_COLUMNS}
+    return HistoryRow.model_validate(dict(row) | decoded)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.history = path / "history.sqlite"
+        self.dashboard = path / "index.html"
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Make the folder, and explain any fault of its disk."""
+        another = "Choose another folder with -o."
+        with explaining_disk_faults():
+            if self.path.exists() and not self.path.is_dir():
+                raise InputError(f"the output folder {self.path} is a file", another)
+            if self.dashboard.exists() and not self.history.exists():
+                cause = f"{self.dashboard} is in the way, with no history beside it"
+                raise InputError(cause, "Move it away, or choose another folder with -o.")
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+
+    def store(self, run: int, model: str, files: Mapping[str, bytes]) -> str | None:
+        """Write `files` to a new folder, and return its path from this one. None without files."""
+        if not files:
+            return None
+        first = f"runs/{run}/{_file_name(model)}"
+        names = itertools.chain([first], (f"{first}.{n}" for n in itertools.count(2)))
+        name = next(name for name in names if not (self.path / name).exists())
+        (self.path / name).mkdir(parents=True)
+        for file, content in files.items():
+            (self.path / name / file).write_bytes(content)
+        return name
+
+    def remove(self, name: str) -> None:
+        """Remove what `store` wrote, and nothing that anybody put beside it."""
+        if _RESULT_FOLDER.fullmatch(name):
+            with contextlib.suppress(OSError):
+                for file in KEPT_FILES:
+                    (self.path / name / file).unlink(missing_ok=True)
+                (self.path / name).rmdir()
+                (self.path / name).parent.rmdir()
+
+    def claim(self, run: int, until: contextlib.ExitStack) -> bool:
+        """Lock a run for this process. Return False if another process has it."""
+        return try_lock(self._lock(run), until)
+
+    def release(self, run: int) -> None:
+        """Remove the lock file of a finished run, which nobody will try to claim."""
+        with contextlib.suppress(OSError):
+            self._lock(run).unlink()
+
+    def _lock(self, run: int) -> Path:
+        return self.path / f".run-{run}.lock"
+
+
+def _file_name(model: str) -> str:
+    """Return a safe lower-case folder name for a model, whose name may be like `../x`."""
+    plain = re.sub(r"[^a-z0-9_]+", "-", model.lower()).strip("-_")[:60]
+    if plain == model:
+        return plain
+    return f"{plain or 'model'}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"

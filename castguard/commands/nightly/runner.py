@@ -1,16 +1,24 @@
-"""A config and its history: run the models, compare each with its baseline, and record it."""
+"""Run a config's models, compare each with its baseline, and record the results."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+import json
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 from castguard.base.errors import InputError
 from castguard.base.files import write_text
 from castguard.base.formats.nightly import VERDICTS, HistoryRow, JobOutcome, ModelHistory, Nightly
-from castguard.base.text import counted, listed
-from castguard.commands.nightly import compare
-from castguard.commands.nightly.config import Config, Entry
-from castguard.commands.nightly.folder import Folder
-from castguard.commands.nightly.history import History, now, open_history
+from castguard.base.text import (
+    counted,
+    fine_error_text,
+    hash_text,
+    latency_text,
+    listed,
+    one_line,
+    percent,
+)
+from castguard.commands.nightly.config import Config, Entry, RegressionLimits
+from castguard.commands.nightly.history import Folder, History, now, open_history
 from castguard.commands.nightly.job import JobResult, NightlyJob
 from castguard.commands.nightly.view import nightly_view
 from castguard.report.html import render_html
@@ -18,6 +26,12 @@ from castguard.report.html import render_html
 Executor = Callable[[Sequence[NightlyJob]], Generator[tuple[NightlyJob, JobResult], None, None]]
 
 _TREND_RUNS = 60
+# Smaller rises are noise: FP32 sums in another order, and the jitter of a kernel launch.
+_LEAST_ERROR_RISE = 1e-6
+_LEAST_LATENCY_RISE_MS = 0.05
+# A near-tie that flips moves a task's figure by this much.
+_LEAST_RATIO_RISE = 0.1
+_FILES = {"model": "model file", "calib": "calibration data", "validation": "validation data"}
 
 
 class NightlyRunner:
@@ -60,7 +74,7 @@ class NightlyRunner:
                 self._history.set_baseline(result)
         if not accepted:
             cause = f"the latest result of {listed(names)} is missing or not within budget"
-            raise InputError(cause, "Mend the model or its budget, and run the config again.")
+            raise InputError(cause, "Fix the model or its budget, and run the config again.")
         for name in names:
             match next((result for result in latest if result.model == name), None):
                 case None:
@@ -88,19 +102,18 @@ class NightlyRunner:
         untried, tried = [], []
         for entry in entries:
             if last := self._history.results(entry.name, 1, run):
-                tried.append(
-                    NightlyJob(entry, last[0].provenance if self._stands(last[0], entry) else None)
-                )
+                is_valid = self._is_still_valid(last[0], entry)
+                tried.append(NightlyJob(entry, last[0].provenance if is_valid else None))
             else:
                 untried.append(NightlyJob(entry))
         return [*untried, *tried]
 
-    def _stands(self, result: HistoryRow, entry: Entry) -> bool:
-        """Whether `result` is a verdict that still holds under the entry's tolerances."""
+    def _is_still_valid(self, result: HistoryRow, entry: Entry) -> bool:
+        """Whether `result` is a verdict that the entry's present limits would not change."""
         baseline = self._history.baseline(entry.name)
         if baseline is None or baseline.run != result.baseline_run:
             return result.status in VERDICTS
-        regressions = list(compare.regressions(baseline, result, entry.tolerances))
+        regressions = list(_regressions(baseline, result, entry.tolerances))
         return result.status in VERDICTS and regressions == result.regressions
 
     def _record(
@@ -113,8 +126,8 @@ class NightlyRunner:
         with self._history.transaction():
             if (baseline := self._history.baseline(entry.name)) is not None:
                 result.baseline_run = baseline.run
-                result.changes = list(compare.changes(baseline, result))
-                result.regressions = list(compare.regressions(baseline, result, entry.tolerances))
+                result.changes = list(_changes(baseline, result))
+                result.regressions = list(_regressions(baseline, result, entry.tolerances))
             if result.status == "passed" and result.regressions:
                 result.status = "regressed"
             self._history.add(result)
@@ -130,7 +143,7 @@ class NightlyRunner:
                 write_text(self._folder.dashboard, render_html(nightly_view(document)))
 
     def _document(self, names: Sequence[str], run: int | None = None) -> Nightly:
-        """The results of `run`, or else each model's latest."""
+        """Return the results of `run`, or else each model's latest."""
         models = {}
         for name in names:
             if results := self._history.results(name, _TREND_RUNS, run):
@@ -157,3 +170,71 @@ class NightlyRunner:
 def open_runner(config: Config, folder: Folder) -> Iterator[NightlyRunner]:
     with folder.opened(), open_history(folder.history) as history:
         yield NightlyRunner(config, folder, history)
+
+
+def _regressions(baseline: JobOutcome, now: JobOutcome, allowed: RegressionLimits) -> Iterator[str]:
+    if not now.backends:
+        return
+    for name, old in baseline.backends.items():
+        if (new := now.backends.get(name)) is None:
+            if _backends_asked(baseline) == _backends_asked(now):
+                yield f"it no longer runs on {name}"
+            continue
+        if old.task_ratio is not None and new.task_ratio is not None:
+            if _rose(old.task_ratio, new.task_ratio, allowed.error, _LEAST_RATIO_RISE):
+                before, after = percent(old.task_ratio), percent(new.task_ratio)
+                yield f"on {name} it uses {after} of its task's limits, up from {before}"
+        elif _rose(old.error, new.error, allowed.error, _LEAST_ERROR_RISE):
+            before, after = fine_error_text(old.error), fine_error_text(new.error)
+            yield f"error on {name} rose from {before} to {after}"
+        if _rose(old.latency_ms, new.latency_ms, allowed.latency, _LEAST_LATENCY_RISE_MS):
+            before, after = latency_text(old.latency_ms), latency_text(new.latency_ms)
+            yield f"latency on {name} rose from {before} to {after}"
+    old_share, new_share = baseline.low_precision_share, now.low_precision_share
+    if old_share is not None and new_share is not None and old_share - new_share > allowed.share:
+        before, after = percent(old_share), percent(new_share)
+        yield f"{now.precision.upper()} share fell from {before} to {after}"
+
+
+def _changes(baseline: JobOutcome, now: JobOutcome) -> Iterator[str]:
+    old, new = baseline.provenance, now.provenance
+    # A process that died early has told nothing about its files and tools.
+    if not new.versions:
+        return
+    yield from _differences(_hashes(old.hashes), _hashes(new.hashes), "absent")
+    yield from _differences(_written(old.settings), _written(new.settings), "default")
+    yield from _differences(old.versions, new.versions, "absent")
+    if baseline.host != now.host:
+        yield _change("host", baseline.host, now.host)
+    for name, version in baseline.backend_versions.items():
+        if (current := now.backend_versions.get(name, version)) != version:
+            yield _change(f"backend {name}", version, current)
+
+
+def _rose(old: float | None, new: float | None, fraction: float, least: float) -> bool:
+    return old is not None and new is not None and new - old > max(least, old * fraction)
+
+
+def _backends_asked(outcome: JobOutcome) -> set[str]:
+    return set(outcome.provenance.settings.get("backends", ()))
+
+
+def _hashes(hashes: Mapping[str, str]) -> dict[str, str]:
+    return {_FILES.get(key, f"{key} file"): hash_text(digest) for key, digest in hashes.items()}
+
+
+def _written(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        f"option {key}": json.dumps(value, ensure_ascii=False, sort_keys=True)
+        for key, value in settings.items()
+    }
+
+
+def _differences(old: Mapping[str, str], new: Mapping[str, str], missing: str) -> Iterator[str]:
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key):
+            yield _change(key, old.get(key, missing), new.get(key, missing))
+
+
+def _change(what: str, before: str, after: str) -> str:
+    return f"{what} ({one_line(before, 80)} -> {one_line(after, 80)})"

@@ -1,4 +1,4 @@
-"""A model's settings: the arguments of `castguard.run`, as TOML can write them."""
+"""Check a model's settings, and turn them into the arguments of `castguard.run`."""
 
 import dataclasses
 import os
@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
+
 from castguard.base.declare import declarations
 from castguard.base.errors import InputError, suggest
 from castguard.base.options import Options
-from castguard.commands.nightly.keys import checked
+from castguard.base.text import one_line
 from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
 from castguard.verify.user_functions import load_function
 
@@ -25,7 +27,7 @@ _DESTINATIONS = {"save_outputs"}
 
 
 def validate(settings: Settings) -> None:
-    """Refuse what `castguard.run` would, as far as that takes no file and none of a user's code."""
+    """Raise InputError for settings that `castguard.run` would refuse. It opens no file."""
     if "model" not in settings:
         raise InputError("it names no model", 'Add model = "model.onnx".')
     for key in ("keep_passes", "build"):
@@ -40,7 +42,7 @@ def validate(settings: Settings) -> None:
 
 
 def arguments_of(settings: Settings, home: Path) -> dict[str, Any]:
-    """The keywords of `castguard.run`. Paths start from `home`, the config's folder."""
+    """Return the keywords of `castguard.run`. Paths start from `home`, the config's folder."""
 
     def load(function: str) -> Any:
         file = _file_of(function, home)
@@ -57,7 +59,7 @@ def arguments_of(settings: Settings, home: Path) -> dict[str, Any]:
 
 
 def inputs_of(settings: Settings, home: Path) -> dict[str, list[Path]]:
-    """The files and folders that the settings read, by key."""
+    """Return the files and folders that the settings read, by key."""
     keys = [key for key in settings if key in _PATH_KEYS - _DESTINATIONS]
     inputs = {key: _paths(settings[key], home) for key in keys}
     functions = (each.get("function", "") for each in settings.get("criteria", ()))
@@ -96,3 +98,30 @@ def _criterion(table: Mapping[str, Any], load: Callable[[str], Any]) -> Criterio
         values["function"] = load(values["function"])
     criterion: Criterion = kind(**values)
     return criterion
+
+
+def checked(table: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table after checking that each key is in `types` and each value has its type."""
+    for key in table:
+        if key not in types:
+            raise InputError(f"there is no key {key!r}", suggest(key, types))
+    return {key: _checked_value(key, value, types[key]) for key, value in table.items()}
+
+
+def _checked_value(key: str, value: Any, kind: Any) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    problems = []
+    # As in `castguard.run`, one item may stand for a list of one.
+    for form in (value, [value]):
+        try:
+            adapter.validate_python(form, strict=True)
+        except ValidationError as error:
+            problems.append(error.errors()[0])
+        else:
+            return form
+    # Where a list is due and one item was given, the fault lies in that item.
+    wants_list = problems[0]["type"] in ("is_instance_of", "sequence_str")
+    step = problems[wants_list]["msg"].replace("Input should be", "It must be")
+    step = step.replace("a valid ", "a ").replace("a integer", "an integer")
+    step = step.replace("dictionary", "table")
+    raise InputError(f"{key} cannot be {one_line(repr(value), 80)}", f"{step}.")
