@@ -85,7 +85,7 @@ def explaining_disk_faults(path: Path | None = None) -> Iterator[None]:
 
 
 def suggest(wanted: str, known: Iterable[str]) -> str:
-    """A sentence that offers the names nearest to a misspelt one."""
+    """Return a sentence that offers the names nearest to a misspelt one."""
     names = list(dict.fromkeys(known))
     lowered = {name.lower(): name for name in names}
     near = difflib.get_close_matches(wanted.lower(), lowered, n=3, cutoff=0.4)
@@ -95,12 +95,12 @@ def suggest(wanted: str, known: Iterable[str]) -> str:
 
 
 def install_command(requirement: str) -> str:
-    """The shell line that installs into the Python that is running. uv's has no pip."""
+    """Return the shell line that installs into this Python: with pip, or else with uv."""
     if importlib.util.find_spec("pip"):
         return command_line([sys.executable, "-m", "pip", "install", requirement])
     return command_line(["uv", "pip", "install", "--python", sys.executable, requirement])
 
 
 def install_step(extra: str) -> str:
-    """A next step: install one of castguard's extras."""
+    """Return the advice to install one of castguard's extras."""
     return f"Run `{install_command(f'castguard[{extra}]')}`."

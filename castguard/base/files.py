@@ -80,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def try_lock(path: Path, until: contextlib.ExitStack) -> bool:
-    """Lock the file `path` until the stack closes or the process dies. False if it is held."""
+    """Lock the file `path` until the stack closes or the process dies. False if it is taken."""
     import filelock  # Here, because --help imports this module.
 
     try:

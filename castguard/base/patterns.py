@@ -15,7 +15,7 @@ _SECONDS_FOR_A_NAME = 1.0
 
 
 def matching(pattern: str, names: Sequence[str], option: str) -> list[str]:
-    """An exact name selects itself alone, so `Add_1` never takes `Add_10`. Else it is a regex."""
+    """Return the names that a regex matches. An exact name matches only itself."""
     if pattern in names:
         return [pattern]
     shown = f"{option} {one_line(repr(pattern), 200)}"
@@ -36,7 +36,7 @@ def matching(pattern: str, names: Sequence[str], option: str) -> list[str]:
 
 
 def select(patterns: Iterable[str], names: Sequence[str], option: str, noun: str) -> list[str]:
-    """The names that the patterns match. A pattern that matches none is an error."""
+    """Return the names that the patterns match. A pattern that matches none is an error."""
     chosen: dict[str, None] = {}
     for pattern in patterns:
         if not (found := matching(pattern, names, option)):

@@ -1,4 +1,4 @@
-"""Names and figures as words, for messages and reports. A missing figure is empty."""
+"""Format names and figures for messages and reports. None becomes the empty string."""
 
 import math
 import shlex
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
-    """Quoted names for a message, cut off after `most`."""
+    """Return the names quoted for a message, cut off after `most`."""
     every = list(names)
     rest = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(repr(name) for name in every[:most]) + rest
@@ -19,13 +19,13 @@ def counted(number: int, noun: str) -> str:
 
 
 def one_line(error: BaseException | str, most: int = 600) -> str:
-    """Another library's message, fit for one of ours."""
+    """Return an error or a text on one line, cut off after `most` characters."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else f"{text[:most]}..."
 
 
 def printable(text: str) -> str:
-    """A name may hold a terminal's escape codes."""
+    """Escape the characters that do not print, such as a terminal's control codes in a name."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -36,7 +36,7 @@ def printable_lines(text: str) -> str:
 
 
 def command_line(words: Iterable[str]) -> str:
-    """The words, quoted for this system's shell."""
+    """Return the words quoted for this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
@@ -63,7 +63,7 @@ def latency_text(milliseconds: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share from 0 to 1 as a percentage, rounded down so that 100% means all."""
+    """Format a share from 0 to 1 as a percentage, rounded down so that 100% means all."""
     if share is None:
         return ""
     return "<0.1%" if 0 < share < 0.001 else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
@@ -74,7 +74,7 @@ def interval(ends: tuple[float, float] | None) -> str:
 
 
 def fine_error_text(error: float | None) -> str:
-    """With one digit more than usual, for errors that are to be told apart."""
+    """Format an error with one digit more than `error_text`, to tell close ones apart."""
     return f"{error:.2e}" if error and math.isfinite(error) else error_text(error)
 
 

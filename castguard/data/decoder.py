@@ -104,14 +104,14 @@ def _is_positions(values: Array, before: int, after: int) -> bool:
 
 
 def _is_length(values: Array, before: int, after: int) -> bool:
-    """The state's length, the total with this step, or the last index; one, or one a row."""
+    """Whether integers equal the state's length, the total with this step, or the last index."""
     is_short = values.dtype.kind in "iu" and values.ndim <= 1 and values.size > 0
     return is_short and values.max() in {after, after - 1, before or after}
 
 
 @dataclass(frozen=True)
 class Decoder(Rollout):
-    """The parts that a decoder's inputs and outputs play, by name."""
+    """A decoder with a KV cache, stepped greedily. The fields say what each tensor is for."""
 
     tokens: str
     logits: str
@@ -121,7 +121,7 @@ class Decoder(Rollout):
     held: Mapping[str, str]
     # A merged export's switch, which is False for the first step.
     branch: str | None
-    # Integers that hold a length: the cache's, or with this step's tokens the total or last index.
+    # Integer inputs that give the cache's length, the total with this step, or the last index.
     lengths: Mapping[str, Literal["past", "total", "last"]]
     # By input and axis.
     roles: Mapping[tuple[str, int], Role]
@@ -142,7 +142,7 @@ class Decoder(Rollout):
         return [place for place, played in self.roles.items() if played == role]
 
     def cached(self, feed: Feed) -> int:
-        """The number of tokens before this step's."""
+        """Return the number of tokens in a feed's cache."""
         if self.branch is not None and not feed[self.branch].any():
             return 0
         return max((feed[name].shape[axis] for name, axis in self.axes("past")), default=0)
@@ -151,12 +151,12 @@ class Decoder(Rollout):
         return int(feed[self.tokens].shape[1])
 
     def last_logits(self, outputs: Mapping[str, Any]) -> Array:
-        """Those for the next token, for each row."""
+        """Return each row's logits for the next token."""
         logits = outputs[self.logits]
         return np.asarray(logits.reshape(len(logits), -1, logits.shape[-1])[:, -1], np.float32)
 
     def choices(self, outputs: Mapping[str, Any]) -> Array:
-        """The likeliest next token of each row, as a column."""
+        """Return the likeliest next token of each row, as a column."""
         return np.asarray(self.last_logits(outputs).argmax(-1, keepdims=True))
 
     def _advance(self, feed: Feed, state: Feed, outputs: Mapping[str, Any]) -> Feed:
@@ -184,9 +184,9 @@ class Decoder(Rollout):
 
 
 def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
-    """None unless it takes tokens, and gives logits and a cache. `state` adds to its pairs.
+    """Return the decoder, if the graph takes tokens and gives logits and a cache.
 
-    The half of an export that only reads the prompt takes no cache, and so has no pairs.
+    `state` adds to its pairs. The half of an export that only reads the prompt has none.
     """
     inputs = {tensor.name: tensor for tensor in graph.inputs}
     tokens = next((n for n in _TOKENS if n in inputs and len(inputs[n].shape or ()) > 1), None)
@@ -224,7 +224,7 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
 
 
 def _caches(tensors: list[gs.Tensor], prefix: str) -> dict[str, str]:
-    """Their names, by what follows the prefix."""
+    """Return the names of the cache tensors, keyed by what follows the prefix."""
     return {
         match[1]: tensor.name
         for tensor in tensors

@@ -3,13 +3,11 @@
 import base64
 import codecs
 import io
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import ijson
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -19,7 +17,7 @@ from castguard.base.files import require_file
 from castguard.base.text import one_line
 from castguard.data.in_memory import plain_array, read_entries
 from castguard.data.records import UNNAMED, DataSet, Record
-from castguard.data.stored import StoredArray, index_npy, index_npz, read_npy
+from castguard.data.stored import StoredArray, index_npy, index_npz, read_npy, spooled
 
 FORMS = (
     "Use an .npz, an .npy, Polygraphy's .json, a folder of them, a data loader script, "
@@ -65,7 +63,7 @@ def read_file(path: Path, names: Sequence[str], scratch: Path) -> DataSet:
 
 
 def read_tensor_proto(path: Path, scratch: Path) -> tuple[str, StoredArray]:
-    """The name, which may be empty, and the values of a serialized TensorProto."""
+    """Return the name, which may be empty, and the values of a serialized TensorProto."""
     require_file(path, "data file")
     try:
         proto = onnx.TensorProto.FromString(path.read_bytes())
@@ -75,13 +73,11 @@ def read_tensor_proto(path: Path, scratch: Path) -> tuple[str, StoredArray]:
     except (DecodeError, ValueError, TypeError, LookupError) as error:
         cause = f"{path} is truncated or is not an ONNX tensor ({one_line(error, 120)})"
         raise InputError(cause, "Write it again with onnx.save_tensor.") from error
-    with tempfile.NamedTemporaryFile(dir=scratch, suffix=".npy", delete=False) as file:
-        np.save(file, values, allow_pickle=False)
-    return proto.name, index_npy(Path(file.name))
+    return proto.name, spooled(values, scratch)
 
 
 def json_items(file: IO[bytes], prefix: str) -> Iterator[Any]:
-    """`ijson.items`, which raises JSONError at a depth that no array has.
+    """Yield what `ijson.items` does, but raise JSONError where the nesting is too deep.
 
     ijson keeps a path for each level, so its memory grows with the square of the depth.
     """
@@ -118,7 +114,7 @@ def _json_feeds(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def json_array(name: str, value: Any, path: Path) -> Array:
-    """Nested lists, or the .npy file that Polygraphy embeds. Its own loader would unpickle."""
+    """Decode nested lists, or the .npy file that Polygraphy embeds, without unpickling."""
     if not isinstance(value, Mapping):
         return plain_array(name, value)
     if not isinstance(value.get("array"), str):

@@ -18,7 +18,7 @@ Shape = Sequence[int | str | None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class SampleLayout:
     """How a record divides into `count` samples. An array that is not stacked is in every one."""
 
     origin: str
@@ -34,7 +34,7 @@ class Layout:
         return _to_input_type(values, tensor, self.origin)
 
     def read_unused(self, reader: Reader, index: int, name: str) -> Array:
-        """An array that is no input is divided like an input of the same length, or not at all."""
+        """Read a sample's part of an array that is no input, split like an input as long."""
         array = self.arrays[name]
         for other in (*self.on_batch_axis, *sorted(self.on_extra_axis)):
             if array.shape[:1] == self.arrays[other].shape[:1]:
@@ -54,7 +54,7 @@ class Layout:
         is_divided = name in self.on_extra_axis or name in self.on_batch_axis
         return math.prod(array.shape) * array.dtype.itemsize // (self.count if is_divided else 1)
 
-    def in_batches(self, names: Sequence[str], rows: int) -> "Layout":
+    def in_batches(self, names: Sequence[str], rows: int) -> "SampleLayout":
         count = -(-self.arrays[names[0]].shape[0] // rows)
         return replace(self, count=count, on_batch_axis=dict.fromkeys(names, rows))
 
@@ -63,8 +63,8 @@ def is_dynamic(dimension: int | str | None) -> bool:
     return not isinstance(dimension, int) or dimension < 0
 
 
-def batched_inputs(layout: Layout, inputs: Sequence[gs.Tensor]) -> list[str]:
-    """The inputs of a single feed that share a free leading dimension longer than one."""
+def batched_inputs(layout: SampleLayout, inputs: Sequence[gs.Tensor]) -> list[str]:
+    """Return the inputs of a single feed that share a free leading dimension above one."""
     lengths = {
         tensor.name: shape[0]
         for tensor in inputs
@@ -76,8 +76,8 @@ def batched_inputs(layout: Layout, inputs: Sequence[gs.Tensor]) -> list[str]:
     return [name for name, length in lengths.items() if length == first and layout.count == 1]
 
 
-def fit_record(record: Record, inputs: Sequence[gs.Tensor], batch_size: int | None) -> Layout:
-    """Inputs of a fixed size decide the number of samples. A free batch is divided to match."""
+def fit_record(record: Record, inputs: Sequence[gs.Tensor], batch_size: int | None) -> SampleLayout:
+    """Return how a record divides into samples. Inputs of a fixed size decide their number."""
     arrays = _match_names(record, inputs)
     counts: dict[str, int] = {}
     on_batch_axis, on_extra_axis = {}, set()
@@ -85,26 +85,27 @@ def fit_record(record: Record, inputs: Sequence[gs.Tensor], batch_size: int | No
         shape, declared = arrays[tensor.name].shape, tensor.shape
         if declared is None or fits(shape, declared) or (not shape and set(declared) == {1}):
             continue
-        batch = declared[0] if declared else None
-        if shape and shape[0] and fits(shape[1:], declared):
+        batch, rows = declared[0] if declared else None, shape[0] if shape else 0
+        is_multiple = isinstance(batch, int) and 0 < batch < rows and not rows % batch
+        if rows and fits(shape[1:], declared):
             on_extra_axis.add(tensor.name)
             counts[tensor.name] = shape[0]
-        elif isinstance(batch, int) and _is_multiple(shape, batch, declared):
+        elif isinstance(batch, int) and is_multiple and fits(shape[1:], declared[1:]):
             on_batch_axis[tensor.name] = batch
             counts[tensor.name] = shape[0] // batch
         else:
             raise _wrong_shape(record, tensor, shape)
     if len(set(counts.values())) > 1:
-        held = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
-        cause = f"{record.origin} holds different numbers of samples: {held}"
+        found = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
+        cause = f"{record.origin} has different numbers of samples: {found}"
         raise InputError(cause, "Stack the same number for every input.")
-    layout = Layout(record.origin, arrays)
+    layout = SampleLayout(record.origin, arrays)
     count = next(iter(counts.values()), 1)
     for name in batched_inputs(layout, inputs):
         rows = batch_size or 1
         if count > 1 and name not in counts and -(-arrays[name].shape[0] // rows) == count:
             on_batch_axis[name] = rows
-    return Layout(record.origin, arrays, count, on_batch_axis, frozenset(on_extra_axis))
+    return SampleLayout(record.origin, arrays, count, on_batch_axis, frozenset(on_extra_axis))
 
 
 def fits(shape: Sequence[int], declared: Shape) -> bool:
@@ -113,17 +114,8 @@ def fits(shape: Sequence[int], declared: Shape) -> bool:
     )
 
 
-def _is_multiple(shape: Sequence[int], batch: int, declared: Shape) -> bool:
-    return (
-        bool(shape)
-        and 0 < batch < shape[0]
-        and not shape[0] % batch
-        and fits(shape[1:], declared[1:])
-    )
-
-
 def dims_text(dims: Shape) -> str:
-    """The dimensions as trtexec writes them, such as 1x3x224."""
+    """Return the dimensions as trtexec writes them, such as 1x3x224."""
     return "x".join("?" if size is None else str(size) for size in dims) or "scalar"
 
 
@@ -143,9 +135,8 @@ def _wrong_shape(record: Record, tensor: gs.Tensor, shape: tuple[int, ...]) -> I
         return InputError(cause, "The channels seem to come last: transpose by (0, 3, 1, 2).")
     if fits((1, *shape), declared):
         return InputError(cause, "Add the batch axis.")
-    return InputError(
-        cause, "Give it that shape; samples may be stacked on the first or a new axis."
-    )
+    step = "Give it that shape; samples may be stacked on the first or a new axis."
+    return InputError(cause, step)
 
 
 def _match_names(record: Record, inputs: Sequence[gs.Tensor]) -> Mapping[str, StoredArray | Array]:
@@ -158,9 +149,8 @@ def _match_names(record: Record, inputs: Sequence[gs.Tensor]) -> Mapping[str, St
     cause = f"{record.origin} has no array for input {listed(missing)}"
     unused = [name for name in record.arrays if name not in names]
     if not unused or UNNAMED in unused:
-        raise InputError(
-            cause, f"Save an .npz with an array named for each of {listed(names, 12)}."
-        )
+        step = f"Save an .npz with an array named for each of {listed(names, 12)}."
+        raise InputError(cause, step)
     cause += f"; it has {listed(unused)}, which the model does not take"
     raise InputError(cause, f"Rename {unused[0]!r}. {suggest(unused[0], missing)}")
 
@@ -171,7 +161,7 @@ def _to_input_type(values: Array, tensor: gs.Tensor, origin: str) -> Array:
         return np.asarray(values, order="C")
     cause = (
         f"input {tensor.name!r} takes {dtypes.name_of(wanted)}, "
-        f"but {origin} holds {dtypes.name_of(values.dtype)}"
+        f"but {origin} has {dtypes.name_of(values.dtype)}"
     )
     if wanted.kind == "O" and values.dtype.kind in "US":
         return np.asarray(values.astype(str), object, order="C")

@@ -1,7 +1,6 @@
-"""Data that a program holds or yields: arrays, tensors, mappings and a DataLoader's tuples."""
+"""Read data that a program passes or yields: arrays, tensors, mappings, a DataLoader's tuples."""
 
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +12,39 @@ from castguard.base.errors import InputError
 from castguard.base.text import listed, one_line
 from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
 from castguard.data.records import UNNAMED, DataSet, Record
-from castguard.data.stored import StoredArray, index_npy
+from castguard.data.stored import spooled
 
 _AN_ENTRY = "Give a mapping from input names to arrays, or a tuple that starts with the inputs."
 
 
-def is_array(value: object) -> bool:
+def _is_array(value: object) -> bool:
     """Whether this is one array, of NumPy, PyTorch or another library, and not a collection."""
     return hasattr(value, "__array__") and not isinstance(value, Mapping)
 
 
-def read_one(data: Any, names: Sequence[str]) -> DataSet:
-    """One array, or one mapping of them, read where it lies."""
-    arrays, unread = _arrays_of(data, names, "the data")
-    return DataSet([Record("the data", arrays)], _unread_warnings(unread))
+def read_object(data: Any, names: Sequence[str], scratch: Path) -> DataSet:
+    """Read an array or a mapping of arrays in place, or else a function or an iterable of feeds."""
+    if _is_array(data) or isinstance(data, Mapping):
+        arrays, unread = _arrays_of(data, names, "the data")
+        return DataSet([Record("the data", arrays)], _unread_warnings(unread))
+    if callable(data) and not isinstance(data, Iterable):
+        data = _entries_from(data)
+    return read_entries(data, names, "the data", scratch)
 
 
 def read_entries(entries: Any, names: Sequence[str], origin: str, scratch: Path) -> DataSet:
     """Go through an iterable once. Each entry is copied to `scratch`, since it may be reused."""
     if not isinstance(entries, Iterable) and not hasattr(entries, "__getitem__"):
-        cause = f"{origin} is of type {type(entries).__name__}, which holds no samples"
+        cause = f"{origin} is of type {type(entries).__name__}, which has no samples"
         raise InputError(cause, "Give a path, an array, a mapping, or an iterable of feeds.")
-    folder, found = Path(tempfile.mkdtemp(dir=scratch)), DataSet()
+    found = DataSet()
     unread: dict[str, None] = {}
     for number, entry in enumerate(entries):
         step = "Make it end sooner."
-        limits.require_at_most(f"{origin} holds", number + 1, limits.MOST_SAMPLES, "entries", step)
+        limits.require_at_most(f"{origin} has", number + 1, limits.MOST_SAMPLES, "entries", step)
         arrays, others = _arrays_of(entry, names, f"entry {number} of {origin}")
         unread |= dict.fromkeys(others)
-        stored = {
-            name: _spooled(values, folder / f"{number}-{index}.npy")
-            for index, (name, values) in enumerate(arrays.items())
-        }
+        stored = {name: spooled(values, scratch) for name, values in arrays.items()}
         found.records.append(Record(f"{origin}, entry {number}", stored))
         if not number and len(names) > 1 and _is_positional(entry):
             found.warnings.append(f"Each entry's items are taken for {listed(names)}, in order.")
@@ -52,23 +52,16 @@ def read_entries(entries: Any, names: Sequence[str], origin: str, scratch: Path)
     return found
 
 
-def read_called(function: Any, names: Sequence[str], origin: str, scratch: Path) -> DataSet:
-    """What `function()` returns or yields."""
+def _entries_from(function: Callable[[], Any]) -> Any:
     data = function()
-    if is_array(data) or isinstance(data, Mapping):
-        data = [data]
-    return read_entries(data, names, origin, scratch)
+    return [data] if _is_array(data) or isinstance(data, Mapping) else data
 
 
 def read_script(path: Path, function: str, names: Sequence[str], scratch: Path) -> DataSet:
     """Run a data loader script of Polygraphy's kind. It may import the modules beside it."""
     with explaining_user_errors(f"the data loader {path}"), running_from(path.resolve().parent):
-        return read_called(function_in_file(path, function), names, f"{path}:{function}", scratch)
-
-
-def _spooled(values: Array, path: Path) -> StoredArray:
-    np.save(path, values, allow_pickle=False)
-    return index_npy(path)
+        entries = _entries_from(function_in_file(path, function))
+        return read_entries(entries, names, f"{path}:{function}", scratch)
 
 
 def _is_positional(entry: Any) -> bool:
@@ -76,7 +69,7 @@ def _is_positional(entry: Any) -> bool:
 
 
 def _arrays_of(entry: Any, names: Sequence[str], origin: str) -> tuple[dict[str, Array], list[str]]:
-    """An entry's arrays by name, and the names of its spare values that are no arrays."""
+    """Return an entry's arrays by name, and the names of its other values that are no arrays."""
     values = dict(_named(entry, names, origin))
     has_inputs = all(name in values for name in names)
     arrays, unread = {}, []
@@ -97,7 +90,7 @@ def _named(entry: Any, names: Sequence[str], origin: str) -> Iterator[tuple[str,
     if isinstance(entry, Mapping):
         yield from entry.items()
         return
-    if is_array(entry):
+    if _is_array(entry):
         yield UNNAMED, entry
         return
     if not isinstance(entry, tuple | list) or not entry:
@@ -105,7 +98,9 @@ def _named(entry: Any, names: Sequence[str], origin: str) -> Iterator[tuple[str,
     first, used = entry[0], 1
     if isinstance(first, Mapping):
         yield from first.items()
-    elif isinstance(first, tuple | list) and len(first) == len(names) and all(map(is_array, first)):
+    elif (
+        isinstance(first, tuple | list) and len(first) == len(names) and all(map(_is_array, first))
+    ):
         yield from zip(names, first, strict=True)
     elif (used := len(names)) <= len(entry):
         yield from zip(names, entry, strict=False)
@@ -121,7 +116,7 @@ def _unread_warnings(names: Iterable[str]) -> list[str]:
 
 
 def plain_array(name: str, value: Any) -> Array:
-    """`value` as an array that NumPy can save. Raises InputError if it is none."""
+    """Return `value` as an array that NumPy can save. Raises InputError if it is none."""
     step = "Give one array per input, and a list of feeds for samples of different shapes."
     try:
         array = _from_torch(value) if hasattr(value, "is_quantized") else np.asarray(value)
@@ -141,6 +136,6 @@ def _from_torch(tensor: Any) -> Array:
     tensor = tensor.detach().cpu()
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.is_floating_point() and tensor.element_size() < 4:
-        # NumPy lacks BF16 and FP8, and FP32 holds them exactly.
+        # NumPy lacks BF16 and FP8, and FP32 represents them exactly.
         tensor = tensor.float()
     return np.asarray(tensor.numpy(force=True))

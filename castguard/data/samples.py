@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes, limits
 from castguard.base.errors import InputError
 from castguard.base.text import counted, listed
-from castguard.data.fit import Layout, batched_inputs, fit_record
+from castguard.data.fit import SampleLayout, batched_inputs, fit_record
 from castguard.data.records import UNNAMED
 from castguard.data.sources import Data, read_data
 from castguard.data.stored import Reader
@@ -20,7 +19,7 @@ from castguard.graph import ir
 from castguard.runtime.batching import Batching, Feed
 
 # Gives None unless the rows of a feed, along these inputs' first axis, are independent samples.
-SplitTest = Callable[[Layout, list[str]], Batching | None]
+SplitTest = Callable[[SampleLayout, list[str]], Batching | None]
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,12 @@ class Samples:
     """Feeds in the model's input types, read from their files on each visit."""
 
     inputs: Sequence[gs.Tensor]
-    places: Sequence[tuple[Layout, int]]
+    places: Sequence[tuple[SampleLayout, int]]
     description: str = ""
     warnings: list[str] = field(default_factory=list)
     is_random: bool = False
     batching: Batching = field(default_factory=Batching)
-    # So many of the last ones were derived from the user's data, and are not in it.
+    # How many samples, at the end, castguard derived from the user's data.
     derived: int = 0
 
     def __len__(self) -> int:
@@ -44,14 +43,13 @@ class Samples:
             yield {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
 
     def with_unused_arrays(self) -> Iterator[Feed]:
-        """Each feed, with its share of the arrays that the model does not take."""
+        """Yield each feed, with its part of the arrays that the model does not take."""
         for layout, reader, index in self._visit():
             feed = {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
-            yield {
-                n: layout.read_unused(reader, index, n) for n in layout.arrays if n not in feed
-            } | feed
+            unused = [name for name in layout.arrays if name not in feed]
+            yield {name: layout.read_unused(reader, index, name) for name in unused} | feed
 
-    def _visit(self) -> Iterator[tuple[Layout, Reader, int]]:
+    def _visit(self) -> Iterator[tuple[SampleLayout, Reader, int]]:
         for _, run in itertools.groupby(self.places, key=lambda place: id(place[0])):
             with Reader() as reader:
                 yield from ((layout, reader, index) for layout, index in run)
@@ -67,26 +65,21 @@ def open_samples(
     batch_size: int | None,
     can_split: SplitTest,
 ) -> Samples:
-    """Read all of `data` once, so that whatever is wrong with it is said before any work."""
+    """Return `data` as samples. It is read through once, so that errors come before any work."""
     require_tensor_inputs(inputs)
     names = [tensor.name for tensor in inputs]
     found = read_data(data, names, scratch)
     if not (records := found.records):
-        raise InputError("the data holds no samples", "Give at least one.")
+        raise InputError("the data has no samples", "Give at least one.")
     layouts = [fit_record(record, inputs, batch_size) for record in records]
     if names and not any(layout.sample_bytes(name) for layout in layouts for name in names):
         raise InputError("every array in the data is empty", "Give at least one sample.")
-    layouts, how, batching = _divide(layouts, inputs, batch_size, partial(_if_small, can_split))
+    layouts, how, batching = _divide(layouts, inputs, batch_size, can_split)
     _require_within_limits(layouts, names)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]
     source = records[0].origin if len(records) == 1 else counted(len(records), "record")
-    samples = Samples(
-        inputs,
-        places,
-        f"{counted(len(places), 'sample')} from {source}, {how}",
-        found.warnings,
-        batching=batching or Batching(),
-    )
+    description = f"{counted(len(places), 'sample')} from {source}, {how}"
+    samples = Samples(inputs, places, description, found.warnings, batching=batching or Batching())
     unused = {name: None for r in records for name in r.arrays if name not in (*names, UNNAMED)}
     if unused:
         samples.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
@@ -94,15 +87,9 @@ def open_samples(
     return samples
 
 
-def _if_small(can_split: SplitTest, layout: Layout, batched: list[str]) -> Batching | None:
-    """The test reads rows, so their size is checked first."""
-    _require_within_limits([layout.in_batches(batched, 1)], batched)
-    return can_split(layout, batched)
-
-
-def _require_within_limits(layouts: list[Layout], names: list[str]) -> None:
+def _require_within_limits(layouts: list[SampleLayout], names: list[str]) -> None:
     count, step = sum(layout.count for layout in layouts), "Use fewer, or a larger --batch-size."
-    limits.require_at_most("the data holds", count, limits.MOST_SAMPLES, "samples", step)
+    limits.require_at_most("the data has", count, limits.MOST_SAMPLES, "samples", step)
     for layout in layouts:
         for name in names:
             limits.require_possible_sample(name, layout.sample_bytes(name))
@@ -111,13 +98,16 @@ def _require_within_limits(layouts: list[Layout], names: list[str]) -> None:
 def require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
     for tensor in inputs:
         if ir.container_type_of(tensor) is not None or tensor.dtype is None:
-            cause = f"input {tensor.name!r} is not a plain tensor, and data files hold only those"
+            cause = f"input {tensor.name!r} is not a plain tensor, and data files have only those"
             raise InputError(cause, "Export the model with one tensor input for each element.")
 
 
 def _divide(
-    layouts: list[Layout], inputs: Sequence[gs.Tensor], batch_size: int | None, can_split: SplitTest
-) -> tuple[list[Layout], str, Batching | None]:
+    layouts: list[SampleLayout],
+    inputs: Sequence[gs.Tensor],
+    batch_size: int | None,
+    can_split: SplitTest,
+) -> tuple[list[SampleLayout], str, Batching | None]:
     batched = [batched_inputs(layout, inputs) for layout in layouts]
     fixed = {rows for layout in layouts for rows in layout.on_batch_axis.values()}
     if batch_size is not None and fixed and batch_size not in fixed:
@@ -129,22 +119,23 @@ def _divide(
     first = next((pair for pair in zip(layouts, batched, strict=True) if pair[1]), None)
     if first is None:
         return layouts, "read as it is", None
-    batching = None if batch_size else can_split(*first)
-    if batch_size is None and batching is None:
-        return layouts, "not split, since rows run alone do not give the results of the whole", None
+    how, batching = f"in batches of {batch_size}", None
+    if batch_size is None:
+        # The test reads rows, so their size is checked first.
+        _require_within_limits([first[0].in_batches(first[1], 1)], first[1])
+        how, batching = "split along the batch axis", can_split(*first)
+        if batching is None:
+            how = "not split, since rows run alone do not give the results of the whole"
+            return layouts, how, None
     divided = [
         layout.in_batches(names, batch_size or 1) if names else layout
         for layout, names in zip(layouts, batched, strict=True)
     ]
-    return (
-        divided,
-        f"in batches of {batch_size}" if batch_size else "split along the batch axis",
-        batching,
-    )
+    return divided, how, batching
 
 
 def _unusable_batch_size(
-    layouts: list[Layout], inputs: Sequence[gs.Tensor], batch_size: int, fixed: int
+    layouts: list[SampleLayout], inputs: Sequence[gs.Tensor], batch_size: int, fixed: int
 ) -> InputError:
     layout = next(each for each in layouts if each.on_batch_axis)
     if free := batched_inputs(replace(layout, count=1), inputs):
@@ -166,6 +157,6 @@ def _check_values(samples: Samples) -> list[str]:
                 if values.dtype in dtypes.FLOATS and test(values).any():
                     first_seen.setdefault((name, kind), index)
     return [
-        f"Input {name!r} holds {kind}, first in sample {index}. Results there check little."
+        f"Input {name!r} has {kind}, first in sample {index}. Results there check little."
         for (name, kind), index in first_seen.items()
     ]

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.data.fit import Layout
+from castguard.data.fit import SampleLayout
 from castguard.data.samples import Samples
 from castguard.graph import walk
 from castguard.graph.weights import weight_bytes
@@ -30,7 +30,7 @@ _DATA_DEPENDENT = ("If", "Loop", "NonZero", "NonMaxSuppression", "Compress", "Un
 
 
 def try_splitting(
-    graph: gs.Graph, inputs: list[gs.Tensor], layout: Layout, batched: list[str]
+    graph: gs.Graph, inputs: list[gs.Tensor], layout: SampleLayout, batched: list[str]
 ) -> Batching | None:
     """Return how rows may be batched, or None if they give other results alone than together."""
     split, weights = layout.in_batches(batched, 1), weight_bytes(graph)
@@ -48,9 +48,8 @@ def try_splitting(
         affordable = int(max(weights * _BATCH_MEMORY, 2**20) / max(stepper.peak_bytes, 1))
         # The arena cannot join the buffers of single rows into larger ones.
         release_memory()
-        together = stepper.run(
-            rows[0] | {n: np.concatenate([row[n] for row in rows]) for n in batched}
-        )
+        joined = {name: np.concatenate([row[name] for row in rows]) for name in batched}
+        together = stepper.run(rows[0] | joined)
     except GraphError:
         return None
     axes = {}

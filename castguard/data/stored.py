@@ -2,6 +2,7 @@
 
 import io
 import math
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -56,8 +57,15 @@ def index_npz(path: Path) -> dict[str, StoredArray]:
     return arrays
 
 
+def spooled(values: Array, scratch: Path) -> StoredArray:
+    """Save `values` to a new file in `scratch`, to be read from there."""
+    with tempfile.NamedTemporaryFile(dir=scratch, suffix=".npy", delete=False) as file:
+        np.save(file, values, allow_pickle=False)
+    return index_npy(Path(file.name))
+
+
 def read_npy(file: io.BytesIO, path: Path, member: str) -> Array:
-    """The array in an .npy file that `path` embeds."""
+    """Return the array in an .npy file that `path` embeds."""
     with _reading(path):
         array = _read_header(file, path, member, len(file.getbuffer()))
         values = np.frombuffer(file.read(), array.dtype, math.prod(array.shape))
@@ -69,10 +77,8 @@ def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> 
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, fortran_order, dtype = read(file)
     if dtype.hasobject:
-        cause = f"{member or 'the array'} in {path} holds pickled objects, which could run code"
-        step = (
-            "Save plain arrays, one per input; samples of different shapes go in a folder of .npz."
-        )
+        cause = f"{member or 'the array'} in {path} has pickled objects, which could run code"
+        step = "Save one plain array per input; samples of different shapes go in a folder of .npz."
         raise InputError(cause, step)
     if dtype == np.dtype("V2"):
         # NumPy saves the types of ml_dtypes as raw bytes, and only BF16 has two.
@@ -83,7 +89,7 @@ def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> 
 
 
 class Reader(ExitStack):
-    """Keeps its files open, since a compressed array can only be read from its start."""
+    """Reads arrays, keeping files open, since a compressed one can only be read from its start."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,7 +112,9 @@ class Reader(ExitStack):
 
     def _values(self, array: StoredArray, skipped: int, shape: tuple[int, ...]) -> Array:
         with _reading(array.path):
-            file = self._open(array)
+            if array not in self._files:
+                self._files[array] = self.enter_context(self._open(array))
+            file = self._files[array]
             position = array.offset + skipped * array.dtype.itemsize
             if file.tell() != position:
                 file.seek(position)
@@ -114,12 +122,8 @@ class Reader(ExitStack):
             return np.frombuffer(raw, array.dtype).reshape(shape)
 
     def _open(self, array: StoredArray) -> IO[bytes]:
-        if array not in self._files:
-            if array.member is None:
-                self._files[array] = self.enter_context(array.path.open("rb"))
-            else:
-                if array.path not in self._archives:
-                    self._archives[array.path] = self.enter_context(zipfile.ZipFile(array.path))
-                member = self._archives[array.path].open(array.member)
-                self._files[array] = self.enter_context(member)
-        return self._files[array]
+        if array.member is None:
+            return array.path.open("rb")
+        if array.path not in self._archives:
+            self._archives[array.path] = self.enter_context(zipfile.ZipFile(array.path))
+        return self._archives[array.path].open(array.member)

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes, limits
 from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
-from castguard.data.fit import Layout, is_dynamic
+from castguard.data.fit import SampleLayout, is_dynamic
 from castguard.data.samples import Samples, require_tensor_inputs
 from castguard.graph import walk
 from castguard.graph.weights import weight_of
@@ -24,7 +24,7 @@ _FREE_LENGTH = 32
 
 
 def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Samples:
-    """A size in `shapes` holds for each axis of that name."""
+    """Return random feeds. A size in `shapes` applies to every axis of the same name."""
     require_tensor_inputs(inputs)
     generator = np.random.default_rng(seed)
     sizes = {
@@ -39,7 +39,7 @@ def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Sa
         }
         for _ in range(_SAMPLES)
     ]
-    places = [(Layout("the random data", feed), 0) for feed in feeds]
+    places = [(SampleLayout("the random data", feed), 0) for feed in feeds]
     description = f"{_SAMPLES} random samples (seed {seed}), which prove little"
     return Samples(inputs, places, description, [WARNING], is_random=True)
 
@@ -75,7 +75,7 @@ def _draw(tensor: gs.Tensor, shape: list[int], generator: np.random.Generator) -
 
 
 def _table_rows(tensor: gs.Tensor) -> int | None:
-    """The length of the shortest table that `tensor` indexes, directly or once reshaped."""
+    """Return the length of the shortest table that `tensor` indexes, directly or reshaped."""
     reshaped = [n.outputs[0] for n in tensor.outputs if walk.op_of(n) in ("Reshape", "Cast")]
     lengths = [
         weight_of(table).shape[node.attrs.get("axis", 0)]

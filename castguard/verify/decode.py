@@ -28,7 +28,7 @@ class DecodeVerdict(Verdict):
 
 @dataclass(frozen=True, eq=False)
 class Decode(EvalSet):
-    """Each step takes the reference's token. So equal choices at all steps are an equal decode."""
+    """A decode in which each step gets the reference's token, whatever the runner chose."""
 
     decoder: Decoder = field(kw_only=True)
     # The reference's choice at each step, for each row of the batch.
@@ -43,7 +43,7 @@ class Decode(EvalSet):
 
 
 def judge(comparator: Comparator, eval_set: EvalSet, run: Run) -> Verdict:
-    """The comparator's verdict, to which a decode adds how many tokens agree."""
+    """Return the comparator's verdict. For a decode, it also counts the tokens that agree."""
     if not isinstance(eval_set, Decode):
         return comparator.compare(eval_set, run)
     decoder, steps, row = eval_set.decoder, enumerate(eval_set.chosen), DecodeRow()

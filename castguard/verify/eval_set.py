@@ -32,7 +32,7 @@ class DiskCache:
 
 @dataclass(frozen=True, eq=False)
 class EvalSet:
-    """With `state`, the samples are consecutive steps, and a runner gets its own state back."""
+    """Feeds and expected outputs. With `state`, they are steps that carry a runner's state."""
 
     unit: str
     indices: Sequence[int]
@@ -49,7 +49,7 @@ class EvalSet:
         return replace(self, indices=range(chosen[-1] + 1) if self.state else chosen)
 
     def results(self, run: Run) -> Iterator[dict[str, Any]]:
-        """A runner's outputs for each sample."""
+        """Yield a runner's outputs for each sample."""
         carried: Feed = {}
         results = self.batching.run_each(lambda feed: run(feed | carried), self.feeds())
         for outputs in paced(results, len(self.indices), self.unit):

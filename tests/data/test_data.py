@@ -72,9 +72,7 @@ def test_an_output_may_have_its_batch_on_another_axis(convert):
 def test_nan_gets_a_warning_that_names_the_input(convert):
     x = rows()
     x[3, 0] = np.nan
-    assert (
-        "Input 'x' holds NaN, first in sample 3" in convert(model_of(LINEAR), x).report.warnings[0]
-    )
+    assert "Input 'x' has NaN, first in sample 3" in convert(model_of(LINEAR), x).report.warnings[0]
 
 
 def test_random_inputs_are_seeded_and_every_report_says_what_they_prove(cli):
@@ -124,7 +122,7 @@ FAULTS = {
     "no batch axis": (lambda: np.savez("calib.npz", x=rows()[0]), "Add the batch axis"),
     "text for numbers": (
         lambda: np.savez("calib.npz", x=np.full((6, 32), "a")),
-        "takes fp32, but calib.npz holds string",
+        "takes fp32, but calib.npz has string",
     ),
     "too large for fp32": (lambda: np.savez("calib.npz", x=np.full((6, 32), 1e300)), "do not fit"),
     "truncated data": (lambda: cut("calib.npz", 300), "truncated"),

@@ -1,4 +1,4 @@
-"""Each form of data gives the model the very values that the user holds."""
+"""Each form of data gives the model the very values that the user has."""
 
 import json
 from collections import namedtuple

@@ -1,4 +1,4 @@
-"""What the history holds about each model, and the document that `--json` prints."""
+"""What the history stores about each model, and the document that `--json` prints."""
 
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ class Provenance(Record):
 
 
 class Measurement(Record):
-    """The final graph on a backend that ran it."""
+    """What one backend measured on the final graph."""
 
     error: float
     latency_ms: float | None = None
@@ -32,7 +32,7 @@ class Measurement(Record):
 
 
 class JobOutcome(Record):
-    """One model's night, before it is compared with any other."""
+    """The result of converting one model, before it is compared with its baseline."""
 
     status: Status
     detail: str
@@ -69,7 +69,7 @@ class ModelHistory(Record):
 
     @property
     def status(self) -> Status | Literal["accepted"]:
-        """A regression that was made the baseline is no longer a fault."""
+        """The latest status, or "accepted" for a regression that was made the baseline."""
         is_accepted = self.latest.status == "regressed" and self.latest == self.baseline
         return "accepted" if is_accepted else self.latest.status
 

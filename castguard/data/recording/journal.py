@@ -1,4 +1,4 @@
-"""One process's feeds for one model. It is whole on disk after each call, so a kill loses none."""
+"""Store one process's feeds for one model. The files are complete after each call."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_WARNINGS = 5
 
 
 def stamp_of(path: Path) -> str:
-    """Text that changes when the file does."""
+    """Return text that changes when the file does."""
     try:
         status = path.stat()
     except OSError:
@@ -28,7 +28,7 @@ def stamp_of(path: Path) -> str:
 
 
 class Journal:
-    """`model` is the path that the application opened, or the bytes."""
+    """The feeds kept for a model, which is the path that the application opened, or its bytes."""
 
     def __init__(self, folder: Path, model: Path | bytes, most: int, most_bytes: float) -> None:
         self._folder, self._bounds = folder, (most, most_bytes)
@@ -65,14 +65,14 @@ class Journal:
         sample.files = {name: f"{_digest(values)}.npy" for name, values in feed.items()}
         if any(other.files == sample.files for other in self._samples):
             return
-        held = self._files()
+        saved = self._files()
         for name, file in sample.files.items():
-            if file not in held:
+            if file not in saved:
                 np.save(self._folder / file, np.asarray(feed[name], order="C"), allow_pickle=False)
-                held.add(file)
+                saved.add(file)
         self._samples = chosen
         self._write()
-        for file in held - self._files():
+        for file in saved - self._files():
             (self._folder / file).unlink()
 
     def warn(self, text: str) -> None:

@@ -26,10 +26,10 @@ class Sample:
 
 
 def choose(samples: Iterable[Sample], most: int, most_bytes: float) -> list[Sample]:
-    """At most `most` samples within `most_bytes`, in their order. The largest is always one.
+    """Return at most `most` samples within `most_bytes`, in order. The largest is always kept.
 
-    Next come the longest along each axis, then the shortest and the loudest, and then a random
-    draw that takes each shape in turn.
+    Next come the longest along each axis, then the shortest and those of the largest magnitude,
+    and then a random draw that takes each shape in turn.
     """
     drawn = sorted(samples, key=lambda sample: (sample.lot, sample.time))
     if not drawn:
@@ -42,9 +42,9 @@ def choose(samples: Iterable[Sample], most: int, most_bytes: float) -> list[Samp
             longest.append(drawn[lengths.index(max(lengths))])
             shortest.append(drawn[lengths.index(min(lengths))])
     floats = {name: None for sample in drawn for name in sample.peaks}
-    loudest = [max(drawn, key=lambda sample: sample.peaks.get(name, 0)) for name in floats]
+    peaking = [max(drawn, key=lambda sample: sample.peaks.get(name, 0)) for name in floats]
     # A decoder has dozens of caches, whose extremes must leave room for ordinary feeds.
-    extremes = [*longest, *list(dict.fromkeys([*shortest, *loudest]))[: most // 2]]
+    extremes = [*longest, *list(dict.fromkeys([*shortest, *peaking]))[: most // 2]]
     seen: Counter[str] = Counter()
     turns = {}
     for sample in dict.fromkeys([*extremes, *drawn]):

@@ -67,7 +67,7 @@ class Tap:
                 setattr(*self._undo.pop())
 
     def _wrap(self, kind: type, name: str, watch: Callable[[Any, dict[str, Any]], Any]) -> None:
-        """`watch(instance, arguments)` is a context manager that surrounds each call."""
+        """Patch a method, so that the context `watch(instance, arguments)` surrounds each call."""
         owner = next((each for each in kind.__mro__ if name in vars(each)), None)
         if owner is None:
             return
@@ -137,7 +137,7 @@ class Tap:
 
 
 def _model_of(session: Any) -> tuple[str, Path | bytes]:
-    """A key that sessions of one model share in any process, and the model."""
+    """Return a key that sessions of one model share in any process, and the model."""
     if not session._model_path:
         return hashlib.sha256(session._model_bytes).hexdigest()[:24], session._model_bytes
     path = Path(os.fsdecode(session._model_path)).absolute()
