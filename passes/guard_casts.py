@@ -94,9 +94,11 @@ def _guarding(scan: CastScan, overflow: Overflow) -> Finding:
     action = f"{'Suggested' if overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
     if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
         return Finding(f"{action}; {_values(scan)}.", scan.node.name)
-    message = f"{dtypes.name_of(scan.target)} cannot hold its values ({_values(scan)}). {action}"
+    message = (
+        f"{dtypes.name_of(scan.target)} cannot represent its values ({_values(scan)}). {action}"
+    )
     if overflow == "assert":
         message += ", with no assertion, since the calibration data would trip it"
     # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.
-    is_loud = not scan.has_room(1) or overflow in ("flag", "assert")
-    return Finding(f"{message}.", scan.node.name, "warning" if is_loud else "info")
+    is_serious = not scan.has_room(1) or overflow in ("flag", "assert")
+    return Finding(f"{message}.", scan.node.name, "warning" if is_serious else "info")

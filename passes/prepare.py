@@ -28,7 +28,7 @@ _BF16_OPSET = 22
 
 @dataclass(frozen=True)
 class Prepare(Pass):
-    """Loading has already inlined local functions and made names unique."""
+    """Remove unused nodes, convert the opset, demote FP64, and adapt the graph to the target."""
 
     name = "prepare"
     preserves = (Ranges,)
@@ -96,7 +96,7 @@ def _convert(graph: gs.Graph, version: int) -> None:
 
 
 def _require_kernels(graph: gs.Graph) -> None:
-    """ONNX Runtime lags behind ONNX, and a graph that it cannot load cannot be checked."""
+    """Raise unless ONNX Runtime, which lags behind ONNX, can load the graph to check it."""
     widened = edit.clone(graph)
     retype.widen_floats(widened)
     if error := load_error(widened):

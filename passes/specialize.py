@@ -18,7 +18,7 @@ from castguard.transforms.workarounds.transposes import match_ranks_beside_trans
 
 @dataclass(frozen=True)
 class Specialize(Pass):
-    """What changes a node's type is in the plan: FP32 accumulators, and a provider's kernels."""
+    """Apply the target's workarounds and integer assertions. No node's type changes."""
 
     name = "specialize"
     provides = (Guards,)
@@ -34,7 +34,7 @@ class Specialize(Pass):
 
 
 def _assert_integers(graph: gs.Graph, context: Context) -> Iterator[Finding]:
-    """A saturated index or count is as wrong as a wrapped one, and ONNX Runtime can stop at it."""
+    """Make integer guards assert, since a saturated index is as wrong as a wrapped one."""
     guarded = {guard.cast for guard in context.guards.items}
     bare = context.guards.stripped(graph)
     scans = [s for s in scan_casts(bare, context.ranges(graph)) if s.node.name in guarded]
@@ -46,4 +46,4 @@ def _assert_integers(graph: gs.Graph, context: Context) -> Iterator[Finding]:
     edit.replace_contents(graph, bare)
     for guard in first.items:
         if guard.stub == "assert":
-            yield Finding("ONNX Runtime now stops at a value that it cannot hold.", guard.cast)
+            yield Finding("ONNX Runtime now stops at a value that it cannot represent.", guard.cast)

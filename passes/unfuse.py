@@ -17,7 +17,7 @@ from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unf
 
 @dataclass(frozen=True)
 class Unfuse(Pass):
-    """A node that has no exact rewrite stays, with a warning."""
+    """Rewrite fused nodes in standard ops. One with no exact rewrite stays, with a warning."""
 
     name = "unfuse"
     is_listed_when_idle = False

@@ -1,4 +1,4 @@
-"""Bounds that hold for every input, by interval arithmetic. They say nothing about NaN."""
+"""Prove bounds for every possible input, by interval arithmetic. NaN is not covered."""
 
 import math
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class Bounds:
                 self._known[node.outputs[1].name] = Interval(0, LONGEST_DIMENSION)
 
     def of(self, tensor: gs.Tensor) -> Interval:
-        """A tensor's proved interval; else an integer type's limits, or no bound for a float."""
+        """Return a tensor's proved interval, or else the limits of an integer type, or no bound."""
         if isinstance(tensor, gs.Constant) and tensor.name not in self._known:
             self._known[tensor.name] = _of_constant(tensor)
         return self._known.get(tensor.name) or _of_type(tensor.dtype)
@@ -103,7 +103,7 @@ class Bounds:
         return None
 
     def _when_chosen(self, where: gs.Node, index: int) -> Interval:
-        """An integer branch of a Where, narrowed by the condition: `n if n < 8` is at most 7."""
+        """Return the bounds of a Where's branch, given its condition: `n if n < 8` is at most 7."""
         branch, test = where.inputs[index], walk.producer(where.inputs[0])
         low, high = self.of(branch)
         if test is None or walk.op_of(test) not in _ORDERINGS:
@@ -157,7 +157,7 @@ def _of_shape(node: gs.Node) -> Interval | None:
 
 
 def _of_one_axis(node: gs.Node) -> Interval | None:
-    """Exporters read one size from a Shape with a Gather, or with a Slice."""
+    """Return the bounds of the static sizes that a Gather or Slice picks from a Shape."""
     producer = walk.producer(node.inputs[0]) if node.op in ("Gather", "Slice") else None
     if producer is None or walk.op_of(producer) != "Shape" or producer.inputs[0].shape is None:
         return None
@@ -191,7 +191,7 @@ def _arithmetic(node: gs.Node, left: Interval, right: Interval) -> Interval | No
 
 
 def _stored(interval: Interval, tensor: gs.Tensor, is_inexact: bool) -> Interval:
-    """What the interval becomes in the tensor's type. Past an integer's limits, anything."""
+    """Return the interval after rounding to the tensor's type. An integer may wrap to anything."""
     dtype = tensor.dtype
     assert dtype is not None
     low, high = dtypes.limits(dtype)

@@ -1,4 +1,4 @@
-"""What can go wrong in each Cast, and what was seen to."""
+"""Find what can go wrong in each Cast, and what did go wrong on the data."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from castguard.graph import ops, walk
 # A value is far inside a range when this many times it would still fit.
 FAR_INSIDE = 64
 _NEARLY_INT64_MAX = 2**63 - 2**10
+_COPYING = ops.REARRANGING | ops.CASTS | {"Concat", "Gather"}
 
 
 class Risk(StrEnum):
@@ -35,7 +36,7 @@ OVERFLOWS = frozenset({Risk.FLOAT_OVERFLOW, Risk.INTEGER_WRAP, Risk.SIGN_LOSS, R
 
 @dataclass(frozen=True)
 class CastScan:
-    """`possible` is what no proof rules out, worst first; `seen` is what the data did."""
+    """One Cast's risks: `possible` are those not disproved, worst first; `seen` those observed."""
 
     node: gs.Node
     source: DType | None
@@ -74,7 +75,7 @@ class CastScan:
     def has_room(self, factor: float) -> bool:
         """Whether values were observed, and would fit if they were `factor` times as large.
 
-        Those of variants of the data must fit as they are.
+        Stress ranges need only fit as they are.
         """
         if self.stats is None or not self.stats.count or self.target is None:
             return False
@@ -86,7 +87,7 @@ class CastScan:
 
     @property
     def threshold(self) -> tuple[float, float] | None:
-        """The bounds for a Clip in front of this Cast."""
+        """The bounds for a Clip in front of this Cast, or None if it cannot overflow."""
         if not self.can_overflow or self.source is None or self.target is None:
             return None
         return dtypes.exact_limits(self.source, self.target)
@@ -107,7 +108,8 @@ def scan_casts(graph: gs.Graph, ranges: Ranges | None = None) -> list[CastScan]:
 def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
     source, target = node.inputs[0].dtype, node.outputs[0].dtype
     stats = ranges.of(node.inputs[0]) if ranges else None
-    if source is None or target is None or not (_is_number(source) and _is_number(target)):
+    are_numbers = all(dtypes.is_float(each) or dtypes.is_integer(each) for each in (source, target))
+    if source is None or target is None or not are_numbers:
         return CastScan(node, source, target, (), (), bounds, stats)
     possible = _range_risks(source, target, bounds)
     seen = []
@@ -120,7 +122,9 @@ def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
             seen.append(Risk.OUT_OF_RANGE)
         if stats is not None and stats.nans:
             seen.append(Risk.NAN_TO_INTEGER)
-    elif dtypes.is_float(source) and _loses_small_values(source, target):
+    elif dtypes.is_float(source) and dtypes.smallest_normal(target) > dtypes.smallest_normal(
+        source
+    ):
         floor = dtypes.smallest_normal(target)
         if bounds.low < floor and bounds.high > -floor and bounds.magnitude > 0:
             possible.append(Risk.UNDERFLOW)
@@ -135,24 +139,16 @@ def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
     return CastScan(node, source, target, tuple(possible), seen_in_order, bounds, stats)
 
 
-def _is_number(dtype: DType) -> bool:
-    return dtypes.is_float(dtype) or dtypes.is_integer(dtype)
-
-
-def _loses_small_values(source: DType, target: DType) -> bool:
-    return dtypes.smallest_normal(target) > dtypes.smallest_normal(source)
-
-
 def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:
     low, high = dtypes.limits(target)
     if dtypes.is_integer(target):
         if dtypes.is_float(source):
             return [] if low - 1 < values.low and values.high < high + 1 else [Risk.OUT_OF_RANGE]
         flips_sign = values.low < 0 == low or (
-            values.high > high and source.kind == "u" and source.itemsize == target.itemsize
+            values.high > high and source.kind == "u" and dtypes.bits(source) == dtypes.bits(target)
         )
         wraps = not values.within(low, high) and (
-            not flips_sign or (values.high > high and source.itemsize > target.itemsize)
+            not flips_sign or (values.high > high and dtypes.bits(source) > dtypes.bits(target))
         )
         applying = {Risk.INTEGER_WRAP: wraps, Risk.SIGN_LOSS: flips_sign}
         return [risk for risk, applies in applying.items() if applies]
@@ -165,19 +161,19 @@ def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:
 
 
 def _same_binades(source: DType, target: DType) -> bool:
-    """BF16 has FP32's exponents, so only FP32's very largest values round past its limit."""
+    """Whether two float types have the same greatest exponent, as FP32 and BF16 do."""
     return math.frexp(dtypes.limits(source)[1])[1] == math.frexp(dtypes.limits(target)[1])[1] and (
         dtypes.is_float(source)
     )
 
 
 def _only_bounds_slices(cast: gs.Node) -> bool:
-    def passes_on(node: gs.Node) -> bool:
-        return walk.op_of(node) in (*ops.REARRANGING, *ops.CASTS, "Concat", "Gather")
-
-    route = walk.reachable([cast], lambda node: filter(passes_on, walk.consumers(node)))
-    for tensor in (node.outputs[0] for node in route):
-        ends = [consumer for consumer in tensor.outputs if not passes_on(consumer)]
+    """Whether the Cast's result is used only as the starts, ends or steps of Slices."""
+    copies = [
+        node for node in walk.readers(cast.outputs[0], _COPYING) if walk.op_of(node) in _COPYING
+    ]
+    for tensor in (node.outputs[0] for node in (cast, *copies)):
+        ends = [consumer for consumer in tensor.outputs if walk.op_of(consumer) not in _COPYING]
         if not tensor.outputs or any(n.op != "Slice" or n.inputs[0] is tensor for n in ends):
             return False
     return True

@@ -1,4 +1,4 @@
-"""What the proved bounds say of larger shapes than the data had: positions, lengths and counts."""
+"""Find what can overflow or run out of bounds at larger shapes than the data had."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> dict[str, str]:
-    """By node name: what the bounds allow at `largest`, and rule out at `known_good`."""
+    """Return, by node name, the faults that are possible at `largest` but not at `known_good`."""
     if largest == known_good:
         return {}
     already = dict(_faults(_at_shapes(graph, known_good)))
@@ -65,7 +65,7 @@ def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:
 
 
 def _table_length(node: gs.Node) -> int | None:
-    """The length of the constant that a Gather or a Slice cuts from, along its axis."""
+    """Return the length of the constant that a Gather or Slice reads, along its axis."""
     if walk.op_of(node) not in ("Gather", "Slice") or len(node.inputs) < 2:
         return None
     axis = node.attrs.get("axis", 0)

@@ -11,13 +11,13 @@ from castguard.graph.slots import is_planned
 
 
 def find_islands(graph: gs.Graph, ignored_casts: Collection[str]) -> dict[str, str]:
-    """Island nodes, each with the name of a Cast that opens its island.
+    """Map each node that the author fenced off for FP32 to the Cast that opens its island.
 
-    An island computes only from Casts to FP32 and from constants. After a real widening, it runs
-    to a Cast back down, or to an output if no heavy op is on the way. An FP32 export keeps
-    `x.float() ... .to(dtype)` as two Casts that change nothing; light ops between such a pair are
-    an island too. Where no heavy op is low, a Cast that only widens an input or a table's rows
-    fences off no heavy op either: that is an FP32 network with narrow ends.
+    An island computes only from Casts to FP32 and from constants. After a Cast up from FP16 or
+    BF16, it extends to a Cast back down, or to an output if no heavy op is on the way. An FP32
+    export keeps `x.float() ... .to(dtype)` as two no-op Casts; memory-bound ops between those are
+    an island too. If all heavy ops are FP32, a Cast up of an input or of a table's rows puts no
+    heavy op in an island: that is an FP32 network with low-precision inputs.
     """
     nodes = walk.all_nodes(graph)
     computed = _computed_in_low_precision(nodes)
@@ -58,15 +58,18 @@ def find_islands(graph: gs.Graph, ignored_casts: Collection[str]) -> dict[str, s
 
 
 def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
-    """The low tensors that are more than an input or lookups; all, if a heavy op is low."""
-    low = [
+    """Return the low-precision tensors that are not mere copies of inputs or table rows.
+
+    If any heavy op is low-precision, return them all.
+    """
+    lowered = [
         t
         for node in nodes
         for t in (*node.inputs, *node.outputs)
         if t.dtype in dtypes.LOW_PRECISION
     ]
-    if any(walk.op_of(node) in ops.HEAVY for tensor in low for node in tensor.inputs):
-        return set(low)
+    if any(walk.op_of(node) in ops.HEAVY for tensor in lowered for node in tensor.inputs):
+        return set(lowered)
     computed: set[gs.Tensor] = set()
     looked_up: set[gs.Tensor] = set()
     for node in nodes:
@@ -76,7 +79,7 @@ def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
             looked_up.update(node.outputs)
         elif not (only_moves and computed.isdisjoint(fed)):
             computed.update(node.outputs)
-    return computed.intersection(low)
+    return computed.intersection(lowered)
 
 
 def _widens(cast: gs.Node) -> bool:

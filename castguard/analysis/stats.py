@@ -26,12 +26,12 @@ _SAFE_TO_SQUARE = (1e-12, 1e15)
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork leaves the threads behind."""
+    """Return this process's thread pool. A fork does not inherit its parent's threads."""
     return ThreadPoolExecutor(_THREADS)
 
 
 class _Scratch(threading.local):
-    """Fresh temporaries of this size cost more in page faults than all the arithmetic."""
+    """Reused buffers. New ones of this size cost more in page faults than the arithmetic."""
 
     def __init__(self) -> None:
         self.words = np.empty(_CHUNK, np.uint32)
@@ -43,7 +43,7 @@ _SCRATCH = _Scratch()
 
 @dataclass
 class Stats:
-    """Everything but `nans` and `infs` describes the finite values. Integer limits are exact."""
+    """A tensor's statistics, of its finite values but for `nans` and `infs`. Integers are exact."""
 
     count: int = 0
     minimum: float = math.inf
@@ -56,9 +56,9 @@ class Stats:
     infs: int = 0
     # Non-zero values, by their FP32 exponent field.
     exponents: Array = field(default_factory=lambda: np.zeros(_NOT_FINITE + 1, np.int64))
-    # What variants of the data showed. They add nothing to the figures above.
+    # The ranges on stress inputs. They are not part of the figures above.
     stress_ranges: tuple[StressRange, ...] = ()
-    # Its typical size on the quietest variant, if a later node magnifies that again.
+    # The typical value on the most scaled-down stress input, if a later node amplifies it.
     scaled_down_rms: float = 0.0
 
     @classmethod
@@ -88,12 +88,12 @@ class Stats:
         return math.sqrt(energy / nonzero) if nonzero else 0.0
 
     def histogram(self) -> dict[int, int]:
-        """How many magnitudes lie in [2**e, 2**(e + 1)), for each e that has any."""
+        """Return how many magnitudes lie in [2**e, 2**(e + 1)), for each e that has any."""
         used = np.flatnonzero(self.exponents)
         return {int(index) - _EXPONENT_BIAS: int(self.exponents[index]) for index in used}
 
     def scaled(self, exponent: int) -> "Stats":
-        """The statistics of the same values times 2**exponent."""
+        """Return the statistics of the same values times 2**exponent."""
         factor = 2.0**exponent
         shifted = np.zeros_like(self.exponents)
         places = np.clip(np.arange(len(shifted)) + exponent, 0, _NOT_FINITE - 1)
@@ -126,10 +126,8 @@ class Stats:
             self._add_chunk(flat[start : start + _CHUNK])
 
     def _merge(self, other: "Stats") -> None:
-        self.minimum, self.maximum = (
-            min(self.minimum, other.minimum),
-            max(self.maximum, other.maximum),
-        )
+        self.minimum = min(self.minimum, other.minimum)
+        self.maximum = max(self.maximum, other.maximum)
         self.smallest_nonzero = min(self.smallest_nonzero, other.smallest_nonzero)
         self.zeros += other.zeros
         self.nans += other.nans
@@ -183,7 +181,7 @@ class Stats:
 
 
 def _count_bytes(values: Array) -> Array:
-    """How often each occurs. Counting is the slowest sweep, so it takes two at a time."""
+    """Count how often each byte occurs. This is the slowest step, so it counts pairs."""
     if values.size < _WORTH_PAIRS or values.size % 2:
         return np.bincount(values, minlength=256)
     highest = int(values.max())

@@ -77,7 +77,7 @@ def stored_bytes(dtype: DType, count: int) -> int:
 
 @cache
 def limits(dtype: DType) -> tuple[float, float]:
-    """The least and greatest finite values. Integer limits are exact Python integers."""
+    """Return the least and greatest finite values. Integer limits are exact Python integers."""
     if dtype.kind == "b":
         return 0, 1
     if is_integer(dtype):
@@ -98,7 +98,7 @@ def epsilon(dtype: DType) -> float:
 
 
 def exact_limits(source: DType, target: DType) -> tuple[float, float]:
-    """The widest interval that fits `target` and whose ends are exact in `source`.
+    """Return the widest interval that fits `target` and whose ends are exact in `source`.
 
     2147483647 is not an FP32 number: it rounds up to 2**31, which overflows INT32.
     """

@@ -1,4 +1,4 @@
-"""Attention that is written out in plain ops, as a compiler finds it to make one kernel of it."""
+"""Find attention that is written in plain ops, which a compiler can fuse into one kernel."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Attention(NamedTuple):
     softmax: gs.Node
     # Probabilities times values.
     weighted_sum: gs.Node
-    # The light nodes on the way from one product to the other, the Softmax among them.
+    # The memory-bound nodes between the two products, including the Softmax.
     between: tuple[gs.Node, ...]
 
     @property
@@ -34,7 +34,7 @@ class Attention(NamedTuple):
 
 
 def find_attentions(nodes: Iterable[gs.Node]) -> list[Attention]:
-    """One for each Softmax among `nodes` that stands between two products of activations."""
+    """Return an Attention for each Softmax that lies between two products of activations."""
     found = []
     for node in nodes:
         if walk.op_of(node) == "Softmax":
@@ -46,7 +46,7 @@ def find_attentions(nodes: Iterable[gs.Node]) -> list[Attention]:
 
 
 def _path_to_product(start: gs.Node, step: Callable[[gs.Node], Iterable[gs.Node]]) -> list[gs.Node]:
-    """The shortest, with both its ends. None leads through another heavy op."""
+    """Return the shortest path to such a product that passes no other heavy op, or []."""
     paths, seen = [[start]], {start}
     for path in paths:
         for node in step(path[-1]):

@@ -19,7 +19,7 @@ _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceErro
 
 
 def canonicalize(graph: gs.Graph) -> gs.Graph:
-    """A canonical copy that shares the weights. Raises GraphError if there can be none."""
+    """Return a canonical copy that shares the weights. Raises GraphError if it is invalid."""
     for tensor in walk.all_tensors(graph):
         if isinstance(tensor, gs.Variable) and tensor.dtype is not None:
             given: object = tensor.dtype
@@ -102,7 +102,7 @@ def _infer_types(graph: gs.Graph) -> None:
 
 
 def _type_from_schemas(graph: gs.Graph) -> bool:
-    """Type what ONNX's inference cannot: ONNX Runtime's own ops, and what follows them."""
+    """Set the types that ONNX cannot infer, as after ONNX Runtime's ops. Return whether any was."""
     found = False
     for node in walk.all_nodes(graph):
         for index, output in enumerate(node.outputs):

@@ -1,4 +1,4 @@
-"""Tell what a pass changed, without taking its word."""
+"""Compare a graph before and after a pass."""
 
 from collections.abc import Hashable
 from itertools import starmap
@@ -13,7 +13,7 @@ from castguard.graph.weights import weight_of
 
 
 def changes_between(before: gs.Graph, after: gs.Graph) -> Changes | None:
-    """None if the two graphs are the same. `before` is canonical."""
+    """Count the added, removed and modified nodes, or return None. `before` must be canonical."""
     nodes = walk.all_nodes(after)
     old, new = ({node.name: node for node in each} for each in (walk.all_nodes(before), nodes))
     kept = [(node, new[name]) for name, node in old.items() if name in new]
@@ -22,11 +22,15 @@ def changes_between(before: gs.Graph, after: gs.Graph) -> Changes | None:
         removed=len(old) - len(kept),
         modified=len(kept) - sum(starmap(_same_node, kept)),
     )
-    is_same = changes == Changes() and before.opset == after.opset and _ends(before) == _ends(after)
+    is_same = (
+        changes == Changes()
+        and before.opset == after.opset
+        and _interface(before) == _interface(after)
+    )
     return None if is_same else changes
 
 
-def _ends(graph: gs.Graph) -> Hashable:
+def _interface(graph: gs.Graph) -> Hashable:
     return tuple((t.name, str(t.dtype), str(t.shape)) for t in (*graph.inputs, *graph.outputs))
 
 
@@ -49,7 +53,7 @@ def _same(old: Any, new: Any) -> bool:
     if isinstance(old, gs.Variable):
         return old.name == new.name and old.dtype is new.dtype
     if isinstance(old, gs.Graph):
-        return _ends(old) == _ends(new)
+        return _interface(old) == _interface(new)
     if isinstance(old, gs.Constant):
         first, second = weight_of(old), weight_of(new)
         if first is second or (first.dtype, first.shape) != (second.dtype, second.shape):

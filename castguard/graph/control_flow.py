@@ -43,12 +43,12 @@ class LoopView:
 
 
 def loop_of(node: gs.Node) -> LoopView | None:
-    """The view of a Loop or Scan, or None for any other op."""
+    """Return the view of a Loop or Scan, or None for any other op."""
     return LoopView(node) if walk.op_of(node) in LOOPS else None
 
 
 def value_sources(node: gs.Node) -> dict[gs.Tensor, list[gs.Tensor]]:
-    """For each output of a node with bodies, and each input of those: where its value is from."""
+    """Map each output of a node with bodies, and each input of a body, to the tensors it copies."""
     loop, links = loop_of(node), list[tuple[gs.Tensor, gs.Tensor]]()
     for body in walk.bodies(node):
         results = [*loop.state_out, *loop.collected] if loop else body.outputs

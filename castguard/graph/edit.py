@@ -80,7 +80,7 @@ class Editor:
         return self.connect(scope, "Cast", [source], output, to=dtypes.to_onnx(output.dtype))
 
     def converted(self, scope: gs.Graph, tensor: gs.Tensor, dtype: DType) -> gs.Tensor:
-        """`tensor` in another type: a converted constant, or one Cast for all its consumers."""
+        """Return `tensor` in another type: a converted constant, or a Cast that consumers share."""
         if tensor.dtype is not None and tensor.dtype == dtype:
             return tensor
         key = (tensor, dtype, None if isinstance(tensor, gs.Constant) else scope)
@@ -170,7 +170,7 @@ def _drop_unused(graph: gs.Graph) -> None:
 
 
 def clone(graph: gs.Graph) -> gs.Graph:
-    """A copy whose structure can be edited freely. Weights are shared."""
+    """Return a copy whose structure can be edited freely. Weights are shared."""
     return _clone(graph, {})
 
 
@@ -219,7 +219,7 @@ def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
 
 
 def adopt(graph: gs.Graph, rewritten: gs.Graph) -> None:
-    """Move what an outside tool made of `graph` into it, and restore the notes that it dropped."""
+    """Replace the contents of `graph` with an outside tool's result, keeping its notes."""
     for items in (walk.all_nodes, walk.all_tensors):
         notes = {item.name: ir.notes_of(item) for item in items(graph)}
         for item in items(rewritten):

@@ -27,7 +27,7 @@ class WeightlessModel:
 def export_without_weights(
     graph: gs.Graph, typed: bool = False, floats_aside: bool = False
 ) -> WeightlessModel:
-    """`typed` declares every known type; without it, only what inference could not find."""
+    """Export all but the large constants. `typed` declares every type, even the inferable ones."""
     model = onnx.ModelProto()
     if (header := ir.header_of(graph)) is not None:
         model.CopyFrom(header)
@@ -50,7 +50,7 @@ def export_without_weights(
 def export_weights_as_inputs(
     graph: gs.Graph, typed: bool = False, floats_aside: bool = False
 ) -> WeightlessModel:
-    """A complete, small model, in which the constants set aside are extra inputs."""
+    """Export a small, valid model in which the large constants are extra inputs."""
     weightless = export_without_weights(graph, typed, floats_aside)
     for constant in weightless.set_aside.values():
         write_value_info(constant, weightless.model.graph.input.add())
@@ -66,7 +66,7 @@ def opsets(graph: gs.Graph) -> dict[str, int]:
 
 
 def _constant_homes(graph: gs.Graph) -> list[tuple[gs.Constant, gs.Graph]]:
-    """Shape inference sees a constant's values only in the graph that holds it."""
+    """Pair each constant with the graph to store it in. Inference sees its values only there."""
     homes: dict[int, tuple[gs.Constant, gs.Graph]] = {}
     for scope in walk.all_graphs(graph):
         for tensor in (*(t for node in scope.nodes for t in node.inputs), *scope.outputs):

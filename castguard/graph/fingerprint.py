@@ -10,7 +10,7 @@ from castguard.graph.weights import weight_of
 
 
 class Fingerprints:
-    """Numbers each distinct computation. Equal numbers mean equal graphs: nothing is hashed."""
+    """Gives equal graphs equal fingerprints. Nothing is hashed, so there are no collisions."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}

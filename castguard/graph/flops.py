@@ -14,7 +14,7 @@ class Call(NamedTuple):
     output: Shape
 
     def shape(self, index: int) -> Shape:
-        """An input's shape, or () if it is left out."""
+        """Return an input's shape, or () if it is left out."""
         return getattr(self.inputs[index], "shape", ()) if index < len(self.inputs) else ()
 
 
@@ -53,14 +53,14 @@ def attention(call: Call) -> int:
 
 
 def projected_attention(call: Call) -> int:
-    """The projection of the input to queries, keys and values, and then the attention."""
+    """Count the projection to queries, keys and values, and then the attention."""
     source = call.shape(0)
     return 2 * prod(source) * call.shape(1)[-1] + 4 * prod(call.output) * source[1]
 
 
 def multi_head_attention(call: Call) -> int:
     query, key, past = call.shape(0), call.shape(1) or call.shape(0), call.shape(6)
-    # With five axes, the query holds the keys and values too. With four, a key's heads come first.
+    # With five axes, the query packs the keys and values too. With four, a key's heads come first.
     queries = prod(query) // 3 if len(query) == 5 else prod(query)
     keys = key[2] if len(key) == 4 else key[1]
     if past:
@@ -71,5 +71,5 @@ def multi_head_attention(call: Call) -> int:
 
 
 def group_query_attention(call: Call) -> int:
-    """Scores and weighted sums over all keys, whose count is the input total_sequence_length."""
+    """Count scores and weighted sums over all keys; input 6 is total_sequence_length."""
     return 4 * prod(call.output) * int(call.inputs[6].item())

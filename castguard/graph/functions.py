@@ -44,7 +44,7 @@ def _inlined_size(model: onnx.ModelProto) -> int:
 
 
 def _apply_defaults_to_calls(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    """ONNX's inliner drops an attribute that a call leaves to the function's default."""
+    """Write a function's default attributes into its calls, since ONNX's inliner drops them."""
     if not function.attribute_proto:
         return
     for owner in (model.graph.node, *(other.node for other in model.functions)):

@@ -36,7 +36,7 @@ def import_model(
     set_aside: Mapping[str, gs.Constant] | None = None,
     read_weight: ReadWeight = inline_weight,
 ) -> ir.Graph:
-    """The model's graph. Inputs named in `set_aside` become those constants again.
+    """Return the model's graph. Inputs named in `set_aside` become those constants again.
 
     Constant nodes become constants, and so do initializers that are also listed as inputs.
     """
@@ -127,7 +127,7 @@ class _Importer:
             return proto.s.decode()
         if proto.type in _PLAIN_ATTRIBUTES and (value := helper.get_attribute_value(proto)) != []:
             return value
-        # Whatever has no faithful Python form, an empty list for one, travels as it is.
+        # An attribute with no exact Python form, such as an empty list, stays a protobuf.
         untouched = AttributeProto()
         untouched.CopyFrom(proto)
         return untouched

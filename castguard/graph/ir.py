@@ -21,10 +21,10 @@ class Notes:
 
     doc_string: str = ""
     metadata: tuple[tuple[str, str], ...] = ()
-    # No file holds the rest. Of a plugin's node: its `StandIn`, and its input and output types.
+    # The rest is never saved. For a plugin node: its `StandIn`, and its input and output types.
     stand_in: Any = None
     port_types: tuple[tuple[DType, ...], ...] = ((), ())
-    # Of a graph: the end that no CPU runs, which was set aside.
+    # For a graph: the trailing nodes that no CPU kernel runs, cut off by `plugins.without_tail`.
     tail: gs.Graph | None = None
 
     @classmethod
@@ -122,15 +122,6 @@ class Variable(_Annotated, gs.Variable):
 class Graph(_Annotated, gs.Graph):
     # The model's own fields, without its graph. Set on the main graph alone.
     header: onnx.ModelProto | None = None
-
-
-def stored_values(constant: gs.Constant) -> Any:
-    """What a constant holds, without loading it as `constant.values` does."""
-    return constant._values
-
-
-def store_values(constant: gs.Constant, values: Any) -> None:
-    constant._values = values
 
 
 def notes_of(item: gs.Graph | gs.Node | gs.Tensor) -> Notes:

@@ -14,14 +14,14 @@ from castguard.graph.weights import weight_of
 
 
 def spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
-    """Edits `graph`, which is about to move up to `version`."""
+    """Rewrite the ops of `graph` that would change their meaning in opset `version`."""
     editor = Editor(graph)
     for node in walk.all_nodes(graph):
         op = walk.op_of(node)
         if graph.opset < 7 <= version and not node.domain:
             _align_broadcast(editor, node)
         if graph.opset < 11 <= version and op in ("Resize", "Upsample"):
-            _part_mixed_resize(editor, node)
+            _split_mixed_resize(editor, node)
         if graph.opset < 13 <= version and op == "Hardmax":
             _flatten_hardmax(editor, node)
         if graph.opset < 21 <= version and op == "GroupNormalization":
@@ -44,7 +44,7 @@ def keep_old_resize_meaning(upgraded: gs.Graph) -> None:
 
 
 def _align_broadcast(editor: Editor, node: gs.Node) -> None:
-    """The second operand began at `axis`, or for PRelu at the channels. Now they end together."""
+    """Add axes to the second operand, which used to start at `axis` (for PRelu, the channels)."""
     if node.op == "PRelu":
         axis = 1
     elif node.attrs.get("broadcast") and "axis" in node.attrs:
@@ -63,8 +63,8 @@ def _align_broadcast(editor: Editor, node: gs.Node) -> None:
         node.inputs[1] = aligned
 
 
-def _part_mixed_resize(editor: Editor, node: gs.Node) -> None:
-    """The nearest pixel was found by rounding up on a shrinking axis, and down on a growing one."""
+def _split_mixed_resize(editor: Editor, node: gs.Node) -> None:
+    """Split a nearest Resize in two: it rounded up on shrinking axes, and down on growing ones."""
     scales = walk.operand(node, 1)
     if node.attrs.get("mode", "nearest") != "nearest" or not isinstance(scales, gs.Constant):
         return
@@ -79,7 +79,7 @@ def _part_mixed_resize(editor: Editor, node: gs.Node) -> None:
 
 
 def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
-    """It took all axes from `axis` on as one."""
+    """Flatten the input of a Hardmax, which used to treat all axes from `axis` on as one."""
     scope, (source,), (result,) = editor.scope_of[node], node.inputs, node.outputs
     if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
         return
@@ -93,7 +93,7 @@ def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
 
 
 def _scale_each_channel(editor: Editor, node: gs.Node) -> None:
-    """It had one scale and one bias for each group."""
+    """Repeat a GroupNormalization's scale and bias, which were per group, for each channel."""
     channels = _shape_of(node, node.inputs[0])[1]
     for index in (1, 2):
         tensor = node.inputs[index]

@@ -29,7 +29,7 @@ _EXPORT_AGAIN = "Export the model again; `onnx.checker.check_model` may say more
 
 
 class ModelFile:
-    """A model's graph, and every file that it reads. One in memory reads none, and is not edited.
+    """A model's graph, and the files that it reads. A ModelProto has no files, and is not edited.
 
     `path` is then the name that messages and printed commands give it.
     """
@@ -110,7 +110,7 @@ class ModelFile:
 
 
 def _clear_placeholders(graph: gs.Graph) -> None:
-    """TensorRT takes axes with one name to have one length, even if that name is "?"."""
+    """Unname axes called "?" or the like: TensorRT gives all axes of one name one length."""
     for tensor in walk.all_tensors(graph):
         if isinstance(tensor, gs.Variable) and not _PLACEHOLDERS.isdisjoint(tensor.shape or ()):
             tensor.shape = [None if size in _PLACEHOLDERS else size for size in tensor.shape or ()]
@@ -118,7 +118,7 @@ def _clear_placeholders(graph: gs.Graph) -> None:
 
 def _require_a_graph(model: onnx.ModelProto) -> None:
     if not model.graph.output:
-        raise ValueError("it holds no graph with outputs")
+        raise ValueError("it contains no graph with outputs")
     if not model.opset_import and model.ir_version >= 3:
         raise ValueError("it names no opset")
 

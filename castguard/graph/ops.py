@@ -40,7 +40,7 @@ class Traits:
     carries: tuple[int, ...] | range = ()
     # Each element of the first output (of each output, for Split) is one of the first input's.
     selects: bool = False
-    # The output holds exactly the first input's elements.
+    # The output has exactly the first input's elements.
     rearranges: bool = False
     # It computes, but given rounded inputs its results need no rounding.
     exact: bool = False
@@ -53,7 +53,7 @@ class Traits:
     # The input that goes into a softmax, where any very negative value becomes zero.
     mask_input: int | None = None
     normalization: Normalization | None = None
-    # An op that has a formula is heavy.
+    # An op that has a formula is compute-heavy. All others are memory-bound.
     flops: "flops.Formula | None" = None
     # It is linear in each of its first two inputs, and adds the third.
     product: bool = False
@@ -145,7 +145,7 @@ _declare("SkipSimplifiedLayerNormalization", _ORT, normalization=_SKIP_RMS_NORM)
 
 
 def traits_of(node: gs.Node) -> Traits:
-    """The traits of a node's op. An op that is not registered has none."""
+    """Return the traits of a node's op. An op that is not registered has none."""
     return REGISTRY.get(op_of(node), _NO_TRAITS)
 
 
@@ -176,12 +176,12 @@ def is_float_cast(node: gs.Node) -> bool:
 
 
 def given_inputs(node: gs.Node, indices: tuple[int, ...] | range) -> list[int]:
-    """Those of the input indices that the node does not leave out."""
+    """Return those of the input indices that the node does not leave out."""
     return [i for i, tensor in enumerate(node.inputs) if i in indices and tensor.name]
 
 
 def carried_inputs(node: gs.Node) -> list[int]:
-    """The inputs whose elements the first output copies; none if the op computes new values."""
+    """Return the inputs whose elements the first output copies, or [] if it computes new ones."""
     carries = traits_of(node).carries
     if not carries or node.attrs.get("reduction", "none") != "none":
         return []

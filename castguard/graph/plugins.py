@@ -1,4 +1,4 @@
-"""Graphs with ops that no CPU runs: set their end aside, join it again, and type their ports."""
+"""Handle plugin nodes: cut them off the end of a graph, reattach them, and set their types."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,13 +14,13 @@ from castguard.graph.opset import convert_opset
 
 
 def is_users_own(node: gs.Node) -> bool:
-    """Whether the user named a reference for a custom op, and so has a kernel where it ships."""
+    """Whether this is a custom op with a reference from the user, and so a kernel of theirs."""
     is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op, node.domain or "")
     return ir.notes_of(node).stand_in is not None and not is_known
 
 
 def downstream_nodes(graph: gs.Graph, starts: Collection[gs.Node]) -> list[gs.Node]:
-    """The main graph's nodes that are or hold one of `starts`, and all that depend on them."""
+    """Return the main graph's nodes that are, contain or depend on one of `starts`."""
     nodes: list[gs.Node] = []
     results: set[gs.Tensor] = set()
     for node in graph.nodes:
@@ -48,7 +48,7 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
 
 
 def reattach_plugin_tail(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
-    """The model as it ships: with the end that was set aside, if there is one."""
+    """Return the model as it ships, with the nodes that `without_tail` cut off."""
     if (aside := ir.notes_of(graph).tail) is None:
         return graph
     joined, tail = edit.clone(graph), edit.clone(aside)

@@ -12,9 +12,9 @@ _FOLDED = ops.CASTS | ops.QUANTIZING | ops.REARRANGING
 
 
 def fused_operands(node: gs.Node) -> list[gs.Tensor]:
-    """What the node's kernel reads. Casts up around a bare product only widen its accumulator.
+    """Return what the node's kernel reads, looking through the Casts of an FP32 accumulator.
 
-    With a bias or an `alpha`, or without a Cast down after it, the kernel is an FP32 one.
+    With a bias or an `alpha`, or with no Cast down after it, the Casts give an FP32 kernel.
     """
     if walk.op_of(node) not in WIDE_SUM_OPS or not is_bare(node):
         return node.inputs
@@ -51,7 +51,7 @@ def is_bare(node: gs.Node) -> bool:
 
 
 def _is_cast_down(node: gs.Node) -> bool:
-    """A guard's Clip may come first."""
+    """Whether the result is cast to FP16 or BF16, perhaps after a guard's Clip."""
     return any(
         _is_cast_down(n)
         if n.op == "Clip"
@@ -61,7 +61,7 @@ def _is_cast_down(node: gs.Node) -> bool:
 
 
 def folded_scale(node: gs.Node) -> float:
-    """The product of the scalars on its operands that become `alpha`, and so follow the sum."""
+    """Return the product of the operands' scalar factors, which become the GEMM's `alpha`."""
     scale = 1.0
     for tensor in node.inputs[:2] if walk.op_of(node) in WIDE_SUM_OPS else ():
         while (producer := walk.producer(tensor)) and _has_one_reader(tensor):

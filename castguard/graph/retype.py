@@ -20,10 +20,10 @@ def interface_types(graph: gs.Graph) -> dict[str, DType]:
 
 
 def make_fp32(tensors: Iterable[gs.Tensor]) -> None:
-    """Make these float tensors FP32. Each node's tensors of one type must come together."""
+    """Make these float tensors FP32. They must include all that share a type in any one node."""
     for tensor in tensors:
         if isinstance(tensor, gs.Constant):
-            ir.store_values(tensor, weight_of(tensor).astype(FP32))
+            tensor._values = weight_of(tensor).astype(FP32)
             continue
         tensor.dtype = FP32
         if (node := walk.producer(tensor)) is None:

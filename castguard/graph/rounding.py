@@ -16,7 +16,7 @@ _CHUNK = 2**17
 
 
 def convert_quickly(values: Array, dtype: DType) -> Array:
-    """The same result as `dtypes.convert`."""
+    """Return the same as `dtypes.convert`, using ONNX Runtime's Cast between FP16 and FP32."""
     if {values.dtype, dtype} != {FP16, FP32} or values.size < _WORTH_A_SESSION:
         return dtypes.convert(values, dtype)
     result = np.empty(values.shape, dtype)
@@ -28,7 +28,7 @@ def convert_quickly(values: Array, dtype: DType) -> Array:
 
 
 def round_through(values: Array, dtype: DType) -> Array:
-    """What `dtype` holds of these values, in FP32 again."""
+    """Round the values to `dtype`, and return them in FP32."""
     result = np.empty(values.shape, FP32)
     source, target = values.reshape(-1), result.reshape(-1)
     for start in range(0, values.size, _CHUNK):

@@ -34,12 +34,12 @@ class Signature:
 
 
 def signature_of(node: gs.Node, opset: int) -> Signature | None:
-    """A node's signature, or None if neither ONNX nor ONNX Runtime defines its op."""
+    """Return a node's signature, or None if neither ONNX nor ONNX Runtime defines its op."""
     return _signature(node.domain or "", node.op, opset)
 
 
 def missing_part(node: gs.Node, opset: int) -> str | None:
-    """What a node lacks of all that its op requires. ONNX's inference can crash on such a node."""
+    """Name a required input or attribute that the node lacks. That can crash ONNX's inference."""
     if node.domain or not onnx.defs.has(node.op, opset):
         return None
     given = {*node.attrs, *(index for index, tensor in enumerate(node.inputs) if tensor.name)}
@@ -51,11 +51,9 @@ def missing_part(node: gs.Node, opset: int) -> str | None:
 
 @cache
 def _required(op: str, opset: int) -> dict[int | str, str]:
-    """Inputs by their place and attributes by their name."""
-    schema, single = (
-        onnx.defs.get_schema(op, opset),
-        onnx.defs.OpSchema.FormalParameterOption.Single,
-    )
+    """Describe an op's required inputs by index, and its required attributes by name."""
+    schema = onnx.defs.get_schema(op, opset)
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
     parts: dict[int | str, str] = {
         index: f"the input {formal.name}"
         for index, formal in enumerate(schema.inputs)

@@ -23,14 +23,14 @@ def float_tensors(node: gs.Node) -> list[gs.Tensor]:
 
 
 def is_planned(node: gs.Node) -> bool:
-    """Whether a node computes on floats. Casts and fills just take the type that suits."""
+    """Whether a plan decides this node's type. Casts and fills follow their neighbours."""
     op = walk.op_of(node)
     is_adaptable = op in ops.CASTS or op in ops.SHAPE_READERS or op == "ConstantOfShape"
     return not is_adaptable and not walk.bodies(node) and bool(float_tensors(node))
 
 
-def unsupported_reason(node: gs.Node, low: DType, opset: int) -> str | None:
-    """Why a planned node cannot be lowered, if it cannot."""
+def unsupported_reason(node: gs.Node, precision: DType, opset: int) -> str | None:
+    """Return why a planned node cannot run in `precision`, or None if it can."""
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
     if ir.notes_of(node).stand_in is not None:
         return f"{walk.op_of(node)} has no CPU kernel, and keeps its types"
@@ -48,12 +48,12 @@ def unsupported_reason(node: gs.Node, low: DType, opset: int) -> str | None:
         return "an attribute fixes its result's type"
     if reason := ops.traits_of(node).fp32_only:
         return reason
-    if not slots_of(node, low, opset).inputs:
-        return f"{walk.op_of(node)} does not take {dtypes.name_of(low)} in opset {opset}"
+    if not slots_of(node, precision, opset).inputs:
+        return f"{walk.op_of(node)} does not take {dtypes.name_of(precision)} in opset {opset}"
     return None
 
 
-def slots_of(node: gs.Node, low: DType, opset: int) -> Slots:
+def slots_of(node: gs.Node, precision: DType, opset: int) -> Slots:
     signature = signature_of(node, opset)
     if signature is None:
         return Slots()
@@ -61,7 +61,7 @@ def slots_of(node: gs.Node, low: DType, opset: int) -> Slots:
         index
         for index, tensor in enumerate(node.inputs)
         if tensor.dtype in dtypes.PLANNED
-        and low in signature.allowed[signature.input_variable(index)]
+        and precision in signature.allowed[signature.input_variable(index)]
         # Resize's region of interest has a type of its own, and coordinates need the bits.
         and not (walk.op_of(node) == "Resize" and index > 0)
     )

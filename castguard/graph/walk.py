@@ -8,7 +8,7 @@ from castguard.base.errors import GraphError
 
 
 def op_of(node: gs.Node) -> str:
-    """The op type, with its domain if that is not ONNX's own."""
+    """Return the op type, with its domain if that is not ONNX's own."""
     return f"{node.domain}::{node.op}" if node.domain else node.op
 
 
@@ -21,7 +21,7 @@ def bodies(node: gs.Node) -> list[gs.Graph]:
 
 
 def owners(nodes: Iterable[gs.Node]) -> list[gs.Node]:
-    """The nodes that have bodies."""
+    """Return the nodes that have bodies."""
     return [node for node in nodes if node.attrs and bodies(node)]
 
 
@@ -33,7 +33,7 @@ def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
 
 
 def scoped_nodes(graph: gs.Graph) -> Iterator[tuple[gs.Graph, gs.Node]]:
-    """Each node with the graph that holds it. A body's nodes come before their owner."""
+    """Yield each node with the graph that contains it. A body's nodes precede their owner."""
     for node in list(graph.nodes):
         for body in bodies(node) if node.attrs else ():
             yield from scoped_nodes(body)
@@ -64,7 +64,7 @@ def producer(tensor: gs.Tensor) -> gs.Node | None:
 
 
 def producer_if(tensor: gs.Tensor, op: str) -> gs.Node | None:
-    """A tensor's producer, if it is of this op."""
+    """Return a tensor's producer if it is this op, or else None."""
     return tensor.inputs[0] if tensor.inputs and op_of(tensor.inputs[0]) == op else None
 
 
@@ -88,12 +88,12 @@ def readers(tensor: gs.Tensor, through: Container[str]) -> list[gs.Node]:
 
 
 def operand(node: gs.Node, index: int) -> gs.Tensor | None:
-    """An optional input, if it is given."""
+    """Return an optional input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
 
 
 def reads(node: gs.Node) -> list[gs.Tensor]:
-    """A node's inputs, and the outer tensors that its bodies capture."""
+    """Return a node's inputs, and the outer tensors that its bodies capture."""
     tensors = [tensor for tensor in node.inputs if tensor.name]
     for body in bodies(node) if node.attrs else ():
         local = {id(t) for t in body.inputs} | {id(t) for n in body.nodes for t in n.outputs}
@@ -105,7 +105,7 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
 def reachable(
     starts: Iterable[gs.Node], step: Callable[[gs.Node], Iterable[gs.Node]]
 ) -> list[gs.Node]:
-    """The nodes reachable from `starts`, in a repeatable order."""
+    """Return all that `step` reaches from `starts`, including those, in a repeatable order."""
     reached = dict.fromkeys(starts)
     pending = list(reached)
     while pending:

@@ -16,7 +16,7 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array, DType
-from castguard.graph import ir, walk
+from castguard.graph import walk
 from castguard.graph.rounding import convert_quickly
 
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
@@ -25,7 +25,7 @@ _WORTH_A_THREAD_BYTES = 2**18
 
 
 class Weight(LazyValues):
-    """An immutable array. It is in memory only while somebody holds what `read` returned."""
+    """An immutable array. It is in memory only while the result of `read` is referenced."""
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], fetch: Callable[[], Array]) -> None:
         self.dtype = dtype
@@ -43,7 +43,7 @@ class Weight(LazyValues):
 
     @classmethod
     def in_file(cls, header: onnx.TensorProto, path: Path, offset: int, length: int) -> "Weight":
-        """The tensor that `header` describes, whose bytes lie in a file."""
+        """Return the weight that `header` describes, whose bytes are in a file."""
         dtype, shape = dtypes.from_onnx(header.data_type), tuple(header.dims)
         code = header.data_type
 
@@ -62,7 +62,7 @@ class Weight(LazyValues):
         return self.nbytes >= LARGE_BYTES and is_raw(self.dtype)
 
     def read(self) -> Array:
-        """The values, shared with other readers: never write to them."""
+        """Return the values. They are shared with other readers, so never write to them."""
         values = self._alive()
         if values is None:
             values = np.asarray(self._fetch(), order="C")
@@ -70,11 +70,11 @@ class Weight(LazyValues):
         return values
 
     def load(self) -> Array:
-        """GraphSurgeon's `Constant.values`: a private copy that a pass may edit."""
+        """Return a private copy that a pass may edit, for GraphSurgeon's `Constant.values`."""
         return self.read().copy()
 
     def astype(self, dtype: DType) -> "Weight":
-        """These values in another type. A narrowed copy is made once, and kept for all trials."""
+        """Return this weight in another type. A narrowed copy is made once, and kept."""
         if dtype == self.dtype:
             return self
         if dtype not in self._converted:
@@ -95,7 +95,7 @@ class Weight(LazyValues):
         return self._converted[dtype]
 
     def scaled(self, exponent: int) -> "Weight":
-        """These values times 2**exponent."""
+        """Return this weight times 2**exponent."""
         factor = 2.0**exponent
         scaled = Weight(self.dtype, self.shape, lambda: self.read() * factor)
         if self._extent is not None:
@@ -103,7 +103,7 @@ class Weight(LazyValues):
         return scaled
 
     def extent(self) -> tuple[float, float]:
-        """The least and greatest value."""
+        """Return the least and greatest value."""
         if self._extent is None:
             values = self.read()
             if values.dtype in dtypes.LOW_PRECISION:
@@ -125,11 +125,10 @@ def packed(values: Array) -> Array:
 
 
 def weight_of(constant: gs.Constant) -> Weight:
-    """A constant's values, without the copy that `constant.values` makes."""
-    weight = ir.stored_values(constant)
+    """Return a constant's weight, without the copy that `constant.values` makes."""
+    weight = constant._values
     if not isinstance(weight, Weight):
-        weight = Weight.of(constant.values)
-        ir.store_values(constant, weight)
+        weight = constant._values = Weight.of(constant.values)
     return weight
 
 
@@ -138,7 +137,7 @@ def weight_bytes(graph: gs.Graph) -> int:
 
 
 def read_all(weights: Iterable[Weight]) -> dict[Weight, Array]:
-    """Reading and converting are bound by memory, and release the interpreter's lock."""
+    """Read these weights, the big ones in threads: reading and converting release the GIL."""
     distinct = dict.fromkeys(weights)
     big = [each for each in distinct if each.nbytes >= _WORTH_A_THREAD_BYTES]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
@@ -155,7 +154,7 @@ def holding_weights(graph: gs.Graph) -> Iterator[None]:
 
 
 def scalar_of(tensor: gs.Tensor | None) -> float | None:
-    """The value of a numeric constant with one element."""
+    """Return the value of a numeric constant with one element, or None for any other tensor."""
     if not isinstance(tensor, gs.Constant):
         return None
     weight = weight_of(tensor)

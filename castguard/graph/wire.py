@@ -28,12 +28,12 @@ class _Field(NamedTuple):
 
 
 def field_header(number: int, length: int) -> bytes:
-    """What precedes `length` bytes of a message or bytes field."""
+    """Return the key and length that precede a message or bytes field."""
     return _encode(number << 3 | _DELIMITED) + _encode(length)
 
 
 def strip_weights(data: mmap.mmap) -> bytes:
-    """The model, with each large initializer turned into a reference to its place in `data`.
+    """Return the model with each large initializer replaced by its position in `data`.
 
     Such a reference has an offset and a length, but no location. Raises ValueError when the
     bytes are not a whole protobuf message.
@@ -42,7 +42,7 @@ def strip_weights(data: mmap.mmap) -> bytes:
 
 
 def nesting(data: bytes) -> int:
-    """How deep a serialized model's graphs lie within each other, up to just past the limit."""
+    """Return how deeply a serialized model's graphs nest, counting to just past the limit."""
 
     def inner(spans: list[tuple[int, int]], number: int) -> list[tuple[int, int]]:
         fields = (field for span in spans for field in _fields(data, *span))

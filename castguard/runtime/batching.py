@@ -14,14 +14,14 @@ Run = Callable[[Feed], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Batching:
-    """Up to `size` feeds join along the first axis of `inputs`; outputs part along `axes`."""
+    """Up to `size` feeds are joined along axis 0 of `inputs`. Outputs are split along `axes`."""
 
     size: int = 1
     inputs: Sequence[str] = ()
     axes: Mapping[str, int] = field(default_factory=dict)
 
     def joined(self, feeds: Iterable[Feed]) -> Iterator[tuple[Feed, int]]:
-        """Each joined feed, with the number of samples in it."""
+        """Yield each joined feed, with the number of samples in it."""
         group: list[Feed] = []
         for feed in feeds:
             if group and not self._can_join(group[0], feed):
@@ -33,7 +33,7 @@ class Batching:
             yield self._join(group)
 
     def run_each(self, run: Run, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
-        """The outputs for each of `feeds`, in order."""
+        """Yield the outputs for each of `feeds`, in order."""
         for feed, count in self.joined(feeds):
             outputs = run(feed)
             axes = self.axes if count > 1 else {}

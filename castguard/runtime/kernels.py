@@ -26,7 +26,7 @@ _NUMPY_TYPES = {
 
 
 def fed_tensors(node: gs.Node) -> list[gs.Tensor]:
-    """What a node's kernel takes. Constants that NumPy cannot hand over are built into it."""
+    """Return the inputs of a node's kernel. Constants of types that NumPy lacks are built in."""
     return [
         tensor
         for tensor in dict.fromkeys(walk.reads(node))
@@ -40,7 +40,7 @@ class Kernels:
         self._shared: dict[Hashable, Kernel] = {}
 
     def kernel_for(self, node: gs.Node, values: list[Any]) -> Kernel:
-        """A kernel from the `values` of `fed_tensors(node)` to the node's named outputs."""
+        """Return a function from the values of `fed_tensors(node)` to the node's named outputs."""
         fed = fed_tensors(node)
         types = [
             value.dtype if isinstance(value, np.ndarray) and not ir.container_type_of(t) else None
@@ -84,7 +84,7 @@ def _content(attribute: Any) -> Hashable:
 def model_of_node(
     node: gs.Node, graph: gs.Graph, types: Sequence[dtypes.DType | None]
 ) -> onnx.ModelProto:
-    """From `fed_tensors(node)`, in these types and any shapes, to the node's named outputs."""
+    """Return a model of this node alone, taking `fed_tensors(node)` in `types` and any shapes."""
     outputs = [tensor for tensor in node.outputs if tensor.name]
     opset, domains = graph.opset, graph.import_domains
     alone = edit.clone(ir.Graph([node], fed_tensors(node), outputs, "step", "", opset, domains))

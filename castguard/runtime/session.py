@@ -35,7 +35,7 @@ idle () => (float y) { y = Constant<value_float=0.0>() }"""
 
 @cache
 def _register_shared_arena() -> None:
-    """All our sessions draw on one arena: new pages for each tensor cost more than most ops."""
+    """Register one arena for all sessions: new pages for each tensor cost more than most ops."""
     memory = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
@@ -52,7 +52,7 @@ def release_memory() -> None:
 
 
 def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[Path] = ()) -> Any:
-    """A CPU session that runs the nodes as they are written, in their order."""
+    """Open a CPU session that runs the nodes as they are written, in their order."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # The default order widens every low-precision weight before it uses the first.
@@ -108,7 +108,7 @@ def is_random(node: gs.Node) -> bool:
 
 
 def seeded(graph: gs.Graph) -> gs.Graph:
-    """A copy in which each random op draws the same values as its namesake in any other."""
+    """Return a copy whose random ops are seeded by name, so that all copies draw alike."""
     graph = edit.clone(graph)
     for node in filter(is_random, walk.all_nodes(graph)):
         seed = zlib.crc32(node.name.encode()) % 2**23

@@ -1,4 +1,4 @@
-"""What computes an op for the reference and the simulator where ONNX Runtime's CPU cannot."""
+"""Stand-ins that compute an op for which ONNX Runtime has no CPU kernel."""
 
 import inspect
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _LOCAL_DOMAIN = "castguard.local"
 
 
 def without_kernels(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes whose op ONNX Runtime does not know, or cannot compute in FP32 on its CPU."""
+    """Return the nodes whose op ONNX Runtime does not know, or cannot run in FP32 on the CPU."""
     by_op: dict[str, bool] = {}
     found = []
     for node in walk.all_nodes(graph):
@@ -39,7 +39,7 @@ def without_kernels(graph: gs.Graph) -> list[gs.Node]:
 
 
 def _is_unknown(node: gs.Node, graph: gs.Graph) -> bool:
-    """A standard op of a later opset is a fault of the model, and no plugin."""
+    """Whether the op is a plugin or a custom op. A standard op of a later opset is neither."""
     if onnx.defs.has(node.op, node.domain or ""):
         return False
     # ONNX Runtime has schemas for some of TensorRT's plugins, only to pass them on.
@@ -65,13 +65,13 @@ def _is_not_implemented(node: gs.Node, graph: gs.Graph) -> bool:
 
 @dataclass(frozen=True)
 class StandIn:
-    """`origin` names it for the user. `make` gets a node, and a model of that node alone."""
+    """Computes one op. `origin` names it in messages; `make` gets a node and a model of it."""
 
     origin: str
     make: Callable[[gs.Node, onnx.ModelProto], Kernel]
 
     def kernel(self, node: gs.Node, model: onnx.ModelProto) -> Kernel:
-        """A kernel that raises GraphError unless its results are of the kinds declared."""
+        """Return a kernel that raises GraphError unless its results match the declared outputs."""
         run, outputs = self.make(node, model), [tensor for tensor in node.outputs if tensor.name]
 
         def checked(values: list[Any]) -> list[Any]:
@@ -100,7 +100,7 @@ class StandIn:
 
 
 def from_function(origin: str, function: Callable[..., Any]) -> StandIn:
-    """It is called with the node's inputs, and with those attributes that it takes by name."""
+    """Wrap a Python function. It gets the node's inputs, and the attributes that it names."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
@@ -124,7 +124,7 @@ def from_function(origin: str, function: Callable[..., Any]) -> StandIn:
 
 
 def from_model(origin: str, decomposition: onnx.ModelProto) -> StandIn:
-    """Its function of the op's name, which gets the attributes too; or else its graph."""
+    """Wrap an ONNX model: its local function of the op's name, or else its graph."""
 
     def make(node: gs.Node, model: onnx.ModelProto) -> Kernel:
         own = next((each for each in decomposition.functions if each.name == node.op), None)
@@ -156,7 +156,7 @@ def _as_function(model: onnx.ModelProto, name: str) -> onnx.FunctionProto:
 
 
 def from_libraries(node: gs.Node, paths: list[Path], graph: gs.Graph) -> StandIn | None:
-    """None unless one of these custom-op libraries has the op. Raises InputError for a bad one."""
+    """Wrap the custom-op libraries if one has the op. Raises InputError if one does not load."""
     if not paths:
         return None
     types = [dtypes.FP32 if t.dtype is None else t.dtype for t in fed_tensors(node)]

@@ -1,4 +1,4 @@
-"""Run a graph node by node, to see every tensor while holding only the live ones."""
+"""Run a graph node by node, to see every tensor while keeping only the live ones in memory."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from castguard.runtime.session import Values, as_type, is_random, seeded
 _REPORTED_ITERATIONS = 1000
 
 # Called after each node that ran, or with None for a graph's inputs: the new tensors, and a
-# mapping that holds their values and those of the node's inputs.
+# mapping with their values and those of the node's inputs.
 Observer = Callable[[gs.Node | None, list[gs.Tensor], Mapping[gs.Tensor, Any]], None]
 # For each If, Loop or Scan around a node, outermost first: the iteration or branch index.
 IterationPath: TypeAlias = tuple[int, ...]
@@ -39,7 +39,7 @@ class Live(dict[gs.Tensor, Any]):
 
 @dataclass
 class Instruction:
-    """A node, or None for the arrival of a graph's inputs. If, Loop and Scan have no kernel."""
+    """One step: a node, or None for a graph's inputs. If, Loop and Scan have no kernel."""
 
     node: gs.Node | None
     fed: list[gs.Tensor]
@@ -57,7 +57,7 @@ _StepEvents: TypeAlias = Generator[StepEvent, None, list[Any]]
 
 
 class Stepper:
-    """If, Loop and Scan are unrolled here, so the observer sees inside their bodies too.
+    """Runs a graph node by node. It unrolls If, Loop and Scan, so their bodies are observed too.
 
     Without `holds_weights`, each weight is in memory only while its node runs. Graphs with the
     same opsets may share `kernels`.
@@ -92,7 +92,7 @@ class Stepper:
             self._observe(step.node, step.outputs, self.live)
 
     def events(self, feed: Mapping[str, Any], limit: LoopLimit | None = None) -> _StepEvents:
-        """Pause after each step. The caller may read `live`, and replace the step's outputs."""
+        """Yield after each step. The caller may read `live`, and replace the step's outputs."""
         if self._random:
             # As in a Session, each run starts its generators anew.
             for step in (step for steps in self._steps.values() for step in steps):

@@ -25,14 +25,14 @@ _while_waiting: ContextVar[Callable[[], None]] = ContextVar("chore", default=lam
 
 @contextlib.contextmanager
 def meanwhile(chore: Callable[[], T]) -> Iterator[Future[T]]:
-    """Do `chore` while the block first waits for a worker, or else after the block."""
+    """Run `chore` when the block first waits for a worker, or else after the block."""
     future, pending = Future[T](), [chore]
 
     def do() -> None:
         if pending:
             try:
                 future.set_result(pending.pop()())
-            except Exception as error:  # It must not pass for the worker's.
+            except Exception as error:  # It must not be mistaken for the worker's error.
                 future.set_exception(error)
 
     token = _while_waiting.set(do)
@@ -90,7 +90,7 @@ class Worker:
         return result
 
     def printed(self) -> str:
-        """What its process has printed since this was last asked."""
+        """Return what the process has printed since the last call."""
         return self._process.printed() if self._process else ""
 
     def close(self) -> None:
@@ -100,7 +100,7 @@ class Worker:
 
 
 class SharedWorker:
-    """One that serves every thread and later runs, for when its start outlasts most calls."""
+    """A worker shared by all threads and runs, for when starting takes longer than a call."""
 
     def __init__(self, class_path: str, timeout: float = threading.TIMEOUT_MAX) -> None:
         # A fork must neither use nor end its parent's worker.
@@ -179,7 +179,7 @@ def _serve() -> None:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     served, requests = None, process.attach_to_parent()
-    # The first call meets any fault again, and has somebody to tell.
+    # A failed import is repeated by the first call, which can report it.
     with contextlib.suppress(Exception):
         importlib.import_module(sys.argv[1])
     while True:

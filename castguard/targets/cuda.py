@@ -17,7 +17,7 @@ _DRIVER_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Gpu:
+class LocalGpu:
     name: str = "the NVIDIA GPU"
     # The newest major version of CUDA that its driver runs.
     cuda: int = 0
@@ -25,7 +25,7 @@ class Gpu:
     fault: str = ""
 
     def obstacle(self, library: str, cuda: int | None) -> tuple[str, str] | None:
-        """The cause and the remedy, if a `library` that was built for this CUDA cannot use it."""
+        """Return the cause and remedy if `library`, built for this CUDA, cannot use the GPU."""
         if self.fault:
             return self.fault, "Run `nvidia-smi`. After an update of the driver, reboot."
         if cuda is not None and self.cuda < cuda:
@@ -37,18 +37,18 @@ class Gpu:
         return None
 
 
-def find_gpu() -> Gpu | None:
-    """The first visible GPU, whether it works or not. The driver starts in another process."""
+def find_gpu() -> LocalGpu | None:
+    """Return the first visible GPU, working or not. The driver starts in another process."""
     try:
         with Worker(f"{__name__}:Driver", timeout=_DRIVER_SECONDS) as worker:
-            gpu: Gpu | None = worker.call("first_gpu")
+            gpu: LocalGpu | None = worker.call("first_gpu")
     except GraphError as error:
-        return Gpu(fault=f"the driver does not start: {error}")
+        return LocalGpu(fault=f"the driver does not start: {error}")
     return gpu
 
 
 class Driver:
-    def first_gpu(self) -> Gpu | None:
+    def first_gpu(self) -> LocalGpu | None:
         try:
             driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
@@ -59,21 +59,21 @@ class Driver:
             text = ctypes.c_char_p()
             driver.cuGetErrorString(status, ctypes.byref(text))
             reason = (text.value or b"unknown").decode(errors="replace")
-            return Gpu(fault=f"the driver does not start: {reason} (CUDA error {status})")
+            return LocalGpu(fault=f"the driver does not start: {reason} (CUDA error {status})")
         version, name = ctypes.c_int(), ctypes.create_string_buffer(256)
         driver.cuDriverGetVersion(ctypes.byref(version))
         if driver.cuDeviceGetName(name, len(name), 0):
             return None
-        return Gpu(name.value.decode(errors="replace"), version.value // 1000)
+        return LocalGpu(name.value.decode(errors="replace"), version.value // 1000)
 
 
 def cuda_of_wheel(library: str) -> int | None:
-    """The CUDA that pip's `tensorrt` or `tensorrt-rtx` needs. None if it came another way."""
+    """Return the CUDA version of pip's `tensorrt` or `tensorrt-rtx`, or None if not from pip."""
     return next((n for n in _OLDEST_DRIVER_FOR if _files_of(f"{library}-cu{n}-bindings")), None)
 
 
 def runtime_environment(library: str) -> dict[str, str]:
-    """What leads Polygraphy to CUDA 13's runtime wheel. It finds CUDA 12's, or a toolkit, alone."""
+    """Return the variables that lead Polygraphy to CUDA 13's runtime wheel, which it overlooks."""
     files = _files_of("nvidia-cuda-runtime") if cuda_of_wheel(library) != 12 else []
     for file in files:
         if file.name.startswith(("libcudart.so", "cudart64_")):

@@ -24,7 +24,7 @@ class KernelGap(BaseModel):
     says: str = ""
     source: str
 
-    def holds_for(self, node: gs.Node, opset: int) -> bool:
+    def applies_to(self, node: gs.Node, opset: int) -> bool:
         op = walk.op_of(node)
         if (op not in self.ops if self.ops else op in self.except_ops) or (
             self.below_opset is not None and opset >= self.below_opset
@@ -37,7 +37,7 @@ class KernelGap(BaseModel):
 
 
 class Missing(BaseModel):
-    """Ops and types that it has in no precision."""
+    """Ops and types that a runtime has in no precision."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -46,7 +46,7 @@ class Missing(BaseModel):
     source: str
 
 
-class Support(BaseModel):
+class RuntimeSupport(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     title: str
@@ -57,13 +57,13 @@ class Support(BaseModel):
 
     def unsupported_reason(self, node: gs.Node, precision: str, opset: int) -> str | None:
         for gap in self.gap:
-            if gap.precision == precision and gap.holds_for(node, opset):
+            if gap.precision == precision and gap.applies_to(node, opset):
                 return gap.says or f"{self.title} has no {precision.upper()} {walk.op_of(node)}"
         return None
 
 
 @cache
-def support_of(runtime: str) -> Support:
+def support_of(runtime: str) -> RuntimeSupport:
     folder = "onnxruntime" if runtime == "webgpu" else runtime
     text = resources.files(__package__).joinpath(f"{folder}/{runtime}.toml").read_text("utf-8")
-    return Support.model_validate(tomllib.loads(text))
+    return RuntimeSupport.model_validate(tomllib.loads(text))

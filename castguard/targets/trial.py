@@ -22,7 +22,7 @@ def graph() -> gs.Graph:
 
 
 def require_right_answer(loaded: Loaded) -> None:
-    """Raises GraphError unless the loaded trial gives its sums. One that only builds passes."""
+    """Raise GraphError unless the trial gives its sums. A backend that only builds passes."""
     if loaded.run and (found := loaded.run(FEED)["trial_y"].ravel().tolist()) != _SUMS:
         raise GraphError(f"a trial Conv gave {found}, not {_SUMS}")
     loaded.placement()

@@ -31,7 +31,7 @@ class _Converter(PrecisionConverter):  # type: ignore[misc]
                 del graph.node[index]
 
     def _remove_redundant_casts(self) -> None:
-        """`tidy` does this after either converter."""
+        """Do nothing: `tidy` removes them after either converter."""
 
 
 class AutoCast:
@@ -39,9 +39,9 @@ class AutoCast:
         logging.disable(logging.CRITICAL)
 
     def convert(
-        self, model: onnx.ModelProto, high: list[str], low: list[str], precision: str, opset: int
+        self, model: onnx.ModelProto, kept: list[str], lowered: list[str], dtype: str, opset: int
     ) -> onnx.ModelProto:
-        """`convert_to_f16` would first fuse and rename nodes, so no plan could be held to it."""
+        """Lower the named nodes. `convert_to_f16` would first fuse and rename nodes of the plan."""
         try:
             converted: onnx.ModelProto = _Converter(
                 model,
@@ -49,10 +49,10 @@ class AutoCast:
                 initializer_map={},
                 node_to_init_map={},
                 keep_io_types=True,
-                low_precision_type=precision,
+                low_precision_type=dtype,
                 min_opset=opset,
                 sanitize_model=False,
-            ).convert(high, low)
+            ).convert(kept, lowered)
         except Exception as error:  # AutoCast raises plain Exception, among others.
             raise GraphError(f"{type(error).__name__}: {one_line(error)}") from error
         return converted

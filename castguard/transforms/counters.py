@@ -20,7 +20,7 @@ def count_faults(
     clip: tuple[float, float],
     name: str,
 ) -> gs.Tensor:
-    """An INT32 row [[overflows, NaNs]]."""
+    """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row."""
     source = values.dtype
     assert source is not None
 
@@ -43,7 +43,7 @@ def count_faults(
 
 
 def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[float, float]:
-    """Truncation makes 255.9 a valid UINT8, though the Clip stops at 255."""
+    """Return the range that casts correctly. It is wider than the Clip's: 255.9 is a UINT8."""
     if source not in dtypes.FLOATS or not dtypes.is_integer(target):
         return clip
     low, high = dtypes.limits(target)
@@ -53,7 +53,7 @@ def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[flo
 
 
 def lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -> gs.Tensor:
-    """The row as a tensor of the main graph, summed over a loop's iterations.
+    """Return the row as a tensor of the main graph, summed over a loop's iterations.
 
     The names of the tensors added to any list of inputs or outputs go into `plumbing`.
     """

@@ -24,7 +24,7 @@ class Fp32Graph:
 
 
 def strip_precision(graph: gs.Graph, widened_casts: Collection[str]) -> Fp32Graph:
-    """Make `graph`, which must have no guards, all FP32. Widened Casts open no island."""
+    """Convert `graph`, which must have no guards, to all FP32. Widened Casts open no island."""
     interface, islands = retype.interface_types(graph), find_islands(graph, widened_casts)
     between_floats = list(filter(ops.is_float_cast, walk.all_nodes(graph)))
     narrowing = frozenset(

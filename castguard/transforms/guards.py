@@ -37,7 +37,7 @@ class Guard:
 
 
 def needs_guard(scan: CastScan) -> bool:
-    """An integer that overflows is garbage and not a loud Inf, so there only proof will do."""
+    """Whether a Cast needs a guard. An integer overflows silently, so only a proof exempts it."""
     if (
         not scan.can_overflow
         or scan.source not in dtypes.NUMBERS
@@ -49,7 +49,7 @@ def needs_guard(scan: CastScan) -> bool:
 
 
 def _is_inside_a_pair(cast: gs.Node) -> bool:
-    """A Clip there would part a Q from its DQ."""
+    """Whether a Cast lies between a Q and its DQ, which a Clip would separate."""
     sides = (walk.producers(cast), walk.consumers(cast))
     return all(any(map(is_quantizer, side)) for side in sides)
 
@@ -116,7 +116,7 @@ class Guards:
         return Guard(cast.name, editor.added[-1].name, editor.added[first].name, bounds, stub, row)
 
     def stripped(self, graph: gs.Graph) -> gs.Graph:
-        """A copy of `graph` without these guards."""
+        """Return a copy of `graph` without these guards."""
         graph = edit.clone(graph)
         if not self.items:
             return graph
@@ -124,7 +124,7 @@ class Guards:
         for guard in self.items:
             if guard.cast in nodes and guard.entry in nodes:
                 nodes[guard.cast].inputs[0] = nodes[guard.entry].inputs[0]
-        owners = [node for node in nodes.values() if walk.bodies(node)]
+        owners = walk.owners(nodes.values())
         holders: list[gs.Graph | gs.Node] = [*walk.all_graphs(graph), *owners]
         for holder in holders:
             holder.inputs = [t for t in holder.inputs if t.name not in self._plumbing]
@@ -141,10 +141,10 @@ def _saturate(
     most: float,
     name: str,
 ) -> gs.Tensor:
-    """ONNX Runtime's INT64 Clip, Min and Max misorder values that differ only in bit 31.
+    """Clip `values` to `ends`, and return the result.
 
-    They let 2**31 past a bound of 2**31 - 1. Its comparisons are right, so those saturate first.
-    The Clip then changes nothing, but states the bounds where other tools look for them.
+    ONNX Runtime's INT64 Clip, Min and Max let 2**31 past a bound of 2**31 - 1. Its comparisons are
+    right, so those saturate first. The Clip then only states the bounds for other tools.
     """
     dtype = values.dtype
     if dtype in {INT64}:

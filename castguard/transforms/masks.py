@@ -31,13 +31,13 @@ class Masks:
     floor: float
 
 
-def find_masks(graph: gs.Graph, ranges: Ranges, low: DType, limit: float) -> Masks:
+def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) -> Masks:
     """Find the masks. `limit` is the largest magnitude of an ordinary low-precision tensor."""
     nodes = walk.all_nodes(graph)
     possible_consumers = _ending_in_softmax(graph, nodes)
     if not possible_consumers:
         return Masks(frozenset(), frozenset(), frozenset(), 0.0)
-    # For each tensor that holds a mask: how many saturated masks can add up in it.
+    # For each tensor that contains a mask: how many saturated masks can add up in it.
     depth: dict[gs.Tensor, int] = {
         t: 1 for t in graph.inputs if _is_huge(t, ranges, limit) or _is_idle(t, ranges)
     }
@@ -71,12 +71,14 @@ def find_masks(graph: gs.Graph, ranges: Ranges, low: DType, limit: float) -> Mas
     used = walk.reachable(
         consumers, lambda node: (p for p in walk.producers(node) if p in builders)
     )
-    floor = _SHARE_OF_RANGE * dtypes.limits(low)[0] / max((depth[t] for t in tensors), default=1)
+    floor = (
+        _SHARE_OF_RANGE * dtypes.limits(precision)[0] / max((depth[t] for t in tensors), default=1)
+    )
     return Masks(
         frozenset(tensor.name for tensor in tensors),
         frozenset(node.name for node in used if node in builders),
         frozenset(node.name for node in consumers),
-        float(np.array(floor, low)),
+        float(np.array(floor, precision)),
     )
 
 
@@ -89,7 +91,7 @@ def _is_huge(tensor: gs.Tensor | None, ranges: Ranges, limit: float) -> bool:
 
 
 def _is_idle(tensor: gs.Tensor, ranges: Ranges) -> bool:
-    """An additive mask is all zeros in data without padding."""
+    """Whether a float tensor was all zeros, as an additive mask is in data without padding."""
     stats = ranges.of(tensor) if tensor.dtype in dtypes.PLANNED else None
     return stats is not None and stats.count > 0 and not stats.magnitude
 
@@ -99,7 +101,7 @@ def _has_softmax(node: gs.Node) -> bool:
 
 
 def _passed_on(node: gs.Node) -> list[gs.Tensor]:
-    """The inputs in which a very negative value leaves the output very negative."""
+    """Return the inputs in which a very negative value leaves the output very negative."""
     if (index := ops.traits_of(node).mask_input) is not None:
         return node.inputs[index : index + 1]
     op = walk.op_of(node)
@@ -109,7 +111,7 @@ def _passed_on(node: gs.Node) -> list[gs.Tensor]:
 
 
 def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
-    """The Softmax nodes, and the nodes whose results go nowhere else."""
+    """Return the Softmax nodes, and the nodes whose results go nowhere else."""
     outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
     found: set[gs.Node] = set()
 
@@ -130,13 +132,13 @@ def saturate_masks(
     graph: gs.Graph,
     names: Collection[str],
     floor: float,
-    low: DType,
+    precision: DType,
     low_precision_nodes: Collection[str],
 ) -> list[str]:
-    """Bound each mask that a low node reads from FP32. Returns those masks."""
+    """Clip each FP32 mask that a low-precision node reads. Return the names of those masks."""
     if not names:
         return []
-    editor, ceiling = Editor(graph), dtypes.limits(low)[1]
+    editor, ceiling = Editor(graph), dtypes.limits(precision)[1]
     saturated: dict[gs.Tensor, gs.Tensor] = {}
     for node in walk.all_nodes(graph):
         if node.name not in low_precision_nodes:

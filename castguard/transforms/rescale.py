@@ -79,7 +79,7 @@ class Rescaler:
         return window_of(tensor, self._ranges, self._limits)
 
     def _at(self, tensor: gs.Tensor, exponent: int) -> gs.Tensor:
-        """`tensor` times 2**exponent."""
+        """Return `tensor` times 2**exponent, adding a Mul or a scaled constant if needed."""
         has, editor = self._has(tensor), self._editor
         if exponent == has == 0:
             return tensor
@@ -122,7 +122,7 @@ class Rescaler:
         return {}, 0
 
     def _product(self, node: gs.Node) -> Demand:
-        """The factors' exponents add up. One factor, a constant if possible, makes up the rest."""
+        """Choose a product's exponents. One factor, a constant if possible, absorbs the change."""
         is_heavy = ops.is_bilinear(node)
         factors, output = node.inputs[:2], node.outputs[0]
         signs = (1, -1 if node.op == "Div" else 1)
@@ -131,7 +131,7 @@ class Rescaler:
         constants = [i for i, tensor in enumerate(factors) if isinstance(tensor, gs.Constant)]
         # A scalar is often an algorithm's own, as in 1 / rms: leave it, and the scales cancel.
         absorbs = bool(constants) and not (node.op == "Div" and constants == [0])
-        drifts = not absorbs and (not is_heavy or self._window(output).holds(natural))
+        drifts = not absorbs and (not is_heavy or self._window(output).contains(natural))
         wanted = self._wants(output, natural if drifts else 0)
         for index in constants[-1:] or (0, 1):
             missing = wanted - exponents[0] - signs[1] * exponents[1]
@@ -142,14 +142,14 @@ class Rescaler:
             result = wanted + signs[index] * (fitting - exact)
             is_last = bool(constants) or index == 1
             exponents[index] = (
-                exact if is_last and not self._window(output).holds(result) else fitting
+                exact if is_last and not self._window(output).contains(result) else fitting
             )
         result = exponents[0] + signs[1] * exponents[1]
         # The third input of a Gemm or Conv is added to the product.
         return {0: exponents[0], 1: exponents[1], 2: result}, result
 
     def _normalization(self, node: gs.Node, norm: ops.Normalization) -> Demand:
-        """The epsilon absorbs the data's exponent, and the scale and bias set the result's."""
+        """Choose a norm's exponents. Epsilon absorbs the data's; scale and bias set the rest."""
         data = ops.given_inputs(node, norm.data)
         arriving = min(filter(None, (self._has(node.inputs[i]) for i in data)), default=0)
         result = self._wants(node.outputs[0], 0)

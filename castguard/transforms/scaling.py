@@ -15,15 +15,15 @@ from castguard.graph import ops, walk
 
 # Binades to keep between a typical value and the subnormals.
 _LOW_END_COMFORT = 4
-# The quietest variant may lose this many bits to the subnormals, and no variant may bring the
-# calibration data nearer to them.
+# The most scaled-down stress input may lose this many bits to the subnormals. No stress range
+# may push the calibration data nearer to them than this.
 _BITS_TO_SPARE = 2
 # Keeps squares and epsilons of scaled values inside FP32's own range, where scaling is exact.
 _MOST = 40
 
 
 def scaled_alike(node: gs.Node) -> list[int]:
-    """The inputs that must share a scale, which the FP32 outputs then have too."""
+    """Return the inputs that must share a scale, which the FP32 outputs then have too."""
     homogeneous = ops.traits_of(node).homogeneous_inputs
     given = ops.given_inputs(node, homogeneous) if homogeneous else ops.carried_inputs(node)
     tensors = [*(node.inputs[i] for i in given), *node.outputs[:1]]
@@ -43,12 +43,12 @@ class Window(NamedTuple):
     def __and__(self, other: "Window") -> "Window":
         return Window(max(self.low, other.low), min(self.high, other.high))
 
-    def holds(self, exponent: int) -> bool:
+    def contains(self, exponent: int) -> bool:
         return self.low <= exponent <= self.high
 
     def nearest(self, wanted: int, limits: Limits) -> int:
-        """`wanted` if it fits; else the nearest exponent that is comfortably inside."""
-        if self.holds(wanted) or self.low > self.high:
+        """Return `wanted` if it fits, or else the nearest exponent that is well inside."""
+        if self.contains(wanted) or self.low > self.high:
             return wanted
         spare = max(math.ceil(math.log2(FAR_INSIDE / limits.headroom)), 0)
         low, high = self.low + _LOW_END_COMFORT, self.high - spare
@@ -56,7 +56,7 @@ class Window(NamedTuple):
 
 
 def window_of(tensor: gs.Tensor, ranges: Ranges, limits: Limits) -> Window:
-    return _for_variants(_calibrated_window(tensor, ranges, limits), [tensor], ranges, limits)
+    return _for_stress_ranges(_calibrated_window(tensor, ranges, limits), [tensor], ranges, limits)
 
 
 def _calibrated_window(tensor: gs.Tensor, ranges: Ranges, limits: Limits) -> Window:
@@ -68,10 +68,10 @@ def _calibrated_window(tensor: gs.Tensor, ranges: Ranges, limits: Limits) -> Win
     return Window() & Window(low, math.floor(math.log2(largest) - math.log2(stats.magnitude)))
 
 
-def _for_variants(
+def _for_stress_ranges(
     window: Window, tensors: list[gs.Tensor], ranges: Ranges, limits: Limits
 ) -> Window:
-    """Narrow a window to suit variants of the data too, as far as it has room for them."""
+    """Narrow a window to fit the stress ranges too, as far as it has room for them."""
     (low, high), top = window, dtypes.limits(limits.dtype)[1]
     every = [stats for tensor in tensors if (stats := ranges.tensors.get(tensor.name))]
     peaks: dict[tuple[str, str], float] = {}
@@ -83,16 +83,16 @@ def _for_variants(
         spare = 2 * _LOW_END_COMFORT if kind == "extreme" else _BITS_TO_SPARE
         if peak and (fitting := math.floor(math.log2(top / peak))) >= min(low + spare, 0):
             high = min(high, fitting)
-    if faintest := min(
+    if smallest_rms := min(
         (stats.scaled_down_rms for stats in every if stats.scaled_down_rms), default=0
     ):
-        wanted = math.ceil(math.log2(limits.smallest / faintest)) - _BITS_TO_SPARE
+        wanted = math.ceil(math.log2(limits.smallest / smallest_rms)) - _BITS_TO_SPARE
         low = max(low, min(wanted, high))
     return Window(low, high)
 
 
 def _if_saturated(result: gs.Tensor, ranges: Ranges, top: float) -> Iterator[float]:
-    """A product's peaks if a mask's constant, which no scale can hold, reaches it as `top`."""
+    """Yield a product's peaks for when a mask too large for any scale saturates at `top`."""
     producer, stats = walk.producer(result), ranges.tensors.get(result.name)
     if producer is None or stats is None or not ops.is_bilinear(producer):
         return
@@ -111,7 +111,7 @@ def choose_scales(
     fixed: Collection[str],
     every_stream: bool = False,
 ) -> dict[str, int]:
-    """An exponent for each tensor of each stream that a heavy op touches and that does not fit.
+    """Choose an exponent for each stream that a heavy op touches and that does not fit.
 
     A stream is a set of tensors that must share a scale, such as a whole residual stream.
     The ranges of `ignored` tensors do not count, and a stream with a `fixed` one is left alone.
@@ -137,7 +137,7 @@ def choose_scales(
         # Consumers that disagree would each get a copy. A Mul on the rows in use costs far less.
         picked = [n.outputs[0].name for n in table.outputs if walk.op_of(n) == "Gather"]
         is_disputed = len({scales.get(n.outputs[0].name, 0) for n in table.outputs}) > 1
-        if picked and is_disputed and window_of(table, ranges, limits).holds(0):
+        if picked and is_disputed and window_of(table, ranges, limits).contains(0):
             for name in picked:
                 scales.pop(name, None)
     return scales
@@ -167,9 +167,9 @@ def _exponent_for(stream: list[gs.Tensor], ranges: Ranges, limits: Limits) -> in
     for tensor in operands:
         at_products &= _calibrated_window(tensor, ranges, limits)
     least = (everywhere if everywhere.low <= everywhere.high else at_products).low
-    everywhere = _for_variants(everywhere, stream, ranges, limits)
-    at_products = _for_variants(at_products, operands, ranges, limits)
-    if at_products.holds(0) and everywhere.high >= 0:
+    everywhere = _for_stress_ranges(everywhere, stream, ranges, limits)
+    at_products = _for_stress_ranges(at_products, operands, ranges, limits)
+    if at_products.contains(0) and everywhere.high >= 0:
         return 0
     # If no scale suits all, serve the heavy ops; the plan keeps the rest in FP32.
     window = everywhere if everywhere.low <= everywhere.high else at_products

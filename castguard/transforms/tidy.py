@@ -55,7 +55,7 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
 
 
 def fold_casts_into_sources(graph: gs.Graph) -> None:
-    """Let a fill, or a Cast from integers, produce the low type itself if that is all it is for."""
+    """Make a fill, or a Cast from integers, produce FP16 or BF16 itself if only that is used."""
     editor = Editor(graph)
     for node in filter(ops.is_float_cast, walk.all_nodes(graph)):
         source, target = node.inputs[0], node.outputs[0].dtype

@@ -6,7 +6,7 @@ from math import prod
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.cost.layout import Kernel, Layout, Operand
+from castguard.analysis.cost.layout import EngineLayout, Kernel, KernelTensor
 from castguard.analysis.cost.work import Sizes, Work, weights_read
 from castguard.base.formats.report import KernelRow
 from castguard.graph import ops, walk
@@ -19,14 +19,14 @@ _ARITHMETIC = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
 _HELPERS = ("kgen", "Reformat")
 
 
-def compiled_work(graph: gs.Graph, layout: Layout, sizes: Sizes) -> list[Work]:
-    """One for each kernel. A size that the engine leaves free is taken from the ONNX nodes."""
+def compiled_work(graph: gs.Graph, layout: EngineLayout, sizes: Sizes) -> list[Work]:
+    """Return each kernel's work. A size that the engine leaves free comes from the ONNX nodes."""
     works = _typed_work(graph, layout)
     order = {node: index for index, node in enumerate(walk.all_nodes(graph))}
     bodies = {body: sizes.runs(body) for body in walk.all_graphs(graph) if body is not graph}
     runs_of = {node: runs for body, runs in bodies.items() for node in body.nodes}
     # By name: a tensor as it was written, and its elements in an average inference.
-    written = {t.name: (Operand(t.name, (), ""), sizes.elements(t)) for t in graph.inputs}
+    written = {t.name: (KernelTensor(t.name, (), ""), sizes.elements(t)) for t in graph.inputs}
     # A branch's result is read only when that branch ran, though a Select lists both.
     in_branch: dict[str, float] = {}
     for kernel, work in zip(layout.kernels, works, strict=True):
@@ -58,7 +58,7 @@ def compiled_work(graph: gs.Graph, layout: Layout, sizes: Sizes) -> list[Work]:
     return works
 
 
-def kernel_rows(graph: gs.Graph, layout: Layout) -> list[KernelRow]:
+def kernel_rows(graph: gs.Graph, layout: EngineLayout) -> list[KernelRow]:
     return [
         KernelRow(
             node=kernel.name,
@@ -71,8 +71,8 @@ def kernel_rows(graph: gs.Graph, layout: Layout) -> list[KernelRow]:
     ]
 
 
-def _typed_work(graph: gs.Graph, layout: Layout) -> list[Work]:
-    """Each heavy op goes to the one kernel that computes it."""
+def _typed_work(graph: gs.Graph, layout: EngineLayout) -> list[Work]:
+    """Return each kernel's nodes and type. A heavy op counts only where it is computed."""
     by_name = {node.name: node for node in walk.all_nodes(graph)}
     works = [Work(_nodes_of(each, by_name)) for each in layout.kernels]
     pairs, claimed = list(zip(layout.kernels, works, strict=True)), set[gs.Node]()
@@ -86,7 +86,7 @@ def _typed_work(graph: gs.Graph, layout: Layout) -> list[Work]:
 
 
 def _nodes_of(kernel: Kernel, by_name: Mapping[str, gs.Node]) -> list[gs.Node]:
-    """The parser calls a nested node "name | graph (attribute) | owner (op)"."""
+    """Return a kernel's nodes. The parser calls a nested one "name | graph (attr) | owner (op)"."""
     nodes = []
     for name in kernel.nodes:
         while name and name not in by_name:
@@ -101,7 +101,7 @@ def _is_helper(kernel: Kernel) -> bool:
 
 
 def _operand_type(kernel: Kernel, heavy: list[gs.Node]) -> str:
-    """An epilogue's inputs and constants may be of any type, so look at the operands alone."""
+    """Return the type that a kernel multiplies in, ignoring the inputs of its epilogue."""
     types = [_narrowest(kernel.inputs)]
     has_weights = any(isinstance(stored_as(t), gs.Constant) for t in heavy[0].inputs[:2])
     if has_weights and kernel.constants:
@@ -109,23 +109,23 @@ def _operand_type(kernel: Kernel, heavy: list[gs.Node]) -> str:
     return max((kind for kind in types if kind in _ARITHMETIC), key=_ARITHMETIC.index, default="")
 
 
-def _narrowest(operands: list[Operand]) -> str:
+def _narrowest(operands: list[KernelTensor]) -> str:
     return next((kind for kind in _ARITHMETIC if any(o.type == kind for o in operands)), "")
 
 
-def _fixed(operand: Operand) -> int:
+def _fixed(operand: KernelTensor) -> int:
     return prod(size for size in operand.dims if size >= 0)
 
 
-def _read(operand: Operand, written: Operand, elements: float, slices: int) -> float:
-    """A kernel may read slices of what merged products wrote."""
+def _read(operand: KernelTensor, written: KernelTensor, elements: float, slices: int) -> float:
+    """Return the elements read of an operand, which may be a slice of merged products' result."""
     if written.dims.count(-1) == operand.dims.count(-1) and len(written.dims) >= len(operand.dims):
         return elements * min(_fixed(operand) / max(_fixed(written), 1), 1)
     return elements / slices
 
 
 def _results(nodes: list[gs.Node]) -> list[gs.Tensor]:
-    """What may leave a kernel of these nodes, the last first."""
+    """Return the tensors that may leave a kernel of these nodes, the last first."""
     inside = set(nodes)
     return [
         tensor
@@ -135,7 +135,7 @@ def _results(nodes: list[gs.Node]) -> list[gs.Tensor]:
     ]
 
 
-def _made(operand: Operand, work: Work, results: list[gs.Tensor], sizes: Sizes) -> float:
+def _made(operand: KernelTensor, work: Work, results: list[gs.Tensor], sizes: Sizes) -> float:
     if len(work.heavy) > 1 and len({node.inputs[0] for node in work.heavy}) == 1:
         return sum(sizes.elements(node.outputs[0]) for node in work.heavy)
     if operand.dims[-1] == 1:

@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.compiled import compiled_work
 from castguard.analysis.cost.fusion import predicted_work
-from castguard.analysis.cost.layout import Layout
+from castguard.analysis.cost.layout import EngineLayout
 from castguard.analysis.cost.work import Sizes, Work, engine_weight_bytes
 from castguard.base.formats.speed import EngineFigures
 from castguard.graph import walk
@@ -21,9 +21,9 @@ class Engine:
 
 
 def engine_of(
-    graph: gs.Graph, sizes: Sizes, layout: Layout | None = None, size: int | None = None
+    graph: gs.Graph, sizes: Sizes, layout: EngineLayout | None = None, size: int | None = None
 ) -> Engine:
-    """From the compiler's `layout` if there is one, and else by prediction."""
+    """Return the kernels and their totals, from the compiler's `layout` or else predicted."""
     kernels = compiled_work(graph, layout, sizes) if layout else predicted_work(graph, sizes)
     kernel_of = {node: index for index, each in enumerate(kernels) for node in each.heavy}
     attentions = find_attentions(walk.all_nodes(graph))

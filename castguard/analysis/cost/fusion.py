@@ -5,7 +5,7 @@ The rules follow TensorRT-RTX's kernel lists, and `benchmarks.engines` compares 
 - An attention with both products in low precision is one kernel.
 - Products of one input with weights are one kernel. Any other heavy op takes in the elementwise
   ops after it, for as long as the kernel still has a single result.
-- Other light ops, Casts among them, join the light kernel that makes their last input.
+- Other memory-bound ops, such as Casts, join the memory-bound kernel that makes their last input.
 - A product with an odd size pads its operands, or slices its result, in kernels of their own.
 - Views cost nothing. Nor do Casts that undo each other, or what follows from shapes alone.
 """
@@ -32,7 +32,7 @@ def predicted_work(graph: gs.Graph, sizes: Sizes) -> list[Work]:
 
 
 def operand_type(node: gs.Node) -> str:
-    """The type in which a heavy op multiplies."""
+    """Return the name of the type in which a heavy op multiplies."""
     operands = fused_operands(node)[:2]
     sources = list(filter(None, (dequantized_from(t, ops.REARRANGING) for t in operands)))
     name = dtypes.name_of((sources if len(sources) == 2 else operands)[0].dtype)
@@ -40,7 +40,7 @@ def operand_type(node: gs.Node) -> str:
 
 
 def why_not_fused(attention: Attention, graph: gs.Graph) -> str | None:
-    """What the graph shows to stand in the way of one kernel for an attention."""
+    """Return why an attention cannot become one kernel, or None if it can."""
     for node in attention.products:
         if operand_type(node) == "fp32":
             return f"{node.name!r} is FP32"
@@ -61,7 +61,7 @@ def _leak(attention: Attention, graph: gs.Graph) -> str | None:
 
 
 class Fusion:
-    """With `as_if_low_precision`, an FP32 graph is fused as it would be in low precision."""
+    """Groups nodes into kernels. `as_if_low_precision` fuses an FP32 graph as if it were FP16."""
 
     def __init__(self, graph: gs.Graph, sizes: Sizes, as_if_low_precision: bool = False) -> None:
         self._graph, self._sizes = graph, sizes
@@ -115,7 +115,7 @@ class Fusion:
         return [*operands, node.outputs[0]] if self._has_odd_rows(node) else operands
 
     def _length(self, product: gs.Node) -> float:
-        """The number of terms in each of its sums."""
+        """Return the number of terms in each of a product's sums."""
         results = self._sizes.elements(product.outputs[0]) or 1
         return round(self._sizes.flops([product]) / 2 / results, 6)
 
@@ -126,7 +126,7 @@ class Fusion:
         return isinstance(width, int) and width > 1 and width % 2 == 1
 
     def traffic(self) -> list[list[gs.Tensor]]:
-        """For each kernel, the tensors that it reads from memory or writes there."""
+        """Return, for each kernel, the tensors that it reads from memory or writes there."""
         traffic: list[dict[gs.Tensor, None]] = [{} for _ in self.kernels]
         reads = [
             (self._kernel_of[n], t) for nodes in self.kernels for n in nodes for t in self._reads(n)
@@ -162,8 +162,8 @@ class Fusion:
         self._read.update(self._leaving())
 
     def _leaving(self) -> list[gs.Tensor]:
-        """What the caller or a nested graph reads."""
-        owners = (node for node in walk.all_nodes(self._graph) if walk.bodies(node))
+        """Return the tensors that the caller or a nested graph reads."""
+        owners = walk.owners(walk.all_nodes(self._graph))
         outputs = (t for scope in walk.all_graphs(self._graph) for t in scope.outputs)
         tensors = (*outputs, *(t for node in owners for t in walk.reads(node)))
         return [self._storage.get(t, t) for t in tensors if isinstance(t, gs.Variable)]
@@ -216,11 +216,11 @@ class Fusion:
         self._add([node] if self._has_odd_rows(node) else [node, *self._epilogue(node)])
 
     def _epilogue(self, heavy: gs.Node) -> list[gs.Node]:
-        """The longest run of elementwise ops after which one tensor alone is still needed."""
+        """Return the longest run of elementwise ops after `heavy` that has a single result."""
         taken, best, made = [heavy], 1, set(heavy.outputs)
         size, start = self._sizes.total(heavy.outputs[0]), self._order[heavy]
 
-        is_low, narrow = fused_operands(heavy)[0].dtype in dtypes.LOW_PRECISION, 1
+        is_low_precision, narrow = fused_operands(heavy)[0].dtype in dtypes.LOW_PRECISION, 1
 
         def is_ready(tensor: gs.Tensor) -> bool:
             return tensor in made or all(self._order.get(n, -1) < start for n in tensor.inputs)
@@ -228,7 +228,7 @@ class Fusion:
         while True:
             waiting = [(t, n) for t in made for n in self._readers[t] if n not in taken]
             # A wider result is better left to a reduction that reads it.
-            if is_low and any(
+            if is_low_precision and any(
                 t.dtype == dtypes.FP32 and _leads_to_a_reduction(n) for t, n in waiting
             ):
                 return taken[1:narrow]
@@ -251,7 +251,7 @@ class Fusion:
 
 
 def _undone_cast(cast: gs.Node, source: gs.Tensor) -> gs.Node | None:
-    """The Cast up that made `source`, if `cast` gives the same low type again."""
+    """Return the Cast up that made `source`, if `cast` restores the same low-precision type."""
     up = walk.producer_if(source, "Cast")
     return (
         up if up and up.inputs[0].dtype in dtypes.LOW_PRECISION & {cast.outputs[0].dtype} else None

@@ -29,7 +29,7 @@ _TENSOR = re.compile(
 _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX|\s*$)", re.S)
 
 
-class Operand(NamedTuple):
+class KernelTensor(NamedTuple):
     name: str
     # -1 where a size is free.
     dims: tuple[int, ...]
@@ -39,22 +39,22 @@ class Operand(NamedTuple):
 class Kernel(NamedTuple):
     name: str
     kind: str
-    inputs: list[Operand]
-    constants: list[Operand]
-    outputs: list[Operand]
+    inputs: list[KernelTensor]
+    constants: list[KernelTensor]
+    outputs: list[KernelTensor]
     # Its ONNX nodes. Some Casts and views are left out, and a node may be in several kernels.
     nodes: list[str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class EngineLayout:
     kernels: list[Kernel]
     weight_bytes: int | None = None
     activation_bytes: int | None = None
 
 
-def parse_log(messages: Iterable[str]) -> Layout | None:
-    """None unless every kernel can be read: the format is not documented."""
+def parse_log(messages: Iterable[str]) -> EngineLayout | None:
+    """Read the kernels from the builder's log, whose format is undocumented. None on any doubt."""
     layers, weights, activations = (
         next((text for text in reversed(list(messages)) if text.startswith(start)), "")
         for start in LOGGED
@@ -64,11 +64,11 @@ def parse_log(messages: Iterable[str]) -> Layout | None:
     if not lines or len(matches) < len(lines):
         return None
     kernels = kernels_of(map(_as_inspected, matches))
-    return Layout(kernels, _number_in(weights), _number_in(activations))
+    return EngineLayout(kernels, _number_in(weights), _number_in(activations))
 
 
 def kernels_of(layers: Iterable[Mapping[str, Any]]) -> list[Kernel]:
-    """From the "Layers" of the engine inspector's JSON."""
+    """Read the kernels from the "Layers" of the engine inspector's JSON."""
     return [
         Kernel(
             layer["Name"],
@@ -83,12 +83,14 @@ def kernels_of(layers: Iterable[Mapping[str, Any]]) -> list[Kernel]:
     ]
 
 
-def _operands(tensors: Iterable[Mapping[str, Any]]) -> list[Operand]:
+def _operands(tensors: Iterable[Mapping[str, Any]]) -> list[KernelTensor]:
     operands = []
     for tensor in tensors:
         text = tensor.get("Format/Datatype", tensor.get("Datatype", "")).lower()
         kind = next((kind for word, kind in _TYPES.items() if word in text), "unknown")
-        operands.append(Operand(tensor.get("Name", ""), tuple(tensor.get("Dimensions", ())), kind))
+        operands.append(
+            KernelTensor(tensor.get("Name", ""), tuple(tensor.get("Dimensions", ())), kind)
+        )
     return operands
 
 

@@ -35,7 +35,7 @@ class Scenario:
     launch_seconds: float
     share_of_tensor_peak: float
     # The builder picks the accumulator, unless the graph asks for FP32.
-    adds_in_fp16: bool
+    fp16_accumulation: bool
 
     def seconds(self, kernels: Sequence[Work]) -> float:
         return self._seconds(_demands(kernels))
@@ -52,7 +52,11 @@ class Scenario:
         peak, kind = self.gpu.peak, kernel.type
         if kind in ("int4", "fp4", "fp8") and kind not in peak:
             kind = "fp16"
-        if kind == "fp16" and (kernel.adds_in_fp32 or not self.adds_in_fp16) and "bf16" in peak:
+        if (
+            kind == "fp16"
+            and (kernel.fp32_accumulator or not self.fp16_accumulation)
+            and "bf16" in peak
+        ):
             kind = "bf16"
         elif kind == "fp32" and self.tf32:
             kind = "tf32"
@@ -68,11 +72,11 @@ class _Demand(NamedTuple):
     bytes: float
     flops: float
     type: str
-    adds_in_fp32: bool
+    fp32_accumulator: bool
 
 
 def _demands(kernels: Sequence[Work]) -> Counter[_Demand]:
-    """Repeated layers are timed once."""
+    """Count the kernels by their demands, so that repeated layers are timed once."""
     return Counter(
         _Demand(
             each.moved + each.weights,
@@ -87,18 +91,18 @@ def _demands(kernels: Sequence[Work]) -> Counter[_Demand]:
 def gains(
     scenarios: Sequence[Scenario], slower: Sequence[Work], faster: Sequence[Work]
 ) -> list[float]:
-    """How many times as fast the second list of kernels is, in each scenario."""
+    """Return how many times as fast the second list of kernels is, in each scenario."""
     before, after = _demands(slower), _demands(faster)
     times = ((each._seconds(before), each._seconds(after)) for each in scenarios)
     return [old / new if old and new else 1.0 for old, new in times]
 
 
 def scenarios(gpu: Gpu | None, tf32: bool) -> list[Scenario]:
-    """For one GPU, or for all in the table."""
+    """Return the scenarios for one GPU, or for all in the table."""
     choices = itertools.product(
         [gpu] if gpu else gpus(), _LAUNCH_SECONDS, _SHARE_OF_TENSOR_PEAK, (False, True)
     )
-    return [Scenario(each, tf32, launch, share, adds) for each, launch, share, adds in choices]
+    return [Scenario(each, tf32, launch, share, fp16) for each, launch, share, fp16 in choices]
 
 
 @cache
@@ -108,7 +112,7 @@ def gpus() -> list[Gpu]:
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """By its name in the table or the driver's, such as "NVIDIA A100-SXM4-80GB"."""
+    """Look a GPU up by its name in the table or the driver's, such as "NVIDIA A100-SXM4-80GB"."""
     for gpu in gpus():
         words = r"[\W_]*".join(gpu.name.split())
         # A laptop's GPU shares only its name with the desktop's.

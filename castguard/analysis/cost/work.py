@@ -33,7 +33,7 @@ class Sizes:
     """The elements and FLOPs of one inference, for a graph that may be retyped since `observed`."""
 
     def __init__(self, observed: Sequence[Ranges], inferences: float) -> None:
-        """Each of `observed` has totals over that many `inferences`. The first is asked first."""
+        """Each of `observed` has totals over `inferences`. The first that knows a name is used."""
         self._observed, self.inferences = observed, inferences
 
     def flops(self, nodes: Iterable[gs.Node]) -> float:
@@ -43,7 +43,7 @@ class Sizes:
         return sum(counts) / self.inferences
 
     def runs(self, body: gs.Graph) -> float:
-        """How often a branch, or a Loop's body, runs in one inference."""
+        """Return how often a branch, or a Loop's body, runs in one inference."""
         counts = (
             max((r.runs[node.name] for node in body.nodes), default=0) / max(r.feeds, 1)
             for r in self._observed
@@ -56,7 +56,7 @@ class Sizes:
         return self.total(tensor) / self.inferences
 
     def total(self, tensor: gs.Tensor) -> int:
-        """Over all inferences. A tensor that a conversion added has the size of its neighbours."""
+        """Return the elements over all inferences. A new tensor has its neighbours' size."""
         pending, seen = [tensor], {tensor}
         for each in itertools.islice(pending, _MOST_NEIGHBOURS):
             for ranges in self._observed:
@@ -71,7 +71,7 @@ class Sizes:
 
 
 def weights_read(nodes: Iterable[gs.Node], sizes: Sizes) -> float:
-    """In bytes. Of a table, only the rows that are picked."""
+    """Return the bytes of weights that these nodes read. Of a table, only the picked rows count."""
     total = 0.0
     for node in itertools.filterfalse(is_folded_copy, nodes):
         for index, tensor in enumerate(node.inputs):

@@ -10,7 +10,7 @@ from castguard.targets.dla.limits import table_of
 
 
 def remove_copies(graph: gs.Graph) -> None:
-    """An Identity, or a Dropout that does not train, is a layer that a DLA may lack."""
+    """Remove each Identity and each Dropout that does not train, since a DLA may lack them."""
     editor = Editor(graph)
     for node in list(graph.nodes):
         is_copy = walk.op_of(node) in ("Identity", "Dropout") and not is_random(node)

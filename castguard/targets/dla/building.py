@@ -28,10 +28,10 @@ class DlaSettings:
     uint8_or_asymmetric: bool
 
     def parser_flags(self) -> list[str]:
-        """Members of `OnnxParserFlag`. REPORT_CAPABILITY_DLA needs the parser to have the config.
+        """Return the members of `OnnxParserFlag` to set.
 
-        That flag stops the parser at the first layer that is not for the DLA, and names it. So it
-        would defeat GPU fallback.
+        REPORT_CAPABILITY_DLA needs the parser to have the config. It stops the parser at the first
+        layer that is not for the DLA, so it would defeat GPU fallback.
         """
         wanted = (True, not self.gpu_fallback, self.uint8_or_asymmetric)
         return [name for name, is_set in zip(_TRTEXEC_FLAGS, wanted, strict=True) if is_set]
@@ -44,7 +44,7 @@ class DlaSettings:
         ]
 
     def polygraphy_flags(self) -> list[str]:
-        """Polygraphy has no flag for the core. Its parser flags replace the default one."""
+        """Return Polygraphy's flags. It has none for the core, and these replace its default."""
         fallback = "--allow-gpu-fallback" if self.gpu_fallback else "--direct-io"
         return ["--use-dla", fallback, "--onnx-flags", "NATIVE_INSTANCENORM", *self.parser_flags()]
 
@@ -57,7 +57,7 @@ class DlaSettings:
         config.set_flag(flags.GPU_FALLBACK if self.gpu_fallback else flags.DIRECT_IO)
 
     def refusal(self, version: str, is_rtx: bool, cores: int) -> str | None:
-        """Why this builder must not be used, with what is needed. None if it has the DLA."""
+        """Return why this builder cannot be used and what is needed, or None if it has the DLA."""
         target = DEVICES[self.target]
         release = (*map(int, re.findall(r"\d+", version)), 0, 0, 0)[:3]
         if is_rtx:
@@ -74,7 +74,7 @@ class DlaSettings:
 
 
 def settings_for(graph: gs.Graph, target: str, core: int, gpu_fallback: bool | None) -> DlaSettings:
-    """A `gpu_fallback` of None is the target's default."""
+    """Return the settings for a graph. A `gpu_fallback` of None means the target's default."""
     has_uint8 = any(tensor.dtype in {_UINT8} for tensor in walk.all_tensors(graph))
     is_asymmetric = any(map(_may_be_asymmetric, walk.all_nodes(graph)))
     fallback = allows_fallback(target, gpu_fallback)
@@ -84,12 +84,7 @@ def settings_for(graph: gs.Graph, target: str, core: int, gpu_fallback: bool | N
 def _may_be_asymmetric(node: gs.Node) -> bool:
     zero = walk.operand(node, 2) if walk.op_of(node) in ops.QUANTIZING else None
     # Exporters pass a constant through an Identity, or a Cast to the quantized type.
-    while (
-        zero is not None
-        and (producer := walk.producer(zero))
-        and producer.op in ("Identity", "Cast")
-    ):
-        zero = producer.inputs[0]
+    zero = zero and walk.source(zero, ("Identity", "Cast"))
     if isinstance(zero, gs.Constant):
         return bool(weight_of(zero).read().astype(np.float32).any())
     return zero is not None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Device:
+class DlaDevice:
     title: str
     has_gpu_fallback: bool
     computes_int8: bool
@@ -16,7 +16,7 @@ class Device:
 
 
 DEVICES = {
-    "dla-orin": Device(
+    "dla-orin": DlaDevice(
         title="Orin",
         has_gpu_fallback=True,
         computes_int8=True,
@@ -25,7 +25,7 @@ DEVICES = {
         tensorrt_without_dla=((11, 5, 0),),
         needs="a Jetson AGX Orin with TensorRT 11.4.1 and JetPack 7.2.2 or later",
     ),
-    "dla-woa": Device(
+    "dla-woa": DlaDevice(
         title="Windows on ARM",
         has_gpu_fallback=False,
         computes_int8=False,

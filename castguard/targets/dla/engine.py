@@ -8,7 +8,7 @@ from castguard.base.text import counted
 
 
 def engine_differences(prediction: Dla, kernels: Sequence[KernelRow]) -> list[str]:
-    """A node that is in no layer's metadata is not judged, so the loadables are counted too."""
+    """List the nodes that the engine placed otherwise, and a differing number of loadables."""
     # A Reformat runs on the GPU, and names the layer that it serves.
     layers = [row for row in kernels if "Reformat" not in row.op]
     devices = {name: row.provider for row in layers for name in row.nodes}

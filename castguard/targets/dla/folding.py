@@ -30,7 +30,7 @@ _INFERENCE_ERRORS = (
 
 
 def fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
-    """Fold constants and infer every shape that can be. Returns how many nodes went."""
+    """Fold constants and infer all possible shapes. Return the number of nodes removed."""
     count = len(walk.all_nodes(graph))
     while _fold_once(graph, spared):
         pass
@@ -38,7 +38,7 @@ def fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
 
 
 def _fold_once(graph: gs.Graph, spared: Collection[str]) -> bool:
-    """One sweep that infers and folds in turn. Returns whether another may find more."""
+    """Infer and fold each node in turn. Return whether another sweep may find more."""
     edit.replace_contents(graph, canonicalize(graph))
     editor, kernels = edit.Editor(graph), Kernels(graph)
     has_changed = False
@@ -81,7 +81,7 @@ def _infer_shapes(node: gs.Node, opset: int) -> None:
 
 
 def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:
-    """The values of a node's outputs, if they are known and worth storing."""
+    """Return the values of a node's outputs, if they are constant and worth storing."""
     op, outputs = walk.op_of(node), [tensor for tensor in node.outputs if tensor.name]
     if op in ops.SHAPE_READERS and is_static(node.inputs[0]):
         shape = dimensions(node.inputs[0])[node.attrs.get("start") : node.attrs.get("end")]
@@ -103,7 +103,7 @@ def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:
 
 
 def _inline_branch(editor: edit.Editor, node: gs.Node) -> None:
-    """Exporters write an If where an op's form depends on a dimension, as in a squeeze."""
+    """Replace an If on a constant, as exporters write for a squeeze, by the branch it takes."""
     assert isinstance(node.inputs[0], gs.Constant)
     is_true = weight_of(node.inputs[0]).read().item()
     taken = node.attrs.pop("then_branch" if is_true else "else_branch")

@@ -13,7 +13,7 @@ from castguard.targets.dla.measures import Measures
 
 Value = bool | int | float | str
 
-_GRAVITY = {"DLA": 0, "unknown": 1, "GPU": 2}
+_SEVERITY = {"DLA": 0, "unknown": 1, "GPU": 2}
 
 
 class _Entry(BaseModel):
@@ -24,12 +24,12 @@ class _Entry(BaseModel):
     source: str
 
 
-class Support(_Entry):
+class OpPlacement(_Entry):
     device: Device
 
 
 class Limit(_Entry):
-    """Without `ops` it holds for every op but `except_ops`."""
+    """A limit on one measure. Without `ops`, it applies to every op but `except_ops`."""
 
     except_ops: tuple[str, ...] = ()
     measure: str
@@ -49,21 +49,21 @@ class Limit(_Entry):
         return tuple(found) in self.also or all(low <= float(value) <= high for value in found)
 
 
-class Table(BaseModel):
-    """`loadables` and `weight_bytes` are None where they are unconfirmed."""
+class LimitTable(BaseModel):
+    """One DLA's ops and limits. `loadables` and `weight_bytes` are None where unconfirmed."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     loadables: int | None = None
     weight_bytes: int | None = None
     sources: dict[str, str]
-    support: list[Support]
+    support: list[OpPlacement]
     limit: list[Limit]
 
     def place(self, measures: Measures) -> NodePlacement:
-        """The gravest of the verdicts, and of equally grave ones the first that has a reason."""
+        """Return the node's worst placement, preferring one that has a reason."""
         return max(
-            self._verdicts(measures), key=lambda row: (_GRAVITY[row.device], bool(row.reason))
+            self._verdicts(measures), key=lambda row: (_SEVERITY[row.device], bool(row.reason))
         )
 
     def _verdicts(self, measures: Measures) -> Iterator[NodePlacement]:
@@ -96,7 +96,7 @@ class Table(BaseModel):
 
 
 def _evidence(limit: Limit, found: list[Value]) -> str:
-    """A yes or no would only repeat the limit."""
+    """Describe the values that break a limit. A boolean would only repeat the limit."""
     if isinstance(found[0], bool):
         return ""
     words = (f"{value:g}" if isinstance(value, float) else str(value) for value in found)
@@ -104,6 +104,6 @@ def _evidence(limit: Limit, found: list[Value]) -> str:
 
 
 @cache
-def table_of(target: str) -> Table:
+def table_of(target: str) -> LimitTable:
     text = resources.files(__package__).joinpath(f"{target}.toml").read_text("utf-8")
-    return Table.model_validate(tomllib.loads(text))
+    return LimitTable.model_validate(tomllib.loads(text))

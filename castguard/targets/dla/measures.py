@@ -22,7 +22,7 @@ def bytes_of(tensor: gs.Tensor) -> int | None:
 
 @dataclass(frozen=True)
 class Measures:
-    """Only `static` may be asked of a node whose shapes are not."""
+    """The properties of a node that limits test. All but `static` need static shapes."""
 
     node: gs.Node
     # The tensors that are computed at run time, and the model's inputs and outputs.
@@ -42,7 +42,7 @@ class Measures:
         return [all(map(is_static, self._tensors()))]
 
     def types(self) -> list[str]:
-        """The node's types, but for the BOOL between a comparison and its Cast."""
+        """Return the node's types, ignoring the BOOL between a comparison and its Cast."""
         node = self.node
         names = [dtypes.name_of(tensor.dtype) for tensor in self._tensors()]
         if node.op in _COMPARISONS or (node.op == "Cast" and self.producers()[0] in _COMPARISONS):
@@ -93,7 +93,7 @@ class Measures:
         return [self.node.attrs["size"]]
 
     def padding(self) -> list[int]:
-        """The larger side's, for each axis."""
+        """Return the padding of each axis's larger side."""
         attrs, (wide, narrow) = self.node.attrs, self._shapes()
         if not attrs.get("auto_pad", "").startswith("SAME") and "output_shape" not in attrs:
             pads = attrs.get("pads", [0] * 2 * (len(wide) - 2))
@@ -110,7 +110,7 @@ class Measures:
         return [all(pad < k for pad, k in zip(self.padding(), self.kernel(), strict=True))]
 
     def buffer_banks(self) -> list[int]:
-        """The 32 KiB banks that a Conv needs at once: for one kernel, and for its input rows."""
+        """Return the 32 KiB banks that a Conv needs for one kernel and its input rows."""
         image, kernel = self._shapes()[0], self.kernel()
         size = 1 if all(self.quantized_inputs()) else 2
         weights = image[1] // self.groups()[0] * math.prod(kernel) * size
@@ -155,7 +155,7 @@ class Measures:
         return [len(self.node.inputs)]
 
     def axis(self) -> list[str]:
-        """Which dimension is which is clear only in four or more."""
+        """Return N, C, H or W for the `axis` attribute, or nothing below rank 4."""
         rank = len(self._shapes()[0])
         return ["CHW".rjust(rank, "N")[self.node.attrs.get("axis", -1)]] if rank >= 4 else []
 

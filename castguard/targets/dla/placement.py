@@ -18,7 +18,7 @@ from castguard.transforms.guards import Guards
 
 
 def _live_tensors(graph: gs.Graph) -> set[gs.Tensor]:
-    """The main graph's tensors whose values TensorRT cannot know when it builds."""
+    """Return the main graph's tensors whose values TensorRT cannot know when it builds."""
     live = set(graph.inputs)
     for node in graph.nodes:
         reads_static_shape = walk.op_of(node) in ops.SHAPE_READERS and is_static(node.inputs[0])
@@ -28,7 +28,7 @@ def _live_tensors(graph: gs.Graph) -> set[gs.Tensor]:
 
 
 class Placement:
-    """Of a settled, typed graph. An If or a Loop is placed as one node."""
+    """Predicts the device of each node of a final, typed graph. An If or Loop is one node."""
 
     def __init__(self, graph: gs.Graph, settings: DlaSettings, guards: Guards) -> None:
         self._graph, self._settings, self._guards = graph, settings, guards
@@ -54,21 +54,21 @@ class Placement:
                 self.rows[node].subgraph = index
 
     def sources(self, node: gs.Node) -> list[tuple[gs.Node, gs.Tensor]]:
-        """The placed nodes that `node` reads from, each with the tensor that it makes."""
+        """Return the placed nodes that `node` reads from, each with the tensor that it makes."""
         return [self._origin[tensor] for tensor in walk.reads(node) if tensor in self._origin]
 
     def _loadable_batch(self, node: gs.Node) -> int | None:
-        """None off the DLA. Without fallback an unknown node is on it, or there is no engine."""
+        """Return a DLA node's batch size, or None. Without fallback, "unknown" counts as DLA."""
         device = self.rows[node].device
         if device == "GPU" or (device == "unknown" and self._settings.gpu_fallback):
             return None
         return batch_of(dimensions(node.outputs[0]))
 
     def _partition(self) -> list[list[gs.Node]]:
-        """A loadable has one batch size, and no path may leave it and come back.
+        """Group the DLA's nodes into loadables.
 
-        So nodes get a stage that grows at each change of device or batch, and a loadable is a
-        connected set of one stage.
+        A loadable has one batch size, and no path may leave it and come back. So nodes get a stage
+        that grows at each change of device or batch, and a loadable is connected within one stage.
         """
         batch = {node: self._loadable_batch(node) for node in self.rows}
         stage: dict[gs.Node, int] = {}
@@ -91,7 +91,7 @@ class Placement:
         return list(members.values())
 
     def crossings(self) -> list[tuple[gs.Tensor, NodePlacement, NodePlacement]]:
-        """Each tensor that enters or leaves a loadable, with its producer and first consumer."""
+        """Return each tensor that enters or leaves a loadable, with its producer and consumer."""
         found: dict[tuple[gs.Tensor, int | None], tuple[NodePlacement, NodePlacement]] = {}
         for node, row in self.rows.items():
             for producer, tensor in self.sources(node):

@@ -18,12 +18,12 @@ def is_static(tensor: gs.Tensor) -> bool:
 
 
 def dimensions(tensor: gs.Tensor) -> list[int]:
-    """With -1 for a free one."""
+    """Return a tensor's shape, with -1 for a dynamic axis."""
     return [size if isinstance(size, int) else -1 for size in tensor.shape or ()]
 
 
 def batch_of(shape: Sequence[int]) -> int:
-    """TensorRT takes the last three dimensions as C, H and W, and the rest as the batch."""
+    """Return the batch size. TensorRT takes the last three axes as C, H and W."""
     return math.prod(shape[:-3])
 
 
@@ -47,7 +47,7 @@ def fix_given_shapes(graph: gs.Graph, options: Options) -> None:
 
 
 def fix_shapes_from_data(graph: gs.Graph, feeds: Iterable[Feed], target: str) -> None:
-    """Every sample must then have the one shape of each input."""
+    """Give each input the shape of its samples. Raises InputError if they differ."""
     seen: dict[str, dict[tuple[int, ...], None]] = {tensor.name: {} for tensor in graph.inputs}
     for feed in feeds:
         for name, values in feed.items():

@@ -1,4 +1,4 @@
-"""NVIDIA's Deep Learning Accelerator: its limits, and where each node would run."""
+"""The DLA as a target."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from castguard.targets.tensorrt.target import TensorRTTarget
 
 
 class DlaTarget(TensorRTTarget):
-    """With GPU fallback, what leaves the DLA runs on TensorRT, and so gets its repairs."""
+    """A DLA. With GPU fallback, the other nodes run on TensorRT and get its workarounds."""
 
     needs_static_shapes = True
     computes_fp32 = False

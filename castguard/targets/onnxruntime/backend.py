@@ -49,7 +49,7 @@ class OnnxRuntime(Backend):
         )
 
     def start(self) -> str:
-        """It has started once a Conv has given the right answer on the provider."""
+        """Check that a trial Conv is right on the provider, and return the provider's version."""
         remedy = self._require_cuda() if self.name == "ort-cuda" else self._require_webgpu()
         try:
             with self.load(trial.graph(), [trial.FEED]) as loaded:
@@ -60,7 +60,7 @@ class OnnxRuntime(Backend):
             raise Unavailable(str(error), remedy) from error
 
     def _require_cuda(self) -> str:
-        """Raises Unavailable for what no trial is needed to see. Returns the remedy of the rest."""
+        """Raise Unavailable if CUDA cannot work here. Return the remedy for a failed trial."""
         if (gpu := cuda.find_gpu()) is None:
             raise Unavailable("there is no NVIDIA GPU", "Run `nvidia-smi` to check its driver.")
         major = getattr(onnxruntime, "cuda_version", "").partition(".")[0]

@@ -77,14 +77,14 @@ class ProviderSession:
         return outputs
 
     def latency(self, feed: dict[str, Any]) -> float:
-        """CUDA's leaves transfers out. Only a copy to the host waits for WebGPU's kernels."""
+        """Time an inference. CUDA's excludes transfers; WebGPU can be awaited only by a copy."""
         self.run(feed)
         on_webgpu = self._device is not None
         infer = partial(self.run, feed) if on_webgpu else bound(self._session, feed, "cuda")
         return median_milliseconds(partial(seconds_of, infer))
 
     def kernels(self) -> list[dict[str, str]]:
-        """What ran for the first feed, by ONNX Runtime's own profile."""
+        """Return the kernels that ran for the first feed, from ONNX Runtime's profile."""
         events = json.loads(Path(self._profile).read_bytes(), strict=False) if self._profile else []
         rows = {
             name: {"node": name, "op": op, "provider": args["provider"], "type": _type_of(args)}
@@ -96,7 +96,7 @@ class ProviderSession:
 
 
 def run_with_bf16(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
-    """ONNX Runtime passes no BF16 through NumPy, in either direction."""
+    """Run a session whose inputs or outputs may be BF16, which cannot pass as NumPy arrays."""
     names = [output.name for output in session.get_outputs()]
     inputs = _feedable(feed)
     if all(output.type != _BF16 for output in session.get_outputs()):
@@ -106,7 +106,7 @@ def run_with_bf16(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
 
 
 def bound(session: Any, feed: dict[str, Any], device: str) -> Callable[[], Any]:
-    """One inference whose inputs are on the device already, and whose outputs stay there."""
+    """Return a function that runs once, with the inputs and outputs left on the device."""
     binding, inputs = session.io_binding(), _wrapped(_feedable(feed))
     for name, value in inputs.items():
         binding.bind_ortvalue_input(name, value)
@@ -143,7 +143,7 @@ def _array(value: Any) -> Any:
 
 
 def _type_of(args: dict[str, Any]) -> str:
-    """The float type that a kernel computes in. A Cast counts as what it makes."""
+    """Return the float type that a kernel computes in. For a Cast, that is its output's."""
     sides = ["input_type_shape", "output_type_shape"][:: -1 if args["op_name"] == "Cast" else 1]
     kinds = [kind for side in sides for entry in args.get(side, ()) for kind in entry]
     return next((_TYPE_NAMES[k] for k in kinds if k in _TYPE_NAMES), (*kinds, "unknown")[0])

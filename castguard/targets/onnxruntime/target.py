@@ -11,7 +11,7 @@ class OnnxRuntimeTarget(Target):
 
     @property
     def runtimes(self) -> list[str]:
-        """`--backend ort-webgpu` names another provider in CUDA's place."""
+        """The runtimes to plan for. With `--backend ort-webgpu`, CUDA is not among them."""
         return [] if "ort-webgpu" in self.options.backends else super().runtimes
 
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.compiled import kernel_rows
-from castguard.analysis.cost.layout import Layout
+from castguard.analysis.cost.layout import EngineLayout
 from castguard.base import dtypes
 from castguard.base.declare import flag_of
 from castguard.base.errors import (
@@ -52,7 +52,7 @@ class TensorRT(Backend):
         self._is_rtx = name == "tensorrt-rtx"
         self._plugins = tuple(str(Path(path).absolute()) for path in options.plugins)
         self.runs = self._uses_gpu = False
-        self.gpu: cuda.Gpu | None = None
+        self.gpu: cuda.LocalGpu | None = None
         # What it last made of each graph that is still in use.
         self.built: WeakKeyDictionary[gs.Graph, Built] = WeakKeyDictionary()
         # Whether an engine that ships can be built for every RTX GPU, and still run here.
@@ -64,7 +64,7 @@ class TensorRT(Backend):
         return is_installed(self.name)
 
     def start(self) -> str:
-        """Where there is a GPU, it `runs` only once an engine has given the right answer."""
+        """Check the builder and return its version. `runs` is set if a trial engine is right."""
         install = install_step("rtx" if self._is_rtx else "tensorrt")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
@@ -87,7 +87,7 @@ class TensorRT(Backend):
         return f"{'TensorRT-RTX' if self._is_rtx else 'TensorRT'} {version}{where}"
 
     def _identify(self, install: str) -> tuple[str, int]:
-        """Its version, and the number of DLA cores."""
+        """Return the builder's version, and the number of DLA cores."""
         asks_for_cores = self._uses_gpu and not self._is_rtx
         try:
             with self._worker() as worker:
@@ -99,7 +99,7 @@ class TensorRT(Backend):
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
 
     def _try_the_gpu(self) -> None:
-        """Keep what works of building and running there, and note why the rest does not."""
+        """Build and run a trial engine, and record what works on this GPU and what does not."""
         graph, engine = trial.graph(), self._scratch / "trial.engine"
         # TensorRT-RTX's portable engine leaves some GPUs out, such as Turing's.
         for for_this_gpu in (False, True) if self._is_rtx else (True,):
@@ -126,7 +126,7 @@ class TensorRT(Backend):
         return "the GPU is unusable" if self.gpu_fault else "no GPU"
 
     def expect_work(self) -> None:
-        """Each build has a process of its own, whose imports take about a second."""
+        """Start the next build's process now, since its imports take about a second."""
         self._spare = self._worker()
         self._spare.start()
 
@@ -206,7 +206,7 @@ class TensorRT(Backend):
         return built
 
     def _require_honoured(self, built: Built) -> None:
-        """Only the parser can tell whether a short integer input is a shape, and takes values."""
+        """Raise InputError if a shape option names a fixed input that is no shape tensor."""
         fixed = {port.name: port.shape for port in built.inputs if -1 not in port.shape}
         for option in SHAPE_OPTIONS:
             for name, dims in getattr(self._options, option).items():
@@ -249,7 +249,7 @@ class TensorRT(Backend):
             worker.call("load", engine.absolute(), self._target.dla_settings(graph))
 
             def placement() -> tuple[list[KernelRow], str]:
-                layout = replace(built.layout or Layout([]), kernels=worker.call("kernels"))
+                layout = replace(built.layout or EngineLayout([]), kernels=worker.call("kernels"))
                 self.built[graph] = replace(built, layout=layout)
                 kernels = kernel_rows(graph, layout)
                 counts = Counter(kernel.provider for kernel in kernels).items()
@@ -267,7 +267,7 @@ def is_installed(builder: str) -> bool:
 
 
 def _with_ranks(graph: gs.Graph, profile: Profile) -> gs.Graph:
-    """The parser takes an input without a rank for a scalar."""
+    """Give each input a rank from the profile, since the parser takes none to mean a scalar."""
     if any(tensor.shape is None for tensor in graph.inputs):
         graph = edit.clone(graph)
         for tensor in graph.inputs:
@@ -294,5 +294,5 @@ def describe(graph: gs.Graph, built: Built) -> str:
         parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
     for name, span in built.profiles[0].values.items():
         values = " to ".join(dict.fromkeys(map(dims_text, (span.min, span.max))))
-        parts.append(f"{name!r} is a shape, and may hold only {values}")
+        parts.append(f"{name!r} is a shape, and may contain only {values}")
     return ", ".join(parts)

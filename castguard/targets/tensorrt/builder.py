@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from castguard.analysis.cost.layout import LOGGED, Layout, parse_log
+from castguard.analysis.cost.layout import LOGGED, EngineLayout, parse_log
 from castguard.base.errors import GraphError, IncompleteProfile, ParserRefusal
 from castguard.base.options import BuilderOptions
 from castguard.base.text import one_line
@@ -48,7 +48,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Built:
-    """What the parsed network held."""
+    """Facts about an engine that was built, and the network that it was built from."""
 
     bytes: int
     tf32: bool
@@ -61,7 +61,7 @@ class Built:
     # The errors and warnings that TensorRT logged.
     messages: list[str]
     # The final kernels, if TensorRT logged them in a form that could be read.
-    layout: Layout | None = None
+    layout: EngineLayout | None = None
     # Why it was built for one shape, and not for the range that was inferred.
     profile_warning: str | None = None
 
@@ -75,7 +75,7 @@ class Builder:
             self._load_plugins(path)
 
     def _load_plugins(self, path: str) -> None:
-        """An older library registers its plugins as it loads; a newer one lists them."""
+        """Load a plugin library. An older one registers itself; a newer one lists its plugins."""
         library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
             self.trt.get_plugin_registry().load_library(path)
@@ -87,11 +87,11 @@ class Builder:
         return int(self._new_builder().num_DLA_cores)
 
     def messages(self) -> list[str]:
-        """The errors and warnings since the last build began, each once."""
+        """Return the errors and warnings since the last build began, each once."""
         return list(dict.fromkeys(f"{severity}: {text}" for severity, text in self._log))
 
     def refusal(self, what: str) -> GraphError:
-        """`what` went wrong, for the first reason that TensorRT logged."""
+        """Return an error that says `what`, with the first reason that TensorRT logged."""
         errors = (text for severity, text in self._log if severity == "error")
         return GraphError(f"{what}: {next(errors, 'no reason was logged')}")
 
@@ -173,7 +173,7 @@ def type_name(dtype: Any) -> str:
 
 @cache
 def _logger(trt: Any) -> tuple[Any, list[tuple[str, str]]]:
-    """TensorRT keeps the first logger that it is given for as long as the process lives."""
+    """Return the one logger and its entries. TensorRT keeps its first logger for good."""
     entries: list[tuple[str, str]] = []
 
     def log(self: Any, severity: Any, message: str) -> None:
@@ -201,7 +201,7 @@ def _first_complaint(parser: Any) -> str:
 
 
 def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Profile:
-    """Returns the part of `wanted` that the network needs."""
+    """Add a profile to the config, and return the part of `wanted` that the network needs."""
     profile, used = builder.create_optimization_profile(), Profile({}, {})
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
@@ -221,7 +221,7 @@ def _span_of(name: str, spans: dict[str, ShapeRange], what: str) -> ShapeRange:
 
 
 def declared_name(name: str) -> str:
-    """The parser renames an input that is also an output."""
+    """Return an input's name in the model. The parser renames one that is also an output."""
     return name.removeprefix("__")
 
 
@@ -230,7 +230,7 @@ def _port(tensor: Any) -> Port:
 
 
 def _heavy_types(network: Any) -> Iterator[str]:
-    """Operands that were only just widened or dequantized are fused, and so keep their type."""
+    """Yield each heavy layer's type, looking through a fused Cast or DQ on its operands."""
     origins: dict[str, str] = {}
     for layer in network:
         kind = layer.type.name

@@ -1,4 +1,4 @@
-"""Each of `BuilderOptions` as TensorRT's API, trtexec, Polygraphy and castguard spell it."""
+"""Spell `BuilderOptions` for TensorRT's API, trtexec, Polygraphy and castguard."""
 
 import re
 from collections.abc import Iterator

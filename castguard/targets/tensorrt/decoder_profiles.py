@@ -22,7 +22,7 @@ _ONE, _NONE = (1, 1, 1), (0, 0, 0)
 
 
 def resolve_profiles(graph: gs.Graph, options: Options, seen: Profile) -> list[Profile]:
-    """One profile; or, from a decoder's `max_length`, one for the prompt and one for the steps."""
+    """Return one profile, or for a decoder with `max_length` one each for prompt and steps."""
     if (decoder := find_decoder(graph, options.state)) is not None:
         return _Lengths(decoder, graph.inputs, options, seen).profiles()
     if options.max_length is not None:
@@ -34,14 +34,14 @@ def resolve_profiles(graph: gs.Graph, options: Options, seen: Profile) -> list[P
 
 
 def taking_the_data(profiles: list[Profile], graph: gs.Graph, seen: Profile) -> list[Profile]:
-    """Widened, or with one more if there are two, so that an engine runs all that was seen."""
+    """Widen a single profile, or add one to several, so that the engine takes all the data."""
     if len(profiles) == 1:
         return [profiles[0].joined(seen)]
     return [*profiles, *resolve_profiles(graph, DEFAULTS, seen)]
 
 
 class _Lengths:
-    """A size that is given for one axis holds for all that play its role."""
+    """Builds a decoder's profiles. A size given for one axis applies to all with its role."""
 
     def __init__(
         self, decoder: Decoder, inputs: Sequence[gs.Tensor], options: Options, seen: Profile
@@ -75,7 +75,7 @@ class _Lengths:
         return profiles or [self._spanning_the_data()]
 
     def _spanning_the_data(self) -> Profile:
-        """From one token and no cache up to the longest of each, and tuned for a step."""
+        """Return a profile from one token and no cache up to the data's longest of each."""
         new, past = self._data("new"), self._data("past")
         if self._decoder.caches and new and past:
             least = 0 if self._takes_a_prompt else min(past[0], 1)

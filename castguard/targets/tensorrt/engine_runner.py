@@ -33,14 +33,14 @@ class EngineRunner(Builder):
             self._runner.activate()
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        """Values pass as bytes, since Polygraphy has no NumPy type for BF16."""
+        """Run the engine. Values pass as bytes, since Polygraphy has no NumPy type for BF16."""
         return {
             name: from_bytes(buffer.array, self._dtype(name), tuple(buffer.shape))
             for name, buffer in self._infer(self._as_bytes(feed)).items()
         }
 
     def latency(self, feed: dict[str, Any]) -> float:
-        """On the GPU's own clock and without transfers, like trtexec's GPU compute time."""
+        """Time an inference on the GPU's clock, without transfers, as trtexec does."""
         # This leaves the inputs on the GPU. A shape input stays in `buffers`, on the host.
         self._infer(buffers := self._as_bytes(feed))
         cuda, check, stream = self._cuda.handle, self._cuda.check, self._runner.stream.ptr
@@ -84,7 +84,7 @@ class EngineRunner(Builder):
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """Polygraphy's errors refer to TensorRT's log, which the user cannot see."""
+        """Add the reason from TensorRT's log, which the user cannot see, to Polygraphy's errors."""
         from polygraphy.exception import PolygraphyException
 
         try:
@@ -124,5 +124,5 @@ def _cuda_runtime() -> Any:
 
 
 def from_bytes(buffer: dtypes.Array, dtype: dtypes.DType, shape: tuple[int, ...]) -> dtypes.Array:
-    """A copy, since the runner reuses its buffers. They may be longer than the values."""
+    """Copy the values out of one of the runner's buffers, which may be longer and is reused."""
     return buffer.reshape(-1)[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape).copy()

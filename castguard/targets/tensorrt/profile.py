@@ -41,7 +41,7 @@ class ShapeRange(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """`values` is for the inputs that TensorRT may find to be shapes themselves."""
+    """An optimization profile. `values` is for the inputs that may be shape tensors."""
 
     shapes: dict[str, ShapeRange]
     values: dict[str, ShapeRange]
@@ -57,12 +57,12 @@ class Profile(NamedTuple):
         return self.joined(other) == self
 
     def pinned(self) -> "Profile":
-        """Its usual shapes alone."""
+        """Return the profile that takes only the opt shapes."""
         return Profile(*({n: ShapeRange(*[s.opt] * 3) for n, s in part.items()} for part in self))
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
-    """The usual shapes are the first feed's, so that they agree with each other."""
+    """Return the profile that spans these feeds. Its opt shapes are the first feed's."""
     profile = Profile({}, {})
     for feed in feeds:
         shapes = {
@@ -86,7 +86,7 @@ def resolve_profile(
     seen: Profile,
     settled: Mapping[tuple[str, int], Dims] | None = None,
 ) -> Profile:
-    """A size that is given for one input holds for each axis of that name.
+    """Complete the user's shapes from the data. A given size applies to all axes of its name.
 
     `settled` has the least, usual and greatest size of the axes that are decided already.
     """
@@ -125,7 +125,7 @@ def resolve_profile(
 
 
 def inputs_matching(pattern: str, names: Sequence[str]) -> list[str]:
-    """By the whole name: as it is, with trtexec's `*`, or as a regular expression."""
+    """Return the names that `pattern` matches whole: exactly, with trtexec's `*`, or as a regex."""
     if pattern in names:
         return [pattern]
     found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
@@ -153,7 +153,7 @@ def with_shapes_spelled_out(inputs: Sequence[gs.Tensor], options: Options) -> Op
 
 
 def abbreviated(spans: Mapping[str, ShapeRange], names: Sequence[str]) -> dict[str, ShapeRange]:
-    """With a `*` for a layer's number, wherever all the `names` that it matches share a range."""
+    """Replace a layer's number by `*` wherever all the `names` that this matches share a range."""
     short = {}
     for name, span in spans.items():
         pattern = re.sub(r"\d+", "*", name, count=1)
@@ -163,7 +163,7 @@ def abbreviated(spans: Mapping[str, ShapeRange], names: Sequence[str]) -> dict[s
 
 
 def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, Dims]]:
-    """The least, usual and greatest shapes that the user gave. Raises InputError on a misfit."""
+    """Return the min, opt and max shapes that the user gave. Raises InputError on a misfit."""
     tensors = {tensor.name: tensor for tensor in inputs}
     for option in SHAPE_OPTIONS:
         for name, dims in getattr(options, option).items():
@@ -224,7 +224,7 @@ def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
 
 
 def _is_a_name(size: int | str | None) -> bool:
-    """Some exporters write a placeholder on each free axis, however unrelated they are."""
+    """Whether an axis has a real name, and not a placeholder that unrelated axes share."""
     return isinstance(size, str) and size not in ("", "?", "-1", "None")
 
 
@@ -234,7 +234,7 @@ def _may_be_a_shape(dtype: dtypes.DType | None, shape: Sequence[int | str | None
 
 
 def _is_given_by_value(tensor: gs.Tensor, dims: Sequence[int]) -> bool:
-    """As in trtexec, what is given for a shape tensor is its content."""
+    """Whether `dims` are a shape tensor's values and not its shape, as in trtexec."""
     shape = tensor.shape
     return (
         shape is not None
@@ -263,7 +263,7 @@ def _span(
 
 
 def complete_axis(name: str, axis: int, given: _Ends, data: Sequence[int]) -> Dims:
-    """Its least, usual and greatest size: those given, and else those of the data."""
+    """Return an axis's min, opt and max size: those given, and otherwise the data's."""
     known = [size for size in given if size is not None]
     if not known and not data:
         raise InputError(

@@ -32,7 +32,7 @@ class TensorRTTarget(Target):
     def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
         if any(node.op == "Clip" for node in walk.all_nodes(graph)):
             yield from _rewrite_clips(graph, ranges)
-        yield from _part_casts_from_scans(graph)
+        yield from _separate_casts_from_scans(graph)
         for node in branches.flatten_results(graph):
             yield Finding("Its results now leave it flat, so that it builds.", node.name)
         for fault in self.parse_faults(graph):
@@ -48,7 +48,7 @@ class TensorRTTarget(Target):
 
 
 def _gaps(graph: gs.Graph, has_plugins: bool) -> dict[str, list[str]]:
-    """The nodes that TensorRT has no place for, by cause."""
+    """Return the names of the nodes that TensorRT cannot parse, by cause."""
     missing, gaps = support_of("tensorrt").missing, defaultdict(list)
     lacked_ops = {op for each in missing for op in each.ops}
     lacked_types = {name for each in missing for name in each.types}
@@ -73,12 +73,12 @@ def _rewrite_clips(graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
     for node in clips.keep_nans(editor, ranges):
         yield Finding("It meets NaN, which a Where now carries past it.", node.name)
     for node in clips.protect_upper_bounds(editor, ranges):
-        yield Finding("A Min now holds the upper bound that a fusion could lose.", node.name)
+        yield Finding("A Min now enforces the upper bound that a fusion could lose.", node.name)
     editor.finish()
 
 
-def _part_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
-    """TensorRT-RTX 1.7 fails to build a Scan whose body begins with a Cast of an element."""
+def _separate_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
+    """Put an Identity before each Cast of a Scan's element, or TensorRT-RTX 1.7 fails to build."""
     casts = [
         (loop.body, consumer)
         for loop in filter(None, map(loop_of, walk.all_nodes(graph)))
@@ -95,5 +95,5 @@ def _part_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
             editor.bypass(copy)
         element = cast.inputs[0]
         cast.inputs[0] = editor.compute(body, "Identity", [element], element.name, element.dtype)
-        yield Finding("An Identity now parts it from the Scan, so that it builds.", cast.name)
+        yield Finding("An Identity now separates it from the Scan, so that it builds.", cast.name)
     editor.finish()

@@ -54,7 +54,7 @@ def multi_head(e: Expansion) -> Results:
 
 
 def _packed(e: Expansion, heads: int, *others: gs.Tensor | None) -> Results:
-    """One input holds [batch, token, head, part, head size]: all three parts, or the last two."""
+    """Rewrite a packed input, [batch, token, head, part, head size], of Q, K and V or K and V."""
     if any(others):
         raise Inexact("it has packed inputs beside a bias or a past")
     index = 0 if e.optional(1) is None else 1
@@ -78,7 +78,7 @@ def scaled_scores(e: Expansion, query: gs.Tensor, key: gs.Tensor, head_size: int
 
 
 def weighted_sum(e: Expansion, weights: gs.Tensor, value: gs.Tensor, width: int) -> gs.Tensor:
-    """The result of attention, with its heads joined again."""
+    """Return the result of attention, with its heads joined again."""
     heads = e.op("Transpose", e.op("MatMul", weights, value), perm=[0, 2, 1, 3])
     return e.op("Reshape", heads, [0, 0, width])
 
@@ -112,7 +112,7 @@ def _masked(
 
 
 def _attended(e: Expansion, index: int, keys: gs.Tensor) -> gs.Tensor:
-    """Whether each key counts, in a shape that broadcasts to the scores."""
+    """Return whether each key counts, in a shape that broadcasts to the scores."""
     mask, rank = e.input(index), len(e.shape(index))
     if rank in (2, 3):
         is_set = e.op("Greater", mask, e.constant(0, dtypes.INT32))

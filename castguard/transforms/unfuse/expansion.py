@@ -25,7 +25,7 @@ class Inexact(Exception):
 
 
 def origin_of(node: gs.Node) -> tuple[str, str] | None:
-    """The name and op type of the fused node that `node` is a part of, if it is."""
+    """Return the name and op type of the fused node that `node` came from, or None."""
     metadata = dict(ir.notes_of(node).metadata)
     return (metadata[_FUSED_NODE], metadata.get(_FUSED_OP, "")) if _FUSED_NODE in metadata else None
 
@@ -62,18 +62,18 @@ class Expansion:
         return tensor
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """Without a default, it is required."""
+        """Return an attribute. Without a default, it is required."""
         self._unread.pop(name, None)
         if default is None and name not in self._node.attrs:
             raise Inexact(f"it lacks the attribute {name}")
         return self._node.attrs.get(name, default)
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Those of these that the node has."""
+        """Return those of these attributes that the node has."""
         return {name: self.attribute(name) for name in names if name in self._node.attrs}
 
     def require(self, **values: Any) -> None:
-        """These attributes are absent, or have these values."""
+        """Raise Inexact unless these attributes are absent or have these values."""
         for name, value in values.items():
             if (given := self.attribute(name, value)) != value:
                 raise Inexact(f"its attribute {name} is {given}")
@@ -130,14 +130,14 @@ class Expansion:
         return self.op("ReduceMean", tensor, axes=axes)
 
     def length(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
-        """The length of an axis, as a scalar."""
+        """Return the length of an axis, as a scalar tensor."""
         return self.op("Gather", self.op("Shape", tensor), axis)
 
     def count_to(self, length: gs.Tensor) -> gs.Tensor:
         return self.op("Range", 0, length, 1)
 
     def transposed(self, tensor: gs.Tensor, axes: list[int]) -> gs.Tensor:
-        """A constant's transpose is a constant."""
+        """Return `tensor` transposed. A constant stays a constant."""
         if not isinstance(tensor, gs.Constant):
             return self.op("Transpose", tensor, perm=axes)
         whole = weight_of(tensor)
@@ -146,7 +146,7 @@ class Expansion:
         return self._editor.constant(f"{tensor.name}_transposed", weight)
 
     def parts(self, tensor: gs.Tensor, sizes: Sequence[int]) -> list[gs.Tensor]:
-        """`tensor` cut along its last axis. A constant's parts are constants."""
+        """Split `tensor` along its last axis. A constant's parts are constants."""
         ends = np.cumsum([0, *sizes]).tolist()
         return [self._part(tensor, *ends[index : index + 2]) for index in range(len(sizes))]
 

@@ -9,6 +9,7 @@ from castguard.transforms.unfuse.rotary import Rotation
 
 
 def group_query(e: Expansion) -> Results:
+    """Rewrite GroupQueryAttention, whose cache has a different length in each row of the batch."""
     e.require(causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
     e.require(k_quant_type="NONE", v_quant_type="NONE")
     heads, kv_heads = e.attribute("num_heads"), e.attribute("kv_num_heads")
@@ -50,7 +51,7 @@ class _Tokens:
         total = e.op("Squeeze", e.op("Reshape", e.cast(e.input(6), dtypes.INT64), [1]))
         self.is_prompt = e.op("Equal", total, self._new)
         last = e.op("Reshape", e.cast(e.input(5), dtypes.INT64), [-1, 1, 1])
-        # For each row: the tokens that count in all, and those of them that the past holds.
+        # For each row: the tokens that count in all, and those of them that are in the past.
         ends = e.op("Add", last, 1)
         self._starts = e.op("Where", self.is_prompt, 0, e.op("Sub", ends, self._new))
         # [batch, 1, token]
@@ -65,7 +66,7 @@ class _Tokens:
         self._slots = e.count_to(self._length)
 
     def cached(self, past: gs.Tensor | None, new: gs.Tensor, heads: int, size: int) -> gs.Tensor:
-        """The present: each row's past tokens, then its new ones, then zeros."""
+        """Return the present cache: each row's past tokens, then its new ones, then zeros."""
         e, slots = self._e, self._slots
         if past is None:
             return new
@@ -78,7 +79,7 @@ class _Tokens:
         return e.op("Where", e.op("Unsqueeze", is_filled, [-1]), joined, 0.0)
 
     def fitted(self, bias: gs.Tensor | None) -> gs.Tensor | None:
-        """A bias for all the tokens, with a column for each slot. The mask hides the extra ones."""
+        """Extend a bias to one column for each slot of the cache. The mask hides the extra ones."""
         if bias is None:
             return None
         e = self._e
@@ -94,7 +95,7 @@ class _Tokens:
         return e.op("Where", is_seen, 0.0, lowest(e))
 
     def zeroed_where_blind(self, y: gs.Tensor) -> gs.Tensor:
-        """Padding whose window holds no token gets zeros."""
+        """Zero the result for padding whose window contains no token."""
         if self._before_window is None:
             return y
         e = self._e
@@ -110,7 +111,7 @@ def _repeated(e: Expansion, x: gs.Tensor, heads: int, kv_heads: int, head_size: 
 
 
 def _softmax(e: Expansion, scores: gs.Tensor) -> gs.Tensor:
-    """A sink is one more score for each head, whose share of the attention goes nowhere."""
+    """Apply Softmax. A sink is one more score for each head, whose share is dropped."""
     sink = e.optional(11)
     if e.attribute("smooth_softmax", 0) != 1 and sink is None:
         return e.op("Softmax", scores, axis=-1)

@@ -58,13 +58,13 @@ def _layer_norm(e: Expansion, x: gs.Tensor, scale: gs.Tensor, bias: gs.Tensor | 
 def _over_rms(
     e: Expansion, x: gs.Tensor, axes: list[int], epsilon: float, centres: bool = False
 ) -> gs.Tensor:
-    """As in the kernels, the statistics of FP16 and BF16 values are FP32."""
-    is_low = e.dtype in dtypes.LOW_PRECISION
-    wide = dtypes.FP32 if is_low else e.dtype
-    if is_low:
+    """Divide `x` by its root mean square. As in the kernels, FP16 and BF16 do this in FP32."""
+    is_low_precision = e.dtype in dtypes.LOW_PRECISION
+    wide = dtypes.FP32 if is_low_precision else e.dtype
+    if is_low_precision:
         x = e.cast(x, wide)
     if centres:
         x = e.op("Sub", x, e.mean(x, axes))
     variance = e.mean(e.op("Pow", x, e.constant(2, wide)), axes)
     normed = e.op("Div", x, e.op("Sqrt", e.op("Add", variance, e.constant(epsilon, wide))))
-    return e.cast(normed, e.dtype) if is_low else normed
+    return e.cast(normed, e.dtype) if is_low_precision else normed

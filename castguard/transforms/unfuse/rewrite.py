@@ -71,18 +71,18 @@ def has_rewrite(node: gs.Node) -> bool:
 
 
 def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes whose op has a rewrite."""
+    """Return the nodes whose op has a rewrite."""
     return [node for node in walk.all_nodes(graph) if has_rewrite(node)]
 
 
 def best_opset(graph: gs.Graph) -> int:
-    """The least opset, not below its own, in which `graph` is rewritten best."""
+    """Return the least opset, not below its own, in which `graph` is rewritten best."""
     has_norms = any(walk.op_of(node) in _LAYER_NORMS for node in walk.all_nodes(graph))
     return max(graph.opset, norms.LAYER_NORM_OPSET if has_norms else 0)
 
 
 def observe_shapes(graph: gs.Graph, feeds: Iterable[Feed], names: Collection[str]) -> SeenShapes:
-    """Run `graph` until each of these nodes has run once. ONNX infers no shape past a fused op."""
+    """Run `graph` to find these nodes' input shapes. ONNX infers none past a fused op."""
     seen: dict[str, list[Shape | None]] = {}
     wanted = {node.name for node in walk.all_nodes(graph)}.intersection(names)
 

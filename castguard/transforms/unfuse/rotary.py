@@ -28,7 +28,7 @@ def rotary_embedding(e: Expansion) -> Results:
 
 
 class Rotation:
-    """Turns the first `half` pairs of each head. `positions` broadcasts to the other three axes."""
+    """Rotates the first `half` pairs of each head. `positions` broadcasts to the other axes."""
 
     def __init__(
         self,

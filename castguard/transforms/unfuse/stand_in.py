@@ -23,7 +23,7 @@ def from_the_rewrite(node: gs.Node) -> StandIn | None:
 
 
 def _kernel(node: gs.Node, model: onnx.ModelProto) -> Kernel:
-    """A kernel for `model`, which holds `node` alone. It raises GraphError for an inexact form."""
+    """Return a kernel for a model of `node` alone. It raises GraphError for an inexact form."""
     names = [each.name for each in model.graph.input]
 
     @lru_cache(maxsize=8)

@@ -14,7 +14,7 @@ _ALLOWZERO_OPSET = 14
 
 
 def sink_casts(graph: gs.Graph) -> None:
-    """Where an If's result only becomes a low output, let each branch give that type itself."""
+    """Move the Cast between an If's result and a low-precision output into the branches."""
     places = [
         (node, index, cast)
         for node in graph.nodes

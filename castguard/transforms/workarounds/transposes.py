@@ -15,7 +15,7 @@ from castguard.graph.weights import Weight, weight_of
 
 
 def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
-    """Yields each MatMul that it changed."""
+    """Add leading axes to the operand of lower rank, and yield each MatMul that changed."""
     found = [
         (scope, node, 1 - side, rank)
         for scope, node in walk.scoped_nodes(graph)
@@ -43,7 +43,7 @@ def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
 
 
 def _fused_rank(operand: gs.Tensor) -> int:
-    """The operand's rank if it is a Cast whose first axis moved behind the batch axes, else 0."""
+    """Return the operand's rank if it is a Cast transposed in that way, or else 0."""
     transpose = _real_producer(operand)
     if transpose is None or walk.op_of(transpose) != "Transpose":
         return 0
@@ -53,10 +53,10 @@ def _fused_rank(operand: gs.Tensor) -> int:
 
 
 def _real_producer(tensor: gs.Tensor) -> gs.Node | None:
-    """ONNX Runtime first removes the nodes that change nothing."""
-    while (node := walk.producer(tensor)) is not None:
-        is_copy = node.op in ("Identity", "Dropout", "Reshape", "Expand")
-        if not is_copy or len(node.inputs[0].shape or ()) != len(tensor.shape or ()):
-            break
-        tensor = node.inputs[0]
-    return node
+    """Return a tensor's producer after ONNX Runtime has removed the nodes that change nothing."""
+
+    def keeps_rank(node: gs.Node) -> bool:
+        return len(node.inputs[0].shape or ()) == len(node.outputs[0].shape or ())
+
+    copies = ("Identity", "Dropout", "Reshape", "Expand")
+    return walk.producer(walk.source(tensor, copies, keeps_rank))
