@@ -146,10 +146,7 @@ def _of_constant(constant: gs.Constant) -> Interval:
 
 
 def _of_shape(node: gs.Node) -> Interval | None:
-    declared = node.inputs[0].shape
-    shape = [None] if declared is None else list(declared)
-    if node.op == "Shape" and declared is not None:
-        shape = shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+    shape = [None] if node.inputs[0].shape is None else ops.axes_read(node)
     sizes = [size for size in shape if isinstance(size, int) and size >= 0]
     if len(sizes) < len(shape):
         return Interval(0, LONGEST_DIMENSION) if node.op == "Shape" else None
@@ -158,12 +155,11 @@ def _of_shape(node: gs.Node) -> Interval | None:
 
 def _of_one_axis(node: gs.Node) -> Interval | None:
     """Return the bounds of the static sizes that a Gather or Slice picks from a Shape."""
-    producer = walk.producer(node.inputs[0]) if node.op in ("Gather", "Slice") else None
-    if producer is None or walk.op_of(producer) != "Shape" or producer.inputs[0].shape is None:
+    if node.op not in ("Gather", "Slice") or not (
+        shape := walk.producer_if(node.inputs[0], "Shape")
+    ):
         return None
-    sizes = list(producer.inputs[0].shape)[
-        producer.attrs.get("start", 0) : producer.attrs.get("end")
-    ]
+    sizes = ops.axes_read(shape)
     first, end, _, step = (scalar_of(walk.operand(node, index)) for index in (1, 2, 3, 4))
     if node.op == "Gather" and first is not None and -len(sizes) <= first < len(sizes):
         sizes = [sizes[int(first)]]

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
 from castguard.base import dtypes
-from castguard.graph import edit, importer, ir, walk
-from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph import edit, walk
 from castguard.graph.ops import LONGEST_DIMENSION
+from castguard.graph.shapes import infer
 from castguard.graph.weights import scalar_of, weight_of
 
 Shapes = Mapping[str, Sequence[int]]
@@ -32,13 +31,7 @@ def _at_shapes(graph: gs.Graph, shapes: Shapes) -> gs.Graph:
     for tensor in graph.outputs:
         if isinstance(tensor, gs.Variable) and tensor not in graph.inputs:
             tensor.shape = None
-    inferred = onnx.shape_inference.infer_shapes(
-        export_weights_as_inputs(graph).model, data_prop=True
-    ).graph
-    variables = {t.name: t for node in graph.nodes for t in node.outputs}
-    for info in (*inferred.value_info, *inferred.output):
-        if isinstance(variable := variables.get(info.name), ir.Variable):
-            importer.read_type(variable, info.type, keep_symbols=False)
+    infer(graph, (tensor for node in graph.nodes for tensor in node.outputs), data_prop=True)
     return graph
 
 

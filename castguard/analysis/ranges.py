@@ -1,22 +1,28 @@
 """Observe every tensor of a graph over a data set."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.stats import Stats
+from castguard.analysis.stress.budget import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.stress.results import StressTest
 from castguard.base import dtypes
+from castguard.base.errors import GraphError
 from castguard.base.pace import paced
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.graph.flops import Call
 from castguard.graph.weights import Weight, weight_of
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.stepper import Live, Observer, Stepper
+
+_ALLOCATING = ("Range", "Expand", "Tile", "ConstantOfShape")
 
 
 @dataclass
@@ -32,12 +38,12 @@ class Ranges:
     feeds: int = 0
     # For each reduction: the most inputs that went into one output.
     reduced_length: dict[str, int] = field(default_factory=dict)
-    # None until variants of the data have been tried.
+    # None until the stress test has run.
     stress_test: StressTest | None = None
     _weights: dict[Weight, Stats] = field(default_factory=dict)
 
     def __copy__(self) -> "Ranges":
-        """One that can be edited apart. The statistics of a weight never change."""
+        """Return a copy that can be edited separately. Weights' statistics are shared."""
         shared = ("feeds", "stress_test", "_weights")
         return replace(
             self, **{n: table.copy() for n, table in vars(self).items() if n not in shared}
@@ -52,7 +58,7 @@ class Ranges:
         return self._weights.get(weight)
 
     def derive(self, tensor: gs.Tensor, source: gs.Tensor, exponent: int = 0) -> None:
-        """Record that a new tensor holds the values of `source`, times 2**exponent."""
+        """Record that a new tensor has the values of `source`, times 2**exponent."""
         if (stats := self.of(source)) is None:
             return
         stats = stats.scaled(exponent) if exponent else stats
@@ -63,7 +69,7 @@ class Ranges:
             self.elements[tensor.name] = self.elements[source.name]
 
     def follow(self, before: gs.Graph, after: gs.Graph) -> None:
-        """Keep up with an edit that renamed the outputs of nodes, or added Casts among floats."""
+        """Update the ranges after an edit that renamed nodes' outputs or added float Casts."""
         old = {node.name: node.outputs for node in walk.all_nodes(before)}
         for node in walk.all_nodes(after):
             sources = old.get(node.name, node.inputs[:1] if ops.is_float_cast(node) else [])
@@ -72,83 +78,174 @@ class Ranges:
                     self.tensors[tensor.name] = self.tensors[source.name]
 
 
+@dataclass
+class Reading:
+    """What a min/max run showed. `extremes` and `outputs` are by tensor, the rest by node."""
+
+    # The least and greatest finite value.
+    extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
+    flops: Counter[str] = field(default_factory=Counter)
+    # For each sum and product: how many terms went into one result.
+    terms: dict[str, float] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    work: int = 0
+    work_by_node: Counter[str] = field(default_factory=Counter)
+    # Why the run failed, if it did.
+    failure: str = ""
+
+    def magnitude(self, name: str) -> float:
+        low, high = self.extremes.get(name, (0, 0))
+        return max(-low, high)
+
+
 class RangeObserver:
-    """Runs an FP32 graph, and adds what it sees to `ranges`. `only` names the tensors to watch."""
+    """Runs an FP32 graph and observes its tensors, or those that `only` names.
+
+    `run` adds full statistics to `ranges`. `run_min_max` is cheaper, and returns what it saw.
+    """
 
     def __init__(self, graph: gs.Graph, only: Collection[str] | None = None) -> None:
         self.ranges = Ranges()
-        self._only, self._is_watching = only, True
-        self._scope_of = {
-            tensor.name: scope
-            for scope in walk.all_graphs(graph)
-            for tensor in (*scope.inputs, *(t for node in scope.nodes for t in node.outputs))
-        }
-        self._stepper = Stepper(graph, self._observe)
+        self._graph, self._only, self._stepper = graph, only, Stepper(graph)
 
     def run(self, feed: Mapping[str, Any], watching: bool = True) -> dict[str, Any]:
-        self._is_watching = watching
         self.ranges.feeds += watching
-        return self._stepper.run(feed)
+        return self._stepper.run(feed, self._add_stats if watching else None)
+
+    def run_min_max(
+        self, feed: Mapping[str, Any], most_work: float, intervene: Observer | None = None
+    ) -> Reading:
+        """Take each tensor's extremes. The run fails at an error, or beyond `most_work`."""
+        reading = Reading()
+
+        def charge(work: int) -> None:
+            reading.work += NODE_WORK + work
+            _require_work(reading.work, most_work)
+
+        def observe(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
+            if intervene:
+                intervene(node, outputs, live)
+            work = sum(_add_extremes(reading, t, live[t], most_work) for t in outputs)
+            if node and outputs and _is_array_of(result := live[outputs[0]], dtypes.FLOATS):
+                flops, terms = _flops_and_terms(node, live, result)
+                if terms:
+                    reading.terms[node.name] = terms
+                if flops:
+                    reading.flops[node.name] += flops
+                work += flops or 0
+            reading.work_by_node[node.name if node else ""] += work
+            charge(work)
+
+        try:
+            reading.outputs = self._stepper.run(feed, observe, lambda *_: charge(0))
+        except GraphError as error:
+            reading.failure = str(error)
+        return reading
 
     def close(self) -> Ranges:
-        """Return the ranges, and let go of the weights."""
+        """Return the ranges, and free the weights."""
         del self._stepper
         return self.ranges
 
-    def _observe(
-        self, node: gs.Node | None, outputs: list[gs.Tensor], live: Mapping[gs.Tensor, Any]
-    ) -> None:
-        if not self._is_watching:
-            return
+    def _add_stats(self, node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
         ranges = self.ranges
         for tensor in outputs:
-            values = live[tensor]
-            if not isinstance(values, np.ndarray) or values.dtype not in dtypes.NUMBERS:
+            if not _is_array_of(values := live[tensor], dtypes.NUMBERS):
                 continue
             ranges.elements[tensor.name] += values.size
-            if self._only is None and node and _repeats_its_input(node, ranges, self._scope_of):
+            if self._only is None and node and self._repeats_its_input(node):
                 ranges.derive(tensor, node.inputs[0])
+            elif tensor.name in ranges.tensors:
+                ranges.tensors[tensor.name].add(values)
             elif self._only is None or tensor.name in self._only:
-                _add(ranges, tensor.name, values)
+                ranges.tensors[tensor.name] = Stats.of(values)
         if node is not None and outputs:
             ranges.runs[node.name] += 1
-            _count_work(ranges, node, live, live[outputs[0]])
+            flops, terms = _flops_and_terms(node, live, live[outputs[0]])
+            if flops is not None:
+                ranges.flops[node.name] += flops
+            elif terms is not None:
+                longest = ranges.reduced_length.get(node.name, 0)
+                ranges.reduced_length[node.name] = max(longest, int(terms))
+
+    def _repeats_its_input(self, node: gs.Node) -> bool:
+        """Whether the output's statistics are the input's. A body may see only some samples."""
+        if walk.op_of(node) not in ops.REARRANGING:
+            return False
+        source, scope_of = node.inputs[0], self._scope_of
+        return isinstance(source, gs.Constant) or (
+            source.name in self.ranges.tensors
+            and scope_of[source.name] == scope_of[node.outputs[0].name]
+        )
+
+    @cached_property
+    def _scope_of(self) -> dict[str, gs.Graph]:
+        return {
+            tensor.name: scope
+            for scope in walk.all_graphs(self._graph)
+            for tensor in (*scope.inputs, *(t for node in scope.nodes for t in node.outputs))
+        }
 
 
 def measure(
     graph: gs.Graph, samples: Iterable[Samples], only: Collection[str] | None = None
 ) -> Ranges:
-    meter = RangeObserver(graph, only)
+    observer = RangeObserver(graph, only)
     for each in samples:
         for feed, _ in each.batching.joined(paced(each, len(each), "sample")):
-            meter.run(feed)
-    return meter.close()
+            observer.run(feed)
+    return observer.close()
 
 
-def _repeats_its_input(node: gs.Node, ranges: Ranges, scope_of: Mapping[str, gs.Graph]) -> bool:
-    """Whether the output's statistics are the input's. In a body, it may see only some samples."""
-    if walk.op_of(node) not in ops.REARRANGING:
-        return False
-    source = node.inputs[0]
-    if isinstance(source, gs.Constant):
-        return True
-    return source.name in ranges.tensors and scope_of[source.name] == scope_of[node.outputs[0].name]
-
-
-def _add(ranges: Ranges, name: str, values: dtypes.Array) -> None:
-    if name not in ranges.tensors:
-        ranges.tensors[name] = Stats()
-    ranges.tensors[name].add(values)
-
-
-def _count_work(ranges: Ranges, node: gs.Node, live: Mapping[gs.Tensor, Any], output: Any) -> None:
+def _flops_and_terms(node: gs.Node, live: Live, result: Any) -> tuple[int | None, float | None]:
+    """Return a heavy op's FLOPs, and for it or a sum the terms in one element of the result."""
     traits = ops.traits_of(node)
-    if traits.flops and output.dtype in dtypes.FLOATS:
+    if traits.flops and result.dtype in dtypes.FLOATS:
         inputs = [live[tensor] if tensor.name else None for tensor in node.inputs]
-        ranges.flops[node.name] += traits.flops(Call(node.attrs, inputs, output.shape))
-    elif traits.sums and output.size:
-        source = live[node.inputs[0]]
-        length = source.size // output.size
-        if node.op == "CumSum":
-            length = source.shape[live[node.inputs[1]].item()]
-        ranges.reduced_length[node.name] = max(ranges.reduced_length.get(node.name, 0), length)
+        flops = traits.flops(Call(node.attrs, inputs, result.shape))
+        return flops, flops / result.size if result.size else None
+    if not (traits.sums and result.size):
+        return None, None
+    source = live[node.inputs[0]]
+    if node.op == "CumSum":
+        return None, source.shape[live[node.inputs[1]].item()]
+    return None, source.size // result.size
+
+
+def _is_array_of(values: Any, types: frozenset[dtypes.DType]) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype in types
+
+
+def _add_extremes(reading: Reading, tensor: gs.Tensor, values: Any, most_work: float) -> int:
+    """Widen a tensor's extremes to cover `values`, and return the work that those stand for."""
+    if not _is_array_of(values, dtypes.NUMBERS) or values.dtype.kind == "b" or not values.size:
+        return 0
+    if found := _finite_extremes(values):
+        known = reading.extremes.get(tensor.name, found)
+        reading.extremes[tensor.name] = min(found[0], known[0]), max(found[1], known[1])
+    if values.dtype.kind == "i" and _sizes_a_tensor(tensor):
+        # An odd value must not make the next node ask for more memory than there is.
+        _require_work(ELEMENT_WORK * float(np.prod(values.clip(1), dtype=np.float64)), most_work)
+    return ELEMENT_WORK * int(values.size)
+
+
+def _finite_extremes(values: dtypes.Array) -> tuple[float, float] | None:
+    low, high = float(values.min()), float(values.max())
+    if math.isfinite(low) and math.isfinite(high):
+        return low, high
+    finite = values[np.isfinite(values)]
+    return _finite_extremes(finite) if finite.size else None
+
+
+def _sizes_a_tensor(tensor: gs.Tensor) -> bool:
+    return any(
+        walk.operand(node, index) is tensor
+        for node in tensor.outputs
+        if node.op in _ALLOCATING
+        for index in ops.traits_of(node).shape_inputs
+    )
+
+
+def _require_work(work: float, most_work: float) -> None:
+    if work > most_work:
+        raise GraphError("it takes far more work than a sample does")

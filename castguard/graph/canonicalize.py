@@ -9,13 +9,10 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.base.text import one_line
-from castguard.graph import importer, ir, walk
+from castguard.graph import ir, shapes, walk
 from castguard.graph.edit import Names, clone
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.schemas import signature_of
-
-_ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 def canonicalize(graph: gs.Graph) -> gs.Graph:
@@ -37,10 +34,8 @@ def canonicalize(graph: gs.Graph) -> gs.Graph:
 def validate(graph: gs.Graph, with_declared_types: bool = False) -> None:
     """Raise GraphError unless ONNX's checker and its strict type inference accept the graph."""
     model = export_weights_as_inputs(graph, typed=with_declared_types).model
-    try:
+    with shapes.as_graph_errors():
         onnx.checker.check_model(model, full_check=True)
-    except _ONNX_ERRORS as error:
-        raise GraphError(one_line(error)) from error
 
 
 def validate_types(graph: gs.Graph) -> None:
@@ -49,10 +44,7 @@ def validate_types(graph: gs.Graph) -> None:
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    try:
-        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except _ONNX_ERRORS as error:
-        raise GraphError(one_line(error)) from error
+    shapes.inferred(model, check_type=True, strict_mode=True)
 
 
 def _name_uniquely(graph: gs.Graph) -> None:
@@ -84,21 +76,9 @@ def _require_producers(graph: gs.Graph) -> None:
 
 
 def _infer_types(graph: gs.Graph) -> None:
-    try:
-        model = onnx.shape_inference.infer_shapes(export_weights_as_inputs(graph).model)
-    except _ONNX_ERRORS as error:
-        raise GraphError(one_line(error)) from error
     declared = {t for scope in walk.all_graphs(graph) for t in scope.outputs if t.dtype is not None}
     declared.update(graph.inputs)
-    variables = {t.name: t for t in walk.all_tensors(graph) if t not in declared}
-    pending = [model.graph]
-    while pending:
-        proto = pending.pop()
-        pending += [a.g for node in proto.node for a in node.attribute if a.HasField("g")]
-        for info in (*proto.input, *proto.value_info, *proto.output):
-            variable = variables.get(info.name)
-            if isinstance(variable, ir.Variable) and info.HasField("type"):
-                importer.read_type(variable, info.type, keep_symbols=False)
+    shapes.infer(graph, (tensor for tensor in walk.all_tensors(graph) if tensor not in declared))
 
 
 def _type_from_schemas(graph: gs.Graph) -> bool:

@@ -1,7 +1,7 @@
 """Small graph edits that keep names unique and def-use links true."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,6 +11,8 @@ from castguard.base.dtypes import DType
 from castguard.graph import ir, walk
 from castguard.graph.importer import copy_constant
 from castguard.graph.weights import Weight, weight_of
+
+T = TypeVar("T")
 
 
 class Names:
@@ -132,6 +134,14 @@ class Editor:
                 twin.notes = ir.notes_of(original)
 
 
+def editing(graph: gs.Graph, places: Iterable[T]) -> Iterator[tuple[Editor, T]]:
+    """Yield an editor with each place, and then finish it. Without places this costs nothing."""
+    if found := list(places):
+        editor = Editor(graph)
+        yield from ((editor, place) for place in found)
+        editor.finish()
+
+
 def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
     """Make every consumer of `old` read `new`."""
     for consumer in list(old.outputs):
@@ -172,6 +182,17 @@ def _drop_unused(graph: gs.Graph) -> None:
 def clone(graph: gs.Graph) -> gs.Graph:
     """Return a copy whose structure can be edited freely. Weights are shared."""
     return _clone(graph, {})
+
+
+def extract_subgraph(
+    graph: gs.Graph,
+    nodes: Sequence[gs.Node],
+    inputs: Sequence[gs.Tensor],
+    outputs: Sequence[gs.Tensor],
+) -> gs.Graph:
+    """Return a copy of some of a graph's nodes as a graph with these inputs and outputs."""
+    domains = graph.import_domains
+    return clone(ir.Graph(nodes, inputs, outputs, graph.name, "", graph.opset, domains))
 
 
 def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:

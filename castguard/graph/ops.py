@@ -186,3 +186,8 @@ def carried_inputs(node: gs.Node) -> list[int]:
     if not carries or node.attrs.get("reduction", "none") != "none":
         return []
     return list(carries[: len(node.inputs)])
+
+
+def axes_read(node: gs.Node) -> list[int | str | None]:
+    """Return the declared sizes of the axes that a Shape or Size node reads."""
+    return list(node.inputs[0].shape or ())[node.attrs.get("start") : node.attrs.get("end")]

@@ -36,8 +36,7 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
     made = {tensor for node in tail for tensor in node.outputs}
     needed = dict.fromkeys([*(t for node in tail for t in walk.reads(node)), *graph.outputs])
     taken = [t for t in needed if t not in made and not isinstance(t, gs.Constant)]
-    domains = graph.import_domains
-    aside = edit.clone(ir.Graph(tail, taken, graph.outputs, "tail", "", graph.opset, domains))
+    aside = edit.extract_subgraph(graph, tail, taken, graph.outputs)
     head = edit.clone(graph)
     tensors = {tensor.name: tensor for tensor in walk.all_tensors(head)}
     head.outputs = [tensors[t.name] for t in taken if t.inputs or t in graph.outputs]
@@ -77,10 +76,7 @@ def reattach_plugin_tail(graph: gs.Graph, keeping_outputs: bool = False) -> gs.G
 def type_ports(graph: gs.Graph) -> None:
     """Put Casts around each plugin whose inputs or outputs the user gave other float types."""
     nodes = [node for node in walk.all_nodes(graph) if any(ir.notes_of(node).port_types)]
-    if not nodes:
-        return
-    editor = edit.Editor(graph)
-    for node in nodes:
+    for editor, node in edit.editing(graph, nodes):
         scope, (inputs, outputs) = editor.scope_of[node], ir.notes_of(node).port_types
         for index, (tensor, dtype) in enumerate(zip(list(node.inputs), inputs, strict=False)):
             if _changes(tensor, dtype):
@@ -92,7 +88,6 @@ def type_ports(graph: gs.Graph) -> None:
             if _changes(tensor, dtype):
                 name = f"{tensor.name}_{dtypes.name_of(dtype)}"
                 editor.cast(scope, editor.replace_output(node, index, name, dtype), tensor)
-    editor.finish()
 
 
 def _changes(tensor: gs.Tensor, dtype: DType) -> bool:

@@ -1,7 +1,7 @@
 """Change element types while keeping a graph valid."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import onnx_graphsurgeon as gs
 
@@ -55,15 +55,12 @@ def widen_floats(
     make_fp32(tensor for tensor in tensors if tensor.dtype in types)
     for tensor in tensors:
         _widen_container(tensor, types)
-    if spared:
-        editor = Editor(graph)
-        for node, dtype in spared:
-            assert dtype is not None
-            widened = node.outputs[0]
-            rounded = editor.replace_output(node, 0, f"{widened.name}_rounded", dtype)
-            edit.retarget_cast(node, dtype)
-            editor.cast(editor.scope_of[node], rounded, widened)
-        editor.finish()
+    for editor, (node, dtype) in edit.editing(graph, spared):
+        assert dtype is not None
+        widened = node.outputs[0]
+        rounded = editor.replace_output(node, 0, f"{widened.name}_rounded", dtype)
+        edit.retarget_cast(node, dtype)
+        editor.cast(editor.scope_of[node], rounded, widened)
 
 
 def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
@@ -79,19 +76,16 @@ def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
 
 
 def low_precision_region(start: gs.Tensor) -> list[gs.Tensor]:
-    """The low-precision tensors that must change type if `start` does."""
-    region, pending = {start: None}, [start]
-    while pending:
-        tensor = pending.pop()
+    """Return the low-precision tensors that must change type if `start` does."""
+
+    def neighbours(tensor: gs.Tensor) -> Iterator[gs.Tensor]:
         for node in (*tensor.inputs, *tensor.outputs):
-            if walk.op_of(node) in ops.CASTS:
-                continue
-            inner = [t for body in walk.bodies(node) for t in walk.all_tensors(body)]
-            for other in (*node.inputs, *node.outputs, *inner):
-                if other.dtype in dtypes.LOW_PRECISION and other not in region:
-                    region[other] = None
-                    pending.append(other)
-    return list(region)
+            if walk.op_of(node) not in ops.CASTS:
+                inner = [t for body in walk.bodies(node) for t in walk.all_tensors(body)]
+                tensors = (*node.inputs, *node.outputs, *inner)
+                yield from (each for each in tensors if each.dtype in dtypes.LOW_PRECISION)
+
+    return walk.reachable([start], neighbours)
 
 
 def set_interface_types(graph: gs.Graph, wanted: Mapping[str, DType]) -> None:

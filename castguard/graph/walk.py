@@ -1,10 +1,13 @@
 """Visit graphs and their nested graphs, in time linear in their size."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError
+
+T = TypeVar("T", bound=gs.Node | gs.Tensor)
 
 
 def op_of(node: gs.Node) -> str:
@@ -102,9 +105,7 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
     return tensors
 
 
-def reachable(
-    starts: Iterable[gs.Node], step: Callable[[gs.Node], Iterable[gs.Node]]
-) -> list[gs.Node]:
+def reachable(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> list[T]:
     """Return all that `step` reaches from `starts`, including those, in a repeatable order."""
     reached = dict.fromkeys(starts)
     pending = list(reached)

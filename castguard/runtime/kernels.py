@@ -1,12 +1,12 @@
 """Single ops on ONNX Runtime's kernels. Nodes of one op, attributes and types share a session."""
 
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-import onnxruntime as ort
 from onnx import helper
 
 from castguard.base import dtypes
@@ -14,7 +14,7 @@ from castguard.base.errors import GraphError
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_without_weights, tensor_proto
 from castguard.graph.weights import weight_of
-from castguard.runtime.session import is_random, open_session, runtime_message
+from castguard.runtime.session import is_random, open_session, ort_values, runtime_message
 
 Kernel = Callable[[list[Any]], list[Any]]
 
@@ -51,7 +51,7 @@ class Kernels:
         is_large = op in ops.HEAVY or any(getattr(v, "size", 0) >= _WORTH_THREADS for v in values)
         threads = 0 if is_large else 1
         if is_random(node):
-            return self._build(node, fed, types, threads)
+            return self._build(node, types, threads)
         key: Hashable = node
         places = {tensor: index for index, tensor in enumerate(fed)}
         wiring = tuple([places.get(t) if t.name else -1 for t in node.inputs])
@@ -60,18 +60,15 @@ class Kernels:
             named = tuple([bool(t.name) for t in node.outputs])
             key = (op, attributes, wiring, named, threads, *types)
         if key not in self._shared:
-            self._shared[key] = self._build(node, fed, types, threads)
+            self._shared[key] = self._build(node, types, threads)
         return self._shared[key]
 
-    def _build(
-        self, node: gs.Node, fed: list[gs.Tensor], types: list[dtypes.DType | None], threads: int
-    ) -> Kernel:
+    def _build(self, node: gs.Node, types: list[dtypes.DType | None], threads: int) -> Kernel:
         model = model_of_node(node, self._graph, types)
         if (stand_in := ir.notes_of(node).stand_in) is not None:
             kernel: Kernel = stand_in.kernel(node, model)
             return kernel
-        outputs = [tensor.name for tensor in node.outputs if tensor.name]
-        return bind(open_session(model, threads), [tensor.name for tensor in fed], outputs)
+        return kernel_of(model, threads)
 
 
 def _content(attribute: Any) -> Hashable:
@@ -86,8 +83,7 @@ def model_of_node(
 ) -> onnx.ModelProto:
     """Return a model of this node alone, taking `fed_tensors(node)` in `types` and any shapes."""
     outputs = [tensor for tensor in node.outputs if tensor.name]
-    opset, domains = graph.opset, graph.import_domains
-    alone = edit.clone(ir.Graph([node], fed_tensors(node), outputs, "step", "", opset, domains))
+    alone = edit.extract_subgraph(graph, [node], fed_tensors(node), outputs)
     for index, (tensor, dtype) in enumerate(zip(list(alone.inputs), types, strict=True)):
         bare = ir.Variable(tensor.name, tensor.dtype if dtype is None else dtype)
         bare.container_type = ir.container_type_of(tensor)
@@ -101,7 +97,11 @@ def model_of_node(
     return model
 
 
-def bind(session: Any, inputs: list[str], outputs: list[str]) -> Kernel:
+def kernel_of(model: onnx.ModelProto, threads: int = 0, libraries: Sequence[Path] = ()) -> Kernel:
+    """Return a function from a model's inputs to its outputs, both in order."""
+    session = open_session(model, threads, libraries)
+    inputs = [each.name for each in model.graph.input]
+    outputs = [each.name for each in model.graph.output]
     types = [output.type for output in session.get_outputs()]
     opaque = [kind.startswith("tensor") and kind not in _NUMPY_TYPES for kind in types]
     is_plain = not any(opaque)
@@ -112,11 +112,7 @@ def bind(session: Any, inputs: list[str], outputs: list[str]) -> Kernel:
             if is_plain:
                 return list(session.run(outputs, feed))
             # FP8 and 4-bit results stay inside ONNX Runtime's own values.
-            wrapped = {
-                name: ort.OrtValue.ortvalue_from_numpy(v) if isinstance(v, np.ndarray) else v
-                for name, v in feed.items()
-            }
-            results = session.run_with_ort_values(outputs, wrapped)
+            results = session.run_with_ort_values(outputs, ort_values(feed))
         except Exception as error:
             raise GraphError(runtime_message(error)) from error
         return [v if hidden else v.numpy() for v, hidden in zip(results, opaque, strict=True)]

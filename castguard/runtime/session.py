@@ -99,6 +99,14 @@ def feedable(values: Array) -> Any:
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(unsigned, dtypes.to_onnx(dtype))
 
 
+def ort_values(feed: Mapping[str, Any]) -> Values:
+    """Return the feed with each array wrapped in an OrtValue."""
+    return {
+        name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in feed.items()
+    }
+
+
 def is_random(node: gs.Node) -> bool:
     op = walk.op_of(node)
     if op == "Dropout":

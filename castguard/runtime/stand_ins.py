@@ -18,7 +18,7 @@ from castguard.base.text import counted, one_line
 from castguard.graph import walk
 from castguard.graph.schemas import signature_of
 from castguard.graph.weights import weight_of
-from castguard.runtime.kernels import Kernel, bind, fed_tensors, model_of_node
+from castguard.runtime.kernels import Kernel, fed_tensors, kernel_of, model_of_node
 from castguard.runtime.session import open_session
 
 _LOCAL_DOMAIN = "castguard.local"
@@ -141,7 +141,7 @@ def from_model(origin: str, decomposition: onnx.ModelProto) -> StandIn:
         model.ClearField("opset_import")
         model.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
         model.ir_version = max(model.ir_version, decomposition.ir_version, 8)
-        return _bound(model)
+        return kernel_of(model)
 
     return StandIn(origin, make)
 
@@ -165,11 +165,5 @@ def from_libraries(node: gs.Node, paths: list[Path], graph: gs.Graph) -> StandIn
     except LoadError as error:
         if "not a registered function/op" in str(error) or "No Op registered" in str(error):
             return None
-    return StandIn(", ".join(path.name for path in paths), lambda _, model: _bound(model, paths))
-
-
-def _bound(model: onnx.ModelProto, libraries: list[Path] | None = None) -> Kernel:
-    inputs, outputs = (
-        [each.name for each in side] for side in (model.graph.input, model.graph.output)
-    )
-    return bind(open_session(model, libraries=libraries or ()), inputs, outputs)
+    origin = ", ".join(path.name for path in paths)
+    return StandIn(origin, lambda _, model: kernel_of(model, libraries=paths))

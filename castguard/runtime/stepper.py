@@ -20,8 +20,8 @@ from castguard.runtime.session import Values, as_type, is_random, seeded
 _REPORTED_ITERATIONS = 1000
 
 # Called after each node that ran, or with None for a graph's inputs: the new tensors, and a
-# mapping with their values and those of the node's inputs.
-Observer = Callable[[gs.Node | None, list[gs.Tensor], Mapping[gs.Tensor, Any]], None]
+# mapping with their values and those of the node's inputs. It may replace the new values.
+Observer = Callable[[gs.Node | None, list[gs.Tensor], "Live"], None]
 # For each If, Loop or Scan around a node, outermost first: the iteration or branch index.
 IterationPath: TypeAlias = tuple[int, ...]
 # Called before each iteration of a Loop, with its index. It raises GraphError to stop the run.
@@ -82,14 +82,25 @@ class Stepper:
         held = walk.all_constants(self._graph) if holds_weights else []
         self.live = Live({constant: weight_of(constant).read() for constant in held})
 
-    def run(self, feed: Mapping[str, Any]) -> Values:
-        events = self.events(feed)
-        while True:
-            try:
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        observe: Observer | None = None,
+        limit: LoopLimit | None = None,
+    ) -> Values:
+        """Return the graph's outputs. `observe` takes the place of the stepper's own observer."""
+        events, observe = self.events(feed, limit), observe or self._observe
+        try:
+            while True:
                 step = next(events).step
-            except StopIteration as end:
-                return {t.name: v for t, v in zip(self._graph.outputs, end.value, strict=True)}
-            self._observe(step.node, step.outputs, self.live)
+                observe(step.node, step.outputs, self.live)
+        except StopIteration as end:
+            return {t.name: v for t, v in zip(self._graph.outputs, end.value, strict=True)}
+        except GraphError:
+            # The next run should not start with this one's activations in memory.
+            for tensor in [each for each in self.live if isinstance(each, gs.Variable)]:
+                del self.live[tensor]
+            raise
 
     def events(self, feed: Mapping[str, Any], limit: LoopLimit | None = None) -> _StepEvents:
         """Yield after each step. The caller may read `live`, and replace the step's outputs."""

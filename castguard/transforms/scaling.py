@@ -144,19 +144,17 @@ def choose_scales(
 
 
 def _stream_of(start: gs.Tensor) -> list[gs.Tensor]:
-    stream, pending, visited = {start: None}, [start], set()
-    while pending:
-        tensor = pending.pop()
+    visited: set[gs.Node] = set()
+
+    def neighbours(tensor: gs.Tensor) -> Iterator[gs.Tensor]:
         for node in (*tensor.inputs, *tensor.outputs):
-            if node in visited or not (places := scaled_alike(node)):
-                continue
-            members = [*(node.inputs[i] for i in places), *filter(is_fp32, node.outputs)]
-            if tensor in members:
-                visited.add(node)
-                new = [t for t in members if t not in stream and isinstance(t, gs.Variable)]
-                stream.update(dict.fromkeys(new))
-                pending += new
-    return list(stream)
+            if node not in visited and (places := scaled_alike(node)):
+                members = [*(node.inputs[i] for i in places), *filter(is_fp32, node.outputs)]
+                if tensor in members:
+                    visited.add(node)
+                    yield from (each for each in members if isinstance(each, gs.Variable))
+
+    return walk.reachable([start], neighbours)
 
 
 def _exponent_for(stream: list[gs.Tensor], ranges: Ranges, limits: Limits) -> int:

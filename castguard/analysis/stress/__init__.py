@@ -1,1 +1,1 @@
-"""Variants of the calibration data: louder, quieter, silent, shifted, masked and longer."""
+"""The stress test's inputs: the calibration data scaled, shifted, masked and lengthened."""

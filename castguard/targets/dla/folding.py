@@ -4,15 +4,13 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.graph import edit, importer, ir, ops, walk
+from castguard.graph import edit, ir, ops, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.exporter import attribute_proto, tensor_proto, write_value_info
+from castguard.graph.shapes import inferred_outputs
 from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.kernels import Kernels, fed_tensors
 from castguard.runtime.session import is_random
@@ -22,11 +20,6 @@ from castguard.targets.dla.shapes import dimensions, is_static
 _MOST_ELEMENTS = 2**20
 # ONNX Runtime does not round as these types do.
 _FOLDED_TYPES = dtypes.NUMBERS - dtypes.LOW_PRECISION
-_INFERENCE_ERRORS = (
-    onnx.defs.SchemaError,
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-)
 
 
 def fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
@@ -59,25 +52,9 @@ def _infer_shapes(node: gs.Node, opset: int) -> None:
     outputs = {tensor.name: tensor for tensor in node.outputs if tensor.name}
     if node.domain or walk.bodies(node) or all(map(is_static, outputs.values())):
         return
-    proto = helper.make_node(node.op, [t.name for t in node.inputs], [t.name for t in node.outputs])
-    proto.attribute.extend(attribute_proto(*item) for item in node.attrs.items())
-    types, values = {}, {}
-    for tensor in node.inputs:
-        write_value_info(tensor, info := onnx.ValueInfoProto())
-        types[tensor.name] = info.type
-        if isinstance(tensor, gs.Constant) and not weight_of(tensor).is_large:
-            values[tensor.name] = tensor_proto(tensor)
-    try:
-        schema = onnx.defs.get_schema(node.op, opset)
-        inferred = onnx.shape_inference.infer_node_outputs(
-            schema, proto, types, values, opset_imports=[helper.make_opsetid("", opset)]
-        )
-    except _INFERENCE_ERRORS:
-        return
-    for name, kind in inferred.items():
-        importer.read_type(found := ir.Variable(name), kind, keep_symbols=False)
-        if name in outputs and is_static(found):
-            outputs[name].shape = found.shape
+    for found in inferred_outputs(node, opset):
+        if found.name in outputs and is_static(found):
+            outputs[found.name].shape = found.shape
 
 
 def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:

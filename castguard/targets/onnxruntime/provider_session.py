@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.runtime.session import feedable, runtime_message
+from castguard.runtime.session import feedable, ort_values, runtime_message
 from castguard.targets.latency import median_milliseconds, seconds_of
 
 PROVIDERS = {"ort-cuda": "CUDAExecutionProvider", "ort-webgpu": "WebGpuExecutionProvider"}
@@ -101,13 +101,13 @@ def run_with_bf16(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
     inputs = _feedable(feed)
     if all(output.type != _BF16 for output in session.get_outputs()):
         return dict(zip(names, session.run(names, inputs), strict=True))
-    outputs = session.run_with_ort_values(names, _wrapped(inputs))
+    outputs = session.run_with_ort_values(names, ort_values(inputs))
     return dict(zip(names, map(_array, outputs), strict=True))
 
 
 def bound(session: Any, feed: dict[str, Any], device: str) -> Callable[[], Any]:
     """Return a function that runs once, with the inputs and outputs left on the device."""
-    binding, inputs = session.io_binding(), _wrapped(_feedable(feed))
+    binding, inputs = session.io_binding(), ort_values(_feedable(feed))
     for name, value in inputs.items():
         binding.bind_ortvalue_input(name, value)
     binding.synchronize_inputs()
@@ -126,13 +126,6 @@ def bound(session: Any, feed: dict[str, Any], device: str) -> Callable[[], Any]:
 
 def _feedable(feed: dict[str, Any]) -> dict[str, Any]:
     return {n: feedable(v) if isinstance(v, np.ndarray) else v for n, v in feed.items()}
-
-
-def _wrapped(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
-        for name, value in inputs.items()
-    }
 
 
 def _array(value: Any) -> Any:

@@ -12,7 +12,7 @@ from castguard.base.options import BUILDERS
 from castguard.base.text import listed
 from castguard.graph import ops, plugins, walk
 from castguard.graph.control_flow import loop_of
-from castguard.graph.edit import Editor
+from castguard.graph.edit import Editor, editing
 from castguard.targets.base import Target
 from castguard.targets.support import support_of
 from castguard.transforms.workarounds import branches, clips
@@ -86,14 +86,10 @@ def _separate_casts_from_scans(graph: gs.Graph) -> Iterator[Finding]:
         for consumer in element.outputs
         if ops.is_float_cast(consumer)
     ]
-    if not casts:
-        return
-    editor = Editor(graph)
-    for body, cast in casts:
+    for editor, (body, cast) in editing(graph, casts):
         # One that an earlier conversion added has been lowered, and now follows the Cast.
         for copy in [node for node in walk.consumers(cast) if walk.op_of(node) == "Identity"]:
             editor.bypass(copy)
         element = cast.inputs[0]
         cast.inputs[0] = editor.compute(body, "Identity", [element], element.name, element.dtype)
         yield Finding("An Identity now separates it from the Scan, so that it builds.", cast.name)
-    editor.finish()

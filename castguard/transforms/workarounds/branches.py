@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import walk
-from castguard.graph.edit import Editor
+from castguard.graph.edit import Editor, editing
 
 # From this opset on, Reshape can take a size of 0 for what it is.
 _ALLOWZERO_OPSET = 14
@@ -25,10 +25,7 @@ def sink_casts(graph: gs.Graph) -> None:
         if walk.op_of(cast) == "Cast" and cast.outputs[0] in graph.outputs
         if result.dtype == FP32 and cast.outputs[0].dtype in LOW_PRECISION
     ]
-    if not places:
-        return
-    editor = Editor(graph)
-    for node, index, cast in places:
+    for editor, (node, index, cast) in editing(graph, places):
         output = cast.outputs[0]
         for body in walk.bodies(node):
             wide = body.outputs[index]
@@ -36,7 +33,6 @@ def sink_casts(graph: gs.Graph) -> None:
             editor.cast(body, wide, body.outputs[index])
         editor.remove(cast)
         node.outputs[index] = output
-    editor.finish()
 
 
 def flatten_results(graph: gs.Graph) -> list[gs.Node]:
@@ -53,11 +49,8 @@ def flatten_results(graph: gs.Graph) -> list[gs.Node]:
         for index, tensor in enumerate(node.outputs)
         if sum(map(is_dynamic, tensor.shape or ())) > 1
     ]
-    if places:
-        editor = Editor(graph)
-        for node, index in places:
-            _flatten(editor, node, index)
-        editor.finish()
+    for editor, (node, index) in editing(graph, places):
+        _flatten(editor, node, index)
     return list(dict.fromkeys(node for node, _ in places))
 
 

@@ -8,18 +8,14 @@ changes no value, and hides the pattern.
 import onnx_graphsurgeon as gs
 
 from castguard.graph import ops, walk
-from castguard.graph.edit import Editor
+from castguard.graph.edit import editing
 
 
 def unfuse_mixed_norms(graph: gs.Graph) -> None:
     mixed = [pair for pair in walk.scoped_nodes(graph) if _ends_a_mixed_norm(pair[1])]
-    if not mixed:
-        return
-    editor = Editor(graph)
-    for scope, node in mixed:
+    for editor, (scope, node) in editing(graph, mixed):
         spread = node.inputs[1]
         node.inputs[1] = editor.compute(scope, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
-    editor.finish()
 
 
 def _ends_a_mixed_norm(node: gs.Node) -> bool:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.edit import Editor
+from castguard.graph.edit import editing
 from castguard.graph.weights import Weight, weight_of
 
 
@@ -23,10 +23,7 @@ def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
         for side in (0, 1)
         if 2 <= len(node.inputs[1 - side].shape or ()) < (rank := _fused_rank(node.inputs[side]))
     ]
-    if not found:
-        return
-    editor = Editor(graph)
-    for scope, node, index, rank in found:
+    for editor, (scope, node, index, rank) in editing(graph, found):
         other = node.inputs[index]
         name, added = f"{other.name}_{rank}d", rank - len(other.shape or ())
         if isinstance(other, gs.Constant):
@@ -39,7 +36,6 @@ def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
                 scope, "Unsqueeze", [other, axes], name, other.dtype
             )
         yield node
-    editor.finish()
 
 
 def _fused_rank(operand: gs.Tensor) -> int:
