@@ -15,8 +15,7 @@ from castguard.pipeline.context import Context
 from castguard.pipeline.results import Scales
 from castguard.transforms.masks import find_masks
 from castguard.transforms.qdq_groups import tied_groups
-from castguard.transforms.rescale import Rescaler
-from castguard.transforms.scaling import choose_scales
+from castguard.transforms.rescale import Rescaler, choose_scales
 
 
 @dataclass(frozen=True)

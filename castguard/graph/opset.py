@@ -1,14 +1,22 @@
-"""Move a graph to another version of ONNX's operator set."""
+"""Convert a graph to another opset.
 
+ONNX's version converter misses some ops whose meaning changed. Each of those is first rewritten,
+in its old opset, to a form that means the same in the new one.
+"""
+
+import numpy as np
 import onnx
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 
+from castguard.base.dtypes import FP32, INT64
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
-from castguard.graph import edit, importer, legacy, walk
+from castguard.graph import edit, importer, ir, walk
 from castguard.graph.canonicalize import canonicalize
+from castguard.graph.edit import Editor
 from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph.weights import weight_of
 
 _PLUGINS = "castguard.plugins"
 _CONVERTER_ERRORS = (
@@ -24,7 +32,7 @@ _CONVERTER_ERRORS = (
 def convert_opset(graph: gs.Graph, version: int) -> None:
     """Convert in place. Raises GraphError, and changes nothing, if an op has no such version."""
     try:
-        legacy.spell_out_old_meanings(explicit := edit.clone(graph), version)
+        _spell_out_old_meanings(explicit := edit.clone(graph), version)
         # The converter passes over other domains, and TensorRT's plugins often name none.
         for node in walk.all_nodes(explicit):
             if not node.domain and not onnx.defs.has(node.op):
@@ -38,5 +46,101 @@ def convert_opset(graph: gs.Graph, version: int) -> None:
         if node.domain == _PLUGINS:
             node.domain = None
     if graph.opset < 11 <= version:
-        legacy.keep_old_resize_meaning(converted)
+        _keep_old_resize_meaning(converted)
     edit.adopt(graph, converted)
+
+
+def _spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
+    """Rewrite the ops of `graph` that would change their meaning in opset `version`."""
+    editor = Editor(graph)
+    for node in walk.all_nodes(graph):
+        op = walk.op_of(node)
+        if graph.opset < 7 <= version and not node.domain:
+            _align_broadcast(editor, node)
+        if graph.opset < 11 <= version and op in ("Resize", "Upsample"):
+            _split_mixed_resize(editor, node)
+        if graph.opset < 13 <= version and op == "Hardmax":
+            _flatten_hardmax(editor, node)
+        if graph.opset < 21 <= version and op == "GroupNormalization":
+            _scale_each_channel(editor, node)
+    walk.sort(graph)
+
+
+def _keep_old_resize_meaning(upgraded: gs.Graph) -> None:
+    """Spell out the defaults that Resize had before opset 11, which gave it others."""
+    for node in walk.all_nodes(upgraded):
+        if walk.op_of(node) != "Resize":
+            continue
+        node.attrs["coordinate_transformation_mode"] = "asymmetric"
+        if node.attrs.get("mode", "nearest") == "nearest":
+            scales = node.inputs[2]
+            shrinks = isinstance(scales, gs.Constant) and weight_of(scales).read().min() < 1
+            node.attrs["nearest_mode"] = "ceil" if shrinks else "floor"
+        else:
+            node.attrs["mode"] = "linear"
+
+
+def _align_broadcast(editor: Editor, node: gs.Node) -> None:
+    """Add axes to the second operand, which used to start at `axis` (for PRelu, the channels)."""
+    if node.op == "PRelu":
+        axis = 1
+    elif node.attrs.get("broadcast") and "axis" in node.attrs:
+        axis = node.attrs.pop("axis")
+    else:
+        return
+    first, operand = node.inputs
+    if all(size == 1 for size in _shape_of(node, operand)):
+        return
+    rank, own = (len(_shape_of(node, tensor)) for tensor in (first, operand))
+    if rank and (missing := rank - axis % rank - own) > 0:
+        axes = list(range(own, own + missing))
+        aligned = editor.variable(f"{operand.name}_aligned", operand.dtype)
+        aligned.shape = [*_shape_of(node, operand), *[1] * missing]
+        editor.connect(editor.scope_of[node], "Unsqueeze", [operand], aligned, axes=axes)
+        node.inputs[1] = aligned
+
+
+def _split_mixed_resize(editor: Editor, node: gs.Node) -> None:
+    """Split a nearest Resize in two: it rounded up on shrinking axes, and down on growing ones."""
+    scales = walk.operand(node, 1)
+    if node.attrs.get("mode", "nearest") != "nearest" or not isinstance(scales, gs.Constant):
+        return
+    factors, image = weight_of(scales).read(), node.inputs[0]
+    if factors.min() < 1 < factors.max():
+        down, up = (
+            editor.constant(scales.name, pick(factors, 1), FP32)
+            for pick in (np.minimum, np.maximum)
+        )
+        scope, name = editor.scope_of[node], f"{image.name}_shrunk"
+        node.inputs = [editor.compute(scope, node.op, [image, down], name, image.dtype), up]
+
+
+def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
+    """Flatten the input of a Hardmax, which used to treat all axes from `axis` on as one."""
+    scope, (source,), (result,) = editor.scope_of[node], node.inputs, node.outputs
+    if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
+        return
+    node.attrs["axis"] = 1
+    shape = editor.compute(scope, "Shape", [source], f"{source.name}_shape", INT64)
+    node.inputs[0] = editor.compute(
+        scope, "Flatten", [source], f"{source.name}_rows", source.dtype, axis=axis
+    )
+    node.outputs[0] = rows = editor.variable(f"{result.name}_rows", result.dtype)
+    editor.connect(scope, "Reshape", [rows, shape], result)
+
+
+def _scale_each_channel(editor: Editor, node: gs.Node) -> None:
+    """Repeat a GroupNormalization's scale and bias, which were per group, for each channel."""
+    channels = _shape_of(node, node.inputs[0])[1]
+    for index in (1, 2):
+        tensor = node.inputs[index]
+        if not (isinstance(tensor, ir.Constant) and isinstance(channels, int)):
+            raise GraphError(f"{node.name!r} has a scale for each group, and that is not constant")
+        values = weight_of(tensor).read()
+        node.inputs[index] = editor.constant(tensor.name, values.repeat(channels // values.size))
+
+
+def _shape_of(node: gs.Node, tensor: gs.Tensor) -> list[int | str | None]:
+    if tensor.shape is None:
+        raise GraphError(f"the meaning of {node.name!r} rests on the rank of {tensor.name!r}")
+    return list(tensor.shape)

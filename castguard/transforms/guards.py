@@ -1,4 +1,7 @@
-"""Put guards in front of Casts, and take them out again while precision is planned."""
+"""Put guards in front of Casts, and take them out again while precision is planned.
+
+A guard is a Clip. It may also count the values that the Cast cannot represent.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,18 +13,19 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import FAR_INSIDE, CastScan, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
-from castguard.base.dtypes import INT32, INT64
+from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.base.errors import InputError
 from castguard.base.options import OLDEST_OPSET, Overflow
 from castguard.graph import edit, walk
+from castguard.graph.control_flow import LoopView
 from castguard.graph.edit import Editor
-from castguard.transforms import counters
 from castguard.transforms.qdq_groups import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"
 # ONNX Runtime lacks Clip or comparisons for these.
 _COMPARED_AS = {np.dtype(name): INT32 for name in ("int8", "uint8", "int16", "uint16")}
 _COMPARED_AS[np.dtype("uint32")] = INT64
+_ROW = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,12 @@ class Guards:
         stub: Literal["saturate", "flag", "assert"] = "saturate"
         row = None
         if overflow == "flag" and _can_lift(editor, scope):
-            faults = counters.count_faults(editor, scope, values, scan.target, bounds, name)
+            faults = _count_faults(editor, scope, values, scan.target, bounds, name)
             stub, row = "flag", len(rows)
-            rows.append(counters.lift(editor, scope, faults, self._plumbing))
+            rows.append(_lift(editor, scope, faults, self._plumbing))
         # An assertion that the calibration data trips would make the model useless.
         elif overflow == "assert" and not (scan.overflows or (scan.stats and scan.stats.nans)):
-            faults = counters.count_faults(editor, scope, values, scan.target, bounds, name)
+            faults = _count_faults(editor, scope, values, scan.target, bounds, name)
             worst = editor.compute(scope, "ReduceMax", [faults], f"{name}_worst", INT32, keepdims=0)
             # Any fault indexes past this one-element table, and the error gives the node's name.
             table = editor.constant(f"{name}_table", [bounds[1]], dtype)
@@ -181,3 +185,74 @@ class GuardPolicy:
             cause = f"guards need opset {OLDEST_OPSET}"
             raise InputError(cause, "Put `prepare` first in --passes.")
         return Guards.insert(graph, scans, self.overflow), scans
+
+
+def _count_faults(
+    editor: Editor,
+    scope: gs.Graph,
+    values: gs.Tensor,
+    target: DType,
+    clip: tuple[float, float],
+    name: str,
+) -> gs.Tensor:
+    """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row."""
+    source = values.dtype
+    assert source is not None
+
+    def add(op: str, inputs: list[gs.Tensor], dtype: DType | None, **attrs: int) -> gs.Tensor:
+        return editor.compute(scope, op, inputs, f"{name}_{op.lower()}", dtype, **attrs)
+
+    def total(flags: gs.Tensor) -> gs.Tensor:
+        return add("ReduceSum", [add("Cast", [flags], INT32, to=dtypes.to_onnx(INT32))], INT32)
+
+    row = add("Reshape", [values, editor.constant(f"{name}_shape", [1, -1], INT64)], source)
+    low, high = (
+        editor.constant(f"{name}_limit", end, source) for end in _valid(source, target, clip)
+    )
+    outside = add("Or", [add("Less", [row, low], BOOL), add("Greater", [row, high], BOOL)], BOOL)
+    nans = editor.constant(f"{name}_no_nans", [[0]], INT32)
+    counts = [total(outside), total(add("IsNaN", [row], BOOL)) if source in dtypes.FLOATS else nans]
+    faults = add("Concat", counts, INT32, axis=1)
+    faults.shape = _ROW
+    return faults
+
+
+def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[float, float]:
+    """Return the range that casts correctly. It is wider than the Clip's: 255.9 is a UINT8."""
+    if source not in dtypes.FLOATS or not dtypes.is_integer(target):
+        return clip
+    low, high = dtypes.limits(target)
+    beyond = dtypes.convert(np.array([low - 1, high + 1], np.float64), source)
+    inside = np.nextafter(beyond, np.zeros_like(beyond)).astype(np.float64)
+    return min(float(inside[0]), clip[0]), max(float(inside[1]), clip[1])
+
+
+def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -> gs.Tensor:
+    """Return the row as a tensor of the main graph, summed over a loop's iterations.
+
+    The names of the tensors added to any list of inputs or outputs go into `plumbing`.
+    """
+
+    def new(suffix: str) -> gs.Tensor:
+        tensor = editor.variable(f"{row.name}_{suffix}", INT32)
+        tensor.shape = _ROW
+        plumbing.add(tensor.name)
+        return tensor
+
+    while scope is not editor.graph:
+        owner = editor.owner_of[scope]
+        zeros, outer = editor.constant(f"{row.name}_zeros", [[0, 0]], INT32), new("out")
+        if owner.op == "If":
+            for body in walk.bodies(owner):
+                body.outputs.append(new("branch"))
+                editor.connect(
+                    body, "Identity", [row if body is scope else zeros], body.outputs[-1]
+                )
+            owner.outputs.append(outer)
+        else:
+            so_far, updated = new("so_far"), new("updated")
+            editor.connect(scope, "Add", [so_far, row], updated)
+            plumbing.add(zeros.name)
+            LoopView(owner).carry(zeros, so_far, updated, outer)
+        scope, row = editor.scope_of[owner], outer
+    return row

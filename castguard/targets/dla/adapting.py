@@ -1,17 +1,36 @@
-"""Exact rewrites of forms that would break a DLA's limits for no gain."""
+"""Adapt a graph to a DLA: fix its shapes, fold what that makes constant, and remove copies."""
 
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.graph import walk
-from castguard.graph.edit import Editor
+from castguard.base import dtypes
+from castguard.base.declare import flag_of
+from castguard.base.dtypes import Array
+from castguard.base.errors import InputError
+from castguard.base.options import Options
+from castguard.data.fit import dims_text, is_dynamic
+from castguard.graph import edit, ir, ops, walk
+from castguard.graph.canonicalize import canonicalize
+from castguard.graph.shapes import inferred_outputs
 from castguard.graph.weights import Weight, weight_of
+from castguard.runtime.batching import Feed
+from castguard.runtime.kernels import Kernels, fed_tensors
 from castguard.runtime.session import is_random
-from castguard.targets.dla.limits import table_of
+from castguard.targets.dla.devices import DEVICES
+from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
+
+# A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.
+_MOST_ELEMENTS = 2**20
+# ONNX Runtime does not round as these types do.
+_FOLDED_TYPES = dtypes.NUMBERS - dtypes.LOW_PRECISION
 
 
 def remove_copies(graph: gs.Graph) -> None:
     """Remove each Identity and each Dropout that does not train, since a DLA may lack them."""
-    editor = Editor(graph)
+    editor = edit.Editor(graph)
     for node in list(graph.nodes):
         is_copy = walk.op_of(node) in ("Identity", "Dropout") and not is_random(node)
         if is_copy and not any(t.outputs or t in editor.interface for t in node.outputs[1:]):
@@ -24,10 +43,128 @@ def match_constant_ranks(graph: gs.Graph, target: str) -> None:
     """Where the target refuses scalar and 1D constants, give them the rank of the result."""
     limits = table_of(target).limit
     refusing = {op for x in limits if x.measure == "broadcast_constant_ranks" for op in x.ops}
-    editor = Editor(graph)
+    editor = edit.Editor(graph)
     for node in graph.nodes:
         rank = len(node.outputs[0].shape or ()) if walk.op_of(node) in refusing else 0
         for index, tensor in enumerate(list(node.inputs) if rank > 1 else ()):
             if isinstance(tensor, gs.Constant) and len(weight_of(tensor).shape) < 2:
                 values = weight_of(tensor).read().reshape([1] * (rank - 1) + [-1])
                 node.inputs[index] = editor.constant(f"{tensor.name}_{rank}d", Weight.of(values))
+
+
+def fix_given_shapes(graph: gs.Graph, options: Options) -> None:
+    """Apply a validated --shape before the data is read, so that the data is cut to fit it."""
+    for option in ("min_shapes", "opt_shapes", "max_shapes"):
+        if getattr(options, option):
+            raise InputError(f"a DLA takes one shape, so no {flag_of(option)}", "Use --shape.")
+    inputs = {tensor.name: tensor for tensor in graph.inputs}
+    sizes = {
+        symbol: size
+        for name, shape in options.shape.items()
+        for symbol, size in zip(inputs[name].shape or (), shape, strict=False)
+        if isinstance(symbol, str)
+    }
+    for name, tensor in inputs.items():
+        if name in options.shape:
+            _fix(tensor, options.shape[name], options.target)
+        elif tensor.shape is not None:
+            tensor.shape = [sizes.get(d, d) if isinstance(d, str) else d for d in tensor.shape]
+
+
+def fix_shapes_from_data(graph: gs.Graph, feeds: Iterable[Feed], target: str) -> None:
+    """Give each input the shape of its samples. Raises InputError if they differ."""
+    seen: dict[str, dict[tuple[int, ...], None]] = {tensor.name: {} for tensor in graph.inputs}
+    for feed in feeds:
+        for name, values in feed.items():
+            seen[name][values.shape] = None
+    for tensor in graph.inputs:
+        first, *others = seen[tensor.name]
+        if others:
+            raise InputError(
+                f"a DLA needs static shapes, but the data gives {tensor.name!r} both "
+                f"{dims_text(first)} and {dims_text(others[0])}",
+                "Pad or crop the samples to one shape.",
+            )
+        _fix(tensor, first, target)
+
+
+def _fix(tensor: gs.Tensor, shape: Sequence[int], target: str) -> None:
+    # In fewer than four dimensions, a first one that the model left free is still its batch.
+    has_free_batch = len(shape) > 1 and tensor.shape and is_dynamic(tensor.shape[0])
+    batch = max(batch_of(shape), shape[0] if has_free_batch else 1)
+    if batch > (most := DEVICES[target].largest_batch):
+        raise InputError(
+            f"{tensor.name!r} is {dims_text(shape)}, a batch of {batch}, but the DLA of "
+            f"{DEVICES[target].title} takes at most {most}",
+            "Give a smaller batch with --shape, or export the model with one.",
+        )
+    tensor.shape = list(shape)
+
+
+def fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
+    """Fold constants and infer all possible shapes. Return the number of nodes removed."""
+    count = len(walk.all_nodes(graph))
+    while _fold_once(graph, spared):
+        pass
+    return max(count - len(walk.all_nodes(graph)), 0)
+
+
+def _fold_once(graph: gs.Graph, spared: Collection[str]) -> bool:
+    """Infer and fold each node in turn. Return whether another sweep may find more."""
+    edit.replace_contents(graph, canonicalize(graph))
+    editor, kernels = edit.Editor(graph), Kernels(graph)
+    has_changed = False
+    for node in list(graph.nodes):
+        _infer_shapes(node, graph.opset)
+        if walk.op_of(node) == "If" and isinstance(node.inputs[0], gs.Constant):
+            _inline_branch(editor, node)
+            has_changed = True
+        elif node.name not in spared and editor.interface.isdisjoint(node.outputs):
+            for tensor, values in _results(node, kernels).items():
+                edit.redirect(tensor, ir.Constant(tensor.name, Weight.of(values)))
+                has_changed = True
+    editor.finish()
+    return has_changed
+
+
+def _infer_shapes(node: gs.Node, opset: int) -> None:
+    outputs = {tensor.name: tensor for tensor in node.outputs if tensor.name}
+    if node.domain or walk.bodies(node) or all(map(is_static, outputs.values())):
+        return
+    for found in inferred_outputs(node, opset):
+        if found.name in outputs and is_static(found):
+            outputs[found.name].shape = found.shape
+
+
+def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:
+    """Return the values of a node's outputs, if they are constant and worth storing."""
+    op, outputs = walk.op_of(node), [tensor for tensor in node.outputs if tensor.name]
+    if op in ops.SHAPE_READERS and is_static(node.inputs[0]):
+        shape = dimensions(node.inputs[0])[node.attrs.get("start") : node.attrs.get("end")]
+        return {outputs[0]: np.array(shape if op == "Shape" else math.prod(shape), np.int64)}
+    fed = [tensor for tensor in fed_tensors(node) if isinstance(tensor, gs.Constant)]
+    if (
+        len(fed) != len(set(walk.reads(node)))
+        or op in ops.QUANTIZING
+        or is_random(node)
+        or walk.bodies(node)
+        or not all(tensor.dtype in _FOLDED_TYPES for tensor in (*fed, *outputs))
+    ):
+        return {}
+    values = [weight_of(tensor).read() for tensor in fed]
+    results = kernels.kernel_for(node, values)(values)
+    most = max([_MOST_ELEMENTS, *(array.size for array in values)])
+    is_small = all(array.size <= most for array in results)
+    return dict(zip(outputs, results, strict=True)) if is_small else {}
+
+
+def _inline_branch(editor: edit.Editor, node: gs.Node) -> None:
+    """Replace an If on a constant, as exporters write for a squeeze, by the branch it takes."""
+    assert isinstance(node.inputs[0], gs.Constant)
+    is_true = weight_of(node.inputs[0]).read().item()
+    taken = node.attrs.pop("then_branch" if is_true else "else_branch")
+    editor.graph.nodes.extend(taken.nodes)
+    results = list(node.outputs)
+    editor.remove(node)
+    for inner, outer in zip(taken.outputs, results, strict=True):
+        editor.connect(editor.graph, "Identity", [inner], outer)

@@ -11,9 +11,14 @@ from castguard.graph import ops, walk
 from castguard.graph.slots import float_tensors, is_planned
 from castguard.runtime.session import is_random
 from castguard.targets.dla.building import DlaSettings
-from castguard.targets.dla.limits import table_of
-from castguard.targets.dla.measures import Measures, bytes_of
-from castguard.targets.dla.shapes import batch_of, dimensions, is_static
+from castguard.targets.dla.limits import (
+    Measures,
+    batch_of,
+    bytes_of,
+    dimensions,
+    is_static,
+    table_of,
+)
 from castguard.transforms.guards import Guards
 
 

@@ -11,10 +11,9 @@ from castguard.base.findings import Finding
 from castguard.base.options import Options
 from castguard.base.text import counted
 from castguard.runtime.batching import Feed
-from castguard.targets.dla import adapting, shapes
+from castguard.targets.dla import adapting
 from castguard.targets.dla.building import DlaSettings, allows_fallback, settings_for
 from castguard.targets.dla.devices import DEVICES
-from castguard.targets.dla.folding import fold_constants
 from castguard.targets.tensorrt.target import TensorRTTarget
 
 
@@ -59,13 +58,13 @@ class DlaTarget(TensorRTTarget):
         return self.gpu_fallback
 
     def fix_given_shapes(self, graph: gs.Graph) -> None:
-        shapes.fix_given_shapes(graph, self.options)
+        adapting.fix_given_shapes(graph, self.options)
 
     def adapt(
         self, graph: gs.Graph, feeds: Iterable[Feed], spared: Collection[str]
     ) -> Iterator[Finding]:
-        shapes.fix_shapes_from_data(graph, feeds, self.options.target)
-        folded = counted(fold_constants(graph, spared), "node")
+        adapting.fix_shapes_from_data(graph, feeds, self.options.target)
+        folded = counted(adapting.fold_constants(graph, spared), "node")
         adapting.remove_copies(graph)
         self.adapt_constants(graph)
         yield Finding(f"Made the shapes static, and folded {folded} into constants.")

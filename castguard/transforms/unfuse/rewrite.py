@@ -15,37 +15,30 @@ from castguard.graph import walk
 from castguard.graph.edit import Editor
 from castguard.runtime.batching import Feed
 from castguard.runtime.stepper import Stepper
-from castguard.transforms.unfuse import (
-    attention,
-    diffusion,
-    grouped_attention,
-    layers,
-    norms,
-    rotary,
-)
+from castguard.transforms.unfuse import attention, layers
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
 
 _ORT = "com.microsoft::"
 _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     f"{_ORT}Attention": attention.projected,
     f"{_ORT}MultiHeadAttention": attention.multi_head,
-    f"{_ORT}GroupQueryAttention": grouped_attention.group_query,
-    f"{_ORT}RotaryEmbedding": rotary.rotary_embedding,
-    f"{_ORT}SkipLayerNormalization": norms.skip_layer_norm,
-    f"{_ORT}SkipSimplifiedLayerNormalization": norms.skip_rms_norm,
+    f"{_ORT}GroupQueryAttention": attention.group_query,
+    f"{_ORT}RotaryEmbedding": attention.rotary_embedding,
+    f"{_ORT}SkipLayerNormalization": layers.skip_layer_norm,
+    f"{_ORT}SkipSimplifiedLayerNormalization": layers.skip_rms_norm,
     # ONNX Runtime registers this one in ONNX's own domain.
-    "SimplifiedLayerNormalization": norms.rms_norm,
-    f"{_ORT}EmbedLayerNormalization": norms.embed_layer_norm,
+    "SimplifiedLayerNormalization": layers.rms_norm,
+    f"{_ORT}EmbedLayerNormalization": layers.embed_layer_norm,
     f"{_ORT}Gelu": layers.gelu,
     f"{_ORT}BiasGelu": layers.gelu,
     f"{_ORT}FastGelu": layers.fast_gelu,
     f"{_ORT}QuickGelu": layers.quick_gelu,
     f"{_ORT}GemmFastGelu": layers.gemm_fast_gelu,
-    f"{_ORT}GroupNorm": diffusion.group_norm,
-    f"{_ORT}SkipGroupNorm": diffusion.skip_group_norm,
-    f"{_ORT}BiasSplitGelu": diffusion.bias_split_gelu,
-    f"{_ORT}BiasAdd": diffusion.bias_add,
-    f"{_ORT}NhwcConv": diffusion.nhwc_conv,
+    f"{_ORT}GroupNorm": layers.group_norm,
+    f"{_ORT}SkipGroupNorm": layers.skip_group_norm,
+    f"{_ORT}BiasSplitGelu": layers.bias_split_gelu,
+    f"{_ORT}BiasAdd": layers.bias_add,
+    f"{_ORT}NhwcConv": layers.nhwc_conv,
     f"{_ORT}FusedConv": layers.fused_conv,
     f"{_ORT}FusedGemm": layers.fused_gemm,
     f"{_ORT}FusedMatMul": layers.fused_matmul,
@@ -78,7 +71,7 @@ def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
 def best_opset(graph: gs.Graph) -> int:
     """Return the least opset, not below its own, in which `graph` is rewritten best."""
     has_norms = any(walk.op_of(node) in _LAYER_NORMS for node in walk.all_nodes(graph))
-    return max(graph.opset, norms.LAYER_NORM_OPSET if has_norms else 0)
+    return max(graph.opset, layers.LAYER_NORM_OPSET if has_norms else 0)
 
 
 def observe_shapes(graph: gs.Graph, feeds: Iterable[Feed], names: Collection[str]) -> SeenShapes:
