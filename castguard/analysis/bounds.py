@@ -155,9 +155,8 @@ def _of_shape(node: gs.Node) -> Interval | None:
 
 def _of_one_axis(node: gs.Node) -> Interval | None:
     """Return the bounds of the static sizes that a Gather or Slice picks from a Shape."""
-    if node.op not in ("Gather", "Slice") or not (
-        shape := walk.producer_if(node.inputs[0], "Shape")
-    ):
+    shape = walk.producer_if(node.inputs[0], "Shape") if node.op in ("Gather", "Slice") else None
+    if shape is None:
         return None
     sizes = ops.axes_read(shape)
     first, end, _, step = (scalar_of(walk.operand(node, index)) for index in (1, 2, 3, 4))

@@ -50,9 +50,7 @@ class CastScan:
 
     @property
     def risk(self) -> Risk:
-        return (
-            Risk.HARMLESS if self.marks_the_end else (*self.seen, *self.possible, Risk.HARMLESS)[0]
-        )
+        return (*self.seen, *self.possible, Risk.HARMLESS)[0]
 
     @property
     def can_overflow(self) -> bool:
@@ -162,9 +160,8 @@ def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:
 
 def _same_binades(source: DType, target: DType) -> bool:
     """Whether two float types have the same greatest exponent, as FP32 and BF16 do."""
-    return math.frexp(dtypes.limits(source)[1])[1] == math.frexp(dtypes.limits(target)[1])[1] and (
-        dtypes.is_float(source)
-    )
+    exponents = {math.frexp(dtypes.limits(dtype)[1])[1] for dtype in (source, target)}
+    return dtypes.is_float(source) and len(exponents) == 1
 
 
 def _only_bounds_slices(cast: gs.Node) -> bool:

@@ -1,5 +1,6 @@
 """ONNX protobuf to GraphSurgeon, without loss and without reading the weights."""
 
+import copy
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -70,7 +71,7 @@ class _Importer:
         for tensor in proto.initializer:
             local[tensor.name] = _constant(tensor.name, self.read_weight(tensor), tensor)
         for sparse in proto.sparse_initializer:
-            local[sparse.values.name] = _constant(sparse.values.name, self.dense(sparse), None)
+            local[sparse.values.name] = ir.Constant(sparse.values.name, self.dense(sparse))
         inputs = [
             _variable(info.name, info, True) for info in proto.input if info.name not in local
         ]
@@ -107,16 +108,15 @@ class _Importer:
 
     def node(self, proto: onnx.NodeProto, scope: Scope) -> ir.Node:
         reader = f"an input of node {proto.name or proto.op_type!r}"
-        node = ir.Node(
+        return ir.Node(
             proto.op_type,
             proto.name,
             {attribute.name: self.attribute(attribute, scope) for attribute in proto.attribute},
             [_find(scope, name, reader) if name else ir.Variable("") for name in proto.input],
             [scope[name] if name else ir.Variable("") for name in proto.output],
             None if proto.domain in ("", "ai.onnx") else proto.domain,
+            ir.Notes.read(proto),
         )
-        node.notes = ir.Notes.read(proto)
-        return node
 
     def attribute(self, proto: AttributeProto, scope: Scope) -> Any:
         if proto.type == AttributeProto.GRAPH:
@@ -128,9 +128,7 @@ class _Importer:
         if proto.type in _PLAIN_ATTRIBUTES and (value := helper.get_attribute_value(proto)) != []:
             return value
         # An attribute with no exact Python form, such as an empty list, stays a protobuf.
-        untouched = AttributeProto()
-        untouched.CopyFrom(proto)
-        return untouched
+        return copy.deepcopy(proto)
 
     def literal(self, node: onnx.NodeProto) -> Weight:
         (attribute,) = node.attribute
@@ -161,10 +159,7 @@ def _find(scope: Scope, name: str, role: str) -> gs.Tensor:
 
 
 def _constant(name: str, weight: Weight, described_by: Any) -> ir.Constant:
-    constant = ir.Constant(name, weight)
-    if described_by is not None:
-        constant.notes = ir.Notes.read(described_by)
-    return constant
+    return ir.Constant(name, weight, ir.Notes.read(described_by))
 
 
 def _variable(name: str, info: onnx.ValueInfoProto | None, is_interface: bool) -> ir.Variable:
@@ -183,8 +178,7 @@ def read_type(variable: ir.Variable, proto: onnx.TypeProto, keep_symbols: bool) 
         if tensor.HasField("shape"):
             variable.shape = [_dimension(dim, keep_symbols) for dim in tensor.shape.dim]
     elif kind is not None:
-        variable.container_type = onnx.TypeProto()
-        variable.container_type.CopyFrom(proto)
+        variable.container_type = copy.deepcopy(proto)
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, keep_symbols: bool) -> int | str | None:

@@ -58,11 +58,8 @@ class ModelFile:
             _clear_placeholders(graph)
             self.graph: gs.Graph = canonicalize(graph)
             # The inner tensors whose declared type is not the one that their node gives.
-            self.stale_tensors = [
-                new.name
-                for old, new in _paired_results(graph, self.graph)
-                if old.dtype is not None and new.dtype is not None and old.dtype != new.dtype
-            ]
+            old, new = _result_types(graph), _result_types(self.graph)
+            self.stale_tensors = [name for name in old if name in new and old[name] != new[name]]
         except (GraphError, ValueError, TypeError, LookupError) as error:
             cause = f"{name} is not a valid ONNX model: {one_line(error)}"
             raise InputError(cause, _EXPORT_AGAIN) from error
@@ -125,9 +122,8 @@ def _require_a_graph(model: onnx.ModelProto) -> None:
         raise ValueError("it names no opset")
 
 
-def _paired_results(declared: gs.Graph, inferred: gs.Graph) -> list[tuple[gs.Tensor, gs.Tensor]]:
-    old, new = ({t.name: t for n in g.nodes for t in n.outputs} for g in (declared, inferred))
-    return [(tensor, new[name]) for name, tensor in old.items() if name in new]
+def _result_types(graph: gs.Graph) -> dict[str, dtypes.DType]:
+    return {t.name: t.dtype for node in graph.nodes for t in node.outputs if t.dtype is not None}
 
 
 def _require_whole_nodes(graph: gs.Graph) -> None:

@@ -1,7 +1,6 @@
 """Write a model one weight at a time."""
 
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 import onnx_graphsurgeon as gs
@@ -36,7 +35,7 @@ def save_model(graph: gs.Graph, path: Path) -> list[Path]:
             for key, value in place.items():
                 header.external_data.add(key=key, value=str(value))
             model.graph.initializer.append(header)
-            _write_values(constant, file)
+            file.write(packed(weight_of(constant).read()).data)
     with atomic_write(path) as draft:
         draft.write_bytes(model.SerializeToString())
     return [path, data_path]
@@ -56,7 +55,7 @@ def _write_single_file(model: onnx.ModelProto, constants: list[gs.Constant], pat
         file.write(wire.field_header(wire.MODEL_GRAPH, graph_length) + graph_bytes)
         for constant, prefix in zip(constants, prefixes, strict=True):
             file.write(prefix)
-            _write_values(constant, file)
+            file.write(packed(weight_of(constant).read()).data)
 
 
 def _header(constant: gs.Constant) -> onnx.TensorProto:
@@ -65,7 +64,3 @@ def _header(constant: gs.Constant) -> onnx.TensorProto:
     header = onnx.TensorProto(name=constant.name, data_type=code, dims=weight.shape)
     ir.notes_of(constant).write(header)
     return header
-
-
-def _write_values(constant: gs.Constant, file: BinaryIO) -> None:
-    file.write(packed(weight_of(constant).read()).data)

@@ -53,6 +53,16 @@ class StepEvent(NamedTuple):
     iterations: IterationPath
 
 
+class _Frame(NamedTuple):
+    """Where in a run a graph is called. The stepper must not keep `limit` and its owner alive."""
+
+    iterations: IterationPath
+    limit: LoopLimit | None
+
+    def inside(self, index: int) -> "_Frame":
+        return _Frame((*self.iterations, index), self.limit)
+
+
 _StepEvents: TypeAlias = Generator[StepEvent, None, list[Any]]
 
 
@@ -111,16 +121,10 @@ class Stepper:
                     step.kernel = None
         self._live_bytes = 0
         arguments = [as_type(feed[tensor.name], tensor.dtype) for tensor in self._graph.inputs]
-        return self._call(self._graph, arguments, (), limit)
+        return self._call(self._graph, arguments, _Frame((), limit))
 
-    def _call(
-        self,
-        graph: gs.Graph,
-        arguments: list[Any],
-        iterations: IterationPath,
-        limit: LoopLimit | None,
-    ) -> _StepEvents:
-        live = self.live
+    def _call(self, graph: gs.Graph, arguments: list[Any], frame: _Frame) -> _StepEvents:
+        live, iterations = self.live, frame.iterations
         live.update(zip(graph.inputs, arguments, strict=True))
         for step in self._steps[graph]:
             if (node := step.node) is not None:
@@ -128,9 +132,7 @@ class Stepper:
                 if control := _CONTROL.get(walk.op_of(node)):
                     given = [live[tensor] if tensor.name else None for tensor in node.inputs]
                     try:
-                        self._store(
-                            node.outputs, (yield from control(self, node, given, iterations, limit))
-                        )
+                        self._store(node.outputs, (yield from control(self, node, given, frame)))
                     except (ValueError, LookupError) as error:
                         cause = f"node {node.name!r} cannot run: {one_line(error)}"
                         raise GraphError(cause) from error
@@ -166,39 +168,31 @@ class Stepper:
             reason = str(error).split("Status Message: ")[-1]
             raise type(error)(f"node {node.name!r} cannot run: {reason}") from error
 
-    def _branch(
-        self, node: gs.Node, inputs: list[Any], iterations: IterationPath, limit: LoopLimit | None
-    ) -> _StepEvents:
+    def _branch(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
         side = 0 if inputs[0].item() else 1
-        return self._call(node.attrs[BRANCHES[side]], [], (*iterations, side), limit)
+        return self._call(node.attrs[BRANCHES[side]], [], frame.inside(side))
 
-    def _loop(
-        self, node: gs.Node, inputs: list[Any], iterations: IterationPath, limit: LoopLimit | None
-    ) -> _StepEvents:
+    def _loop(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
         loop = LoopView(node)
         body, collected = loop.body, loop.collected
         count, condition, *state = inputs
         going = np.array(True) if condition is None else condition
         rows: list[list[Any]] = []
         while going.item() and (count is None or len(rows) < count.item()):
-            if limit is not None:
+            if frame.limit is not None:
                 self.running = node
-                limit(node, len(rows))
+                frame.limit(node, len(rows))
             if rows and not len(rows) % _REPORTED_ITERATIONS:
                 end = "" if count is None else f" of at most {count.item():,}"
                 loops.info("iteration %s%s of the Loop %r", f"{len(rows):,}", end, node.name)
             counter = np.full((1,) * len(body.inputs[0].shape or ()), len(rows), np.int64)
             arguments = [counter, going, *state]
-            going, *results = yield from self._call(
-                body, arguments, (*iterations, len(rows)), limit
-            )
+            going, *results = yield from self._call(body, arguments, frame.inside(len(rows)))
             state = results[: len(state)]
             rows.append(results[len(state) :])
         return [*state, *(_stack([row[i] for row in rows], t) for i, t in enumerate(collected))]
 
-    def _scan(
-        self, node: gs.Node, inputs: list[Any], iterations: IterationPath, limit: LoopLimit | None
-    ) -> _StepEvents:
+    def _scan(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
         def setting(name: str, index: int) -> int:
             values = node.attrs.get(name)
             return values[index] if isinstance(values, list) else 0
@@ -215,7 +209,7 @@ class Stepper:
         rows = []
         for iteration, elements in enumerate(zip(*sequences, strict=True)):
             arguments = [*state, *map(np.array, elements)]
-            results = yield from self._call(body, arguments, (*iterations, iteration), limit)
+            results = yield from self._call(body, arguments, frame.inside(iteration))
             state = results[:carried]
             rows.append(results[carried:])
         stacked = []

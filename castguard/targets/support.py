@@ -5,15 +5,13 @@ from functools import cache
 from importlib import resources
 
 import onnx_graphsurgeon as gs
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from castguard.graph import walk
 
 
-class KernelGap(BaseModel):
+class KernelGap(BaseModel, frozen=True, extra="forbid"):
     """Kernels that are missing or wrong in one precision. Without `ops`, all but `except_ops`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     precision: str
     ops: frozenset[str] = frozenset()
@@ -36,19 +34,15 @@ class KernelGap(BaseModel):
         return not all(isinstance(size, int) and size <= self.longest_axis for size in sizes)
 
 
-class Missing(BaseModel):
+class Missing(BaseModel, frozen=True, extra="forbid"):
     """Ops and types that a runtime has in no precision."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     ops: frozenset[str] = frozenset()
     types: frozenset[str] = frozenset()
     source: str
 
 
-class RuntimeSupport(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class RuntimeSupport(BaseModel, frozen=True, extra="forbid"):
     title: str
     sources: dict[str, str]
     gap: list[KernelGap]

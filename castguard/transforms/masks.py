@@ -83,8 +83,7 @@ def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) 
 
 
 def _is_huge(tensor: gs.Tensor | None, ranges: Ranges, limit: float) -> bool:
-    stats = ranges.of(tensor) if tensor is not None and tensor.dtype in dtypes.PLANNED else None
-    if tensor is None or stats is None:
+    if tensor is None or tensor.dtype not in dtypes.PLANNED or not (stats := ranges.of(tensor)):
         return False
     is_scalar = isinstance(tensor, gs.Constant) and stats.count == 1
     return stats.magnitude > limit if is_scalar else stats.minimum < -limit <= -stats.maximum

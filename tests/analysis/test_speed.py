@@ -1,4 +1,4 @@
-"""The account of speed. What it says of TensorRT is held to real builds."""
+"""Engine cost and speed. Claims about TensorRT are checked against real builds."""
 
 from dataclasses import replace
 
@@ -109,8 +109,8 @@ def test_the_inspectors_layers_are_matched_by_metadata():
 
 def test_the_roofline_takes_the_longer_of_arithmetic_and_traffic():
     scenario = roofline.Scenario(roofline.require_gpu("l4"), False, 0, 0.5, True)
-    assert scenario.seconds([Work([], moved=240e9)]) == pytest.approx(1)
-    assert scenario.seconds([Work([], moved=1e9, flops=121e12, type="fp16")]) == pytest.approx(2)
+    for work, seconds in (Work([], moved=240e9), 1), (Work([], 1e9, flops=121e12, type="fp16"), 2):
+        assert scenario.seconds(roofline.demands_of([work])) == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(

@@ -238,9 +238,9 @@ def test_large_weights_round_exactly_as_numpy_does():
             convert_quickly(values, np.dtype(np.float16)).tobytes()
             == values.astype(np.float16).tobytes()
         )
-        for low in (np.float16, ml_dtypes.bfloat16):
-            expected = values.astype(low).astype(np.float32)
-            assert round_through(values, np.dtype(low)).tobytes() == expected.tobytes()
+        for dtype in (np.float16, ml_dtypes.bfloat16):
+            expected = values.astype(dtype).astype(np.float32)
+            assert round_through(values, np.dtype(dtype)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(

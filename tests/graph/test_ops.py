@@ -64,7 +64,7 @@ def test_fused_attention_counts_as_heavy(convert):
     assert run.report.low_precision_share == pytest.approx(2 / 3)
 
 
-def test_fused_attention_stays_low_under_a_mask(convert):
+def test_fused_attention_stays_fp16_under_a_mask(convert):
     model = model_of(
         "(float[1,4,32] x, float[1,1,4,4] mask) => (float[1,4,32] y) {"
         ' y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x, "", "", mask) }',

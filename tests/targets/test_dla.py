@@ -143,7 +143,7 @@ def test_too_many_loadables_get_a_warning(convert):
         assert any("holds 16" in warning for warning in report.warnings) == warns
 
 
-def test_the_policy_gives_up_a_light_node_to_save_transitions(convert):
+def test_the_policy_gives_up_a_memory_bound_node_to_save_transitions(convert):
     run = convert(around("e = Erf(a) [lone] r = Relu(e) b = Erf(r)"), IMAGES, target="dla-orin")
     dla = run.report.dla
     assert run.kept["lone"] == "saves DLA transitions" and "lone" in dla.policy_changes

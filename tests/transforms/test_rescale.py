@@ -93,12 +93,12 @@ def test_fp32_results_are_unchanged_and_the_heavy_ops_go_low(convert, name):
     text, own, added = GRAPHS[name]
     model = model_of(text, **CONSTANTS, **own)
     shape = (6, 4, 4, 2) if text.startswith(IMAGE) else (6, 32)
-    calibration, unseen = ({"x": np.abs(rows(seed, shape=shape))} for seed in (1, 2))
+    calibration, held_out = ({"x": np.abs(rows(seed, shape=shape))} for seed in (1, 2))
     run = convert(model, calibration, keep_passes=True)
     stage = next(stage for stage in run.report.stages if stage.name == "rescale")
     scaled = onnx.load(run.result.folder / stage.snapshot)
     assert stage.checks[0].error < 1e-6
-    assert error(run_ort(model, unseen)[0], run_ort(scaled, unseen)[0]) < 1e-6
+    assert error(run_ort(model, held_out)[0], run_ort(scaled, held_out)[0]) < 1e-6
     assert ops_of(scaled).count("Mul") - ops_of(model).count("Mul") == added
     assert heavy_types(run.model) == {FP16}
 
@@ -146,9 +146,9 @@ def test_a_skip_norm_absorbs_the_scale_exactly(convert, norm):
         h = MatMul(x, W) k = MatMul(x, U) n = com.microsoft.{norm} y = MatMul(n, V) }}"""
     constants = {"W": HUGE, "U": weights(3, 4e5), "g": CONSTANTS["g"], "bias": CONSTANTS["bias"]}
     model = model_of(text, domains=', "com.microsoft": 1', **constants)
-    calibration, unseen = ({"x": rows(seed, shape=(1, 6, 32))} for seed in (1, 2))
+    calibration, held_out = ({"x": rows(seed, shape=(1, 6, 32))} for seed in (1, 2))
     run = convert(model, calibration, keep_passes=True, target="onnxruntime")
     stage = next(stage for stage in run.report.stages if stage.name == "rescale")
     scaled = onnx.load(run.result.folder / stage.snapshot)
-    np.testing.assert_array_equal(run_ort(scaled, unseen), run_ort(model, unseen))
+    np.testing.assert_array_equal(run_ort(scaled, held_out), run_ort(model, held_out))
     assert run.result.passed and "too large" not in run.kept.values()

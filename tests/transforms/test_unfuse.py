@@ -335,7 +335,7 @@ def test_a_run_rewrites_them_only_for_a_target_that_lacks_them(convert):
 
 
 @pytest.mark.parametrize("option", [{"exclude": ["attend"]}, {"exclude_op": ["Attention"]}])
-def test_an_option_that_names_a_fused_node_holds_for_its_parts(convert, option):
+def test_an_option_that_names_a_fused_node_applies_to_its_parts(convert, option):
     kept = convert(*block(), probes=False, **option).kept
     assert sum(name.startswith("attend/MatMul") for name in kept) == 5 and "mix" not in kept
 

@@ -253,9 +253,8 @@ class Fusion:
 def _undone_cast(cast: gs.Node, source: gs.Tensor) -> gs.Node | None:
     """Return the Cast up that made `source`, if `cast` restores the same low-precision type."""
     up = walk.producer_if(source, "Cast")
-    return (
-        up if up and up.inputs[0].dtype in dtypes.LOW_PRECISION & {cast.outputs[0].dtype} else None
-    )
+    restored = dtypes.LOW_PRECISION & {cast.outputs[0].dtype}
+    return up if up and up.inputs[0].dtype in restored else None
 
 
 def _has_weights(node: gs.Node) -> bool:

@@ -37,10 +37,7 @@ class Scenario:
     # The builder picks the accumulator, unless the graph asks for FP32.
     fp16_accumulation: bool
 
-    def seconds(self, kernels: Sequence[Work]) -> float:
-        return self._seconds(_demands(kernels))
-
-    def _seconds(self, demands: Counter["_Demand"]) -> float:
+    def seconds(self, demands: Counter["_Demand"]) -> float:
         bandwidth = 1e9 * self.gpu.bandwidth * _SHARE_OF_BANDWIDTH
         return sum(
             count
@@ -75,7 +72,7 @@ class _Demand(NamedTuple):
     fp32_accumulator: bool
 
 
-def _demands(kernels: Sequence[Work]) -> Counter[_Demand]:
+def demands_of(kernels: Sequence[Work]) -> Counter[_Demand]:
     """Count the kernels by their demands, so that repeated layers are timed once."""
     return Counter(
         _Demand(
@@ -92,8 +89,8 @@ def gains(
     scenarios: Sequence[Scenario], slower: Sequence[Work], faster: Sequence[Work]
 ) -> list[float]:
     """Return how many times as fast the second list of kernels is, in each scenario."""
-    before, after = _demands(slower), _demands(faster)
-    times = ((each._seconds(before), each._seconds(after)) for each in scenarios)
+    before, after = demands_of(slower), demands_of(faster)
+    times = ((each.seconds(before), each.seconds(after)) for each in scenarios)
     return [old / new if old and new else 1.0 for old, new in times]
 
 

@@ -3,14 +3,12 @@
 # What each element and each node costs a CPU, beside the FLOPs of the heavy ops.
 ELEMENT_WORK = 50
 NODE_WORK = 10**6
-
 # The stress test may take this share of the work of one run over the calibration data,
 SHARE_OF_DATA = 0.5
 # but no more than that of so many samples,
 MOST_SAMPLES = 16
-# and always this much, which is a few tenths of a second.
+# and always this much, which is a few tenths of a second, shared by about so many stress inputs.
 FREE_WORK = 10**10
-# The free work is shared among about this many stress inputs.
 USUAL_INPUTS = 16
 # A run is stopped at this many times a sample's work.
 RUNAWAY = 8

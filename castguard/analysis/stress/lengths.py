@@ -128,7 +128,7 @@ def power_between(before: float, after: float, factor: float) -> float:
     return max(round(2 * math.log(ratio, factor)) / 2, 0)
 
 
-def powers_of_length(graph: gs.Graph, short: Reading, doubled: Reading) -> dict[str, float]:
+def length_powers(graph: gs.Graph, short: Reading, doubled: Reading) -> dict[str, float]:
     """Return, for each tensor that grows with the input's length, the power that it grows with.
 
     Growth starts at a size or at a sum of more terms. Anywhere else a larger value is chance,

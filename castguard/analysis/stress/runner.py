@@ -12,13 +12,7 @@ from castguard.analysis.ranges import RangeObserver, Ranges, Reading
 from castguard.analysis.stress import budget, variants
 from castguard.analysis.stress.budget import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.stress.inputs import classify, joined_seed
-from castguard.analysis.stress.lengths import (
-    Axis,
-    Lengths,
-    power_between,
-    powers_of_length,
-    work_at,
-)
+from castguard.analysis.stress.lengths import Axis, Lengths, length_powers, power_between, work_at
 from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
 from castguard.base import dtypes
 from castguard.base.options import Options
@@ -55,9 +49,8 @@ class _StressRunner:
         self._largest, self._count = joined_seed(samples, inputs.by_loudness, count)
         self._smallest, _ = joined_seed(samples, inputs.by_loudness[::-1], 1)
         self._work = each * self._count + NODE_WORK * len(walk.all_nodes(graph))
-        self._budget = budget.FREE_WORK + each * min(
-            budget.SHARE_OF_DATA * len(samples), budget.MOST_SAMPLES
-        )
+        paid_samples = min(budget.SHARE_OF_DATA * len(samples), budget.MOST_SAMPLES)
+        self._budget = budget.FREE_WORK + each * paid_samples
         self._observer, self._spent = RangeObserver(graph), 0
         self._result = StressTest(seed=self._largest)
         self._readings: list[tuple[StressInput, Reading]] = []
@@ -71,9 +64,8 @@ class _StressRunner:
             self._try(stress, is_required=len(self._readings) < 2)
         if any(map(variants.reads_a_table, walk.all_nodes(graph))):
             stress = StressInput("rows", "the largest rows of tables", self._largest)
-            self._try(
-                stress, is_required=not self._inputs.signals, intervene=variants.pick_largest_rows
-            )
+            is_required = not self._inputs.signals
+            self._try(stress, is_required, variants.pick_largest_rows)
         self._lengthen()
         for stress in variants.further_inputs(*made_from):
             self._try(stress)
@@ -82,7 +74,7 @@ class _StressRunner:
         loading = budget.LOADING_RUNS * NODE_WORK * len(walk.all_nodes(graph))
         loading += ELEMENT_WORK * weight_bytes(graph) // 2
         found.work_of_simulating = loading + self._work * len(found.trials)
-        outputs = (self._ranges.tensors.get(tensor.name) for tensor in graph.outputs)
+        outputs = map(self._ranges.of, graph.outputs)
         found.usual = {t.name: s.rms for t, s in zip(graph.outputs, outputs, strict=True) if s}
         return found
 
@@ -156,7 +148,7 @@ class _StressRunner:
                 found.dropped[label] = reading.failure
                 return False
         short, doubled = readings
-        powers = powers_of_length(self._graph, short, doubled)
+        powers = length_powers(self._graph, short, doubled)
         factor = max(axis.longest / axis.size for axis in axes)
         gains = {name: factor**power for name, power in powers.items()}
         ran = 2 * max(sizes.values())
@@ -201,9 +193,8 @@ class _StressRunner:
         for node, side in self._unreached()[:_MOST_SWITCHINGS]:
             inside = {each.name: each for each in walk.all_nodes(node.attrs[BRANCHES[side]])}
             if any(walk.op_of(each) in ops.HEAVY for each in inside.values()):
-                reading = self._run_min_max(
-                    self._largest, variants.forcing({node.inputs[0].name: not side})
-                )
+                force = variants.forcing({node.inputs[0].name: not side})
+                reading = self._run_min_max(self._largest, force)
                 self._count_flops({n: f for n, f in reading.flops.items() if n in inside})
 
     def _unreached(self) -> list[tuple[gs.Node, int]]:

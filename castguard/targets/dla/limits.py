@@ -8,7 +8,7 @@ from functools import cache
 from importlib import resources
 
 import onnx_graphsurgeon as gs
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from castguard.base import dtypes
 from castguard.base.formats.dla import Device, NodePlacement
@@ -22,19 +22,17 @@ _SEVERITY = {"DLA": 0, "unknown": 1, "GPU": 2}
 _COMPARISONS = ("Equal", "Greater", "Less")
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class _Entry(BaseModel, frozen=True, extra="forbid"):
     ops: tuple[str, ...] = ()
     says: str = ""
     source: str
 
 
-class OpPlacement(_Entry):
+class OpPlacement(_Entry, frozen=True):
     device: Device
 
 
-class Limit(_Entry):
+class Limit(_Entry, frozen=True):
     """A limit on one measure. Without `ops`, it applies to every op but `except_ops`."""
 
     except_ops: tuple[str, ...] = ()
@@ -55,10 +53,8 @@ class Limit(_Entry):
         return tuple(found) in self.also or all(low <= float(value) <= high for value in found)
 
 
-class LimitTable(BaseModel):
+class LimitTable(BaseModel, frozen=True, extra="forbid"):
     """One DLA's ops and limits. `loadables` and `weight_bytes` are None where unconfirmed."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     loadables: int | None = None
     weight_bytes: int | None = None

@@ -190,11 +190,8 @@ def _first_complaint(parser: Any) -> str:
     if not parser.num_errors:
         return "the model"
     error = parser.get_error(0)
-    where = (
-        f"node {error.node_name()!r} ({error.node_operator()})"
-        if error.node_name()
-        else "the model"
-    )
+    name = error.node_name()
+    where = f"node {name!r} ({error.node_operator()})" if name else "the model"
     # Where a check has no message, the description is its condition: "false".
     reasons = [error.code().name.lower().replace("_", " "), one_line(error.desc(), 300)]
     return ": ".join([where, *(reason for reason in reasons if reason != "false")])

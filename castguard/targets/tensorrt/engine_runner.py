@@ -96,17 +96,13 @@ class EngineRunner(Builder):
         from polygraphy.common import FormattedArray
 
         # The engine's own types, since it reads FP64 as FP32.
-        engine, typed = self._engine, {}
+        engine, buffers = self._engine, {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT:
                 values = feed[name if name in feed else declared_name(name)]
-                typed[name] = dtypes.convert(values, self._dtype(name))
-        return {
-            name: FormattedArray(
-                np.ascontiguousarray(values).reshape(-1).view(np.uint8), values.shape
-            )
-            for name, values in typed.items()
-        }
+                typed = np.ascontiguousarray(dtypes.convert(values, self._dtype(name)))
+                buffers[name] = FormattedArray(typed.reshape(-1).view(np.uint8), values.shape)
+        return buffers
 
     def _dtype(self, name: str) -> dtypes.DType:
         kind = type_name(self._engine.get_tensor_dtype(name))

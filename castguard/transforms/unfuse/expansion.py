@@ -1,6 +1,7 @@
 """Build the standard ops that take one fused node's place."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -147,8 +148,7 @@ class Expansion:
 
     def parts(self, tensor: gs.Tensor, sizes: Sequence[int]) -> list[gs.Tensor]:
         """Split `tensor` along its last axis. A constant's parts are constants."""
-        ends = np.cumsum([0, *sizes]).tolist()
-        return [self._part(tensor, *ends[index : index + 2]) for index in range(len(sizes))]
+        return [self._part(tensor, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def _part(self, tensor: gs.Tensor, start: int, end: int) -> gs.Tensor:
         if not isinstance(tensor, gs.Constant):
