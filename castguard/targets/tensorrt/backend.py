@@ -285,5 +285,5 @@ def describe(graph: gs.Graph, built: Built) -> str:
         parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
     for name, span in built.profiles[0].values.items():
         values = " to ".join(dict.fromkeys(map(dims_text, (span.min, span.max))))
-        parts.append(f"{name!r} is a shape, and may contain only {values}")
+        parts.append(f"{name!r} is a shape, and may hold only {values}")
     return ", ".join(parts)
