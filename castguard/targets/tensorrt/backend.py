@@ -165,10 +165,8 @@ class TensorRT(Backend):
 
         Where only a range that the user did not give is refused, the engine gets one shape.
         """
-        options, dla = BuilderOptions.part_of(self._options), self._target.dla_settings(graph)
-        settings = Settings(profiles, options, dla, self._scratch / "timing.cache", for_this_gpu)
         try:
-            return self._build(graph, settings, engine, transform)
+            return self._build(graph, profiles, engine, transform, for_this_gpu)
         except GraphError as error:
             pinned = [profiles[-1].pinned()]
             is_given = any(getattr(self._options, option) for option in SHAPE_OPTIONS)
@@ -176,17 +174,22 @@ class TensorRT(Backend):
             if is_given or is_settled or transform or pinned == profiles:
                 raise
             with suppress(GraphError):
-                built = self._build(graph, replace(settings, profiles=pinned), engine, None)
+                built = self._build(graph, pinned, engine, None, for_this_gpu)
                 return replace(built, profile_warning=_REFUSED_RANGE.format(self.name, error))
             raise
 
     def _build(
-        self, graph: gs.Graph, settings: Settings, engine: Path, transform: Transform | None
+        self,
+        graph: gs.Graph,
+        profiles: list[Profile],
+        engine: Path,
+        transform: Transform | None,
+        for_this_gpu: bool,
     ) -> Built:
+        options, dla = BuilderOptions.part_of(self._options), self._target.dla_settings(graph)
+        settings = Settings(profiles, options, dla, self._scratch / "timing.cache", for_this_gpu)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            save_model(
-                _with_ranks(graph, settings.profiles[0]), model := Path(folder, "model.onnx")
-            )
+            save_model(_with_ranks(graph, profiles[0]), model := Path(folder, "model.onnx"))
             if transform is not None:
                 built = Builder(self.name, self._plugins).build(model, engine, settings, transform)
             else:
