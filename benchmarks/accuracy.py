@@ -62,7 +62,7 @@ def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
             flops = one_run(converted, next(iter(evaluator.reference.samples))).flops
         except CastguardError as error:
             return {"failure": "invalid", "detail": str(error)}
-        check = evaluator.check(converted, evaluator.backends.simulator)
+        check = evaluator.check(converted, evaluator.backends.simulate)
     if check.status != "ran":
         return {"failure": "invalid", "detail": check.detail}
     products = [n for n in walk.all_nodes(converted) if n.op in ops.PRODUCTS and n.name in flops]

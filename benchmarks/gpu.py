@@ -96,8 +96,10 @@ def errors(name: str, precision: str, scratch: Path, device: str = "cuda") -> di
             "real": real(result.model_path),
         }
         if precision == "fp16":
-            prediction = evaluator.predict(converted, 0)
-            row["pessimistic"] = max(simulated.error, prediction.verdict.error if prediction else 0)
+            prediction = evaluator.evaluate_fp16_accumulation(converted, 0)
+            row["pessimistic"] = max(
+                simulated.error, prediction.error if prediction.verdicts else 0
+            )
             row["fp16_sums"] = real(result.model_path, adds_in_fp16=True)
     return row
 

@@ -45,8 +45,8 @@ def compare(name: str, scratch: Path, samples: int = _SAMPLES) -> dict[str, Any]
         if found.is_refused:
             return {"failure": "does not run", "detail": found.detail}
         plain, real = evaluator.evaluate(converted).error, found.error
-        prediction = evaluator.predict(converted, 0)
-    pessimistic = prediction.verdict.error if prediction else plain
+        prediction = evaluator.evaluate_fp16_accumulation(converted, 0)
+    pessimistic = prediction.error if prediction.verdicts else plain
     passed = all(verdict.passed for verdict in found.verdicts)
     detail = max(found.verdicts, key=lambda verdict: verdict.budget_ratio).worst.text
     return {"errors": [plain, pessimistic, real], "passed": passed, "detail": detail}

@@ -15,8 +15,6 @@ from benchmarks.damage import DAMAGES, SCALES, Change
 from benchmarks.peers import ort_float16
 from castguard.base.options import Options
 from castguard.graph.load import ModelFile
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
 from castguard.targets.select import target_for
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
@@ -91,7 +89,7 @@ def cases_of(name: str, scratch: Path) -> Iterator[Case]:
             }
 
         for kind, path in real.items():
-            run = Session(simulated(ModelFile(path).graph)).run
+            run = evaluator.simulator.load(ModelFile(path).graph).run
             stored = DiskCache(scratch)
             for index, outputs in zip(data.indices, data.results(run), strict=True):
                 stored.put(index, outputs)

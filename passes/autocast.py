@@ -32,7 +32,8 @@ class AutoCast(Pass):
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         planned, ranges = context.need(Planned), context.stressed_ranges(graph)
-        plan, lowering = planned.plan, planned.lowering.following(ranges)
+        # The pass `quantize` adds the Q/DQ pairs, so that each step is checked alone.
+        plan, lowering = planned.plan.unquantized(), planned.lowering.following(ranges)
         yield from _changed_weights(lowering.fp32, plan, lowering.ranges)
         lowered, conversion = _lower(lowering, plan, context)
         edit.replace_contents(graph, lowered.graph)
@@ -79,11 +80,11 @@ def _against_modelopt(fp32: Fp32Graph, plan: Plan) -> str | None:
 
 def _changed_weights(fp32: Fp32Graph, plan: Plan, ranges: Ranges) -> Iterator[Finding]:
     """Report each constant that loses more than its last bits."""
-    low, masks = plan.low_precision_nodes, set(plan.masks)
+    lowered, masks = plan.low_precision_nodes, set(plan.masks)
     constants = {
         tensor: None
         for node in walk.all_nodes(fp32.graph)
-        if node.name in low
+        if node.name in lowered
         for tensor in slots_of(node, plan.dtype, fp32.graph.opset).tensors(node)
         if isinstance(tensor, gs.Constant) and tensor.name not in masks
     }

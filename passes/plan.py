@@ -5,44 +5,43 @@ from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import KeepFp32
 from castguard.base import dtypes
 from castguard.base.declare import declarations
 from castguard.base.errors import InputError
-from castguard.base.findings import Finding, Section
-from castguard.base.formats.plan import Plan
+from castguard.base.findings import Finding
+from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.formats.report import Fit
 from castguard.base.options import PlanOptions
+from castguard.base.reasons import Reason
 from castguard.base.text import counted, listed
 from castguard.graph import walk
-from castguard.graph.slots import is_planned, unsupported_reason
+from castguard.graph.slots import is_planned, slots_of, unsupported_reason
+from castguard.graph.weights import weight_of
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Planned, Scales
 from castguard.planning.dla_policy import DlaPolicy
 from castguard.planning.overrides import PrecisionOverrides, resolve_overrides
-from castguard.planning.planner import PROMOTED, Planner
+from castguard.planning.planner import Planner, Promotion
 from castguard.planning.rules.ranges import apply_rules
-from castguard.planning.search.stress import hold_on_variants
-from castguard.planning.search.tuner import Tuner
+from castguard.planning.search.stress import StressRepair
+from castguard.planning.tuner import Tuner
 from castguard.targets.base import Target
 from castguard.targets.tensorrt.target import TensorRTTarget
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
+from castguard.transforms.qdq import scales_for
 from castguard.transforms.qdq_groups import tied_groups
 
 
 @dataclass(frozen=True)
 class PlanPrecision(Pass):
     name = "plan"
-    provides = (
-        Fit,
-        Planned,
-    )
+    provides = (Fit, Planned)
     only_reads = True
 
-    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding | Section]:
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         lowering, options, limits = context.lowering(graph), context.options, context.limits
         fp32, ranges = lowering.fp32, lowering.ranges
         if context.replayed_plan is not None:
@@ -51,13 +50,20 @@ class PlanPrecision(Pass):
             yield Finding(f"Replayed {options.plan}.")
             return
         masks = find_masks(fp32.graph, ranges, limits.dtype, limits.largest)
-        overrides = _overrides(graph, fp32, context)
+        overrides, scales = _overrides(graph, fp32, context), context.get(Scales) or Scales()
+        blank = Plan(
+            precision=options.precision,
+            nodes={},
+            scales=scales.exponents,
+            masks=sorted(masks.tensors),
+            mask_floor=masks.floor,
+        )
 
         def by_the_rules(target: Target, on_dla: Collection[str] = ()) -> Planner:
-            planner = Planner(fp32, masks, overrides, options.precision, on_dla)
-            planner.protect(apply_rules(fp32, planner.candidates, ranges, masks, limits, target))
+            planner = Planner(fp32, blank, overrides, on_dla)
+            planner.promote(apply_rules(fp32, planner.candidates, ranges, masks, limits, target))
             if options.converter == "autocast":
-                planner.protect(_nested_nodes(fp32.graph))
+                planner.promote(_nested_nodes(fp32.graph))
             return planner
 
         if (dla := context.target.dla_settings(graph)) is None:
@@ -65,12 +71,12 @@ class PlanPrecision(Pass):
             context.give(Planned(plan, lowering, plain=planner.plain()), until_change=True)
             return
         policy = DlaPolicy(lowering, dla)
-        on_dla = policy.on_dla(Planner(fp32, masks, overrides, options.precision))
+        on_dla = policy.on_dla(Planner(fp32, blank, overrides))
         planner = by_the_rules(context.target, on_dla)
-        planner.protect(policy.stranded(planner.plan({})))
+        planner.promote(policy.stranded(planner.plan()))
         # Without GPU fallback, a node that is promoted for the search's margin would fail the run.
         plan = yield from _tune(planner, lowering, context, needs_margin=dla.gpu_fallback)
-        promoted = {name: why for name, why in planner.kept.items() if why[0] == PROMOTED}
+        promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
         gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
         compared = policy.side_by_side(plan, by_the_rules(gpu).plan(promoted))
         context.give(Planned(plan, lowering, compared), until_change=True)
@@ -78,22 +84,19 @@ class PlanPrecision(Pass):
 
 def _tune(
     planner: Planner, lowering: Lowering, context: Context, needs_margin: bool = True
-) -> Generator[Finding | Section, None, Plan]:
-    seconds = context.options.search_time
-    tuner = Tuner(planner, lowering, context.evaluator, context.limits, seconds)
-    if not (is_plain := context.options.plain):
+) -> Generator[Finding, None, Plan]:
+    options, tuner = context.options, Tuner(planner, lowering, context.evaluator)
+    if not options.plain:
         tuner.prepare()
-        if seconds:
-            tuner.tune(needs_margin)
-    if tuner.driver.ran_out_of_time:
+        if options.search_time:
+            tuner.tune(context.limits, needs_margin)
+        if judge := context.stress_judge(lowering.ranges):
+            StressRepair(planner, lowering, tuner.driver, judge).run()
+    if (seconds := options.search_time) and tuner.driver.effort.ran_out_of_time:
         message = f"The search used up its {seconds:g} s. More --search-time may do better."
         yield Finding(message, severity="warning")
-    yield from hold_on_variants(planner, lowering, context.options)
     context.give(tuner.driver.fit(tuner.first_miss))
-    scales = context.get(Scales) or Scales()
-    plan = (planner.plain() if is_plain else planner.plan({})).model_copy(
-        update={"scales": scales.exponents}
-    )
+    plan = planner.plain() if options.plain else planner.plan()
     lowered = f"{len(plan.low_precision_nodes):,} of {counted(len(plan.nodes), 'float node')}"
     yield Finding(
         f"{lowered} go to {plan.precision}, after {counted(tuner.driver.trials, 'trial')}."
@@ -114,27 +117,27 @@ def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> PrecisionO
     return overrides
 
 
-def _nested_nodes(graph: gs.Graph) -> Iterator[KeepFp32]:
+def _nested_nodes(graph: gs.Graph) -> Iterator[Promotion]:
     for scope, node in walk.scoped_nodes(graph):
         if scope is not graph:
-            yield KeepFp32(
-                node, "not supported", "AutoCast cannot lower nested graphs; builtin can"
+            yield Promotion(
+                node, Reason.NOT_SUPPORTED, "AutoCast cannot lower nested graphs; builtin can"
             )
 
 
 def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator[str]:
-    fp32, ranges, low = lowering.fp32, lowering.ranges, plan.low_precision_nodes
+    fp32, ranges, lowered = lowering.fp32, lowering.ranges, plan.low_precision_nodes
     quantized = {node.name for group in tied_groups(fp32.graph.nodes) for node in group}
-    gains = (low | quantized) & ranges.flops.keys() if ranges.flops else low
+    gains = (lowered | quantized) & ranges.flops.keys() if ranges.flops else lowered
     if not gains:
-        what = "MatMul, Gemm or Conv" if low else "node"
+        what = "MatMul, Gemm or Conv" if lowered else "node"
         yield (
             f"No {what} is in {plan.precision}, so expect no speed-up. "
             "The report gives each node's reason."
         )
     reasons = {plan.nodes[name].reason for name in ranges.flops.keys() & plan.nodes.keys()}
     missed = context.need(Fit).missed
-    if (missed or PROMOTED in reasons) and gains and context.options.validation is None:
+    if (missed or Reason.BUDGET in reasons) and gains and context.options.validation is None:
         seen = (
             f", and an earlier plan missed {counted(missed, 'held-out sample')}" if missed else ""
         )
@@ -181,3 +184,22 @@ def _check_replay(plan: Plan, fp32: Fp32Graph, context: Context) -> None:
     for name in sorted(plan.low_precision_nodes):
         if why := unsupported_reason(nodes[name], plan.dtype, fp32.graph.opset):
             raise InputError(f"the plan lowers {name!r}, but {why}", 'Set its type to "fp32".')
+    for name, specs in plan.quantized.items():
+        for index, spec in specs.items():
+            if why := _misfit(nodes[name], index, spec, fp32):
+                cause = f"the plan quantizes operand {index} of {name!r}, but {why}"
+                raise InputError(cause, "Run without --plan to make a new one.")
+
+
+def _misfit(node: gs.Node, index: int, spec: QuantSpec, fp32: Fp32Graph) -> str | None:
+    """Return why a node's operand cannot take a Q/DQ pair, or None if it can."""
+    if index not in slots_of(node, dtypes.FP16, fp32.graph.opset).inputs:
+        return "it has no such FP16 operand"
+    if node not in fp32.graph.nodes:
+        return "that node is in a nested graph"
+    try:
+        if isinstance(tensor := node.inputs[index], gs.Constant):
+            scales_for(spec, weight_of(tensor).shape)
+    except ValueError:
+        return "its scales are for a weight of another shape"
+    return None

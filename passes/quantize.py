@@ -1,40 +1,40 @@
-"""Add INT8 or FP8 Q/DQ pairs to the FP16 graph, as far as the budget allows."""
+"""Add INT8 or FP8 Q/DQ pairs to the plan and to the FP16 graph, as far as the budget allows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.findings import Finding
+from castguard.base.formats.plan import Plan
 from castguard.base.formats.quantization import Quantization, QuantizedLayer
-from castguard.base.options import QUANTIZE_OPSET, Options
+from castguard.base.options import Options
+from castguard.base.reasons import Reason
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
 from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
-from castguard.planning.costs import Costs
-from castguard.planning.planner import Reasons
-from castguard.planning.quantization.agreement import top1_agreement
-from castguard.planning.quantization.calibration import allowed_sites, calibrate
-from castguard.planning.quantization.harm import QuantizedLayers
+from castguard.planning import quantization
+from castguard.planning.overrides import PrecisionOverrides, chosen_nodes
+from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import SearchDriver
 from castguard.targets.dla.devices import DEVICES
-from castguard.transforms import modelopt
-from castguard.transforms.qdq import FORMATS, insert_pairs
+from castguard.transforms.qdq import insert_pairs
+from castguard.verify.criteria import TopK
 
 
 @dataclass(frozen=True)
 class Quantize(Pass):
-    """ModelOpt chooses the pairs and their scales. They are then written into castguard's own
-    FP16 graph, since ModelOpt's conversion to FP16 would discard the plan and the guards.
-    """
+    """Takes the lowered plan one rung down, where a calibrator or a replayed plan has scales."""
 
     name = "quantize"
     requires = (Lowered,)
-    provides = (Quantization,)
+    provides = (Lowered, Quantization)
     preserves = (Ranges,)
 
     def applies_to(self, options: Options) -> bool:
@@ -44,83 +44,120 @@ class Quantize(Pass):
         return "--quantize" if options.quantize else None
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        mode, reference = context.options.quantize, context.reference
-        assert mode is not None
-        if graph.opset < QUANTIZE_OPSET:
-            cause = f"--quantize works on an FP16 graph of opset {QUANTIZE_OPSET} or later"
+        options, lowered = context.options, context.need(Lowered)
+        scheme, lowering, plan = (
+            str(options.quantize),
+            lowered.planned.lowering,
+            lowered.planned.plan,
+        )
+        if graph.opset < (opset := QUANTIZATION_SCHEMES[scheme].opset):
+            cause = f"--quantize works on an FP16 graph of opset {opset} or later"
             raise InputError(cause, "Put `prepare` before `quantize` in --passes.")
-        ranges, options = context.ranges(graph), context.options
-        simulator = context.evaluator.backends.simulator
-        context.progress("calibrating with ModelOpt")
-        proposed = calibrate(
-            context.fp32(graph), reference.samples, mode, options.target in DEVICES
+        planner = Planner(lowering.fp32, plan, PrecisionOverrides())
+        excluded = chosen_nodes(walk.all_nodes(graph), "--no-quantize", options.no_quantize, ())
+        planner.promote(
+            Promotion(node, Reason.NO_QUANTIZE, excluded[node.name], Rung.LOW_PRECISION)
+            for node in planner.nodes
+            if node.name in excluded
         )
-        sites, reasons = allowed_sites(graph, proposed, context.need(Lowered).planned.plan)
-        space = QuantizedLayers(
-            graph, sites, FORMATS[mode], Costs(graph, ranges, len(reference.samples), fuses=False)
-        )
-        driver = SearchDriver(context.evaluator, ranges, options.search_time)
-        taken_out = space.take_out(driver, simulator, may_search=options.search_time > 0)
-        kept = {name: pairs for name, pairs in sites.items() if name not in taken_out}
-        # Validation data, if there is any, comes after the calibration data.
-        eval_set = [eval_set for eval_set in reference.eval_sets if not eval_set.state][-1]
-        agreement = top1_agreement(space.only(kept), simulator, eval_set)
-        insert_pairs(graph, kept, FORMATS[mode])
-        layers = _layers(graph, ranges, reasons | taken_out)
         result = Quantization(
-            format=mode,
-            quantizer=f"ModelOpt {modelopt.installed_version()}",
-            calibration=f"max calibration on {counted(len(reference.samples), 'sample')}",
-            pairs=sum(node.op == "QuantizeLinear" for node in graph.nodes),
-            quantized_share=_quantized_share(layers, ranges),
-            full_error=space.full_error,
-            top1_agreement=agreement,
-            top1_data=counted(len(eval_set.indices), eval_set.unit),
-            trials=driver.trials if taken_out else 0,
-            layers=layers,
+            format=scheme,
+            quantizer=f"the plan {options.plan}",
+            calibration="its stored scales",
+            pairs=0,
+            quantized_share=None,
+            layers=[],
         )
+        if plan.quantize == scheme:
+            planner.quantizable = plan.quantized
+        else:
+            yield from _calibrate(planner, graph, result, context)
+        plan = quantization.finished_plan(planner).model_copy(update={"quantize": scheme})
+        insert_pairs(graph, plan.quantized)
+        context.give(replace(lowered, planned=replace(lowered.planned, plan=plan)))
+        _describe(result, graph, plan, context)
         context.give(result)
+        taken_out = sum(decision.reason == Reason.TAKEN_OUT for decision in plan.nodes.values())
         yield Finding(
-            f"Quantized the inputs of {counted(len(kept), 'node')}, and took "
-            f"{len(taken_out):,} out for the budget."
+            f"Quantized the inputs of {counted(len(plan.quantized), 'node')}, and took "
+            f"{taken_out:,} out for the budget."
         )
-        for warning in _warnings(result, driver, context):
+        if warning := _warning(result, context):
             yield Finding(warning, severity="warning")
 
 
-def _layers(graph: gs.Graph, ranges: Ranges, reasons: Reasons) -> list[QuantizedLayer]:
-    total = sum(ranges.flops.values()) or 1
-    return [
-        QuantizedLayer(
-            node=node.name,
-            op=node.op,
-            quantized=node.name not in reasons,
-            flops_share=ranges.flops[node.name] / total,
-            reason=reasons.get(node.name, ("", ""))[0],
-            evidence=reasons.get(node.name, ("", ""))[1],
+def _calibrate(
+    planner: Planner, graph: gs.Graph, result: Quantization, context: Context
+) -> Iterator[Finding]:
+    """Find scales and search for the layers to quantize. `result` is told how."""
+    options, samples, planned = context.options, context.reference.samples, context.planned
+    assert planned is not None
+    name = QUANTIZATION_SCHEMES[result.format].calibrator
+    context.progress(f"calibrating with {name}")
+    calibrate, for_dla = quantization.CALIBRATORS[name], options.target in DEVICES
+    found = calibrate(context.fp32(graph), samples, result.format, for_dla)
+    quantization.propose(planner, graph, found, result.format, set(planned.plan.masks))
+    driver = SearchDriver(planner, planned.lowering, context.evaluator)
+    result.full_error = quantization.take_out_for_the_budget(
+        planner, driver, options.search_time > 0
+    )
+    result.trials = driver.trials if driver.trials > 1 else 0
+    result.quantizer = found.quantizer
+    result.calibration = f"{found.method} on {counted(len(samples), 'sample')}"
+    if driver.effort.ran_out_of_time:
+        text = (
+            "The search for harmful layers ran out of time. More --search-time may quantize more."
         )
-        for node in walk.all_nodes(graph)
-        if walk.op_of(node) in ops.HEAVY
-    ]
+        yield Finding(text, severity="warning")
 
 
-def _quantized_share(layers: list[QuantizedLayer], ranges: Ranges) -> float | None:
-    total = sum(ranges.flops.values())
-    return sum(ranges.flops[x.node] for x in layers if x.quantized) / total if total else None
+def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Context) -> None:
+    """Add each compute-heavy op of the quantized graph to `result`, and the top-1 agreement."""
+    flops, total = context.ranges(graph).flops, context.ranges(graph).flops.total()
+    for node in walk.all_nodes(graph):
+        if walk.op_of(node) in ops.HEAVY and (decision := plan.nodes.get(node.name)):
+            reason, evidence = decision.reason, decision.evidence
+            if decision.rung == Rung.FP32:
+                reason, evidence = "FP32 in the plan", reason
+            is_quantized = decision.rung == Rung.QUANTIZED
+            layer = QuantizedLayer(
+                node=node.name,
+                op=node.op,
+                quantized=is_quantized,
+                flops_share=flops[node.name] / (total or 1),
+                reason="" if is_quantized else reason,
+                evidence="" if is_quantized else evidence,
+            )
+            result.layers.append(layer)
+    result.pairs = sum(node.op == "QuantizeLinear" for node in graph.nodes)
+    result.quantized_share = sum(flops[name] for name in plan.quantized) / total if total else None
+    # Validation data, if there is any, comes after the calibration data.
+    sets = [eval_set for eval_set in context.reference.eval_sets if not eval_set.state]
+    result.top1_data, expected = (
+        counted(len(sets[-1].indices), sets[-1].unit),
+        sets[-1].expected.get(0),
+    )
+    floats = [t.name for t in graph.outputs if t.dtype in dtypes.FLOATS and len(t.shape or ()) == 2]
+    if scores := [name for name in floats if expected[name].shape[-1] > 1]:
+        comparator = context.evaluator.new_comparator(Options(criteria=[TopK(1)]), 1.0, sets)
+        for verdict in context.evaluator.simulate(graph, sets[-1:], comparator)[0].verdicts:
+            outputs = (each for each in verdict.outputs if each.name in scores)
+            result.top1_agreement = {each.name: max(each.measured, default=0) for each in outputs}
 
 
-def _warnings(result: Quantization, driver: SearchDriver, context: Context) -> Iterator[str]:
-    if driver.ran_out_of_time:
-        yield "The search for harmful layers ran out of time. More --search-time may quantize more."
+def _warning(result: Quantization, context: Context) -> str | None:
     if not result.quantized_share:
-        yield (
+        return (
             f"No MatMul, Gemm or Conv is in {result.format.upper()}, so expect no gain over FP16. "
             "The report gives each layer's reason."
         )
-    elif context.reference.samples.is_random:
-        yield "The scales were calibrated on random inputs, so they will not suit real ones."
-    elif context.options.validation is None:
-        yield (
+    if result.full_error is None:
+        return None
+    if context.reference.samples.is_random:
+        return "The scales were calibrated on random inputs, so they will not suit real ones."
+    if context.options.validation is None:
+        return (
             "The error was measured on the samples that set the scales. Other data may be "
             "clipped and miss the budget: check with --validation."
         )
+    return None

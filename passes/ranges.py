@@ -32,7 +32,7 @@ class MeasureRanges(Pass):
         if ranges.stress_test and ranges.stress_test.reached:
             names = listed(ranges.stress_test.reached, 3)
             yield Finding(
-                f"No sample reached {names}. A variant of one gave their ranges, "
+                f"No sample reached {names}. A stress input gave their ranges, "
                 "but the budget is unchecked there.",
                 severity="warning",
             )

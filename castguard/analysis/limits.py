@@ -1,9 +1,6 @@
-"""What the planning rules are given, and what they answer."""
+"""The range of values that a low-precision tensor is allowed."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
@@ -11,7 +8,7 @@ from castguard.base.dtypes import DType
 
 @dataclass(frozen=True)
 class Limits:
-    """The magnitudes that low precision may hold."""
+    """The magnitudes that a tensor may have in the low-precision `dtype`."""
 
     dtype: DType
     headroom: float
@@ -20,17 +17,9 @@ class Limits:
 
     @property
     def largest(self) -> float:
-        """The largest magnitude for an activation, which leaves headroom for unseen data."""
+        """The largest magnitude for an activation, which leaves headroom for other data."""
         return dtypes.limits(self.dtype)[1] / self.headroom
 
     @property
     def smallest(self) -> float:
         return dtypes.smallest_normal(self.dtype)
-
-
-class KeepFp32(NamedTuple):
-    """A reason to keep a node in FP32."""
-
-    node: gs.Node
-    reason: str
-    evidence: str

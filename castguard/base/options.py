@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from castguard.base.declare import Group, Shapes, Usage, option
 from castguard.base.errors import InputError
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 
 if TYPE_CHECKING:
     from castguard.data.sources import Data
@@ -40,7 +41,6 @@ DEFAULT_PASSES = (
     "place",
 )
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
-_QUANTIZED_MAX_ERROR = 1e-1
 # Q/DQ takes FP16 scales and FP8 from this opset on.
 QUANTIZE_OPSET = 19
 # Guards need Clip on integers and reductions with their axes as inputs.
@@ -99,7 +99,7 @@ def _without_fp16_sums(usage: Usage) -> str | None:
         return f"for {options.precision}, whose sums are always FP32"
     if options.accumulate == "fp16" and not options.search_time:
         return "without a search"
-    return "with --plain" if options.plain else None
+    return _without_rules(usage)
 
 
 def _without_data(usage: Usage) -> str | None:
@@ -107,7 +107,14 @@ def _without_data(usage: Usage) -> str | None:
 
 
 def _without_a_search(usage: Usage) -> str | None:
-    return "with --plan" if usage.options.plan and not usage.options.quantize else None
+    options = usage.options
+    if options.quantize:
+        return None
+    return "with --plan" if options.plan else _without_rules(usage)
+
+
+def _without_rules(usage: Usage) -> str | None:
+    return "with --plain" if usage.options.plain else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +135,7 @@ class ReferenceOptions(Group):
         (), "an ONNX Runtime custom-op library with CPU kernels", metavar="LIBRARY", is_path=True
     )
     stress: Literal["on", "off"] = option(
-        "on", "also try louder, quieter, masked and longer variants of the data"
+        "on", "also try larger, smaller, masked and longer inputs than the data has"
     )
 
 
@@ -249,7 +256,7 @@ class BackendOptions(Group):
     probes: bool = option(True, "skip the per-tensor measurements", "--no-probes")
     gpu: str | None = option(
         None,
-        "the GPU to estimate the speed-up for, such as L4 (default: this machine's)",
+        "the GPU to plan and estimate the speed-up for, such as L4",
         metavar="NAME",
         idle=_without_a_cost_model,
     )
@@ -273,8 +280,14 @@ class ConversionOptions(Group):
     converter: Literal["auto", "autocast", "builtin"] = option(
         "auto", "auto is ModelOpt's AutoCast where it can serve", read_by=("autocast",)
     )
-    quantize: Literal["int8", "fp8"] | None = option(
-        None, "also add Q/DQ pairs, with ModelOpt's quantizer"
+    quantize: str | None = option(
+        None, "also add Q/DQ pairs, with ModelOpt's quantizer", choices=QUANTIZATION_SCHEMES
+    )
+    no_quantize: Sequence[str] = option(
+        (),
+        "keep these nodes in FP16 under --quantize",
+        metavar="REGEX",
+        idle=lambda usage: None if usage.options.quantize else "without --quantize",
     )
     plugin_precision: Sequence[str] = option(
         (),
@@ -344,10 +357,20 @@ class PlanOptions(Group):
     )
     low_precision_io: bool = _for_the_plan(False, "lower all float inputs and outputs")
     data_max: float | None = _for_the_plan(
-        None, "keep nodes in FP32 whose activations pass X", "--data-max", "--data_max", least=0
+        None,
+        "keep nodes in FP32 whose activations pass X",
+        "--data-max",
+        "--data_max",
+        least=0,
+        idle=_without_rules,
     )
     init_max: float | None = _for_the_plan(
-        None, "keep nodes in FP32 whose weights pass X", "--init-max", "--init_max", least=0
+        None,
+        "keep nodes in FP32 whose weights pass X",
+        "--init-max",
+        "--init_max",
+        least=0,
+        idle=_without_rules,
     )
 
 
@@ -456,7 +479,10 @@ class Options(
 
     @property
     def default_max_error(self) -> float:
-        return _QUANTIZED_MAX_ERROR if self.quantize else DEFAULT_MAX_ERROR[self.precision]
+        """The default budget of a model that is converted as these options ask."""
+        if self.quantize:
+            return QUANTIZATION_SCHEMES[self.quantize].max_error
+        return DEFAULT_MAX_ERROR[self.precision]
 
 
 SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")

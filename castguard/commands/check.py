@@ -25,9 +25,9 @@ from castguard.graph.load import Model, ModelFile
 from castguard.planning.overrides import spelled_out
 from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
+from castguard.verify.budget import low_precision_of, quantized_layers
 from castguard.verify.diagnose.candidate import (
     Candidate,
-    format_options,
     is_reduced,
     prepare_candidate,
 )
@@ -35,7 +35,7 @@ from castguard.verify.diagnose.explain import Explanation, explain
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, open_evaluator
 from castguard.verify.plugins import made_checkable
-from castguard.verify.stress.audit import coverage_of
+from castguard.verify.stress.summary import stress_candidate
 from castguard.verify.verdict import verdict_of
 
 _Keywords = ParamSpec("_Keywords")
@@ -95,15 +95,19 @@ def check(
     settings = spelled_out(prepared.graph, settings)
     # Without a reference model, the candidate's own FP32 form shows where it goes wrong.
     original = source.graph if source else prepared.graph
-    target = target_for(replace(settings, **format_options(prepared.graph)))
+    precision: Any = low_precision_of(prepared.graph)
+    target = target_for(replace(settings, precision=precision))
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         places = {Path(p).resolve(): Path(p) for p in (output, reproducer) if p is not None}
         folders = {key: stack.enter_context(AuditFolder(p, inputs)) for key, p in places.items()}
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
+        if source is None:
+            # Saved outputs are taken to come from a model that is not quantized.
+            evaluator.quantized_in_reference = 0
         warnings, is_faithful = [*prepared.warnings, *evaluator.reference.warnings], True
         if reference_outputs is not None:
-            is_faithful = _use_saved(reference_outputs, evaluator, scratch, warnings)
+            is_faithful = _use_saved(reference_outputs, prepared.graph, evaluator, warnings)
         warnings += evaluator.comparator.notes
         deployment = DeploymentProfile(prepared.graph, target, evaluator.reference)
         warnings += deployment.warnings(Guards())
@@ -111,8 +115,8 @@ def check(
         explanation = explain(prepared.graph, evaluator, checks, blames_drift=is_faithful)
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
         if report.passed and settings.stress == "on" and is_reduced(prepared.graph):
-            _try_variants(prepared.graph, evaluator, report)
-        budget = evaluator.comparator.tightest_error
+            _stress(prepared.graph, evaluator, report)
+        budget = evaluator.comparator_for(prepared.graph).tightest_error
         report.commands = deployment.commands(
             converted.path, (source or converted).path, budget, checks
         )
@@ -148,11 +152,11 @@ def _require_a_reference(
         raise InputError(cause, "Leave --validation out.")
 
 
-def _use_saved(saved: Data, evaluator: Evaluator, scratch: Path, warnings: list[str]) -> bool:
+def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> bool:
     """Returns whether the FP32 run itself is within the budget of the saved outputs."""
     reference, names = evaluator.reference, list(evaluator.comparator.criteria)
     own = reference.eval_sets[0]
-    eval_set, covered = saved_eval_set(saved, own, reference.samples, names, scratch)
+    eval_set, covered = saved_eval_set(saved, own, reference.samples, names, evaluator.scratch)
     warnings += [
         f"The saved array {key!r} is taken for the output {name!r}."
         for name, key in covered.items()
@@ -161,7 +165,9 @@ def _use_saved(saved: Data, evaluator: Evaluator, scratch: Path, warnings: list[
     evaluator.replace_expected(eval_set)
     if lacking := [name for name in names if name not in covered]:
         warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")
-    verdict = evaluator.comparator.compare_outputs(eval_set, map(own.expected.get, own.indices))
+    verdict = evaluator.comparator_for(graph).compare_outputs(
+        eval_set, map(own.expected.get, own.indices)
+    )
     if not verdict.passed:
         warnings.append(
             f"The FP32 run misses the saved outputs too (output {verdict.worst.name!r}: "
@@ -174,7 +180,7 @@ def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[
     evaluator.progress("checking on simulate")
     backends, ranges = evaluator.backends, evaluator.reference.ranges
     # The simulator remembers its verdicts, so it does not run again below.
-    simulated = evaluator.check(graph, backends.simulator)
+    simulated = evaluator.check(graph, backends.simulate)
     if simulated.is_failure:
         named = evaluator.options.backends
         idle = [each.name for each in backends.real if not each.runs and each.name not in named]
@@ -188,12 +194,11 @@ def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[
     return checks
 
 
-def _try_variants(graph: gs.Graph, evaluator: Evaluator, report: CheckReport) -> None:
-    evaluator.progress("trying variants of the data")
-    known = evaluator.reference
-    coverage = coverage_of(graph, known.graph, known.samples, known.ranges, evaluator.options)
-    report.holds = coverage.section().summary
-    report.warnings += coverage.warnings()
+def _stress(graph: gs.Graph, evaluator: Evaluator, report: CheckReport) -> None:
+    evaluator.progress("running the stress test")
+    summary = stress_candidate(graph, evaluator)
+    report.holds = summary.section().summary
+    report.warnings += summary.warnings()
 
 
 def _report(
@@ -208,7 +213,7 @@ def _report(
     if candidate.type_fault is not None:
         faults.insert(sum(fault.role == "cause" for fault in faults), candidate.type_fault)
     passed, verdict = _verdict(checks, next((f for f in faults if f.role == "cause"), None))
-    narrowest = evaluator.options.quantize or evaluator.options.precision
+    narrowest: Any = min(quantized_layers(candidate.graph), default=evaluator.options.precision)
     return CheckReport(
         passed=passed,
         verdict=verdict,

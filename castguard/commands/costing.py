@@ -17,13 +17,13 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import Report, Stage
 from castguard.base.formats.speed import Choice, Gain, Speed, UnfusedAttention
+from castguard.base.reasons import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.attention import Attention
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
-from castguard.planning.planner import BEFORE_AN_OUTPUT
 from castguard.planning.search.effort import Effort
 from castguard.report.speed_view import gain_range
 from castguard.targets import cuda
@@ -165,8 +165,8 @@ class Costing(Hook):
             if differing or is_wider:
                 plain = partial(planned.lowering.shipped, planned.plain)
                 scales = [1.0] * len(gains)
-                # The planner has found the last light ops to be free.
-                if is_wider or differing != {BEFORE_AN_OUTPUT[0]}:
+                # The planner has found the last memory-bound ops to be free.
+                if is_wider or differing != {Reason.BEFORE_OUTPUT}:
                     # No engine is built for it. Two predictions scale the chosen plan's estimate.
                     is_compiled = engine.figures.source == "compiled"
                     ours = predicted_work(graph, sizes) if is_compiled else engine.kernels
@@ -178,9 +178,8 @@ class Costing(Hook):
                 elif self._options.probes:
                     self._context.progress(f"simulating {name}")
                     found = evaluator.evaluate(plain())
-                    worst = max(found.verdicts, key=lambda each: each.budget_ratio, default=None)
                     choice.passed = found.budget_ratio <= 1
-                    choice.detail = f"simulated: {worst.worst.detail if worst else found.detail}"
+                    choice.detail = f"simulated: {(found.worst or found).detail}"
             yield choice
         yield chosen
         yield Choice(

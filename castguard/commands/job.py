@@ -16,6 +16,7 @@ from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import ModelRow, Report, Stage
 from castguard.base.options import BUILDERS, Options
 from castguard.base.patterns import select
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.staging import temporary_folder
 from castguard.base.text import listed
 from castguard.commands import assemble
@@ -97,7 +98,7 @@ class Job:
         for alert in context.evaluator.backends.alerts:
             report.add_alert(alert)
         if output is not None:
-            budget = context.evaluator.comparator.tightest_error
+            budget = context.evaluator.comparator_for(self.graph).tightest_error
             report.commands = self.deployment.commands(
                 model_path, source.path, budget, self.stages[-1].checks
             )
@@ -121,7 +122,8 @@ def open_model(model: Model, options: Options, is_run: bool = True) -> tuple[Mod
     options = spelled_out(source.graph, options)
     target_for(options).fix_given_shapes(source.graph)
     check_overrides(source.graph, options)
-    require_modelopt(options)
+    if options.plan is None:
+        require_modelopt(options)
     if options.gpu is not None:
         require_gpu(options.gpu)
     if is_run:
@@ -142,9 +144,13 @@ def drop_outputs(graph: gs.Graph, patterns: Iterable[str]) -> set[str]:
     return names
 
 
-def require_modelopt(options: Options) -> None:
-    flag = "--quantize" if options.quantize else "--converter autocast"
-    if (options.quantize or options.converter == "autocast") and not modelopt.installed_version():
+def require_modelopt(options: Options, plan: Plan | None = None) -> None:
+    """Raise InputError if the run needs ModelOpt and lacks it. A plan brings its own scales."""
+    scheme = QUANTIZATION_SCHEMES.get(options.quantize or "")
+    is_replayed = plan is not None and plan.quantize == options.quantize
+    calibrates = scheme is not None and scheme.calibrator == "ModelOpt" and not is_replayed
+    flag = "--quantize" if calibrates else "--converter autocast"
+    if (calibrates or options.converter == "autocast") and not modelopt.installed_version():
         step = f"{modelopt.INSTALL} Or leave {flag} out."
         raise InputError(f"{flag} needs ModelOpt, which is not installed", step)
 
@@ -169,6 +175,9 @@ def converted(
         for hook in manager.hooks:
             hook.progress(text)
 
+    if plan is not None:
+        options = replace(options, quantize=options.quantize or plan.quantize)
+        require_modelopt(options, plan)
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
     # Their imports overlap the run of the reference.

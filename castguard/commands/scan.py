@@ -29,7 +29,7 @@ from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import blaming_the_data, trusted_casts
 from castguard.verify.reference_graph import ReferenceGraph
-from castguard.verify.stress.audit import cast_warnings
+from castguard.verify.stress.summary import cast_warnings
 
 
 @takes_options(ScanOptions)

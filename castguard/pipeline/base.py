@@ -21,25 +21,23 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
-    # The types of the results that it needs from earlier passes, or the names of such passes.
-    requires: ClassVar[tuple[type | str, ...]] = ()
+    # The types of the results that it needs from earlier passes.
+    requires: ClassVar[tuple[type, ...]] = ()
     # The types of the results that it may `give`.
     provides: ClassVar[tuple[type, ...]] = ()
     # The types of the analyses that are still true after it has changed the graph.
     preserves: ClassVar[tuple[type, ...]] = ()
-    # The same as having the type of `context.ranges` in `preserves`.
-    keeps_ranges: ClassVar[bool] = False
     # It fails if it changes the graph.
     only_reads: ClassVar[bool] = False
     # Whether the report has a stage for it when it changed nothing and found nothing.
     is_listed_when_idle: ClassVar[bool] = True
 
     def applies_to(self, options: Options) -> bool:
-        """A pass that says no is left out of the run."""
+        """Whether the pass belongs in a run with these options."""
         return True
 
     def demanded_by(self, options: Options) -> str | None:
-        """For a built-in pass: the flag, if one was given, that means nothing without it."""
+        """Return a flag that was given and that needs this built-in pass, if there is one."""
         return None
 
     @abstractmethod

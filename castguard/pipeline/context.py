@@ -18,6 +18,7 @@ from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.lowering import Lowering
 from castguard.verify.evaluator import Evaluator
+from castguard.verify.stress.judge import StressJudge
 
 T = TypeVar("T")
 
@@ -33,23 +34,24 @@ class Context:
         self.target, self.progress = evaluator.target, evaluator.progress
         self.options = options = evaluator.options
         self.replayed_plan = replayed_plan
-        low = dtypes.BY_NAME[options.precision]
-        self.limits = Limits(low, options.headroom, options.data_max, options.init_max)
+        dtype = dtypes.BY_NAME[options.precision]
+        self.limits = Limits(dtype, options.headroom, options.data_max, options.init_max)
         self.guard_policy = GuardPolicy(options.overflow, self.reference.trusted_casts)
         self._results: dict[type, Any] = {}
-        # These hold for the current graph alone.
+        # These are true of the current graph alone.
         self._analyses: dict[type, Any] = {}
+        self._stress_judge: StressJudge | None = None
         self._may_give: Collection[type] = ()
         if self.reference.ranges is not None:
             self._analyses[Ranges] = self.reference.ranges
 
     def get(self, kind: type[T]) -> T | None:
-        """A result that a pass gave, or an analysis that is still true."""
+        """Return a result that a pass gave, or an analysis that is still true."""
         found: T | None = self._analyses.get(kind, self._results.get(kind))
         return found
 
     def need(self, kind: type[T]) -> T:
-        """Like `get`, for what the pass `requires`."""
+        """Return a result that the pass `requires`."""
         if (found := self.get(kind)) is None:
             raise CastguardError(f"no earlier pass gave a {kind.__name__}")
         return found
@@ -63,13 +65,13 @@ class Context:
         (self._analyses if until_change else self._results)[type(result)] = result
 
     def analysis(self, kind: type[T], compute: Callable[[], T]) -> T:
-        """Computed once, and again after a pass that changes the graph and does not preserve it."""
+        """Return an analysis, computed anew after each change that does not preserve it."""
         if kind not in self._analyses:
             self._analyses[kind] = compute()
         return self.need(kind)
 
     def ranges(self, graph: gs.Graph) -> Ranges:
-        """The statistics of the current graph's tensors."""
+        """Return the statistics of the current graph's tensors."""
 
         def compute() -> Ranges:
             self.progress("measuring ranges")
@@ -79,19 +81,27 @@ class Context:
         return self.analysis(Ranges, compute)
 
     def stressed_ranges(self, graph: gs.Graph) -> Ranges:
-        """The ranges, with what variants of the data add to them unless --stress is off."""
+        """Return the ranges, with those of the stress inputs unless --stress is off."""
         ranges = self.ranges(graph)
         if ranges.stress_test is None and self.options.stress == "on":
-            self.progress("trying variants of the data")
+            self.progress("running the stress test")
             widened = self.reference.widen(self.guards.stripped(graph))
             ranges.stress_test = run_stress_test(
                 widened, self.reference.samples, ranges, self.options
             )
         return ranges
 
+    def stress_judge(self, ranges: Ranges) -> StressJudge | None:
+        """Return the judge of the stress test behind these ranges, if any stress input ran."""
+        if (test := ranges.stress_test) is None or not test.kinds:
+            return None
+        if self._stress_judge is None or self._stress_judge.test is not test:
+            self._stress_judge = StressJudge(self.evaluator, test)
+        return self._stress_judge
+
     @contextmanager
     def transaction(self, may_give: Collection[type]) -> Iterator[None]:
-        """All that a pass gives, edits or drops here is undone if it raises."""
+        """Undo all that a pass gives, edits or drops here if it raises."""
         before = self._results, self._analyses
         self._results, self._may_give = dict(self._results), may_give
         # A pass that preserves an analysis keeps it up to date in place.
@@ -120,7 +130,7 @@ class Context:
         return lowered.planned if lowered else self.get(Planned)
 
     def fp32(self, graph: gs.Graph) -> Fp32Graph:
-        """A copy of the current graph as plans see it: all FP32, and without guards."""
+        """Return a copy of the current graph as plans see it: all FP32, and without guards."""
         return strip_precision(self.guards.stripped(graph), self.own_casts.widened)
 
     def lowering(self, graph: gs.Graph) -> Lowering:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.base.errors import GraphError
-from castguard.base.formats.report import Stage
+from castguard.base.formats.report import SectionRow, Stage
 from castguard.base.options import BUILDERS
 from castguard.base.text import listed
 from castguard.graph import plugins
@@ -19,10 +19,11 @@ from castguard.graph.save import save_model
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
+from castguard.verify.stress.summary import StressSummary
 
 
 class Validate(Hook):
-    """The graph passes ONNX's checker, and has the inputs and outputs that it had."""
+    """Fail a pass whose graph misses ONNX's checker, or has other inputs and outputs."""
 
     def __init__(self, original: gs.Graph, context: Context) -> None:
         self._original, self._context = original, context
@@ -98,7 +99,20 @@ class Verify(Hook):
         for check in (check for stage in stages for check in stage.checks):
             check.kernels = []
         stages[-1].checks = checks
-        return warnings
+        return [*self._stress(graph, stages[-1]), *warnings] if ranges else warnings
+
+    def _stress(self, graph: gs.Graph, last: Stage) -> list[str]:
+        """Give the last stage the stress test's result for the graph that ships."""
+        context, lowered = self._context, self._context.get(Lowered)
+        if lowered is None or last.checks[0].status != "ran":
+            return []
+        ranges = context.stressed_ranges(graph)
+        if (judge := context.stress_judge(ranges)) is None:
+            return []
+        masks, headroom = set(lowered.planned.plan.masks), context.options.headroom
+        summary = StressSummary(graph, judge, ranges, masks, headroom)
+        last.sections.append(SectionRow.of(summary.section()))
+        return list(summary.warnings())
 
 
 class Snapshots(Hook):

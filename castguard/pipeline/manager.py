@@ -10,7 +10,6 @@ from importlib import metadata
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.ranges import Ranges
 from castguard.base.errors import CastguardError, GraphError, InputError, suggest
 from castguard.base.findings import Section
 from castguard.base.formats.report import FindingRow, SectionRow, Stage
@@ -38,7 +37,7 @@ class PassManager:
         self.hooks = list(hooks)
 
     def resolve(self, options: Options) -> list[Pass]:
-        """The passes that apply. Raises InputError unless each gets what it requires."""
+        """Return the passes that apply. Raises InputError unless each gets what it requires."""
         passes = [_create(item, options) if isinstance(item, str) else item for item in self.passes]
         passes = [step for step in passes if step.applies_to(options)]
         for builtin in _builtin_passes(options):
@@ -51,8 +50,9 @@ class PassManager:
         for index, step in enumerate(passes):
             for needed in step.requires:
                 if _provider(needed, passes[:index]) is None:
-                    known = _provider(needed, [*passes, *_builtin_passes(options)])
-                    name = known.name if known else getattr(needed, "__name__", needed)
+                    every = (*passes, *_builtin_passes(options))
+                    known = _provider(needed, [s for s in every if needed not in s.requires])
+                    name = known.name if known else needed.__name__
                     cause = f"the pass {step.name!r} needs {name!r}"
                     raise InputError(cause, "Put that earlier in --passes.")
         return passes
@@ -62,12 +62,12 @@ def _builtin_passes(options: Options) -> list[Pass]:
     return [_create(name, options) for name in DEFAULT_PASSES]
 
 
-def _provider(needed: type | str, passes: Sequence[Pass]) -> Pass | None:
-    return next((step for step in passes[::-1] if needed in (step.name, *step.provides)), None)
+def _provider(needed: type, passes: Sequence[Pass]) -> Pass | None:
+    return next((step for step in passes[::-1] if needed in step.provides), None)
 
 
 class PipelineRun:
-    """`graph` is the last sound graph. It and the context's results advance together."""
+    """Runs passes on a graph. `graph`, the last sound one, advances with the context's results."""
 
     def __init__(self, graph: gs.Graph, context: Context, hooks: Sequence[Hook]) -> None:
         self.graph, self._context, self._hooks = graph, context, hooks
@@ -76,10 +76,10 @@ class PipelineRun:
         self._spare: gs.Graph | None = None
 
     def run(self, passes: Sequence[Pass]) -> None:
-        """Stops at the first pass that fails."""
+        """Run the passes in order, up to the first that fails."""
         for index, step in enumerate(passes):
             for needed in step.requires:
-                if isinstance(needed, type) and self._context.get(needed) is None:
+                if self._context.get(needed) is None:
                     provider = _provider(needed, passes[:index])
                     assert provider is not None
                     why = f"The graph changed after the pass {provider.name!r}, so it ran again."
@@ -118,7 +118,7 @@ class PipelineRun:
         return True
 
     def _apply(self, step: Pass, stage: Stage) -> gs.Graph | None:
-        """The canonical graph that the pass made, or None if it changed nothing."""
+        """Return the canonical graph that the pass made, or None if it changed nothing."""
         start = time.perf_counter()
         edited, self._spare = self._spare or edit.clone(self.graph), None
         try:
@@ -140,8 +140,7 @@ class PipelineRun:
             if step.only_reads:
                 raise GraphError("it changed the graph, though it declares `only_reads`")
             stage.changed, stage.changes = True, changes
-            kept = [*step.preserves, *step.provides, *([Ranges] if step.keeps_ranges else [])]
-            self._context.drop_analyses(kept)
+            self._context.drop_analyses((*step.preserves, *step.provides))
             return edited
         finally:
             stage.seconds = time.perf_counter() - start
@@ -149,7 +148,7 @@ class PipelineRun:
 
 @cache
 def _entry_points(search_path: tuple[str, ...]) -> metadata.EntryPoints:
-    """Finding them reads the metadata of every installed package."""
+    """Return the registered passes. Cached, as it reads every installed package's metadata."""
     return metadata.entry_points(group=ENTRY_POINT_GROUP)
 
 

@@ -27,7 +27,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class Planned:
-    """A plan that waits to be lowered. It holds only until the graph changes."""
+    """A plan that waits to be lowered. It is valid only until the graph changes."""
 
     plan: Plan
     lowering: Lowering

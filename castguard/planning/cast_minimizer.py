@@ -1,60 +1,83 @@
-"""Promote light nodes where that saves Casts, so that each precision is contiguous."""
+"""Promote memory-bound ops where that saves Casts, so that each precision is contiguous."""
 
 from collections.abc import Collection, Iterable
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.graph import walk
+from castguard.graph import ops, walk
 from castguard.graph.slots import is_planned
-from castguard.planning.search.tiers import is_memory_bound
+from castguard.graph.weights import weight_of
 from castguard.transforms.qdq_groups import tied_groups
+
+_LARGE_TABLE_BYTES = 2**18
+
+
+def is_memory_bound(node: gs.Node) -> bool:
+    """Whether a node is cheap in FP32: no compute-heavy op, nor one that reads a large table."""
+    constants = (weight_of(t) for t in node.inputs if isinstance(t, gs.Constant))
+    return walk.op_of(node) not in ops.HEAVY and all(
+        w.nbytes < _LARGE_TABLE_BYTES for w in constants
+    )
+
+
+def copies_values(node: gs.Node) -> bool:
+    """Whether a node only moves or selects values, and so adds no rounding of its own."""
+    return bool(ops.carried_inputs(node)) or walk.op_of(node) == "Relu"
 
 
 class CastMinimizer:
+    """Finds the memory-bound ops whose promotion to FP32 leaves fewer Casts."""
+
     def __init__(
-        self, graph: gs.Graph, untouchable: Collection[str], low_io: Collection[str]
+        self, graph: gs.Graph, untouchable: Collection[str], lowered_io: Collection[str]
     ) -> None:
-        """`untouchable` nodes are not promoted to save Casts. `low_io` names the low I/O."""
+        """`untouchable` nodes are never promoted. `lowered_io` names the low-precision I/O."""
         self._nodes = list(filter(is_planned, walk.all_nodes(graph)))
         self._planned = set(self._nodes)
         self._tied = tied_groups(self._nodes)
         self._untouchable = {*untouchable, *(node.name for group in self._tied for node in group)}
-        self._low_io = low_io
+        self._lowered_io = lowered_io
         self._interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
         self._adjacent = {node: self._neighbours(node) for node in self._nodes}
-        self._light = [
+        self._memory_bound = [
             n for n in self._nodes if n.name not in self._untouchable and is_memory_bound(n)
         ]
 
-    def nodes_to_promote(self, low_names: Collection[str]) -> set[str]:
-        low = {node for node in self._nodes if node.name in low_names}
-        parted = [node for group in self._tied if not low.issuperset(group) for node in group]
-        low.difference_update(parted)
-        free = [node for node in self._light if node in low]
-        promoted = self._promote_small_regions(low, set(free))
+    def nodes_to_promote(self, lowered_names: Collection[str]) -> list[gs.Node]:
+        lowered = {node for node in self._nodes if node.name in lowered_names}
+        parted = [node for group in self._tied if not lowered.issuperset(group) for node in group]
+        lowered.difference_update(parted)
+        free = [node for node in self._memory_bound if node in lowered]
+        promoted = self._promote_small_regions(lowered, set(free))
         # Forward, then backward, so that a chain is peeled from either end.
         for node in (*free, *reversed(free)):
-            if node in low and self._borders_fp32([node], low) and self._saving([node], low) > 0:
-                low.remove(node)
+            if (
+                node in lowered
+                and self._borders_fp32([node], lowered)
+                and self._saving([node], lowered) > 0
+            ):
+                lowered.remove(node)
                 promoted.append(node)
-        return {node.name for node in (*parted, *promoted)}
+        return [*parted, *promoted]
 
-    def _promote_small_regions(self, low: set[gs.Node], free: set[gs.Node]) -> list[gs.Node]:
+    def _promote_small_regions(self, lowered: set[gs.Node], free: set[gs.Node]) -> list[gs.Node]:
         promoted: list[gs.Node] = []
         seen: set[gs.Node] = set()
         for start in self._nodes:
-            if start not in low or start in seen:
+            if start not in lowered or start in seen:
                 continue
-            region = walk.reachable([start], lambda n: filter(low.__contains__, self._adjacent[n]))
+            region = walk.reachable(
+                [start], lambda n: filter(lowered.__contains__, self._adjacent[n])
+            )
             seen.update(region)
             if (
                 free.issuperset(region)
-                and self._borders_fp32(region, low)
-                and self._saving(region, low) >= 0
+                and self._borders_fp32(region, lowered)
+                and self._saving(region, lowered) >= 0
             ):
                 promoted += region
-        low.difference_update(promoted)
+        lowered.difference_update(promoted)
         return promoted
 
     def _neighbours(self, node: gs.Node) -> list[gs.Node]:
@@ -64,22 +87,22 @@ class CastMinimizer:
         )
         return [other for other in (*producers, *consumers) if other in self._planned]
 
-    def _borders_fp32(self, region: list[gs.Node], low: set[gs.Node]) -> bool:
-        return not all(low.issuperset(self._adjacent[node]) for node in region)
+    def _borders_fp32(self, region: list[gs.Node], lowered: set[gs.Node]) -> bool:
+        return not all(lowered.issuperset(self._adjacent[node]) for node in region)
 
-    def _saving(self, region: list[gs.Node], low: set[gs.Node]) -> int:
+    def _saving(self, region: list[gs.Node], lowered: set[gs.Node]) -> int:
         tensors = set(_activations(t for node in region for t in (*node.inputs, *node.outputs)))
-        before = sum(self._needs_cast(tensor, low) for tensor in tensors)
-        low.difference_update(region)
-        after = sum(self._needs_cast(tensor, low) for tensor in tensors)
-        low.update(region)
+        before = sum(self._needs_cast(tensor, lowered) for tensor in tensors)
+        lowered.difference_update(region)
+        after = sum(self._needs_cast(tensor, lowered) for tensor in tensors)
+        lowered.update(region)
         return before - after
 
-    def _needs_cast(self, tensor: gs.Tensor, low: set[gs.Node]) -> bool:
-        sides = {tensor.name in self._low_io} if tensor in self._interface else set()
+    def _needs_cast(self, tensor: gs.Tensor, lowered: set[gs.Node]) -> bool:
+        sides = {tensor.name in self._lowered_io} if tensor in self._interface else set()
         for node in (*tensor.inputs, *tensor.outputs):
             if node in self._planned or walk.bodies(node):
-                sides.add(node in low)
+                sides.add(node in lowered)
                 if len(sides) == 2:
                     break
         return len(sides) == 2
@@ -87,3 +110,37 @@ class CastMinimizer:
 
 def _activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
     return [t for t in tensors if isinstance(t, gs.Variable) and t.dtype in dtypes.PLANNED]
+
+
+def followers(graph: gs.Graph, copying: list[gs.Node], lowered: set[gs.Node]) -> list[gs.Node]:
+    """Return the `copying` nodes that would round a value that no other `lowered` node rounds."""
+    interface = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
+    fed_rounded, read_rounded = lowered.difference(copying), lowered.difference(copying)
+    copying = [node for node in copying if node in lowered]
+    for node in copying:
+        sources = [node.inputs[index] for index in ops.carried_inputs(node) or (0,)]
+        if all(t.inputs and t.inputs[0] in fed_rounded for t in sources):
+            fed_rounded.add(node)
+    for node in reversed(copying):
+        results = [t for t in node.outputs if t.dtype in dtypes.PLANNED]
+        readers = (n for t in results for n in t.outputs if n.op not in ops.SHAPE_READERS)
+        if interface.isdisjoint(results) and read_rounded.issuperset(readers):
+            read_rounded.add(node)
+    return [node for node in copying if node not in fed_rounded and node not in read_rounded]
+
+
+def tail(graph: gs.Graph, lowered_outputs: Collection[str]) -> set[gs.Node]:
+    """Return the nodes between the last compute-heavy ops and FP32 outputs, less epilogues."""
+    heavy = [node for node in graph.nodes if not is_memory_bound(node) or walk.bodies(node)]
+    needed = [t for node in heavy for t in walk.reads(node)]
+    needed += [tensor for tensor in graph.outputs if tensor.name in lowered_outputs]
+    upstream = walk.reachable((node for t in needed for node in t.inputs), walk.producers)
+    last = set(walk.reachable(heavy, walk.consumers)).difference(heavy, upstream)
+    starts = [node for node in last if not copies_values(node) and not _is_epilogue(node)]
+    return last.intersection(walk.reachable(starts, walk.consumers))
+
+
+def _is_epilogue(node: gs.Node) -> bool:
+    """Whether a node is a bias or a clipped Relu, which fuses with the layer before it."""
+    has_constant = any(isinstance(tensor, gs.Constant) for tensor in node.inputs)
+    return node.op == "Clip" or (node.op == "Add" and has_constant)

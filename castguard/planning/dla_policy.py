@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import KeepFp32
 from castguard.base.formats.dla import Dla
 from castguard.base.formats.plan import Plan
+from castguard.base.reasons import Reason
+from castguard.base.schemes import Rung
 from castguard.graph import ops, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.planning.planner import Planner
+from castguard.planning.planner import Planner, Promotion
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import Placement
 from castguard.transforms.lowering import Lowering
@@ -27,17 +28,17 @@ class DlaPolicy:
         return Placement(canonicalize(lowered.graph), self.settings, lowered.guards)
 
     def on_dla(self, fresh: Planner) -> set[str]:
-        """The nodes that FP32 might push off the DLA. None of them is promoted to save a Cast."""
-        plan = fresh.plan_of_only(fresh.plan({}).nodes.keys() - fresh.kept.keys())
+        """Return the nodes that FP32 might push off the DLA. None is promoted to save a Cast."""
+        plan = fresh.plan_of_only({node.name for node in fresh.below(Rung.FP32)})
         return {row.node for row in self._placement(plan).rows.values() if row.device != "GPU"}
 
-    def stranded(self, plan: Plan) -> Iterator[KeepFp32]:
-        """Light nodes between GPU nodes: a loadable and two transitions cost more than they save.
+    def stranded(self, plan: Plan) -> Iterator[Promotion]:
+        """Keep in FP32, and so on the GPU, the memory-bound ops between GPU nodes.
 
-        In a strongly typed network, FP32 is what keeps them on the GPU.
+        A loadable and two transitions would cost more than the DLA saves on them.
         """
         placement = self._placement(plan)
-        idle = [n for n, nodes in enumerate(placement.subgraphs) if all(map(_is_light, nodes))]
+        idle = [n for n, nodes in enumerate(placement.subgraphs) if all(map(_is_cheap, nodes))]
         if len(idle) == len(placement.subgraphs) or not self.settings.gpu_fallback:
             return
         crossings = placement.crossings()
@@ -54,10 +55,10 @@ class DlaPolicy:
                 evidence = f"alone on the DLA, it would cost a loadable and {count} transitions"
                 for node in placement.subgraphs[index]:
                     if node.name in original:
-                        yield KeepFp32(original[node.name], "saves DLA transitions", evidence)
+                        yield Promotion(original[node.name], Reason.SAVES_TRANSITIONS, evidence)
 
     def side_by_side(self, plan: Plan, plain: Plan) -> Dla:
-        """The prediction for `plan`, beside that for `plain`, the plan for a GPU."""
+        """Return the prediction for `plan`, beside that for `plain`, the plan for a GPU."""
         prediction = self._placement(plan).describe(self.lowering.ranges.flops)
         prediction.without_policy = (
             self._placement(plain).describe(self.lowering.ranges.flops).totals
@@ -72,5 +73,5 @@ class DlaPolicy:
         return prediction
 
 
-def _is_light(node: gs.Node) -> bool:
+def _is_cheap(node: gs.Node) -> bool:
     return walk.op_of(node) not in ops.HEAVY and not any(map(is_quantizer, walk.producers(node)))

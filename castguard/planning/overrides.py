@@ -1,7 +1,7 @@
 """The user's lists, resolved against a graph: nodes to exclude or include, and I/O types."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_graphsurgeon as gs
 
@@ -18,16 +18,16 @@ from castguard.transforms.unfuse.expansion import origin_of
 
 @dataclass(frozen=True)
 class PrecisionOverrides:
-    """Nodes come with the option that chose them. Inclusion wins, as it does in AutoCast."""
+    """Each node comes with the option that chose it. Inclusion wins, as it does in AutoCast."""
 
-    excluded: dict[str, str]
-    included: dict[str, str]
-    io_types: dict[str, str]
-    state: Mapping[str, str]
+    excluded: dict[str, str] = field(default_factory=dict)
+    included: dict[str, str] = field(default_factory=dict)
+    io_types: dict[str, str] = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
 
 
 def spelled_out(graph: gs.Graph, options: Options) -> Options:
-    """With names in place of the patterns for shapes and state. Raises InputError on a misfit."""
+    """Return the options with names in place of patterns for shapes and state."""
     options = with_shapes_spelled_out(graph.inputs, options)
     options = replace(options, state=expand_state(graph, options.state))
     ends = {"output": graph.outputs, "input": graph.inputs}
@@ -41,13 +41,13 @@ def spelled_out(graph: gs.Graph, options: Options) -> Options:
 
 
 def cache_advice(decoder: Decoder | None, graph: gs.Graph, options: Options) -> str | None:
-    """How to lower a decoder's caches, unless the user has decided on their type."""
+    """Return how to lower a decoder's caches, unless the user has decided on their type."""
     if decoder is None or not decoder.pairs or options.state:
         return None
     if all(t.dtype != dtypes.FP32 for t in graph.inputs if t.name in decoder.caches.values()):
         return None
-    low = options.precision.upper()
-    return f"They stay FP32, as declared. {decoder.state_flag} makes them {low}, at half the size."
+    name = options.precision.upper()
+    return f"They stay FP32, as declared. {decoder.state_flag} makes them {name}, at half the size."
 
 
 def check_overrides(graph: gs.Graph, options: Options) -> None:
@@ -56,6 +56,7 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
     names, op_types = [node.name for node in nodes], sorted({node.op for node in nodes})
     select(options.exclude, names, "--exclude", "node")
     select(options.include, names, "--include", "node")
+    select(options.no_quantize, names, "--no-quantize", "node")
     for flag, patterns in (
         ("--exclude-op", options.exclude_op),
         ("--include-op", options.include_op),
@@ -76,8 +77,8 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
 
 def resolve_overrides(graph: gs.Graph, options: Options) -> PrecisionOverrides:
     nodes = walk.all_nodes(graph)
-    included = _chosen(nodes, "--include", options.include, options.include_op)
-    excluded = _chosen(nodes, "--exclude", options.exclude, options.exclude_op)
+    included = chosen_nodes(nodes, "--include", options.include, options.include_op)
+    excluded = chosen_nodes(nodes, "--exclude", options.exclude, options.exclude_op)
     io_types = _io_types(graph, options)
     for pair in options.state.items():
         if kind := io_types.get(pair[0]) or io_types.get(pair[1]):
@@ -109,14 +110,14 @@ def expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
 
 
 def _op_types(pattern: str, op_types: list[str], flag: str) -> list[str]:
-    """The whole op type must match, or `Mul` would take MatMul in a model without a Mul."""
+    """Return the op types that match whole, so that `Mul` does not take MatMul."""
     return [pattern] if pattern in op_types else matching(f"^(?:{pattern})$", op_types, flag)
 
 
-def _chosen(
+def chosen_nodes(
     nodes: list[gs.Node], flag: str, patterns: Iterable[str], op_patterns: Iterable[str]
 ) -> dict[str, str]:
-    # The parts of a fused node also answer to its name and its op type.
+    """Return each node that matches, with the option. A fused node's parts answer for it."""
     known = [(node.name, node.name, node.op) for node in nodes]
     known += [(node.name, *origin) for node in nodes if (origin := origin_of(node))]
     chosen: dict[str, str] = {}

@@ -1,145 +1,175 @@
-"""A plan in the making: the user's lists first, then whatever else keeps a node in FP32."""
+"""The planner keeps each node's floor on the ladder of precisions, and makes plans from those."""
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import KeepFp32
 from castguard.base import dtypes
 from castguard.base.errors import InputError
-from castguard.base.formats.plan import FORMAT_VERSION, Decision, Plan, TypeName
-from castguard.base.options import Precision
+from castguard.base.formats.plan import FORMAT_VERSION, Decision, Plan
+from castguard.base.reasons import Reason
+from castguard.base.schemes import Rung
 from castguard.base.text import listed
 from castguard.graph import walk
 from castguard.graph.slots import is_planned, unsupported_reason
 from castguard.planning.cast_minimizer import CastMinimizer
 from castguard.planning.overrides import PrecisionOverrides
 from castguard.transforms.fp32_graph import Fp32Graph
-from castguard.transforms.masks import Masks
+from castguard.transforms.qdq import QuantizedOperands
 
 log = logging.getLogger(__name__)
 
-# By node name: the reason for FP32, and the evidence.
-Reasons = dict[str, tuple[str, str]]
+SAVES_CASTS = "its neighbours are FP32"
+_KEPT_WHEN_PLAIN = (Reason.EXCLUDED, Reason.NOT_SUPPORTED, Reason.BUILDS_MASK)
 
-PROMOTED = "needed for the budget"
-SAVES_CASTS = ("saves Casts", "its neighbours are FP32")
-BEFORE_AN_OUTPUT = ("before an FP32 output", "")
-_KEPT_WHEN_PLAIN = ("excluded", "not supported", "builds a mask")
+
+class Promotion(NamedTuple):
+    """A floor for a node: it must be computed at least as precisely as `rung`."""
+
+    node: gs.Node
+    reason: str
+    evidence: str
+    rung: Rung = Rung.FP32
 
 
 class Planner:
+    """Every node gets the lowest rung that its floor allows. `promote` alone raises a floor."""
+
     def __init__(
         self,
         fp32: Fp32Graph,
-        masks: Masks,
+        start: Plan,
         overrides: PrecisionOverrides,
-        precision: Precision,
         on_dla: Collection[str] = (),
     ) -> None:
-        self.fp32, self._overrides, self.on_dla = fp32, overrides, on_dla
-        self._blank = Plan(
-            precision=precision, nodes={}, masks=sorted(masks.tensors), mask_floor=masks.floor
-        )
-        self._nodes = list(filter(is_planned, walk.all_nodes(fp32.graph)))
-        self.kept: Reasons = {}
-        # The nodes that accumulate in FP32 while they are low, each with the evidence.
-        self.wide_sums: dict[str, str] = {}
+        """If `start` lists nodes, their types and accumulators stay as they are."""
+        self.fp32, self._start, self._overrides, self.on_dla = fp32, start, overrides, on_dla
+        self.nodes = list(filter(is_planned, walk.all_nodes(fp32.graph)))
+        self.floors: dict[str, Promotion] = {}
+        # What calibration proposes. Without an entry here, a node's lowest rung is LOW_PRECISION.
+        self.quantizable: QuantizedOperands = {}
         self.warnings: list[str] = []
-        for node in self._nodes:
-            if node.name in overrides.excluded:
-                self.kept[node.name] = ("excluded", overrides.excluded[node.name])
-            elif why := unsupported_reason(node, self._blank.dtype, fp32.graph.opset):
-                self.kept[node.name] = ("not supported", why)
-        self._refuse_impossible_inclusions()
-        declared = {name: dtypes.name_of(dtype) for name, dtype in fp32.interface.items()}
-        low_io = {name for name, kind in (declared | overrides.io_types).items() if kind != "fp32"}
-        self._cast_minimizer = CastMinimizer(
-            fp32.graph,
-            {*overrides.included, *on_dla},
-            {*low_io, *overrides.state, *overrides.state.values()},
-        )
+        self._cast_minimizer = None
+        for node in self.nodes:
+            if earlier := start.nodes.get(node.name):
+                if earlier.rung <= Rung.LOW_PRECISION:
+                    continue
+                floor = Promotion(node, earlier.reason, earlier.evidence, earlier.rung)
+            elif node.name in overrides.excluded:
+                floor = Promotion(node, Reason.EXCLUDED, overrides.excluded[node.name])
+            elif why := unsupported_reason(node, start.dtype, fp32.graph.opset):
+                floor = Promotion(node, Reason.NOT_SUPPORTED, why)
+            else:
+                continue
+            self.floors[node.name] = floor
+        if not start.nodes:
+            self._refuse_impossible_inclusions()
+            types = {n: dtypes.name_of(t) for n, t in fp32.interface.items()} | overrides.io_types
+            lowered_io = {name for name, kind in types.items() if kind != "fp32"}
+            self._cast_minimizer = CastMinimizer(
+                fp32.graph,
+                {*overrides.included, *on_dla},
+                {*lowered_io, *overrides.state, *overrides.state.values()},
+            )
+
+    def below(self, rung: Rung) -> list[gs.Node]:
+        """Return the nodes whose floor is still below `rung`."""
+        return [node for node in self.nodes if self._rung(node.name, self.floors) < rung]
 
     @property
     def candidates(self) -> list[gs.Node]:
-        """The nodes that are low so far, but need not be."""
-        decided = self.kept.keys() | self._overrides.included.keys()
-        return [node for node in self._nodes if node.name not in decided]
+        """The nodes that may yet be promoted to FP32. The user's --include forbids that."""
+        return [n for n in self.below(Rung.FP32) if n.name not in self._overrides.included]
 
-    @property
-    def low(self) -> list[gs.Node]:
-        """The candidates, and the nodes that the user has included."""
-        return [node for node in self._nodes if node.name not in self.kept]
+    def promote(self, promotions: Iterable[Promotion]) -> None:
+        """Raise these floors. Of several promotions to one rung, a node keeps the first."""
+        before, self.floors = self.floors, self._raised(promotions)
+        for name, floor in self.floors.items():
+            if floor is not before.get(name):
+                log.debug("%s gets %s, %s: %s", name, floor.rung.name, floor.reason, floor.evidence)
 
-    def protect(self, protections: Iterable[KeepFp32]) -> None:
-        open_nodes = set(self.candidates)
-        for node, reason, evidence in protections:
-            if node in open_nodes and node.name not in self.kept:
-                log.debug("%s stays in FP32, %s: %s", node.name, reason, evidence)
-                self.kept[node.name] = (reason, evidence)
-
-    def plan(self, promoted: Mapping[str, tuple[str, str]]) -> Plan:
-        """The plan if `promoted` stays FP32 too."""
-        low = self.low_without(promoted)
-        return self._plan_of(
-            low - self._cast_minimizer.nodes_to_promote(low), {**self.kept, **promoted}
-        )
-
-    def low_without(self, promoted: Collection[str]) -> set[str]:
-        return {node.name for node in self._nodes}.difference(self.kept, promoted)
+    def plan(self, promotions: Iterable[Promotion] = ()) -> Plan:
+        """Return the plan that the floors give, as if these `promotions` were made too."""
+        floors = self._raised(promotions)
+        if self._cast_minimizer is not None:
+            extra = self._cast_minimizer.nodes_to_promote(self._low_precision(floors))
+            floors |= {
+                node.name: Promotion(node, Reason.SAVES_CASTS, SAVES_CASTS)
+                for node in extra
+                if self._rung(node.name, floors) < Rung.FP32
+            }
+        return self._plan_of(floors)
 
     def plain(self) -> Plan:
-        """What a converter without rules would do. It too keeps a mask finite."""
-        kept = {name: why for name, why in self.kept.items() if why[0] in _KEPT_WHEN_PLAIN}
-        return self._plan_of({node.name for node in self._nodes} - kept.keys(), kept, {})
+        """Return the plan of a converter without rules. It too keeps a mask finite."""
+        return self._plan_of({n: f for n, f in self.floors.items() if f.reason in _KEPT_WHEN_PLAIN})
 
-    def plan_of_only(self, low: Collection[str]) -> Plan:
-        """An experiment, in which nothing else is low."""
-        return self._plan_of(low, {})
+    def plan_of_only(self, names: Collection[str], others: Rung = Rung.FP32) -> Plan:
+        """Return an experiment, in which every node but the named is at least at `others`."""
+        rest = (node for node in self.below(others) if node.name not in names)
+        raised = {node.name: Promotion(node, Reason.BUDGET, "", others) for node in rest}
+        return self._plan_of(self.floors | raised)
 
-    def _plan_of(
-        self, low: Collection[str], reasons: Reasons, wide: Mapping[str, str] | None = None
-    ) -> Plan:
-        nodes, wide = {}, self.wide_sums if wide is None else wide
-        for node in self._nodes:
-            kind: TypeName = "fp32"
-            reason, evidence = reasons.get(node.name, SAVES_CASTS)
-            if node.name in low:
-                kind, evidence = self._blank.precision, self._overrides.included.get(node.name, "")
-                reason = "included" if evidence else "allowed"
-                if node.name in wide:
-                    reason, evidence = "accumulates in FP32", wide[node.name]
-            nodes[node.name] = Decision(op=node.op, type=kind, reason=reason, evidence=evidence)
-        plan = self._blank.model_copy(update={"nodes": nodes, "io_types": self._io_types(low)})
-        if wide_sums := [name for name in wide if name in low]:
-            plan.wide_sums, plan.format_version = wide_sums, FORMAT_VERSION
-        return plan
+    def _rung(self, name: str, floors: Mapping[str, Promotion]) -> Rung:
+        if name in floors:
+            return floors[name].rung
+        return Rung.QUANTIZED if name in self.quantizable else Rung.LOW_PRECISION
 
-    def _io_types(self, low: Collection[str]) -> dict[str, str]:
-        """State is low when the nodes that read and write it are, so that no step casts it."""
+    def _raised(self, promotions: Iterable[Promotion]) -> dict[str, Promotion]:
+        floors, planned, included = dict(self.floors), set(self.nodes), self._overrides.included
+        for each in promotions:
+            name = each.node.name
+            is_allowed = each.node in planned and not (each.rung == Rung.FP32 and name in included)
+            if is_allowed and (name not in floors or floors[name].rung < each.rung):
+                floors[name] = each
+        return floors
+
+    def _low_precision(self, floors: Mapping[str, Promotion]) -> set[str]:
+        return {node.name for node in self.nodes if self._rung(node.name, floors) < Rung.FP32}
+
+    def _plan_of(self, floors: Mapping[str, Promotion]) -> Plan:
+        nodes = {node.name: self._decision(node, floors) for node in self.nodes}
+        io_types = self._start.io_types if self._start.nodes else self._io_types(floors)
+        update = {"format_version": FORMAT_VERSION, "nodes": nodes, "io_types": io_types}
+        return self._start.model_copy(update=update)
+
+    def _decision(self, node: gs.Node, floors: Mapping[str, Promotion]) -> Decision:
+        rung, evidence = self._rung(node.name, floors), self._overrides.included.get(node.name, "")
+        reason: str = Reason.INCLUDED if evidence else Reason.ALLOWED
+        earlier = self._start.nodes.get(node.name)
+        if why := floors.get(node.name) or (earlier if earlier and earlier.rung == rung else None):
+            reason, evidence = why.reason, why.evidence
+        return Decision(
+            op=node.op,
+            type="fp32" if rung == Rung.FP32 else self._start.precision,
+            accumulator="fp32" if rung == Rung.FP32_ACCUMULATOR else None,
+            quantized=dict(self.quantizable[node.name]) if rung == Rung.QUANTIZED else {},
+            reason=reason,
+            evidence=evidence,
+        )
+
+    def _io_types(self, floors: Mapping[str, Promotion]) -> dict[str, str]:
+        """Return the changed I/O types. State follows its nodes, so that no step casts it."""
         types, graph = dict(self._overrides.io_types), self.fp32.graph
         ends = {tensor.name: tensor for tensor in (*graph.inputs, *graph.outputs)}
         for output, source in self._overrides.state.items():
             users = list(filter(is_planned, (*ends[output].inputs, *ends[source].outputs)))
             if output not in types and ends[output].dtype in dtypes.PLANNED:
-                is_low = bool(users) and all(node.name in low for node in users)
-                types |= dict.fromkeys(
-                    (output, source), self._blank.precision if is_low else "fp32"
-                )
+                highest = max((self._rung(n.name, floors) for n in users), default=Rung.FP32)
+                kind = "fp32" if highest == Rung.FP32 else self._start.precision
+                types |= dict.fromkeys((output, source), kind)
         return {
             n: kind for n, kind in types.items() if kind != dtypes.name_of(self.fp32.interface[n])
         }
 
     def _refuse_impossible_inclusions(self) -> None:
-        possible, included = (
-            {node.name for node in self._nodes} - self.kept.keys(),
-            self._overrides.included,
-        )
+        possible, included = self._low_precision(self.floors), self._overrides.included
         for option in dict.fromkeys(included.values()):
             names = [name for name, chosen_by in included.items() if chosen_by == option]
-            refused = [name for name in names if name in self.kept]
-            why = self.kept[refused[0]][1] if refused else "it does no float arithmetic"
+            refused = [name for name in names if name in self.floors]
+            why = self.floors[refused[0]].evidence if refused else "it does no float arithmetic"
             if possible.isdisjoint(names):
                 cause = f"{option} cannot be honoured for {listed(refused or names, 3)}: {why}"
                 raise InputError(cause, "Leave it out.")

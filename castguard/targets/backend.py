@@ -12,6 +12,7 @@ from castguard.base.errors import CastguardError, Hang
 from castguard.base.formats.report import Cost, KernelRow
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.session import as_type
+from castguard.runtime.simulate.simulator import Arithmetic, Simulator
 from castguard.runtime.worker import Worker
 
 
@@ -49,18 +50,27 @@ class Loaded:
     profile_warning: str | None = None
 
     def cost(self, feed: Feed | None) -> Cost | None:
-        """With a latency if there is a feed to time."""
+        """Return the engine's size, and its latency if there is a feed to time."""
         latency = self.latency(feed) if self.latency and feed is not None else None
         cost = Cost(latency_ms=latency, engine_bytes=self.engine_bytes)
         return None if cost == Cost() else cost
 
 
 class Backend(ABC):
+    """Somewhere to build and run a typed graph: the simulator, or a vendor's runtime."""
+
     name: str
+    # None for a vendor's runtime.
+    simulator: Simulator | None = None
     # False where it can only build. Known once it has started.
     runs = True
     # Why it only builds, though there is a GPU. Known once it has started.
     gpu_fault: Unavailable | None = None
+
+    @property
+    def has_narrow_sums(self) -> bool:
+        """Whether it may accumulate in less than FP32, so that FP32 accumulators could help."""
+        return self.simulator is None or self.simulator.arithmetic != Arithmetic()
 
     @property
     def is_installed(self) -> bool:
@@ -68,13 +78,13 @@ class Backend(ABC):
 
     @abstractmethod
     def start(self) -> str:
-        """Returns the version of what is behind it, or raises Unavailable."""
+        """Start it and return its version, or raise Unavailable."""
 
     def expect_work(self) -> None:  # noqa: B027
-        """Get ready for a graph without waiting for that. It has started."""
+        """Begin loading its libraries in the background. Called after `start`."""
 
     def stop(self) -> None:  # noqa: B027
-        """Let go of whatever it keeps between graphs."""
+        """Release whatever it keeps between graphs."""
 
     @abstractmethod
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
@@ -82,6 +92,6 @@ class Backend(ABC):
 
 
 def remotely(worker: Worker, method: str, graph: gs.Graph) -> Callable[[Feed], Any]:
-    """A worker's method, as a function of a feed that is first given the graph's input types."""
+    """Return a function that converts a feed to the graph's input types and calls the worker."""
     types = {tensor.name: tensor.dtype for tensor in graph.inputs}
     return lambda feed: worker.call(method, {n: as_type(feed[n], t) for n, t in types.items()})

@@ -9,13 +9,15 @@ from castguard.targets import cuda
 from castguard.targets.backend import Backend, Unavailable
 from castguard.targets.base import Target
 from castguard.targets.onnxruntime.backend import OnnxRuntime
-from castguard.targets.simulate import Simulate
+from castguard.targets.simulate import SimulatorBackend
 from castguard.targets.tensorrt.backend import TensorRT
 
 
 @dataclass
 class Backends:
-    simulator: Backend = field(default_factory=Simulate)
+    """The backends of a run. `simulate` has the target's arithmetic, and always runs."""
+
+    simulate: SimulatorBackend
     real: list[Backend] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     # Those that were not asked for by name and could not start, with the reason.
@@ -30,12 +32,12 @@ class Backends:
 
 def create_backend(name: str, target: Target, scratch: Path) -> Backend:
     if name == "simulate":
-        return Simulate()
+        return SimulatorBackend(target.arithmetic)
     return (TensorRT if name in BUILDERS else OnnxRuntime)(name, target, scratch)
 
 
 def start_or_refuse(backend: Backend, role: str) -> str:
-    """For one that was asked for by name. Returns its version."""
+    """Start a backend that was asked for by name and return its version, or raise InputError."""
     try:
         return backend.start()
     except Unavailable as error:
@@ -44,17 +46,17 @@ def start_or_refuse(backend: Backend, role: str) -> str:
 
 
 def gpu_alerts(name: str, fault: Unavailable | None) -> list[str]:
-    """The warning for a backend that cannot run on the GPU that is there, if it cannot."""
+    """Return the warning, if any, that a backend cannot run on this machine's GPU."""
     return [f"There is a GPU, but {name} cannot run on it: {fault.advice}"] if fault else []
 
 
 def start_backends(target: Target, scratch: Path) -> Backends:
-    """`simulate` always runs. With no names, so does the first of the target's own that starts."""
+    """Start the simulator and the named backends, or else the target's first that starts."""
     named = target.options.backends
     if "ort-webgpu" in named and target.options.precision == "bf16":
         raise InputError("WebGPU has no BF16 kernels", "Use fp16, or another --backend.")
-    backends = Backends()
-    backends.versions["simulate"] = start_or_refuse(backends.simulator, "backend")
+    backends = Backends(SimulatorBackend(target.arithmetic))
+    backends.versions["simulate"] = start_or_refuse(backends.simulate, "backend")
     for name in dict.fromkeys(named):
         if name not in backends.versions:
             backends.real.append(create_backend(name, target, scratch))

@@ -13,6 +13,7 @@ from castguard.base.files import require_file
 from castguard.base.findings import Finding
 from castguard.base.options import QUANTIZE_OPSET, Options
 from castguard.runtime.batching import Feed
+from castguard.runtime.simulate.simulator import Arithmetic
 from castguard.targets.support import support_of
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Target:
 
     # Without --backend, the first of these that starts checks the graph, beside the simulator.
     own_backends: ClassVar[tuple[str, ...]]
+    # How the simulator computes, for the verdict, the search, the stress test and the diagnosis.
+    arithmetic: Arithmetic = Arithmetic()
     builds_engines: ClassVar[bool] = False
     keeps_fp64: ClassVar[bool] = True
     # Whether it can stop at a bad value, which the guards of integer Casts then do by default.
@@ -34,7 +37,7 @@ class Target:
     # Whether it computes a node on the CPU, in FP32, when it lacks the kernel.
     falls_back_to_cpu: ClassVar[bool] = False
     needs_static_shapes: ClassVar[bool] = False
-    # Without FP32, even a light FP32 node is costly, and no pass builds before the plan is lowered.
+    # Without FP32, every FP32 node is costly, and no pass builds before the plan is lowered.
     computes_fp32: ClassVar[bool] = True
     # The opset that it wants, whatever the model's.
     opset: ClassVar[int | None] = None
@@ -64,16 +67,16 @@ class Target:
 
     @property
     def runtimes(self) -> list[str]:
-        """The tables of op support that hold for it."""
+        """The names of the tables of op support that apply to it."""
         return [self.options.target]
 
     @property
     def fuses_fp32_accumulators(self) -> bool:
-        """Whether Casts up around a low MatMul give one kernel with an FP32 accumulator."""
+        """Whether Casts up around an FP16 MatMul give one kernel with an FP32 accumulator."""
         return False
 
     def unsupported_reason(self, node: gs.Node, opset: int) -> str | None:
-        """Why `node` must not be in low precision here, if it must not."""
+        """Return why `node` must not be in low precision here, or None if it may."""
         named = (_RUNTIME_OF_BACKEND.get(backend) for backend in self.options.backends)
         for runtime in (*self.runtimes, *filter(None, named)):
             if why := support_of(runtime).unsupported_reason(node, self.options.precision, opset):
@@ -86,23 +89,23 @@ class Target:
     def adapt(
         self, graph: gs.Graph, feeds: Iterable[Feed], spared: Collection[str]
     ) -> Iterator[Finding]:
-        """Exact rewrites before planning. They leave the nodes in `spared` alone."""
+        """Apply exact rewrites before planning, except to the nodes in `spared`."""
         yield from ()
 
     def adapt_constants(self, graph: gs.Graph) -> None:
-        """Exact rewrites of the constants that a pass has added."""
+        """Apply exact rewrites to the constants that a pass has added."""
 
     def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
-        """Exact rewrites of the typed graph, and warnings of what no rewrite can mend."""
+        """Apply exact rewrites to the typed graph, and warn of what no rewrite can fix."""
         yield from ()
 
     def parse_faults(self, graph: gs.Graph) -> Iterator[str]:
-        """Why its own parser will refuse the graph, as far as its tables tell."""
+        """Yield why its own parser will refuse the graph, as far as its tables tell."""
         yield from ()
 
     def dla_settings(self, graph: gs.Graph) -> "DlaSettings | None":
         return None
 
     def builder_refusal(self, version: str, is_rtx: bool, dla_cores: int) -> str | None:
-        """Why this TensorRT must not build for it, if it must not."""
+        """Return why this TensorRT must not build for it, or None if it may."""
         return None

@@ -8,17 +8,18 @@ import onnxruntime
 
 from castguard.base.errors import GraphError, install_command
 from castguard.runtime.batching import Feed
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.accumulation import Fp16AccumulationModel
-from castguard.runtime.simulate.rewrite import prove_roundings_survive, simulated
+from castguard.runtime.simulate.rewrite import prove_roundings_survive
+from castguard.runtime.simulate.simulator import Arithmetic, Simulator
 from castguard.targets.backend import Backend, Loaded, Unavailable
-from castguard.targets.base import Target
 
 _TESTED_VERSION = "1.30.0"
 
 
-class Simulate(Backend):
-    name = "simulate"
+class SimulatorBackend(Backend):
+    simulator: Simulator
+
+    def __init__(self, arithmetic: Arithmetic, name: str = "simulate") -> None:
+        self.simulator, self.name = Simulator(arithmetic), name
 
     def start(self) -> str:
         try:
@@ -30,17 +31,4 @@ class Simulate(Backend):
 
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        yield Loaded(Session(simulated(graph)).run)
-
-
-class SimulateFp16Sums(Simulate):
-    """The pessimistic figure as a backend, so that a plan can be fitted to it."""
-
-    name = "simulated FP16 sums"
-
-    def __init__(self, target: Target) -> None:
-        self._is_compiled = target.builds_engines
-
-    @contextmanager
-    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        yield Loaded(Fp16AccumulationModel(graph, self._is_compiled).runner())
+        yield Loaded(self.simulator.load(graph).run)

@@ -1,4 +1,4 @@
-"""From a plan to a typed graph, by either converter."""
+"""Write a plan into a graph: types and Casts, FP32 accumulators, guards, and Q/DQ pairs."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -14,12 +14,14 @@ from castguard.base.errors import ConversionError
 from castguard.base.formats.plan import Plan
 from castguard.base.text import listed
 from castguard.graph import edit, plugins, retype, walk
+from castguard.graph.edit import Editor
+from castguard.graph.products import is_bare
 from castguard.graph.slots import float_tensors, is_planned, slots_of
 from castguard.transforms import builtin
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
-from castguard.transforms.sums import accumulate_in_fp32
+from castguard.transforms.qdq import FoldedWeights, insert_pairs
 from castguard.transforms.tidy import fold_casts_into_sources, remove_needless_casts
 from castguard.transforms.workarounds.branches import sink_casts
 from castguard.transforms.workarounds.norms import unfuse_mixed_norms
@@ -44,7 +46,7 @@ class Lowering:
         self._last: tuple[Plan, LoweredGraph] | None = None
 
     def following(self, ranges: Ranges) -> "Lowering":
-        """The same, but it keeps these, a later copy of its ranges, up to date."""
+        """Return the same lowering, which keeps this later copy of its ranges up to date."""
         later = copy.copy(self)
         later.ranges = ranges
         return later
@@ -56,36 +58,35 @@ class Lowering:
         plugins.type_ports(graph)
         sink_casts(graph)
         remove_needless_casts(graph, self.fp32.narrowing_casts)
-        accumulate_in_fp32(graph, plan.wide_sums)
+        _accumulate_in_fp32(graph, plan.wide_sums)
         unfuse_mixed_norms(graph)
         self.ranges.follow(self.fp32.graph, graph)
         guards, risky = self._guard_policy.apply(graph, self.ranges)
         fold_casts_into_sources(graph)
+        insert_pairs(graph, plan.quantized)
         lowered = LoweredGraph(graph, guards, risky, saturated)
         self._last = (plan, lowered) if converter is builtin.lower else None
         return lowered
 
     def applied(self, plan: Plan) -> LoweredGraph | None:
-        """What the built-in converter made of this plan, if it was the last. Not to be edited."""
-        if self._last is None:
-            return None
-        last, lowered = self._last
-        # The scales are in the graph already, and only the final plan records them.
-        return lowered if last.model_copy(update={"scales": plan.scales}) == plan else None
+        """Return the built-in converter's result if this was the last plan. Do not edit it."""
+        return self._last[1] if self._last and self._last[0] == plan else None
 
     def shipped(self, plan: Plan) -> gs.Graph:
+        """Return the graph that this plan would ship as. Do not edit it."""
         return (self.applied(plan) or self.apply(plan)).graph
 
     def draft(self, plan: Plan) -> gs.Graph:
         return draft(self.fp32, plan)
 
 
-def draft(fp32: Fp32Graph, plan: Plan) -> gs.Graph:
-    """Quickly, for a trial: without guards, and with needless Casts."""
+def draft(fp32: Fp32Graph, plan: Plan, folded: FoldedWeights | None = None) -> gs.Graph:
+    """Lower a plan quickly, for a trial: without guards, and with needless Casts."""
     graph, _ = _convert(fp32, plan, builtin.lower)
     plugins.type_ports(graph)
-    accumulate_in_fp32(graph, plan.wide_sums)
+    _accumulate_in_fp32(graph, plan.wide_sums)
     unfuse_mixed_norms(graph)
+    insert_pairs(graph, plan.quantized, folded)
     return graph
 
 
@@ -119,3 +120,41 @@ def _check_against_plan(graph: gs.Graph, fp32: Fp32Graph, plan: Plan) -> None:
             wrong.append(node.name)
     if wrong:
         raise ConversionError(f"it did not give {listed(wrong)} the planned type")
+
+
+def _accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> None:
+    """Ask TensorRT for FP32 accumulators: Cast the nodes' operands up and their results down."""
+    if not names:
+        return
+    editor, wanted = Editor(graph), set(names)
+    for scope, node in list(walk.scoped_nodes(graph)):
+        if node.name not in wanted:
+            continue
+        if not is_bare(node):
+            _strip_gemm(editor, scope, node)
+        for index, tensor in enumerate(list(node.inputs)):
+            if tensor.dtype in dtypes.LOW_PRECISION:
+                node.inputs[index] = editor.variable(f"{tensor.name}_wide", dtypes.FP32)
+                editor.cast(scope, tensor, node.inputs[index])
+        result = node.outputs[0]
+        editor.cast(
+            scope, editor.replace_output(node, 0, f"{result.name}_sum", dtypes.FP32), result
+        )
+    editor.finish()
+
+
+def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
+    """Move a Gemm's bias and `alpha` out, as they would make it an FP32 kernel."""
+    result, bias = gemm.outputs[0], walk.operand(gemm, 2)
+
+    def scaled(tensor: gs.Tensor, attribute: str) -> gs.Tensor:
+        if (value := gemm.attrs.pop(attribute, 1.0)) == 1:
+            return tensor
+        name = f"{gemm.name}_{attribute}"
+        factor = editor.constant(name, value, result.dtype)
+        return editor.compute(scope, "Mul", [tensor, factor], name, result.dtype)
+
+    gemm.inputs = [scaled(gemm.inputs[0], "alpha"), gemm.inputs[1]]
+    if bias is not None:
+        product = editor.replace_output(gemm, 0, f"{result.name}_product", result.dtype)
+        editor.connect(scope, "Add", [product, scaled(bias, "beta")], result)

@@ -6,7 +6,7 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from castguard.graph import edit, importer, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
+from castguard.runtime.batching import Feed
+from castguard.runtime.session import as_type
 from castguard.runtime.worker import SharedWorker
 
 INSTALL = install_step("autocast")
@@ -34,7 +36,7 @@ def installed_version() -> str | None:
     return metadata.version("nvidia-modelopt")
 
 
-def lower(graph: gs.Graph, low_precision_nodes: Collection[str], low: DType) -> None:
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -> None:
     """Lower the named nodes of an all-FP32 graph. On failure it is left as it was.
 
     AutoCast gets the float constants as inputs. It then places their Casts but never rounds
@@ -48,7 +50,7 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], low: DType) -> 
     lowered = [name for name in names if name in low_precision_nodes]
     try:
         model = AUTOCAST.call(
-            "convert", weightless.model, high, lowered, dtypes.name_of(low), graph.opset
+            "convert", weightless.model, high, lowered, dtypes.name_of(dtype), graph.opset
         )
     except GraphError as error:
         raise ConversionError(str(error)) from error
@@ -67,12 +69,38 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], low: DType) -> 
     edit.adopt(graph, converted)
 
 
+class DataReader:
+    """The calibration data reader that ModelOpt expects. It keeps one sample in memory."""
+
+    def __init__(self, graph: gs.Graph, samples: Iterable[Feed]) -> None:
+        self._inputs, self._samples = graph.inputs, samples
+        self.rewind()
+
+    def _feeds(self) -> Iterator[Feed]:
+        for feed in self._samples:
+            yield {t.name: as_type(feed[t.name], t.dtype) for t in self._inputs}
+
+    def rewind(self) -> None:
+        self._left = self._feeds()
+
+    def get_first(self) -> Feed:
+        return next(self._feeds())
+
+    def get_next(self) -> Feed | None:
+        return next(self._left, None)
+
+
 def quantize(
-    source: Path, result: Path, mode: str, reader: object, for_dla: bool, has_external_data: bool
+    source: Path,
+    result: Path,
+    mode: str,
+    reader: DataReader,
+    for_dla: bool,
+    has_external_data: bool,
 ) -> None:
     """Write the FP32 model `source` with Q/DQ pairs to `result`, calibrated on `reader`'s data."""
     try:
-        with _quiet(), _restoring_registries(), contextlib.redirect_stderr(io.StringIO()):
+        with _silenced(), _restoring_registries(), contextlib.redirect_stderr(io.StringIO()):
             from modelopt.onnx.quantization import quantize as run_quantizer
 
             takes_dla = "target_dla" in inspect.signature(run_quantizer).parameters
@@ -97,7 +125,7 @@ def quantize(
 
 @contextlib.contextmanager
 def _restoring_registries() -> Iterator[None]:
-    """The quantizer deletes ops from ONNX Runtime's tables, which would change its next run."""
+    """Restore the ops that the quantizer deletes from ONNX Runtime's tables."""
     from onnxruntime.quantization import registry
 
     saved = [(table, dict(table)) for table in (registry.QDQRegistry, registry.QLinearOpsRegistry)]
@@ -126,8 +154,8 @@ def _shield_casts(graph: gs.Graph) -> set[str]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """ModelOpt configures logging when imported, and logs to standard output."""
+def _silenced() -> Iterator[None]:
+    """Silence ModelOpt, which configures logging when imported and logs to standard output."""
     root = logging.getLogger()
     handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
     logging.disable(logging.CRITICAL)

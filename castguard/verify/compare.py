@@ -67,7 +67,8 @@ class Verdict:
 class Comparator:
     """How each output is judged. Raises InputError for an option that names no output."""
 
-    def __init__(self, graph: gs.Graph, options: Options) -> None:
+    def __init__(self, graph: gs.Graph, options: Options, max_error: float | None = None) -> None:
+        """`max_error` is the default budget, if not that of the options."""
         every = list(dict.fromkeys(tensor.name for tensor in graph.outputs))
         ignored = select(options.ignore_output, every, "--ignore-output", "output")
         if not (names := [name for name in every if name not in ignored]):
@@ -83,7 +84,7 @@ class Comparator:
             for name in chosen:
                 others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
                 self.criteria[name] = [*others, criterion]
-        self.default, self._options = MaxError(options.default_max_error), options
+        self.default, self.options = MaxError(max_error or options.default_max_error), options
         self._stated_tasks: dict[str, list[str]] = {}
         # A task for some outputs comes before one for all.
         for pattern, _, task in sorted((t.rpartition("=") for t in options.task), reverse=True):
@@ -114,6 +115,13 @@ class Comparator:
             scales = {name: each.scales(surveys[0][name]) for name, each in survey.items()}
             self._scales[eval_set.expected] = scales
         self.tasks = list(self._choose_tasks(reference, eval_sets[0]))
+
+    def add_set(self, eval_set: EvalSet, like: EvalSet, share: float) -> None:
+        """Admit a set whose small outputs are measured against a `share` of those in `like`."""
+        self._scales[eval_set.expected] = {
+            name: {part: power * share**2 for part, power in scales.items()}
+            for name, scales in self._scales[like.expected].items()
+        }
 
     def _default_only(self, by_output: dict[str, T]) -> dict[str, T]:
         asked = {name for names in self._stated_tasks.values() for name in names}
@@ -158,7 +166,7 @@ class Comparator:
             for name in self._default_only(self._meanings)
             if isinstance(first[name], np.ndarray) and first[name].dtype in dtypes.NUMBERS
         ]
-        if self._options.metric is not None and not self._stated_tasks:
+        if self.options.metric is not None and not self._stated_tasks:
             return []
         size = sum(first[name].nbytes for name in names) or 1
         count = min(max(_EXAMPLE_BYTES // size, 1), _MOST_EXAMPLES, len(data.indices))
@@ -228,7 +236,7 @@ class Comparator:
                     partial(self._numbers, eval_set, name),
                     scales[name],
                     Tolerances(self.default.limit * (factor or 1)),
-                    decides=factor is not None and (is_asked or self._options.metric is None),
+                    decides=factor is not None and (is_asked or self.options.metric is None),
                 )
             )
         return meters
@@ -243,6 +251,5 @@ def _merged(verdicts: list[OutputVerdict]) -> OutputVerdict:
     worst, task = max(verdicts, key=lambda each: each.budget_ratio), verdicts[0]
     details = dict.fromkeys(each.detail for each in verdicts if each.detail)
     error = max(each.error for each in verdicts)
-    return replace(
-        worst, error=error, detail="; ".join(details), task=task.task, figure=task.figure
-    )
+    merged = replace(worst, error=error, is_finite=all(each.is_finite for each in verdicts))
+    return replace(merged, detail="; ".join(details), task=task.task, figure=task.figure)

@@ -32,10 +32,6 @@ class Criterion(ABC):
     @abstractmethod
     def describe(self, figure: float) -> str: ...
 
-    def load(self, figure: float) -> float:
-        """Another name for `budget_ratio`."""
-        return self.budget_ratio(figure)
-
     def combine(self, figures: list[float]) -> float:
         """The figure for the whole data set: by default, its worst sample's."""
         return max(figures, key=self.budget_ratio)
@@ -155,7 +151,7 @@ class TopK(Criterion):
         return math.fsum(figures) / len(figures)
 
     def budget_ratio(self, figure: float) -> float:
-        # A count has no use for the search's margin, so any pass is a light budget_ratio.
+        # Top-k is discrete, so a pass returns 0.
         return 0.0 if figure >= self.agreement - 1e-12 else 2 + REFUSED * (self.agreement - figure)
 
     def describe(self, figure: float) -> str:

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -13,17 +14,21 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, ParserRefusal
 from castguard.base.formats.report import Check, Cost, KernelRow, OutputRow, SetRow
+from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.data.sources import Data
 from castguard.graph import plugins, walk
 from castguard.graph.fingerprint import Fingerprints
-from castguard.runtime.batching import Batching
+from castguard.runtime.batching import Batching, Run
 from castguard.runtime.session import release_memory
-from castguard.runtime.simulate.accumulation import Fp16AccumulationModel
+from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.runtime.worker import meanwhile
-from castguard.targets.backend import Backend
+from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import Backends, start_backends
 from castguard.targets.base import Target
+from castguard.targets.simulate import SimulatorBackend
 from castguard.targets.support import support_of
+from castguard.verify.budget import default_max_error, quantized_layers
 from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.criteria import REFUSED
 from castguard.verify.decode import DecodeVerdict, judge
@@ -36,11 +41,11 @@ from castguard.verify.ties import describe_near_tie
 log = logging.getLogger(__name__)
 
 # The budget ratio of a graph that does not run, as when rounding made an impossible index.
-BROKEN = 2 * REFUSED
+NOT_RUN = 2 * REFUSED
 # A gap of this many roundings between two scores is within reach of accumulated error.
 _NEAR_TIE_ROUNDINGS = 16
 # FP16 accumulators are slow to simulate, so they get only as many samples as this allows.
-_PREDICTED_FLOPS, _MOST_PREDICTED_SAMPLES = 2e9, 8
+_FP16_ACCUMULATION_FLOPS, _MOST_FP16_ACCUMULATION_SAMPLES = 2e9, 8
 
 
 @dataclass(frozen=True)
@@ -57,102 +62,196 @@ class Evaluation:
     # The op type at which a parser stopped.
     unparsed_op: str | None = None
     profile_warning: str | None = None
+    # By node name: the largest partial sum in a simulated narrow accumulator, without rounding.
+    partial_sums: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def refusal(cls, error: GraphError) -> "Evaluation":
+        op = error.op if isinstance(error, ParserRefusal) else None
+        return cls(is_refused=True, detail=str(error), unparsed_op=op)
+
+    @property
+    def worst(self) -> OutputVerdict | None:
+        """The output that uses the most of its budget."""
+        worst = max(self.verdicts, key=lambda verdict: verdict.budget_ratio, default=None)
+        return worst.worst if worst else None
 
     @property
     def budget_ratio(self) -> float:
-        return max((verdict.budget_ratio for verdict in self.verdicts), default=BROKEN)
+        return max((verdict.budget_ratio for verdict in self.verdicts), default=NOT_RUN)
 
     @property
     def error(self) -> float:
         return max((verdict.error for verdict in self.verdicts), default=math.inf)
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """What kernels that accumulate in FP16 would give."""
-
-    verdict: Verdict
-    # By node name: the largest partial sum, as it is without rounding.
-    peaks: dict[str, float]
-
-
 class Evaluator:
-    """It remembers what the simulator made of the last graph, which is often asked for again."""
+    """Runs graphs on backends and judges their outputs. Each "passed" or "close" comes from it."""
 
     def __init__(
         self,
         original: gs.Graph,
         target: Target,
         reference: Reference,
-        comparator: Comparator,
         backends: Backends,
+        scratch: Path,
         progress: Callable[[str], None],
     ) -> None:
         self.original, self.target, self.options = original, target, target.options
-        self.reference, self.comparator = reference, comparator
-        self.backends, self.progress = backends, progress
+        self.reference, self.backends = reference, backends
+        self.scratch, self.progress = scratch, progress
+        self.simulator = backends.simulate.simulator
+        arithmetic = Fp16Accumulation(is_compiled=target.builds_engines)
+        self.fp16_accumulation = SimulatorBackend(arithmetic, "simulated FP16 sums")
+        # Quantized layers widen the budget only if the reference lacks them.
+        self.quantized_in_reference = len(quantized_layers(original))
+        self._comparators: dict[float, Comparator] = {}
+        # For a graph that is not quantized.
+        self.comparator = self.comparator_with(DEFAULT_MAX_ERROR[self.options.precision])
         self._metric = None
         if (function := self.options.metric) is not None:
             progress("running the metric in FP32")
             self._metric = Metric(function, self.options.metric_drop, reference.graph)
         self._fingerprints = Fingerprints()
-        self._simulated: tuple[Hashable, dict[EvalSet, Verdict]] = (None, {})
-        self._predicted: tuple[Hashable, Prediction] | None = None
+        self._simulated: dict[Hashable, Evaluation] = {}
+        self._metrics: dict[Hashable, OutputVerdict] = {}
         self._checked: tuple[gs.Graph, Hashable, list[Check]] | None = None
         self._refuses_original: dict[str, bool] = {}
+
+    def new_comparator(
+        self, options: Options, max_error: float, eval_sets: Sequence[EvalSet]
+    ) -> Comparator:
+        """Return a comparator for these sets, which begin with the calibration data."""
+        comparator = Comparator(self.original, options, max_error)
+        comparator.survey(self.reference.graph, eval_sets, self.reference.state_outputs)
+        return comparator
+
+    def comparator_with(self, max_error: float) -> Comparator:
+        """Return the comparator of the user's options that has this default budget."""
+        if max_error not in self._comparators:
+            sets = self.reference.eval_sets
+            self._comparators[max_error] = self.new_comparator(self.options, max_error, sets)
+        return self._comparators[max_error]
+
+    def comparator_for(self, graph: gs.Graph) -> Comparator:
+        """Return the comparator that gives `graph` its verdict."""
+        limit = default_max_error(graph, self.options.precision, self.quantized_in_reference)
+        return self.comparator_with(limit)
+
+    def replace_expected(self, eval_set: EvalSet) -> None:
+        """Judge by other outputs for the calibration data than the reference's own."""
+        self.reference = replace(self.reference, eval_sets=[eval_set])
+        for comparator in self._comparators.values():
+            comparator.survey(self.reference.graph, [eval_set])
 
     def evaluate(
         self,
         graph: gs.Graph,
         eval_sets: Sequence[EvalSet] | None = None,
         backend: Backend | None = None,
+        comparator: Comparator | None = None,
+        run: Run | None = None,
         timed: bool = False,
     ) -> Evaluation:
-        """By default in the simulator, on all the data. A refusal, crash or hang does not raise."""
+        """Judge a graph: by default on all the data, in the simulator, by its own budget.
+
+        `run` is a simulation to use in place of loading `graph`. A refusal, a crash or a hang is
+        in the result, and does not raise.
+        """
         eval_sets = self.reference.eval_sets if eval_sets is None else eval_sets
+        backend = backend or self.backends.simulate
+        comparator = comparator or self.comparator_for(graph)
         try:
-            if backend is not None and backend is not self.backends.simulator:
-                # A real backend picks its kernels by shape, so samples are not joined for it.
-                alone = [replace(eval_set, batching=Batching()) for eval_set in eval_sets]
-                return self._run(graph, alone, backend, timed)
-            if (fingerprint := self._fingerprints.of(graph)) != self._simulated[0]:
-                self._simulated = (fingerprint, {})
-            known = self._simulated[1]
-            if new := [eval_set for eval_set in eval_sets if eval_set not in known]:
-                verdicts = self._run(graph, new, self.backends.simulator, False).verdicts
-                known.update(zip(new, verdicts, strict=True))
-            return Evaluation([known[eval_set] for eval_set in eval_sets])
+            if run is not None:
+                found = self._judge(Loaded(run), eval_sets, comparator)
+                return self._with_metric(found, graph, lambda: run)
+            if (simulator := backend.simulator) is not None:
+                each = self.simulate(graph, eval_sets, comparator, simulator)
+                if refusal := next((found for found in each if found.is_refused), None):
+                    return refusal
+                found = Evaluation([verdict for found in each for verdict in found.verdicts])
+                key = self._fingerprints.of(graph), simulator
+                return self._with_metric(found, graph, lambda: simulator.load(graph).run, key)
+            # A real backend picks its kernels by shape, so samples are not joined for it.
+            alone = [replace(eval_set, batching=Batching()) for eval_set in eval_sets]
+            with backend.load(graph, (feed for each in alone for feed in each.feeds())) as loaded:
+                found = self._judge(loaded, alone, comparator, timed)
+                return self._with_metric(found, graph, lambda: loaded.run)
         except GraphError as error:
-            op = error.op if isinstance(error, ParserRefusal) else None
-            return Evaluation(is_refused=True, detail=str(error), unparsed_op=op)
+            return Evaluation.refusal(error)
 
-    def _run(
-        self, graph: gs.Graph, eval_sets: Sequence[EvalSet], backend: Backend, timed: bool
+    def simulate(
+        self,
+        graph: gs.Graph,
+        eval_sets: Sequence[EvalSet],
+        comparator: Comparator,
+        simulator: Simulator | None = None,
+    ) -> list[Evaluation]:
+        """Judge a graph's outputs on each set apart. No graph is simulated twice on a set."""
+        simulator = simulator or self.simulator
+        question, load = (
+            (self._fingerprints.of(graph), simulator, comparator),
+            cache(simulator.load),
+        )
+        keys = [(question, each.expected, tuple(each.indices)) for each in eval_sets]
+        for key, eval_set in zip(keys, eval_sets, strict=True):
+            if key not in self._simulated:
+                try:
+                    verdicts = [judge(comparator, eval_set, load(graph).run)]
+                    found = Evaluation(verdicts, partial_sums=dict(load(graph).partial_sums))
+                except GraphError as error:
+                    found = Evaluation.refusal(error)
+                self._simulated[key] = found
+        return [self._simulated[key] for key in keys]
+
+    def evaluate_fp16_accumulation(self, graph: gs.Graph, flops: int) -> Evaluation:
+        """Judge a graph with FP16 accumulators, on as many samples as the `flops` of all allow.
+
+        The result is empty if no node would accumulate in FP16.
+        """
+        simulator, data = self.fp16_accumulation.simulator, self.reference.eval_sets[0]
+        if not simulator.arithmetic.accumulators(graph):
+            return Evaluation()
+        self.progress("simulating FP16 accumulators")
+        count = int(_FP16_ACCUMULATION_FLOPS * len(data.indices) / max(flops, 1))
+        first = data.subset(data.indices[: min(max(count, 1), _MOST_FP16_ACCUMULATION_SAMPLES)])
+        return self.simulate(graph, [first], self.comparator_for(graph), simulator)[0]
+
+    def _judge(
+        self,
+        loaded: Loaded,
+        eval_sets: Sequence[EvalSet],
+        comparator: Comparator,
+        timed: bool = False,
     ) -> Evaluation:
-        with backend.load(graph, (feed for each in eval_sets for feed in each.feeds())) as loaded:
-            run = loaded.run
-            verdicts = [judge(self.comparator, each, run) for each in eval_sets] if run else []
-            if run and self._metric:
-                own = self._metric.verdict(graph, run)
-                verdicts = [replace(each, outputs=[*each.outputs, own]) for each in verdicts]
-            kernels, where = loaded.placement()
-            detail = "; ".join(filter(None, (loaded.detail, where)))
-            cost = loaded.cost(next(eval_sets[0].feeds()) if timed else None)
-            return Evaluation(
-                verdicts,
-                False,
-                detail,
-                loaded.tf32,
-                cost,
-                kernels,
-                loaded.messages(),
-                profile_warning=loaded.profile_warning,
-            )
+        verdicts = [judge(comparator, each, loaded.run) for each in eval_sets] if loaded.run else []
+        kernels, where = loaded.placement()
+        return Evaluation(
+            verdicts,
+            detail="; ".join(filter(None, (loaded.detail, where))),
+            tf32=loaded.tf32,
+            cost=loaded.cost(next(eval_sets[0].feeds()) if timed else None),
+            kernels=kernels,
+            messages=loaded.messages(),
+            profile_warning=loaded.profile_warning,
+        )
 
-    def replace_expected(self, eval_set: EvalSet) -> None:
-        """Judge by other outputs for the calibration data than the reference's own."""
-        self.reference = replace(self.reference, eval_sets=[eval_set])
-        self.comparator.survey(self.reference.graph, [eval_set])
+    def _with_metric(
+        self,
+        found: Evaluation,
+        graph: gs.Graph,
+        load: Callable[[], Run | None],
+        key: Hashable = None,
+    ) -> Evaluation:
+        """Add the user's metric to each verdict. Under a `key`, it is measured only once."""
+        if self._metric is None or not found.verdicts:
+            return found
+        if key is None or key not in self._metrics:
+            run = load()
+            assert run is not None
+            self._metrics[key] = self._metric.verdict(graph, run)
+        verdicts = [replace(v, outputs=[*v.outputs, self._metrics[key]]) for v in found.verdicts]
+        return replace(found, verdicts=verdicts)
 
     def check(self, graph: gs.Graph, backend: Backend) -> Check:
         """One backend's row of a report, on all the data."""
@@ -212,13 +311,13 @@ class Evaluator:
 
         def simulate() -> Check:
             self.progress("checking on simulate")
-            return self.check(graph, self.backends.simulator)
+            return self.check(graph, self.backends.simulate)
 
         real = [backend for backend in self.backends.real if backend.name not in skipped]
         with meanwhile(simulate) as simulated:
             checks = [self._check_unless_unfit(graph, backend) for backend in real]
         checks.insert(0, simulated.result())
-        fingerprint = self._simulated[0]
+        fingerprint = self._fingerprints.of(graph)
         for name, reason in self.backends.unavailable.items():
             checks.append(Check(backend=name, status="unavailable", detail=reason))
         self._checked = (graph, fingerprint, checks) if real == self.backends.real else None
@@ -296,39 +395,17 @@ class Evaluator:
     def _add_pessimistic_figure(self, check: Check, graph: gs.Graph, flops: int) -> Iterator[str]:
         if check.error is None:
             return
-        try:
-            if (prediction := self.predict(graph, flops)) is None:
-                return
-        except GraphError as error:
-            check.pessimistic_error, problem = math.inf, str(error)
-        else:
-            worst = prediction.verdict.worst
-            # It may have seen fewer samples, but is never the more hopeful of the two.
-            check.pessimistic_error = max(prediction.verdict.error, check.error)
-            problem = "" if worst.passed else worst.text
-        if problem and check.passed:
+        if (found := self.evaluate_fp16_accumulation(graph, flops)) == Evaluation():
+            return
+        # It may have seen fewer samples, but is never the more hopeful of the two.
+        check.pessimistic_error = max(found.error, check.error)
+        if found.budget_ratio > 1 and check.passed:
+            problem = found.worst.text if found.worst else found.detail
             yield (
                 f"Kernels that also accumulate in FP16 would miss the budget ({problem}). "
                 "WebGPU's do, and TensorRT's may. --accumulate fp32 asks for FP32 sums, and "
                 "--accumulate fp16 fits the plan to this figure."
             )
-
-    def predict(self, graph: gs.Graph, flops: int) -> Prediction | None:
-        """On the first samples, whose number depends on the `flops` of all.
-
-        None if nothing in `graph` would add in FP16. Raises GraphError if it does not run.
-        """
-        data = self.reference.eval_sets[0]
-        count = int(_PREDICTED_FLOPS * len(data.indices) / max(flops, 1))
-        indices = tuple(data.indices[: min(max(count, 1), _MOST_PREDICTED_SAMPLES)])
-        question = (self._fingerprints.of(graph), indices)
-        if self._predicted is None or self._predicted[0] != question:
-            self.progress("simulating FP16 accumulators")
-            if not (model := Fp16AccumulationModel(graph, self.target.builds_engines)).peaks:
-                return None
-            verdict = self.comparator.compare(data.subset(indices), model.runner())
-            self._predicted = question, Prediction(verdict, model.peaks)
-        return self._predicted[1]
 
 
 def _set_row(eval_set: EvalSet, verdict: Verdict) -> SetRow:
@@ -351,7 +428,8 @@ def open_evaluator(
     progress: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Evaluator]:
     """Start the backends, and run `original` on the data as the reference."""
-    comparator = Comparator(original, target.options)
+    # An option that names no output is refused before the long work.
+    Comparator(original, target.options)
     with contextlib.ExitStack() as stack:
         stack.callback(release_memory)
         backends = start_backends(target, scratch)
@@ -360,5 +438,4 @@ def open_evaluator(
             backend.expect_work()
         progress("reading the data")
         reference = build_reference(original, calib, target, scratch, progress)
-        comparator.survey(reference.graph, reference.eval_sets, reference.state_outputs)
-        yield Evaluator(original, target, reference, comparator, backends, progress)
+        yield Evaluator(original, target, reference, backends, scratch, progress)

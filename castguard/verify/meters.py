@@ -31,6 +31,10 @@ class OutputVerdict:
     # The task that judged it, and the result in that task's words.
     task: str | None = None
     figure: str = ""
+    # False if NaN or Inf appeared or vanished.
+    is_finite: bool = True
+    # The figure of each criterion that was stated for it, over all samples.
+    measured: tuple[float, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -44,9 +48,9 @@ class OutputVerdict:
 class Mismatch(Exception):
     """The candidate is wrong in a way that no tolerance covers, in this share of its values."""
 
-    def __init__(self, detail: str, share: float = 1.0) -> None:
+    def __init__(self, detail: str, share: float = 1.0, is_finite: bool = True) -> None:
         super().__init__(detail)
-        self.share = share
+        self.share, self.is_finite = share, is_finite
 
 
 class Meter(ABC):
@@ -55,22 +59,24 @@ class Meter(ABC):
     def __init__(self, names: tuple[str, ...], unit: str) -> None:
         self.names, self.unit = names, unit
         self._fault: tuple[float, int, str] | None = None
+        self._is_finite = True
 
     def add(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
         """Returns this sample's budget ratio."""
         try:
             return self._measure(sample, reference, candidate)
         except Mismatch as mismatch:
+            self._is_finite &= mismatch.is_finite
             ratio = REFUSED * (1 + float(mismatch.share))
             if self._fault is None or ratio > self._fault[0]:
                 self._fault = ratio, sample, f"{mismatch} in {self.unit} {sample}"
             return ratio
 
     def verdicts(self) -> list[OutputVerdict]:
-        return [
-            OutputVerdict(name, math.inf, *self._fault) if self._fault else self._verdict(name)
-            for name in self.names
-        ]
+        if self._fault is None:
+            return list(map(self._verdict, self.names))
+        is_finite = self._is_finite
+        return [OutputVerdict(n, math.inf, *self._fault, is_finite=is_finite) for n in self.names]
 
     @abstractmethod
     def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
@@ -100,7 +106,7 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
     same = (first == second) | (np.isnan(first) & np.isnan(second))
     if wrong := int(np.count_nonzero(special & ~same)):
         detail = f"{wrong:,} of {first.size:,} values turned NaN or Inf, or stopped being so"
-        raise Mismatch(detail, wrong / first.size)
+        raise Mismatch(detail, wrong / first.size, is_finite=False)
     return np.where(special, 0, first), np.where(special, 0, second)
 
 
@@ -150,7 +156,9 @@ class StatedMeter(Meter):
             text = f"{criterion.describe(figure)}, worst in {place}"
             results.append((criterion.budget_ratio(figure), sample, text))
         error = max(self._error, group.error if group else 0.0)
-        return OutputVerdict(name, error, *max(results)[:2], "; ".join(r[2] for r in results))
+        detail = "; ".join(result[2] for result in results)
+        measured = tuple(c.combine(x) for c, x in zip(self._criteria, self._figures, strict=True))
+        return OutputVerdict(name, error, *max(results)[:2], detail, measured=measured)
 
 
 def _error_beside_mask(reference: Array, candidate: Array) -> float:

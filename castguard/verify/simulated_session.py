@@ -9,11 +9,13 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
+from castguard.base.options import Options, TargetName
 from castguard.graph import ir
 from castguard.graph.load import ModelFile
 from castguard.runtime.batching import Run
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import prove_roundings_survive, simulated
+from castguard.runtime.simulate.rewrite import prove_roundings_survive
+from castguard.runtime.simulate.simulator import Simulator
+from castguard.targets.select import target_for
 
 _PROVIDER = "CPUExecutionProvider"
 
@@ -37,8 +39,8 @@ class ModelMetadata(NamedTuple):
 class SimulatedSession:
     """An `onnxruntime.InferenceSession` in which every FP16 and BF16 tensor is really rounded.
 
-    The session's options and providers are accepted and have no effect. Raises InputError for a
-    model that cannot be read.
+    It computes in the arithmetic of `target`. The session's options and providers are accepted and
+    have no effect. Raises InputError for a model that cannot be read.
     """
 
     def __init__(
@@ -47,17 +49,20 @@ class SimulatedSession:
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
+        *,
+        target: TargetName = "tensorrt",
         **_: Any,
     ) -> None:
         prove_roundings_survive()
         is_serialized = isinstance(path_or_bytes, bytes)
         model: Any = onnx.load_from_string(path_or_bytes) if is_serialized else path_or_bytes  # type: ignore[arg-type]
         self._graph: gs.Graph = ModelFile(model).graph
-        self._run: Run = Session(simulated(self._graph)).run
+        simulator = Simulator(target_for(Options(target=target)).arithmetic)
+        self._run: Run = simulator.load(self._graph).run
 
     @classmethod
     def around(cls, graph: gs.Graph, run: Run) -> "SimulatedSession":
-        """The same interface to any runner of `graph`."""
+        """Return a session that runs `graph` with `run`."""
         session = cls.__new__(cls)
         session._graph, session._run = graph, run
         return session
@@ -111,7 +116,7 @@ class SimulatedSession:
         return {_PROVIDER: {}}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """There is only the CPU."""
+        """Do nothing: there is only the CPU."""
 
 
 def _node_arg(tensor: gs.Tensor) -> NodeArg:

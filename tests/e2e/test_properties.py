@@ -76,11 +76,12 @@ def test_what_passes_is_within_its_budget_in_true_fp16(case):
     )
 
 
+@pytest.mark.parametrize("plain", [False, True])
 @seeded
 @given(cases(SMOOTH, scales=(1, 1, 1, 30, 300, 1e-2)))
-def test_the_result_holds_as_far_as_the_report_says(case):
+def test_the_result_passes_as_far_as_the_report_says(plain, case):
     finite_outputs(case)
-    report, models = converted(case.model, case.feed())
+    report, models = converted(case.model, case.feed(), plain=plain)
     said = [s.summary for stage in report.stages for s in stage.sections if s.title == "Holds"]
     assume(report.passed and "from 2^-10 to 4 times" in said[0])
     model, usual = [case.model, *models.values()][-1], run_ort(case.model, case.feed())

@@ -1,4 +1,4 @@
-"""Each stored format, as version 0.1.0 wrote it, opens with nothing lost."""
+"""Each stored format, as a release wrote it, opens with nothing lost."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 OPENERS = {
     "report-1.json": castguard.load_report,
     "plan-1.json": load_plan,
-    "plan-2.json": load_plan,
+    "plan-3.json": load_plan,
     "check-1.json": castguard.load_check,
     "scan-1.json": castguard.load_scan,
     "bundle-1/manifest.json": lambda path: castguard.read_bundle(path.parent).manifest,
@@ -34,6 +34,16 @@ OPENERS = {
 def test_a_document_opens_whole(name):
     written_again = OPENERS[name](HERE / name).model_dump_json(exclude_unset=True)
     assert json.loads(written_again) == json.loads((HERE / name).read_bytes())
+
+
+def test_a_plan_of_version_2_moves_its_accumulators_into_the_decisions(tmp_path):
+    stored, report = (json.loads((HERE / n).read_bytes()) for n in ("plan-2.json", "report-1.json"))
+    (tmp_path / "report.json").write_text(json.dumps(report | {"plan": stored}))
+    plans = load_plan(HERE / "plan-2.json"), castguard.load_report(tmp_path / "report.json").plan
+    assert stored.pop("wide_sums") == plans[0].wide_sums == ["dot"]
+    stored["nodes"]["dot"]["accumulator"] = "fp32"
+    for plan in plans:
+        assert json.loads(plan.model_dump_json()) == stored | {"format_version": 3}
 
 
 def test_the_config_opens_whole():

@@ -156,7 +156,7 @@ def test_a_dla_with_fallback_gets_the_repairs_of_tensorrt(convert):
 def test_decisions_can_be_traced(convert, caplog):
     with caplog.at_level(logging.DEBUG, "castguard"):
         convert(model_of(LINEAR), X, data_max=0.1)
-    assert "first stays in FP32, above --data-max" in caplog.text and "trial 1 on" in caplog.text
+    assert "first gets FP32, above --data-max" in caplog.text and "trial 1 on" in caplog.text
 
 
 def test_the_keywords_are_in_the_signature():

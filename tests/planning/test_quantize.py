@@ -1,5 +1,7 @@
 """--quantize, and models that arrive with Q/DQ."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -7,10 +9,14 @@ import pytest
 from onnx import numpy_helper
 
 import castguard
+from castguard.base.formats.plan import QuantSpec
+from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
+from castguard.graph.weights import weight_of
+from castguard.planning.quantization import CALIBRATORS, Calibration, read_pairs
 from castguard.report.target_summary import target_lines
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated
-from castguard.transforms.qdq import FORMATS, Pair, insert_pairs, read_sites
+from castguard.transforms.qdq import insert_pairs
 from graphs import (
     FP16,
     FP32,
@@ -80,9 +86,9 @@ def test_pairs_have_fp16_around_them_and_the_error_is_true(convert, mode):
 
 @needs_modelopt
 def test_the_harmful_layer_is_taken_out(convert):
-    """One loud channel of `a` sets its scale, and the next weights undo that channel."""
-    loud = np.where(np.arange(32) == 0, 300, 1).astype(np.float32)
-    model = chain(W=weights(10) * loud, V=weights(11) / loud[:, None])
+    """One large channel of `a` sets its scale, and the next weights undo that channel."""
+    gain = np.where(np.arange(32) == 0, 300, 1).astype(np.float32)
+    model = chain(W=weights(10) * gain, V=weights(11) / gain[:, None])
     run = convert(model, X, quantize="int8")
     assert quantized_layers(run.model) == {"first", "third"}
     assert true_error(model, run.model, X) < 0.1 < run.report.quantization.full_error
@@ -163,15 +169,103 @@ def test_quantize_without_modelopt_is_refused(convert, monkeypatch):
         convert(chain(), X, quantize="int8")
 
 
+@needs_modelopt
+@pytest.mark.parametrize("mode", CODES)
+def test_a_plan_replays_its_quantization_without_modelopt(convert, monkeypatch, mode):
+    first = convert(chain(), X, quantize=mode, no_quantize="second")
+    assert quantized_layers(first.model) == {"first", "third"}
+    assert node_types(first.model)["second"] == FP16
+    monkeypatch.setattr("castguard.transforms.modelopt.installed_version", lambda: None)
+    for options in ({}, {"quantize": mode}):
+        again = convert(chain(), X * 0.9, plan=first.result.folder / "plan.json", **options)
+        assert again.model == first.model and again.report.plan == first.report.plan
+        reasons = [layer.reason for layer in again.report.quantization.layers]
+        assert reasons == ["", "excluded from quantization", ""]
+
+
+@needs_modelopt
+def test_a_replayed_plan_is_calibrated_anew_for_another_format(convert):
+    for first in (convert(chain(), X), convert(chain(), X, quantize="int8")):
+        run = convert(chain(), X, plan=first.result.folder / "plan.json", quantize="fp8")
+        assert run.model == convert(chain(), X, quantize="fp8").model
+
+
+def edited_plan(tmp_path, request, edit):
+    content = json.loads((request.path.parents[1] / "formats/plan-3.json").read_text())
+    edit(content["nodes"])
+    (path := tmp_path / "edited.json").write_text(json.dumps(content))
+    return path
+
+
+def test_a_layer_leaves_int8_by_an_edit_of_the_plan(convert, tmp_path, request):
+    def edit(nodes):
+        del nodes["first"]["quantized"]
+        nodes["second"]["type"] = "fp32"
+
+    model = convert(chain(), X, plan=edited_plan(tmp_path, request, edit)).model
+    assert quantized_layers(model) == {"third"}
+    assert [node_types(model)[name] for name in ("first", "second")] == [FP16, FP32]
+
+
+@pytest.mark.parametrize(
+    ("operand", "change", "words"),
+    [
+        ("0", {"scales": "AAA="}, "finite and above 0"),
+        ("0", {"scales": "not Base64"}, "not a castguard plan"),
+        ("0", {"scheme": "int3"}, "no quantization scheme 'int3'"),
+        ("1", {"scales": "ADwAPA=="}, "weight of another shape"),
+        ("7", {"scheme": "int8", "scales": "ADw="}, "no such FP16 operand"),
+    ],
+)
+def test_a_plan_with_impossible_pairs_is_refused(
+    convert, tmp_path, request, operand, change, words
+):
+    def edit(nodes):
+        nodes["first"]["quantized"].setdefault(operand, {}).update(change)
+
+    with pytest.raises(castguard.InputError, match=words):
+        convert(chain(), X, plan=edited_plan(tmp_path, request, edit))
+
+
+def test_no_quantize_needs_a_node_and_quantize(convert):
+    with pytest.raises(castguard.InputError, match="--no-quantize 'fourth' matches no node"):
+        convert(chain(), X, no_quantize="fourth")
+    warnings = convert(chain(), X, no_quantize="second").report.warnings
+    assert "--no-quantize has no effect without --quantize." in warnings
+
+
+def test_a_new_scheme_needs_only_its_entry_and_its_calibrator(convert, monkeypatch):
+    """Weights alone, in blocks of INT4. The second layer's are spoiled by a large row."""
+
+    def blocks_of_weights(fp32, samples, scheme, for_dla):
+        operands = {}
+        for node in (each for each in fp32.graph.nodes if each.op == "MatMul"):
+            peaks = np.abs(weight_of(node.inputs[1]).read()).reshape(-1, 8, 32).max(1)
+            operands[node.name] = {1: QuantSpec.of(scheme, peaks / 7, axis=0, block_size=8)}
+        return Calibration(operands, "the test", "block maxima")
+
+    scheme = QuantizationScheme("int4", "blocks", operands=(1,), opset=21, max_error=0.25)
+    monkeypatch.setitem(QUANTIZATION_SCHEMES, "int4", scheme)
+    monkeypatch.setitem(CALIBRATORS, "blocks", blocks_of_weights)
+    gain = np.where(np.arange(32) % 8, 1, 100).astype(np.float32)
+    model = chain(W=weights(10) / gain, V=weights(11) * gain[:, None])
+    run = convert(model, X, quantize="int4", opset=21)
+    assert run.report.plan.quantized.keys() == {"first", "third"}
+    assert run.report.error == pytest.approx(true_error(model, run.model, X), rel=0.15)
+    assert 0.05 < run.report.error < 0.25 < run.report.quantization.full_error
+    assert convert(model, X, plan=run.result.folder / "plan.json", opset=21).model == run.model
+
+
 def test_new_scales_never_round_down_or_to_zero():
     scales = np.float32([0.1, 1e-9, 3e-6, 0.5])
     model = model_of(
         "(float[2,4] x) => (float[2,4] y) { q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) [act] y = Relu(d) }",
         s=scales,
     )
-    pair = read_sites(model)["act"][0]
-    assert pair.axis == 1 and pair.scale.dtype == np.float16
-    assert (pair.scale >= scales).all() and (np.nextafter(pair.scale, 0) < scales).all()
+    pair = read_pairs(model, "int8")["act"][0]
+    rounded = pair.scale_values()
+    assert pair.axis == 1 and rounded.dtype == np.float16
+    assert (rounded >= scales).all() and (np.nextafter(rounded, 0) < scales).all()
 
 
 @pytest.mark.parametrize("zero", [np.int8(0), np.uint8(7), np.zeros((), ml_dtypes.float8_e4m3fn)])
@@ -192,7 +286,7 @@ def test_a_trial_computes_what_the_shipped_pairs_do(mode, axis):
     outputs = []
     for folded in (None, {}):
         graph = graph_of(text, W=weights().astype(np.float16))
-        insert_pairs(graph, {"it": {1: Pair(scale, axis)}}, FORMATS[mode], folded)
+        insert_pairs(graph, {"it": {1: QuantSpec.of(mode, scale, axis=axis)}}, folded)
         outputs.append(Session(simulated(graph)).run({"x": rows()})["y"])
     assert len(graph.nodes) == 1 and np.array_equal(*outputs)
 
@@ -202,7 +296,7 @@ def arriving(k, opset=19):
 
 
 @pytest.mark.parametrize("opset", [19, 21, 23])
-def test_arriving_pairs_with_exact_scales_go_low_together(convert, converter, opset):
+def test_arriving_pairs_with_exact_scales_are_lowered_together(convert, converter, opset):
     run = convert(arriving(2**-5, opset), rows(), converter=converter, max_error=0.1)
     assert quantized_layers(run.model) == {"layer"} and not run.kept
 

@@ -8,6 +8,7 @@ from castguard.planning.search import effort
 from castguard.planning.search.segments import Segments
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import strip_precision
 from castguard.transforms.lowering import draft
 from graphs import (
@@ -111,7 +112,7 @@ def test_no_search_is_made_for_a_budget_that_fp32_misses_too(convert):
     assert any("no plan helps" in warning for warning in run.report.warnings)
 
 
-def test_light_ops_are_promoted_before_any_heavy_op(convert):
+def test_memory_bound_ops_are_promoted_before_any_heavy_op(convert):
     by_hand = convert(deep_model(), rows(), exclude=[".*"], include_op=["MatMul"]).report.error
     assert convert(deep_model(), rows()).report.error > 1.2 * by_hand
     run = convert(deep_model(), rows(), max_error=1.3 * by_hand)
@@ -156,14 +157,14 @@ def test_segments_give_the_whole_graphs_results_and_rerun_only_what_changed(monk
         f"(float[N,32] x0) => (float[N,32] x40, float[N,32] t3, float[N,32] x0) {{ {body} }}"
     )
     fp32, feed = strip_precision(graph, ()), {"x0": rows()}
-    pieces, runs, run = Segments(fp32), [], Session.run
+    pieces, runs, run = Segments(fp32, Simulator()), [], Session.run
     monkeypatch.setattr(Session, "run", lambda *given: runs.append(1) or run(*given))
     counts = []
     for low in (["m2", "m20"], ["m2", "m20", "m39"], ["m2", "m20"]):
         decision = Decision(op="MatMul", type="fp16", reason="allowed")
         plan = Plan(precision="fp16", nodes=dict.fromkeys(low, decision))
         expected = run(Session(simulated(draft(fp32, plan))), feed)
-        got = pieces.run(plan, pieces.keys(plan), feed)
+        got = pieces.runner(plan)(feed)
         assert all(np.array_equal(got[name], expected[name]) for name in ("x40", "t3", "x0"))
         counts.append(len(runs))
     assert counts == [4, 5, 5]

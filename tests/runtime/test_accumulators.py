@@ -8,7 +8,7 @@ import pytest
 
 from castguard import InputError
 from castguard.runtime.kernels import Kernels
-from castguard.runtime.simulate.accumulators import add_in_fp16
+from castguard.runtime.simulate.fp16_accumulation import accumulate_in_fp16
 from castguard.runtime.simulate.terms import halfway_sums, terms_of
 from graphs import FP16, FP32, LINEAR, error, graph_of, model_of, node_types, rows, run_ort, weights
 
@@ -68,7 +68,7 @@ def test_the_terms_add_up_to_the_result(op, left, right):
 def test_a_small_product_is_repeated_exactly():
     a, b = (each.astype(np.float16).astype(np.float32) for each in (rows(), weights()))
     node, result = node_for("MatMul", a, b)
-    add_in_fp16(node, [a, b], result, kernels())
+    accumulate_in_fp16(node, [a, b], result, kernels())
     assert (result.astype(np.float16) == added_one_by_one(a, b)).mean() > 0.99
 
 
@@ -80,7 +80,7 @@ def test_a_large_product_gets_an_error_of_the_right_size(kind):
     a[0] *= 100 if kind == "one large row" else 1
     node, exact = node_for("MatMul", a, b)
     result = exact.copy()
-    add_in_fp16(node, [a, b], result, kernels())
+    accumulate_in_fp16(node, [a, b], result, kernels())
     assert 0.6 < error(exact, result) / error(exact, added_one_by_one(a, b)) < 1.6
 
 
@@ -92,7 +92,7 @@ def test_an_outlier_keeps_its_error_to_itself_whichever_elements_are_sampled():
     real = error(exact[1:], added_one_by_one(a, b)[1:])
     for seed in range(20):
         node.name, result = str(seed), exact.copy()
-        add_in_fp16(node, [a, b], result, kernels())
+        accumulate_in_fp16(node, [a, b], result, kernels())
         assert 0.6 < error(exact[1:], result[1:]) / real < 1.6
 
 
@@ -127,7 +127,7 @@ def test_a_sum_that_overflows_on_its_way_gets_an_fp32_accumulator(convert, conve
 
 def test_for_onnx_runtime_that_node_stays_fp32(convert):
     run = convert(model_of(PRODUCT, W=CANCELLING), {"x": LARGE_ROWS}, target="onnxruntime")
-    assert run.kept == {"dot": "too large"} and run.report.plan.format_version == 1
+    assert run.kept == {"dot": "too large"} and not run.report.plan.wide_sums
 
 
 def test_a_plan_with_wide_sums_replays_and_is_checked(convert, tmp_path):
@@ -136,9 +136,13 @@ def test_a_plan_with_wide_sums_replays_and_is_checked(convert, tmp_path):
     plan = first.result.folder / "plan.json"
     assert convert(model, data, plan=plan).model == first.model
     content = json.loads(plan.read_text())
-    assert content["format_version"] == 2
-    plan.write_text(json.dumps(content | {"wide_sums": ["other"]}))
-    with pytest.raises(InputError, match="'other', which is no low MatMul"):
+    assert (content["format_version"], content["nodes"]["dot"]["accumulator"]) == (3, "fp32")
+    content["nodes"]["dot"]["type"] = "fp32"
+    plan.write_text(json.dumps(content))
+    assert convert(model, data, plan=plan).report.low_precision_share == 0
+    content["nodes"]["dot"]["op"] = "Conv"
+    plan.write_text(json.dumps(content))
+    with pytest.raises(InputError, match="'dot' has an accumulator, but is no FP16 MatMul"):
         convert(model, data, plan=plan)
 
 

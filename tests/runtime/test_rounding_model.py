@@ -11,6 +11,7 @@ import castguard
 from castguard.base.errors import GraphError
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.diagnose import lockstep
 from graphs import graph_of, model_of, rows, weights
 
@@ -27,7 +28,7 @@ def counting(build, dtype, end):
 
 
 def stepped(reference, candidate, feed):
-    steps = lockstep.Lockstep(reference, candidate).run(feed)
+    steps = lockstep.Lockstep(reference, candidate, Simulator()).run(feed)
     return {result.tensor.name: result.value for step in steps for result in step.outputs}
 
 

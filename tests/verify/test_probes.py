@@ -12,8 +12,10 @@ from castguard.commands import check as checking
 from castguard.graph import walk
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.simulator import Arithmetic, Simulator
 from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import Backends
+from castguard.targets.simulate import SimulatorBackend
 from castguard.verify.diagnose.lockstep import Lockstep
 from castguard.verify.diagnose.probes.collect import Prober, probe_warnings
 from graphs import LINEAR, error, graph_of, model_of, rows, run_truly, weights
@@ -23,7 +25,7 @@ PAIR = "[q] q = QuantizeLinear{0}({1}, s, z) [dq] d = DequantizeLinear{0}(q, s, 
 
 
 def probed(candidate, feed, reference=f"{ROW} {{ y = Identity(x) }}", checks=(), **constants):
-    prober = Prober(graph_of(reference, opset=21, **constants), None, feed, "sample 0")
+    prober = Prober(graph_of(reference, opset=21, **constants), None, feed, "sample 0", Simulator())
     prober.add_final(graph_of(candidate, opset=21, **constants), None, checks, [])
     probes = prober.probes()
     assert not probes.notes
@@ -183,7 +185,8 @@ class Faulty(Backend):
 
 def test_a_fault_that_only_a_real_backend_has(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "castguard.verify.evaluator.start_backends", lambda *_: Backends(real=[Faulty()])
+        "castguard.verify.evaluator.start_backends",
+        lambda *_: Backends(SimulatorBackend(Arithmetic()), real=[Faulty()]),
     )
     onnx.save(model := model_of(LINEAR), tmp_path / "a.onnx")
     onnx.save(lowered(model), tmp_path / "b.onnx")
@@ -202,7 +205,9 @@ def test_few_tensors_wait_though_the_candidate_has_another_order():
 
     constants = {f"k{i}": np.float32(i) for i in range(50)}
     lockstep = Lockstep(
-        graph_of(text(range(50)), **constants), graph_of(text(range(49, -1, -1)), **constants)
+        graph_of(text(range(50)), **constants),
+        graph_of(text(range(49, -1, -1)), **constants),
+        Simulator(),
     )
 
     x = rows()

@@ -123,7 +123,7 @@ def test_a_switch_is_set_to_reach_the_other_branch(convert, declared, test, valu
     feed = {"x": rows(), declared.split()[1]: np.array(value)}
     run = convert(model_of(BRANCHED.format(declared, test)), feed)
     assert heavy_types(run.model) == {FP16}
-    assert any("'other'. A variant" in warning for warning in run.report.warnings)
+    assert any("'other'. A stress input" in warning for warning in run.report.warnings)
 
 
 def test_a_branch_that_nothing_reaches_stays_fp32_and_counts_in_the_share(convert):

@@ -1,15 +1,17 @@
-"""A precision plan: a type and a reason for each node. It is also the format of plan.json."""
+"""A precision plan: a scheme and a reason for each node. It is also the format of plan.json."""
 
+import base64
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from castguard.base import dtypes
 from castguard.base.formats.loading import load_document
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
 
-# Version 2 adds `wide_sums`. A plan without any is written as version 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # TensorRT fuses these with Casts up into one kernel with an FP32 accumulator.
 WIDE_SUM_OPS = ("MatMul", "Gemm")
@@ -17,23 +19,82 @@ WIDE_SUM_OPS = ("MatMul", "Gemm")
 TypeName = Literal["fp32", "fp16", "bf16"]
 
 
+def _optional(**default: Any) -> Any:
+    """Return a field that is left out of the file while it is empty."""
+    return Field(exclude_if=lambda value: value in (None, {}), **default)
+
+
+class QuantSpec(BaseModel):
+    """How one operand is quantized: a symmetric Q/DQ pair with FP16 scales."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # A key of QUANTIZATION_SCHEMES.
+    scheme: str
+    # With an axis there is a scale for each channel, or for each block of that size along it.
+    axis: int | None = _optional(default=None)
+    block_size: int | None = _optional(default=None, gt=0)
+    # Little-endian FP16 in Base64: exact, and a tenth of the size of a JSON list.
+    scales: str
+
+    @classmethod
+    def of(cls, scheme: str, scales: dtypes.Array, **layout: int | None) -> Self:
+        encoded = base64.b64encode(scales.astype("<f2").tobytes()).decode()
+        return cls(scheme=scheme, scales=encoded, **layout)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return np.dtype(QUANTIZATION_SCHEMES[self.scheme].dtype)
+
+    def scale_values(self) -> dtypes.Array:
+        """Return the scales as a flat array."""
+        return np.frombuffer(base64.b64decode(self.scales, validate=True), "<f2")
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if self.scheme not in QUANTIZATION_SCHEMES:
+            raise ValueError(f"there is no quantization scheme {self.scheme!r}")
+        values = self.scale_values()
+        if not (values.size and (np.isfinite(values) & (values > 0)).all()):
+            raise ValueError("its scales must be finite and above 0")
+        if self.axis is None and (values.size > 1 or self.block_size):
+            raise ValueError("more than one scale needs an axis")
+        return self
+
+
 class Decision(BaseModel):
-    """`reason` is one of a few short phrases; `evidence` is particular to the node."""
+    """A node's scheme (`type`, `accumulator` and `quantized`), and why it has that one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     op: str
+    # The type of its operands and results. In FP32, the next two fields have no effect.
     type: TypeName
+    # None leaves the choice to the runtime.
+    accumulator: Literal["fp32"] | None = _optional(default=None)
+    # By the index of the operand.
+    quantized: dict[int, QuantSpec] = _optional(default_factory=dict)
+    # A `Reason`, unless a user wrote it. `evidence` is particular to the node.
     reason: str
     evidence: str = ""
+
+    @property
+    def rung(self) -> Rung:
+        if self.type == "fp32":
+            return Rung.FP32
+        if self.accumulator:
+            return Rung.FP32_ACCUMULATOR
+        return Rung.QUANTIZED if self.quantized else Rung.LOW_PRECISION
 
 
 class Plan(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Literal["castguard-plan"] = "castguard-plan"
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     precision: Literal["fp16", "bf16"]
+    # The value of --quantize that it was made with.
+    quantize: str | None = _optional(default=None)
     # By node name. Nodes without float arithmetic are not listed.
     nodes: dict[str, Decision]
     # By tensor name: the power of two that `rescale` aims to multiply it by.
@@ -43,22 +104,32 @@ class Plan(BaseModel):
     mask_floor: float = 0.0
     # The inputs and outputs whose type changes.
     io_types: dict[str, TypeName] = Field(default_factory=dict)
-    # Low-precision MatMuls and Gemms that accumulate in FP32.
-    wide_sums: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_version_2(cls, content: Any) -> Any:
+        """Move the list of nodes with FP32 accumulators into their decisions."""
+        if not isinstance(content, dict) or "wide_sums" not in content:
+            return content
+        content = content | {"format_version": FORMAT_VERSION}
+        try:
+            names, nodes = content.pop("wide_sums"), content["nodes"]
+            content["nodes"] = nodes | {n: nodes[n] | {"accumulator": "fp32"} for n in names}
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"wide_sums must list nodes of the plan: {error}") from error
+        return content
 
     @model_validator(mode="after")
-    def _has_one_low_type(self) -> "Plan":
+    def _has_possible_schemes(self) -> Self:
+        if self.quantize not in (None, *QUANTIZATION_SCHEMES):
+            raise ValueError(f"there is no quantization scheme {self.quantize!r}")
         for name, decision in self.nodes.items():
+            if decision.quantized and not self.quantize:
+                raise ValueError(f'node {name!r} is quantized in a plan without "quantize"')
             if decision.type not in ("fp32", self.precision):
                 raise ValueError(f"node {name!r} is {decision.type} in a plan for {self.precision}")
-        return self
-
-    @model_validator(mode="after")
-    def _widens_only_low_products(self) -> "Plan":
-        low = self.low_precision_nodes
-        for name in self.wide_sums:
-            if name not in low or self.nodes[name].op not in WIDE_SUM_OPS:
-                raise ValueError(f"wide_sums has {name!r}, which is no low MatMul or Gemm")
+            if decision.accumulator and (decision.op not in WIDE_SUM_OPS or decision.quantized):
+                raise ValueError(f"node {name!r} has an accumulator, but is no FP16 MatMul or Gemm")
         return self
 
     @property
@@ -67,7 +138,23 @@ class Plan(BaseModel):
 
     @property
     def low_precision_nodes(self) -> frozenset[str]:
+        """The nodes whose type is `precision`, with the quantized ones."""
         return frozenset(name for name, decision in self.nodes.items() if decision.type != "fp32")
+
+    @property
+    def wide_sums(self) -> list[str]:
+        """The low-precision nodes that have an FP32 accumulator."""
+        return [n for n, d in self.nodes.items() if d.accumulator and d.type != "fp32"]
+
+    @property
+    def quantized(self) -> dict[str, dict[int, QuantSpec]]:
+        """The quantized operands of each node that has any."""
+        return {n: d.quantized for n, d in self.nodes.items() if d.quantized and d.type != "fp32"}
+
+    def unquantized(self) -> Self:
+        """Return the same plan without Q/DQ pairs."""
+        changed = {n: self.nodes[n].model_copy(update={"quantized": {}}) for n in self.quantized}
+        return self.model_copy(update={"quantize": None, "nodes": self.nodes | changed})
 
 
 def load_plan(path: Path) -> Plan:

@@ -1,7 +1,5 @@
 """What --quantize did. Part of report.json."""
 
-from typing import Literal
-
 from castguard.base.formats.record import Record
 
 
@@ -20,7 +18,8 @@ class QuantizedLayer(Record):
 
 
 class Quantization(Record):
-    format: Literal["int8", "fp8"]
+    # A value of --quantize.
+    format: str
     # Such as "ModelOpt 0.49.0".
     quantizer: str
     # How the activations' scales were chosen.

@@ -1,4 +1,4 @@
-"""Protect values by what they are for. Calibration never sees the longest input or the zero row."""
+"""Keep values in FP32 for their role, such as a length or an angle, whatever their range."""
 
 import math
 from collections.abc import Iterator
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.bounds import Bounds
-from castguard.analysis.limits import KeepFp32
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
+from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
 from castguard.graph.control_flow import loop_of, value_sources
 from castguard.graph.weights import weight_of
+from castguard.planning.planner import Promotion
 
 _ROUNDINGS = ("Floor", "Ceil", "Round", "Mod")
 # After these, a count is an ordinary small number.
@@ -27,14 +28,16 @@ _OUTER_PRODUCT_TERMS = 4
 
 
 class Roles:
-    def __init__(self, graph: gs.Graph, ranges: Ranges, bounds: Bounds, low: DType) -> None:
-        self._graph, self._ranges, self._bounds, self._low = graph, ranges, bounds, low
+    """Finds the nodes whose rounding would show only on inputs that calibration lacks."""
+
+    def __init__(self, graph: gs.Graph, ranges: Ranges, bounds: Bounds, dtype: DType) -> None:
+        self._graph, self._ranges, self._bounds, self._dtype = graph, ranges, bounds, dtype
         self._nodes = walk.all_nodes(graph)
         self._aliases: dict[gs.Tensor, list[gs.Tensor]] = {}
         for owner in filter(walk.bodies, self._nodes):
             self._aliases |= value_sources(owner)
 
-    def protections(self) -> Iterator[KeepFp32]:
+    def protections(self) -> Iterator[Promotion]:
         yield from self._lengths()
         yield from self._discrete()
         yield from self._angles()
@@ -44,7 +47,7 @@ class Roles:
         yield from self._long_reductions()
 
     def _feeders(self, node: gs.Node, floats_only: bool = True) -> list[gs.Node]:
-        """The nodes whose values, not just shapes, reach `node`, through bodies too."""
+        """Return the nodes whose values, not just shapes, reach `node`, through bodies too."""
         found: list[gs.Node] = []
         pending = [] if walk.op_of(node) in ops.SHAPE_READERS else list(node.inputs)
         seen = set(pending)
@@ -66,7 +69,7 @@ class Roles:
         return not is_outer
 
     def _since_last_layer(self, sinks: list[gs.Node]) -> dict[gs.Node, gs.Node]:
-        """The float arithmetic that leads to the sinks, each node with a sink that it feeds."""
+        """Return the nodes between the last learned layer and the sinks, each with its sink."""
         sink_of: dict[gs.Node, gs.Node] = {}
 
         def step(node: gs.Node) -> Iterator[gs.Node]:
@@ -79,8 +82,8 @@ class Roles:
                 sink_of.setdefault(node, sink)
         return sink_of
 
-    def _lengths(self) -> Iterator[KeepFp32]:
-        """A length that is off by one shifts all that follows, so even its layers stay exact."""
+    def _lengths(self) -> Iterator[Promotion]:
+        """Keep in FP32 all that computes a shape, since one element more shifts what follows."""
         shaping = [
             producer
             for node in self._nodes
@@ -88,20 +91,20 @@ class Roles:
             if index < len(node.inputs)
             for producer in node.inputs[index].inputs
         ]
-        for node in self._whole_route(shaping):
-            yield KeepFp32(node, "decides a length or shape", "its value reaches a shape")
+        for node in self._all_upstream(shaping):
+            yield Promotion(node, Reason.DECIDES_SHAPE, "its value reaches a shape")
 
-    def _whole_route(self, sinks: list[gs.Node]) -> list[gs.Node]:
-        """All that leads to the sinks, learned layers too."""
+    def _all_upstream(self, sinks: list[gs.Node]) -> list[gs.Node]:
+        """Return all that leads to the sinks, learned layers too."""
         route = list(walk.reachable(sinks, lambda node: self._feeders(node, floats_only=False)))
         total = sum(self._ranges.flops.values())
         # When that is most of the model, as before an NMS, the search must judge instead.
         return route if sum(self._ranges.flops[node.name] for node in route) <= total / 2 else []
 
-    def _discrete(self) -> Iterator[KeepFp32]:
+    def _discrete(self) -> Iterator[Promotion]:
         rounding = [n for n in self._nodes if walk.op_of(n) in _ROUNDINGS or _truncates(n)]
         for node, sink in self._since_last_layer(rounding).items():
-            yield KeepFp32(node, "feeds a rounding or index", f"{sink.op} {sink.name!r}")
+            yield Promotion(node, Reason.FEEDS_INDEX, f"{sink.op} {sink.name!r}")
         for sink in self._nodes:
             places = [i for i in ops.traits_of(sink).coordinate_inputs if i < len(sink.inputs)]
             producers = [
@@ -109,10 +112,10 @@ class Roles:
             ]
             samplers = [sink] if sink.op in ("GridSample", "RoiAlign") else []
             for node in (*samplers, *self._since_last_layer(producers)):
-                yield KeepFp32(node, "computes coordinates", f"{sink.op} {sink.name!r}")
+                yield Promotion(node, Reason.COORDINATES, f"{sink.op} {sink.name!r}")
 
-    def _angles(self) -> Iterator[KeepFp32]:
-        """Angles that are large, or come from a position, a time or a running sum."""
+    def _angles(self) -> Iterator[Promotion]:
+        """Keep in FP32 angles that are large, or come from a position, a time or a running sum."""
         inputs = {tensor for tensor in self._graph.inputs if tensor.dtype in dtypes.PLANNED}
         growing: set[gs.Node] = set()
         for node in self._nodes:
@@ -129,15 +132,15 @@ class Roles:
         ]
         sink_of = self._since_last_layer(sinks)
         for node, sink in sink_of.items():
-            yield KeepFp32(node, "computes an angle", f"{sink.op} {sink.name!r}")
+            yield Promotion(node, Reason.ANGLE, f"{sink.op} {sink.name!r}")
         # An oscillator's phase is the running sum of its pitch, and so of each error in that.
         for phase in (node for node in sink_of if walk.op_of(node) == "CumSum"):
-            for node in self._whole_route([phase]):
-                yield KeepFp32(node, "computes an angle", f"its errors add up in {phase.name!r}")
+            for node in self._all_upstream([phase]):
+                yield Promotion(node, Reason.ANGLE, f"its errors add up in {phase.name!r}")
 
-    def _counts(self) -> Iterator[KeepFp32]:
-        """Lengths and positions grow with the input: they, and what they are first mixed into."""
-        exact_up_to = 2 / dtypes.epsilon(self._low)
+    def _counts(self) -> Iterator[Promotion]:
+        """Keep in FP32 the floats cast from large integers, and the next ops that use them."""
+        exact_up_to = 2 / dtypes.epsilon(self._dtype)
         origin: dict[gs.Tensor, gs.Node] = {}
         # The tensors that may grow large, and for how many more mixed nodes that counts.
         reach: dict[gs.Tensor, int] = {}
@@ -159,7 +162,7 @@ class Roles:
             is_pure = len(counts) == len(fed) and left in (0, _COUNT_REACH)
             if not (is_pure or left):
                 continue
-            yield KeepFp32(node, "counts in floats", f"integers from {origin[counts[0]].name!r}")
+            yield Promotion(node, Reason.COUNTS, f"integers from {origin[counts[0]].name!r}")
             divides = (
                 op == "Div"
                 and node.inputs[0] not in origin
@@ -173,18 +176,18 @@ class Roles:
                 origin.update(dict.fromkeys(results, origin[counts[0]]))
                 reach.update(dict.fromkeys(results, left if is_pure else left - 1))
 
-    def _comparisons(self) -> Iterator[KeepFp32]:
-        """A test of the raw inputs, such as `x == -9999`, is exact for free."""
+    def _comparisons(self) -> Iterator[Promotion]:
+        """Keep in FP32 a test of the raw inputs, such as `x == -9999`."""
         learned: set[gs.Node] = set()
         for node in self._nodes:
             if self._is_learned_layer(node) or not learned.isdisjoint(self._feeders(node)):
                 learned.add(node)
         tests = [n for n in self._nodes if ops.traits_of(n).compares and n not in learned]
         for node, sink in self._since_last_layer(tests).items():
-            yield KeepFp32(node, "compares raw inputs", f"{sink.op} {sink.name!r}")
+            yield Promotion(node, Reason.COMPARES_INPUTS, f"{sink.op} {sink.name!r}")
 
-    def _running_sums(self) -> Iterator[KeepFp32]:
-        """A loop's accumulator would be rounded on every iteration."""
+    def _running_sums(self) -> Iterator[Promotion]:
+        """Keep in FP32 a loop's running sum, which would be rounded on every iteration."""
         for loop in filter(None, map(loop_of, self._nodes)):
             evidence = f"it accumulates over {loop.node.name!r}"
             for old, new in zip(loop.state_in, loop.state_out, strict=False):
@@ -194,9 +197,11 @@ class Roles:
                 before = walk.reachable(
                     filter(_adds, new.inputs), lambda n: filter(_adds, walk.producers(n))
                 )
-                yield from (KeepFp32(n, "long reduction", evidence) for n in after if n in before)
+                yield from (
+                    Promotion(n, Reason.LONG_REDUCTION, evidence) for n in after if n in before
+                )
 
-    def _long_reductions(self) -> Iterator[KeepFp32]:
+    def _long_reductions(self) -> Iterator[Promotion]:
         for node in self._nodes:
             if walk.op_of(node) not in ops.SUMMING:
                 continue
@@ -208,10 +213,10 @@ class Roles:
                 evidence = "its length is not fixed"
             else:
                 continue
-            yield KeepFp32(node, "long reduction", evidence)
+            yield Promotion(node, Reason.LONG_REDUCTION, evidence)
 
     def _can_reach(self, tensor: gs.Tensor) -> float:
-        """A finite proved bound, such as a table's, covers the entries that no sample picked."""
+        """Return a tensor's proved bound, as of a table, or else its observed magnitude."""
         proved = self._bounds.of(tensor).magnitude
         return proved if math.isfinite(proved) else self._magnitude(tensor)
 

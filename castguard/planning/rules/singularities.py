@@ -1,15 +1,17 @@
-"""Protect what keeps a Div, Log or Sqrt finite, for the zero row that calibration never saw."""
+"""Keep in FP32 what keeps a Div, Log or Sqrt finite on an all-zero row."""
 
 import math
 from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import KeepFp32, Limits
+from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
+from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
+from castguard.planning.planner import Promotion
 
 _ADDING_AN_EPSILON = ("Add", "Sum", "Max", "Min", "Clip", "Where")
 _SINGULAR = ("Div", "Reciprocal", "Log", "Sqrt", "Pow")
@@ -21,7 +23,7 @@ _REACH = 5
 
 def protect_singularities(
     nodes: list[gs.Node], ranges: Ranges, limits: Limits
-) -> Iterator[KeepFp32]:
+) -> Iterator[Promotion]:
     tiny: dict[gs.Tensor, float] = {}
     for node in nodes:
         op = walk.op_of(node)
@@ -46,7 +48,7 @@ def protect_singularities(
             if guarded := _guarded_path(node, _REACH):
                 # What the epsilon is compared with is as small, and must not vanish either.
                 feeders = walk.reachable([node], lambda n: filter(_can_be_tiny, walk.producers(n)))
-                yield from (KeepFp32(n, "epsilon guard", evidence) for n in (*feeders, *guarded))
+                yield from (Promotion(n, Reason.EPSILON, evidence) for n in (*feeders, *guarded))
         elif op in ("Softmax", "Sigmoid", "Exp"):
             yield from _exponential(node, ranges, limits)
 
@@ -61,8 +63,8 @@ def _epsilon_in(node: gs.Node, tiny: dict[gs.Tensor, float], limits: Limits) -> 
     return None
 
 
-def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[KeepFp32]:
-    """Inputs that grow by the headroom make an exponential grow, or vanish, by that power."""
+def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[Promotion]:
+    """Keep in FP32 an exponential that overflows or vanishes with the headroom on its input."""
     if (stats := ranges.of(node.inputs[0])) is None or not stats.count:
         return
     path = _guarded_path(node, _REACH)
@@ -74,11 +76,11 @@ def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[Keep
     is_near = node.op == "Exp" or len(path) <= 3
     if can_overflow or (can_vanish and is_near and any(walk.op_of(n) == "Log" for n in path)):
         evidence = f"{node.name!r} meets {stats.minimum:.3g} to {stats.maximum:.3g}"
-        yield from (KeepFp32(n, "exponential", evidence) for n in (node, *path))
+        yield from (Promotion(n, Reason.EXPONENTIAL, evidence) for n in (node, *path))
 
 
 def _can_be_tiny(node: gs.Node) -> bool:
-    """The makings of a norm, a probability, or what one of them lacks of 1."""
+    """Whether a node computes part of a norm or a probability, or 1 minus one of those."""
     op = walk.op_of(node)
     is_square = op == "Mul" and node.inputs[0] is node.inputs[1]
     is_complement = op == "Sub" and scalar_of(node.inputs[0]) == 1
@@ -86,7 +88,7 @@ def _can_be_tiny(node: gs.Node) -> bool:
 
 
 def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
-    """The nodes from here to a division, root or logarithm of the result."""
+    """Return the nodes from here to a division, root or logarithm of the result."""
     if not reach:
         return []
     path = []

@@ -1,21 +1,24 @@
-"""A square grows by the square of the headroom, and its overflow is silent where a Div follows.
+"""Keep in FP32 the squares that lack the square of the headroom.
 
-No louder input shows that behind a lookup or a norm, where its loudness ends.
+Their overflow is silent where a Div follows. Scaling the inputs cannot expose it after a Gather or
+a normalization.
 """
 
 from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import KeepFp32, Limits
+from castguard.analysis.limits import Limits
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
+from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
+from castguard.planning.planner import Promotion
 
 
-def protect_squares(nodes: list[gs.Node], ranges: Ranges, limits: Limits) -> Iterator[KeepFp32]:
-    """The light nodes that make or read a square, or a sum of squares, that lacks the room."""
+def protect_squares(nodes: list[gs.Node], ranges: Ranges, limits: Limits) -> Iterator[Promotion]:
+    """Promote the memory-bound ops that make or read such a square, or a sum of squares."""
     top, squares = dtypes.limits(limits.dtype)[1], set[gs.Tensor]()
     for node in nodes:
         op = walk.op_of(node)
@@ -28,7 +31,7 @@ def protect_squares(nodes: list[gs.Node], ranges: Ranges, limits: Limits) -> Ite
             stats = ranges.of(tensor) if tensor in squares else None
             if stats and (reach := stats.magnitude * limits.headroom**2) > top:
                 evidence = f"the headroom, squared, can take {tensor.name!r} to {reach:.4g}"
-                yield KeepFp32(node, "too large", evidence)
+                yield Promotion(node, Reason.TOO_LARGE, evidence)
 
 
 def _squares(node: gs.Node) -> bool:

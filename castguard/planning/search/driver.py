@@ -1,26 +1,32 @@
-"""Promote nodes until the budget is met. The precision plan and the quantizer both search here."""
+"""Search the ladder's tiers for the cheapest promotions that meet the budget."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.ranges import Ranges
+from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
-from castguard.planning.planner import Reasons
-from castguard.planning.search.bisect import MARGIN, Search
+from castguard.graph.weights import holding_weights
+from castguard.planning.costs import Costs
+from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.effort import Effort
 from castguard.planning.search.holdout import hold_out, ratio_to_expect
-from castguard.planning.search.regions import Regions
-from castguard.planning.search.segments import Draft
+from castguard.planning.search.ladder import Ladder, Move, Tier, promotions_of
+from castguard.planning.search.segments import Segments
+from castguard.planning.search.tier_search import MARGIN, TierSearch
 from castguard.targets.backend import Backend
+from castguard.transforms.lowering import Lowering
 from castguard.verify.eval_set import EvalSet
-from castguard.verify.evaluator import BROKEN, Evaluation, Evaluator
+from castguard.verify.evaluator import NOT_RUN, Evaluation, Evaluator
 
 log = logging.getLogger(__name__)
 
+# The margin has done its job if samples that the search never saw stay in budget.
+GOOD_ENOUGH = (MARGIN + 1) / 2
 _MOST_ROUNDS = 4
 _MOST_CAUTION = 4.0
 # Where a whole tier only just reaches the margin, a part of it may do this much worse.
@@ -28,117 +34,117 @@ _SLACK = 1.05
 
 # A sample: the number of its set, and its index there.
 _Sample = tuple[int, int]
-# What a trial runs.
-Candidate = gs.Graph | Draft
 
 
-class SearchSpace(ABC):
-    """Nodes that may each be low or promoted, and the graphs that such choices give."""
-
+class _Policy(NamedTuple):
     # Each round adds this many of the worst samples to those on which choices are decided.
     deciding_samples: int
     # Regions are ranked on the worst so many of those, or on all.
-    ranking_samples: int | None = None
+    ranking_samples: int | None
     # The budget ratio on all samples that ends the search.
     good_enough: float
-    # Whether some samples are kept from it, and what it finds must be expected to hold on more.
-    holds_out = True
+    has_held_out_samples: bool
 
-    @abstractmethod
-    def tiers(self, promoted: Collection[str]) -> list[Regions]:
-        """The nodes that are still low. A tier is touched only if all before it are not enough."""
 
-    def stake(self, promoted: Collection[str], tier: Collection[str]) -> float:
-        """How much it matters, from 0 to 1, to promote no more of a tier than is needed."""
-        return 1.0
-
-    @abstractmethod
-    def only(self, low: Collection[str]) -> Candidate:
-        """An experiment, in which nothing else is low."""
-
-    @abstractmethod
-    def without(self, promoted: Collection[str], as_shipped: bool = False) -> Candidate:
-        """Unless `as_shipped`, it may lack what changes no result, to be made more quickly."""
-
-    def harm(self, low: frozenset[str], alone: Evaluation, start: Evaluation) -> float:
-        """The budget ratio to rank a region by, from what it does alone and what all do."""
-        return alone.budget_ratio
-
-    @abstractmethod
-    def reason(self, region: frozenset[str], harm: float) -> tuple[str, str]:
-        """Why the region was promoted, and the evidence."""
+_FOR_FLOATS = _Policy(2, None, GOOD_ENOUGH, True)
+# Quantization's error varies more between samples, and its scales have seen them all.
+_FOR_QUANTIZATION = _Policy(16, 2, 1.0, False)
 
 
 class SearchDriver:
-    """It never shows a search the validation data."""
+    """Runs the trials of one planner's plans. It never shows them the validation data."""
 
-    def __init__(self, evaluator: Evaluator, ranges: Ranges, seconds: float) -> None:
-        self._evaluator, self._eval_sets = evaluator, evaluator.reference.tuning_sets
-        self.effort = Effort(ranges, len(evaluator.reference.samples), seconds)
+    def __init__(self, planner: Planner, lowering: Lowering, evaluator: Evaluator) -> None:
+        self._planner, self._lowering, self.evaluator = planner, lowering, evaluator
+        self._eval_sets, self._comparator = evaluator.reference.tuning_sets, evaluator.comparator
+        self._policy, options = _FOR_FLOATS, evaluator.options
+        if planner.quantizable:
+            # One budget for all trials, though some of them quantize nothing.
+            self._comparator = evaluator.comparator_with(options.default_max_error)
+            self._policy = _FOR_QUANTIZATION
+        samples = len(evaluator.reference.samples)
+        self.effort = Effort(lowering.ranges, samples, options.search_time)
+        self.fuses = evaluator.target.builds_engines and not (planner.on_dla or planner.quantizable)
+        self.costs = Costs(planner.fp32.graph, lowering.ranges, samples, self.fuses, options)
         self.trials = 0
-        # Chosen when the first search starts.
-        self._held_out: set[_Sample] | None = None
-        self._missed = 0
-        # A search takes each budget ratio times this, once its plan has not held on unseen samples.
+        # The calibration samples on which nothing has been decided.
+        self._undecided = {(0, index) for index in self._eval_sets[0].indices}
+        self._has_searched, self._missed = False, 0
+        # A search takes each budget ratio times this, once a plan has missed on held-out samples.
         self._caution = 1.0
+        self._segments: Segments | None = None
 
     def fit(self, first_miss: str | None) -> Fit:
-        unseen = self._eval_sets[0].indices if self._held_out is None else self._held_out
-        return Fit(unseen=len(unseen), missed=self._missed, first_miss=first_miss)
-
-    @property
-    def ran_out_of_time(self) -> bool:
-        return self.effort.ran_out_of_time
+        return Fit(unseen=len(self._undecided), missed=self._missed, first_miss=first_miss)
 
     def trial(
-        self, graph: Candidate, backend: Backend, eval_sets: Sequence[EvalSet] | None = None
+        self, plan: Plan, backend: Backend, samples: Sequence[_Sample] | None = None
     ) -> Evaluation:
-        """On all the samples that a search may see, or on some."""
+        """Judge a plan as it would ship on all samples, or a quick draft of it on some."""
         self.trials += 1
         left = self.effort.seconds_left()
         estimate = f" (this search has up to {left:.0f} s left)" if left >= 1 else ""
-        self._evaluator.progress(f"trying plans on {backend.name}, trial {self.trials}{estimate}")
-        eval_sets = eval_sets or self._eval_sets
-        if isinstance(graph, Draft):
-            backend = graph
-            graph = graph.segments.graph
+        self.evaluator.progress(f"trying plans on {backend.name}, trial {self.trials}{estimate}")
+        eval_sets, run = self._eval_sets if samples is None else self._subsets(samples), None
+        self._undecided.difference_update(samples or ())
+        if samples is None:
+            graph = self._lowering.shipped(plan)
+        elif self._segments is not None:
+            graph, run = self._planner.fp32.graph, self._segments.runner(plan)
+        else:
+            graph = self._lowering.draft(plan)
         self.effort.add_trial(graph, sum(len(each.indices) for each in eval_sets))
-        found = self._evaluator.evaluate(graph, eval_sets, backend)
+        found = self.evaluator.evaluate(graph, eval_sets, backend, self._comparator, run)
         log.info("trial %d on %s: budget ratio %.3g", self.trials, backend.name, found.budget_ratio)
         return found
 
-    def worst(self, found: Evaluation, count: int) -> list[EvalSet]:
-        """The worst samples of a trial on all."""
-        return self._subsets(self._ranked(found)[:count])
+    def ranked(self, found: Evaluation) -> list[_Sample]:
+        """Return the samples of a trial on all, the worst first."""
+        ratios = self._ratios(found)
+        return sorted(ratios, key=lambda sample: -ratios[sample])
 
-    def promote(
-        self, space: SearchSpace, backend: Backend, found: Evaluation
-    ) -> tuple[Reasons, Evaluation]:
-        """The nodes to promote, and how that does. `found` is the trial on all with none."""
-        promoted: Reasons = {}
+    def search(self, backend: Backend, found: Evaluation) -> tuple[list[Promotion], Evaluation]:
+        """Return the promotions to make, and their trial. `found` is the trial without them."""
+        accumulates = self.evaluator.target.fuses_fp32_accumulators and backend.has_narrow_sums
+        ladder = Ladder(self._planner, self._lowering, self.costs, accumulates)
+        if not self._has_searched:
+            order = [index for number, index in self.ranked(found) if not number]
+            held_out = hold_out(order if self._policy.has_held_out_samples else [])
+            self._undecided &= {(0, index) for index in held_out}
+            self._has_searched = True
+        if backend.simulator is not None:
+            self._segments = Segments(self._planner.fp32, backend.simulator)
+        with holding_weights(self._planner.fp32.graph):
+            promotions, found = self._search_in_rounds(ladder, backend, found)
+        self._segments = None
+        return ladder.with_followers(promotions), found
+
+    def _search_in_rounds(
+        self, ladder: Ladder, backend: Backend, found: Evaluation
+    ) -> tuple[list[Promotion], Evaluation]:
+        """Decide on the worst samples, try the result on all, and add those that it fails."""
+        promotions: list[Promotion] = []
         chosen: set[_Sample] = set()
-        if self._held_out is None:
-            order = [index for number, index in self._ranked(found) if not number]
-            self._held_out = {(0, index) for index in hold_out(order if space.holds_out else [])}
         for _ in range(_MOST_ROUNDS):
-            ranked = [sample for sample in self._ranked(found) if sample not in self._held_out]
+            ranked = [sample for sample in self.ranked(found) if sample not in self._undecided]
             new = [sample for sample in ranked if sample not in chosen]
             # An error that shows only when samples are pooled needs them all.
             is_pooled = max(self._ratios(found).values()) < found.budget_ratio
-            chosen.update(new if is_pooled else new[: space.deciding_samples])
+            chosen.update(new if is_pooled else new[: self._policy.deciding_samples])
             deciding = [sample for sample in ranked if sample in chosen]
-            if not (more := self._search(space, backend, promoted, deciding, found)):
+            if not (more := self._climb(ladder, backend, _moves(promotions), deciding, found)):
                 break
-            promoted |= more
-            found = self.trial(space.without(promoted, as_shipped=True), backend)
-            is_met = found.budget_ratio <= (1 if self.ran_out_of_time else space.good_enough)
-            if (self._holds_on_new_data(found, self._held_out) or self.ran_out_of_time) and is_met:
+            promotions += more
+            found = self.trial(ladder.plan_with(_moves(promotions)), backend)
+            is_late = self.effort.ran_out_of_time
+            is_met = found.budget_ratio <= (1 if is_late else self._policy.good_enough)
+            if (self._passes_held_out_samples(found) or is_late) and is_met:
                 break
-        return promoted, found
+        return promotions, found
 
-    def _holds_on_new_data(self, found: Evaluation, held_out: set[_Sample]) -> bool:
-        """If not, the next round aims lower, and sees the held-out samples that missed."""
-        ratios = self._ratios(found)
+    def _passes_held_out_samples(self, found: Evaluation) -> bool:
+        """Whether new data should pass. If not, the next round aims lower, and sees the misses."""
+        ratios, held_out = self._ratios(found), self._undecided
         seen = [ratio for sample, ratio in ratios.items() if sample not in held_out]
         expected = ratio_to_expect([ratios[sample] for sample in held_out], seen)
         missed = {sample for sample in held_out if ratios[sample] > 1}
@@ -146,81 +152,83 @@ class SearchDriver:
         self._missed += len(missed)
         if expected > 1 and (fitted := max(seen)) > 0:
             self._caution = min(max(self._caution, MARGIN * expected / fitted), _MOST_CAUTION)
-            log.info(
-                "new data may reach %.3g; ratios now count %.3g times", expected, self._caution
-            )
+            log.info("new data may reach %.3g; ratios count %.3g times", expected, self._caution)
         return expected <= 1
 
-    def _search(
+    def _climb(
         self,
-        space: SearchSpace,
+        ladder: Ladder,
         backend: Backend,
-        promoted: Collection[str],
+        made: frozenset[Move],
         samples: list[_Sample],
         start: Evaluation,
-    ) -> Reasons:
+    ) -> list[Promotion]:
         """Climb the tiers until they are enough, then descend and keep what is needed of each."""
-        tiers = [tier for tier in space.tiers(promoted) if tier.nodes]
-        deciding, ranking = self._subsets(samples), self._subsets(samples[: space.ranking_samples])
+        tiers, policy = ladder.tiers(made), self._policy
+        errors: dict[frozenset[gs.Node], float] = {}
 
-        def alone(names: frozenset[str]) -> float:
-            found = self.trial(space.only(names), backend, ranking)
-            return self._caution * space.harm(names, found, start)
+        def ratio_alone(nodes: frozenset[gs.Node]) -> float:
+            ranking = samples[: policy.ranking_samples]
+            found = self.trial(ladder.plan_of_only(nodes), backend, ranking)
+            errors[nodes] = found.error
+            if ladder.is_quantized and 0 < start.error < math.inf:
+                # A criterion that counts, such as top-k, cannot rank small errors.
+                return min(start.budget_ratio, 2) * found.error / start.error
+            return self._caution * found.budget_ratio
 
         @cache
-        def without(names: frozenset[str]) -> float:
-            if not names:
-                return self._caution * start.budget_ratio
-            graph = space.without({*promoted, *names})
-            return self._caution * self.trial(graph, backend, deciding).budget_ratio
+        def ratio_with(moves: frozenset[Move]) -> float:
+            found = self.trial(ladder.plan_with(made | moves), backend, samples) if moves else start
+            return self._caution * found.budget_ratio
 
-        def also_without(fixed: frozenset[str], names: frozenset[str]) -> float:
-            return without(fixed | names)
+        def ratio_with_more(fixed: frozenset[Move], tier: Tier, nodes: frozenset[gs.Node]) -> float:
+            return ratio_with(fixed | tier.moves(nodes))
 
-        below = [frozenset[str]()]
+        below = [frozenset[Move]()]
         for tier in tiers:
-            below.append(below[-1].union(tier.names(tier.whole)))
-            if without(below[-1]) <= space.good_enough:
+            below.append(below[-1] | tier.moves())
+            if ratio_with(below[-1]) <= policy.good_enough:
                 break
-        reasons = Reasons()
-        if without(below[-1]) > 1:
-            return reasons
+        promotions: list[Promotion] = []
+        if ratio_with(below[-1]) > 1:
+            return promotions
         for index in reversed(range(len(below) - 1)):
-            tier, fixed = tiers[index], below[index].union(reasons)
-            floor = without(below[index + 1].union(reasons))
-            aim = max(MARGIN, min(_SLACK * floor, space.good_enough))
-            if without(fixed) <= aim:
+            tier, fixed = tiers[index], below[index] | _moves(promotions)
+            floor = ratio_with(fixed | tier.moves())
+            aim = max(MARGIN, min(_SLACK * floor, policy.good_enough))
+            if ratio_with(fixed) <= aim:
                 continue
             is_last = index == len(tiers) - 1
-            search = Search(
-                tier,
-                alone,
-                partial(also_without, fixed),
+            search = TierSearch(
+                tier.regions,
+                ratio_alone,
+                partial(ratio_with_more, fixed, tier),
                 self.effort,
-                space.stake({*promoted, *fixed}, tier.names(tier.whole)),
+                ladder.search_budget_share(made | fixed, tier),
                 aim,
                 0.0 if is_last else floor,
                 is_last,
             )
-            for region, harm in search.run(without(fixed)).items():
-                names = tier.names(region)
-                reasons |= dict.fromkeys(
-                    names, reason := space.reason(frozenset(names), harm / self._caution)
+            for nodes, ratio in search.run(ratio_with(fixed)):
+                error = errors.get(frozenset(nodes), start.error)
+                promotions += promotions_of(
+                    nodes, tier.rung, backend.name, ratio / self._caution, error
                 )
-                log.info("promoted %r to %r: %s", names[0], names[-1], reason[1])
-        return reasons
+                first, last = nodes[0].name, nodes[-1].name
+                log.info("promoted %r to %r: %s", first, last, promotions[-1].evidence)
+        return promotions
 
     def _ratios(self, found: Evaluation) -> dict[_Sample, float]:
         samples = [(n, index) for n, each in enumerate(self._eval_sets) for index in each.indices]
         ratios = [ratio for verdict in found.verdicts for ratio in verdict.sample_ratios]
-        return dict(zip(samples, ratios or [BROKEN] * len(samples), strict=True))
-
-    def _ranked(self, found: Evaluation) -> list[_Sample]:
-        ratios = self._ratios(found)
-        return sorted(ratios, key=lambda sample: -ratios[sample])
+        return dict(zip(samples, ratios or [NOT_RUN] * len(samples), strict=True))
 
     def _subsets(self, samples: Iterable[_Sample]) -> list[EvalSet]:
         picks: dict[int, list[int]] = {}
         for number, index in sorted(samples):
             picks.setdefault(number, []).append(index)
         return [self._eval_sets[number].subset(indices) for number, indices in picks.items()]
+
+
+def _moves(promotions: Iterable[Promotion]) -> frozenset[Move]:
+    return frozenset((each.node, each.rung) for each in promotions)

@@ -37,13 +37,13 @@ class Effort:
         return not self.ran_out_of_time
 
     def seconds_left(self) -> float:
-        """Until the latest allowance is spent, at the pace so far."""
+        """Return the time until the latest allowance is spent, at the pace so far."""
         now = time.monotonic()
         pace = (now - self._start) / self.spent if self.spent else 0.0
         return min((self._limit - self.spent) * pace, self._deadline - now)
 
-    def allowance(self, stake: float, share: float = 1.0) -> Callable[[], bool]:
-        """Whether work is left of a `share` of what a search that starts now is worth."""
-        work = min(stake * _WORK_OF_A_SEARCH, _WORK_OF_ALL_SEARCHES - self.spent)
-        self._limit = limit = self.spent + share * max(work, _LEAST_WORK)
+    def allowance(self, budget_share: float, part: float = 1.0) -> Callable[[], bool]:
+        """Start a search, and return a test of whether work is left of that `part` of it."""
+        work = min(budget_share * _WORK_OF_A_SEARCH, _WORK_OF_ALL_SEARCHES - self.spent)
+        self._limit = limit = self.spent + part * max(work, _LEAST_WORK)
         return lambda: self.spent < limit and self.has_time()

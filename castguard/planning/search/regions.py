@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Self
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
+from castguard.base.schemes import Rung
 from castguard.graph import ops, walk
 from castguard.graph.attention import find_attentions
 from castguard.planning.costs import Costs
@@ -21,12 +23,13 @@ class Regions:
     """A region is a `range` of positions in `nodes`, which are in execution order."""
 
     def __init__(
-        self, nodes: Sequence[gs.Node], costs: Costs, on_dla: Collection[str] = ()
+        self, nodes: Sequence[gs.Node], costs: Costs, rung: Rung, on_dla: Collection[str] = ()
     ) -> None:
-        """`on_dla` names the nodes that run on a DLA for as long as they are low."""
+        """The nodes would be promoted to `rung`. Those in `on_dla` would leave the DLA."""
         self.nodes = nodes
+        self._cuts: Sequence[int] = range(1, len(nodes))
         place = {node: index for index, node in enumerate(nodes)}
-        self._cost_before = [0.0, *itertools.accumulate(map(costs.of_promoting, nodes))]
+        self._cost_before = [0.0, *itertools.accumulate(costs.of_promoting(n, rung) for n in nodes)]
         # At position i: what crosses the cut between nodes i - 1 and i.
         crossing, elements, attention = ([0] * (len(nodes) + 1) for _ in range(3))
         for index, node in enumerate(nodes):
@@ -49,18 +52,29 @@ class Regions:
         self._inside_attention = list(itertools.accumulate(attention))
         self._is_on_dla = [node.name in on_dla for node in nodes]
 
+    @classmethod
+    def of_groups(cls, groups: Sequence[Sequence[gs.Node]], costs: Costs) -> Self:
+        """Return regions that go to FP32, and that are never cut inside a group."""
+        regions = cls([node for group in groups for node in group], costs, Rung.FP32)
+        regions._cuts = list(itertools.accumulate(map(len, groups)))
+        return regions
+
     @property
     def whole(self) -> range:
         return range(len(self.nodes))
 
-    def names(self, region: range) -> list[str]:
-        return [self.nodes[index].name for index in region]
+    def nodes_in(self, region: range) -> list[gs.Node]:
+        return list(self.nodes[region.start : region.stop])
+
+    def cuts_in(self, region: range) -> list[int]:
+        """Return the positions at which a region may be cut in two."""
+        return [cut for cut in self._cuts if region.start < cut < region.stop]
 
     def work(self, region: range) -> float:
         return self._cost_before[region.stop] - self._cost_before[region.start]
 
     def cost(self, region: range) -> float:
-        """What promoting a region adds: FLOPs, bytes, and Casts and transitions at its ends."""
+        """Return what promoting a region adds, with the Casts and transitions at its ends."""
         ends = min(self._elements[region.start], self.work(region)) + min(
             self._elements[region.stop], self.work(region)
         )
@@ -68,7 +82,7 @@ class Regions:
         return self.work(region) + _BYTES_PER_CAST_ELEMENT * ends / 2 + transitions
 
     def _transition(self, cut: int) -> float:
-        """The cost of parting two nodes that would both be on the DLA."""
+        """Return the cost of parting two nodes that would both be on the DLA."""
         if not 0 < cut < len(self.nodes) or not all(self._is_on_dla[cut - 1 : cut + 1]):
             return 0.0
         return _BYTES_PER_TRANSITION + _BYTES_PER_TRANSITION_ELEMENT * self._elements[cut]
@@ -81,7 +95,7 @@ class Regions:
             distance = abs(cut - middle)
             return self._inside_attention[cut], distance > slack, self._crossing[cut], distance
 
-        cut = min(region[1:], key=badness)
+        cut = min(self.cuts_in(region), key=badness)
         return range(region.start, cut), range(cut, region.stop)
 
     def is_one_attention(self, region: range) -> bool:

@@ -8,22 +8,22 @@ import hashlib
 import itertools
 import pickle
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.formats.plan import Plan
+from castguard.base.schemes import Rung
 from castguard.graph import edit, ir, retype, walk
-from castguard.runtime.batching import Feed
-from castguard.runtime.session import Session, Values
-from castguard.runtime.simulate.rewrite import simulated
-from castguard.targets.backend import Loaded
-from castguard.targets.simulate import Simulate
+from castguard.runtime.batching import Feed, Run
+from castguard.runtime.session import Values
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import draft
+from castguard.transforms.qdq import FoldedWeights
 
 _MOST_SEGMENTS, _LEAST_NODES = 16, 24
 _SESSIONS_PER_SEGMENT = 3
@@ -31,57 +31,51 @@ _CACHED_BYTES, _BYTES_PER_ENTRY = 2**28, 2**12
 
 
 class Segments:
-    def __init__(self, fp32: Fp32Graph) -> None:
-        self.graph = fp32.graph
+    """Runs drafts of plans in a simulator, with a cache of sessions and results by segment."""
+
+    def __init__(self, fp32: Fp32Graph, simulator: Simulator) -> None:
+        self._graph, self._simulator = fp32.graph, simulator
+        self._folded: FoldedWeights = {}
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
-        self._names = [{node.name for node in walk.all_nodes(p.graph)} for p in self._parts]
+        self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
         # Both have the least recently used first.
-        self._sessions: OrderedDict[Hashable, Session] = OrderedDict()
+        self._sessions: OrderedDict[Hashable, Run] = OrderedDict()
         self._results: OrderedDict[Hashable, Values] = OrderedDict()
         self._cached_bytes = 0
 
-    def keys(self, plan: Plan) -> list[Hashable]:
-        """For each segment, all that it needs to know of a plan."""
-        low, wide = plan.low_precision_nodes, frozenset(plan.wide_sums)
+    def runner(self, plan: Plan) -> Run:
+        """Return a function that runs the plan. All plans must share their Q/DQ scales."""
+        rungs = {name: decision.rung for name, decision in plan.nodes.items()}
         io_types = tuple(plan.io_types.items())
-        return [(i, low & names, wide & names, io_types) for i, names in enumerate(self._names)]
+        keys: list[Hashable] = [
+            (index, bytes(rungs.get(name, Rung.FP32) for name in names), io_types)
+            for index, names in enumerate(self._names)
+        ]
+        return partial(self._run, plan, keys)
 
-    def run(self, plan: Plan, keys: list[Hashable], feed: Feed) -> Values:
+    def _run(self, plan: Plan, keys: list[Hashable], feed: Feed) -> Values:
         live, digest = dict(feed), hashlib.sha256(pickle.dumps(feed)).digest()
         for index, part in enumerate(self._parts):
             if (history := (digest, *keys[: index + 1])) not in self._results:
-                self._results[history] = self._session(part, plan, keys[index]).run(live)
+                self._results[history] = self._session(part, plan, keys[index])(live)
                 self._cached_bytes += _bytes(self._results[history])
             self._results.move_to_end(history)
             live |= self._results[history]
             while self._cached_bytes > _CACHED_BYTES:
                 self._cached_bytes -= _bytes(self._results.popitem(last=False)[1])
-        return {tensor.name: live[tensor.name] for tensor in self.graph.outputs}
+        return {tensor.name: live[tensor.name] for tensor in self._graph.outputs}
 
-    def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Session:
+    def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Run:
         if key not in self._sessions:
-            self._sessions[key] = Session(simulated(draft(part, plan)))
+            self._sessions[key] = self._simulator.load(draft(part, plan, self._folded)).run
         self._sessions.move_to_end(key)
         if len(self._sessions) > _SESSIONS_PER_SEGMENT * len(self._parts):
             self._sessions.popitem(last=False)
         return self._sessions[key]
 
 
-@dataclass
-class Draft(Simulate):
-    """The simulator with one plan in place. Give it the FP32 graph."""
-
-    segments: Segments
-    plan: Plan
-
-    @contextmanager
-    def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        keys = self.segments.keys(self.plan)
-        yield Loaded(lambda feed: self.segments.run(self.plan, keys, feed))
-
-
 def _cut(graph: gs.Graph) -> list[slice]:
-    """Near even places, where the fewest tensors cross. One that is no plain array never does."""
+    """Return segments of about equal length, cut where few tensors cross, and only arrays."""
     nodes = graph.nodes
     last_read = {t: index for index, node in enumerate(nodes) for t in walk.reads(node)}
     changes = [0] * (len(nodes) + 1)
@@ -104,7 +98,7 @@ def _is_array(tensor: gs.Tensor) -> bool:
 
 
 def _part(fp32: Fp32Graph, span: slice) -> Fp32Graph:
-    """The last part also gives the outputs that no node produces."""
+    """Return a segment as a graph. The last also gives the outputs that no node produces."""
     whole, nodes = fp32.graph, fp32.graph.nodes[span]
     made = [t for node in nodes for t in node.outputs if t.name]
     later = whole.nodes[span.stop :]

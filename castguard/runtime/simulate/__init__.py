@@ -1,1 +1,1 @@
-"""Low precision, computed truthfully on a CPU."""
+"""Simulate FP16 and BF16 graphs on a CPU, with the rounding and overflow that a GPU has."""

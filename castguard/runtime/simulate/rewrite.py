@@ -1,4 +1,4 @@
-"""Low precision, simulated truthfully on ONNX Runtime's CPU provider.
+"""Write the rounding of a typed graph into an FP32 graph that ONNX Runtime's CPU provider runs.
 
 That provider computes FP16 nodes in FP32 and drops the Casts between them, so it hides overflow.
 Here the graph becomes FP32 throughout, with a Cast down and up after each low-precision tensor.
@@ -27,22 +27,22 @@ from castguard.runtime.simulate.rounding_model import (
 
 
 def simulated(typed: gs.Graph) -> gs.Graph:
-    """An FP32 graph that computes what `typed` does if each of its tensors is rounded once."""
-    graph, low, narrow_weights, limited_loops = widened(typed)
-    if not low:
+    """Return an FP32 graph that computes what `typed` does if each tensor is rounded once."""
+    graph, types, narrow_weights, limited_loops = widened(typed)
+    if not types:
         return graph
     editor = Editor(graph)
-    for tensor, dtype in low.items():
+    for tensor, dtype in types.items():
         producer = walk.producer(tensor)
         if tensor in narrow_weights:
             _widen_when_read(editor, tensor, editor.constant(tensor.name, narrow_weights[tensor]))
         elif producer is not None and needs_rounding(tensor):
             _round_output(editor, producer, tensor, dtype)
     for tensor in graph.inputs:
-        if tensor in low:
+        if tensor in types:
             rounded = editor.variable(f"{tensor.name}_rounded", FP32)
             edit.redirect(tensor, rounded)
-            editor.cast(graph, editor.converted(graph, tensor, low[tensor]), rounded)
+            editor.cast(graph, editor.converted(graph, tensor, types[tensor]), rounded)
     for loop in limited_loops:
         _limit_iterations(editor, loop)
     walk.sort(graph)
@@ -50,7 +50,7 @@ def simulated(typed: gs.Graph) -> gs.Graph:
 
 
 def _limit_iterations(editor: Editor, loop: gs.Node) -> None:
-    """Past the limit, the body indexes beyond a table, and the error gives that node's name."""
+    """Make a Loop fail past the limit, by a Gather out of bounds whose name is the message."""
     body, name = loop.attrs["body"], f"{loop.name}_limit"
     limit, table = editor.constant(name, MAX_ITERATIONS, INT64), editor.constant(name, [True], BOOL)
     is_past = editor.compute(body, "Greater", [body.inputs[0], limit], name, BOOL)
@@ -75,7 +75,7 @@ def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType
 
 
 def _widen_when_read(editor: Editor, wide: gs.Tensor, stored: gs.Constant) -> None:
-    """Weights stay narrow in memory. Of an embedding table, only the rows in use are widened."""
+    """Cast a stored weight to FP32 where it is read; of a table, only the rows in use."""
     copies: dict[gs.Graph, gs.Tensor] = {}
     for consumer in list(wide.outputs):
         scope = editor.scope_of[consumer]

@@ -1,6 +1,6 @@
-"""What low precision means to the simulator: FP32 arithmetic, and one rounding of each result.
+"""Which tensors the simulator rounds, in every arithmetic: each low-precision result, once.
 
-`rewrite` builds this model into a graph, and `diagnose.lockstep` applies it to arrays.
+`rewrite` builds this into a graph, and the diagnosis applies it to arrays, node by node.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from castguard.graph.weights import Weight, scalar_of, weight_of
 class WidenedGraph(NamedTuple):
     graph: gs.Graph
     # The tensors of `graph` that were in low precision, with their former types.
-    low: dict[gs.Tensor, DType]
+    types: dict[gs.Tensor, DType]
     # The large ones among the constants, as they are stored. They are widened only when read.
     narrow_weights: dict[gs.Tensor, Weight]
     # The Loops that are stopped after MAX_ITERATIONS.
@@ -27,30 +27,30 @@ class WidenedGraph(NamedTuple):
 
 
 def widened(typed: gs.Graph) -> WidenedGraph:
-    """An FP32 copy of a graph that rounds nothing yet, and what has to be done to it."""
+    """Return an FP32 copy of a graph that rounds nothing yet, and the types to round to."""
     graph = edit.clone(typed)
-    low = {
+    types = {
         t: t.dtype
         for t in walk.all_tensors(graph)
         if t.dtype is not None and t.dtype in dtypes.LOW_PRECISION
     }
-    if not low:
+    if not types:
         return WidenedGraph(graph, {}, {}, [])
     narrow: dict[gs.Tensor, Weight] = {
-        t: weight_of(t) for t in low if isinstance(t, gs.Constant) and weight_of(t).is_large
+        t: weight_of(t) for t in types if isinstance(t, gs.Constant) and weight_of(t).is_large
     }
     retype.widen_floats(graph)
-    return WidenedGraph(graph, low, narrow, list(filter(_may_never_end, walk.all_nodes(graph))))
+    return WidenedGraph(graph, types, narrow, list(filter(_may_never_end, walk.all_nodes(graph))))
 
 
 def needs_rounding(tensor: gs.Tensor) -> bool:
-    """Whether a low-precision variable can be given values that its type does not hold."""
+    """Whether a low-precision variable can be given values that its type cannot represent."""
     producer = walk.producer(tensor)
     return producer is None or not (ops.traits_of(producer).exact or ops.carried_inputs(producer))
 
 
 def rounded(values: Any, tensor: gs.Tensor) -> Any:
-    """What `tensor` holds of these exact FP32 values, in FP32 again."""
+    """Return these FP32 values rounded to the type of `tensor`, in FP32 again."""
     if (
         tensor.dtype in dtypes.LOW_PRECISION
         and isinstance(values, np.ndarray)

@@ -13,7 +13,7 @@ from castguard.runtime.kernels import Kernels
 def terms_of(
     node: gs.Node, left: Array, right: Array, result_shape: tuple[int, ...], places: Array
 ) -> Array:
-    """One row for each flat index in `places`. Gemm's alpha and any bias are left out."""
+    """Return a row of products for each flat index in `places`, without alpha or a bias."""
     if node.op.startswith("Conv"):
         return _window_terms(node, left, right, result_shape, places)
     left = left.T if node.attrs.get("transA") else np.atleast_2d(left)
@@ -27,7 +27,7 @@ def terms_of(
 
 
 def halfway_sums(node: gs.Node, left: Array, right: Array, kernels: Kernels) -> Array:
-    """The whole result, without a bias, as it stands after the first half of its terms."""
+    """Return the node's result after the first half of its terms, without a bias."""
     if node.op.startswith("Conv"):
         window, groups = right.shape[2:], node.attrs.get("group", 1)
         depth = left.shape[1] // groups
@@ -48,7 +48,7 @@ def halfway_sums(node: gs.Node, left: Array, right: Array, kernels: Kernels) -> 
 def _window_terms(
     node: gs.Node, image: Array, weights: Array, result_shape: tuple[int, ...], places: Array
 ) -> Array:
-    """Channels run fastest, as in a kernel for the NHWC layout."""
+    """Return a convolution's products, with channels running fastest as in an NHWC kernel."""
     sample, channel, *position = np.unravel_index(places, result_shape)
     groups = node.attrs.get("group", 1)
     depth, outputs = image.shape[1] // groups, result_shape[1] // groups
@@ -63,7 +63,7 @@ def _window_terms(
 def _pixels(
     node: gs.Node, image: Array, weights: Array, result_shape: tuple[int, ...], position: Array
 ) -> tuple[Array, Array]:
-    """For each position and tap: the pixel that it reads, and whether there is one."""
+    """Return the pixel that each position and tap reads, and whether that is inside the image."""
     size, window, result = (np.array(s[2:]) for s in (image.shape, weights.shape, result_shape))
     stride, dilation = (np.array(node.attrs.get(name, 1)) for name in ("strides", "dilations"))
     is_forward = node.op == "Conv"

@@ -9,8 +9,8 @@ from castguard.base import dtypes
 from castguard.graph import edit, ir, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of
-from castguard.runtime.session import Session, is_random
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.session import is_random
+from castguard.runtime.simulate.simulator import Simulator
 
 
 def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
@@ -82,5 +82,5 @@ def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
     nodes = walk.reachable(tensor.inputs, walk.producers)
     part = edit.clone(ir.Graph(nodes, [], [tensor], "bound", "", graph.opset, graph.import_domains))
     walk.sort(part)
-    value: dtypes.Array = Session(simulated(part)).run({})[tensor.name]
+    value: dtypes.Array = Simulator().load(part).run({})[tensor.name]
     return value

@@ -14,9 +14,8 @@ from castguard.data.fit import is_dynamic
 from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.runtime.session import is_random
+from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
-
-COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
 @dataclass(frozen=True)
@@ -171,17 +170,8 @@ def _retyped(graph: gs.Graph) -> gs.Graph | None:
 
 
 def is_reduced(graph: gs.Graph) -> bool:
-    is_low = any(tensor.dtype in dtypes.LOW_PRECISION for tensor in walk.all_tensors(graph))
-    return is_low or format_options(graph)["quantize"] is not None
-
-
-def format_options(graph: gs.Graph) -> dict[str, Any]:
-    """The options with which `run` would make a model of this one's narrowest format."""
-    types = _types_in(graph)
-    stored = [
-        node.inputs[0].dtype if node.op == DEQUANTIZE else None
-        for node in walk.all_nodes(graph)
-        if node.op == DEQUANTIZE or node.op.startswith(COMPUTING_IN_INTEGERS)
-    ]
-    quantize = "fp8" if any(map(dtypes.is_float, stored)) else "int8" if stored else None
-    return {"precision": "bf16" if dtypes.BF16 in types else "fp16", "quantize": quantize}
+    """Whether a graph has any low-precision or quantized tensor."""
+    is_quantized = any(
+        n.op.startswith((DEQUANTIZE, *COMPUTING_IN_INTEGERS)) for n in walk.all_nodes(graph)
+    )
+    return is_quantized or not _types_in(graph).isdisjoint(dtypes.LOW_PRECISION)

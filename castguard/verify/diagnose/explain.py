@@ -12,11 +12,11 @@ from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Check
 from castguard.base.text import one_line
 from castguard.graph import walk
+from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.compare import Comparator
 from castguard.verify.criteria import MaxError
 from castguard.verify.diagnose import interface
 from castguard.verify.diagnose.backend_divergence import backend_fault
-from castguard.verify.diagnose.candidate import COMPUTING_IN_INTEGERS
 from castguard.verify.diagnose.localize import (
     FailingSample,
     FaultLocalizer,
@@ -48,7 +48,7 @@ def explain(
     graph: gs.Graph, evaluator: Evaluator, checks: Sequence[Check], blames_drift: bool
 ) -> Explanation:
     """Without `blames_drift`, an output may miss its budget with no node at fault."""
-    explanation = Explanation(_threshold(evaluator.comparator, _failed_outputs(checks)))
+    explanation = Explanation(_threshold(evaluator.comparator_for(graph), _failed_outputs(checks)))
     try:
         lead = _add_faults(explanation, graph, evaluator, checks, blames_drift)
     except (InputError, OSError):
@@ -71,7 +71,7 @@ def _add_faults(
 ) -> FailingSample:
     """Returns the sample that shows the most."""
     reference, threshold = evaluator.reference, explanation.threshold
-    lockstep = Lockstep(reference.graph, graph)
+    lockstep = Lockstep(reference.graph, graph, evaluator.simulator)
     made = [t.name for node in walk.all_nodes(graph) for t in node.outputs if t.name]
     paired = sum(name in lockstep.pairing.tensors for name in made)
     explanation.paired_tensors, explanation.total_tensors = paired, len(made)
@@ -79,7 +79,7 @@ def _add_faults(
         # The simulator remembers these verdicts.
         worst, others = failing_samples(reference.eval_sets, evaluator.evaluate(graph).verdicts)
     else:
-        worst, others = [crashing_sample(graph, reference.eval_sets)], []
+        worst, others = [crashing_sample(evaluator.simulator, graph, reference.eval_sets)], []
     localizer = FaultLocalizer(reference, lockstep, threshold, blames_drift)
     findings = localizer.localize(worst, others, evaluator.progress)
     explanation.faults, lead = list(map(as_fault, findings)), worst[0]
@@ -92,7 +92,12 @@ def _add_faults(
     elif culprit is not None:
         lead = findings[0].sample
         explanation.reproducer = partial(
-            smallest_failing, graph, findings[0], localizer.diagnosis, threshold
+            smallest_failing,
+            graph,
+            findings[0],
+            localizer.diagnosis,
+            threshold,
+            evaluator.simulator,
         )
         if paired < _FEW_PAIRED * len(made):
             explanation.warnings.append(
@@ -144,7 +149,7 @@ def _add_probes(
     missed = next((each for each in checks if each.passed is False and checks[0].passed), None)
     if missed is not None:
         lead = FailingSample(reference.eval_sets[0], missed.worst_sample or 0, ())
-    prober = Prober(reference.graph, reference.ranges, lead.feed, lead.name)
+    prober = Prober(reference.graph, reference.ranges, lead.feed, lead.name, evaluator.simulator)
     backends = evaluator.worth_exposing(checks)
     prober.add_final(graph, None, checks, backends)
     explanation.probes = prober.probes()

@@ -15,7 +15,7 @@ from castguard.base.text import listed
 from castguard.graph import edit, walk
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.compare import Verdict
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.lockstep import Lockstep
@@ -79,11 +79,13 @@ def failing_samples(
     return list(first.values()), others
 
 
-def crashing_sample(graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> FailingSample:
+def crashing_sample(
+    simulator: Simulator, graph: gs.Graph, eval_sets: Sequence[EvalSet]
+) -> FailingSample:
     """The first sample on which the simulator stops."""
     sample = FailingSample(eval_sets[0], 0, ())
     try:
-        session = Session(simulated(graph))
+        session = simulator.load(graph)
         for eval_set in eval_sets:
             for index, feed in zip(eval_set.indices, eval_set.feeds(), strict=True):
                 sample = FailingSample(eval_set, index, ())

@@ -20,14 +20,13 @@ from castguard.graph.exporter import opsets
 from castguard.graph.rounding import convert_quickly
 from castguard.graph.weights import Weight
 from castguard.runtime.kernels import Kernel, Kernels
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
 from castguard.runtime.simulate.rounding_model import (
     endless_loop_message,
     reads_rows,
     rounded,
     widened,
 )
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.runtime.stepper import IterationPath, StepEvent, Stepper
 from castguard.verify.diagnose.pairing import Pairing
 from castguard.verify.diagnose.tensor_error import is_numeric
@@ -69,7 +68,8 @@ class Step:
 class Lockstep:
     """Yields each step of the candidate, with the reference's values for its outputs."""
 
-    def __init__(self, reference: gs.Graph, candidate: gs.Graph) -> None:
+    def __init__(self, reference: gs.Graph, candidate: gs.Graph, simulator: Simulator) -> None:
+        self.simulator = simulator
         self.candidate, self.pairing = candidate, Pairing(reference, candidate)
         self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
         self._tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
@@ -86,7 +86,9 @@ class Lockstep:
         wide = widened(candidate)
         _feed_tables_narrow(wide.narrow_weights)
         self._limited_loops = {loop.name for loop in wide.limited_loops}
-        self._stepper = Stepper(wide.graph, holds_weights=False, kernels=kernels)
+        self._stepper = Stepper(
+            wide.graph, holds_weights=False, kernels=simulator.kernels(candidate, kernels)
+        )
 
     @property
     def running(self) -> gs.Node | None:
@@ -96,7 +98,7 @@ class Lockstep:
     def run(self, feed: Mapping[str, Any]) -> Iterator[Step]:
         counterparts = _Counterparts(self._reference, feed, self._places, self._last_claim)
         self._stepper.live.clear()
-        limit = _LoopLimit(self.candidate, self._limited_loops, feed)
+        limit = _LoopLimit(self.simulator, self.candidate, self._limited_loops, feed)
         for event in self._stepper.events(feed, limit):
             yield self._step(event, counterparts)
 
@@ -230,9 +232,14 @@ class _LoopLimit:
     """
 
     def __init__(
-        self, candidate: gs.Graph, loops: Collection[str], feed: Mapping[str, Any]
+        self,
+        simulator: Simulator,
+        candidate: gs.Graph,
+        loops: Collection[str],
+        feed: Mapping[str, Any],
     ) -> None:
-        self._candidate, self._loops, self._feed = candidate, loops, feed
+        self._simulator, self._candidate = simulator, candidate
+        self._loops, self._feed = loops, feed
 
     def __call__(self, loop: gs.Node, iteration: int) -> None:
         if loop.name in self._loops and iteration >= _LONG_LOOP:
@@ -243,7 +250,7 @@ class _LoopLimit:
     @cached_property
     def _simulator_error(self) -> str:
         try:
-            Session(simulated(self._candidate)).run(self._feed)
+            self._simulator.load(self._candidate).run(dict(self._feed))
         except GraphError as error:
             return str(error)
         return ""

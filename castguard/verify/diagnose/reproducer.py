@@ -11,8 +11,7 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import edit, ir, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.diagnose.comparison import as_input, fits
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import LocalizedFault
@@ -31,7 +30,11 @@ class Cut:
 
 
 def smallest_failing(
-    graph: gs.Graph, finding: LocalizedFault, diagnosis: Diagnosis, threshold: float
+    graph: gs.Graph,
+    finding: LocalizedFault,
+    diagnosis: Diagnosis,
+    threshold: float,
+    simulator: Simulator,
 ) -> Cut | None:
     """The smallest cut that shows the fault. Fed the reference's values, it passes once fixed."""
     event = finding.event
@@ -50,7 +53,7 @@ def smallest_failing(
             break
     for nodes, output in parts:
         cut = _cut(graph, nodes, output, states)
-        if cut is not None and _fails(cut, threshold):
+        if cut is not None and _fails(cut, threshold, simulator):
             return cut
     return None
 
@@ -109,9 +112,9 @@ def _input_for(tensor: gs.Tensor, state: State) -> Array:
     return np.where(np.isfinite(held), values, held)
 
 
-def _fails(cut: Cut, threshold: float) -> bool:
+def _fails(cut: Cut, threshold: float, simulator: Simulator) -> bool:
     try:
-        results = Session(simulated(canonicalize(cut.graph))).run(cut.inputs)
+        results = simulator.load(canonicalize(cut.graph)).run(cut.inputs)
     except GraphError:
         return False
     diffs = [error_between(expected, results[name]) for name, expected in cut.expected.items()]

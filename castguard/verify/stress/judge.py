@@ -1,125 +1,133 @@
-"""How far a typed graph is from FP32 on each variant, and which node gives way."""
+"""Judge a typed graph on the stress inputs, with the same comparisons that give the verdict."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.stress.results import StressCase, StressRange, StressTest
 from castguard.base import dtypes
-from castguard.base.dtypes import Array, DType
-from castguard.base.errors import GraphError
-from castguard.graph import walk
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.base.dtypes import DType
+from castguard.graph import ops
+from castguard.verify.compare import Comparator
+from castguard.verify.eval_set import DiskCache, EvalSet
+from castguard.verify.evaluator import Evaluation, Evaluator
 
-# An output that a variant shrinks is judged against this share of its usual size.
-_FAINTEST_OUTPUT = 2**-6
-# The errors from which an output has drifted, and is broken,
-DRIFTED, BROKEN = 1e-2, 1e-1
-# unless they are within this many times the error on the calibration sample.
+# An output is close to FP32 if it passes the verdict with this budget.
+CLOSE = 1e-1
+# An output that a stress input shrinks is measured against this share of its usual size.
+_SMALLEST_OUTPUT = 2**-6
+# An error within this many times that of a calibration sample is the model's own nature.
 _BEYOND_USUAL = 10
+# Up to this much work, every stress input is simulated.
+_SIMULATED_WORK = 2 * 10**10
+_UNIT = "stress input"
 
 
 class RangeViolation(NamedTuple):
-    """A tensor that its type does not hold on a variant."""
+    """A tensor that overflows or underflows its type on a stress input."""
 
     tensor: gs.Tensor
     extent: StressRange
-    dtype: DType
 
     @property
     def overflows(self) -> bool:
         return self.extent.magnitude > 1
 
-    @property
-    def node(self) -> gs.Node:
-        """The node that makes it, or else the first that reads it."""
-        return (*self.tensor.inputs, *self.tensor.outputs)[0]
-
     def __str__(self) -> str:
         verb = "reaches" if self.overflows else "shrinks to"
-        return f"{self.tensor.name!r} {verb} {self.extent.magnitude:.4g}"
+        return f"{node_at(self.tensor)}: {self.tensor.name!r} {verb} {self.extent.magnitude:.4g}"
 
 
-def hazards(
-    tensors: Mapping[gs.Tensor, DType], ranges: Ranges, masks: Collection[str] = ()
+def node_at(tensor: gs.Tensor) -> str:
+    """Name the node that makes a tensor or, if that is a Cast, the first other that reads it."""
+    node = min((*tensor.inputs, *tensor.outputs), key=ops.is_float_cast)
+    return f"{node.op} {node.name!r}"
+
+
+def range_violations(
+    tensors: Mapping[gs.Tensor, DType], ranges: Ranges, masks: Collection[str]
 ) -> Iterator[RangeViolation]:
-    """Those of `tensors`, in their order, that the calibration data fits. A mask may saturate."""
+    """Yield those of tensors that fit their type on the calibration data. A mask may saturate."""
     for tensor, dtype in tensors.items():
         if (stats := ranges.tensors.get(tensor.name)) is None:
             continue
         top, floor = dtypes.limits(dtype)[1], dtypes.smallest_normal(dtype)
         for extent in stats.stress_ranges:
             peak = extent.high if tensor.name in masks else extent.magnitude
-            # Much shrinks on a quiet input, and only what is magnified again is missed.
+            # Much shrinks on a scaled-down input, and only what is magnified again is missed.
             is_missed = extent.kind != "scaled down" or bool(stats.scaled_down_rms)
             vanishes = is_missed and 0 < extent.magnitude < floor <= stats.magnitude
             if vanishes or peak > top >= stats.magnitude:
-                yield RangeViolation(tensor, extent, dtype)
+                yield RangeViolation(tensor, extent)
 
 
-def low_precision_tensors(typed: gs.Graph) -> dict[gs.Tensor, DType]:
-    """The low-precision variables that a node reads or makes, in the graph's order."""
-    return {
-        tensor: tensor.dtype
-        for node in walk.all_nodes(typed)
-        for tensor in (*node.inputs, *node.outputs)
-        if isinstance(tensor, gs.Variable) and tensor.dtype in dtypes.LOW_PRECISION and tensor.dtype
-    }
+class Outcome(NamedTuple):
+    """How a graph did on one input."""
+
+    is_close: bool
+    # The relative error: at least CLOSE unless it is close, and infinite for NaN, Inf or a stop.
+    error: float
+    # Why it is not close.
+    detail: str = ""
+
+    @classmethod
+    def of(cls, found: Evaluation) -> "Outcome":
+        outputs = [output for verdict in found.verdicts for output in verdict.outputs]
+        if found.worst is None or not all(output.is_finite for output in outputs):
+            return cls(False, math.inf, "an output is NaN or Inf, or the model stops")
+        # Other labels or another shape have no relative error.
+        error = max(1.0 if output.error == math.inf else output.error for output in outputs)
+        if found.worst.passed:
+            return cls(True, error)
+        detail = found.worst.detail.partition(", worst in ")[0].removesuffix(f" in {_UNIT} 0")
+        return cls(False, max(error, CLOSE), f"{found.worst.name!r} is far from FP32 ({detail})")
 
 
-class Judge:
-    """Holds the variants to no budget: it asks only whether an output is still of use."""
+class StressJudge:
+    """Asks of each output whether it is still of use. The user's own budget does not apply."""
 
-    def __init__(self, survey: StressTest, fp32: gs.Graph, typed: gs.Graph) -> None:
-        self._survey, self._fp32 = survey, fp32
-        self._typed = typed
+    def __init__(self, evaluator: Evaluator, test: StressTest) -> None:
+        self._evaluator, self.test = evaluator, test
+        self._eval_sets: dict[str, EvalSet] = {}
 
-    def errors(self, typed: gs.Graph, trials: Sequence[StressCase]) -> dict[str, float]:
-        """By label: the worst relative error of an output. NaN, Inf and a stop are infinite."""
-        if not trials:
-            return {}
-        session = Session(simulated(typed))
-        return {label: self._error(session, feed, wanted) for (_, label, feed), wanted in trials}
+    def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
+        """Return all cases or, for a large model, those on which a tensor leaves its range."""
+        suspects = {each.extent.label for each in violations}
+        is_cheap = self.test.work_of_simulating <= _SIMULATED_WORK
+        return [case for case in self.test.trials if is_cheap or case.variant.label in suspects]
 
-    def exceeds(self, error: float, limit: float) -> bool:
-        return error == math.inf or (error > limit and error > _BEYOND_USUAL * self._usual_error)
+    def outcomes(self, graph: gs.Graph, cases: Sequence[StressCase]) -> list[Outcome]:
+        return self._outcomes(graph, list(map(self._eval_set, cases))) if cases else []
+
+    def is_unusual(self, graph: gs.Graph, outcome: Outcome) -> bool:
+        """Whether an error is far beyond that of the same graph on a calibration sample."""
+        if outcome.error == math.inf:
+            return True
+        return outcome.error > _BEYOND_USUAL * self._outcomes(graph, [self._sample])[0].error
+
+    def _outcomes(self, graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> list[Outcome]:
+        return list(map(Outcome.of, self._evaluator.simulate(graph, eval_sets, self._comparator)))
 
     @cached_property
-    def _usual_error(self) -> float:
-        seed = self._survey.seed
-        return self._error(Session(simulated(self._typed)), seed, Session(self._fp32).run(seed))
-
-    def _error(self, session: Session, feed: Mapping[str, Any], wanted: Mapping[str, Any]) -> float:
-        try:
-            got = session.run(feed)
-        except GraphError:
-            return math.inf
-        usual = self._survey.usual
-        return max(
-            (
-                _distance(values, got[name], usual.get(name, 0))
-                for name, values in wanted.items()
-                if name in got and getattr(values, "dtype", None) in dtypes.FLOATS
-            ),
-            default=0.0,
+    def _comparator(self) -> Comparator:
+        options = replace(self._evaluator.options, max_error=None, criteria=(), metric=None)
+        return self._evaluator.new_comparator(
+            options, CLOSE, self._evaluator.reference.eval_sets[:1]
         )
 
+    @cached_property
+    def _sample(self) -> EvalSet:
+        return self._evaluator.reference.eval_sets[0].subset([0])
 
-def _distance(expected: Array, got: Array, usual: float) -> float:
-    """Where the shapes differ, a threshold fell the other way, which is no measure of harm."""
-    is_finite = np.isfinite(expected)
-    if got.shape != expected.shape:
-        return math.inf if is_finite.all() and not np.isfinite(got).all() else 0.0
-    if not is_finite.all():
-        expected, got = expected[is_finite], got[is_finite]
-    if not np.isfinite(got).all():
-        return math.inf
-    exact = expected.astype(np.float64).ravel()
-    size = max(float(np.linalg.norm(exact)), _FAINTEST_OUTPUT * usual * math.sqrt(exact.size))
-    return float(np.linalg.norm(got.ravel() - exact)) / size if size else 0.0
+    def _eval_set(self, case: StressCase) -> EvalSet:
+        (_, label, feed), expected = case
+        if label not in self._eval_sets:
+            (stored := DiskCache(self._evaluator.scratch)).put(0, expected)
+            self._eval_sets[label] = EvalSet(_UNIT, [0], lambda _: [feed], stored)
+            self._comparator.add_set(self._eval_sets[label], self._sample, _SMALLEST_OUTPUT)
+        return self._eval_sets[label]

@@ -12,6 +12,7 @@ from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Check
 from castguard.base.text import one_line
 from castguard.runtime.batching import Feed
+from castguard.runtime.simulate.simulator import Simulator
 from castguard.targets.backend import Backend
 from castguard.verify.diagnose.lockstep import Lockstep
 from castguard.verify.diagnose.probes.casts import CastWatch
@@ -34,13 +35,14 @@ class Prober:
     ranges: Ranges | None
     feed: Feed
     sample: str
+    simulator: Simulator = field(default_factory=Simulator)
     columns: list[Column] = field(default_factory=list)
     _found: Probes = field(default_factory=Probes)
 
     def add_earlier(self, graph: gs.Graph, stage: str) -> None:
         """Of a graph that does not ship, only the errors matter."""
         with self._noting_failure(f"The graph after {stage!r}"):
-            lockstep = Lockstep(self.reference, graph)
+            lockstep = Lockstep(self.reference, graph, self.simulator)
             errors = SimulatedErrors(lockstep.pairing, stage)
             self.columns.append(errors.column)
             lockstep.show(self.feed, errors.see)
@@ -56,7 +58,7 @@ class Prober:
         found = self._found
         with self._noting_failure("The graph"):
             found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
-            lockstep = Lockstep(self.reference, graph)
+            lockstep = Lockstep(self.reference, graph, self.simulator)
             errors, casts = SimulatedErrors(lockstep.pairing, stage), CastWatch()
             scales = ScaleWatch(graph, lockstep.pairing, self.ranges)
             self.columns.append(errors.column)

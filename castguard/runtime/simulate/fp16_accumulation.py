@@ -1,4 +1,4 @@
-"""What a kernel that also adds in FP16 makes of a MatMul, Gemm or convolution.
+"""The arithmetic of kernels that accumulate a MatMul, Gemm or convolution in FP16.
 
 Such a kernel rounds each product and each partial sum. That takes far too long to repeat for every
 element of a large result. There it is repeated for a sample, and the other elements get its drift,
@@ -6,7 +6,9 @@ and seeded noise in proportion to how large their own sums were on the way.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,10 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array
 from castguard.graph import ops, walk
+from castguard.graph.attention import find_attentions
+from castguard.graph.products import folded_scale
 from castguard.runtime.kernels import Kernels
+from castguard.runtime.simulate.simulator import Accumulator, Arithmetic
 from castguard.runtime.simulate.terms import halfway_sums, terms_of
 
 # In products: up to the first, all are repeated; beyond it, about the second.
@@ -37,8 +42,28 @@ class _Repeated(NamedTuple):
     peak: float
 
 
-def adds_in_fp16(node: gs.Node) -> bool:
-    """Whether a kernel may accumulate in FP16. Those for BF16 or quantized operands never do."""
+@dataclass(frozen=True)
+class Fp16Accumulation(Arithmetic):
+    """Sequential FP16 sums. With `is_compiled`, two scalings follow the sum, as in TensorRT.
+
+    One is a scalar on an operand, which becomes the GEMM's `alpha`. The other is the division by
+    the softmax sum in a fused attention, whose weights until then are 1 at their largest.
+    """
+
+    name = "FP16 accumulation"
+    is_compiled: bool = False
+
+    def accumulators(self, graph: gs.Graph) -> Mapping[str, Accumulator]:
+        nodes = list(filter(_may_accumulate_in_fp16, walk.all_nodes(graph)))
+        if not self.is_compiled:
+            return {node.name: accumulate_in_fp16 for node in nodes}
+        attentions = find_attentions(walk.all_nodes(graph))
+        fused = {each.weighted_sum for each in attentions if each.is_p_times_v}
+        return {n.name: partial(_scale_after_the_sum, folded_scale(n), n in fused) for n in nodes}
+
+
+def _may_accumulate_in_fp16(node: gs.Node) -> bool:
+    """Whether a node is an FP16 product. Kernels for BF16 or quantized operands sum in 32 bits."""
     return (
         walk.op_of(node) in ops.PRODUCTS
         and node.inputs[0].dtype in {FP16}
@@ -46,8 +71,36 @@ def adds_in_fp16(node: gs.Node) -> bool:
     )
 
 
-def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array, kernels: Kernels) -> float:
-    """Change the FP32 `result` in place. Returns the largest partial sum that was met."""
+def _scale_after_the_sum(
+    alpha: float,
+    is_attention: bool,
+    node: gs.Node,
+    operands: Sequence[Array],
+    result: Array,
+    kernels: Kernels,
+) -> float:
+    """Accumulate with a factor left out of the first operand, and apply it to the sum."""
+    (left, right, *bias), scale = operands, np.array(alpha, FP32)
+    if is_attention and left.size:
+        largest = left.max(axis=-1, keepdims=True)
+        scale = np.where(largest > 0, largest, 1) * scale
+    elif scale == 1 or not np.isfinite(scale):
+        return accumulate_in_fp16(node, operands, result, kernels)
+    with np.errstate(all="ignore"):
+        result /= scale
+        unscaled = [left / scale, right, *(each / scale for each in bias)]
+        peak = accumulate_in_fp16(node, unscaled, result, kernels)
+        # A sum that was not repeated exactly overflows all the same.
+        if not bias:
+            result[np.abs(result) > dtypes.limits(FP16)[1]] *= np.inf
+        result *= scale
+    return peak
+
+
+def accumulate_in_fp16(
+    node: gs.Node, operands: Sequence[Array], result: Array, kernels: Kernels
+) -> float:
+    """Add the error of FP16 sums to `result` in place, and return the largest partial sum."""
     left, right, *bias = operands
     if not (left.size and right.size and result.size):
         return 0.0
@@ -73,7 +126,7 @@ def add_in_fp16(node: gs.Node, operands: Sequence[Array], result: Array, kernels
 
 
 def _largest(flat: Array) -> list[int]:
-    """In each of a few parts, the place of the largest magnitude."""
+    """Return the index of the largest magnitude in each of a few parts."""
     size = -(-flat.size // _LARGEST_TRIED)
     places = []
     for start in range(0, flat.size, size):
@@ -84,7 +137,7 @@ def _largest(flat: Array) -> list[int]:
 
 
 def _add_bias(node: gs.Node, result: Array, biases: Sequence[Array], sign: int) -> None:
-    """A bias is added last, and so is no part of the sum. An infinite one is left alone."""
+    """Add or subtract the finite bias, which a kernel adds after the sum."""
     for bias in biases:
         bias = bias.reshape(-1, *[1] * (result.ndim - 2)) if node.op.startswith("Conv") else bias
         result += np.where(np.isfinite(bias), bias, 0) * (sign * node.attrs.get("beta", 1.0))
@@ -122,7 +175,7 @@ def _repeat(
 
 
 def _fit(sums: Array, errors: Array, powers: Array) -> tuple[float, float]:
-    """The drift as a share of a sum, and the noise's variance as a share of its power.
+    """Return the drift as a share of a sum, and the noise's variance as a share of its power.
 
     A sum of like signs drifts down once it has grown so large that its terms round away.
     Each element has one vote, so that no single large one decides.

@@ -1,1 +1,0 @@
-"""Decide which layers get INT8 or FP8."""

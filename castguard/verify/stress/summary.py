@@ -1,0 +1,165 @@
+"""Say on which stress inputs a graph passes, and warn of what breaks only on one of them."""
+
+import copy
+import math
+from collections.abc import Collection, Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.casts import scan_casts
+from castguard.analysis.ranges import Ranges, measure
+from castguard.analysis.stress.runner import run_stress_test
+from castguard.analysis.stress.variants import SMALLEST_SCALE_EXPONENT
+from castguard.base import dtypes
+from castguard.base.findings import Section
+from castguard.base.options import Options
+from castguard.base.text import error_text, number
+from castguard.data.samples import Samples
+from castguard.graph import ops, walk
+from castguard.transforms.masks import find_masks
+from castguard.verify.evaluator import Evaluator
+from castguard.verify.stress.judge import RangeViolation, StressJudge, node_at, range_violations
+
+_OTHER_INPUTS = {
+    "silent": "silent inputs",
+    "shifted": "shifted inputs",
+    "masked": "fully masked inputs",
+    "rows": "the largest rows of tables",
+    "switched": "other branches",
+}
+
+
+class StressSummary:
+    """The stress test's result for a typed graph, whose tensors `ranges` knows by name."""
+
+    def __init__(
+        self,
+        graph: gs.Graph,
+        judge: StressJudge,
+        ranges: Ranges,
+        masks: Collection[str],
+        headroom: float,
+    ) -> None:
+        self._test, self._ranges, self._masks, self._headroom = judge.test, ranges, masks, headroom
+        self._tensors: dict[gs.Tensor, dtypes.DType] = {
+            tensor: tensor.dtype
+            for node in walk.all_nodes(graph)
+            for tensor in (*node.inputs, *node.outputs)
+            if isinstance(tensor, gs.Variable)
+            and tensor.dtype is not None
+            and tensor.dtype in dtypes.LOW_PRECISION
+        }
+        violations = list(range_violations(self._tensors, ranges, masks))
+        # By label: the first violation, and the outcome if that input was simulated.
+        self._first: dict[str, RangeViolation] = {}
+        for each in sorted(violations, key=lambda each: not each.overflows):
+            self._first.setdefault(each.extent.label, each)
+        cases = judge.worth_simulating(violations)
+        labels = [case.variant.label for case in cases]
+        self._outcomes = dict(zip(labels, judge.outcomes(graph, cases), strict=True))
+        # Far with nothing out of range, as among ties, is how the model is and not a fault.
+        self._broken = [
+            label
+            for label, outcome in self._outcomes.items()
+            if not outcome.is_close
+            and (outcome.error == math.inf or label in self._first)
+            and judge.is_unusual(graph, outcome)
+        ]
+        self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]
+
+    def warnings(self) -> Iterator[str]:
+        """Yield one for each node that fails, with the first stress input that shows it."""
+        blamed: dict[str, str] = {}
+        for label in (each for each in self._broken if self._test.kinds[each] != "extreme"):
+            violation = self._first.get(label)
+            place = f" It fails at {violation}." if violation else ""
+            node = node_at(violation.tensor) if violation else ""
+            blamed.setdefault(node, f"On {label}, {self._result(label)}.{place}")
+        yield from blamed.values()
+
+    def section(self) -> Section:
+        rows = [[label, self._result(label)] for label in self._test.kinds]
+        rows += [[label, f"left out: {why}"] for label, why in self._test.dropped.items()]
+        return Section("Holds", self._claim(), ("stress input", "result"), rows)
+
+    def _result(self, label: str) -> str:
+        if (outcome := self._outcomes.get(label)) is None:
+            return "a tensor overflows" if label in self._broken else "every tensor is in range"
+        return outcome.detail or f"the outputs are {error_text(outcome.error)} from FP32"
+
+    def _passes(self, kind: str) -> bool:
+        labels = {label for label, each in self._test.kinds.items() if each == kind}
+        far = (label for label, outcome in self._outcomes.items() if not outcome.is_close)
+        return bool(labels) and labels.isdisjoint((*self._broken, *far))
+
+    def _claim(self) -> str:
+        test, passed = self._test, []
+        least = f"2^{SMALLEST_SCALE_EXPONENT}" if self._passes("scaled down") else "1"
+        most = f"{self._headroom:g}" if self._passes("scaled up") else "1"
+        if least != most:
+            passed.append(f"inputs from {least} to {most} times the calibrated size")
+        passed += [words for kind, words in _OTHER_INPUTS.items() if self._passes(kind)]
+        if self._passes("longer"):
+            is_run = test.longest_run >= test.longest
+            how = "" if is_run else f" (extrapolated from {test.longest_run:,})"
+            passed.append(f"lengths up to {test.longest:,}{how}")
+        if not passed:
+            return "only the calibration data is known to pass"
+        is_compared = 0 < len(self._outcomes) == len(test.trials)
+        claim = "finite and close to FP32" if is_compared else "no overflow"
+        inputs = " and ".join(filter(None, (", ".join(passed[:-1]), passed[-1])))
+        return f"{claim} for {inputs}{''.join(self._first_overflows())}"
+
+    def _first_overflows(self) -> Iterator[str]:
+        """Name the first tensor to overflow as the inputs grow larger, and as they grow longer."""
+        for kind, reached, unit in (
+            ("scaled up", self._headroom, "{:.3g} times the size"),
+            ("longer", self._test.longest, "a length of {:.3g}"),
+        ):
+            limits = [
+                (reached * (dtypes.limits(dtype)[1] / e.magnitude) ** (1 / e.power), tensor)
+                for tensor, dtype in self._tensors.items()
+                if tensor.name not in self._masks
+                and (stats := self._ranges.tensors.get(tensor.name))
+                for e in stats.stress_ranges
+                if e.kind == kind and e.power >= 1 and e.magnitude
+            ]
+            if limits:
+                limit, tensor = min(limits, key=lambda pair: pair[0])
+                yield f"; {node_at(tensor)} overflows first, at about {unit.format(limit)}"
+
+
+def stress_candidate(candidate: gs.Graph, evaluator: Evaluator) -> StressSummary:
+    """Run the stress test for somebody else's conversion of the evaluator's reference."""
+    reference, options = evaluator.reference, evaluator.options
+    fp32, samples = reference.graph, reference.samples
+    ranges = copy.copy(reference.ranges or measure(fp32, [samples]))
+    judge = StressJudge(evaluator, run_stress_test(fp32, samples, ranges, options))
+    for cast in filter(ops.is_float_cast, walk.all_nodes(candidate)):
+        ends = cast.inputs[0].name, cast.outputs[0].name
+        for name, other in (ends, ends[::-1]):
+            if other in ranges.tensors:
+                ranges.tensors.setdefault(name, ranges.tensors[other])
+    masks = find_masks(fp32, ranges, dtypes.FP16, dtypes.limits(dtypes.FP16)[1]).tensors
+    return StressSummary(candidate, judge, ranges, masks, options.headroom)
+
+
+def cast_warnings(
+    graph: gs.Graph, fp32: gs.Graph, samples: Samples, known: Ranges, options: Options
+) -> Iterator[str]:
+    """Yield one for each Cast of `graph` that fits the samples, but not a stress input."""
+    run_stress_test(fp32, samples, ranges := copy.copy(known), options)
+    for scan in scan_casts(graph, ranges):
+        if scan.seen or not scan.possible or scan.stats is None or scan.target is None:
+            continue
+        low, high = dtypes.limits(scan.target)
+        floor = dtypes.smallest_normal(scan.target) if scan.target in dtypes.LOW_PRECISION else 0
+        for extent in (each for each in scan.stats.stress_ranges if each.kind != "extreme"):
+            vanishes = scan.stats.scaled_down_rms and 0 < extent.magnitude < floor
+            if vanishes or (scan.can_overflow and (extent.low < low or extent.high > high)):
+                values = f"{number(extent.low)} to {number(extent.high)}"
+                yield (
+                    f"On {extent.label}, the Cast {scan.node.name!r} meets {values}, "
+                    f"which {dtypes.name_of(scan.target).upper()} cannot represent."
+                )
+                break
