@@ -172,10 +172,6 @@ def takes_options(group: type[Group]) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def with_keywords_of(group: Any, function: Any) -> Any:
-    return takes_options(group)(function)
-
-
 def idle_options(usage: Usage, read_anyway: Collection[str]) -> Iterable[str]:
     """Yield a warning for each option that was given, and that nothing in this run reads."""
     for name, declared in declarations(type(usage.options)).items():

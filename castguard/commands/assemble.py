@@ -19,6 +19,7 @@ from castguard.base.formats import report as schema
 from castguard.base.formats.dla import Dla
 from castguard.base.formats.quantization import Quantization
 from castguard.base.options import Options
+from castguard.base.text import listed
 from castguard.graph import plugins, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
@@ -39,17 +40,20 @@ def source_row(model: ModelFile) -> schema.ModelRow:
 
 
 def assemble(
-    original: gs.Graph,
+    source: ModelFile,
     graph: gs.Graph,
     stages: list[schema.Stage],
     context: Context,
-    models: tuple[schema.ModelRow, schema.ModelRow | None],
-    warnings: list[str],
+    output: schema.ModelRow | None,
 ) -> schema.Report:
-    reference, ranges = context.reference, context.get(Ranges)
+    """Return the report of a run that turned `source` into `graph`."""
+    original, reference, ranges = source.graph, context.reference, context.get(Ranges)
     lowered, planned = context.get(Lowered), context.planned
     passed, verdict = verdict_of_stages(stages)
-    final_checks = next((stage.checks for stage in reversed(stages) if stage.checks), [])
+    errors = [check.error for check in schema.last_checks(stages) if check.error is not None]
+    warnings = []
+    if names := listed(source.weights_listed_as_inputs, 3):
+        warnings.append(f"Weights that were also inputs are now constants: {names}.")
     found = [
         finding.message if finding.node is None else f"{finding.node!r}: {finding.message}"
         for stage in stages
@@ -59,12 +63,12 @@ def assemble(
     return schema.Report(
         passed=passed,
         verdict=verdict,
-        error=max((c.error for c in final_checks if c.error is not None), default=None),
+        error=max(errors, default=None),
         precision=context.options.precision,
         low_precision_share=low_precision_share_of(graph, ranges),
         warnings=list(dict.fromkeys([*warnings, *reference.warnings, *found])),
-        input=models[0],
-        output=models[1],
+        input=source_row(source),
+        output=output,
         data=data_row(reference),
         reference_differences=reference.differences,
         conversion=lowered.conversion if lowered else None,
@@ -103,11 +107,12 @@ def tool_versions(others: Mapping[str, str]) -> dict[str, str]:
 
 
 def low_precision_share_of(graph: gs.Graph, ranges: Ranges | None) -> float | None:
+    """Return the share of the compute-heavy ops' FLOPs that has low-precision operands."""
     if ranges is None or not (total := sum(ranges.flops.values())):
         return None
     heavy = (node for node in walk.all_nodes(graph) if node.name in ranges.flops)
-    low = {node.name for node in heavy if fused_operands(node)[0].dtype in dtypes.LOW_PRECISION}
-    return sum(ranges.flops[name] for name in low) / total
+    lowered = {node.name for node in heavy if fused_operands(node)[0].dtype in dtypes.LOW_PRECISION}
+    return sum(ranges.flops[name] for name in lowered) / total
 
 
 def _cast_rows(original: gs.Graph, graph: gs.Graph, context: Context) -> list[schema.CastRow]:
@@ -173,14 +178,15 @@ def _finite(value: float) -> float | None:
 
 
 def _autocast_exclusions(original: gs.Graph, context: Context) -> list[str]:
-    """Plain AutoCast neither rescales nor saturates masks, so there those nodes stay FP32 too."""
+    """Return patterns for the nodes that plain AutoCast has to keep in FP32.
+
+    It neither rescales nor saturates masks, so those nodes are among them.
+    """
     if context.planned is None:
         return []
     plan, scales = context.planned.plan, context.get(Scales) or Scales()
-    kept, masks = (
-        (plan.nodes.keys() - plan.low_precision_nodes) | scales.nodes | set(plan.wide_sums),
-        set(plan.masks),
-    )
+    kept = (plan.nodes.keys() - plan.low_precision_nodes) | scales.nodes | set(plan.wide_sums)
+    masks = set(plan.masks)
     return [
         f"^{re.escape(node.name)}$"
         for node in original.nodes
@@ -189,7 +195,7 @@ def _autocast_exclusions(original: gs.Graph, context: Context) -> list[str]:
 
 
 def _plain(value: Any) -> Any:
-    """An option's value for JSON. Data given as arrays is only mentioned."""
+    """Return an option's value for JSON. Data given as arrays is only mentioned."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):

@@ -11,6 +11,7 @@ from castguard.base.errors import BuildError, GraphError, IncompleteProfile, Inp
 from castguard.base.formats.bundle import EngineReport, EngineRow
 from castguard.base.formats.report import Check, Report
 from castguard.base.options import DEFAULT_PASSES
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands import assemble
 from castguard.commands.engines.bundle import Bundle, BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
@@ -85,7 +86,7 @@ class _Part:
         )
         if wanted == "bf16":
             options = replace(options, precision=wanted)
-        elif wanted in ("int8", "fp8") and self._converts:
+        elif wanted in QUANTIZATION_SCHEMES and self._converts:
             options = replace(options, quantize=wanted)
             require_modelopt(options)
         self.options, self.target = options, target_for(options)

@@ -1,27 +1,29 @@
-"""Judge anyone's conversion, and name the first node at fault."""
+"""`castguard.check`: judge anyone's conversion, and name the first node at fault."""
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol
+from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.base.declare import with_keywords_of
+from castguard.base.declare import takes_options
 from castguard.base.errors import InputError
-from castguard.base.formats.audit import CheckReport, Fault
+from castguard.base.formats.audit import CheckReport, Fault, Reproducer
 from castguard.base.formats.report import Check, ModelRow
 from castguard.base.options import CheckOptions, FilePath, Options
 from castguard.base.text import listed
 from castguard.commands.assemble import data_row, source_row, tool_versions
-from castguard.commands.audit_folder import AuditFolder
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
+from castguard.commands.output import REPRODUCER, AuditFolder
+from castguard.commands.save_outputs import write_npz
 from castguard.data.sources import Data, data_files
 from castguard.graph.load import Model, ModelFile
+from castguard.graph.save import save_model
 from castguard.planning.overrides import spelled_out
 from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
@@ -32,42 +34,20 @@ from castguard.verify.diagnose.candidate import (
     prepare_candidate,
 )
 from castguard.verify.diagnose.explain import Explanation, explain
+from castguard.verify.diagnose.reproducer import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, open_evaluator
 from castguard.verify.plugins import made_checkable
 from castguard.verify.stress.summary import stress_candidate
 from castguard.verify.verdict import verdict_of
 
-_Keywords = ParamSpec("_Keywords")
 
-
-class _Check(Protocol[_Keywords]):
-    def __call__(
-        self,
-        reference: Model | None,
-        candidate: Model,
-        calib: Data | None = None,
-        output: FilePath | None = None,
-        reference_outputs: Data | None = None,
-        reproducer: FilePath | None = None,
-        progress: Callable[[str], None] = ...,
-        *_: _Keywords.args,
-        **options: _Keywords.kwargs,
-    ) -> CheckReport: ...
-
-
-def _typed_as(group: Callable[_Keywords, object]) -> Callable[[Any], _Check[_Keywords]]:
-    """Type checkers take the keywords from the group's fields."""
-    return partial(with_keywords_of, group)
-
-
-@_typed_as(CheckOptions)
+@takes_options(CheckOptions)
 def check(
     reference: Model | None,
     candidate: Model,
     calib: Data | None = None,
     output: FilePath | None = None,
-    *,
     reference_outputs: Data | None = None,
     reproducer: FilePath | None = None,
     progress: Callable[[str], None] = lambda text: None,
@@ -131,11 +111,11 @@ def check(
                 report.warnings.append("No part of the candidate fails alone in the simulator.")
             else:
                 folder = folders[Path(reproducer).resolve()]
-                report.reproducer = folder.add_reproducer(cut, explanation.threshold)
+                report.reproducer = _write_reproducer(folder, cut, explanation.threshold)
         elif reproducer is not None and not report.passed:
             report.warnings.append("There is no reproducer: the fault is in the types alone.")
         for folder in folders.values():
-            folder.publish_report(report)
+            folder.publish(report)
     return report
 
 
@@ -153,7 +133,7 @@ def _require_a_reference(
 
 
 def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> bool:
-    """Returns whether the FP32 run itself is within the budget of the saved outputs."""
+    """Judge by the saved outputs from now on. Returns whether the FP32 run matches them."""
     reference, names = evaluator.reference, list(evaluator.comparator.criteria)
     own = reference.eval_sets[0]
     eval_set, covered = saved_eval_set(saved, own, reference.samples, names, evaluator.scratch)
@@ -230,6 +210,23 @@ def _report(
         warnings=[*evaluator.backends.alerts, *warnings, *explanation.warnings],
         alerts=evaluator.backends.alerts,
         versions=tool_versions(evaluator.backends.versions),
+    )
+
+
+def _write_reproducer(folder: AuditFolder, cut: Cut, max_error: float) -> Reproducer:
+    model, inputs, expected = REPRODUCER
+    save_model(cut.graph, folder.staging / model)
+    write_npz(folder.staging / inputs, cut.inputs)
+    write_npz(folder.staging / expected, cut.expected)
+    words = ["castguard", "check", folder.path / model, "--calib", folder.path / inputs]
+    words += ["--reference-outputs", folder.path / expected, "--max-error", f"{max_error:g}"]
+    return Reproducer(
+        folder=str(folder.path),
+        model=model,
+        inputs=inputs,
+        expected=expected,
+        nodes=[node.name for node in cut.graph.nodes],
+        command=shlex.join(map(str, words)),
     )
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from castguard.base.formats.report import Check, Report, SetRow
+from castguard.base.reasons import Reason, explained
 from castguard.base.text import counted, percent
-from castguard.report import wording
 from castguard.report.shared_view import final_checks
 from castguard.verify.reference import VALIDATION_UNIT
 
@@ -34,7 +34,11 @@ def _sets(checks: Sequence[Check]) -> list[SetRow]:
 
 
 def _held_out_text(report: Report, checks: Sequence[Check]) -> str | None:
-    if report.data.random or report.plan is None:
+    """Return what the samples that no search has seen say about new data."""
+    options = report.options
+    has_budget = options["max_error"] is not None or options["criteria"] or options["task"]
+    # Under a metric alone, a sample has no limit that it could miss.
+    if report.data.random or report.plan is None or (options["metric"] and not has_budget):
         return None
     count = max((row.samples for row in _sets(checks) if row.unit == VALIDATION_UNIT), default=0)
     # Quantization's scales, and a plan from elsewhere, may rest on any calibration sample.
@@ -58,11 +62,11 @@ def _why_nothing_was_gained(report: Report, heavy_nodes: Sequence[str]) -> str |
     if not reasons:
         return "the model has no float arithmetic"
     reason = reasons.most_common(1)[0][0]
-    if reason in wording.QUANTIZED_REASONS:
+    if reason in (Reason.ALREADY_QUANTIZED, Reason.SCALE_BEYOND_FP16):
         return None
     if report.fit is not None and report.fit.first_miss:
         return f"{plan.precision.upper()} misses the budget at {report.fit.first_miss}"
-    return f"its work stays in FP32 ({wording.plain_reason(reason)})"
+    return f"its work stays in FP32 ({explained(reason)})"
 
 
 def _to_gain(report: Report) -> str | None:

@@ -1,4 +1,4 @@
-"""The report's account of speed, as a hook of a run. It reuses the checks' engines."""
+"""A hook that estimates the engine's cost and speed-up. It reuses the checks' engines."""
 
 import contextlib
 import math
@@ -32,7 +32,7 @@ from castguard.targets.tensorrt.profile import Profile
 
 # A smaller speed-up is within the noise of a benchmark.
 _WORTHWHILE = 1.05
-# Of `Effort`. A choice that gains nothing is simulated only if it takes no longer.
+# A choice that gains nothing is simulated only if `Effort` predicts at most this time.
 _QUICK_SECONDS = 0.25
 
 
@@ -42,6 +42,7 @@ class Costing(Hook):
         real = context.evaluator.backends.real
         builders = [backend for backend in real if isinstance(backend, TensorRT)]
         self._builder = max(builders, key=lambda backend: backend.runs, default=None)
+        self._builder_name = self._builder.name if self._builder else None
         self._fp32: gs.Graph | None = None
         self._unquantized: tuple[Stage, gs.Graph] | None = None
 
@@ -54,7 +55,7 @@ class Costing(Hook):
             self._fp32 = graph
 
     def add_to(self, report: Report, graph: gs.Graph, profile: Profile) -> None:
-        """Only a TensorRT engine for a GPU has a cost model."""
+        """Set `report.speed`, if the target is TensorRT on a GPU."""
         context, ranges = self._context, self._context.get(Ranges)
         if report.output is None or ranges is None or self._options.target != "tensorrt":
             return
@@ -81,18 +82,13 @@ class Costing(Hook):
             unfused=[self._unfused(each, graph) for each in engine.unfused],
         )
         for check in report.stages[-1].checks:
-            if (
-                self._builder
-                and check.backend == self._builder.name
-                and check.cost
-                and check.fp32_cost
-            ):
+            if check.backend == self._builder_name and check.cost and check.fp32_cost:
                 speed.latency_ms = check.cost.latency_ms
                 speed.fp32_latency_ms = check.fp32_cost.latency_ms
         flops = sum(kernel.flops for kernel in engine.kernels)
         if engine.figures.source == "compiled" and flops:
             in_fp32 = sum(kernel.flops for kernel in engine.kernels if kernel.type == "fp32")
-            report.low_precision_share = 1 - in_fp32 / flops
+            speed.compiled_share = 1 - in_fp32 / flops
         if context.planned is not None:
             speed.choices = list(self._choices(report, graph, engine, sizes, gains))
         if report.quantization and self._unquantized:
@@ -114,7 +110,7 @@ class Costing(Hook):
         )
 
     def _fp32_graph(self, is_worth_a_build: bool) -> gs.Graph:
-        """One whose engine is known, if that can be."""
+        """Return an FP32 graph to compare with, preferably one that has been built."""
         reference, builder = self._context.reference, self._builder
         known = [graph for graph in (self._fp32, reference.graph) if graph is not None]
         if builder is None:
@@ -129,7 +125,7 @@ class Costing(Hook):
         return next((graph for graph in known if graph in builder.built), known[0])
 
     def _gains(self, slower: Engine, faster: Engine) -> list[float]:
-        """One for each scenario."""
+        """Return the estimated speed-up in each scenario."""
         return roofline.gains(self._scenarios, slower.kernels, faster.kernels)
 
     def _unfused(self, attention: Attention, graph: gs.Graph) -> UnfusedAttention:
@@ -161,12 +157,12 @@ class Costing(Hook):
                 plan.nodes[n].reason
                 for n in plan.low_precision_nodes ^ planned.plain.low_precision_nodes
             }
-            is_wider = bool(plan.wide_sums or report.quantization)
-            if differing or is_wider:
+            has_schemes = bool(plan.wide_sums or report.quantization)
+            if differing or has_schemes:
                 plain = partial(planned.lowering.shipped, planned.plain)
                 scales = [1.0] * len(gains)
                 # The planner has found the last memory-bound ops to be free.
-                if is_wider or differing != {Reason.BEFORE_OUTPUT}:
+                if has_schemes or differing != {Reason.BEFORE_OUTPUT}:
                     # No engine is built for it. Two predictions scale the chosen plan's estimate.
                     is_compiled = engine.figures.source == "compiled"
                     ours = predicted_work(graph, sizes) if is_compiled else engine.kernels
@@ -199,10 +195,8 @@ class Costing(Hook):
     def _weigh_quantization(
         self, speed: Speed, engine: Engine, sizes: Sizes, stage: Stage, unquantized: gs.Graph
     ) -> Iterator[str]:
-        name = self._builder.name if self._builder else None
-        latency = next(
-            (c.cost.latency_ms for c in stage.checks if c.backend == name and c.cost), None
-        )
+        costs = (check.cost for check in stage.checks if check.backend == self._builder_name)
+        latency = next((cost.latency_ms for cost in costs if cost), None)
         if latency and speed.latency_ms:
             gain, how = _span([latency / speed.latency_ms]), "measured"
         else:
@@ -216,7 +210,7 @@ class Costing(Hook):
 
 
 def _inferences(ranges: Ranges, shapes: dict[str, list[int]]) -> float:
-    """How many inferences at these shapes the observed data amounts to."""
+    """Return how many inferences at these shapes the observed data amounts to."""
     counts = (
         ranges.elements[name] / (math.prod(dims) or math.inf) for name, dims in shapes.items()
     )

@@ -18,7 +18,6 @@ from castguard.base.options import BUILDERS, Options
 from castguard.base.patterns import select
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.staging import temporary_folder
-from castguard.base.text import listed
 from castguard.commands import assemble
 from castguard.commands.conclusion import conclude, share_refusal
 from castguard.commands.costing import Costing
@@ -82,14 +81,9 @@ class Job:
         return DeploymentProfile(self.graph, self.context.target, self.context.reference)
 
     def report(self, output: ModelRow | None, model_path: Path) -> Report:
-        """`model_path` is where the commands in the report find the result."""
+        """Return the run's report. `model_path` is the file that its commands name."""
         source, context = self.source, self.context
-        models = assemble.source_row(source), output
-        warnings = []
-        if source.weights_listed_as_inputs:
-            names = listed(source.weights_listed_as_inputs, 3)
-            warnings.append(f"Weights that were also inputs are now constants: {names}.")
-        report = assemble.assemble(source.graph, self.graph, self.stages, context, models, warnings)
+        report = assemble.assemble(source, self.graph, self.stages, context, output)
         report.warnings += [*self.warnings, *self.deployment.warnings(context.guards)]
         report.warnings += filter(None, (c.profile_warning for c in self.stages[-1].checks))
         report.cache_advice = cache_advice(context.reference.decoder, self.graph, context.options)
@@ -113,7 +107,7 @@ class Job:
 
 
 def open_model(model: Model, options: Options, is_run: bool = True) -> tuple[ModelFile, Options]:
-    """Whatever can be refused is refused here, before the long work.
+    """Load the model and resolve the options against it. Raises InputError before the long work.
 
     A model that `is_run` needs a reference for its plugins, unless they are at its end.
     """
@@ -122,8 +116,6 @@ def open_model(model: Model, options: Options, is_run: bool = True) -> tuple[Mod
     options = spelled_out(source.graph, options)
     target_for(options).fix_given_shapes(source.graph)
     check_overrides(source.graph, options)
-    if options.plan is None:
-        require_modelopt(options)
     if options.gpu is not None:
         require_gpu(options.gpu)
     if is_run:
@@ -171,13 +163,12 @@ def converted(
     plan: Plan | None = None,
     first_hooks: Sequence[Hook] = (),
 ) -> Iterator[Job]:
+    """Run the passes and their checks. The job's backends stay open within the block."""
+
     def progress(text: str) -> None:
         for hook in manager.hooks:
             hook.progress(text)
 
-    if plan is not None:
-        options = replace(options, quantize=options.quantize or plan.quantize)
-        require_modelopt(options, plan)
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
     # Their imports overlap the run of the reference.
@@ -220,10 +211,11 @@ def converted(
 
 
 def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
+    """Yield the reasons, other than its checks, why the graph cannot ship."""
     options, share = context.options, assemble.low_precision_share_of(graph, context.get(Ranges))
     if refusal := share_refusal(share, options.min_share, options.precision):
         yield refusal
-    # A builder's word outranks the tables, and named backends are all that the user asked about.
+    # The parser's known limits apply only if no builder ran and the user named no backend.
     was_built = any(c.backend in BUILDERS and c.status != "unavailable" for c in last.checks)
     if not (was_built or options.backends):
         yield from context.target.parse_faults(graph)

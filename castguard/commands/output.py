@@ -14,8 +14,7 @@ MODEL, REJECTED_MODEL = "model.onnx", "rejected.onnx"
 REPORT, PAGE, PLAN = "report.json", "report.html", "plan.json"
 BUILD_SCRIPT = "build-engine.sh"
 BUNDLE = "bundle"
-REPRODUCER = "reproducer.onnx"
-REPRODUCER_INPUTS, REPRODUCER_OUTPUTS = "reproducer-inputs.npz", "reproducer-outputs.npz"
+REPRODUCER = ("reproducer.onnx", "reproducer-inputs.npz", "reproducer-outputs.npz")
 _IN_SUBFOLDER = re.compile(rf"(passes/\d+-|{BUNDLE}/\w)[\w.-]+")
 
 
@@ -24,13 +23,12 @@ class OutputFolder(StagedFolder):
 
     # The formats whose list of files is believed, and the names that the list may contain.
     FORMATS: tuple[str, ...] = ("castguard-report",)
-    MODELS: tuple[str, ...] = (MODEL, REJECTED_MODEL)
-    OTHERS: tuple[str, ...] = (PLAN, BUILD_SCRIPT)
+    NAMES: tuple[str, ...] = (MODEL, REJECTED_MODEL, REPORT, PAGE, PLAN, BUILD_SCRIPT)
 
     def __init__(self, path: Path, inputs: Collection[Path]) -> None:
         super().__init__(path, inputs)
-        weights = (f"{model}.data" for model in self.MODELS)
-        self._names = (*self.MODELS, *weights, REPORT, PAGE, *self.OTHERS)
+        weights = (f"{name}.data" for name in self.NAMES if name.endswith(".onnx"))
+        self._names = (*self.NAMES, *weights)
         self.require_free(self.earlier_files(), self._names)
 
     @property
@@ -64,5 +62,4 @@ class AuditFolder(OutputFolder):
     """The folder of a scan or a check. Neither replaces the results of a run."""
 
     FORMATS = ("castguard-scan", "castguard-check")
-    MODELS = (REPRODUCER,)
-    OTHERS = (REPRODUCER_INPUTS, REPRODUCER_OUTPUTS)
+    NAMES = (REPORT, PAGE, *REPRODUCER)

@@ -59,7 +59,8 @@ class Probing(Hook):
         context.progress("probing")
         index = min(checks, key=lambda check: check.passed is not False).worst_sample or 0
         (feed,) = reference.samples.subset([index])
-        prober = Prober(reference.graph, reference.ranges, feed, f"sample {index}")
+        simulator = context.evaluator.simulator
+        prober = Prober(reference.graph, reference.ranges, feed, f"sample {index}", simulator)
         for name, earlier in self._graphs[:-1]:
             prober.add_earlier(earlier, name)
         names = [name for name, _ in self._graphs] or self._exact_stages or [stages[-1].name]

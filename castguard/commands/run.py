@@ -18,7 +18,7 @@ from castguard.commands import assemble, save_outputs
 from castguard.commands import output as files
 from castguard.commands.engines.bundle import MANIFEST, BundleWriter
 from castguard.commands.engines.maker import EngineMaker
-from castguard.commands.job import Job, converted, open_model, scratch_folder
+from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.data.sources import Data, data_files
 from castguard.graph.load import Model
 from castguard.pipeline.base import Pass
@@ -61,8 +61,11 @@ def run(
     manager = passes if isinstance(passes, PassManager) else PassManager(passes)
     settings = Options.from_keywords(options)
     plan = None if settings.plan is None else load_plan(Path(settings.plan))
-    if plan is not None and "precision" not in options:
-        settings = replace(settings, precision=plan.precision)
+    if plan is not None:
+        precision = settings.precision if "precision" in options else plan.precision
+        quantize = settings.quantize or plan.quantize
+        settings = replace(settings, precision=precision, quantize=quantize)
+    require_modelopt(settings, plan)
     source, settings = open_model(model, settings)
     for option in ("keep_passes", "build"):
         if output is None and getattr(settings, option):

@@ -93,19 +93,13 @@ def _with_local_sources(graph: gs.Graph) -> gs.Graph:
     editor = edit.Editor(graph)
     for node in cast_nodes(graph):
         scope, source = editor.scope_of[node], node.inputs[0]
-        if isinstance(original := _before_identities(source), gs.Constant):
+        # Exporters share a weight through an Identity, and a constant's values need no data.
+        if isinstance(original := walk.source(source, {"Identity"}), gs.Constant):
             node.inputs[0] = original
         elif scope is not graph:
             node.inputs[0] = editor.compute(scope, "Identity", [source], source.name, source.dtype)
     walk.sort(graph)
     return graph
-
-
-def _before_identities(tensor: gs.Tensor) -> gs.Tensor:
-    """Return the tensor behind a chain of Identity nodes, by which exporters share weights."""
-    while (producer := walk.producer(tensor)) is not None and walk.op_of(producer) == "Identity":
-        tensor = producer.inputs[0]
-    return tensor
 
 
 def _observe(

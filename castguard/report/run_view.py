@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from castguard.base.formats.plan import Plan
+from castguard.base.formats.plan import Decision, Plan
 from castguard.base.formats.report import Check, Report, SectionRow, Stage, last_checks
+from castguard.base.reasons import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
 from castguard.report import wording
@@ -202,12 +203,22 @@ def _decisions(report: Report) -> ViewSection:
     table = Table(
         {"Node": "name", "Op": "label", "Type": "label", "Reason": "label", "Evidence": "text"},
         [
-            [name, each.op, each.type, each.reason, each.evidence]
+            [name, each.op, _scheme_text(each), each.reason, each.evidence]
             for name, each in sorted(nodes.items(), key=lambda item: item[1].type != "fp32")
         ],
         "Every node",
     )
     return ViewSection("Decisions", [Facts(lines, Form.ALL), table])
+
+
+def _scheme_text(decision: Decision) -> str:
+    """Return the node's type with its accumulator or its quantized operands."""
+    if decision.type == "fp32":
+        return decision.type
+    if decision.accumulator:
+        return f"{decision.type}, {decision.accumulator} accumulator"
+    operands = (f"{spec.scheme} operand {index}" for index, spec in decision.quantized.items())
+    return ", ".join([decision.type, *operands])
 
 
 def _plan_lines(plan: Plan) -> Iterator[Line]:
@@ -218,7 +229,7 @@ def _plan_lines(plan: Plan) -> Iterator[Line]:
         fusion = "TensorRT can fuse such a node with its Casts; ONNX Runtime computes it in FP32."
         yield "Sums", f"{count} with an FP32 accumulator, counted as FP16. {fusion}"
     kept = [
-        shared.NodeReason(name, wording.plain_reason(decision.reason), decision.evidence)
+        shared.NodeReason(name, explained(decision.reason), decision.evidence)
         for name, decision in plan.nodes.items()
         if decision.type == "fp32"
     ]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import runpy
@@ -13,6 +14,7 @@ import castguard
 from castguard import BuildError, BuildRequest, InputError, ShapeProfile, build, read_bundle
 from castguard.base import staging
 from castguard.base.errors import GraphError
+from castguard.commands import costing
 from castguard.commands.cli.main import main
 from castguard.targets.tensorrt.backend import TensorRT
 from graphs import model_of, rows, weights
@@ -289,3 +291,27 @@ def test_a_shape_input_without_values_is_bad_input(workspace):
 def test_a_builder_that_starts_too_slowly_is_not_called_missing(pair):
     with pytest.raises(InputError, match="Raise --backend-timeout"):
         build(BuildRequest(**pair, backend_timeout=0.001))
+
+
+@rtx
+def test_the_share_that_gates_is_shown_and_the_engine_has_its_own(cli, monkeypatch):
+    engine_of = costing.engine_of
+
+    def compiled_in_fp32(*arguments):
+        engine = engine_of(*arguments)
+        engine.kernels[:] = [dataclasses.replace(each, type="fp32") for each in engine.kernels]
+        return engine
+
+    monkeypatch.setattr(costing, "engine_of", compiled_in_fp32)
+    status, out, _ = cli("--backend", "tensorrt-rtx", "--min-share", "90%", "--no-probes")
+    report = castguard.load_report("out/report.json")
+    assert (status, report.low_precision_share, report.speed.compiled_share) == (0, 1, 0)
+    assert "100% of FLOPs in FP16" in out and " 0% of its FLOPs in low precision" in out
+
+
+@rtx
+def test_a_model_that_is_built_as_it_is_has_its_casts_in_the_report(workspace):
+    text = "(float[N,32] x) => (float16[N,32] y) { [down] h = Cast<to=10>(x) y = MatMul(h, H) }"
+    onnx.save(model_of(text, H=weights(0).astype(np.float16)), "half.onnx")
+    bundle = build(BuildRequest("half.onnx", "bundle", builder="tensorrt-rtx", calib="calib.npz"))
+    assert [cast.node for cast in bundle.report.engines[0].run.casts] == ["down"]

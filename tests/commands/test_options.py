@@ -92,9 +92,17 @@ def test_passes_and_progress_may_be_given_by_position():
     assert result.report.stages[0].name == "prepare" and result.report.plan is None
     steps = []
     assert castguard.scan(MODEL, X, None, steps.append).passed and steps
+    assert castguard.check(MODEL, MODEL, X, None, None, None, steps.append).passed
+    assert "checking on simulate" in steps
 
 
 @pytest.mark.parametrize("function", [castguard.run, castguard.check, castguard.scan])
 def test_a_signature_lists_the_options_with_their_types(function):
     parameter = inspect.signature(function).parameters["batch_size"]
     assert (parameter.kind, parameter.annotation) == (parameter.KEYWORD_ONLY, int | None)
+
+
+@pytest.mark.parametrize("budget", [{}, {"max_error": 0.1}, {"task": "tensor"}])
+def test_held_out_samples_give_a_bound_only_under_a_limit(convert, budget):
+    report = convert(MODEL, X, metric=lambda session: 1.0, **budget).report
+    assert report.passed and (report.unseen is not None) == bool(budget)

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.dla import Dla
+from castguard.base.formats.plan import Decision, QuantSpec
 from castguard.base.formats.report import Check, GuardRow, Report, Stage
 from castguard.commands.cli.main import main
 from castguard.report.html import HEIGHT, chart_of, render_html
@@ -178,3 +179,13 @@ def test_the_terminal_shortens_a_list_that_the_page_has_whole(capsys):
     printed = capsys.readouterr().out
     assert printed.count("\nFault ") == 20 and "and 5 more" in printed
     assert "and 5 more" not in render_html(report)
+
+
+def test_the_page_shows_each_node_s_scheme():
+    report, spec = stored_report(), QuantSpec.of("int8", np.ones(1))
+    report.plan.nodes = {
+        "a": Decision(op="MatMul", type="fp16", accumulator="fp32", reason="allowed"),
+        "b": Decision(op="MatMul", type="fp16", quantized={1: spec}, reason="allowed"),
+    }
+    page = render_html(report)
+    assert "fp16, fp32 accumulator" in page and "fp16, int8 operand 1" in page

@@ -10,6 +10,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.bundle import EngineRow, PortRow, SpanRow
 from castguard.base.formats.report import Check, Cost
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands.engines.bundle import BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.graph import ops, plugins, walk
@@ -90,8 +91,10 @@ class EngineMaker:
 def carried_precisions(graph: gs.Graph) -> list[str]:
     """Return the precisions of the compute-heavy ops, or else of all ops, narrowest first."""
     nodes = walk.all_nodes(graph)
+    schemes = {scheme.dtype: name for name, scheme in QUANTIZATION_SCHEMES.items()}
+    # Another tool's types count as the nearest scheme.
     quantized = {
-        "fp8" if "float8" in name else name.removeprefix("u")
+        schemes.get(name, "fp8" if "float8" in name else name.removeprefix("u"))
         for node in nodes
         if node.op.endswith("DequantizeLinear")
         and (name := dtypes.name_of(node.inputs[0].dtype)) not in ("int32", "unknown")

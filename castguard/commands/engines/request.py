@@ -4,25 +4,25 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 from castguard.base.errors import InputError, suggest
 from castguard.base.options import Builder, BuilderOptions, Options, ShapeProfile, TargetName
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.text import counted
 
 if TYPE_CHECKING:
     from castguard.data.sources import Data
     from castguard.graph.load import Model
 
-EnginePrecision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
-PRECISIONS: tuple[str, ...] = get_args(EnginePrecision)
+PRECISIONS = ("fp32", "fp16", "bf16", *QUANTIZATION_SCHEMES)
 
 
 @dataclass(frozen=True)
 class _Models:
     models: "Sequence[Model]"
     output: str | os.PathLike[str]
-    precision: EnginePrecision | None = None
+    precision: str | None = None
     target: TargetName = "tensorrt"
     profiles: Sequence[ShapeProfile | None] = ()
     builder: Builder = "tensorrt"
