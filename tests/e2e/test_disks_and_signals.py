@@ -35,10 +35,14 @@ RUN = [
 # The process signals itself between two weights of the model that it is writing.
 MID_WRITE = """
 import os, castguard.graph.save as save
-write = save._write_values
-def write_and_signal(constant, file):
-    write(constant, file), file.flush(), os.kill(os.getpid(), {number})
-save._write_values = write_and_signal
+packed, weights = save.packed, []
+def pack_and_signal(values):
+    if weights:
+        os.kill(os.getpid(), {number})
+    weights.append(values)
+    # More than a file's buffer, so that a part of the model is on the disk.
+    return packed(values).reshape(-1).repeat(64)
+save.packed = pack_and_signal
 """
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
 
