@@ -19,6 +19,7 @@ from castguard.graph import ops, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.targets.select import target_for
+from castguard.verify.checks import Checker
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import paths
 
@@ -62,7 +63,7 @@ def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
             flops = one_run(converted, next(iter(evaluator.reference.samples))).flops
         except CastguardError as error:
             return {"failure": "invalid", "detail": str(error)}
-        check = evaluator.check(converted, evaluator.backends.simulate)
+        check = Checker(evaluator).check(converted, evaluator.backends.simulate)
     if check.status != "ran":
         return {"failure": "invalid", "detail": check.detail}
     products = [n for n in walk.all_nodes(converted) if n.op in ops.PRODUCTS and n.name in flops]

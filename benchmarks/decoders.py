@@ -8,7 +8,7 @@ import castguard
 from benchmarks.accuracy import conversion
 from benchmarks.bench import Bench, Kept, Key, Table
 from castguard.base.text import error_text
-from castguard.report.decode_summary import decode_lines
+from castguard.report.shared_view import decode_lines
 
 _DECODERS = ("smollm2-kv", "whisper-dec")
 

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from castguard.commands.check import check
     from castguard.commands.engines.bundle import Bundle, BundleWriter, read_bundle
     from castguard.commands.engines.request import BuildRequest
-    from castguard.commands.record import record
-    from castguard.commands.recordings import RecordedModel
+    from castguard.commands.record import RecordedModel, record
     from castguard.commands.run import Result, run
     from castguard.commands.scan import scan
     from castguard.pipeline.base import Hook, Pass
@@ -68,7 +67,7 @@ _HOMES = {
     "SimulatedSession": "verify.simulated_session",
     "check": "commands.check",
     "record": "commands.record",
-    "RecordedModel": "commands.recordings",
+    "RecordedModel": "commands.record",
     "scan": "commands.scan",
     **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "base.formats.audit"),
     "build": "commands.build",

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
-from castguard.base.findings import Finding
+from castguard.base.findings import Finding, by_reason
 from castguard.base.formats.dla import Dla, NodePlacement
 from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
 from castguard.pipeline.base import Pass, Rejected
 from castguard.pipeline.context import Context
-from castguard.report.target_summary import by_cause
 from castguard.targets.dla.devices import DEVICES
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
@@ -67,7 +66,7 @@ def _refusal(prediction: Dla, context: Context) -> str:
     causes = [
         f"{listed([row.node for row in rows], 3)}: {reason}"
         + (f" ({rows[0].evidence})" if rows[0].evidence else "")
-        for reason, rows in by_cause(culprits)[:3]
+        for reason, rows in by_reason(culprits)[:3]
     ]
     plan = context.planned and context.planned.plan
     kept = plan.nodes.keys() - plan.low_precision_nodes if plan else set()
@@ -104,7 +103,7 @@ def _warnings(prediction: Dla, placement: Placement) -> Iterator[str]:
         names = [row.node for row in prediction.nodes if row.device == "unknown"]
         yield f"The build fails unless the DLA has {listed(names, 3)}, which is unconfirmed."
     on_dla = [row for row in prediction.nodes if row.device == "DLA" and row.reason]
-    for reason, rows in by_cause(on_dla):
+    for reason, rows in by_reason(on_dla):
         yield f"{listed([row.node for row in rows], 3)}: {reason}."
 
 

@@ -54,7 +54,9 @@ class Quantize(Pass):
             cause = f"--quantize works on an FP16 graph of opset {opset} or later"
             raise InputError(cause, "Put `prepare` before `quantize` in --passes.")
         planner = Planner(lowering.fp32, plan, PrecisionOverrides())
-        excluded = chosen_nodes(walk.all_nodes(graph), "--no-quantize", options.no_quantize, ())
+        excluded = chosen_nodes(
+            walk.all_nodes(graph), "--no-quantize", options.no_quantize, options.no_quantize_op
+        )
         planner.promote(
             Promotion(node, Reason.NO_QUANTIZE, excluded[node.name], Rung.LOW_PRECISION)
             for node in planner.nodes

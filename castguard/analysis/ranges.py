@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.stats import Stats
-from castguard.analysis.stress.budget import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.stress.results import StressTest
 from castguard.base import dtypes
 from castguard.base.errors import GraphError

@@ -113,6 +113,10 @@ def _without_a_search(usage: Usage) -> str | None:
     return "with --plan" if options.plan else _without_rules(usage)
 
 
+def _without_quantize(usage: Usage) -> str | None:
+    return None if usage.options.quantize else "without --quantize"
+
+
 def _without_rules(usage: Usage) -> str | None:
     return "with --plain" if usage.options.plain else None
 
@@ -212,8 +216,7 @@ class ShapeProfile(Group):
     )
 
 
-# BuildRequest takes these by position too, so a new one goes last.
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuilderOptions(Group):
     """engines"""
 
@@ -284,10 +287,10 @@ class ConversionOptions(Group):
         None, "also add Q/DQ pairs, with ModelOpt's quantizer", choices=QUANTIZATION_SCHEMES
     )
     no_quantize: Sequence[str] = option(
-        (),
-        "keep these nodes in FP16 under --quantize",
-        metavar="REGEX",
-        idle=lambda usage: None if usage.options.quantize else "without --quantize",
+        (), "keep these nodes in FP16 under --quantize", metavar="REGEX", idle=_without_quantize
+    )
+    no_quantize_op: Sequence[str] = option(
+        (), "keep this op type in FP16 under --quantize", metavar="OP", idle=_without_quantize
     )
     plugin_precision: Sequence[str] = option(
         (),

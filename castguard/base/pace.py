@@ -1,20 +1,51 @@
-"""How far a long loop has come. The command's progress display shows this logger's messages."""
+"""Progress reporting: a command's steps, and how far the loops within a step have come."""
 
-import logging
 import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Self, TypeVar
 
-loops = logging.getLogger("castguard.loops")
+# A loop reports at most this often, so that a callback which prints is not flooded.
+INTERVAL_SECONDS = 1.0
 
 _Item = TypeVar("_Item")
+_active: ContextVar["Steps | None"] = ContextVar("steps", default=None)
+
+
+class Steps:
+    """Passes each step to `callback`, and within its `with` block the progress of loops too."""
+
+    def __init__(self, callback: Callable[[str], None]) -> None:
+        self._callback, self._reported = callback, time.monotonic()
+        self.current = ""
+
+    def __enter__(self) -> Self:
+        self._token = _active.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _active.reset(self._token)
+
+    def begin(self, step: str) -> None:
+        self.current = step
+        self._callback(step)
+
+    def advance(self, detail: str) -> None:
+        if (now := time.monotonic()) - self._reported >= INTERVAL_SECONDS:
+            self._reported = now
+            self._callback(f"{self.current}, {detail}" if self.current else detail)
+
+
+def advance(detail: str) -> None:
+    """Report how far a loop has come, if a command is listening."""
+    if (steps := _active.get()) is not None:
+        steps.advance(detail)
 
 
 def paced(items: Iterable[_Item], total: int, unit: str) -> Iterator[_Item]:
-    """The items, with a count and an estimate of the time left as each arrives."""
+    """Yield the items, and report their count and the time left."""
     start = time.monotonic()
     for done, item in enumerate(items, 1):
         left = (time.monotonic() - start) / done * (total - done)
-        estimate = f", about {left:.0f} s left" if left >= 1 else ""
-        loops.info("%s %d of %d%s", unit, done, total, estimate)
+        advance(f"{unit} {done} of {total}" + (f", about {left:.0f} s left" if left >= 1 else ""))
         yield item

@@ -25,8 +25,8 @@ from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Scales
+from castguard.verify.checks import verdict_of_stages
 from castguard.verify.reference import Reference
-from castguard.verify.verdict import verdict_of_stages
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:

@@ -15,6 +15,7 @@ from castguard.base.errors import InputError
 from castguard.base.formats.audit import CheckReport, Fault, Reproducer
 from castguard.base.formats.report import Check, ModelRow
 from castguard.base.options import CheckOptions, FilePath, Options
+from castguard.base.pace import Steps
 from castguard.base.text import listed
 from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.engines.deployment import DeploymentProfile
@@ -28,6 +29,7 @@ from castguard.planning.overrides import spelled_out
 from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
 from castguard.verify.budget import low_precision_of, quantized_layers
+from castguard.verify.checks import Checker, verdict_of
 from castguard.verify.diagnose.candidate import (
     Candidate,
     is_reduced,
@@ -39,7 +41,6 @@ from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, open_evaluator
 from castguard.verify.plugins import made_checkable
 from castguard.verify.stress.summary import stress_candidate
-from castguard.verify.verdict import verdict_of
 
 
 @takes_options(CheckOptions)
@@ -78,6 +79,7 @@ def check(
     precision: Any = low_precision_of(prepared.graph)
     target = target_for(replace(settings, precision=precision))
     with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(Steps(progress)).begin
         scratch = stack.enter_context(scratch_folder())
         places = {Path(p).resolve(): Path(p) for p in (output, reproducer) if p is not None}
         folders = {key: stack.enter_context(AuditFolder(p, inputs)) for key, p in places.items()}
@@ -157,18 +159,18 @@ def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: lis
 
 
 def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[Check]:
-    evaluator.progress("checking on simulate")
+    checker = Checker(evaluator)
     backends, ranges = evaluator.backends, evaluator.reference.ranges
     # The simulator remembers its verdicts, so it does not run again below.
-    simulated = evaluator.check(graph, backends.simulate)
+    simulated = checker.check(graph, backends.simulate)
     if simulated.is_failure:
         named = evaluator.options.backends
         idle = [each.name for each in backends.real if not each.runs and each.name not in named]
         detail = "it could only build a model that has failed already"
-        checks = evaluator.checks(graph, idle)
+        checks = checker.checks(graph, idle)
         checks += [Check(backend=name, status="unavailable", detail=detail) for name in idle]
     else:
-        checks, more = evaluator.final_checks(graph, ranges.flops.total() if ranges else 0)
+        checks, more = checker.final_checks(graph, ranges.flops.total() if ranges else 0)
         warnings += [*more, *filter(None, (each.profile_warning for each in checks))]
     checks[0].seconds += simulated.seconds
     return checks

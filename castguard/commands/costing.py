@@ -12,6 +12,7 @@ from castguard.analysis.cost import roofline
 from castguard.analysis.cost.figures import Engine, engine_of
 from castguard.analysis.cost.fusion import predicted_work, why_not_fused
 from castguard.analysis.cost.work import Sizes
+from castguard.analysis.effort import SECOND, Effort
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
@@ -24,7 +25,6 @@ from castguard.graph.attention import Attention
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
-from castguard.planning.search.effort import Effort
 from castguard.report.speed_view import gain_range
 from castguard.targets import cuda
 from castguard.targets.tensorrt.backend import TensorRT
@@ -188,9 +188,10 @@ class Costing(Hook):
 
     def _is_quick(self, graph: gs.Graph) -> bool:
         samples = len(self._context.reference.samples)
-        effort = Effort(self._context.get(Ranges) or Ranges(), samples, 0)
+        ranges = self._context.need(Ranges)
+        effort = Effort(ranges.flops.total(), ranges.elements.total(), samples, 0)
         effort.add_trial(graph, samples)
-        return effort.spent <= _QUICK_SECONDS
+        return effort.spent <= _QUICK_SECONDS * SECOND
 
     def _weigh_quantization(
         self, speed: Speed, engine: Engine, sizes: Sizes, stage: Stage, unquantized: gs.Graph

@@ -15,6 +15,7 @@ from castguard.base.errors import GraphError, InputError, explaining_disk_faults
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import ModelRow, Report, Stage
 from castguard.base.options import BUILDERS, Options
+from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.staging import temporary_folder
@@ -38,10 +39,10 @@ from castguard.runtime.worker import meanwhile
 from castguard.targets.dla.engine import engine_differences
 from castguard.targets.select import target_for
 from castguard.transforms import modelopt
+from castguard.verify.checks import verdict_of_stages
 from castguard.verify.evaluator import open_evaluator
 from castguard.verify.plugins import lowered_ends, made_checkable
 from castguard.verify.saved_file import LOADER, file_faults
-from castguard.verify.verdict import verdict_of_stages
 
 # Larger models are read again for each step that needs them, to save memory and not time.
 _WORTH_HOLDING_BYTES = 2**30
@@ -165,17 +166,15 @@ def converted(
 ) -> Iterator[Job]:
     """Run the passes and their checks. The job's backends stay open within the block."""
 
-    def progress(text: str) -> None:
-        for hook in manager.hooks:
-            hook.progress(text)
-
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
     # Their imports overlap the run of the reference.
     LOADER.start()
     if options.converter != "builtin" and modelopt.installed_version():
         modelopt.AUTOCAST.start()
+    relay = _ProgressRelay(manager.hooks)
     with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(relay.steps).begin
         held = stack.enter_context(contextlib.ExitStack())
         if weight_bytes(original) <= _WORTH_HOLDING_BYTES:
             held.enter_context(holding_weights(original))
@@ -185,6 +184,7 @@ def converted(
         context = Context(evaluator, plan)
         verify, probing, costing = Verify(context), Probing(original, context), Costing(context)
         hooks = [
+            relay,
             *first_hooks,
             Validate(original, context),
             verify,
@@ -208,6 +208,20 @@ def converted(
         # Loading the saved model takes the most memory of all that is left.
         held.close()
         yield Job(source, graph, stages, context, probing, costing, warnings, refusals)
+
+
+class _ProgressRelay(Hook):
+    """Sends progress to the caller's hooks."""
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self._hooks, self.steps = hooks, Steps(self._send)
+
+    def _send(self, text: str) -> None:
+        for hook in self._hooks:
+            hook.progress(text)
+
+    def before(self, stage: Stage) -> None:
+        self.steps.current = ""
 
 
 def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:

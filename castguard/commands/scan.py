@@ -15,6 +15,7 @@ from castguard.base.declare import takes_options
 from castguard.base.formats.audit import AuditedCast, Level, ScanReport
 from castguard.base.formats.report import DataRow
 from castguard.base.options import FilePath, Options, ScanOptions
+from castguard.base.pace import Steps
 from castguard.base.text import counted
 from castguard.commands.assemble import cast_row, source_row, tool_versions
 from castguard.commands.job import scratch_folder
@@ -50,6 +51,7 @@ def scan(
     graph = _with_local_sources(source.graph)
     trusted = trusted_casts(graph, settings)
     with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(Steps(progress)).begin
         scratch = stack.enter_context(scratch_folder())
         stack.callback(release_memory)
         inputs = [*source.files, *data_files(calib)]

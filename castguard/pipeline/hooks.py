@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from castguard.graph.save import save_model
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
+from castguard.verify.checks import Checker
 from castguard.verify.stress.summary import StressSummary
 
 
@@ -75,7 +75,7 @@ class Verify(Hook):
     """Run the graph on each backend, and compare it with the reference."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._checker = context, Checker(context.evaluator)
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         context = self._context
@@ -83,17 +83,14 @@ class Verify(Hook):
             return
         is_lowered = context.get(Lowered) is not None
         can_build = context.target.computes_fp32 or is_lowered
-        with nullcontext() if is_lowered else context.evaluator.without_steps():
-            stage.checks = context.evaluator.checks(graph, () if can_build else BUILDERS)
+        stage.checks = self._checker.checks(graph, () if can_build else BUILDERS, is_lowered)
         if stage.checks[0].status == "failed":
             raise GraphError(f"it left a graph that does not run: {stage.checks[0].detail}")
 
     def finish(self, graph: gs.Graph, stages: list[Stage]) -> list[str]:
         """Give the last stage the checks of the graph that ships. Returns warnings."""
         ranges = self._context.get(Ranges)
-        checks, warnings = self._context.evaluator.final_checks(
-            graph, ranges.flops.total() if ranges else 0
-        )
+        checks, warnings = self._checker.final_checks(graph, ranges.flops.total() if ranges else 0)
         last_change = next((stage for stage in reversed(stages) if stage.changed), stages[-1])
         last_change.checks = last_change.checks or [check.model_copy() for check in checks]
         for check in (check for stage in stages for check in stage.checks):

@@ -70,7 +70,10 @@ class Costs:
         return 2 * in_fp32 / max(self._elements_moved, 1)
 
     def of_graph(self, typed: gs.Graph) -> float:
-        return 1 + self._cost(predicted_work(typed, self.sizes))
+        """Return a graph's cost. As in `of_promoting`, traffic does not hide behind arithmetic."""
+        kernels = predicted_work(typed, self.sizes)
+        arithmetic = self._cost([Work([], flops=each.flops, type=each.type) for each in kernels])
+        return 1 + arithmetic + sum(each.moved + each.weights for each in kernels)
 
     def moved(self, typed: gs.Graph) -> float:
         return sum(each.moved for each in predicted_work(typed, self.sizes))

@@ -60,6 +60,7 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
     for flag, patterns in (
         ("--exclude-op", options.exclude_op),
         ("--include-op", options.include_op),
+        ("--no-quantize-op", options.no_quantize_op),
     ):
         for pattern in patterns:
             if not _op_types(pattern, op_types, flag):

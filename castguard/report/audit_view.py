@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
 from castguard.base.text import counted, error_text, number
 from castguard.report import shared_view as shared
-from castguard.report import wording
 from castguard.report.probe_view import cast_tables, heat_section, kernels_section, scales_section
 from castguard.report.view import (
     Case,
@@ -161,11 +160,11 @@ def _check_summary(report: CheckReport) -> ViewSection:
         ("Data", shared.data_text(report.data)),
         ("Reference", f"The outputs in {saved}." if saved else None),
         *(("Reference", difference) for difference in report.reference_differences),
-        *labelled("Task", wording.task_lines(report.checks)),
+        *labelled("Task", shared.task_lines(report.checks)),
     ]
     for check in report.checks:
         detail = f"error {error_text(check.error)}" if check.status == "ran" else check.detail
-        lines.append(("Backend", f"{check.backend} {wording.result_text(check)}: {detail}"))
+        lines.append(("Backend", f"{check.backend} {shared.result_text(check)}: {detail}"))
         lines.append(("", shared.pessimistic_text(check)))
     lines += [("Holds", report.holds), *shared.decode_lines(report.checks)]
     return ViewSection("Summary", [Facts(lines, Form.ALL)])

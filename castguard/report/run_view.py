@@ -7,7 +7,6 @@ from castguard.base.formats.report import Check, Report, SectionRow, Stage, last
 from castguard.base.reasons import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
-from castguard.report import wording
 from castguard.report.probe_view import (
     cast_tables,
     heat_section,
@@ -87,14 +86,14 @@ def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
     result, speed = None, list(speed_lines(report))
     if report.output is not None:
         sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
-        result = f"{wording.share_text(report)}; {sizes}"
+        result = f"{shared.share_text(report)}; {sizes}"
     lines: list[Line] = [
         ("Result", result),
         *(("Cost", _cost_text(check)) for check in checks),
         *speed[:1],
         ("Next", report.next_step),
         ("Build", report.build_command),
-        *labelled("Task", wording.task_lines(checks)),
+        *labelled("Task", shared.task_lines(checks)),
         *shared.decode_lines(checks),
         ("Caches", report.cache_advice),
         ("Unseen", report.unseen),
@@ -175,7 +174,7 @@ def _pass_table(stages: Sequence[Stage]) -> Table:
         counts = [f"{count} {kind}" for kind, count in stage.changes if count]
         changes = ", ".join(counts) or ("changed" if stage.changed else "")
         first = [stage.name, changes, f"{stage.seconds:.1f} s"]
-        results = [[c.backend, error_text(c.error), wording.result_text(c)] for c in stage.checks]
+        results = [[c.backend, error_text(c.error), shared.result_text(c)] for c in stage.checks]
         # The last stage repeats the checks of the one that made the graph.
         new, shown = [row for row in results if stage.changed or row not in shown], results or shown
         for backend, error, result in new or [["", "", "failed" if stage.failure else ""]]:

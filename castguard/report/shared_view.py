@@ -13,8 +13,15 @@ from castguard.base.formats.report import (
     Report,
     last_checks,
 )
-from castguard.base.text import counted, error_text, interval, latency_text, number, size_text
-from castguard.report import wording
+from castguard.base.text import (
+    counted,
+    error_text,
+    interval,
+    latency_text,
+    number,
+    percent,
+    size_text,
+)
 from castguard.report.view import (
     Case,
     CaseOutcome,
@@ -35,6 +42,26 @@ _TONES: dict[str, Tone] = {
     "failed": "bad",
     "unavailable": "warn",
 }
+
+
+def result_text(check: Check) -> str:
+    if check.status != "ran":
+        return check.status
+    return "passed" if check.passed else "missed"
+
+
+def share_text(report: Report) -> str:
+    if report.low_precision_share is None:
+        return "no MatMul, Gemm or Conv ran"
+    quantized = report.options.get("quantize")
+    types = " or ".join(kind.upper() for kind in (report.precision, quantized) if kind)
+    return f"{percent(report.low_precision_share)} of FLOPs in {types}"
+
+
+def task_lines(checks: Sequence[Check]) -> list[str]:
+    """Return each task's result on each set of data, from the last backend that ran."""
+    sets = next((check.sets for check in reversed(checks) if check.sets), [])
+    return [f"{text}, on {counted(row.samples, row.unit)}" for row in sets for text in row.figures]
 
 
 def status(word: str) -> Marked:
@@ -103,7 +130,7 @@ def backend_table(checks: Sequence[Check]) -> Table:
     rows: list[Row] = [
         [
             ("Backend", "label", check.backend),
-            ("Result", "label", status(wording.result_text(check))),
+            ("Result", "label", status(result_text(check))),
             ("Error", "number", error_text(check.error)),
             ("With FP16 accumulation", "number", error_text(check.pessimistic_error)),
             *cost_cells(check.cost, "Latency", "Engine"),

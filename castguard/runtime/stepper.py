@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError
-from castguard.base.pace import loops
+from castguard.base.pace import advance
 from castguard.base.text import one_line
 from castguard.graph import walk
 from castguard.graph.control_flow import BRANCHES, LoopView
@@ -184,7 +184,7 @@ class Stepper:
                 frame.limit(node, len(rows))
             if rows and not len(rows) % _REPORTED_ITERATIONS:
                 end = "" if count is None else f" of at most {count.item():,}"
-                loops.info("iteration %s%s of the Loop %r", f"{len(rows):,}", end, node.name)
+                advance(f"iteration {len(rows):,}{end} of the Loop {node.name!r}")
             counter = np.full((1,) * len(body.inputs[0].shape or ()), len(rows), np.int64)
             arguments = [counter, going, *state]
             going, *results = yield from self._call(body, arguments, frame.inside(len(rows)))

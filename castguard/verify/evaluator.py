@@ -1,9 +1,7 @@
 """The one place where a graph is run and compared with the reference."""
 
 import contextlib
-import logging
 import math
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -11,41 +9,31 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from castguard.base import dtypes
+from castguard.analysis.effort import FP16_ACCUMULATION_FLOPS, FP16_ACCUMULATION_SAMPLES
 from castguard.base.errors import GraphError, ParserRefusal
-from castguard.base.formats.report import Check, Cost, KernelRow, OutputRow, SetRow
+from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.data.sources import Data
-from castguard.graph import plugins, walk
 from castguard.graph.fingerprint import Fingerprints
 from castguard.runtime.batching import Batching, Run
 from castguard.runtime.session import release_memory
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import Backends, start_backends
 from castguard.targets.base import Target
 from castguard.targets.simulate import SimulatorBackend
-from castguard.targets.support import support_of
 from castguard.verify.budget import default_max_error, quantized_layers
 from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.criteria import REFUSED
-from castguard.verify.decode import DecodeVerdict, judge
+from castguard.verify.decode import judge
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import OutputVerdict
 from castguard.verify.metric import Metric
 from castguard.verify.reference import Reference, build_reference
-from castguard.verify.ties import describe_near_tie
-
-log = logging.getLogger(__name__)
 
 # The budget ratio of a graph that does not run, as when rounding made an impossible index.
 NOT_RUN = 2 * REFUSED
-# A gap of this many roundings between two scores is within reach of accumulated error.
-_NEAR_TIE_ROUNDINGS = 16
-# FP16 accumulators are slow to simulate, so they get only as many samples as this allows.
-_FP16_ACCUMULATION_FLOPS, _MOST_FP16_ACCUMULATION_SAMPLES = 2e9, 8
 
 
 @dataclass(frozen=True)
@@ -112,11 +100,9 @@ class Evaluator:
         if (function := self.options.metric) is not None:
             progress("running the metric in FP32")
             self._metric = Metric(function, self.options.metric_drop, reference.graph)
-        self._fingerprints = Fingerprints()
+        self.fingerprints = Fingerprints()
         self._simulated: dict[Hashable, Evaluation] = {}
         self._metrics: dict[Hashable, OutputVerdict] = {}
-        self._checked: tuple[gs.Graph, Hashable, list[Check]] | None = None
-        self._refuses_original: dict[str, bool] = {}
 
     def new_comparator(
         self, options: Options, max_error: float, eval_sets: Sequence[EvalSet]
@@ -170,7 +156,7 @@ class Evaluator:
                 if refusal := next((found for found in each if found.is_refused), None):
                     return refusal
                 found = Evaluation([verdict for found in each for verdict in found.verdicts])
-                key = self._fingerprints.of(graph), simulator
+                key = self.fingerprints.of(graph), simulator
                 return self._with_metric(found, graph, lambda: simulator.load(graph).run, key)
             # A real backend picks its kernels by shape, so samples are not joined for it.
             alone = [replace(eval_set, batching=Batching()) for eval_set in eval_sets]
@@ -190,7 +176,7 @@ class Evaluator:
         """Judge a graph's outputs on each set apart. No graph is simulated twice on a set."""
         simulator = simulator or self.simulator
         question, load = (
-            (self._fingerprints.of(graph), simulator, comparator),
+            (self.fingerprints.of(graph), simulator, comparator),
             cache(simulator.load),
         )
         keys = [(question, each.expected, tuple(each.indices)) for each in eval_sets]
@@ -213,8 +199,8 @@ class Evaluator:
         if not simulator.arithmetic.accumulators(graph):
             return Evaluation()
         self.progress("simulating FP16 accumulators")
-        count = int(_FP16_ACCUMULATION_FLOPS * len(data.indices) / max(flops, 1))
-        first = data.subset(data.indices[: min(max(count, 1), _MOST_FP16_ACCUMULATION_SAMPLES)])
+        count = int(FP16_ACCUMULATION_FLOPS * len(data.indices) / max(flops, 1))
+        first = data.subset(data.indices[: min(max(count, 1), FP16_ACCUMULATION_SAMPLES)])
         return self.simulate(graph, [first], self.comparator_for(graph), simulator)[0]
 
     def _judge(
@@ -253,170 +239,10 @@ class Evaluator:
         verdicts = [replace(v, outputs=[*v.outputs, self._metrics[key]]) for v in found.verdicts]
         return replace(found, verdicts=verdicts)
 
-    def check(self, graph: gs.Graph, backend: Backend) -> Check:
-        """One backend's row of a report, on all the data."""
-        start, found = time.perf_counter(), self.evaluate(graph, None, backend, timed=True)
-        check = Check(
-            backend=backend.name,
-            status="failed" if found.is_refused else "built",
-            detail=found.detail,
-            tf32=found.tf32,
-            cost=found.cost,
-            kernels=found.kernels,
-            messages=found.messages,
-            profile_warning=found.profile_warning,
-            decode=next((v.row for v in found.verdicts if isinstance(v, DecodeVerdict)), None),
-        )
-        if found.verdicts:
-            self._add_verdicts(check, found.verdicts)
-        check.seconds = time.perf_counter() - start
-        log.info("%s %s: %s", backend.name, check.status, check.detail)
-        return check
-
-    def _add_verdicts(self, check: Check, verdicts: list[Verdict]) -> None:
-        for each in zip(*(verdict.outputs for verdict in verdicts), strict=True):
-            worst, error = max(each, key=lambda o: o.budget_ratio), max(o.error for o in each)
-            check.outputs.append(
-                OutputRow(
-                    name=worst.name,
-                    error=error,
-                    passed=worst.passed,
-                    detail=worst.detail,
-                    task=worst.task,
-                    budget_ratio=worst.budget_ratio,
-                )
-            )
-        results = list(zip(self.reference.eval_sets, verdicts, strict=True))
-        check.sets = [_set_row(*result) for result in results]
-        eval_set, verdict = max(results, key=lambda result: result[1].budget_ratio)
-        details = [
-            verdict.worst.text,
-            self._near_tie(eval_set, verdict.worst),
-            check.detail,
-        ]
-        check.status, check.passed = "ran", verdict.passed
-        check.error = max(row.error for row in check.outputs)
-        check.detail = "; ".join(filter(None, details))
-        check.worst_sample = verdicts[0].worst.worst_sample
-
-    def _near_tie(self, eval_set: EvalSet, output: OutputVerdict) -> str | None:
-        if output.passed:
-            return None
-        *_, feed = eval_set.subset([output.worst_sample]).feeds()
-        epsilon = dtypes.epsilon(dtypes.BY_NAME[self.options.precision])
-        return describe_near_tie(self.reference.graph, feed, _NEAR_TIE_ROUNDINGS * epsilon)
-
-    def checks(self, graph: gs.Graph, skipped: Sequence[str] = ()) -> list[Check]:
-        """A row for each backend but those in `skipped`, the simulator's first."""
-
-        def simulate() -> Check:
-            self.progress("checking on simulate")
-            return self.check(graph, self.backends.simulate)
-
-        real = [backend for backend in self.backends.real if backend.name not in skipped]
-        with meanwhile(simulate) as simulated:
-            checks = [self._check_unless_unfit(graph, backend) for backend in real]
-        checks.insert(0, simulated.result())
-        fingerprint = self._fingerprints.of(graph)
-        for name, reason in self.backends.unavailable.items():
-            checks.append(Check(backend=name, status="unavailable", detail=reason))
-        self._checked = (graph, fingerprint, checks) if real == self.backends.real else None
-        return [check.model_copy() for check in checks]
-
-    @contextlib.contextmanager
-    def without_steps(self) -> Iterator[None]:
-        """Leave out the fed-back steps, which cost the most and add little before any rounding."""
-        whole = self.reference
-        self.reference = replace(whole, eval_sets=[s for s in whole.eval_sets if not s.state])
-        try:
-            yield
-        finally:
-            if len(self.reference.eval_sets) < len(whole.eval_sets):
-                self._checked = None
-            self.reference = whole
-
-    def _check_unless_unfit(self, graph: gs.Graph, backend: Backend) -> Check:
-        """A backend that nobody asked for cannot fail a graph by a gap of its own."""
-        self.progress(f"checking on {backend.name}")
-        check = self.check(graph, backend)
-        if check.status == "failed" and backend.name not in self.options.backends:
-            if backend.name not in self._refuses_original:
-                found = self.evaluate(self.original, None, backend)
-                # Where the target's parser stops, so will that of the user's build.
-                is_targets_gap = found.unparsed_op and not (
-                    backend.name == "tensorrt-rtx"
-                    and found.unparsed_op in support_of("tensorrt").missing_in_rtx.ops
-                )
-                # A plugin's library may be only on the machine that builds.
-                own = {n.op for n in walk.all_nodes(graph) if plugins.is_users_own(n)}
-                if found.unparsed_op in own and not self.options.plugins:
-                    is_targets_gap = False
-                self._refuses_original[backend.name] = found.is_refused and not is_targets_gap
-            if self._refuses_original[backend.name]:
-                check.status = "unavailable"
-                check.detail = f"it refuses the input model too; {check.detail}"
-        return check
-
-    def final_checks(self, graph: gs.Graph, flops: int) -> tuple[list[Check], list[str]]:
-        """The rows of the graph that ships, with what only it gets, and warnings.
-
-        Earlier rows serve only if they are of this very graph, and nobody has edited it since.
-        """
-        earlier = self._checked
-        if earlier and earlier[0] is graph and earlier[1] == self._fingerprints.of(graph):
-            checks = [check.model_copy() for check in earlier[2]]
-        else:
-            checks = self.checks(graph)
-        ran = {check.backend: check for check in checks[1:] if check.status == "ran"}
-        for backend in self.backends.real:
-            if backend.name in ran:
-                ran[backend.name].fp32_cost = self._fp32_cost(backend)
-        warnings = list(self._add_pessimistic_figure(checks[0], graph, flops))
-        # Real kernels that the user asked for outrank a prediction.
-        if not ran.keys().isdisjoint(self.options.backends):
-            warnings = []
-        for check in checks:
-            if check.status == "unavailable" and self._refuses_original.get(check.backend):
-                warnings.append(f"No engine was built: {check.backend} cannot take this model.")
-        return checks, warnings
-
     def worth_exposing(self, checks: Sequence[Check]) -> list[Backend]:
-        """The backends worth one more build for probes: those that were named, or that missed."""
+        """Return the backends worth one more build for probes: those named, or that missed."""
         wanted = {*self.options.backends, *(c.backend for c in checks if c.passed is False)}
         return [backend for backend in self.backends.real if backend.name in wanted]
-
-    def _fp32_cost(self, backend: Backend) -> Cost | None:
-        self.progress(f"timing FP32 on {backend.name}")
-        data, graph = self.reference.eval_sets[0], self.reference.graph
-        with contextlib.suppress(GraphError), backend.load(graph, data.feeds()) as loaded:
-            return loaded.cost(next(data.feeds()))
-        return None
-
-    def _add_pessimistic_figure(self, check: Check, graph: gs.Graph, flops: int) -> Iterator[str]:
-        if check.error is None:
-            return
-        if (found := self.evaluate_fp16_accumulation(graph, flops)) == Evaluation():
-            return
-        # It may have seen fewer samples, but is never the more hopeful of the two.
-        check.pessimistic_error = max(found.error, check.error)
-        if found.budget_ratio > 1 and check.passed:
-            problem = found.worst.text if found.worst else found.detail
-            yield (
-                f"Kernels that also accumulate in FP16 would miss the budget ({problem}). "
-                "WebGPU's do, and TensorRT's may. --accumulate fp32 asks for FP32 sums, and "
-                "--accumulate fp16 fits the plan to this figure."
-            )
-
-
-def _set_row(eval_set: EvalSet, verdict: Verdict) -> SetRow:
-    return SetRow(
-        unit=eval_set.unit,
-        samples=len(eval_set.indices),
-        passed=verdict.passed,
-        budget_ratio=verdict.budget_ratio,
-        detail=verdict.worst.text,
-        figures=list(dict.fromkeys(f"{o.task}: {o.figure}" for o in verdict.outputs if o.figure)),
-    )
 
 
 @contextlib.contextmanager

@@ -92,18 +92,30 @@ def test_a_long_loop_shows_its_progress(cli, monkeypatch):
     onnx.save(model_of(text, n=np.array(4000)), "model.onnx")
     np.savez("calib.npz", x=np.ones((1, 32), np.float32))
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
+    monkeypatch.setattr(pace, "INTERVAL_SECONDS", 0)
     status, _, err = cli("--passes", "ranges", "--no-probes")
     assert status == 0 and re.search(r"still at .*,000 of at most 4,000 of the Loop 'long'", err)
 
 
-def test_samples_are_counted_with_the_time_left(monkeypatch, caplog):
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=iter([0, 2, 4, 6]).__next__))
-    with caplog.at_level("INFO", pace.loops.name):
-        assert list(pace.paced("abc", 3, "sample")) == ["a", "b", "c"]
-    assert caplog.messages == [
-        "sample 1 of 3, about 4 s left",
-        "sample 2 of 3, about 2 s left",
-        "sample 3 of 3",
+def test_samples_are_counted_with_the_time_left_but_not_too_often(monkeypatch):
+    clock, seen = SimpleNamespace(now=0), []
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def samples():
+        for now in (2, 4, 4.5, 8):
+            clock.now = now
+            yield now
+
+    with pace.Steps(seen.append) as steps:
+        steps.begin("checking")
+        assert list(pace.paced(samples(), 4, "sample")) == [2, 4, 4.5, 8]
+    clock.now = 99
+    pace.advance("after the command")
+    assert seen == [
+        "checking",
+        "checking, sample 1 of 4, about 6 s left",
+        "checking, sample 2 of 4, about 4 s left",
+        "checking, sample 4 of 4",
     ]
 
 

@@ -177,7 +177,7 @@ def test_the_run_lines_keep_each_alternative_and_the_pins():
     assert "layer" not in result.text and not result.left
     assert (half.model, half.precision, half.exclude_op) == ("my model.onnx", "fp16", ["Conv"])
     assert half.exclude == [r".*a\.1.*", ".*b.*"] and "quantize" not in half
-    assert (quantized.quantize, quantized.exclude[-1]) == ("int8", "-head")
+    assert (quantized.quantize, quantized.no_quantize) == ("int8", ["-head"])
 
 
 def test_a_pin_that_no_pattern_describes_is_reported():

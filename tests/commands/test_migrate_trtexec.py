@@ -142,7 +142,7 @@ def test_the_run_line_keeps_pins_and_shapes():
         '--layerPrecisions="/a b":fp32,n*:fp16,*:fp16 --layerOutputTypes=c:fp16+fp32'
     )
     assert (run.model, run.precision, run.quantize) == ("a $b.onnx", "fp16", "int8")
-    assert run.exclude == ["/a b", "^n.*$", "c"]
+    assert (run.exclude, run.no_quantize) == (["/a b", "c"], ["^n.*$"])
     assert run.max_shapes == {"x": (4, 3)}
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 import castguard
+from castguard.base.formats.plan import Decision, Plan, QuantSpec
 from castguard.base.formats.report import Check, Report
 from castguard.base.formats.speed import Speed
+from castguard.base.reasons import Reason
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def prose_of(page):
@@ -43,10 +45,24 @@ def test_the_readme_leads_to_every_page():
     ("page", "names"),
     [
         ("library", castguard.__all__),
-        ("formats", [*Report.model_fields, *Check.model_fields, *Speed.model_fields]),
+        (
+            "formats",
+            [
+                name
+                for kind in (Report, Check, Speed, Plan, Decision, QuantSpec)
+                for name in kind.model_fields
+            ],
+        ),
         ("architecture", [path.parent.name for path in ROOT.glob("castguard/*/__init__.py")]),
     ],
 )
 def test_a_page_covers_its_subject(page, names):
     text = (ROOT / f"docs/{page}.md").read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_the_tables_of_reasons_have_each_reason_that_a_plan_can_give():
+    pages = ((ROOT / f"docs/{page}.md").read_text() for page in ("rules", "quantization"))
+    cells = re.findall(r"^\| ([^|]+) \|", "\n".join(pages), re.MULTILINE)
+    documented = {reason for cell in cells for reason in cell.split(", ")}
+    assert set(Reason) - documented == {Reason.ALLOWED, Reason.INCLUDED}

@@ -13,7 +13,7 @@ from castguard.base.formats.plan import QuantSpec
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.graph.weights import weight_of
 from castguard.planning.quantization import CALIBRATORS, Calibration, read_pairs
-from castguard.report.target_summary import target_lines
+from castguard.report.markdown import render_markdown
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated
 from castguard.transforms.qdq import insert_pairs
@@ -92,7 +92,7 @@ def test_the_harmful_layer_is_taken_out(convert):
     run = convert(model, X, quantize="int8")
     assert quantized_layers(run.model) == {"first", "third"}
     assert true_error(model, run.model, X) < 0.1 < run.report.quantization.full_error
-    assert "taken out for the budget ('second'" in str(list(target_lines(run.report)))
+    assert "taken out for the budget ('second'" in render_markdown(run.report)
     assert not convert(model, X, quantize="int8", search_time=0).result.passed
     by_rank = convert(model, X, quantize="int8", criteria=[castguard.TopK(1, 0.8)])
     assert quantized_layers(by_rank.model) == {"first", "third"}

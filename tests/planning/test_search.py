@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from castguard.analysis import effort
 from castguard.base.formats.plan import Decision, Plan
-from castguard.planning.search import effort
 from castguard.planning.search.segments import Segments
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.rewrite import simulated

@@ -1,4 +1,4 @@
-"""What version 0.1.0 promised. These tests use only its public interface, and pass on it too."""
+"""What the manual of release be0b9f2 shows. These tests use nothing else, and pass on it too."""
 
 from pathlib import Path
 

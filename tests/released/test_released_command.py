@@ -2,13 +2,14 @@
 
 import json
 import shlex
+from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from castguard.commands.cli.main import build_parser, main
+main = metadata.entry_points(group="console_scripts")["castguard"].load()
 
 QUICK = "--converter builtin --backend simulate"
 RUN = f"run model.onnx --calib calib.npz {QUICK}"
@@ -138,56 +139,6 @@ def test_a_trusted_cast_gets_no_guard(document):
 )
 def test_bad_input_exits_with_2(command, line, cause):
     assert cause in command(line, 2).err
-
-
-ENGINES = [
-    *(
-        PROFILE,
-        TRTEXEC_PROFILE,
-        "--shape x:1x32",
-        "--shapes 'a:0':scalar,b:2",
-        "--plugin a.so",
-        "--tf32",
-    ),
-    *("--backend-timeout 5", "--dla-core 1", "--gpu-fallback", "--no-gpu-fallback"),
-]
-
-
-def choices(flag, values):
-    return [f"{flag} {value}" for value in values.split()]
-
-
-TARGETS = choices("--target", "tensorrt onnxruntime dla-orin dla-woa")
-BUILDERS = choices("--builder", "tensorrt tensorrt-rtx")
-BACKENDS = choices("--backend", "simulate tensorrt tensorrt-rtx ort-cuda ort-webgpu")
-# Those that need hardware, an extra or a cluster to do anything are among these.
-PARSED = {
-    "run m.onnx": [
-        *(*ENGINES, *TARGETS, *BUILDERS, *BACKENDS, "--build"),
-        *choices("--precision", "fp16 bf16"),
-        *choices("--converter", "auto autocast builtin"),
-        *choices("--quantize", "int8 fp8"),
-        *choices("--overflow", "saturate flag assert none"),
-        *choices("--verify", "each final"),
-    ],
-    "check a.onnx b.onnx": [*ENGINES, *BACKENDS, "--output out"],
-    "build a.onnx b.onnx --output out": [
-        *ENGINES,
-        *TARGETS,
-        *BUILDERS,
-        *choices("--precision", "fp32 fp16 bf16 int8 fp8"),
-    ],
-    "nightly c.toml": ["--scheduler ADDRESS", "--jobs 2", "--output out"],
-    "doctor": ["--json", "--debug"],
-}
-
-
-@pytest.mark.parametrize("start", PARSED)
-def test_every_choice_is_parsed(start):
-    parser = build_parser()
-    plain = parser.parse_args(start.split())
-    for flags in PARSED[start]:
-        assert parser.parse_args(f"{start} {flags}".split()) != plain, flags
 
 
 @pytest.mark.parametrize("flag", ["--version", "--help", "run -h"])

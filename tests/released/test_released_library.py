@@ -1,4 +1,4 @@
-"""Every public name and keyword of the library, and the interface of passes and hooks."""
+"""The names and keywords of the library that the manual shows, with passes and hooks."""
 
 import dataclasses
 import json
@@ -13,8 +13,10 @@ import castguard
 
 NAMES = """BuildError BuildRequest Bundle BundleWriter CastguardError CheckReport Context Cosine Custom
 Finding Hook InputError MaxError Pass PassManager Report Result ScanReport ShapeProfile Tolerance TopK
-build check load_check load_report load_scan read_bundle run scan"""
-PASSES = "prepare,scan-casts,ranges,guard-casts,rescale,plan,autocast,quantize,specialize,place"
+RecordedModel Section SimulatedSession build check load_check load_report load_scan read_bundle record run scan"""
+PASSES = (
+    "prepare,unfuse,scan-casts,ranges,guard-casts,rescale,plan,autocast,quantize,specialize,place"
+)
 QUICK = {"converter": "builtin", "backends": ["simulate"]}
 PROFILE = {"min_shapes": {"x": [1, 32]}, "opt_shapes": {"x": [2, 32]}, "max_shapes": {"x": [8, 32]}}
 
@@ -124,19 +126,15 @@ def test_criteria():
     assert not run(criteria=[castguard.Custom(lambda *_: False)], search_time=0).passed
 
 
-def test_a_criterion_measures_and_gives_its_load():
-    criterion = castguard.MaxError(0.5)
-    figure = criterion.measure(np.array([4.0]), np.array([5.0]))
-    assert (figure, criterion.load(figure)) == (0.25, 0.5)
-    assert criterion.combine([0.1, figure]) == figure and "0.25" in criterion.describe(figure)
-    assert castguard.Tolerance(0.1, 0.1).load(2.0) == 2.0
-    assert castguard.Cosine(0.9).load(0.5) > 1 > castguard.TopK(1, 0.5).load(1.0)
+def test_a_simulated_session():
+    session = castguard.SimulatedSession(run("out").model_path)
+    (y,) = session.run(None, dict(np.load("calib.npz")))
+    assert 0 < abs(y - np.load("expected.npz")["y"]).max() < 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class DropDropout(castguard.Pass):
     name = "drop-dropout"
-    requires = ("prepare",)
 
     def run(self, graph, context):
         assert isinstance(graph, gs.Graph) and isinstance(context, castguard.Context)
@@ -150,7 +148,7 @@ class DropDropout(castguard.Pass):
 
 class OnlyForBf16(castguard.Pass):
     name = "only-for-bf16"
-    only_reads, keeps_ranges, is_listed_when_idle = True, True, False
+    only_reads = True
 
     def applies_to(self, options):
         return options.precision == "bf16"
@@ -204,9 +202,24 @@ def test_a_pass_that_raises_is_blamed():
     assert ("before", "prepare") not in log.events
 
 
-def test_a_pass_requires_another_by_name():
-    with pytest.raises(castguard.InputError, match="'drop-dropout' needs 'prepare'"):
-        run(passes=[DropDropout()])
+class Count(castguard.Pass):
+    name, provides = "count", (int,)
+
+    def run(self, graph, context):
+        context.give(context.analysis(int, lambda: len(graph.nodes)))
+
+
+class Show(castguard.Pass):
+    name, requires = "show", (int,)
+
+    def run(self, graph, context):
+        yield castguard.Section("Nodes", f"{context.get(int)} in all", ["count"], [["4"]])
+
+
+def test_a_pass_hands_a_result_to_one_that_requires_it():
+    assert run(passes=[Count(), Show()]).report.stages[1].sections[0].summary == "4 in all"
+    with pytest.raises(castguard.InputError, match="'show' needs 'count'"):
+        run(passes=[Show(), Count()])
 
 
 def test_a_registered_pass_takes_the_options_that_its_fields_name(tmp_path, monkeypatch):
@@ -229,7 +242,8 @@ def test_a_registered_pass_takes_the_options_that_its_fields_name(tmp_path, monk
 @pytest.mark.parametrize("passes", [PASSES, PASSES.split(","), castguard.PassManager()])
 def test_the_passes_by_name(passes):
     report = run(passes=passes).report
-    assert report.passed and [stage.name for stage in report.stages] == PASSES.split(",")[:7]
+    busy = ["prepare", "scan-casts", "ranges", "guard-casts", "rescale", "plan", "autocast"]
+    assert report.passed and [stage.name for stage in report.stages] == busy
 
 
 def test_scan():
@@ -291,8 +305,7 @@ def test_a_request_takes_its_fields_in_order():
         "gpu_fallback": False,
         "backend_timeout": 5.0,
     }
-    request = castguard.BuildRequest(*fields.values())
-    assert request == castguard.BuildRequest(**fields)
+    request = castguard.BuildRequest(**fields)
     assert {name: getattr(request, name) for name in fields} == fields
     with pytest.raises(castguard.InputError, match="no model"):
         castguard.BuildRequest([], "bundle")

@@ -89,7 +89,7 @@ def test_a_gemm_with_a_bias_keeps_fp16_operands_beside_its_fp32_accumulator(conv
     )
     data = {"x": rows(shape=(64, 256))}
     run = convert(model, data, accumulate="fp32", **BUILT)
-    assert run.report.speed.engine.fp32_heavy_kernels == 0 and run.report.low_precision_share == 1
+    assert run.report.speed.engine.fp32_heavy_kernels == 0 and run.report.speed.compiled_share == 1
     assert re.findall(r"accumulation_type=(\d)", engine_text(run)) == ["2"]
     assert error(run_truly(model, data)[0], run_truly(run.model, data)[0]) < 2e-3
 

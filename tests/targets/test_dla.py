@@ -8,7 +8,8 @@ import pytest
 
 import castguard
 from castguard.base.formats.report import KernelRow
-from castguard.report.target_summary import target_lines
+from castguard.report.target_view import dla_section
+from castguard.report.view import Form
 from castguard.targets.dla.building import DlaSettings, settings_for
 from castguard.targets.dla.engine import engine_differences
 from graphs import FP16, error, graph_of, model_of, node_types, ops_of, rows, run_ort, run_truly
@@ -37,7 +38,8 @@ def dims(info):
 
 
 def summary(run):
-    return "\n".join(f"{label} {text}" for label, text in target_lines(run.report))
+    blocks = [block for block in dla_section(run.report.dla).blocks if Form.TERMINAL in block.forms]
+    return "\n".join(f"{label} {text}" for block in blocks for label, text in block.items)
 
 
 def test_orin_gets_static_fp16_at_opset_20(convert, converter):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.effort import NODE_WORK
 from castguard.analysis.ranges import Reading
-from castguard.analysis.stress.budget import NODE_WORK
 from castguard.analysis.stress.inputs import Inputs
 from castguard.base import dtypes
 from castguard.base.declare import Shapes

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis import effort
+from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges, Reading
-from castguard.analysis.stress import budget, variants
-from castguard.analysis.stress.budget import ELEMENT_WORK, NODE_WORK
+from castguard.analysis.stress import variants
 from castguard.analysis.stress.inputs import classify, joined_seed
 from castguard.analysis.stress.lengths import Axis, Lengths, length_powers, power_between, work_at
 from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
@@ -45,12 +46,12 @@ class _StressRunner:
         self._graph, self._samples, self._ranges, self._options = graph, samples, ranges, options
         self._inputs = inputs = classify(graph, samples)
         each = (ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()) / len(samples) + 1
-        count = int(budget.FREE_WORK / budget.USUAL_INPUTS / each)
+        count = int(effort.FREE_WORK / effort.USUAL_INPUTS / each)
         self._largest, self._count = joined_seed(samples, inputs.by_loudness, count)
         self._smallest, _ = joined_seed(samples, inputs.by_loudness[::-1], 1)
         self._work = each * self._count + NODE_WORK * len(walk.all_nodes(graph))
-        paid_samples = min(budget.SHARE_OF_DATA * len(samples), budget.MOST_SAMPLES)
-        self._budget = budget.FREE_WORK + each * paid_samples
+        paid_samples = min(effort.SHARE_OF_DATA * len(samples), effort.MOST_SAMPLES)
+        self._budget = effort.FREE_WORK + each * paid_samples
         self._observer, self._spent = RangeObserver(graph), 0
         self._result = StressTest(seed=self._largest)
         self._readings: list[tuple[StressInput, Reading]] = []
@@ -71,7 +72,7 @@ class _StressRunner:
             self._try(stress)
         self._reach_branches()
         self._record()
-        loading = budget.LOADING_RUNS * NODE_WORK * len(walk.all_nodes(graph))
+        loading = effort.LOADING_RUNS * NODE_WORK * len(walk.all_nodes(graph))
         loading += ELEMENT_WORK * weight_bytes(graph) // 2
         found.work_of_simulating = loading + self._work * len(found.trials)
         outputs = map(self._ranges.of, graph.outputs)
@@ -82,7 +83,7 @@ class _StressRunner:
         return self._spent + work <= self._budget
 
     def _run_min_max(self, feed: Feed, intervene: Observer | None) -> Reading:
-        most_work = budget.FREE_WORK + budget.RUNAWAY * self._work
+        most_work = effort.FREE_WORK + effort.RUNAWAY * self._work
         reading = self._observer.run_min_max(feed, most_work, intervene)
         self._spent += reading.work
         return reading
@@ -137,7 +138,7 @@ class _StressRunner:
             found.dropped[label] = _OVER_BUDGET
             return False
         sizes = {axis: axis.size for axis in axes}
-        if not self._affords(budget.RUNAWAY * self._work):
+        if not self._affords(effort.RUNAWAY * self._work):
             # A part of the sample tells the same. A power of two suits most strides.
             sizes = {axis: 2 ** (max(axis.size // 3, 2).bit_length() - 1) for axis in axes}
         readings = []
@@ -153,7 +154,7 @@ class _StressRunner:
         gains = {name: factor**power for name, power in powers.items()}
         ran = 2 * max(sizes.values())
         stretch = max(axis.longest / size for axis, size in sizes.items())
-        if self._affords(budget.RUNS_OF_A_CASE * work_at(short, doubled, stretch)):
+        if self._affords(effort.RUNS_OF_A_CASE * work_at(short, doubled, stretch)):
             feed = lengths.resized({axis: axis.longest for axis in axes})
             # It fails where the model itself stops short, as with a table of positions.
             if self._try(StressInput("longer", label, feed)):

@@ -18,7 +18,7 @@ from castguard.commands.engines.request import BuildRequest
 from castguard.data.decoder import find_decoder
 from castguard.data.fit import dims_text
 from castguard.graph.load import ModelFile
-from castguard.report import wording
+from castguard.report.shared_view import share_text
 from castguard.report.terminal import print_lines
 from castguard.targets.tensorrt.profile import ShapeRange, abbreviated, inputs_matching
 
@@ -66,7 +66,7 @@ def _summary(bundle: Bundle) -> Iterator[tuple[str, str]]:
     for row, about in zip(manifest.engines, bundle.report.engines, strict=True):
         yield "Engine", f"{row.file}: {row.precision.upper()}; {about.check.detail}"
         if about.run is not None:
-            yield "", f"{about.run.verdict}; {wording.share_text(about.run)}"
+            yield "", f"{about.run.verdict}; {share_text(about.run)}"
         for index, rows in enumerate([row.profile, *row.other_profiles]):
             spans = {n: ShapeRange(*map(tuple, (r.min, r.opt, r.max))) for n, r in rows.items()}
             label = f"profile {index}, " if row.other_profiles else ""

@@ -22,8 +22,7 @@ from castguard.commands.nightly.config import Config, load_config
 from castguard.commands.nightly.history import Folder
 from castguard.commands.nightly.job import run_locally
 from castguard.commands.nightly.runner import Executor, open_runner
-from castguard.commands.nightly.summary import print_summary
-from castguard.commands.nightly.view import nightly_view
+from castguard.commands.nightly.view import nightly_view, print_summary
 
 
 def execute(arguments: argparse.Namespace) -> bool:

@@ -1,6 +1,5 @@
 """The progress display, on standard error."""
 
-import logging
 import threading
 import time
 import traceback
@@ -11,10 +10,9 @@ from rich.status import Status
 from rich.text import Text
 
 from castguard.base.formats.report import Stage
-from castguard.base.pace import loops
 from castguard.base.text import printable, printable_lines
 from castguard.pipeline.base import Hook
-from castguard.report import wording
+from castguard.report.shared_view import result_text
 
 # In a log, a step that takes longer than this says so, and again after each such time.
 QUIET_SECONDS = 15.0
@@ -25,15 +23,13 @@ class Progress(Hook):
 
     def __init__(self, debug: bool) -> None:
         self._console, self._debug = Console(stderr=True), debug
-        self._prefix, self._text, self._detail = "", "reading the model", ""
+        self._prefix, self._text = "", "reading the model"
         self._last_line = time.monotonic()
         self._spinner = Status(self._text, console=self._console)
         self._done = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> Self:
-        loops.setLevel(logging.INFO)
-        loops.addFilter(self._show_loop)
         self._heartbeat.start()
         self._spinner.start()
         return self
@@ -42,21 +38,16 @@ class Progress(Hook):
         self._spinner.stop()
         self._done.set()
         self._heartbeat.join()
-        loops.removeFilter(self._show_loop)
 
-    def _show_loop(self, record: logging.LogRecord) -> bool:
-        self._show(self._text, f", {record.getMessage()}")
-        return False
-
-    def _show(self, text: str, detail: str = "") -> None:
-        self._text, self._detail = text, detail
-        self._spinner.update(Text(printable(text + detail)))
+    def _show(self, text: str) -> None:
+        self._text = text
+        self._spinner.update(Text(printable(text)))
 
     def _beat(self) -> None:
         start = time.monotonic()
         while not self._console.is_terminal and not self._done.wait(QUIET_SECONDS / 10):
             if (now := time.monotonic()) - self._last_line >= QUIET_SECONDS:
-                self._line(f"after {now - start:.0f} s, still at {self._text}{self._detail}")
+                self._line(f"after {now - start:.0f} s, still at {self._text}")
 
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()
@@ -72,7 +63,7 @@ class Progress(Hook):
     def after(self, stage: Stage) -> None:
         self._prefix = ""
         if not self._console.is_terminal:
-            checks = [f"{check.backend} {wording.result_text(check)}" for check in stage.checks]
+            checks = [f"{check.backend} {result_text(check)}" for check in stage.checks]
             self._line(", ".join([f"{stage.name}: {stage.seconds:.1f} s", *checks]))
 
     def failed(self, stage: Stage, error: Exception) -> None:

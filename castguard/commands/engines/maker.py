@@ -22,6 +22,7 @@ from castguard.targets.base import Target
 from castguard.targets.tensorrt.backend import TensorRT, describe
 from castguard.targets.tensorrt.builder import Built, Transform
 from castguard.targets.tensorrt.profile import ShapeRange
+from castguard.verify.checks import Checker
 from castguard.verify.evaluator import Evaluator
 
 
@@ -51,7 +52,7 @@ class EngineMaker:
         built = builder.build(whole, deployment.profiles, path, transform, not builder.is_portable)
         if evaluator is not None and builder.runs and deployment.takes_the_data:
             shipped = _Shipped(builder, path, built)
-            check = evaluator.check(graph, shipped)
+            check = Checker(evaluator).check(graph, shipped)
             if check.is_failure:
                 raise GraphError(f"the engine does not pass: {check.detail}")
         else:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from castguard.base.errors import InputError, suggest
-from castguard.base.options import Builder, BuilderOptions, Options, ShapeProfile, TargetName
+from castguard.base.declare import option
+from castguard.base.errors import InputError
+from castguard.base.options import BuilderOptions, Options, ShapeProfile, TargetOptions
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.text import counted
 
@@ -19,27 +20,23 @@ PRECISIONS = ("fp32", "fp16", "bf16", *QUANTIZATION_SCHEMES)
 
 
 @dataclass(frozen=True)
-class _Models:
-    models: "Sequence[Model]"
-    output: str | os.PathLike[str]
-    precision: str | None = None
-    target: TargetName = "tensorrt"
-    profiles: Sequence[ShapeProfile | None] = ()
-    builder: Builder = "tensorrt"
-    calib: "Sequence[Data | None]" = ()
-    graph_transform: Callable[[Any, int], object] | None = None
-
-
-# In this order of bases, the models come first among the fields.
-@dataclass(frozen=True)
-class BuildRequest(BuilderOptions, _Models):
-    """`calib` and `profiles` are empty, or have one entry for each model. So may be `None`.
+class BuildRequest(TargetOptions, BuilderOptions):
+    """What `build` is to build. `calib` and `profiles` are empty, or have an entry for each model.
 
     A model without low precision is first converted, if it has data and `precision` is not fp32.
     `graph_transform(network, engine_index)` may edit each TensorRT network before it is built.
     """
 
+    models: "Sequence[Model]"
+    output: str | os.PathLike[str]
+    _: KW_ONLY
+    precision: str | None = option(None, choices=PRECISIONS)
+    profiles: Sequence[ShapeProfile | None] = ()
+    calib: "Sequence[Data | None]" = ()
+    graph_transform: Callable[[Any, int], object] | None = None
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.output, str | os.PathLike):
             raise InputError(f"output cannot be {self.output!r}", "Give the bundle's folder.")
         models = (
@@ -47,7 +44,7 @@ class BuildRequest(BuilderOptions, _Models):
         )
         object.__setattr__(self, "models", tuple(models))
         object.__setattr__(self, "output", Path(self.output))
-        object.__setattr__(self, "plugins", tuple(map(Path, _as_tuple(self.plugins))))
+        object.__setattr__(self, "plugins", tuple(map(Path, self.plugins)))
         if not self.models:
             raise InputError("there is no model to build", "Name one or more.")
         for name in ("profiles", "calib"):
@@ -56,22 +53,16 @@ class BuildRequest(BuilderOptions, _Models):
                 cause = f"{name} has {len(entries)} for {counted(len(self.models), 'model')}"
                 raise InputError(cause, "Give one for each model, in their order.")
             object.__setattr__(self, name, entries)
-        if self.precision not in (None, *PRECISIONS):
-            cause = f"the precision cannot be {self.precision!r}"
-            raise InputError(cause, suggest(str(self.precision), PRECISIONS))
         if not all(isinstance(each, ShapeProfile | None) for each in self.profiles):
             raise InputError("a profile is not a ShapeProfile", "Use castguard.ShapeProfile.")
         if self.graph_transform is not None and not callable(self.graph_transform):
             raise InputError("graph_transform cannot be called", "Give a function, or None.")
-        for index in range(len(self.models)):
-            self.options_for(index)
 
     def options_for(self, index: int) -> Options:
-        """One model's part of the request, as the options of a run."""
+        """Return one model's part of the request, as the options of a run."""
         return Options(
             build=True,
-            builder=self.builder,
-            target=self.target,
+            **vars(TargetOptions.part_of(self)),
             **vars(BuilderOptions.part_of(self)),
             **vars(self.profiles[index] or ShapeProfile()),
         )

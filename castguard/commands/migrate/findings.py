@@ -77,16 +77,16 @@ class Build:
         return [f"{flag}={value}" for flag, value in shapes.items()] + flags
 
     def _pin_flags(self, quantized: bool) -> Iterator[str]:
-        # An FP16 pin in an INT8 build kept a layer from being quantized.
-        excluded = ("fp32", *FLOAT_TYPES) if quantized else ("fp32",)
         excludes_all = Pin(EVERY_NODE, "fp32") in self.pins
         flags = []
         for pin in self.pins:
             suffix = "-op" if pin.by_op else ""
-            if pin.type in excluded and (pin.type == "fp32" or pin.pattern != EVERY_NODE):
+            if pin.type == "fp32":
                 flags.append((f"--exclude{suffix}", pin.pattern))
             elif excludes_all and pin.type in FLOAT_TYPES + QUANTIZED:
                 flags.append((f"--include{suffix}", pin.pattern))
+            if quantized and pin.type in FLOAT_TYPES and pin.pattern != EVERY_NODE:
+                flags.append((f"--no-quantize{suffix}", pin.pattern))
         for flag, pattern in dict.fromkeys(flags):
             yield from [f"{flag}={pattern}"] if pattern.startswith("-") else [flag, pattern]
 

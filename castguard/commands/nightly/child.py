@@ -29,9 +29,8 @@ from castguard.data.sources import data_files
 from castguard.graph.load import ModelFile
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
-from castguard.report import wording
 from castguard.report.html import render_html
-from castguard.report.shared_view import final_checks
+from castguard.report.shared_view import final_checks, task_lines
 
 _TOOLS = (
     "ml_dtypes",
@@ -98,7 +97,7 @@ def _outcome_of(report: Report) -> JobOutcome:
                 error=check.error,
                 latency_ms=check.cost.latency_ms if check.cost else None,
                 task_ratio=_task_ratio(check),
-                figure="; ".join(wording.task_lines([check])),
+                figure="; ".join(task_lines([check])),
             )
             for check in checks
             if check.error is not None

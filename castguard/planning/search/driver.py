@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
 from castguard.graph.weights import holding_weights
 from castguard.planning.costs import Costs
 from castguard.planning.planner import Planner, Promotion
-from castguard.planning.search.effort import Effort
 from castguard.planning.search.holdout import hold_out, ratio_to_expect
 from castguard.planning.search.ladder import Ladder, Move, Tier, promotions_of
 from castguard.planning.search.segments import Segments
@@ -63,7 +63,8 @@ class SearchDriver:
             self._comparator = evaluator.comparator_with(options.default_max_error)
             self._policy = _FOR_QUANTIZATION
         samples = len(evaluator.reference.samples)
-        self.effort = Effort(lowering.ranges, samples, options.search_time)
+        flops, elements = lowering.ranges.flops.total(), lowering.ranges.elements.total()
+        self.effort = Effort(flops, elements, samples, options.search_time)
         self.fuses = evaluator.target.builds_engines and not (planner.on_dla or planner.quantizable)
         self.costs = Costs(planner.fp32.graph, lowering.ranges, samples, self.fuses, options)
         self.trials = 0

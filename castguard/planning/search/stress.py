@@ -11,6 +11,7 @@ from functools import cache
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.effort import SMALL_WORK
 from castguard.analysis.stress.results import StressCase
 from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
@@ -32,8 +33,6 @@ log = logging.getLogger(__name__)
 _DRIFT = 1e-2
 # Memory-bound ops are promoted in connected groups of at most so many.
 _GROUP = 16
-# Up to this much work for one simulation, any drift is looked into.
-_SMALL_WORK = 4 * 10**9
 # A repair must take away all but this share of the error.
 _REPAIRED = 1 / 4
 _SHARE_FOR_DRIFT = 1 / 4
@@ -84,7 +83,7 @@ class StressRepair:
         outcomes, is_small = self._judge.outcomes(graph, self._cases), False
         suspects = {each.extent.label for each in self._violations}
         if not only_broken:
-            is_small = self._judge.test.work_of_simulating <= _SMALL_WORK
+            is_small = self._judge.test.work_of_simulating <= SMALL_WORK
         return [
             (case, outcome)
             for case, outcome in zip(self._cases, outcomes, strict=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from castguard.planning.search.effort import Effort
+from castguard.analysis.effort import Effort
 from castguard.planning.search.regions import Regions
 
 # The share of the budget to aim for. The rest is for data that calibration did not see.

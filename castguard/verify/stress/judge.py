@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.effort import SIMULATED_WORK
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.stress.results import StressCase, StressRange, StressTest
 from castguard.base import dtypes
@@ -23,8 +24,6 @@ CLOSE = 1e-1
 _SMALLEST_OUTPUT = 2**-6
 # An error within this many times that of a calibration sample is the model's own nature.
 _BEYOND_USUAL = 10
-# Up to this much work, every stress input is simulated.
-_SIMULATED_WORK = 2 * 10**10
 _UNIT = "stress input"
 
 
@@ -98,7 +97,7 @@ class StressJudge:
     def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
         """Return all cases or, for a large model, those on which a tensor leaves its range."""
         suspects = {each.extent.label for each in violations}
-        is_cheap = self.test.work_of_simulating <= _SIMULATED_WORK
+        is_cheap = self.test.work_of_simulating <= SIMULATED_WORK
         return [case for case in self.test.trials if is_cheap or case.variant.label in suspects]
 
     def outcomes(self, graph: gs.Graph, cases: Sequence[StressCase]) -> list[Outcome]:

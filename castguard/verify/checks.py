@@ -1,0 +1,205 @@
+"""Check a graph on every backend, for the report, and say in a sentence whether it passed."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Hashable, Iterator, Sequence
+
+import onnx_graphsurgeon as gs
+
+from castguard.base import dtypes
+from castguard.base.errors import GraphError
+from castguard.base.formats.report import Check, Cost, OutputRow, SetRow, Stage
+from castguard.graph import plugins, walk
+from castguard.runtime.worker import meanwhile
+from castguard.targets.backend import Backend
+from castguard.targets.support import support_of
+from castguard.verify.compare import Verdict
+from castguard.verify.decode import DecodeVerdict
+from castguard.verify.eval_set import EvalSet
+from castguard.verify.evaluator import Evaluation, Evaluator
+from castguard.verify.meters import OutputVerdict
+from castguard.verify.ties import describe_near_tie
+
+log = logging.getLogger(__name__)
+
+# A gap of this many roundings between two scores is within reach of accumulated error.
+_NEAR_TIE_ROUNDINGS = 16
+
+
+class Checker:
+    """Turns an evaluator's results into the report's rows, one for each backend."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._backends = evaluator, evaluator.backends
+        self._named = evaluator.options.backends
+        # The last graph that was checked in full, with its fingerprint at that time.
+        self._checked: tuple[gs.Graph, Hashable, list[Check]] | None = None
+        self._refuses_original: dict[str, bool] = {}
+
+    def check(
+        self, graph: gs.Graph, backend: Backend, eval_sets: Sequence[EvalSet] | None = None
+    ) -> Check:
+        """Return one backend's row, by default for all the data."""
+        self._evaluator.progress(f"checking on {backend.name}")
+        start, eval_sets = time.perf_counter(), eval_sets or self._evaluator.reference.eval_sets
+        found = self._evaluator.evaluate(graph, eval_sets, backend, timed=True)
+        check = Check(
+            backend=backend.name,
+            status="failed" if found.is_refused else "built",
+            detail=found.detail,
+            tf32=found.tf32,
+            cost=found.cost,
+            kernels=found.kernels,
+            messages=found.messages,
+            profile_warning=found.profile_warning,
+            decode=next((v.row for v in found.verdicts if isinstance(v, DecodeVerdict)), None),
+        )
+        if found.verdicts:
+            self._add_verdicts(check, eval_sets, found.verdicts)
+        check.seconds = time.perf_counter() - start
+        log.info("%s %s: %s", backend.name, check.status, check.detail)
+        return check
+
+    def checks(
+        self, graph: gs.Graph, skipped: Sequence[str] = (), with_steps: bool = True
+    ) -> list[Check]:
+        """Return a row for each backend but the `skipped`, the simulator's first.
+
+        Fed-back steps cost the most, and add little before anything is rounded.
+        """
+        every, backends = self._evaluator.reference.eval_sets, self._backends
+        eval_sets = [each for each in every if with_steps or not each.state]
+        real = [backend for backend in backends.real if backend.name not in skipped]
+        with meanwhile(lambda: self.check(graph, backends.simulate, eval_sets)) as simulated:
+            checks = [self.check(graph, backend, eval_sets) for backend in real]
+            for check, backend in zip(checks, real, strict=True):
+                if check.status == "failed" and self._is_unfit(backend, graph, eval_sets):
+                    check.status = "unavailable"
+                    check.detail = f"it refuses the input model too; {check.detail}"
+        checks.insert(0, simulated.result())
+        for name, reason in backends.unavailable.items():
+            checks.append(Check(backend=name, status="unavailable", detail=reason))
+        is_full = (real, eval_sets) == (backends.real, every)
+        self._checked = (graph, self._evaluator.fingerprints.of(graph), checks) if is_full else None
+        return [check.model_copy() for check in checks]
+
+    def final_checks(self, graph: gs.Graph, flops: int) -> tuple[list[Check], list[str]]:
+        """Return the rows of the graph that ships, with what only it gets, and warnings.
+
+        Earlier rows serve only if they are of this very graph, and nobody has edited it since.
+        """
+        earlier = self._checked
+        if earlier and earlier[0] is graph and earlier[1] == self._evaluator.fingerprints.of(graph):
+            checks = [check.model_copy() for check in earlier[2]]
+        else:
+            checks = self.checks(graph)
+        ran = {check.backend: check for check in checks[1:] if check.status == "ran"}
+        for backend in self._backends.real:
+            if backend.name in ran:
+                ran[backend.name].fp32_cost = self._fp32_cost(backend)
+        warnings = list(self._add_pessimistic_figure(checks[0], graph, flops))
+        # Real kernels that the user asked for outrank a prediction.
+        if not ran.keys().isdisjoint(self._named):
+            warnings = []
+        for check in checks:
+            if check.status == "unavailable" and self._refuses_original.get(check.backend):
+                warnings.append(f"No engine was built: {check.backend} cannot take this model.")
+        return checks, warnings
+
+    def _add_verdicts(
+        self, check: Check, eval_sets: Sequence[EvalSet], verdicts: list[Verdict]
+    ) -> None:
+        for each in zip(*(verdict.outputs for verdict in verdicts), strict=True):
+            worst = max(each, key=lambda output: output.budget_ratio)
+            check.outputs.append(OutputRow.model_validate(worst, from_attributes=True))
+            check.outputs[-1].error = max(output.error for output in each)
+        results = list(zip(eval_sets, verdicts, strict=True))
+        check.sets = [_set_row(*result) for result in results]
+        eval_set, verdict = max(results, key=lambda result: result[1].budget_ratio)
+        details = verdict.worst.text, self._near_tie(eval_set, verdict.worst), check.detail
+        check.status, check.passed = "ran", verdict.passed
+        check.error = max(row.error for row in check.outputs)
+        check.detail = "; ".join(filter(None, details))
+        check.worst_sample = verdicts[0].worst.worst_sample
+
+    def _near_tie(self, eval_set: EvalSet, output: OutputVerdict) -> str | None:
+        if output.passed:
+            return None
+        *_, feed = eval_set.subset([output.worst_sample]).feeds()
+        epsilon = dtypes.epsilon(dtypes.BY_NAME[self._evaluator.options.precision])
+        graph = self._evaluator.reference.graph
+        return describe_near_tie(graph, feed, _NEAR_TIE_ROUNDINGS * epsilon)
+
+    def _is_unfit(self, backend: Backend, graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> bool:
+        """Whether a backend that nobody asked for refuses the input too, for a gap of its own."""
+        evaluator, name = self._evaluator, backend.name
+        if name not in self._named and name not in self._refuses_original:
+            found = evaluator.evaluate(evaluator.original, eval_sets, backend)
+            op, rtx_gaps = found.unparsed_op, support_of("tensorrt").missing_in_rtx.ops
+            # Where the target's parser stops, so will that of the user's build.
+            is_targets_gap = op and not (name == "tensorrt-rtx" and op in rtx_gaps)
+            # A plugin's library may be only on the machine that builds.
+            own = {n.op for n in walk.all_nodes(graph) if plugins.is_users_own(n)}
+            if op in own and not evaluator.options.plugins:
+                is_targets_gap = False
+            self._refuses_original[name] = found.is_refused and not is_targets_gap
+        return self._refuses_original.get(name, False)
+
+    def _fp32_cost(self, backend: Backend) -> Cost | None:
+        self._evaluator.progress(f"timing FP32 on {backend.name}")
+        data, graph = self._evaluator.reference.eval_sets[0], self._evaluator.reference.graph
+        with contextlib.suppress(GraphError), backend.load(graph, data.feeds()) as loaded:
+            return loaded.cost(next(data.feeds()))
+        return None
+
+    def _add_pessimistic_figure(self, check: Check, graph: gs.Graph, flops: int) -> Iterator[str]:
+        if check.error is None:
+            return
+        if (found := self._evaluator.evaluate_fp16_accumulation(graph, flops)) == Evaluation():
+            return
+        # It may have seen fewer samples, but is never the more hopeful of the two.
+        check.pessimistic_error = max(found.error, check.error)
+        if found.budget_ratio > 1 and check.passed:
+            problem = found.worst.text if found.worst else found.detail
+            yield (
+                f"Kernels that also accumulate in FP16 would miss the budget ({problem}). "
+                "WebGPU's do, and TensorRT's may. --accumulate fp32 asks for FP32 sums, and "
+                "--accumulate fp16 fits the plan to this figure."
+            )
+
+
+def _set_row(eval_set: EvalSet, verdict: Verdict) -> SetRow:
+    return SetRow(
+        unit=eval_set.unit,
+        samples=len(eval_set.indices),
+        passed=verdict.passed,
+        budget_ratio=verdict.budget_ratio,
+        detail=verdict.worst.text,
+        figures=list(dict.fromkeys(f"{o.task}: {o.figure}" for o in verdict.outputs if o.figure)),
+    )
+
+
+def verdict_of(checks: Sequence[Check], blame: str = "") -> tuple[bool, str]:
+    """Return whether the checks pass, and the sentence. `blame` follows the backend's name."""
+    if failure := next((check for check in checks if check.is_failure), None):
+        what = "Over budget" if failure.status == "ran" else "Refused"
+        return False, f"{what} on {failure.backend}{blame}; {failure.detail}"
+    ran = [check for check in checks if check.status == "ran"]
+    worst = max(ran, key=lambda check: check.error or 0)
+    return True, f"Within budget on {' and '.join(check.backend for check in ran)}; {worst.detail}"
+
+
+def verdict_of_stages(stages: Sequence[Stage]) -> tuple[bool, str]:
+    """Return a run's verdict, which blames the pass that brought in the final graph's failure."""
+    if stages[-1].failure:
+        return False, f"The pass {stages[-1].name!r} failed: {stages[-1].failure}"
+    checked = [stage for stage in stages if stage.checks]
+    failed = next((check.backend for check in checked[-1].checks if check.is_failure), None)
+    culprit = checked[-1]
+    for stage in reversed(checked):
+        if not any(check.backend == failed and check.is_failure for check in stage.checks):
+            break
+        culprit = stage
+    when = "after" if culprit is checked[0] else "since"
+    return verdict_of(checked[-1].checks, f" {when} the pass {culprit.name!r}")
