@@ -3,10 +3,10 @@
 An output is judged by the budgets that the user stated for it, else by its task, else as a tensor.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -17,24 +17,30 @@ from castguard.base.errors import InputError
 from castguard.base.options import Options
 from castguard.base.patterns import select
 from castguard.base.text import listed
-from castguard.runtime.batching import Feed, Run
+from castguard.runtime.batching import Run
 from castguard.verify.criteria import Criterion, MaxError
+from castguard.verify.error import energy
 from castguard.verify.eval_set import EvalSet
-from castguard.verify.meters import Meter, Outputs, OutputVerdict, StatedMeter, as_array
-from castguard.verify.parts import PartMaps, meaning_of
+from castguard.verify.meters import (
+    Meter,
+    Outputs,
+    OutputVerdict,
+    Scales,
+    StatedMeter,
+    TensorMeter,
+    Tolerances,
+)
+from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.selections import Selections
-from castguard.verify.tasks.base import Evidence, Task, TaskMeter, Tolerances
+from castguard.verify.tasks.base import Evidence, Task, TaskMeter
 from castguard.verify.tasks.select import choose_tasks
-from castguard.verify.tensor import Scales, ScaleSurvey, TensorMeter
-
-T = TypeVar("T")
 
 # Tasks are chosen from as many samples as these allow, spread over the data.
 _MOST_EXAMPLES, _EXAMPLE_BYTES = 64, 2**26
-# A decoder's caches are read only through its tokens, so they are held to this many budgets.
+# A decoder's caches are read only through its tokens, so they get this many times the budget.
 _CARRIED_FACTOR = 10
-# Each element of a sequence is a part, unless there are more.
-_MOST_ELEMENTS = 64
+# A part's scale is this quantile over the samples. Blank samples may be many, and outliers few.
+_TYPICAL = 0.75
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,12 @@ class Verdict:
         return self.budget_ratio <= 1
 
     def has_margin(self, margin: float) -> bool:
-        """A task's limits have their margin in them already."""
+        """Whether each output uses at most `margin` of its budget. A task's limits include one."""
         return all(each.budget_ratio <= (1 if each.task else margin) for each in self.outputs)
 
 
 class Comparator:
-    """How each output is judged. Raises InputError for an option that names no output."""
+    """Judges outputs as the options ask. Raises InputError for an option that names no output."""
 
     def __init__(self, graph: gs.Graph, options: Options, max_error: float | None = None) -> None:
         """`max_error` is the default budget, if not that of the options."""
@@ -104,66 +110,64 @@ class Comparator:
     def survey(
         self, reference: gs.Graph, eval_sets: Sequence[EvalSet], caches: Collection[str] = ()
     ) -> None:
-        """Learn what the outputs hold. Tasks are chosen from the calibration data alone."""
-        self.notes = []
-        outputs = {t.name: t for t in reference.outputs if t.name in self.criteria}
-        self._meanings = {name: meaning_of(tensor) for name, tensor in outputs.items()}
-        self._maps, self._caches = PartMaps(reference, self._default_only(self._meanings)), caches
-        self._scales: dict[object, dict[str, Scales]] = {}
-        surveys = [self._survey_scales(each, warns=each is eval_sets[0]) for each in eval_sets]
-        for eval_set, survey in zip(eval_sets, surveys, strict=True):
-            scales = {name: each.scales(surveys[0][name]) for name, each in survey.items()}
-            self._scales[eval_set.expected] = scales
+        """Learn the outputs' parts, scales and tasks. Only the calibration data chooses tasks."""
+        asked = {name for names in self._stated_tasks.values() for name in names}
+        judged = {name for name, stated in self.criteria.items() if not stated or name in asked}
+        self._maps, self._caches = PartMaps(reference, judged), caches
+        self.notes = list(self._unvarying_outputs(eval_sets[0]))
+        self._scales: dict[object, Scales] = {}
+        powers = list(map(self._part_powers, eval_sets))
+        for eval_set, own in zip(eval_sets, powers, strict=True):
+            self._scales[eval_set.expected] = {
+                part: float(np.quantile(own[part] + powers[0][part], _TYPICAL, method="higher"))
+                for part in {*own, *powers[0]}
+                if own[part] or powers[0][part]
+            }
         self.tasks = list(self._choose_tasks(reference, eval_sets[0]))
 
     def add_set(self, eval_set: EvalSet, like: EvalSet, share: float) -> None:
         """Admit a set whose small outputs are measured against a `share` of those in `like`."""
-        self._scales[eval_set.expected] = {
-            name: {part: power * share**2 for part, power in scales.items()}
-            for name, scales in self._scales[like.expected].items()
-        }
+        scales = self._scales[like.expected].items()
+        self._scales[eval_set.expected] = {part: power * share**2 for part, power in scales}
 
-    def _default_only(self, by_output: dict[str, T]) -> dict[str, T]:
-        asked = {name for names in self._stated_tasks.values() for name in names}
-        return {n: x for n, x in by_output.items() if not self.criteria[n] or n in asked}
+    def _part_powers(self, data: EvalSet) -> dict[tuple[str, int], list[float]]:
+        """Return each part's mean square in each sample in which it is not all zeros."""
+        powers = defaultdict(list)
+        for sample in data.indices if self._maps.meanings else ():
+            expected = data.expected.get(sample)
+            for name, meaning in self._maps.meanings.items():
+                if (values := as_array(expected[name])).dtype not in dtypes.FLOATS:
+                    continue
+                numbers = self._maps.numbers(name, expected[name], data, sample)
+                for key, index in meaning.split(values, numbers):
+                    if not math.isfinite(total := energy(part := values[index])):
+                        total = energy(part[np.isfinite(part)])
+                    if total:
+                        powers[name, key].append(total / part.size)
+        return powers
 
-    def _survey_scales(self, eval_set: EvalSet, warns: bool) -> dict[str, ScaleSurvey]:
-        surveys = {n: ScaleSurvey(m) for n, m in self._default_only(self._meanings).items()}
-        # By output: its first values, until it has shown that it varies.
-        unvarying: dict[str, Array | None] = dict.fromkeys(self.criteria if warns else ())
-        for index in eval_set.indices if surveys or unvarying else ():
-            expected = eval_set.expected.get(index)
-            for name, survey in surveys.items():
-                if (values := as_array(expected[name])).dtype in dtypes.FLOATS:
-                    survey.add(values, self._numbers(eval_set, name, index, expected[name]))
+    def _unvarying_outputs(self, data: EvalSet) -> Iterator[str]:
+        """Yield warnings of the outputs that are empty or constant on all samples."""
+        # By output: its first value, until it has shown that it varies.
+        unvarying: dict[str, Array | None] = dict.fromkeys(self.criteria)
+        for expected in (data.expected.get(index) for index in data.indices if unvarying):
             for name, first in list(unvarying.items()):
                 if (values := as_array(expected[name]).reshape(-1)).size:
                     unvarying[name] = first = values[:1] if first is None else first
-                    if (values != first).any() or len(eval_set.indices) * values.size == 1:
+                    if (values != first).any() or len(data.indices) * values.size == 1:
                         del unvarying[name]
         for how, is_empty in (("empty", True), ("constant", False)):
             if names := [n for n, first in unvarying.items() if (first is None) == is_empty]:
-                self.notes.append(
+                yield (
                     f"The output {listed(names)} was {how} on every sample, so it was not checked. "
                     "Add data that fills it, or --ignore-output it."
                 )
-        return surveys
-
-    def _numbers(self, eval_set: EvalSet, name: str, index: int, value: Any) -> Array | None:
-        """The part of each element of an output's `value`, or None if it has only one."""
-        if isinstance(value, list) and 1 < len(value) <= _MOST_ELEMENTS:
-            return np.repeat(np.arange(len(value)), [as_array(item).size for item in value])
-
-        def feed() -> Feed:
-            return next(iter(eval_set.read_feeds([index])))
-
-        return self._maps.of(name, value.shape, feed) if isinstance(value, np.ndarray) else None
 
     def _choose_tasks(self, graph: gs.Graph, data: EvalSet) -> Iterable[Task]:
         first = data.expected.get(data.indices[0])
         names = [
             name
-            for name in self._default_only(self._meanings)
+            for name in self._maps.meanings
             if isinstance(first[name], np.ndarray) and first[name].dtype in dtypes.NUMBERS
         ]
         if self.options.metric is not None and not self._stated_tasks:
@@ -176,15 +180,15 @@ class Comparator:
         order = sorted(examples, key=lambda i: sum(not examples[i][name].size for name in names))
         evidence = Evidence(
             graph,
-            self._meanings,
+            self._maps.meanings,
             [examples[index] for index in order],
             next(iter(data.read_feeds(order[:1]))),
-            lambda name: self._numbers(data, name, order[0], examples[order[0]][name]),
+            lambda name: self._maps.numbers(name, examples[order[0]][name], data, order[0]),
             self._selections,
             Tolerances(self.default.limit),
         )
         free = [n for n in names if not self.criteria[n] and n not in self._caches]
-        # Under a stated budget, integers must match as they always had to.
+        # Under a stated budget, integers must match exactly.
         if any(self.criteria.values()):
             free = [name for name in free if first[name].dtype in dtypes.FLOATS]
         stated = {
@@ -193,7 +197,7 @@ class Comparator:
         return choose_tasks(evidence, free, stated, self.notes)
 
     def compare(self, eval_set: EvalSet, run: Run) -> Verdict:
-        """Run the candidate on each sample of the set."""
+        """Run the candidate on each sample of the set, and judge its outputs."""
         return self.compare_outputs(eval_set, eval_set.results(run))
 
     def compare_outputs(self, eval_set: EvalSet, results: Iterable[Outputs]) -> Verdict:
@@ -219,26 +223,17 @@ class Comparator:
         unit, scales = eval_set.unit, self._scales[eval_set.expected]
         meters: list[Meter] = [TaskMeter(task, unit) for task in self.tasks]
         factors = {name: task.tensor_factor for task in self.tasks for name in task.outputs}
-        has_tokens = any(task.name == "tokens" for task in self.tasks)
+        if any(task.name == "tokens" for task in self.tasks):
+            factors |= dict.fromkeys(self._caches, _CARRIED_FACTOR)
         for name, criteria in self.criteria.items():
             if criteria:
                 meters.append(StatedMeter(name, criteria, unit))
                 continue
-            factor = (
-                _CARRIED_FACTOR if has_tokens and name in self._caches else factors.get(name, 1)
-            )
+            factor = factors.get(name, 1)
             is_asked = name in self._stated_tasks.get("tensor", ())
-            meters.append(
-                TensorMeter(
-                    name,
-                    unit,
-                    self._meanings[name],
-                    partial(self._numbers, eval_set, name),
-                    scales[name],
-                    Tolerances(self.default.limit * (factor or 1)),
-                    decides=factor is not None and (is_asked or self.options.metric is None),
-                )
-            )
+            decides = factor is not None and (is_asked or self.options.metric is None)
+            limit = self.default.limit * (factor or 1)
+            meters.append(TensorMeter(name, eval_set, self._maps, scales, limit, decides))
         return meters
 
 
@@ -247,7 +242,7 @@ def _overrides(new: Criterion, old: Criterion) -> bool:
 
 
 def _merged(verdicts: list[OutputVerdict]) -> OutputVerdict:
-    """One output's verdicts as one. A task's comes first."""
+    """Merge one output's verdicts, of which a task's comes first."""
     worst, task = max(verdicts, key=lambda each: each.budget_ratio), verdicts[0]
     details = dict.fromkeys(each.detail for each in verdicts if each.detail)
     error = max(each.error for each in verdicts)

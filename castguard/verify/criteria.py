@@ -1,4 +1,4 @@
-"""What "close enough" means for an output."""
+"""The error budgets that a user can state for an output."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from castguard.analysis.masks import masks_in
 from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.text import one_line
+from castguard.verify.error import relative_error
 
 # The budget_ratio of a criterion that only says yes or no, when it says no.
 REFUSED = 1e3
@@ -23,39 +25,23 @@ class Criterion(ABC):
 
     @abstractmethod
     def measure(self, reference: Array, candidate: Array) -> float:
-        """One sample's figure, from two FP64 arrays of one shape."""
+        """Return one sample's figure, from two FP64 arrays of one shape."""
 
     @abstractmethod
     def budget_ratio(self, figure: float) -> float:
-        """The share of the allowance that a figure uses up: above 1 fails."""
+        """Return the share of the budget that a figure uses up. Above 1 fails."""
 
     @abstractmethod
     def describe(self, figure: float) -> str: ...
 
     def combine(self, figures: list[float]) -> float:
-        """The figure for the whole data set: by default, its worst sample's."""
+        """Return the figure of the whole data set: by default, its worst sample's."""
         return max(figures, key=self.budget_ratio)
 
 
-def _require(holds: bool, cause: str) -> None:
-    if not holds:
+def _require(is_valid: bool, cause: str) -> None:
+    if not is_valid:
         raise InputError(cause, "Give a value in that range.")
-
-
-def relative_error(reference: Array, candidate: Array) -> float:
-    difference = reference - candidate
-    return ratio_of_energies(energy(difference), energy(reference))
-
-
-def energy(values: Array) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=float))
-
-
-def ratio_of_energies(error: float, signal: float) -> float:
-    if not signal:
-        return math.inf if error else 0.0
-    return math.sqrt(error / signal)
 
 
 @dataclass(frozen=True)
@@ -68,7 +54,7 @@ class MaxError(Criterion):
         _require(0 < self.limit < math.inf, f"--max-error must be above 0, not {self.limit}")
 
     def measure(self, reference: Array, candidate: Array) -> float:
-        return relative_error(reference, candidate)
+        return relative_error(reference, candidate, masks=masks_in(reference))
 
     def budget_ratio(self, figure: float) -> float:
         return figure / self.limit

@@ -1,4 +1,4 @@
-"""What every way of judging an output shares, and the way of the budgets that a user states."""
+"""Judge an output over the samples of a set: by stated budgets, or by default as a tensor."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,20 +8,42 @@ from typing import Any
 
 import numpy as np
 
+from castguard.analysis.masks import masks_in
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.verify.channels import ChannelPool
-from castguard.verify.criteria import REFUSED, Criterion, MaxError, relative_error
+from castguard.base.options import DEFAULT_MAX_ERROR
+from castguard.verify.criteria import REFUSED, Criterion, MaxError
+from castguard.verify.error import ChannelPool, energy, relative_error
+from castguard.verify.eval_set import EvalSet
+from castguard.verify.parts import SUPPRESSED, PartMaps, as_array
 
-# Values at least this negative, and this many times beyond all others, are a mask.
-SMALLEST_MASK, MASK_GAP = 1000, 16
+# The root mean square of a probability's error may be this share of its worst.
+_MEAN_SHARE = 1 / 6
 
 Outputs = Mapping[str, Any]
+# By output and part: the mean square of its values in a typical sample.
+Scales = Mapping[tuple[str, int], float]
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """The default limits. All follow from the format's limit on the relative error."""
+
+    error: float
+
+    @property
+    def slack(self) -> float:
+        """The factor on FP16's limits. It grows slowly, so that real damage still fails."""
+        return math.sqrt(self.error / DEFAULT_MAX_ERROR["fp16"])
+
+    @property
+    def probability(self) -> float:
+        return 0.03 * self.slack
 
 
 @dataclass(frozen=True)
 class OutputVerdict:
-    """`error` is relative L2, whatever decided. A `budget_ratio` above 1 fails."""
+    """The result for one output. `error` is relative L2. A `budget_ratio` above 1 fails."""
 
     name: str
     error: float
@@ -62,7 +84,7 @@ class Meter(ABC):
         self._is_finite = True
 
     def add(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
-        """Returns this sample's budget ratio."""
+        """Measure a sample, and return its budget ratio."""
         try:
             return self._measure(sample, reference, candidate)
         except Mismatch as mismatch:
@@ -80,14 +102,14 @@ class Meter(ABC):
 
     @abstractmethod
     def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
-        """The sample's budget ratio. Raises Mismatch."""
+        """Return the sample's budget ratio. Raises Mismatch."""
 
     @abstractmethod
     def _verdict(self, name: str) -> OutputVerdict: ...
 
 
 def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tuple[Array, Array]:
-    """Both in `dtype`, with zeros for the NaNs and Infs that they share. Raises Mismatch.
+    """Return both in `dtype`, with zeros for the NaNs and Infs that they share. Raises Mismatch.
 
     Without a `dtype`, they must be equal, and come back empty.
     """
@@ -110,22 +132,14 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
     return np.where(special, 0, first), np.where(special, 0, second)
 
 
-def as_array(value: Any) -> Array:
-    """Sequences and maps are judged as the list of their elements."""
-    if isinstance(value, Mapping):
-        value = [value[key] for key in sorted(value)]
-    if value is None or isinstance(value, list):
-        parts = [as_array(item).reshape(-1) for item in value or ()]
-        return np.concatenate(parts) if parts else np.zeros(0)
-    return np.asarray(value)
-
-
 class StatedMeter(Meter):
+    """Judges an output by the criteria that the user stated for it."""
+
     def __init__(self, name: str, criteria: list[Criterion], unit: str) -> None:
         super().__init__((name,), unit)
         self._criteria = criteria
-        self._figures: list[list[float]] = [[] for _ in criteria]
-        self._samples: list[int] = []
+        # By sample: the figure of each criterion.
+        self._figures: dict[int, list[float]] = {}
         self._error = 0.0
         self._pool = ChannelPool()
 
@@ -134,39 +148,105 @@ class StatedMeter(Meter):
         first, second = comparable(reference[name], candidate[name], dtypes.FP64)
         if as_array(reference[name]).dtype not in dtypes.NUMBERS:
             return 0.0
-        error = max(relative_error(first, second), _error_beside_mask(first, second))
+        error = relative_error(first, second, masks=masks_in(first))
         self._error = max(self._error, error)
         self._pool.add(first, second)
-        self._samples.append(sample)
-        for criterion, figures in zip(self._criteria, self._figures, strict=True):
-            is_error = isinstance(criterion, MaxError)
-            figures.append(error if is_error else criterion.measure(first, second))
-        pairs = zip(self._criteria, self._figures, strict=True)
-        return max(criterion.budget_ratio(figures[-1]) for criterion, figures in pairs)
+        self._figures[sample] = figures = [
+            error if isinstance(c, MaxError) else c.measure(first, second) for c in self._criteria
+        ]
+        return max(c.budget_ratio(x) for c, x in zip(self._criteria, figures, strict=True))
 
     def _verdict(self, name: str) -> OutputVerdict:
-        if not self._samples:
+        if not (samples := list(self._figures)):
             return OutputVerdict(name, 0.0, 0.0, 0, "equal")
-        group, results = self._pool.worst(), []
-        for criterion, figures in zip(self._criteria, self._figures, strict=True):
-            sample = self._samples[int(np.argmax([criterion.budget_ratio(f) for f in figures]))]
+        (group_error, channels), results, measured = self._pool.worst(), [], []
+        for criterion, *figures in zip(self._criteria, *self._figures.values(), strict=True):
+            sample = samples[int(np.argmax([criterion.budget_ratio(f) for f in figures]))]
             figure, place = criterion.combine(figures), f"{self.unit} {sample}"
-            if isinstance(criterion, MaxError) and group and group.error > figure:
-                figure, place = group.error, group.place
+            measured.append(figure)
+            if isinstance(criterion, MaxError) and group_error > figure:
+                figure, place = group_error, channels
             text = f"{criterion.describe(figure)}, worst in {place}"
             results.append((criterion.budget_ratio(figure), sample, text))
-        error = max(self._error, group.error if group else 0.0)
-        detail = "; ".join(result[2] for result in results)
-        measured = tuple(c.combine(x) for c, x in zip(self._criteria, self._figures, strict=True))
-        return OutputVerdict(name, error, *max(results)[:2], detail, measured=measured)
+        error, detail = max(self._error, group_error), "; ".join(text for *_, text in results)
+        return OutputVerdict(name, error, *max(results)[:2], detail, measured=tuple(measured))
 
 
-def _error_beside_mask(reference: Array, candidate: Array) -> float:
-    """A few logits suppressed with -1e4 would otherwise outweigh all the real ones."""
-    lowest = reference.min(initial=0)
-    if lowest > -SMALLEST_MASK:
-        return 0.0
-    real = reference > lowest / 2
-    if np.abs(reference[real]).max(initial=0) * MASK_GAP > -lowest:
-        return 0.0
-    return relative_error(reference[real], candidate[real])
+class TensorMeter(Meter):
+    """Judges each part of an output by its kind. Unless it `decides`, only NaN or Inf fails."""
+
+    def __init__(
+        self, name: str, data: EvalSet, maps: PartMaps, scales: Scales, limit: float, decides: bool
+    ) -> None:
+        super().__init__((name,), data.unit)
+        self._data, self._maps, self._scales = data, maps, scales
+        self._budget, self._decides = MaxError(limit), decides
+        # The largest budget ratio, its sample and its description.
+        self._worst = -1.0, 0, "equal"
+        self._error, self._pool = 0.0, ChannelPool()
+
+    def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
+        (name,) = self.names
+        expected, got = as_array(reference[name]), as_array(candidate[name])
+        is_float = expected.dtype in dtypes.FLOATS
+        if not self._decides and (not is_float or expected.shape != got.shape):
+            return 0.0
+        wide = np.promote_types(expected.dtype, dtypes.FP32) if is_float else None
+        first, second = comparable(expected, got, wide)
+        if not first.size:
+            return 0.0
+        meaning, figures, pooled = self._maps.meanings[name], [], np.zeros(first.shape, bool)
+        numbers = self._maps.numbers(name, reference[name], self._data, sample)
+        for key, index in meaning.split(first, numbers):
+            # The elements of a sequence are numbered too, but share one source.
+            kind = (
+                "values" if key == SUPPRESSED else meaning.kinds[min(key, len(meaning.kinds) - 1)]
+            )
+            floor = self._scales.get((name, key), 0)
+            figures += self._figures(kind, first[index], second[index], floor)
+            pooled[index] = kind == "values" and key != SUPPRESSED
+        if not self._decides:
+            return 0.0
+        if pooled.any():
+            # Where the graph tells nothing of a part's inside, channels of unlike scale may.
+            self._pool.add(*(x if pooled.all() else x * pooled for x in (first, second)))
+        ratio, text = max(figures, default=(0.0, "equal"))
+        if ratio > self._worst[0]:
+            self._worst = ratio, sample, f"{text}, worst in {self.unit} {sample}"
+        return ratio
+
+    def _figures(
+        self, kind: str, first: Array, second: Array, floor: float
+    ) -> list[tuple[float, str]]:
+        """Return the budget ratio and the description of each limit on one part."""
+        error = relative_error(first, second, floor)
+        self._error = max(self._error, error)
+        if kind == "whole" and self._decides and (wrong := np.count_nonzero(first != second)):
+            raise Mismatch(f"{wrong:,} of {first.size:,} whole numbers differ", wrong / first.size)
+        if kind in ("values", "whole"):
+            return [(self._budget.budget_ratio(error), self._budget.describe(error))]
+        off, limit = np.abs(first - second), Tolerances(self._budget.limit).probability
+        # A few values together may be as far off as one alone.
+        mean_limit = limit * max(_MEAN_SHARE, first.size**-0.5)
+        figures = [
+            ("at most", float(off.max()), limit),
+            ("on average", math.sqrt(energy(off) / first.size), mean_limit),
+        ]
+        if kind == "distribution":
+            # Among many classes, each probability is too small for the other limits to see.
+            moved = float(off.sum() / max(first.sum(), 1)) / 2
+            figures.append(("in all", moved, limit / 2))
+        return [
+            (figure / most, f"probabilities off by {figure:.2g} {how} (limit {most:.2g})")
+            for how, figure, most in figures
+        ]
+
+    def _verdict(self, name: str) -> OutputVerdict:
+        (ratio, sample, text), (error, channels) = self._worst, self._pool.worst()
+        if self._budget.budget_ratio(error) > max(ratio, 0):
+            ratio = self._budget.budget_ratio(error)
+            text = (
+                f"{self._budget.describe(error)}, worst in {channels} and in {self.unit} {sample}"
+            )
+        error = max(self._error, error)
+        return OutputVerdict(name, error, max(ratio, 0.0), sample, text if self._decides else "")

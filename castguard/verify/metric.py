@@ -1,4 +1,4 @@
-"""The user's own measure of a whole model, such as mAP, held to a drop from FP32's."""
+"""Judge a whole model by the user's own metric, such as mAP, which may drop by a stated amount."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from castguard.verify.user_functions import load_function
 
 
 class Metric:
-    """More is better. Raises InputError unless the function gives a number for the reference."""
+    """A metric where more is better. Raises InputError unless it gives a number for FP32."""
 
     def __init__(
         self, function: str | Callable[[Any], float], drop: float | str, reference: gs.Graph
@@ -40,7 +40,7 @@ class Metric:
         return float(self._function(SimulatedSession.around(graph, run)))
 
     def verdict(self, graph: gs.Graph, run: Run) -> OutputVerdict:
-        """A function that works for FP32 and raises here has met a broken model."""
+        """Measure a graph. If the function raises here but did not for FP32, the graph fails."""
         name = f"{self._name}()"
         try:
             value = self._measure(graph, run)

@@ -1,18 +1,20 @@
-"""Read what an output holds from the graph: walk back through the ops that only move or mask it."""
+"""Split an output into the parts that it is made of, such as boxes and scores, by the graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import masks_in
 from castguard.base import dtypes
 from castguard.base.dtypes import FP32, INT64, Array
 from castguard.graph import edit, ops, walk
 from castguard.graph.weights import scalar_of, weight_of
-from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
+from castguard.verify.eval_set import EvalSet
 
 # A `distribution` is a probability that sums to one along some axis.
 Kind = Literal["values", "probability", "distribution", "whole"]
@@ -24,11 +26,15 @@ _KEEPING_PROBABILITY = ("Mul", "Sqrt", "Clip", "Resize", "ReduceMax", "ReduceMea
 _MASKING = -20
 # How many nodes back a probability or a mask is looked for.
 _REACH = 8
+# Each element of a sequence is a part, unless there are more.
+_MOST_ELEMENTS = 64
+# The number of the part that consists of suppressed logits. The others are those of the sources.
+SUPPRESSED = -1
 
 
 @dataclass(frozen=True)
 class Meaning:
-    """The tensors that an output is put together from, and what each holds."""
+    """The tensors that an output is put together from, and the kind of values in each."""
 
     sources: list[gs.Tensor]
     kinds: list[Kind]
@@ -43,6 +49,30 @@ class Meaning:
     @property
     def is_probability(self) -> bool:
         return all(kind in ("probability", "distribution") for kind in self.kinds)
+
+    def split(self, values: Array, numbers: Array | None) -> Iterator[tuple[int, Any]]:
+        """Yield each part's number and the index of its elements, given each element's source."""
+        suppressed = values < self.mask_level
+        if not suppressed.any() and (masks := masks_in(values)):
+            # The graph shows no mask, but the values do. Whole numbers must be equal all the same.
+            is_whole = np.array(self.kinds) == "whole"
+            suppressed = masks[0] & ~is_whole.take(0 if numbers is None else numbers, mode="clip")
+        if suppressed.any():
+            numbers = np.where(suppressed, SUPPRESSED, 0 if numbers is None else numbers)
+        if numbers is None:
+            yield 0, ...
+        else:
+            yield from ((key, numbers == key) for key in np.unique(numbers).tolist())
+
+
+def as_array(value: Any) -> Array:
+    """Return a value as an array. The elements of a sequence or a map are joined."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value)]
+    if value is None or isinstance(value, list):
+        parts = [as_array(item).reshape(-1) for item in value or ()]
+        return np.concatenate(parts) if parts else np.zeros(0)
+    return np.asarray(value)
 
 
 def meaning_of(output: gs.Tensor) -> Meaning:
@@ -74,7 +104,7 @@ def _route_to(output: gs.Tensor) -> list[gs.Node]:
 
 
 def _moved_inputs(node: gs.Node) -> list[int]:
-    """The inputs whose elements a node puts in its output, unless it masks them."""
+    """Return the indices of the inputs whose elements a node only copies or masks."""
     op = walk.op_of(node)
     if op in ops.CASTS and {node.inputs[0].dtype, node.outputs[0].dtype} <= dtypes.FLOATS:
         return [0]
@@ -88,7 +118,7 @@ def _moved_inputs(node: gs.Node) -> list[int]:
 
 
 def _mask_value(tensor: gs.Tensor, reach: int) -> float:
-    """If the tensor holds only zeros and very negative values: the mildest of those. Else 0."""
+    """Return the mildest mask value of a tensor of only zeros and mask values, or else 0."""
     if tensor.dtype not in dtypes.FLOATS or not reach:
         return 0
     if isinstance(tensor, gs.Constant):
@@ -146,29 +176,34 @@ def _fixed(tensor: gs.Tensor) -> float:
 class PartMaps:
     """Tells which source each element of an output comes from.
 
-    The ops on the way are run on tensors that hold their source's number, so any layout is read.
-    That takes one run of the model for each set of output shapes.
+    The ops on the way are run on tensors that are filled with their source's number, so any layout
+    is read. That takes one run of the model for each set of output shapes.
     """
 
-    def __init__(self, graph: gs.Graph, meanings: Mapping[str, Meaning]) -> None:
+    def __init__(self, graph: gs.Graph, names: Container[str]) -> None:
         self._graph = graph
+        self.meanings = {t.name: meaning_of(t) for t in graph.outputs if t.name in names}
         self._sources = {
             name: [tensor.name for tensor in meaning.sources]
-            for name, meaning in meanings.items()
+            for name, meaning in self.meanings.items()
             if len(meaning.sources) > 1
         }
-        self._numbering: gs.Graph | None = None
         self._maps: dict[tuple[str, tuple[int, ...]], Array] = {}
 
-    def of(self, name: str, shape: tuple[int, ...], feed: Callable[[], Feed]) -> Array | None:
-        """Indices into the output's `sources`, or None if it has only one. `feed` gives `shape`."""
-        if name in self._sources and (name, shape) not in self._maps:
-            self._numbering = self._numbering or self._numbering_graph()
-            found = Session(self._numbering).run(feed()).values()
+    def numbers(self, name: str, value: Any, data: EvalSet, sample: int) -> Array | None:
+        """Return the source of each element of an output's `value`, or None if it has only one."""
+        if isinstance(value, list) and 1 < len(value) <= _MOST_ELEMENTS:
+            return np.repeat(np.arange(len(value)), [as_array(item).size for item in value])
+        if name not in self._sources or not isinstance(value, np.ndarray):
+            return None
+        if (name, value.shape) not in self._maps:
+            feed = next(iter(data.read_feeds([sample])))
+            found = Session(self._numbering_graph).run(feed).values()
             for output, numbers in zip(self._sources, found, strict=True):
                 self._maps[output, numbers.shape] = numbers.astype(np.int16)
-        return self._maps.get((name, shape))
+        return self._maps.get((name, value.shape))
 
+    @cached_property
     def _numbering_graph(self) -> gs.Graph:
         graph = edit.clone(self._graph)
         editor, outputs = edit.Editor(graph), {tensor.name: tensor for tensor in graph.outputs}

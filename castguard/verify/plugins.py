@@ -27,9 +27,9 @@ _PRECISION = re.compile(rf"([^:]+):(?:({_TYPES})|{_LIST}:{_LIST})")
 
 
 def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
-    """Note a stand-in on each op that has one. Returns the graph without an end that has none.
+    """Note a stand-in on each op that has one. Cut off the last ops if they have none.
 
-    Raises InputError if heavy work depends on an op that nothing can compute.
+    Raises InputError if a compute-heavy op depends on an op that nothing can compute.
     """
     nodes = stand_ins.without_kernels(graph)
     known = {node.op for node in nodes}
@@ -62,7 +62,7 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
 
 
 def lowered_ends(graph: gs.Graph) -> dict[str, str]:
-    """The outputs that stand for a plugin's inputs and are to be low, each with its type."""
+    """Return the type of each output that stands for a plugin's low-precision input."""
     if (tail := ir.notes_of(graph).tail) is None:
         return {}
     return {
@@ -77,7 +77,7 @@ def lowered_ends(graph: gs.Graph) -> dict[str, str]:
 
 
 def not_checked(graph: gs.Graph) -> Iterator[str]:
-    """Warnings of what the verdict leaves out."""
+    """Yield warnings of the ops that the verdict leaves out."""
     by_origin: dict[str, list[gs.Node]] = {}
     for node in walk.all_nodes(graph):
         if (stand_in := ir.notes_of(node).stand_in) is not None:
@@ -124,7 +124,7 @@ def _named_stand_in(op: str, source: str, known: set[str]) -> stand_ins.StandIn:
 def _port_types(
     options: Options, nodes: list[gs.Node]
 ) -> dict[gs.Node, tuple[tuple[DType, ...], ...]]:
-    """For each node that --plugin-precision names: the types of its inputs and of its outputs."""
+    """Return the input and output types of each node that --plugin-precision names."""
     types: dict[gs.Node, tuple[tuple[DType, ...], ...]] = {}
     for text in options.plugin_precision:
         if not (match := _PRECISION.fullmatch(text.replace(" ", ""))):
@@ -146,7 +146,7 @@ def _port_types(
 
 
 def _with_typed_results(graph: gs.Graph) -> gs.Graph:
-    """A stand-in's undeclared result has its first float input's type, as is usual for plugins."""
+    """Give each undeclared result of a stand-in its first float input's type, as plugins do."""
     while True:
         guessed = [
             (tensor, floats[0])

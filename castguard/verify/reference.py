@@ -54,7 +54,7 @@ class Reference:
 
     @property
     def tuning_sets(self) -> list[EvalSet]:
-        """All that may change the model, which leaves out the validation data."""
+        """The sets that may influence the plan, which are all but the validation data."""
         return [self.eval_sets[0], *(each for each in self.eval_sets[1:] if each.state)]
 
     def widen(self, graph: gs.Graph) -> gs.Graph:
@@ -101,9 +101,9 @@ def build_reference(
             widened.widen_wraps(validation)
     with blaming_the_data(samples):
         graph = widened.graph
-        meter = RangeObserver(graph)
+        observer = RangeObserver(graph)
         progress("running the reference")
-        eval_sets = [record_samples("sample", samples, meter.run, scratch)]
+        eval_sets = [record_samples("sample", samples, observer.run, scratch)]
         _require_declared_kinds(graph, eval_sets[0].expected.get(0))
         warnings = [
             *samples.warnings,
@@ -112,14 +112,13 @@ def build_reference(
         ]
         # Rows that agreed with their batch have already been run twice.
         if not samples.batching.inputs:
-            warnings += _unrepeatable(partial(meter.run, watching=False), eval_sets[0])
-    ranges = meter.close()
+            warnings += _unrepeatable(partial(observer.run, watching=False), eval_sets[0])
+    ranges = observer.close()
     other_data = []
     if validation is not None:
         with blaming_the_data(validation):
-            eval_sets.append(
-                record_samples(VALIDATION_UNIT, validation, Session(graph).run, scratch)
-            )
+            validated = record_samples(VALIDATION_UNIT, validation, Session(graph).run, scratch)
+        eval_sets.append(validated)
         warnings += [f"Validation data: {warning}" for warning in validation.warnings]
         other_data.append(f"for validation, {validation.description}")
     decode = None
@@ -169,7 +168,7 @@ def blaming_the_data(samples: Samples) -> Iterator[None]:
 
 
 def _require_declared_kinds(graph: gs.Graph, results: Mapping[str, Any]) -> None:
-    """Run node by node, a graph is never held to the output types that it declares."""
+    """Refuse a float output that is declared an integer, or the reverse. A Stepper does not."""
     for tensor in graph.outputs:
         made = getattr(results[tensor.name], "dtype", None)
         are_numbers = {made, tensor.dtype} <= dtypes.NUMBERS
@@ -188,25 +187,22 @@ def _fed_back_steps(samples: Samples, options: Options, session: Session, scratc
 
 
 def _reference_warnings(graph: gs.Graph, eval_set: EvalSet) -> Iterator[str]:
-    """What makes a comparison with this reference worth less."""
+    """Yield warnings of random ops and of NaN in the reference's outputs."""
     if random_nodes := [node.name for node in walk.all_nodes(graph) if is_random(node)]:
         yield (
             f"The model draws random numbers ({listed(random_nodes, 3)}). The simulator gets the "
             "reference's draws; other backends draw their own."
         )
-    broken = {
-        name: None
-        for index in eval_set.indices
-        for name, values in eval_set.expected.get(index).items()
-        if isinstance(values, np.ndarray)
-        and values.dtype in dtypes.FLOATS
-        and np.isnan(values).any()
-    }
-    if broken:
+    results = (each for index in eval_set.indices for each in eval_set.expected.get(index).items())
+    if broken := dict.fromkeys(name for name, values in results if _has_nan(values)):
         yield (
             f"The reference itself gives NaN in {listed(broken)}. "
             "Those values only have to stay NaN."
         )
+
+
+def _has_nan(values: Any) -> bool:
+    return getattr(values, "dtype", None) in dtypes.FLOATS and bool(np.isnan(values).any())
 
 
 def _unrepeatable(run: Run, eval_set: EvalSet) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The model as its author meant it: the graph of the reference."""
+"""Build the reference's graph: the input model in FP32, without integer Casts that wrap."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -23,7 +23,7 @@ USE_RUNNABLE_OPS = (
 
 
 class ReferenceGraph:
-    """The input model without its own low precision and, once data has shown them, its wraps."""
+    """The input model with its low precision widened, and the Casts that data shows to wrap."""
 
     def __init__(self, original: gs.Graph, trusted: Collection[str]) -> None:
         _require_comparable_outputs(original)
@@ -37,7 +37,7 @@ class ReferenceGraph:
             and (scan.can_overflow or scan.marks_the_end)
             and scan.node.name not in trusted
         ]
-        # For the first runs. Every doubtful Cast is widened in it, lest a wrap crash them.
+        # For the first runs. Every doubtful Cast is widened in it, so that no wrap crashes them.
         self.probe = _with_wide_integers(self.graph, self._doubtful)
 
     def widen_wraps(self, samples: Samples) -> list[str]:
@@ -87,7 +87,7 @@ def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator
 
 
 def load_error(graph: gs.Graph) -> GraphError | None:
-    """A graph with stand-ins runs node by node, and so shows its faults only then."""
+    """Return ONNX Runtime's error on loading a graph. One with stand-ins is not tried."""
     if has_stand_ins(graph):
         return None
     try:
@@ -98,7 +98,7 @@ def load_error(graph: gs.Graph) -> GraphError | None:
 
 
 def _make_runnable(graph: gs.Graph) -> list[str]:
-    """ONNX Runtime lacks kernels for the oldest opsets, and for FP64 in many ops."""
+    """Upgrade an old opset or narrow FP64 if ONNX Runtime lacks kernels. Return what changed."""
     differences = []
     has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
     is_unusual = any(node.domain or walk.bodies(node) for node in walk.all_nodes(graph))

@@ -1,4 +1,4 @@
-"""Whether the file that ships is one that other tools will open."""
+"""Check that ONNX's checker and ONNX Runtime accept the saved model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,15 +31,15 @@ class FileFault(NamedTuple):
 def file_faults(
     path: Path, graph: gs.Graph, source: ModelFile, scratch: Path
 ) -> Iterator[FileFault]:
-    """`path` holds `graph`, which was made from `source`."""
+    """Yield the faults of the file at `path`, in which `graph`, made from `source`, is saved."""
     if fault := _checker_fault(graph):
         is_inherited = _checker_fault(plugins.reattach_plugin_tail(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
     if not _has_cpu_kernels(graph):
         return
-    low = sum(t.dtype == dtypes.FP16 and bool(t.inputs) for t in walk.all_tensors(graph))
-    if low > MOST_LOW_PRECISION_TENSORS:
-        text = f"The saved model was not loaded in ONNX Runtime: with {low:,} FP16 tensors"
+    count = sum(t.dtype == dtypes.FP16 and bool(t.inputs) for t in walk.all_tensors(graph))
+    if count > MOST_LOW_PRECISION_TENSORS:
+        text = f"The saved model was not loaded in ONNX Runtime: with {count:,} FP16 tensors"
         yield FileFault(f"{text}, its CPU provider takes minutes to place Casts.", refuses=False)
     elif fault := _load_fault(path):
         save_model(source.graph, original := scratch / "original.onnx")
@@ -67,7 +67,7 @@ def _has_cpu_kernels(graph: gs.Graph) -> bool:
 
 
 def _load_fault(path: Path) -> str | None:
-    """Its optimizers can crash, so this is tried in another process."""
+    """Return ONNX Runtime's error on loading. Its optimizers can crash, so a worker tries it."""
     release_memory()
     try:
         LOADER.call("load", str(path.absolute()))

@@ -1,4 +1,4 @@
-"""Outputs after a TopK or an NMS are sets: rounding may reorder rows of nearly equal score."""
+"""Match the rows after a TopK or an NMS as sets, since rounding may reorder near-ties."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +16,8 @@ _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 class Selections:
+    """The outputs of a graph that follow a TopK or an NMS."""
+
     def __init__(self, graph: gs.Graph) -> None:
         selectors = list(filter(_selects, walk.all_nodes(graph)))
         selected: set[gs.Tensor] = set()
@@ -38,7 +40,7 @@ class Selections:
     def match(
         self, reference: Mapping[str, Any], candidate: Mapping[str, Any]
     ) -> tuple[dict[str, Any], set[str]]:
-        """The candidate with its rows in the reference's order, and the outputs that moved.
+        """Return the candidate with its rows in the reference's order, and the outputs that moved.
 
         Outputs with one row count move together, so a box cannot part from its score and label.
         """
@@ -47,20 +49,22 @@ class Selections:
             expected = reference.get(name)
             if not isinstance(expected, np.ndarray) or expected.shape != np.shape(candidate[name]):
                 continue
-            axes = [
-                a
-                for a, size in enumerate(expected.shape)
-                if size > 1 and self._lengths & {size, None}
-            ]
-            if axes and expected.shape[axes[0]] <= _MOST_ROWS and expected.dtype.kind != "O":
-                tables.setdefault(expected.shape[: axes[0] + 1], []).append(name)
-        # Without scores beside them, the order of a TopK's indices is all that ranks them.
-        sets = {
-            leading: members
-            for leading, members in tables.items()
-            if self._has_nms or any(reference[name].dtype.kind == "f" for name in members)
-        }
-        return _reordered(reference, candidate, sets)
+            shape = expected.shape
+            axes = [a for a, size in enumerate(shape) if size > 1 and self._lengths & {size, None}]
+            if axes and shape[axes[0]] <= _MOST_ROWS and expected.dtype.kind != "O":
+                tables.setdefault(shape[: axes[0] + 1], []).append(name)
+        matched, moved = dict(candidate), set[str]()
+        for leading, members in tables.items():
+            # Without scores beside them, the order of a TopK's indices is all that ranks them.
+            if not (self._has_nms or any(reference[name].dtype.kind == "f" for name in members)):
+                continue
+            matched |= {name: candidate[name].copy() for name in members}
+            for item in np.ndindex(leading[:-1]):
+                order = _nearest_order([(reference[n][item], candidate[n][item]) for n in members])
+                moved.update(members if (np.diff(order) < 0).any() else ())
+                for name in members:
+                    matched[name][item] = candidate[name][item][order]
+        return matched, moved
 
 
 def _k_of(node: gs.Node) -> float | None:
@@ -68,36 +72,14 @@ def _k_of(node: gs.Node) -> float | None:
 
 
 def _selects(node: gs.Node) -> bool:
-    """A TopK that keeps its whole axis is a sort, and the order is its result."""
+    """Whether a node is an NMS or a TopK, other than one that only sorts its whole axis."""
     if walk.op_of(node) != "TopK":
         return walk.op_of(node) == "NonMaxSuppression"
     shape, axis = node.inputs[0].shape, node.attrs.get("axis", -1)
     if (k := _k_of(node)) is not None:
         return not shape or shape[axis] != k
-    counted = walk.reachable(node.inputs[1].inputs if len(node.inputs) > 1 else (), _moved_from)
-    return all(walk.op_of(producer) != "Shape" for producer in counted)
-
-
-def _moved_from(node: gs.Node) -> list[gs.Node]:
-    return node.inputs[0].inputs if walk.op_of(node) in ops.SELECTING else []
-
-
-def _reordered(
-    reference: Mapping[str, Any],
-    candidate: Mapping[str, Any],
-    tables: dict[tuple[int, ...], list[str]],
-) -> tuple[dict[str, Any], set[str]]:
-    moved: set[str] = set()
-    matched = dict(candidate)
-    for leading, members in tables.items():
-        matched |= {name: candidate[name].copy() for name in members}
-        for item in np.ndindex(leading[:-1]):
-            pairs = [(reference[name][item], candidate[name][item]) for name in members]
-            order = _nearest_order(pairs)
-            moved.update(members if (np.diff(order) < 0).any() else ())
-            for name in members:
-                matched[name][item] = candidate[name][item][order]
-    return matched, moved
+    count = walk.operand(node, 1)
+    return count is None or walk.producer_if(walk.source(count, ops.SELECTING), "Shape") is None
 
 
 def _nearest_order(pairs: list[tuple[Array, Array]]) -> Array:

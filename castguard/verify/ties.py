@@ -14,7 +14,7 @@ _RANKING = ("ArgMax", "ArgMin", "TopK")
 
 
 def describe_near_tie(graph: gs.Graph, feed: Mapping[str, Any], within: float) -> str | None:
-    """Names the ArgMax or TopK whose choice on `feed` hangs on a relative gap below `within`."""
+    """Name the ArgMax or TopK whose choice on `feed` hangs on a relative gap below `within`."""
     if not any(walk.op_of(node) in _RANKING for node in walk.all_nodes(graph)):
         return None
     gaps: list[tuple[float, str, str]] = []

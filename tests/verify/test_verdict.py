@@ -164,3 +164,19 @@ def test_logits_cannot_hide_behind_suppressed_ones():
     reference = rows(shape=(1, 5000))
     reference[0, :3] = -1e4
     assert not verdict([(reference, reference + rows(2, 0.02, (1, 5000)))]).passed
+
+
+@pytest.mark.parametrize("options", [{}, {"max_error": 1e-2}])
+@pytest.mark.parametrize("masks", [(-995, -1005), (-1e4, -1e9)])
+def test_logits_are_judged_beside_uneven_masks(masks, options):
+    reference = rows(shape=(1, 5000))
+    candidate = reference + rows(2, 0.015, (1, 5000))
+    reference[0, :20] = candidate[0, :20] = np.tile(masks, 10)
+    assert not verdict([(reference, candidate)], **options).passed
+    assert verdict([(reference, reference * np.float32(1.001))], **options).passed
+
+
+def test_a_large_negative_whole_number_is_no_mask():
+    graph = graph_of("(int64[3] i) => (float[3] y) { y = Cast<to=1>(i) }")
+    pair = {"y": np.float32([-5001, 1, 2])}, {"y": np.float32([-5000, 1, 2])}
+    assert "1 of 3 whole numbers differ" in verdict_on(graph, [pair]).worst.detail

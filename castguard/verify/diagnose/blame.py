@@ -14,7 +14,7 @@ from castguard.verify.diagnose.comparison import NodeComparison, Operand, ideal_
 from castguard.verify.diagnose.pairing import GUARDING
 from castguard.verify.diagnose.probes.scales import per_element, representable
 from castguard.verify.diagnose.state import Event, LatentFaults, State
-from castguard.verify.diagnose.tensor_error import TensorError, error_between
+from castguard.verify.error import TensorError, error_between
 
 # Larger constants are weights, which are compared only once their node has gone wrong.
 _SMALL_CONSTANT = 1024

@@ -13,11 +13,10 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
-from castguard.verify.criteria import energy
 from castguard.verify.diagnose.lockstep import Step
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing, keeps_values
 from castguard.verify.diagnose.state import InsertedNode, State
-from castguard.verify.diagnose.tensor_error import error_between, fit_scale, is_numeric, scaled
+from castguard.verify.error import energy, error_between, fit_scale, is_numeric, scaled
 
 _QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 

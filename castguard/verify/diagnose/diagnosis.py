@@ -34,7 +34,7 @@ from castguard.verify.diagnose.comparison import (
 from castguard.verify.diagnose.lockstep import Lockstep, Step
 from castguard.verify.diagnose.pairing import DEQUANTIZE
 from castguard.verify.diagnose.state import Event, LatentFaults, State, merged, rejoined, uncompared
-from castguard.verify.diagnose.tensor_error import TensorError, error_between, fit_scale, scaled
+from castguard.verify.error import TensorError, error_between, fit_scale, scaled
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
@@ -14,7 +15,6 @@ from castguard.graph import ops, walk
 from castguard.verify.diagnose.comparison import NodeComparison, Operand
 from castguard.verify.diagnose.pairing import DEQUANTIZE
 from castguard.verify.diagnose.state import Event
-from castguard.verify.diagnose.tensor_error import looks_like_a_mask
 
 _RUN_DOES_IT = "`castguard run` does that."
 # Of an element's magnitude, for it to count among those affected.
@@ -55,7 +55,7 @@ def _event(
     is_mask = (
         kind in ("overflow", "saturation")
         and marks is not None
-        and looks_like_a_mask(expected[marks])
+        and is_mask_constant(expected[marks])
     )
     return Event(fault, is_mask=is_mask, shown_in=tensor.name, shown_at=comparison.step.iterations)
 

@@ -10,7 +10,7 @@ from castguard.base.formats.audit import Fault, Kind
 from castguard.data.fit import fits, shape_text
 from castguard.graph import walk
 from castguard.verify.diagnose.localize import FailingSample
-from castguard.verify.diagnose.tensor_error import is_numeric
+from castguard.verify.error import is_numeric
 
 
 def misshapen_inputs(graph: gs.Graph, sample: FailingSample) -> Iterator[Fault]:

@@ -29,7 +29,7 @@ from castguard.runtime.simulate.rounding_model import (
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.runtime.stepper import IterationPath, StepEvent, Stepper
 from castguard.verify.diagnose.pairing import Pairing
-from castguard.verify.diagnose.tensor_error import is_numeric
+from castguard.verify.error import is_numeric
 
 Position = tuple[int, ...]
 # In iterations.

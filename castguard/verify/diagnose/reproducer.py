@@ -16,7 +16,7 @@ from castguard.verify.diagnose.comparison import as_input, fits
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import LocalizedFault
 from castguard.verify.diagnose.state import State
-from castguard.verify.diagnose.tensor_error import error_between, is_numeric
+from castguard.verify.error import error_between, is_numeric
 
 # How many nodes back from the fault it is tried, before all that leads up to the fault is.
 _MOST_STEPS_BACK = 6

@@ -19,7 +19,7 @@ from castguard.data.records import Record
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files, read_data
 from castguard.data.stored import Reader
-from castguard.verify.diagnose.tensor_error import is_numeric
+from castguard.verify.error import is_numeric
 from castguard.verify.eval_set import DiskCache, EvalSet
 
 _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."

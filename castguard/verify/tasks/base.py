@@ -1,6 +1,5 @@
-"""What a task is: a way to judge outputs by what their user reads from them."""
+"""The base of the tasks, which judge outputs by what they are used for, such as detections."""
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,32 +11,15 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.base.options import DEFAULT_MAX_ERROR
 from castguard.base.text import counted
-from castguard.verify.meters import Meter, Outputs, OutputVerdict, comparable
+from castguard.verify.meters import Meter, Outputs, OutputVerdict, Tolerances, comparable
 from castguard.verify.parts import Meaning
 from castguard.verify.selections import Selections
 
 
 @dataclass(frozen=True)
-class Tolerances:
-    """The default limits. All follow from the format's limit on the relative error."""
-
-    error: float
-
-    @property
-    def slack(self) -> float:
-        """1 for FP16. A coarser format gets more, but never so much that real damage passes."""
-        return math.sqrt(self.error / DEFAULT_MAX_ERROR["fp16"])
-
-    @property
-    def probability(self) -> float:
-        return 0.03 * self.slack
-
-
-@dataclass(frozen=True)
 class Evidence:
-    """What a task is chosen from. It holds nothing of the validation data."""
+    """What a task is chosen from. It contains nothing of the validation data."""
 
     graph: gs.Graph
     meanings: Mapping[str, Meaning]
@@ -50,7 +32,7 @@ class Evidence:
     tolerances: Tolerances
 
     def arrays(self, name: str) -> list[Array]:
-        """Those that are not empty, if there are any."""
+        """Return an output's examples, without the empty ones unless all are empty."""
         arrays = [example[name] for example in self.examples]
         return [values for values in arrays if values.size] or arrays
 
@@ -79,7 +61,7 @@ class TooLittle(Exception):
 
 @dataclass
 class Score:
-    """Of one sample, or of many: `counts` add up, and the `worst` figures are the largest."""
+    """The result of one sample or many: `counts` add up, and `worst` keeps the largest figures."""
 
     ratio: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
@@ -91,7 +73,7 @@ class Score:
         self.worst |= {key: max(x, self.worst.get(key, 0)) for key, x in other.worst.items()}
 
     def agreeing(self, noun: str) -> str:
-        """Such as "31 of 32 lines (1 near-tie)", from the counts `all`, `same` and `ties`."""
+        """Return a text such as "31 of 32 lines (1 near-tie)" from the counts."""
         text = f"{self.counts['same']:,} of {counted(self.counts['all'], noun)}"
         return f"{text} ({counted(ties, 'near-tie')})" if (ties := self.counts["ties"]) else text
 
@@ -108,21 +90,21 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
-        """The task of the output `name`, and of any others of `free` that belong with it.
+        """Return the task of the output `name`, and of any others of `free` that belong with it.
 
-        Unless it was `stated`, None wherever that is not clear. Raises TooLittle.
+        Returns None if it does not fit, or is doubtful and was not `stated`. Raises TooLittle.
         """
 
     @abstractmethod
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        """Of one sample. Raises Mismatch."""
+        """Return the score of one sample. Raises Mismatch."""
 
     @abstractmethod
     def describe(self, total: Score) -> str:
-        """In the words of its users."""
+        """Return the result in the task's own terms, such as matching detections."""
 
     def aligned(self, reference: Outputs, candidate: Outputs) -> Outputs:
-        """Other outputs of the candidate, if only this task can tell how to line them up."""
+        """Return other outputs of the candidate in the reference's order, if the task knows it."""
         return {}
 
     def overall_ratio(self, total: Score) -> float:
@@ -166,7 +148,7 @@ def sigmoid(logits: Array) -> Array:
 
 
 def within(what: str, figure: float, limit: float, unit: str = "") -> str:
-    """Such as "boxes within 0.6 px", or "boxes off by 12 px (limit 3.2)"."""
+    """Return a text such as "boxes within 0.6 px" or "boxes off by 12 px (limit 3.2)"."""
     if figure <= limit:
         return f"{what} within {figure:.2g}{unit}"
     return f"{what} off by {figure:.3g}{unit} (limit {limit:.2g})"

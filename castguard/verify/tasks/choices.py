@@ -12,7 +12,8 @@ import numpy as np
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
-from castguard.verify.meters import Outputs, as_array, comparable
+from castguard.verify.meters import Outputs
+from castguard.verify.parts import as_array
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, softmax, within
 
 # Larger values are no logits of a classifier, but coordinates or the like.
@@ -28,12 +29,13 @@ _LEAST_CONFIDENCE = 0.1
 class _Choice(Task):
     """A choice may change only between classes whose probabilities were within `tie`."""
 
+    # What is chosen, and what `limit` bounds.
     noun: ClassVar[str]
+    bounded: ClassVar[str] = "probabilities"
     tie: ClassVar[float]
-    # Of any probability.
     limit: ClassVar[float]
 
-    holds: Literal["shares", "logarithms", "logits"]
+    form: Literal["shares", "logarithms", "logits"]
 
     @classmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
@@ -46,14 +48,14 @@ class _Choice(Task):
         sums_to_one = first.min() >= 0 and np.allclose(first.sum(-1), 1, atol=1e-2)
         task = cls((name,), evidence.tolerances, "logits")
         if sums_to_one or meaning.is_probability:
-            task = replace(task, holds="shares")
+            task = replace(task, form="shares")
         elif first.max() <= 0 and np.allclose(np.exp(first).sum(-1), 1, atol=1e-2):
-            task = replace(task, holds="logarithms")
+            task = replace(task, form="logarithms")
         head = meaning.head
         if head is not None and head.op == "Add":
             head = next((node for node in walk.producers(head) if node.op in ops.HEAVY), None)
         is_raw = head is not None and walk.op_of(head) in ops.HEAVY
-        is_sound = is_raw if task.holds == "logits" else sums_to_one or task.holds != "shares"
+        is_sound = is_raw if task.form == "logits" else sums_to_one or task.form != "shares"
         if not stated and not (is_sound and task._is_clear(evidence, arrays)):
             return None
         best = np.concatenate([task._shares(values).max(-1).reshape(-1) for values in arrays])
@@ -66,19 +68,16 @@ class _Choice(Task):
         """Whether scores of these shapes, in this model, can only serve this task."""
 
     def _shares(self, values: Array) -> Array:
-        if self.holds == "logits":
+        if self.form == "logits":
             return softmax(values)
-        return np.exp(values.clip(max=1)) if self.holds == "logarithms" else values
+        return np.exp(values.clip(max=1)) if self.form == "logarithms" else values
 
     def _both(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
-        """Probabilities. A logit of -Inf is a class that is ruled out."""
-        name = self.outputs[0]
-        comparable(reference[name], candidate[name], dtypes.FP32)
-        sides = (as_array(side[name]).astype(dtypes.FP32) for side in (reference, candidate))
-        first, second = (
-            self._shares(np.nan_to_num(side, copy=False, neginf=-1e30)) for side in sides
-        )
-        return first, second
+        """Return both sides' probabilities. A logit of -Inf is a class that is ruled out."""
+        self._pair(reference, candidate)
+        sides = (as_array(side[self.outputs[0]]) for side in (reference, candidate))
+        first, second = (np.nan_to_num(dtypes.convert(s, dtypes.FP32), neginf=-1e30) for s in sides)
+        return self._shares(first), self._shares(second)
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         first, second = self._both(reference, candidate)
@@ -91,14 +90,12 @@ class _Choice(Task):
         return Score(ratio, counts, {"off": off})
 
     def describe(self, total: Score) -> str:
-        shares = within(
-            "probabilities", total.worst.get("off", 0), self.limit * self.tolerances.slack
-        )
-        return f"{total.agreeing(self.noun)}, {shares}"
+        off, limit = total.worst.get("off", 0), self.limit * self.tolerances.slack
+        return f"{total.agreeing(self.noun)}, {within(self.bounded, off, limit)}"
 
 
 def _gaps(first: Array, second: Array) -> Array:
-    """How far, in the reference, the candidate's choice is behind the best."""
+    """Return how far the candidate's choice is behind the best class in the reference."""
     gaps: Array = (
         first.max(-1) - np.take_along_axis(first, second.argmax(-1)[..., None], -1)[..., 0]
     )
@@ -109,7 +106,7 @@ class Classify(_Choice):
     name, noun, tie, limit = "classify", "top-1 label", 0.1, 0.05
 
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
-        if arrays[0].ndim != 2 or self.holds != "logits":
+        if arrays[0].ndim != 2 or self.form != "logits":
             return arrays[0].ndim == 2
         is_small = all(np.abs(values).max() <= _LARGEST_LOGIT for values in arrays)
         # An embedding has the same shape, but no value that stands out.
@@ -123,7 +120,7 @@ class Tokens(_Choice):
     name, noun, tie, limit = "tokens", "token", 0.1, 0.1
 
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
-        """It scores the very vocabulary that it looks its input up in."""
+        """Whether the model scores the very vocabulary that it looks its input up in."""
         vocabulary = arrays[0].shape[-1]
         tables = (n.inputs[0] for n in walk.all_nodes(evidence.graph) if n.op == "Gather")
         is_known = any(table.shape and table.shape[0] == vocabulary for table in tables)
@@ -135,6 +132,7 @@ class Ctc(_Choice):
     """Frames along the last axis but one. A frame may change freely if its line does not."""
 
     name, noun, tie, limit = "ctc", "line", 0.3, 0.03
+    bounded = "confidence"
 
     blank: int = 0
     is_time_major: bool = False
@@ -156,15 +154,15 @@ class Ctc(_Choice):
             task,
             blank=blank,
             is_time_major=arrays[0].ndim == 3 and is_batch_second,
-            tensor_factor=_RAW_LINES_FACTOR if task.holds == "logits" and not stated else None,
+            tensor_factor=_RAW_LINES_FACTOR if task.form == "logits" and not stated else None,
         )
 
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
-        """Many frames of a signal, of which a good share are the first or the last class."""
+        """Whether these are many frames of a signal, often of the first or the last class."""
         if arrays[0].ndim != 3 or evidence.takes_ids or arrays[0].shape[-1] < _MANY_CLASSES:
             return False
         frames, votes = max(arrays[0].shape[:2]), _votes(arrays)
-        if self.holds == "logits" and np.mean([softmax(a).max(-1).mean() for a in arrays]) < 0.8:
+        if self.form == "logits" and np.mean([softmax(a).max(-1).mean() for a in arrays]) < 0.8:
             return False
         shapes = [getattr(other, "shape", ()) for other in evidence.examples[0].values()]
         # A detector's queries are mostly background too, but come with boxes.
@@ -192,21 +190,15 @@ class Ctc(_Choice):
         return total
 
     def _lines(self, shares: Array) -> Array:
-        """As [line, frame, class]."""
+        """Return the probabilities as [line, frame, class]."""
         shares = shares.swapaxes(0, 1) if self.is_time_major else shares
         return shares.reshape(-1, *shares.shape[-2:])
 
     def _text(self, frames: Array) -> list[int]:
         return [label for label, _ in itertools.groupby(frames.tolist()) if label != self.blank]
 
-    def describe(self, total: Score) -> str:
-        confidence = within(
-            "confidence", total.worst.get("off", 0), self.limit * self.tolerances.slack
-        )
-        return f"{total.agreeing(self.noun)}, {confidence}"
-
 
 def _votes(arrays: list[Array]) -> Array:
-    """How many frames each class wins."""
+    """Return how many frames each class wins."""
     best = np.concatenate([values.argmax(-1).reshape(-1) for values in arrays])
     return np.bincount(best, minlength=arrays[0].shape[-1])

@@ -1,20 +1,22 @@
-"""A detector is its detections. Rows that score below the threshold on both sides do not count."""
+"""Judge a detector by its detections: the rows that reach the threshold on either side."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.verify.criteria import energy
+from castguard.verify.error import energy
 from castguard.verify.meters import Mismatch, Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within
-from castguard.verify.tasks.detect_layout import THRESHOLD, Layout, Rows, find_layout
-from castguard.verify.tasks.detect_selection import Selection, selection_of
+from castguard.verify.tasks.detect_layout import THRESHOLD, DetectorLayout, Rows, find_layout
 
+# More rows than this, and as many on both sides, are taken for a TopK whose k is computed.
+_FEW_ROWS = 8
 _FEWEST_DETECTIONS = 3
 # Boxes may move by this share of the image, but by no fewer and no more pixels than these.
 _BOX_SHARE, _PIXELS = 0.01, (1.5, 5.0)
@@ -22,17 +24,61 @@ _BOX_SHARE, _PIXELS = 0.01, (1.5, 5.0)
 _SMALLEST_IMAGE = 32
 # A head with this many rows has anchors, and is counted after an NMS of this overlap.
 _ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
-# After the graph's own NMS, a box may give way to a rival that overlaps it, but only now and then.
+# After the graph's own NMS, a box may yield to a rival that overlaps it, but only now and then.
 _RIVAL_OVERLAP, _RIVAL_SHARE = 0.3, 0.1
 # What comes with a box, such as a mask's coefficients, may have this many times a tensor's error.
 _OTHERS_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A detector's own TopK or NMS: where it cuts, and what moves with its rows."""
+
+    # The least score that the graph lets through, and the most rows.
+    threshold: float
+    caps: Collection[float | None]
+    # Other outputs: those with something for each row, such as a mask, and counts of the rows.
+    beside: Sequence[str]
+    counts: Sequence[str]
+
+    def cutoff(self, count: int, rivals: Array) -> float:
+        """Return the score that one of `count` rows needs to be among the other side's rows."""
+        is_full = count == len(rivals) > 0 and (count in self.caps or count > _FEW_ROWS)
+        return max(THRESHOLD, self.threshold, float(rivals.min()) if is_full else 0)
+
+
+def _filled(rows: Rows) -> int:
+    return int((rows.scores.max(1, initial=0) > 0).sum())
+
+
+def selection_of(
+    layout: DetectorLayout, evidence: Evidence, lowest_score: float
+) -> Selection | None:
+    """Return the selection that a detector's rows pass, or None if they keep their places."""
+    selections, (name, *_) = evidence.selections, layout.axes
+    if name not in selections.names:
+        return None
+    beside, counts = [], []
+    for other in selections.names:
+        if other in layout.axes or not isinstance(evidence.examples[0].get(other), np.ndarray):
+            continue
+        pairs = [(each[other], layout.table(each).shape[:2]) for each in evidence.examples]
+        start = 0 if layout.is_batched else 1
+        if all(values.shape[: 2 - start] == rows[start:] for values, rows in pairs) and any(
+            rows[1] > 1 for _, rows in pairs
+        ):
+            beside.append(other)
+        elif all(v.size == rows[0] and v.dtype in dtypes.NUMBERS for v, rows in pairs):
+            counts.append(other)
+    threshold = max((level for level in selections.thresholds if level <= lowest_score), default=0)
+    return Selection(threshold, selections.caps, beside, counts)
 
 
 @dataclass(frozen=True, eq=False)
 class Detect(Task):
     name = "detect"
 
-    layout: Layout
+    layout: DetectorLayout
     box_limit: float
     is_in_pixels: bool
     has_corners: bool
@@ -78,16 +124,13 @@ class Detect(Task):
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         for name in self.outputs:
             expected, got = reference[name], candidate[name]
-            if expected.ndim != got.ndim or (
-                self.selection is None and expected.shape != got.shape
-            ):
-                raise Mismatch(
-                    f"shape {list(got.shape)} where the reference has {list(expected.shape)}"
-                )
+            is_fixed = self.selection is None
+            if expected.ndim != got.ndim or (is_fixed and expected.shape != got.shape):
+                shapes = f"{list(got.shape)} where the reference has {list(expected.shape)}"
+                raise Mismatch(f"shape {shapes}")
             if np.isfinite(expected).all() and (wrong := np.count_nonzero(~np.isfinite(got))):
-                raise Mismatch(
-                    f"{wrong:,} of {got.size:,} values turned NaN or Inf", wrong / got.size
-                )
+                detail = f"{wrong:,} of {got.size:,} values turned NaN or Inf"
+                raise Mismatch(detail, wrong / got.size)
         total, compare = Score(), self._in_place if self.selection is None else self._as_sets
         try:
             pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
@@ -100,22 +143,30 @@ class Detect(Task):
     def aligned(self, reference: Outputs, candidate: Outputs) -> Outputs:
         if self.selection is None or not (self.selection.beside or self.selection.counts):
             return {}
+        # Only the rows that both sides detect are taken from the candidate.
+        aligned = {name: reference[name].copy() for name in self.selection.beside}
         try:
             pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
-            places = [self._places(first, second) for first, second in pairs]
-            return self.selection.aligned(reference, candidate, pairs, places)
+            for image, (first, second) in enumerate(pairs):
+                batch = (image,) if self.layout.is_batched else ()
+                for row, place in self._places(first, second):
+                    for name, ours in aligned.items():
+                        ours[*batch, row] = candidate[name][*batch, place]
+            gained = np.array([_filled(second) - _filled(first) for first, second in pairs])
+            for name in self.selection.counts:
+                if np.array_equal(np.ravel(candidate[name]), reference[name].ravel() + gained):
+                    aligned[name] = reference[name]
         except (ValueError, IndexError):
             # Each output's own meter reports its shape.
             return {}
+        return aligned
 
-    def _places(self, first: Rows, second: Rows) -> dict[int, int]:
-        """Where the candidate has each of the reference's detections."""
-        places, every = {}, np.arange(len(second.boxes))
+    def _places(self, first: Rows, second: Rows) -> Iterator[tuple[int, int]]:
+        """Yield the row of each of the reference's detections, and the candidate's row for it."""
         for row in np.flatnonzero(first.scores.max(1, initial=0) >= THRESHOLD).tolist():
-            distances = self._distances(first, second, np.array([row]), every)
+            distances = self._distances(first, second, [row], ...)
             if distances.min(initial=np.inf) <= 1:
-                places[row] = int(distances.argmin())
-        return places
+                yield row, int(distances.argmin())
 
     def _in_place(self, first: Rows, second: Rows) -> Score:
         old, new = first.scores.max(1), second.scores.max(1)
@@ -134,13 +185,13 @@ class Detect(Task):
         return score
 
     def _as_sets(self, first: Rows, second: Rows) -> Score:
-        """Rows were selected by their scores, so one may come, go or change places."""
+        """Score rows that were selected by their scores, and so may come, go or change places."""
         score, limit = Score(), self.tolerances.probability
         for ours, theirs in ((first, second), (second, first)):
             best, rivals = ours.scores.max(1, initial=0), theirs.scores.max(1, initial=0)
             cutoff = self.selection.cutoff(len(best), rivals) if self.selection else 0
             for row in np.flatnonzero(best >= THRESHOLD):
-                distances = self._distances(ours, theirs, np.array([row]), np.arange(len(rivals)))
+                distances = self._distances(ours, theirs, [row], ...)
                 is_matched = distances.min(initial=np.inf) <= 1
                 score.counts.update(all=int(ours is first), same=int(ours is first and is_matched))
                 overlaps = self._overlaps(ours.boxes[row], theirs.boxes) >= _RIVAL_OVERLAP
@@ -155,13 +206,13 @@ class Detect(Task):
                     score.worst["rival"] = max(score.worst.get("rival", 0), float(distances.min()))
                 elif len(rivals):
                     nearest = distances.argmin(0, keepdims=True)
-                    score.add(self._differences(ours, theirs, np.array([row]), nearest))
+                    score.add(self._differences(ours, theirs, [row], nearest))
                 else:
                     score.add(Score(float(best[row]) / limit, worst={"scores": float(best[row])}))
         return score
 
-    def _distances(self, first: Rows, second: Rows, ours: Array, theirs: Array) -> Array:
-        """In budgets, between pairs of rows."""
+    def _distances(self, first: Rows, second: Rows, ours: Any, theirs: Any) -> Array:
+        """Return the budget ratio between each pair of the rows at these indices."""
         boxes = np.abs(first.boxes[ours] - second.boxes[theirs]).max(1) / self.box_limit
         scores = np.abs(first.scores[ours] - second.scores[theirs]).max(1)
         is_relabelled = (first.labels[ours] != second.labels[theirs]).any(1)
@@ -169,7 +220,7 @@ class Detect(Task):
         distances[is_relabelled] += 2
         return distances
 
-    def _differences(self, first: Rows, second: Rows, ours: Array, theirs: Array) -> Score:
+    def _differences(self, first: Rows, second: Rows, ours: Any, theirs: Any) -> Score:
         boxes, scores, _, others = (
             np.abs(old[ours] - new[theirs]) for old, new in zip(first, second, strict=True)
         )
@@ -193,7 +244,7 @@ class Detect(Task):
         return np.array(kept, int)
 
     def _overlaps(self, box: Array, others: Array) -> Array:
-        """Intersection over union."""
+        """Return the intersection over union of a box with each of the others."""
         both = np.vstack([box, others]).astype(float)
         low, high = both[:, :2], both[:, 2:]
         if not self.has_corners:
@@ -213,10 +264,8 @@ class Detect(Task):
 
     def describe(self, total: Score) -> str:
         if self.overall_ratio(total) > total.ratio:
-            total = Score(
-                total.ratio, total.counts - Counter(ties=total.counts["ties"]), total.worst
-            )
-            return f"{total.agreeing('detection')}; the others have moved"
+            untied = Score(counts=Counter(all=total.counts["all"], same=total.counts["same"]))
+            return f"{untied.agreeing('detection')}; the others have moved"
         boxes, scores, others = (total.worst.get(key, 0) for key in ("boxes", "scores", "others"))
         parts = [
             total.agreeing("detection"),

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class DetectorLayout:
     # By output: the axis of its fields, or None if it is one field.
     axes: Mapping[str, int | None]
     is_batched: bool
@@ -43,7 +43,7 @@ class Layout:
     has_objectness: bool = False
 
     def table(self, outputs: Outputs) -> Array:
-        """As [image, row, field]."""
+        """Return the outputs side by side, as [image, row, field]."""
         parts = []
         for name, axis in self.axes.items():
             values = outputs[name]
@@ -66,8 +66,10 @@ class Layout:
         return [Rows(*image) for image in zip(*fields, strict=True)]
 
 
-def find_layout(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
-    """The layout in which the output `name` holds the boxes, if there is one."""
+def find_layout(
+    name: str, free: Sequence[str], evidence: Evidence, stated: bool
+) -> DetectorLayout | None:
+    """Return the layout in which the output `name` contains the boxes, if there is one."""
     first = evidence.arrays(name)[0]
     if first.dtype not in dtypes.FLOATS or first.ndim < 2:
         return None
@@ -82,8 +84,8 @@ def find_layout(name: str, free: Sequence[str], evidence: Evidence, stated: bool
     return _with_classes(layout, fields[:, layout.scores]) if stated or is_clear else None
 
 
-def _together(name: str, evidence: Evidence, stated: bool) -> Layout | None:
-    """One output, with its fields along one axis."""
+def _together(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | None:
+    """Return the layout of one output that has all fields along one axis."""
     first, numbers = evidence.arrays(name)[0], evidence.numbers(name)
     is_selected, kinds = name in evidence.selections.names, np.array(evidence.meanings[name].kinds)
     if numbers is not None and numbers.size:
@@ -105,7 +107,7 @@ def _together(name: str, evidence: Evidence, stated: bool) -> Layout | None:
             is_score[:4] = False
     if stated or is_selected:
         # Rows that were picked from mixed fields hide their kinds from the graph, but not the data.
-        fields = _stacked(Layout({name: axis}, first.ndim > 2), evidence)
+        fields = _stacked(DetectorLayout({name: axis}, first.ndim > 2), evidence)
         is_whole = (fields == np.rint(fields)).all(0) & ~is_score
         start = int(is_label[0] or (is_whole[0] and not is_whole[1:5].any()))
         is_after = np.arange(len(is_whole)) >= start + 4
@@ -121,11 +123,11 @@ def _together(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     if len(rest) < 4 or rest[3] - rest[0] != 3 or not is_score.any() or not (is_long or stated):
         return None
     scores, labels = (np.flatnonzero(marks).tolist() for marks in (is_score, is_label))
-    return Layout({name: axis}, first.ndim > 2, rest[:4], scores, labels, rest[4:])
+    return DetectorLayout({name: axis}, first.ndim > 2, rest[:4], scores, labels, rest[4:])
 
 
 def _field_axis(numbers: Array, kinds: Array) -> int | None:
-    """The one along which the parts change. With several heads, they change along the rows too."""
+    """Return the axis of the fields. With several heads, the parts change along the rows too."""
     axes = [a for a in range(numbers.ndim) if _varies(kinds[numbers], a)]
     axes = axes or [a for a in range(numbers.ndim) if _varies(numbers, a)]
     if len(axes) > 1:
@@ -134,7 +136,7 @@ def _field_axis(numbers: Array, kinds: Array) -> int | None:
 
 
 def _width(name: str, axis: int | None, evidence: Evidence) -> int:
-    """The number of fields on an axis, or 0 if that varies."""
+    """Return the number of fields on an axis, or 0 if that varies."""
     shapes = [example[name].shape for example in evidence.examples]
     if len(set(map(len, shapes))) > 1:
         return 0
@@ -152,7 +154,7 @@ def _starts_with_a_box(parts: Array) -> bool:
 
 
 def _are_corners(boxes: Array) -> bool:
-    """In pixels."""
+    """Whether boxes are pairs of corners, in pixels."""
     return bool(boxes.max(initial=0) > 2 and (boxes[:, 2:] >= boxes[:, :2]).mean() > 0.95)
 
 
@@ -160,21 +162,22 @@ def _varies(values: Array, axis: int) -> bool:
     return bool((values != values.take([0], axis)).any())
 
 
-def _apart(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
-    """Boxes of [..., rows, 4], and other outputs with a score or a label for each of those rows."""
+def _apart(
+    name: str, free: Sequence[str], evidence: Evidence, stated: bool
+) -> DetectorLayout | None:
+    """Return the layout of boxes of [..., rows, 4] whose scores and labels are other outputs."""
     example = evidence.examples[0]
     rows, is_selected = example[name].shape[:-1], name in evidence.selections.names
     if not (stated or is_selected or (len(rows) == 2 and rows[1] >= _FEWEST_ROWS)):
         return None
     axes: dict[str, int | None] = {}
-    for other in (n for n in free if not is_selected or n in evidence.selections.names):
+    for other in free:
+        if other == name or (is_selected and other not in evidence.selections.names):
+            continue
         shapes = [(each[name].shape[:-1], each[other].shape) for each in evidence.examples]
-        if other != name and all(ours == theirs for ours, theirs in shapes):
-            axes[other] = None
-        elif other != name and all(ours == theirs[:-1] for ours, theirs in shapes):
-            axes[other] = -1
-        elif other != name and all(ours == theirs[::2] for ours, theirs in shapes):
-            axes[other] = 1
+        for axis, of_rows in ((None, np.s_[:]), (-1, np.s_[:-1]), (1, np.s_[::2])):
+            if all(ours == theirs[of_rows] for ours, theirs in shapes):
+                axes.setdefault(other, axis)
     axes = {other: axis for other, axis in axes.items() if _width(other, axis, evidence)}
     floats = [other for other in axes if not _is_whole(other, evidence)]
     scoring = (
@@ -187,7 +190,9 @@ def _apart(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> 
     if not scoring or (len(scoring) > 1 and not stated):
         return None
     labelling = [other for other, axis in axes.items() if other not in floats and axis is None]
-    layout = Layout({name: -1} | {n: axes[n] for n in (*labelling, scoring[0])}, len(rows) > 1)
+    layout = DetectorLayout(
+        {name: -1} | {n: axes[n] for n in (*labelling, scoring[0])}, len(rows) > 1
+    )
     start, fields = 4 + len(labelling), _stacked(layout, evidence)
     layout = replace(
         layout, boxes=range(4), labels=range(4, start), scores=range(start, fields.shape[1])
@@ -209,7 +214,7 @@ def _is_whole(name: str, evidence: Evidence) -> bool:
     return is_whole and not evidence.meanings[name].is_probability
 
 
-def _with_classes(layout: Layout, scores: Array) -> Layout:
+def _with_classes(layout: DetectorLayout, scores: Array) -> DetectorLayout:
     if scores.shape[1] < 2 or not scores.size or layout.activation == "sigmoid":
         return layout
     if layout.activation == "softmax" or np.allclose(scores.sum(1), 1, atol=0.01):
@@ -222,11 +227,11 @@ def _with_classes(layout: Layout, scores: Array) -> Layout:
 
 
 def _background(scores: Array) -> int | None:
-    """The first or the last class, if it wins most rows."""
+    """Return the first or the last class, if it wins most rows."""
     last, best = scores.shape[1] - 1, scores.argmax(1)
     return next((index for index in (last, 0) if last and (best == index).mean() > 0.5), None)
 
 
-def _stacked(layout: Layout, evidence: Evidence) -> Array:
-    """As [row, field], over all examples."""
+def _stacked(layout: DetectorLayout, evidence: Evidence) -> Array:
+    """Return the rows of all examples, as [row, field]."""
     return np.concatenate([image for each in evidence.examples for image in layout.table(each)])

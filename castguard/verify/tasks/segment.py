@@ -1,4 +1,4 @@
-"""A mask may fray at its edges, but may not gain or lose a region."""
+"""Judge segmentation masks: edges may shift, but no region may appear or vanish."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Segment(Task):
 
     name = "segment"
 
-    holds: Literal["labels", "shares", "logits"]
+    form: Literal["labels", "shares", "logits"]
     # Whether the classes exclude each other.
     is_exclusive: bool
     has_channels_last: bool
@@ -46,14 +46,14 @@ class Segment(Task):
             return None
         first = arrays[0]
         decides = meaning.head is not None and _ends_in_a_decision(meaning.head)
-        holds: Literal["labels", "shares", "logits"] = "logits"
+        form: Literal["labels", "shares", "logits"] = "logits"
         if first.dtype not in dtypes.FLOATS or meaning.kinds == ["whole"] or decides:
-            holds = "labels"
+            form = "labels"
         elif all(values.min() >= 0 and values.max() <= 1 for values in arrays):
-            holds = "shares"
-        has_classes = holds != "labels" and first.ndim > 3 and first.shape[-3] > 1
+            form = "shares"
+        has_classes = form != "labels" and first.ndim > 3 and first.shape[-3] > 1
         is_exclusive = has_classes and (
-            holds == "logits" or np.allclose(first.sum(-3), 1, atol=0.01)
+            form == "logits" or np.allclose(first.sum(-3), 1, atol=0.01)
         )
         if not stated:
             # An image that ends in a Sigmoid is mostly grey, and a mask is black or white.
@@ -67,7 +67,7 @@ class Segment(Task):
             )
             if not (evidence.takes_images and first.ndim > 2 and (is_mask or decides)):
                 return None
-        task = cls((name,), evidence.tolerances, holds, bool(is_exclusive), is_last)
+        task = cls((name,), evidence.tolerances, form, bool(is_exclusive), is_last)
         labels = (task._labels(task._shares(image)) for a in arrays for image in _images(a))
         areas = [int(np.count_nonzero(each)) for each in labels]
         if max(areas) < _FEWEST_PIXELS:
@@ -76,13 +76,13 @@ class Segment(Task):
         return replace(task, typical_area=typical)
 
     def _shares(self, values: Array) -> Array:
-        if self.holds != "logits":
+        if self.form != "logits":
             return values
         return softmax(values, -3) if self.is_exclusive else sigmoid(values)
 
     def _labels(self, shares: Array) -> Array:
-        """Zero is the background."""
-        if self.holds == "labels":
+        """Return each pixel's class. Zero is the background."""
+        if self.form == "labels":
             return shares
         return shares.argmax(-3) if self.is_exclusive else shares > 0.5
 
@@ -95,7 +95,7 @@ class Segment(Task):
 
     def _image_score(self, first: Array, second: Array) -> Score:
         old, new = self._labels(first), self._labels(second)
-        off = old != new if self.holds == "labels" else np.abs(first - second)
+        off = old != new if self.form == "labels" else np.abs(first - second)
         area = int(np.count_nonzero(old))
         if self.is_exclusive:
             off, area = off.sum(-3) / 2, old.size
@@ -127,23 +127,24 @@ def _images(values: Array) -> Array:
 
 
 def _has_regions(arrays: list[Array]) -> bool:
-    """A map of peaks is mostly black too, but there each pixel counts."""
+    """Whether the white pixels form regions. In a map of peaks, they stand alone."""
     masks = [values > 0.5 for values in arrays]
     inner = sum((m[..., 1:, 1:] & m[..., :-1, 1:] & m[..., 1:, :-1]).sum() for m in masks)
     return bool(inner >= sum(mask.sum() for mask in masks) / 2)
 
 
 def _ends_in_a_decision(head: gs.Node) -> bool:
-    def before(node: gs.Node) -> list[gs.Node]:
-        is_copy = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
-        is_passed = is_copy or node.op == "Cast" or ops.traits_of(node).rearranges
-        return list(node.inputs[0].inputs) if is_passed else []
+    """Whether a node's result is that of an ArgMax or a comparison, or a copy of one."""
 
-    return any(node.op in _DECIDING for node in walk.reachable([head], before))
+    def is_copy(node: gs.Node) -> bool:
+        return node.op != "Resize" or node.attrs.get("mode", "nearest") == "nearest"
+
+    source = walk.source(head.outputs[0], ops.REARRANGING | {"Cast", "Resize"}, is_copy)
+    return any(node.op in _DECIDING for node in source.inputs)
 
 
 def _worst_patch(off: Array) -> float:
-    """The largest mean over a square of pixels."""
+    """Return the largest mean over a square of pixels."""
     rows, columns = (size // _PATCH for size in off.shape[-2:])
     patches = off[..., : rows * _PATCH, : columns * _PATCH].reshape(
         *off.shape[:-2], rows, _PATCH, columns, _PATCH

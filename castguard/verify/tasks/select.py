@@ -1,4 +1,4 @@
-"""Judge outputs by what their user reads from them. A task is never chosen by a name."""
+"""Choose the task of each output from the graph and the data, and never from a name."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _TASKS: tuple[type[Task], ...] = (Detect, Tokens, Segment, Ctc, Classify, Audio,
 def choose_tasks(
     evidence: Evidence, free: Sequence[str], stated: Mapping[str, Sequence[str]], notes: list[str]
 ) -> Iterator[Task]:
-    """Tasks for the outputs that suit one. Each fallback to the tensor is added to `notes`.
+    """Yield a task for each output that suits one. Each fallback is added to `notes`.
 
     `stated` gives the outputs that each stated task may take, and `free` those left to castguard.
     """

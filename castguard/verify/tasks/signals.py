@@ -17,7 +17,7 @@ from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within
 
 _FRAME, _BANDS, _SHORTEST_SOUND = 1024, 24, 4096
-# What is this far below the loudest band is not heard.
+# What is this far below the strongest band is not heard.
 _AUDIBLE_DB = 60
 # Listeners notice about 1 dB.
 _LIMIT_DB = 0.5
@@ -100,7 +100,7 @@ def _looks_like_sound(values: Array) -> bool:
 
 
 def _band_powers(wave: Array) -> Array:
-    """As [channel, frame, band], with bands that widen as the ear's do."""
+    """Return powers as [channel, frame, band], with bands that widen as the ear's do."""
     wave = np.moveaxis(wave, int(np.argmax(wave.shape)), -1)
     wave = np.pad(wave.reshape(-1, wave.shape[-1]), [(0, 0), (_FRAME // 2, _FRAME // 2)])
     frames = np.lib.stride_tricks.sliding_window_view(wave, _FRAME, -1)[:, :: _FRAME // 4]

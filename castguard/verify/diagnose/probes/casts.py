@@ -9,7 +9,7 @@ from castguard.base import dtypes
 from castguard.base.formats.probes import CastProbe, Distribution
 from castguard.graph import ops, walk
 from castguard.verify.diagnose.lockstep import Step
-from castguard.verify.diagnose.tensor_error import is_numeric
+from castguard.verify.error import is_numeric
 
 
 class CastWatch:

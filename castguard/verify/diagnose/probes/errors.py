@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.probes import ErrorColumn, ErrorMap, TensorRow
 from castguard.graph import ops, walk
-from castguard.verify.criteria import relative_error
 from castguard.verify.diagnose.lockstep import Step
 from castguard.verify.diagnose.pairing import Pairing
-from castguard.verify.diagnose.tensor_error import (
+from castguard.verify.error import (
     TensorError,
     error_between,
     fit_scale,
     is_numeric,
-    looks_like_a_mask,
+    relative_error,
     scaled,
 )
 
@@ -87,7 +87,7 @@ class BackendErrors:
 
 def _shown(expected: Array, got: Array, diff: TensorError) -> float:
     """Saturated values count, unless they are a mask's."""
-    if diff.saturated is None or looks_like_a_mask(expected[diff.saturated]):
+    if diff.saturated is None or is_mask_constant(expected[diff.saturated]):
         return diff.error
     with np.errstate(all="ignore"):
         error = relative_error(expected.astype(float), got.astype(float))

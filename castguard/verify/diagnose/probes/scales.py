@@ -15,7 +15,7 @@ from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.verify.diagnose.lockstep import Step
 from castguard.verify.diagnose.pairing import DEQUANTIZE, QUANTIZE, Pairing
-from castguard.verify.diagnose.tensor_error import fit_scale, scaled
+from castguard.verify.error import fit_scale, scaled
 
 MOST_SHIFT = 0.05
 _MOST_FILL = 1.05
