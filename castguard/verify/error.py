@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -76,6 +76,10 @@ class TensorError(NamedTuple):
 
 def is_numeric(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype in dtypes.NUMBERS
+
+
+def is_float_array(values: Any) -> TypeGuard[Array]:
+    return isinstance(values, np.ndarray) and values.dtype in dtypes.FLOATS
 
 
 def error_between(expected: Array, got: Array, carries_inf: bool = False) -> TensorError:

@@ -27,6 +27,7 @@ from castguard.runtime.batching import Batching, Run
 from castguard.runtime.session import Session, is_random
 from castguard.targets.base import Target
 from castguard.verify.decode import record_decode, with_both_branches
+from castguard.verify.error import is_float_array
 from castguard.verify.eval_set import EvalSet, record_samples, record_steps
 from castguard.verify.plugins import not_checked
 from castguard.verify.reference_graph import USE_RUNNABLE_OPS, ReferenceGraph
@@ -194,15 +195,11 @@ def _reference_warnings(graph: gs.Graph, eval_set: EvalSet) -> Iterator[str]:
             "reference's draws; other backends draw their own."
         )
     results = (each for index in eval_set.indices for each in eval_set.expected.get(index).items())
-    if broken := dict.fromkeys(name for name, values in results if _has_nan(values)):
+    if broken := {name: None for name, x in results if is_float_array(x) and np.isnan(x).any()}:
         yield (
             f"The reference itself gives NaN in {listed(broken)}. "
             "Those values only have to stay NaN."
         )
-
-
-def _has_nan(values: Any) -> bool:
-    return getattr(values, "dtype", None) in dtypes.FLOATS and bool(np.isnan(values).any())
 
 
 def _unrepeatable(run: Run, eval_set: EvalSet) -> Iterator[str]:

@@ -6,6 +6,8 @@ import pytest
 from candidates import lowered, renumbered
 
 from castguard.commands.check import check
+from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
+from castguard.targets.base import Target
 from graphs import BF16, LINEAR, model_of, rows, weights
 from hard_cases import AXES, CASES, ROW, keep_first
 
@@ -123,9 +125,9 @@ def test_a_mask_is_harmless_even_beside_a_real_fault(judged):
     assert quiet.passed and roles(quiet) == {("mask", "overflow"): "harmless"}
     assert "'soft' absorbs it" in quiet.faults[0].effect
     assert max(quiet.probes.errors.columns[0].errors) < 1e-2
-    loud = judged(model, lowered(model), {"x": rows(1, 200), "keep": keep})
-    assert culprit(loud) == ("square", "overflow")
-    assert roles(loud).get(("mask", "overflow"), "harmless") == "harmless"
+    large = judged(model, lowered(model), {"x": rows(1, 200), "keep": keep})
+    assert culprit(large) == ("square", "overflow")
+    assert roles(large).get(("mask", "overflow"), "harmless") == "harmless"
     keep[2] = False
     assert culprit(judged(model, lowered(model), {"x": rows(), "keep": keep})) == (
         "mask",
@@ -353,3 +355,36 @@ def test_a_fault_among_integer_nodes_is_said_to_be_uncertain(judged):
     reference = model_of(f"{ROW} {{ y = MatMul(x, W) }}", W=eye.astype(np.float32))
     report = judged(reference, candidate, {"x": rows(1, 9)})
     assert not report.passed and "Integer tensors are not compared" in " ".join(report.warnings)
+
+
+SUMMED = "(float[N,4096] x) => (float[N,2] y) { [sum] h = MatMul(x, K) [half] y = Mul(h, half) }"
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "words"),
+    [
+        (np.full(4096, 1.001), "divergence", "partial sums are rounded"),
+        (np.repeat([128, -127], 2048), "overflow", "result fits, but a partial sum passes"),
+        (np.full(4096, 128), "overflow", "Its result passes FP16's limit"),
+    ],
+)
+def test_an_fp16_accumulator_is_blamed_only_for_its_own_fault(
+    row, kind, words, judged, monkeypatch, tmp_path
+):
+    model = model_of(SUMMED, K=np.full((4096, 2), 1.1, np.float32), half=np.float32(0.3))
+    monkeypatch.setattr(Target, "arithmetic", Fp16Accumulation())
+    report = judged(model, lowered(model), {"x": np.float32([row])}, reproducer=tmp_path / "cut")
+    assert culprit(report) == ("sum", kind) and words in report.culprit.detail
+    assert ("FP32 accumulator" in report.culprit.advice) == ("partial" in words)
+    assert report.reproducer.nodes == ["sum"]
+
+
+def test_an_fp16_accumulator_is_blamed_behind_another_fault_too(judged, monkeypatch):
+    text = "(float[N,4096] x) => (float[N,2] y) { [scale] s = Mul(x, k) [sum] y = MatMul(s, K) }"
+    model, other = (
+        model_of(text, K=np.ones((4096, 2), np.float32), k=np.float32(k)) for k in (1, 3)
+    )
+    monkeypatch.setattr(Target, "arithmetic", Fp16Accumulation())
+    report = judged(model, lowered(other), {"x": np.ones((1, 4096), np.float32)})
+    assert culprit(report) == ("scale", "divergence")
+    assert roles(report)["sum", "divergence"] == "cause"

@@ -215,7 +215,7 @@ def test_few_tensors_wait_though_the_candidate_has_another_order():
     waiting = []
     for step in steps:
         assert all(np.array_equal(output.counterpart, output.value) for output in step.outputs)
-        waiting.append(len(steps.gi_frame.f_locals["counterparts"]._held))
+        waiting.append(len(steps.gi_frame.f_locals["reference"]._held))
     assert max(waiting) <= 1
 
 

@@ -14,7 +14,7 @@ def verdict(pairs, *criteria, graph=PLAIN):
     return verdict_on(graph, named, criteria=criteria)
 
 
-def test_a_stated_budget_holds_for_a_small_sample_too():
+def test_a_stated_budget_applies_to_a_small_sample_too():
     pairs = [(rows(i, 100), rows(i, 100)) for i in range(50)] + [(rows(), rows() * 1.05)]
     assert verdict(pairs).passed
     result = verdict(pairs, MaxError(1e-2))
@@ -166,14 +166,14 @@ def test_logits_cannot_hide_behind_suppressed_ones():
     assert not verdict([(reference, reference + rows(2, 0.02, (1, 5000)))]).passed
 
 
-@pytest.mark.parametrize("options", [{}, {"max_error": 1e-2}])
+@pytest.mark.parametrize("criteria", [[], [MaxError(1e-2)]])
 @pytest.mark.parametrize("masks", [(-995, -1005), (-1e4, -1e9)])
-def test_logits_are_judged_beside_uneven_masks(masks, options):
+def test_logits_are_judged_beside_uneven_masks(masks, criteria):
     reference = rows(shape=(1, 5000))
     candidate = reference + rows(2, 0.015, (1, 5000))
     reference[0, :20] = candidate[0, :20] = np.tile(masks, 10)
-    assert not verdict([(reference, candidate)], **options).passed
-    assert verdict([(reference, reference * np.float32(1.001))], **options).passed
+    assert not verdict([(reference, candidate)], *criteria).passed
+    assert verdict([(reference, reference * np.float32(1.001))], *criteria).passed
 
 
 def test_a_large_negative_whole_number_is_no_mask():

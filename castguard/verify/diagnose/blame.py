@@ -1,20 +1,35 @@
-"""Decide, by trying other inputs, why a node's result is wrong."""
+"""Find why a node's result is wrong, by trying other inputs, and put that into words."""
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.audit import Kind
+from castguard.base.text import error_text, number
 from castguard.graph import ops, walk
-from castguard.verify.diagnose import events
-from castguard.verify.diagnose.comparison import NodeComparison, Operand, ideal_inputs
-from castguard.verify.diagnose.pairing import GUARDING
-from castguard.verify.diagnose.probes.scales import per_element, representable
-from castguard.verify.diagnose.state import Event, LatentFaults, State
+from castguard.runtime.simulate.rounding_model import rounded
+from castguard.verify.diagnose.comparison import (
+    ConstantOperand,
+    Event,
+    LatentFaults,
+    NodeComparison,
+    State,
+    add_worst_element,
+    fault_at,
+    ideal_inputs,
+)
+from castguard.verify.diagnose.pairing import DEQUANTIZE, GUARDING
+from castguard.verify.diagnose.scales import per_element, representable
 from castguard.verify.error import TensorError, error_between
+
+T = TypeVar("T")
 
 # Larger constants are weights, which are compared only once their node has gone wrong.
 _SMALL_CONSTANT = 1024
@@ -24,91 +39,345 @@ _LARGEST_COUNT = 2**22
 _OUTGROWN = 8
 _MOST_SATURATED = 8
 _FP32_NOISE = 1e-6
+# The room that a suggested scale leaves.
+_HEADROOM = 4
+_PICKING = ops.SELECTING | {"If", "Loop", "Scan"}
+_RUN_DOES_IT = "`castguard run` does that."
+_FP32_SUMS = "Give this node an FP32 accumulator, or keep it in FP32."
+_FLAWS = {
+    "overflow": "is too large for {}",
+    "saturation": "was cut short to fit {}",
+    "underflow": "is too small for {}",
+    "lost-resolution": "needs more bits than {} has",
+    "divergence": "differs from the reference's",
+}
 
 
-def blame(comparison: NodeComparison, diff: TensorError, threshold: float) -> list[Event]:
-    """The events, here or earlier, that put this result over `threshold`."""
-    if event := (_own_overflow(comparison) if math.isinf(diff.error) else _wrap(comparison)):
-        return [event]
-    underflows = _own_underflow(comparison, diff.error)
-    for operand in comparison.constants():
-        # A constant that a Cast has spoilt on its way here is that Cast's fault.
-        source = comparison.sources.get(name := operand.tensor.name)
-        is_suspect = source and (source.latent.saturated or source.latent.vanished)
-        if not is_suspect and comparison.is_helped_by({name: operand.expected}):
-            kind, marks = _flaw(operand)
-            # Beside a result that underflows, the rounding of a weight is nothing.
-            if not (underflows and kind == "lost-resolution"):
-                return [events.flawed_constant(comparison, operand, kind, marks)]
-    saturated = {n: s for n, s in comparison.sources.items() if s.latent.saturated}
-    if comparison.is_helped_by(_restored(saturated, _saturated)):
-        # Scores that overflow beside a mask are at fault, and the mask is not.
-        found = _saturated_in(saturated.values())
-        return [event for event in found if not event.is_mask] or found
-    vanished = {n: s for n, s in comparison.sources.items() if s.latent.vanished}
-    if comparison.is_helped_by(_restored(vanished, _vanished)):
-        return [state.latent.vanished for state in vanished.values() if state.latent.vanished]
-    if underflows:
-        return [events.underflow(comparison)]
-    if (event := _quantization(comparison) or _guard(comparison, None)) is not None:
-        return [event]
-    return [_amplified_or_changed(comparison, diff.error, threshold)]
+class Suspect(NodeComparison):
+    """A node's result, with a method to test for each cause and describe it as an event."""
 
+    def causes(self, error: float, threshold: float) -> list[Event]:
+        """Return the events, here or earlier, that put this result over `threshold`."""
+        if event := (self._overflow() if math.isinf(error) else self._wrap()):
+            return [event]
+        if self._is_accumulators_error(error):
+            return [self._added_error(error, is_minor=True)]
+        underflows = self._underflows(error)
+        for operand in self.constants():
+            # A constant that a Cast has spoilt on its way here is that Cast's fault.
+            source = self.sources.get(name := operand.tensor.name)
+            is_spoilt = source and (source.latent.saturated or source.latent.vanished)
+            if not is_spoilt and self.is_helped_by({name: operand.expected}):
+                kind, marks = _flaw(operand)
+                # Beside a result that underflows, the rounding of a weight is nothing.
+                if not (underflows and kind == "lost-resolution"):
+                    return [self._flawed_constant(operand, kind, marks)]
+        saturated = {n: s for n, s in self.sources.items() if s.latent.saturated}
+        if self.is_helped_by(_restored(saturated, _saturated)):
+            # Scores that overflow beside a mask are at fault, and the mask is not.
+            found = _saturated_in(saturated.values())
+            return [event for event in found if not event.is_mask] or found
+        vanished = {n: s for n, s in self.sources.items() if s.latent.vanished}
+        if self.is_helped_by(_restored(vanished, _vanished)):
+            return [state.latent.vanished for state in vanished.values() if state.latent.vanished]
+        if underflows:
+            return [self._underflow(None)]
+        return [self._quantization() or self._added_bound(None) or self._drift(error, threshold)]
 
-def _amplified_or_changed(comparison: NodeComparison, error: float, threshold: float) -> Event:
-    latent = [state.latent for state in comparison.sources.values()]
-    can_try = comparison.step.kernel and all(
-        s.expected is not None for s in comparison.sources.values()
-    )
-    if can_try and comparison.error_with(ideal_inputs(comparison.sources)) > min(
-        error / 2, threshold
-    ):
-        rescaled = next(filter(None, (each.rescaled for each in latent)), None)
-        return (
-            rescaled or _added(comparison, min(error / 2, threshold)) or events.differs(comparison)
+    def latent_faults(self, diff: TensorError, rescaled: Event | None) -> LatentFaults:
+        """Return the events that have affected a result which is within the budget."""
+        if self.got.dtype not in dtypes.FLOATS:
+            return LatentFaults()
+        is_heavy = self.node and walk.op_of(self.node) in ops.HEAVY
+        inherited = [] if is_heavy else [state.latent for state in self.sources.values()]
+        saturated = []
+        if diff.saturated is not None:
+            earlier, own = _saturated_in(self.sources.values()), self._overflow()
+            saturated = [*earlier, own] if own else earlier or [self._saturation(diff.saturated)]
+        vanished = None
+        if (marks := _vanished(self.expected, self.got)).any():
+            vanished = _first(each.vanished for each in inherited) or self._vanishing(marks)
+        coarse = _first(each.coarse for each in inherited)
+        if coarse is None or diff.error > _OUTGROWN * coarse.error:
+            coarse = self._lost_resolution(diff.error)
+        kept = tuple(saturated[:_MOST_SATURATED])
+        return LatentFaults(kept, vanished, coarse, rescaled, *self._largest(diff.error))
+
+    def _drift(self, error: float, threshold: float) -> Event:
+        """Tell a node that computes something else from one that amplifies its inputs' error."""
+        latent, most = [state.latent for state in self.sources.values()], min(error / 2, threshold)
+        can_try = self.step.kernel and all(s.expected is not None for s in self.sources.values())
+        if can_try and self.error_with(ideal_inputs(self.sources)) > most:
+            rescaled = _first(each.rescaled for each in latent)
+            return rescaled or self._added_node(most) or self._differs()
+        if coarse := _first(each.coarse for each in latent):
+            return coarse
+        if math.isinf(error) and self.has_nan_or_inf:
+            advice = "Keep this node and those that make its inputs in FP32, or bound its inputs."
+            return self._event("nan", "It gives NaN or Inf", advice, _lost(self.expected, self.got))
+        return self._largest(error)[0] or self._added_error(error)
+
+    def _largest(self, error: float) -> tuple[Event | None, float]:
+        """Return the event, here or earlier, that adds the most of the error, and how much."""
+        event, share, before = None, 0.0, 0.0
+        for state in self.sources.values():
+            if (brought := self.error_from(state)) > before:
+                event, before = state.latent.largest, brought
+                share = state.latent.largest_share * min(brought, error) / state.patched_error
+        # A node that computes in FP32, or only picks values, shows an earlier error and adds none.
+        picks = self.node is None or walk.op_of(self.node) in _PICKING
+        rounds = self.is_low_precision or self.is_quantized
+        if event and (not rounds or (picks and self.got.dtype in dtypes.FLOATS)):
+            return event, share * max(error / before, 1)
+        if error - before <= max(share, _FP32_NOISE):
+            return event, share
+        return self._quantization() or self._added_error(error, is_minor=True), error - before
+
+    def _overflow(self) -> Event | None:
+        if self.got is self.exact or not (marks := _lost(self.exact, self.got)).any():
+            return None
+        limit = dtypes.limits(self.tensor.dtype or dtypes.FP32)[1]
+        passes = f"passes {_type_of(self.tensor)}'s limit of {number(limit)}"
+        if (peak := float(np.abs(self.exact[marks]).max())) <= limit:
+            text, advice = f"Its result fits, but a partial sum {passes}", _FP32_SUMS
+        else:
+            text, bits = f"{self._subject} {passes}", math.ceil(math.log2(peak * _HEADROOM / limit))
+            advice = f"{self._in_fp32}, or scale the values by 2^-{bits}. {_RUN_DOES_IT}"
+        return self._event("overflow", text, advice, marks, self.exact)
+
+    def _is_accumulators_error(self, error: float) -> bool:
+        """Whether an FP32 accumulator in place of a narrower one would halve the error."""
+        if self.step.narrow_kernel is None:
+            return False
+        return error_between(self.expected, rounded(self.exact, self.tensor)).error < error / 2
+
+    def _underflows(self, error: float) -> bool:
+        """Whether rounding alone loses more than the last bit, as it does only among subnormals."""
+        if self.got is self.exact or self.tensor.dtype is None:
+            return False
+        loss = error_between(self.exact, rounded(self.exact, self.tensor)).error
+        return loss > max(dtypes.epsilon(self.tensor.dtype), min(error, 1) / 2)
+
+    def _underflow(self, marks: Array | None, is_minor: bool = False) -> Event:
+        floor = dtypes.smallest_normal(self.tensor.dtype or dtypes.FP32)
+        below = f"falls below {_type_of(self.tensor)}'s smallest normal value, {number(floor)}"
+        text = f"{self._subject} {below}"
+        advice = f"{self._in_fp32}, or scale the values up by a power of two. {_RUN_DOES_IT}"
+        return self._event("underflow", text, advice, marks, self.exact, is_minor=is_minor)
+
+    def _vanishing(self, marks: Array) -> Event | None:
+        for operand in self.constants(_SMALL_CONSTANT):
+            if (lost := _vanished(operand.expected, operand.got)).any():
+                return replace(self._flawed_constant(operand, "underflow", lost), is_minor=True)
+        # A narrow accumulator can also reach zero by cancellation.
+        result = rounded(self.exact, self.tensor) if self.step.narrow_kernel else self.got
+        marks = np.asarray(marks & _vanished(self.exact, result))
+        return self._underflow(marks, is_minor=True) if marks.any() else self._quantization()
+
+    def _lost_resolution(self, error: float) -> Event | None:
+        exact, got, dtype = self.exact, self.got, self.tensor.dtype
+        if got is exact or dtype is None or not exact.size:
+            return None
+        most = int(2 / dtypes.epsilon(dtype))
+        if not most < max(-exact.min(), exact.max()) < _LARGEST_COUNT:
+            return None
+        is_whole = all(np.array_equal(each, np.rint(each)) for each in (self.expected, exact))
+        if not is_whole or not np.isfinite(got).all() or np.array_equal(exact, got):
+            return None
+        text = f"{_type_of(self.tensor)} represents whole numbers exactly only up to {most:,}"
+        advice = f"{self._in_fp32}: lengths and positions need every bit. {_RUN_DOES_IT}"
+        return replace(self._event("lost-resolution", text, advice, None, exact), error=error)
+
+    def _wrap(self) -> Event | None:
+        if self.got.dtype not in dtypes.INTEGERS or self.expected.shape != self.got.shape:
+            return None
+        least, most = dtypes.limits(self.got.dtype)
+        if not (marks := np.asarray((self.expected < least) | (self.expected > most))).any():
+            return None
+        text = f"{self._subject} does not fit {_type_of(self.tensor)}"
+        advice = (
+            "Keep these values in INT64. If the wrap is deliberate, --trust the reference's Cast."
         )
-    if coarse := next(filter(None, (each.coarse for each in latent)), None):
-        return coarse
-    is_comparable = comparison.expected.shape == comparison.got.shape
-    if math.isinf(error) and is_comparable and not np.isfinite(comparison.got).all():
-        return events.not_a_number(comparison)
-    return _largest(comparison, error)[0] or events.adds_error(comparison, error)
+        return self._event("integer-wrap", text, advice, marks)
+
+    def _saturation(self, marks: Array) -> Event:
+        for operand in self.constants():
+            kind, flawed = _flaw(operand)
+            if kind in ("overflow", "saturation"):
+                return self._flawed_constant(operand, kind, flawed)
+        return self._quantization() or self._added_bound(marks) or self._differs()
+
+    def _flawed_constant(self, operand: ConstantOperand, kind: Kind, marks: Array | None) -> Event:
+        constant, producer = operand.tensor, walk.producer(operand.tensor)
+        text = f"Its constant {constant.name!r} {_FLAWS[kind].format(_type_of(constant))}"
+        keep = "Keep this node and its constant in FP32"
+        if kind not in ("divergence", "lost-resolution"):
+            advice = f"{keep}, or scale the constant. {_RUN_DOES_IT}"
+        elif producer and producer.op == DEQUANTIZE:
+            kind = "lost-resolution"
+            text = f"Its weight {producer.inputs[0].name!r} is quantized too coarsely"
+            advice = "Give each channel its own scale, or leave this node unquantized."
+        elif kind == "divergence":
+            advice = "Check that both models have the same weights."
+        else:
+            advice = f"{keep}. {_RUN_DOES_IT}"
+        return self._event(kind, text, advice, marks, operand.expected, operand.got)
+
+    def _quantization(self) -> Event | None:
+        """Blame the QuantizeLinear before this DequantizeLinear, where its error first shows."""
+        step = _first(state.quantizer for state in self.sources.values())
+        if step is None or step.node is None or self.expected.shape != self.got.shape:
+            return None
+        scale, least, most = (
+            per_element(step.node, x, self.got.shape) for x in representable(step)
+        )
+        within, size = np.clip(self.expected, least, most), number(float(scale.max()))
+        with np.errstate(invalid="ignore"):
+            clips = np.linalg.norm(self.expected - within) > np.linalg.norm(within - self.got)
+        at, leave = step.node.outputs[0], "or leave this tensor unquantized."
+        if clips:
+            text = f"Its scale of {size} is too small, and clips"
+            advice, marks = f"Calibrate again on data like this, {leave}", self.expected != within
+            return self._event("saturation", text, advice, np.asarray(marks), at=at, is_minor=True)
+        text = f"Steps of {size} in {_type_of(at)} are too coarse"
+        advice = f"Choose a smaller scale or one for each channel, {leave}"
+        return self._event("lost-resolution", text, advice, at=at, is_minor=True)
+
+    def _added_bound(self, marks: Array | None) -> Event | None:
+        """Blame a Clip or the like that the reference lacks."""
+        node = self.node
+        if (
+            not node
+            or node.op not in GUARDING
+            or node.op == "Mul"
+            or node.name in self.pairing.nodes
+        ):
+            return None
+        if marks is None and not self.error_with(ideal_inputs(self.sources)) > self.input_error:
+            return None
+        advice = (
+            "A bound hides an overflow and does not fix it. Keep the nodes that it feeds in FP32, "
+            f"or scale the values down. {_RUN_DOES_IT}"
+        )
+        return self._event("saturation", "It bounds what the reference does not", advice, marks)
+
+    def _added_node(self, most: float) -> Event | None:
+        """Blame an earlier node that the reference lacks, if this one is right without it."""
+        for name, state in self.sources.items():
+            # Values that stood in for a shape could ask for any amount of memory.
+            if state.inserted is None or state.value.dtype not in dtypes.FLOATS:
+                continue
+            if self.error_with(ideal_inputs(self.sources) | {name: state.inserted.before}) <= most:
+                text = f"The reference has no such node, and it changes {self.tensor.name!r}"
+                at = next(each for each in state.inserted.node.outputs if each.name)
+                return self._event("divergence", text, "Remove it: this is not rounding.", at=at)
+        return None
+
+    def _differs(self) -> Event:
+        text = "It gives other values than the reference, even on the reference's inputs"
+        advice = "Compare its op, attributes and inputs with the reference's"
+        if (node := self.node) and ops.is_float_cast(node):
+            text = (
+                f"It only converts {node.inputs[0].name!r}, which the reference does not give here"
+            )
+            advice = "Look for a missing node or a swapped tensor before it"
+        advice += ": this is not rounding."
+        if inserted := _first(each.inserted for each in self.sources.values()):
+            start = f"{inserted.node.op} {inserted.node.name!r}"
+            advice += f" The nodes before it, from {start} on, were not found in the reference."
+        return self._event("divergence", text, advice)
+
+    def _added_error(self, error: float, is_minor: bool = False) -> Event:
+        before = self.input_error
+        growth = f"from {error_text(before)} to {error_text(error)}"
+        text = f"The relative error grows here {growth}"
+        advice = (
+            "Keep this node and those that make its inputs in FP32. "
+            "`castguard run` finds the fewest nodes that need it."
+        )
+        if self._is_accumulators_error(error):
+            text, advice = f"Its partial sums are rounded, so the error grows {growth}", _FP32_SUMS
+        elif self.got.dtype not in dtypes.FLOATS and before:
+            text = f"An error of {error_text(before)} in its inputs changes its result"
+        elif error < 2 * before:
+            text = f"Error builds up over many nodes, and most at this one, {growth}"
+        elif self.node and self.node.op in ("Sub", "Add") and error > 8 * before > 0:
+            text = f"Its inputs nearly cancel, so the relative error grows {growth}"
+        if self.node is None:
+            advice = f"{self._in_fp32}."
+        elif self.is_quantized:
+            advice = "Give each channel of its weights its own scale, or leave it unquantized."
+        return self._event("divergence", text, advice, is_minor=is_minor)
+
+    def rescaled(self, counterpart: Array, exponent: int) -> Event:
+        text = f"Its result is 2^{exponent} times the reference's, and that is not undone"
+        advice = "Check this node's constants, or undo the factor after it."
+        return self._event("divergence", text, advice, None, counterpart, is_minor=True)
+
+    def follower(self) -> Event:
+        kind: Kind = "nan" if np.isnan(self.got).any() else "overflow"
+        event = self._event(
+            kind, "Its inputs are already wrong", "", _lost(self.expected, self.got)
+        )
+        event.fault.role = "follower"
+        return event
+
+    def effect(self) -> str:
+        """Describe this result as the place where an earlier event first passes the budget."""
+        where = f"{self.node.op} {self.node.name!r}" if self.node else repr(self.tensor.name)
+        detail = self._event("divergence", "there", "").fault.detail
+        return f"It shows at {where}; {detail[0].lower()}{detail[1:].replace(':', '', 1)}"
+
+    @property
+    def has_nan_or_inf(self) -> bool:
+        return self.expected.shape == self.got.shape and not np.isfinite(self.got).all()
+
+    @property
+    def _subject(self) -> str:
+        return "Its result" if self.node else f"The input {self.tensor.name!r}"
+
+    @property
+    def _in_fp32(self) -> str:
+        if self.node is None:
+            return "Make this input FP32"
+        if walk.op_of(self.node) in ops.CASTS:
+            return "Drop this Cast and keep the nodes that it feeds in FP32"
+        return "Keep this node and the route of its values in FP32"
+
+    def _event(
+        self,
+        kind: Kind,
+        text: str,
+        advice: str,
+        marks: Array | None = None,
+        expected: Array | None = None,
+        got: Array | None = None,
+        at: gs.Tensor | None = None,
+        is_minor: bool = False,
+    ) -> Event:
+        """Return an event at this result, or at `at`. The worst marked element follows `text`."""
+        expected = self.expected if expected is None else expected
+        got = self.got if got is None else got
+        shapes = f"Its shape is {list(got.shape)} where the reference has {list(expected.shape)}."
+        fault = fault_at(at or self.tensor, kind, shapes, advice, role="harmless", size=got.size)
+        if expected.shape == got.shape and got.size:
+            fault.detail = f"{text}: {add_worst_element(fault, expected, got, marks)}."
+        event = Event(fault, is_minor, shown_in=self.tensor.name, shown_at=self.step.iterations)
+        if kind in ("overflow", "saturation") and marks is not None:
+            event.is_mask = is_mask_constant(expected[marks])
+        return event
 
 
-def _added(comparison: NodeComparison, most: float) -> Event | None:
-    """A node before this one that the reference lacks, and without which this one is right."""
-    ideal = ideal_inputs(comparison.sources)
-    for name, state in comparison.sources.items():
-        # Values that stood in for a shape could ask for any amount of memory.
-        if state.inserted is None or state.value.dtype not in dtypes.FLOATS:
-            continue
-        if comparison.error_with(ideal | {name: state.inserted.before}) <= most:
-            return events.added(comparison, state.inserted.node)
-    return None
+def _first(items: Iterable[T | None]) -> T | None:
+    return next(filter(None, items), None)
 
 
-def latent_faults_of(
-    comparison: NodeComparison, diff: TensorError, scaled_by: Event | None
-) -> LatentFaults:
-    """The traces of events in a result that is within the budget."""
-    if comparison.got.dtype not in dtypes.FLOATS:
-        return LatentFaults()
-    inherited = [state.latent for state in comparison.sources.values()]
-    if comparison.node and walk.op_of(comparison.node) in ops.HEAVY:
-        inherited = []
-    saturated = []
-    if diff.saturated is not None:
-        earlier, own = _saturated_in(comparison.sources.values()), _own_overflow(comparison)
-        saturated = [*earlier, own] if own else earlier or [_saturation(comparison, diff.saturated)]
-    vanished = None
-    if (marks := _vanished(comparison.expected, comparison.got)).any():
-        vanished = next((each.vanished for each in inherited if each.vanished), None)
-        vanished = vanished or _vanishing(comparison, marks)
-    coarse = next((each.coarse for each in inherited if each.coarse), None)
-    if coarse is None or diff.error > _OUTGROWN * coarse.error:
-        coarse = _lost_resolution(comparison, diff.error)
-    largest = _largest(comparison, diff.error)
-    return LatentFaults(tuple(saturated[:_MOST_SATURATED]), vanished, coarse, scaled_by, *largest)
+def _lost(expected: Array, got: Array) -> Array:
+    return np.asarray(~np.isfinite(got) & np.isfinite(expected))
+
+
+def _type_of(tensor: gs.Tensor) -> str:
+    return dtypes.name_of(tensor.dtype).upper()
 
 
 def _saturated_in(states: Iterable[State]) -> list[Event]:
@@ -127,7 +396,7 @@ def _vanished(expected: Array, got: Array) -> Array:
 def _restored(
     states: dict[str, State], marked: Callable[[Array, Array], Array]
 ) -> dict[str, Array]:
-    """These inputs, with the reference's values in the marked places alone."""
+    """Return these inputs with the reference's values in the marked places alone."""
     return {
         name: np.where(marked(state.expected, state.patched), state.expected, state.patched)
         for name, state in states.items()
@@ -135,42 +404,14 @@ def _restored(
     }
 
 
-def _own_overflow(comparison: NodeComparison) -> Event | None:
-    if comparison.got is comparison.exact:
-        return None
-    marks = np.asarray(np.isinf(comparison.got) & np.isfinite(comparison.exact))
-    return events.overflow(comparison, marks) if marks.any() else None
-
-
-def _own_underflow(comparison: NodeComparison, error: float) -> bool:
-    """Rounding alone loses more than the last bit only among the subnormals."""
-    dtype = comparison.tensor.dtype
-    if comparison.got is comparison.exact or dtype is None:
-        return False
-    return error_between(comparison.exact, comparison.got).error > max(
-        dtypes.epsilon(dtype), min(error, 1) / 2
-    )
-
-
-def _wrap(comparison: NodeComparison) -> Event | None:
-    if (
-        comparison.got.dtype not in dtypes.INTEGERS
-        or comparison.expected.shape != comparison.got.shape
-    ):
-        return None
-    least, most = dtypes.limits(comparison.got.dtype)
-    marks = np.asarray((comparison.expected < least) | (comparison.expected > most))
-    return events.wrap(comparison, marks) if marks.any() else None
-
-
-def _flaw(operand: Operand) -> tuple[Kind, Array | None]:
+def _flaw(operand: ConstantOperand) -> tuple[Kind, Array | None]:
     expected, got, dtype = operand.expected, operand.got, operand.tensor.dtype
     if (marks := np.asarray(np.isinf(got) & np.isfinite(expected))).any():
         return "overflow", marks
     if (cut := error_between(expected, got).saturated) is not None:
         return "saturation", cut
     if dtype is not None and dtype in dtypes.LOW_PRECISION:
-        # A converter may raise such a value to the least that the type holds.
+        # A converter may raise such a value to the type's smallest.
         floor = dtypes.smallest_normal(dtype)
         tiny = np.asarray((np.abs(expected) < floor) & (np.abs(got) <= floor) & (expected != got))
         left = error_between(expected, np.where(tiny, expected, got)).error
@@ -179,97 +420,3 @@ def _flaw(operand: Operand) -> tuple[Kind, Array | None]:
         if np.array_equal(dtypes.convert(expected, dtype).astype(got.dtype), got):
             return "lost-resolution", None
     return "divergence", None
-
-
-def _saturation(comparison: NodeComparison, marks: Array) -> Event:
-    for operand in comparison.constants():
-        kind, flawed = _flaw(operand)
-        if kind in ("overflow", "saturation"):
-            return events.flawed_constant(comparison, operand, kind, flawed)
-    return _quantization(comparison) or _guard(comparison, marks) or events.differs(comparison)
-
-
-def _vanishing(comparison: NodeComparison, marks: Array) -> Event | None:
-    for operand in comparison.constants(_SMALL_CONSTANT):
-        if (lost := _vanished(operand.expected, operand.got)).any():
-            return _minor(events.flawed_constant(comparison, operand, "underflow", lost))
-    marks = np.asarray(marks & (comparison.exact != 0))
-    if marks.any():
-        return _minor(events.underflow(comparison, marks))
-    return _quantization(comparison)
-
-
-def _minor(event: Event) -> Event:
-    event.is_minor = True
-    return event
-
-
-def _lost_resolution(comparison: NodeComparison, error: float) -> Event | None:
-    exact, dtype = comparison.exact, comparison.tensor.dtype
-    if comparison.got is exact or dtype is None or not exact.size:
-        return None
-    if not 2 / dtypes.epsilon(dtype) < max(-exact.min(), exact.max()) < _LARGEST_COUNT:
-        return None
-    is_whole = all(np.array_equal(each, np.rint(each)) for each in (comparison.expected, exact))
-    if (
-        not is_whole
-        or not np.isfinite(comparison.got).all()
-        or np.array_equal(exact, comparison.got)
-    ):
-        return None
-    event = events.lost_resolution(comparison)
-    event.error = error
-    return event
-
-
-def _quantization(comparison: NodeComparison) -> Event | None:
-    step = next((state.quantizer for state in comparison.sources.values() if state.quantizer), None)
-    if step is None or step.node is None or comparison.expected.shape != comparison.got.shape:
-        return None
-    scale, least, most = (
-        per_element(step.node, each, comparison.got.shape) for each in representable(step)
-    )
-    within = np.clip(comparison.expected, least, most)
-    with np.errstate(invalid="ignore"):
-        clips = np.linalg.norm(comparison.expected - within) > np.linalg.norm(
-            within - comparison.got
-        )
-    beyond = np.asarray(comparison.expected != within) if clips else None
-    return _minor(events.quantized(comparison, step.node, float(scale.max()), beyond))
-
-
-def _guard(comparison: NodeComparison, marks: Array | None) -> Event | None:
-    node = comparison.node
-    if (
-        node is None
-        or node.op not in GUARDING
-        or node.op == "Mul"
-        or node.name in comparison.pairing.nodes
-    ):
-        return None
-    is_bounding = comparison.error_with(ideal_inputs(comparison.sources)) > comparison.input_error
-    return events.clipped(comparison, marks) if marks is not None or is_bounding else None
-
-
-def _largest(comparison: NodeComparison, error: float) -> tuple[Event | None, float]:
-    """Of this node and the worst one before it, that which accounts for more of the error."""
-    event, share, before = None, 0.0, 0.0
-    for state in comparison.sources.values():
-        if (brought := comparison.error_from(state)) > before:
-            event, before = state.latent.largest, brought
-            share = state.latent.largest_share * min(brought, error) / state.patched_error
-    # A node that computes in FP32, or only picks values, shows an earlier error and adds none.
-    picks = comparison.node is None or walk.op_of(comparison.node) in (
-        *ops.SELECTING,
-        "If",
-        "Loop",
-        "Scan",
-    )
-    is_exact = not (comparison.is_low or comparison.is_quantized) or (
-        picks and comparison.got.dtype in dtypes.FLOATS
-    )
-    if event and is_exact:
-        return event, share * max(error / before, 1)
-    if error - before <= max(share, _FP32_NOISE):
-        return event, share
-    return _quantization(comparison) or _minor(events.adds_error(comparison, error)), error - before

@@ -15,6 +15,7 @@ from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.runtime.session import is_random
 from castguard.verify.budget import COMPUTING_IN_INTEGERS
+from castguard.verify.diagnose.comparison import fault_at
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
 
 
@@ -27,7 +28,7 @@ class Candidate:
 
 
 def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str] = ()) -> Candidate:
-    """A copy with the reference's input and output names. Narrows `reference`'s shapes too."""
+    """Copy the candidate with the reference's I/O names, and narrow the reference's shapes."""
     is_compared, graph, warnings = graph is not reference, edit.clone(graph), []
     renamed = [
         *_match(graph.inputs, reference.inputs, "input", every_ours=True),
@@ -43,31 +44,14 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
     _narrow_shapes(reference.inputs, graph.inputs)
     _draw_alike(graph, reference)
     if (refusal := _type_error(graph)) is None:
-        return Candidate(graph, warnings, _stale_fault(graph, stale) if stale else None)
+        return Candidate(graph, warnings, _type_fault(graph, "", stale) if stale else None)
     if (inferred := _retyped(graph)) is None:
         # A reference that ONNX refuses too says nothing against the candidate.
-        return Candidate(
-            graph, warnings, None if _type_error(reference) else _fault(graph, refusal)
-        )
-    ends = [
-        t for t, new in zip(graph.outputs, inferred.outputs, strict=True) if t.dtype != new.dtype
-    ]
-    return Candidate(
-        inferred, warnings, _stale_fault(graph, [*stale, *(t.name for t in ends)], refusal)
-    )
-
-
-def _stale_fault(graph: gs.Graph, names: Sequence[str], refusal: str = "") -> Fault:
-    fault = _fault(graph, refusal)
-    if tensor := next((t for t in walk.all_tensors(graph) if t.name in names), None):
-        node = tensor.inputs[0]
-        fault.node, fault.op, fault.tensor = node.name, node.op, tensor.name
-    fault.detail = (
-        f"{fault.tensor!r} is declared with a type that its node does not give, which ONNX's "
-        "checker and ONNX Runtime refuse."
-    )
-    fault.advice = "Correct the declared type, or the Cast before it. Inner ones can be deleted."
-    return fault
+        fault = None if _type_error(reference) else _type_fault(graph, refusal)
+        return Candidate(graph, warnings, fault)
+    pairs = zip(graph.outputs, inferred.outputs, strict=True)
+    stale = [*stale, *(old.name for old, new in pairs if old.dtype != new.dtype)]
+    return Candidate(inferred, warnings, _type_fault(graph, refusal, stale))
 
 
 def _types_in(graph: gs.Graph) -> set[Any]:
@@ -77,7 +61,7 @@ def _types_in(graph: gs.Graph) -> set[Any]:
 def _match(
     ours: Sequence[gs.Tensor], theirs: Sequence[gs.Tensor], side: str, every_ours: bool
 ) -> list[str]:
-    """The candidate may lack inputs and have more outputs, but not the other way round."""
+    """Rename inputs or outputs by order. The candidate may lack inputs or have more outputs."""
     strange, missing = (
         [tensor for tensor in dict.fromkeys(these) if tensor.name not in {t.name for t in those}]
         for these, those in ((ours, theirs), (theirs, ours))
@@ -86,11 +70,8 @@ def _match(
         return []
     if len(strange) > len(missing) and not every_ours:
         # Among extra outputs, only its place tells which one was renamed.
-        strange = [
-            own
-            for own, counterpart in zip(ours, theirs, strict=False)
-            if own in strange and counterpart in missing
-        ]
+        places = zip(ours, theirs, strict=False)
+        strange = [own for own, other in places if own in strange and other in missing]
     if len(strange) != len(missing):
         has, lacks = ("candidate", "reference") if every_ours else ("reference", "candidate")
         names = listed(tensor.name for tensor in unmatched)
@@ -98,17 +79,15 @@ def _match(
             f"the {has} has the {side} {names}, and the {lacks} does not",
             "Name the FP32 model first, and then a conversion of that same model.",
         )
-    renamed = [
-        f"{own.name!r} is {counterpart.name!r}"
-        for own, counterpart in zip(strange, missing, strict=True)
-    ]
+    renamed = []
     for own, counterpart in zip(strange, missing, strict=True):
+        renamed.append(f"{own.name!r} is {counterpart.name!r}")
         own.name = counterpart.name
     return renamed
 
 
 def _narrow_shapes(wide: Sequence[gs.Tensor], narrow: Sequence[gs.Tensor]) -> None:
-    """The data is read for the reference, and must suit a candidate whose batch was fixed."""
+    """Fix the dimensions that the candidate has fixed, so that the data suits both models."""
     shapes = {tensor.name: tensor.shape for tensor in narrow}
     for tensor in wide:
         if tensor.shape and (shape := shapes.get(tensor.name)) and len(shape) == len(tensor.shape):
@@ -119,12 +98,10 @@ def _narrow_shapes(wide: Sequence[gs.Tensor], narrow: Sequence[gs.Tensor]) -> No
 
 
 def _draw_alike(graph: gs.Graph, reference: gs.Graph) -> None:
-    """A random op's seed comes from its name."""
+    """Give random ops the reference's names, from which their seeds come."""
     if random_nodes := list(filter(is_random, walk.all_nodes(graph))):
-        counterparts, taken = (
-            Pairing(reference, graph).nodes,
-            {n.name for n in walk.all_nodes(graph)},
-        )
+        counterparts = Pairing(reference, graph).nodes
+        taken = {node.name for node in walk.all_nodes(graph)}
         for node in random_nodes:
             if node.name in counterparts and counterparts[node.name].name not in taken:
                 node.name = counterparts[node.name].name
@@ -138,26 +115,26 @@ def _type_error(graph: gs.Graph) -> str | None:
     return None
 
 
-def _fault(graph: gs.Graph, refusal: str) -> Fault:
-    """ONNX's message names the nodes that it refuses."""
-    named = [node for node in walk.all_nodes(graph) if f"node name: {node.name})" in refusal]
-    node = named[0] if named else None
-    tensor = node.outputs[0] if node else graph.outputs[0]
-    return Fault(
-        kind="wrong-type",
-        role="cause",
-        node=node.name if node else None,
-        op=node.op if node else None,
-        tensor=tensor.name,
-        type=dtypes.name_of(tensor.dtype),
-        sample="every sample",
-        detail=f"ONNX's type check refuses it, as a strongly typed runtime will: {refusal}",
-        advice="Give its inputs the types that its op takes, with a Cast or another constant.",
-    )
+def _type_fault(graph: gs.Graph, refusal: str, stale: Sequence[str] | None = None) -> Fault:
+    """Blame a tensor whose declared type is `stale`, or else the node that ONNX's refusal names."""
+    named = (n.outputs[0] for n in walk.all_nodes(graph) if f"node name: {n.name})" in refusal)
+    declared = (tensor for tensor in walk.all_tensors(graph) if tensor.name in (stale or ()))
+    found = next(declared, None) or next(named, None)
+    tensor = found or graph.outputs[0]
+    detail = f"ONNX's type check refuses it, as a strongly typed runtime will: {refusal}"
+    advice = "Give its inputs the types that its op takes, with a Cast or another constant."
+    if stale is not None:
+        detail = (
+            f"{tensor.name!r} is declared with a type that its node does not give, which ONNX's "
+            "checker and ONNX Runtime refuse."
+        )
+        advice = "Correct the declared type, or the Cast before it. Inner ones can be deleted."
+    fault = fault_at(tensor, "wrong-type", detail, advice, sample="every sample")
+    return fault if found else fault.model_copy(update={"node": None, "op": None})
 
 
 def _retyped(graph: gs.Graph) -> gs.Graph | None:
-    """A copy that has forgotten its declared types, if its nodes agree without them."""
+    """Return a copy with its types inferred anew, or None if its nodes still disagree."""
     bare = edit.clone(graph)
     for tensor in set(walk.all_tensors(bare)).difference(bare.inputs):
         if isinstance(tensor, gs.Variable):

@@ -17,7 +17,7 @@ _ADVICE = {
     Risk.FLOAT_OVERFLOW: "Keep these values in FP32, or scale them down, as `castguard run` does.",
     Risk.UNDERFLOW: "Keep these values in FP32, or scale them up, as `castguard run` does.",
     Risk.INTEGER_WRAP: f"{_WIDEN} If the wrap is deliberate, --trust it.",
-    Risk.SIGN_LOSS: "Cast to a signed type that holds them. If it is deliberate, --trust it.",
+    Risk.SIGN_LOSS: "Cast to a signed type that fits them. If it is deliberate, --trust it.",
     Risk.LOST_RESOLUTION: "Keep these whole numbers in an integer type, or in a wider float.",
     Risk.OUT_OF_RANGE: "Bound the values first, or Cast to a wider type: the result is undefined.",
     Risk.NAN_TO_INTEGER: "Replace NaN first, with IsNaN and Where: the result is undefined.",
@@ -38,7 +38,7 @@ def rate(
     if scan.source is None or scan.target is None:
         return Rating("note", "Its types cannot be inferred.", "Declare the type of its input.")
     if scan.source.kind == "O" and scan.target.kind != "O":
-        advice = f"Make sure that each is a number that {target} holds."
+        advice = f"Make sure that each is a number that fits {target}."
         return Rating("note", "It parses strings, whose values are not examined.", advice)
     if scan.marks_the_end:
         advice = "Clamp it to INT32's limit first: a runtime that wraps it reads -1."
@@ -69,7 +69,7 @@ def rate(
 
 
 def _is_real(scan: CastScan, risk: Risk) -> bool:
-    """Unproved is not yet risky where values of any ordinary size fit, as in FP32 or INT64."""
+    """Whether an unproved risk counts. It does not where ordinary values fit, as in FP32."""
     assert scan.target is not None
     if risk == Risk.LOST_RESOLUTION or (risk in OVERFLOWS and dtypes.is_float(scan.target)):
         return scan.target.itemsize < 4
@@ -89,14 +89,15 @@ def _trouble(scan: CastScan, risk: Risk, target: str) -> str:
     if risk == Risk.UNDERFLOW:
         return f"{target} loses values below {number(dtypes.smallest_normal(scan.target))}"
     if risk == Risk.LOST_RESOLUTION:
-        return f"{target} holds whole numbers only up to {int(2 / dtypes.epsilon(scan.target)):,}"
+        most = int(2 / dtypes.epsilon(scan.target))
+        return f"{target} represents whole numbers only up to {most:,}"
     if risk == Risk.NAN_TO_INTEGER:
         return f"{target} has no NaN"
-    return f"{target} holds only {' to '.join(map(number, dtypes.limits(scan.target)))}"
+    return f"{target} represents only {' to '.join(map(number, dtypes.limits(scan.target)))}"
 
 
 def _is_discarded(scan: CastScan, outputs: Collection[gs.Tensor]) -> bool:
-    """As in a bucket of log(distance), where a Where takes another value for distance 0."""
+    """Whether only a Where reads a Cast's NaN or Inf, as in a bucket of log(distance)."""
     if not dtypes.is_integer(scan.target) or not dtypes.is_float(scan.source):
         return False
     if scan.stats and scan.stats.count and not scan.has_room(1):

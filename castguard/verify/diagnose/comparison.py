@@ -1,8 +1,8 @@
-"""One result of one node in the patched run, and what it would be with other inputs."""
+"""The state of each tensor in a diagnosis, and what a node's result would be on other inputs."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,167 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.base.errors import GraphError
+from castguard.base.formats.audit import Fault, Kind
+from castguard.base.text import counted, number
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
-from castguard.verify.diagnose.lockstep import Step
-from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing, keeps_values
-from castguard.verify.diagnose.state import InsertedNode, State
+from castguard.runtime.stepper import IterationPath
+from castguard.verify.diagnose.lockstep import Step, as_input
+from castguard.verify.diagnose.pairing import DEQUANTIZE, QUANTIZE, Pairing, keeps_values
 from castguard.verify.error import energy, error_between, fit_scale, is_numeric, scaled
 
+_MOST_CAUSES = 64
+# Of an element's magnitude, for it to count among those affected.
+_NOTICEABLE = 0.01
 _QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
 
+@dataclass(eq=False)
+class Event:
+    """Something that went wrong. It counts as harmless until it reaches a failed output."""
+
+    fault: Fault
+    # Too common to mention unless it does harm, like a probability that rounds to zero.
+    is_minor: bool = False
+    # Whether the affected values are all one huge number.
+    is_mask: bool = False
+    # The error of the tensor at which it happened.
+    error: float = 0.0
+    # The nodes that its effect passed before it showed, and where and when it did.
+    route: list[str] = field(default_factory=list)
+    has_shown: bool = False
+    shown_in: str | None = None
+    shown_at: IterationPath = ()
+    absorbed_by: str | None = None
+
+
 @dataclass(frozen=True)
-class Operand:
-    """An input of a node, and what the reference has in its place."""
+class LatentFaults:
+    """Earlier events that have affected a tensor which is still within the budget."""
+
+    # Huge values that became Inf or were cut short.
+    saturated: tuple[Event, ...] = ()
+    # Small values that became zero.
+    vanished: Event | None = None
+    # Whole numbers that lost their last bits.
+    coarse: Event | None = None
+    # A factor that is a power of two, which something has to undo.
+    rescaled: Event | None = None
+    # The node that added the most error on the way here, and how much of that is left.
+    largest: Event | None = None
+    largest_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class InsertedNode:
+    """A node that the reference lacks, and the reference's value before it."""
+
+    node: gs.Node
+    before: Array
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor in two runs: the candidate's own, and one in which each fault is patched at once.
+
+    What goes wrong in the patched run is a fault of its own. The rest only follows.
+    """
+
+    value: Any
+    patched: Any
+    # The reference's value, at the candidate's scale.
+    expected: Array | None = None
+    error: float = 0.0
+    patched_error: float = 0.0
+    # The events that made `value` wrong, each with how much error it still accounts for.
+    causes: dict[Event, float] = field(default_factory=dict)
+    latent: LatentFaults = LatentFaults()
+    # False where a fault could not be patched, as when an id does not fit the tensor's type.
+    is_sound: bool = True
+    # Whether patching has left values in it that its type cannot represent.
+    is_wide: bool = False
+    # For the result of a QuantizeLinear: its step.
+    quantizer: Step | None = None
+    # For a tensor that the reference lacks: where its route left the reference's.
+    inserted: InsertedNode | None = None
+
+
+def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: Any) -> Fault:
+    """Return a fault of a tensor and of its node: a cause, unless `fields` say otherwise."""
+    node = walk.producer(tensor)
+    fields = {"role": "cause", "sample": "", "type": dtypes.name_of(tensor.dtype)} | fields
+    fields |= {"node": node.name, "op": node.op} if node else {"node": None, "op": None}
+    return Fault(kind=kind, tensor=tensor.name, detail=detail, advice=advice, **fields)
+
+
+def add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | None) -> str:
+    """Record in `fault` the worst of the marked elements, and return it in words."""
+    with np.errstate(all="ignore"):
+        wanted, came = expected.astype(float), got.astype(float)
+        distance = np.nan_to_num(np.abs(came - wanted), nan=math.inf, posinf=math.inf)
+        differs = (expected != got) & ~(np.isnan(wanted) & np.isnan(came))
+        if marks is None:
+            slack = _NOTICEABLE * np.abs(wanted) if got.dtype in dtypes.FLOATS else -1
+            marks = differs & ~(distance <= slack)
+        if not marks.any():
+            marks = differs
+        # Among infinite distances, the largest value says the most.
+        farthest = marks & (distance == np.where(marks, distance, 0).max())
+        worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
+    fault.index = [int(index) for index in np.unravel_index(worst, got.shape)]
+    fault.expected, fault.got = (_plain(values.reshape(-1)[worst]) for values in (expected, got))
+    fault.affected = int(np.count_nonzero(marks))
+    values = f"{number(fault.expected)} becomes {number(fault.got)}"
+    share = f"{fault.affected:,} of {counted(got.size, 'value')}"
+    return f"{values} at {fault.index} ({share})" if got.size > 1 else values
+
+
+def _plain(value: np.generic) -> float:
+    item: float = value.item()
+    return int(item) if isinstance(item, bool) else item
+
+
+def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
+    """Return the union of several tensors' causes, each with its largest error."""
+    merged: dict[Event, float] = {}
+    for each in causes:
+        for event, error in each.items():
+            if event in merged or len(merged) < _MOST_CAUSES:
+                merged[event] = max(error, merged.get(event, 0.0))
+    return merged
+
+
+def rejoined(state: State, sources: Mapping[str, State]) -> State:
+    """Return the state with its two runs made one again. Error that has shrunk still counts."""
+    latent, left = state.latent, state.error - state.patched_error
+    drift = [event for each in sources.values() for event in each.causes if event.is_minor]
+    if drift and left > latent.largest_share:
+        latent = replace(latent, largest=drift[0], largest_share=left)
+    return replace(
+        state, patched=state.value, patched_error=state.error, latent=latent, is_wide=False
+    )
+
+
+def uncompared(step: Step, state: State, sources: Mapping[str, State]) -> State:
+    """Return the state of a sequence or quantized tensor: as right or wrong as its sources."""
+    states = list(sources.values())
+    worst = max(states, key=lambda each: each.patched_error, default=state)
+    causes = merged([each.causes for each in states])
+    saturated = tuple(event for each in states for event in each.latent.saturated)
+    return replace(
+        state,
+        error=max((each.error for each in states), default=0.0),
+        patched_error=worst.patched_error,
+        causes=causes,
+        latent=replace(worst.latent, saturated=saturated),
+        is_sound=state.is_sound and (step.kernel is not None or not causes),
+        quantizer=step if step.node and step.node.op == QUANTIZE else None,
+    )
+
+
+@dataclass(frozen=True)
+class ConstantOperand:
+    """A constant input of a node, and what the reference has in its place."""
 
     tensor: gs.Tensor
     got: Array
@@ -32,13 +179,15 @@ class Operand:
 
 @dataclass(frozen=True)
 class NodeComparison:
+    """One result of one node in the patched run, beside the reference's."""
+
     step: Step
     index: int
     # Of the tensors that the result is made from, by name.
     sources: Mapping[str, State]
     pairing: Pairing
     expected: Array
-    # The result before and after it is rounded to its type.
+    # The result in FP32, and as the simulator has it.
     exact: Array
     got: Array
 
@@ -55,7 +204,7 @@ class NodeComparison:
         return max(map(self.error_from, self.sources.values()), default=0.0)
 
     def error_from(self, source: State) -> float:
-        """An input's error. In a sum, a small term's counts for little."""
+        """Return an input's error. In a sum, it is weighted by that term's share."""
         is_sum = self.node is not None and self.node.op in ("Add", "Sub", "Sum")
         if not (is_sum and source.patched_error and source.expected is not None):
             return source.patched_error
@@ -66,7 +215,7 @@ class NodeComparison:
         return source.patched_error * (math.sqrt(term / total) if term < total < math.inf else 1)
 
     @property
-    def is_low(self) -> bool:
+    def is_low_precision(self) -> bool:
         tensors = (*self.node.inputs, self.tensor) if self.node else (self.tensor,)
         return any(tensor.dtype in dtypes.LOW_PRECISION for tensor in tensors)
 
@@ -80,18 +229,19 @@ class NodeComparison:
         )
 
     def error_with(self, changed: Mapping[str, Array]) -> float:
-        """The error before rounding, had these inputs been others."""
-        results = rerun(self.step, patched_inputs(self.sources) | dict(changed))
-        return (
-            math.inf if results is None else error_between(self.expected, results[self.index]).error
-        )
+        """Return the error before rounding, with these inputs changed."""
+        results = self.step.rerun(patched_inputs(self.sources) | dict(changed))
+        if results is None:
+            return math.inf
+        return error_between(self.expected, results[self.index]).error
 
     def is_helped_by(self, changed: Mapping[str, Array]) -> bool:
+        """Whether these other inputs would halve the error before rounding."""
         before = error_between(self.expected, self.exact).error
         return bool(changed) and self.error_with(changed) < before / 2
 
-    def constants(self, most: float = math.inf) -> Iterator[Operand]:
-        """The float constants among the inputs that have at most so many elements."""
+    def constants(self, most: float = math.inf) -> Iterator[ConstantOperand]:
+        """Yield the float constants among the inputs that have at most `most` elements."""
         if (node := self.node) is None:
             return
         for index, tensor in enumerate(node.inputs):
@@ -102,24 +252,10 @@ class NodeComparison:
             expected = weight_of(counterpart).read()
             if expected.size == got.size and got.dtype in dtypes.FLOATS:
                 expected, got = expected.reshape(got.shape), got.astype(expected.dtype, copy=False)
-                yield Operand(tensor, got, scaled(expected, fit_scale(expected, got)[0]))
+                yield ConstantOperand(tensor, got, scaled(expected, fit_scale(expected, got)[0]))
 
 
-def rerun(step: Step, changed: Mapping[str, Any]) -> list[Any] | None:
-    """The node's exact results on these inputs, or None if it cannot run on them."""
-    if not changed or step.kernel is None:
-        return [output.exact for output in step.outputs]
-    try:
-        return step.rerun({name: as_input(changed[name], step.inputs[name]) for name in changed})
-    except GraphError:
-        return None
-
-
-def as_input(values: Any, like: Any) -> Any:
-    return dtypes.convert(values, like.dtype) if is_numeric(values) and is_numeric(like) else values
-
-
-def fits(expected: Array, like: Array) -> bool:
+def can_stand_in(expected: Array, like: Array) -> bool:
     """Whether the reference's values can stand in for the candidate's."""
     return like.dtype in dtypes.FLOATS or np.array_equal(as_input(expected, like), expected)
 
@@ -131,24 +267,22 @@ def patched_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
 
 
 def ideal_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
-    """The reference's values, where there are any."""
+    """Return the reference's values of the inputs, or else their patched ones."""
     return patched_inputs(sources) | {
         name: state.expected
         for name, state in sources.items()
-        if state.expected is not None and fits(state.expected, state.value)
+        if state.expected is not None and can_stand_in(state.expected, state.value)
     }
 
 
 def counterpart_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | None:
-    """What a tensor should hold: the reference's, or else what its node makes of right inputs."""
+    """Return a tensor's right value: the reference's, or its node's result on right inputs."""
     output, node = step.outputs[index], step.node
     if not is_numeric(output.value):
         return None
     if output.counterpart is not None:
-        is_quantized = (
-            output.counterpart.dtype in dtypes.FLOATS and output.value.dtype not in dtypes.FLOATS
-        )
-        return None if is_quantized else output.counterpart
+        was_float, is_float = (x.dtype in dtypes.FLOATS for x in (output.counterpart, output.value))
+        return None if was_float and not is_float else output.counterpart
     if node is None or step.kernel is None or output.value.dtype in _QUANTIZED:
         return None
     if any(state.expected is None for state in sources.values()) and node.op != DEQUANTIZE:
@@ -157,12 +291,12 @@ def counterpart_of(step: Step, index: int, sources: Mapping[str, State]) -> Arra
         source = sources.get(node.inputs[0].name)
         given = source.expected if source else step.inputs.get(node.inputs[0].name)
         return given if is_numeric(given) else None
-    ideal = rerun(step, ideal_inputs(sources))
+    ideal = step.rerun(ideal_inputs(sources))
     return ideal[index] if ideal else None
 
 
 def inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> InsertedNode | None:
-    """The node that the reference lacks behind this output, if any. Its harm shows later."""
+    """Return the node behind this output that the reference lacks, if there is one."""
     if step.outputs[index].counterpart is not None or step.node is None or len(sources) != 1:
         return None
     (source,) = sources.values()
@@ -171,9 +305,8 @@ def inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> In
         return None
     if source.inserted is not None or keeps_values(step.node):
         return source.inserted
-    return (
-        InsertedNode(step.node, source.expected) if source.expected.dtype in dtypes.FLOATS else None
-    )
+    is_float = source.expected.dtype in dtypes.FLOATS
+    return InsertedNode(step.node, source.expected) if is_float else None
 
 
 def exceeds_type(values: Any, tensor: gs.Tensor) -> bool:

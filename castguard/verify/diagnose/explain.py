@@ -1,26 +1,28 @@
 """Explain a candidate's verdict: the faults, the probes, and a reproducer on request."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.formats.audit import Fault
 from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Check
-from castguard.base.text import one_line
+from castguard.base.text import error_text, one_line
+from castguard.data.fit import fits, shape_text
 from castguard.graph import walk
 from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.compare import Comparator
 from castguard.verify.criteria import MaxError
-from castguard.verify.diagnose import interface
-from castguard.verify.diagnose.backend_divergence import backend_fault
+from castguard.verify.diagnose.comparison import fault_at
+from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import (
     FailingSample,
     FaultLocalizer,
-    as_fault,
     crashing_sample,
     failing_samples,
 )
@@ -32,143 +34,170 @@ from castguard.verify.evaluator import Evaluator
 _FEW_PAIRED = 0.5
 
 
-@dataclass
-class Explanation:
-    # The relative error from which a tensor counts as wrong.
-    threshold: float
-    paired_tensors: int = 0
-    total_tensors: int = 0
-    faults: list[Fault] = field(default_factory=list)
-    probes: Probes | None = None
-    warnings: list[str] = field(default_factory=list)
-    reproducer: Callable[[], Cut | None] = lambda: None
-
-
 def explain(
     graph: gs.Graph, evaluator: Evaluator, checks: Sequence[Check], blames_drift: bool
-) -> Explanation:
-    """Without `blames_drift`, an output may miss its budget with no node at fault."""
-    explanation = Explanation(_threshold(evaluator.comparator_for(graph), _failed_outputs(checks)))
+) -> "Explanation":
+    """Explain the checks. Without `blames_drift`, an output may fail with no node at fault."""
+    explanation = Explanation(graph, evaluator, checks)
     try:
-        lead = _add_faults(explanation, graph, evaluator, checks, blames_drift)
+        explanation.add_faults(blames_drift)
     except (InputError, OSError):
         raise
     except Exception as error:  # The verdict stands without its explanation.
         reason = f"{type(error).__name__}: {one_line(error)}"
         explanation.warnings.append(f"The search for the node at fault failed: {reason}")
-        lead = FailingSample(evaluator.reference.eval_sets[0], 0, ())
     if evaluator.options.probes:
-        _add_probes(explanation, graph, evaluator, checks, lead)
+        explanation.add_probes()
     return explanation
 
 
-def _add_faults(
-    explanation: Explanation,
-    graph: gs.Graph,
-    evaluator: Evaluator,
-    checks: Sequence[Check],
-    blames_drift: bool,
-) -> FailingSample:
-    """Returns the sample that shows the most."""
-    reference, threshold = evaluator.reference, explanation.threshold
-    lockstep = Lockstep(reference.graph, graph, evaluator.simulator)
-    made = [t.name for node in walk.all_nodes(graph) for t in node.outputs if t.name]
-    paired = sum(name in lockstep.pairing.tensors for name in made)
-    explanation.paired_tensors, explanation.total_tensors = paired, len(made)
-    if checks[0].status == "ran":
-        # The simulator remembers these verdicts.
-        worst, others = failing_samples(reference.eval_sets, evaluator.evaluate(graph).verdicts)
-    else:
-        worst, others = [crashing_sample(evaluator.simulator, graph, reference.eval_sets)], []
-    localizer = FaultLocalizer(reference, lockstep, threshold, blames_drift)
-    findings = localizer.localize(worst, others, evaluator.progress)
-    explanation.faults, lead = list(map(as_fault, findings)), worst[0]
-    culprit = next((fault for fault in explanation.faults if fault.role == "cause"), None)
-    if at_the_ends := _interface_faults(graph, reference.graph, checks[0], lead, culprit):
-        # The node that was named only follows from these.
-        explanation.faults = at_the_ends + [
-            fault for fault in explanation.faults[culprit is not None :] if fault.role != "follower"
-        ]
-    elif culprit is not None:
-        lead = findings[0].sample
-        explanation.reproducer = partial(
-            smallest_failing,
-            graph,
-            findings[0],
-            localizer.diagnosis,
-            threshold,
-            evaluator.simulator,
-        )
-        if paired < _FEW_PAIRED * len(made):
-            explanation.warnings.append(
-                f"Only {paired:,} of the candidate's {len(made):,} tensors were found in the "
-                "reference. The fault may lie a little before the node that is named."
+class Explanation:
+    """What the diagnosis and the probes found in a candidate. The simulator's check comes first."""
+
+    def __init__(self, graph: gs.Graph, evaluator: Evaluator, checks: Sequence[Check]) -> None:
+        self._graph, self._evaluator, self._checks = graph, evaluator, checks
+        self._reference = evaluator.reference
+        # The sample that shows the most.
+        self._lead = FailingSample(self._reference.eval_sets[0], 0)
+        # The relative error from which a tensor counts as wrong.
+        self.threshold = _threshold(evaluator.comparator_for(graph), checks)
+        self.paired_tensors = self.total_tensors = 0
+        self.faults: list[Fault] = []
+        self.probes: Probes | None = None
+        self.warnings: list[str] = []
+        self.reproducer: Callable[[], Cut | None] = lambda: None
+
+    def add_faults(self, blames_drift: bool) -> None:
+        graph, evaluator, sets = self._graph, self._evaluator, self._reference.eval_sets
+        lockstep = Lockstep(self._reference.graph, graph, evaluator.simulator)
+        made = [t.name for node in walk.all_nodes(graph) for t in node.outputs if t.name]
+        paired = sum(name in lockstep.pairing.tensors for name in made)
+        self.paired_tensors, self.total_tensors = paired, len(made)
+        if self._checks[0].status == "ran":
+            # The simulator remembers these verdicts.
+            worst, others = failing_samples(sets, evaluator.evaluate(graph).verdicts)
+        else:
+            worst, others = [crashing_sample(evaluator.simulator, graph, sets)], []
+        diagnosis = Diagnosis(lockstep, self.threshold)
+        localizer = FaultLocalizer(self._reference, diagnosis, blames_drift)
+        findings = localizer.localize(worst, others, evaluator.progress)
+        self.faults, self._lead = [finding.row() for finding in findings], worst[0]
+        culprit = next((fault for fault in self.faults if fault.role == "cause"), None)
+        if self._checks[0].is_failure and (at_the_ends := list(self._interface_faults(culprit))):
+            # The node that was named only follows from these.
+            rest = self.faults[culprit is not None :]
+            self.faults = at_the_ends + [fault for fault in rest if fault.role != "follower"]
+        elif culprit is not None:
+            self._lead = findings[0].sample
+            self.reproducer = partial(smallest_failing, findings[0], diagnosis)
+            if paired < _FEW_PAIRED * len(made):
+                self.warnings.append(
+                    f"Only {paired:,} of the candidate's {len(made):,} tensors were found in the "
+                    "reference. The fault may lie a little before the node that is named."
+                )
+            if any(node.op.startswith(COMPUTING_IN_INTEGERS) for node in walk.all_nodes(graph)):
+                self.warnings.append(
+                    "Integer tensors are not compared, so the fault may lie in any integer node or "
+                    "QuantizeLinear before the one that is named. The Q/DQ form shows which."
+                )
+        elif self._checks[0].is_failure and blames_drift:
+            self.warnings.append(
+                f"No node went wrong when {self._lead.name} ran alone. Its rows may depend on "
+                "others that ran with it; --batch-size says how many belong together."
             )
-        if any(node.op.startswith(COMPUTING_IN_INTEGERS) for node in walk.all_nodes(graph)):
-            explanation.warnings.append(
-                "Integer tensors are not compared, so the fault may lie in any integer node or "
-                "QuantizeLinear before the one that is named. The Q/DQ form shows which."
-            )
-    elif checks[0].is_failure and blames_drift:
-        explanation.warnings.append(
-            f"No node went wrong when {lead.name} ran alone. Its rows may depend on others that "
-            "ran with it; --batch-size says how many belong together."
+
+    def _interface_faults(self, culprit: Fault | None) -> Iterator[Fault]:
+        """Yield the faults of inputs and outputs, which no comparison of nodes can show."""
+        feed, has_run = self._lead.feed, self._checks[0].status == "ran"
+        fault = partial(fault_at, sample=self._lead.name)
+        for tensor in self._graph.inputs:
+            if not isinstance(values := feed.get(tensor.name), np.ndarray):
+                continue
+            if not has_run and tensor.shape is not None and not fits(values.shape, tensor.shape):
+                detail = (
+                    f"The candidate takes {tensor.name!r} with shape {shape_text(tensor.shape)}, "
+                    f"and the reference is fed {list(values.shape)}."
+                )
+                advice = "Export both models with the same input shapes."
+                yield fault(tensor, "crash", detail, advice)
+            # The node that reads cut-off fractions would get the blame.
+            is_blamed = any(not culprit or culprit.node == node.name for node in tensor.outputs)
+            is_cut = dtypes.is_integer(tensor.dtype) and values.dtype in dtypes.FLOATS
+            if has_run and is_blamed and is_cut and (values != np.rint(values)).any():
+                detail = (
+                    f"The input {tensor.name!r} is {dtypes.name_of(tensor.dtype).upper()}, "
+                    "and the data's fractions are cut off."
+                )
+                advice = "Make this input a float. If it is quantized, start with a QuantizeLinear."
+                yield fault(tensor, "lost-resolution", detail, advice)
+        floats = {t.name for t in self._reference.graph.outputs if dtypes.is_float(t.dtype)}
+        failed = floats.intersection(self._lead.failed if culprit is None else ())
+        for tensor in self._graph.outputs:
+            if tensor.name in failed and dtypes.is_integer(tensor.dtype):
+                detail = (
+                    f"It gives the output {tensor.name!r} as "
+                    f"{dtypes.name_of(tensor.dtype).upper()}, where the reference has floats."
+                )
+                advice = (
+                    "Make this output a float. If it is quantized, end with a DequantizeLinear."
+                )
+                yield fault(tensor, "divergence", detail, advice)
+
+    def add_probes(self) -> None:
+        evaluator, reference, checks = self._evaluator, self._reference, self._checks
+        evaluator.progress("probing")
+        # A real backend that misses what the simulator passes has only the probes to explain it.
+        missed = next((each for each in checks if each.passed is False and checks[0].passed), None)
+        if missed is not None:
+            self._lead = FailingSample(reference.eval_sets[0], missed.worst_sample or 0)
+        feed, sample = self._lead.feed, self._lead.name
+        prober = Prober(reference.graph, reference.ranges, feed, sample, evaluator.simulator)
+        prober.add_final(self._graph, None, checks, evaluator.worth_exposing(checks))
+        self.probes = prober.probes()
+        self.warnings += probe_warnings(self.probes)
+        for column in prober.columns:
+            if missed and (column.backend, column.against) == (missed.backend, "reference"):
+                self._add_backend_fault(missed, column.errors)
+
+    def _add_backend_fault(self, check: Check, errors: Mapping[str, float]) -> None:
+        """Name the start of the chain of wrong tensors that ends in a backend's failed output."""
+        graph, threshold = self._graph, self.threshold
+
+        def producers(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
+            # A tensor that was not exposed may be wrong.
+            return [
+                n for t in tensors if errors.get(t.name, math.inf) > threshold for n in t.inputs
+            ]
+
+        failed = {row.name for row in check.outputs if not row.passed}
+        ends = producers(tensor for tensor in graph.outputs if tensor.name in failed)
+        chain = set(walk.reachable(ends, lambda node: producers(walk.reads(node))))
+        made = (tensor for node in graph.nodes if node in chain for tensor in node.outputs)
+        if (tensor := next((t for t in made if errors.get(t.name, 0) > threshold), None)) is None:
+            return
+        is_nan = math.isinf(error := errors[tensor.name])
+        result = f"has a relative error of {error_text(error)}"
+        if is_nan:
+            result = "contains NaN or Inf, or has another shape"
+        fault = fault_at(
+            tensor,
+            "nan" if is_nan else "divergence",
+            f"On {check.backend} its result {result}, though the simulator passes.",
+            "The kernel may sum or square in low precision. Keep this node in FP32.",
+            effect="This was seen with tensors exposed, which changes what is fused.",
+            backend=check.backend,
+            sample=self._lead.name,
         )
-    return lead
+        self.faults.insert(0, fault)
 
 
-def _interface_faults(
-    graph: gs.Graph,
-    reference: gs.Graph,
-    simulated: Check,
-    lead: FailingSample,
-    culprit: Fault | None,
-) -> list[Fault]:
-    if not simulated.is_failure:
-        return []
-    if simulated.status != "ran":
-        return list(interface.misshapen_inputs(graph, lead))
-    if culprit is None:
-        return [
-            *interface.truncated_inputs(graph, lead, None),
-            *interface.integer_outputs(graph, reference, lead),
-        ]
-    return list(interface.truncated_inputs(graph, lead, culprit.node or culprit.tensor))
+def _threshold(comparator: Comparator, checks: Sequence[Check]) -> float:
+    """Return the tightest budget of the outputs that fail on the first backend that has any.
 
-
-def _add_probes(
-    explanation: Explanation,
-    graph: gs.Graph,
-    evaluator: Evaluator,
-    checks: Sequence[Check],
-    lead: FailingSample,
-) -> None:
-    evaluator.progress("probing")
-    reference, threshold = evaluator.reference, explanation.threshold
-    # A real backend that misses what the simulator passes has only the probes to explain it.
-    missed = next((each for each in checks if each.passed is False and checks[0].passed), None)
-    if missed is not None:
-        lead = FailingSample(reference.eval_sets[0], missed.worst_sample or 0, ())
-    prober = Prober(reference.graph, reference.ranges, lead.feed, lead.name, evaluator.simulator)
-    backends = evaluator.worth_exposing(checks)
-    prober.add_final(graph, None, checks, backends)
-    explanation.probes = prober.probes()
-    explanation.warnings += probe_warnings(explanation.probes)
-    for column in prober.columns:
-        if missed and (column.backend, column.against) == (missed.backend, "reference"):
-            failed = [row.name for row in missed.outputs if not row.passed]
-            if fault := backend_fault(graph, column, failed, threshold, lead.name):
-                explanation.faults.insert(0, fault)
-
-
-def _failed_outputs(checks: Sequence[Check]) -> set[str]:
-    """On the first backend that has any, since that is the one to be explained."""
-    failed = ({row.name for row in each.outputs if not row.passed} for each in checks)
-    return next(filter(None, failed), set())
-
-
-def _threshold(comparator: Comparator, failed: Collection[str]) -> float:
-    """The tightest budget of the failed outputs. Another's would make plain rounding a cause."""
+    The budget of an output that passes could make plain rounding a cause.
+    """
+    by_backend = ({row.name for row in each.outputs if not row.passed} for each in checks)
+    failed: Collection[str] = next(filter(None, by_backend), ())
     names = [name for name in comparator.criteria if name in failed] or list(comparator.criteria)
     return min(
         criterion.limit if isinstance(criterion, MaxError) else comparator.default.limit

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +13,13 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.base.formats.audit import Fault
 from castguard.base.text import listed
-from castguard.graph import edit, walk
+from castguard.graph import edit
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.compare import Verdict
+from castguard.verify.diagnose.comparison import Event
 from castguard.verify.diagnose.diagnosis import Diagnosis
-from castguard.verify.diagnose.lockstep import Lockstep
-from castguard.verify.diagnose.state import Event
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.reference import Reference
 
@@ -37,7 +37,7 @@ class FailingSample:
 
     eval_set: EvalSet
     index: int
-    failed: tuple[str, ...]
+    failed: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -55,22 +55,36 @@ class LocalizedFault:
     # How much error it brings to a failed output.
     harm: float
 
+    @property
+    def is_rounding(self) -> bool:
+        return self.event.is_minor or self.event.fault.kind == "lost-resolution"
+
+    def row(self) -> Fault:
+        """Return the fault as a report shows it, with what became of its effect."""
+        event, fault = self.event, self.event.fault.model_copy()
+        if fault.role == "harmless":
+            absorbed = event.absorbed_by and f"{event.absorbed_by} absorbs it."
+            fault.effect, fault.advice = absorbed or "No failed output shows it.", ""
+        elif fault.role == "follower":
+            fault.effect = fault.advice = ""
+        elif fault.effect and (passed := event.route[:-1]):
+            fault.effect = f"Its values go on through {listed(passed, 8)}. {fault.effect}"
+        return fault
+
 
 def failing_samples(
     eval_sets: Sequence[EvalSet], verdicts: Sequence[Verdict]
 ) -> tuple[list[FailingSample], list[FailingSample]]:
-    """The worst sample of each failed output, or the worst of all; and the other failed ones."""
+    """Return the worst sample of each failed output, or of all; and the other failed samples."""
     first: dict[tuple[EvalSet, int], FailingSample] = {}
     others = []
-    for eval_set, verdict in sorted(
-        zip(eval_sets, verdicts, strict=True), key=lambda pair: -pair[1].budget_ratio
-    ):
+    results = zip(eval_sets, verdicts, strict=True)
+    for eval_set, verdict in sorted(results, key=lambda pair: -pair[1].budget_ratio):
         failed = sorted((o for o in verdict.outputs if not o.passed), key=lambda o: -o.budget_ratio)
         names = tuple(output.name for output in failed)
         for output in failed or ([] if first else [verdict.worst]):
-            first.setdefault(
-                (eval_set, output.worst_sample), FailingSample(eval_set, output.worst_sample, names)
-            )
+            index = output.worst_sample
+            first.setdefault((eval_set, index), FailingSample(eval_set, index, names))
         others += [
             FailingSample(eval_set, index, names)
             for index, budget_ratio in zip(eval_set.indices, verdict.sample_ratios, strict=True)
@@ -82,28 +96,23 @@ def failing_samples(
 def crashing_sample(
     simulator: Simulator, graph: gs.Graph, eval_sets: Sequence[EvalSet]
 ) -> FailingSample:
-    """The first sample on which the simulator stops."""
-    sample = FailingSample(eval_sets[0], 0, ())
-    try:
+    """Return the first sample on which the simulator stops."""
+    sample = FailingSample(eval_sets[0], 0)
+    with suppress(GraphError):
         session = simulator.load(graph)
         for eval_set in eval_sets:
             for index, feed in zip(eval_set.indices, eval_set.feeds(), strict=True):
-                sample = FailingSample(eval_set, index, ())
+                sample = FailingSample(eval_set, index)
                 session.run(feed)
-    except GraphError:
-        pass
     return sample
 
 
 class FaultLocalizer:
-    def __init__(
-        self, reference: Reference, lockstep: Lockstep, threshold: float, blames_drift: bool
-    ) -> None:
-        self.diagnosis = Diagnosis(lockstep, threshold)
-        self._reference, self._lockstep, self._blames_drift = reference, lockstep, blames_drift
-        graph = lockstep.candidate
-        self._tensors = {tensor.name: tensor for tensor in _in_running_order(graph)}
-        self._order = {name: place for place, name in enumerate(self._tensors)}
+    """Follows failing samples, and collects the faults that they show."""
+
+    def __init__(self, reference: Reference, diagnosis: Diagnosis, blames_drift: bool) -> None:
+        self._reference, self.diagnosis, self._blames_drift = reference, diagnosis, blames_drift
+        self._order = {name: rank for rank, name in enumerate(diagnosis.lockstep.places)}
         self._found: dict[tuple[str, str], LocalizedFault] = {}
 
     def localize(
@@ -112,14 +121,14 @@ class FaultLocalizer:
         others: Sequence[FailingSample],
         progress: Callable[[str], None],
     ) -> list[LocalizedFault]:
-        """The causes, the first node at fault at their head; then the followers; then the rest."""
+        """Return the causes, first node at fault first; then the followers; then the rest."""
         for sample in itertools.chain(worst[:_MOST_SAMPLES], self._starting_earlier(others)):
             progress(f"following {sample.name}")
             self._follow(sample)
         return list(self._in_order())
 
     def _starting_earlier(self, samples: Sequence[FailingSample]) -> Iterator[FailingSample]:
-        """The worst sample need not be the one that overflows first."""
+        """Yield samples that overflow earlier in the graph than those that were followed."""
         if not samples:
             return
         pending = iter(samples)
@@ -128,8 +137,8 @@ class FaultLocalizer:
             if not limits:
                 return
             part = edit.clone(self._reference.graph)
-            part.outputs = [t for node in part.nodes for t in node.outputs if t.name in limits]
-            part.outputs += [tensor for tensor in part.inputs if tensor.name in limits]
+            made = (*part.inputs, *(tensor for node in part.nodes for tensor in node.outputs))
+            part.outputs = [tensor for tensor in made if tensor.name in limits]
             edit.prune(part)
             # Tensors inside a body cannot be outputs, so there each sample has to be followed.
             session = Session(part) if len(part.outputs) == len(limits) else None
@@ -142,19 +151,20 @@ class FaultLocalizer:
                 return
 
     def _passed_limits(self) -> Iterator[tuple[str, float]]:
-        """The reference's tensors before the first cause that pass the candidate's limits on some
-        sample, though on none that was followed.
-        """
-        culprit = next(
-            (f.event.fault for f in self._in_order() if f.event.fault.role == "cause"), None
-        )
-        ranges, unharmed = self._reference.ranges, self.diagnosis.unharmed
-        for name, tensor in self._tensors.items():
-            if ranges is None or (culprit and name == culprit.tensor):
+        """Yield each tensor before the first cause that other samples overflow, with its limit."""
+        causes = (f.event.fault.tensor for f in self._in_order() if f.event.fault.role == "cause")
+        ranges, first = self._reference.ranges, next(causes, None)
+        lockstep, unharmed = self.diagnosis.lockstep, self.diagnosis.unharmed
+        for name in lockstep.places:
+            if ranges is None or name == first:
                 return
-            counterpart = self._lockstep.pairing.tensors.get(name)
-            if counterpart and name in unharmed and tensor.dtype in _NARROW:
-                most = dtypes.limits(np.dtype(tensor.dtype))[1] / 2.0 ** unharmed[name]
+            counterpart = lockstep.pairing.tensors.get(name)
+            if (
+                counterpart
+                and name in unharmed
+                and (dtype := lockstep.tensors[name].dtype) in _NARROW
+            ):
+                most = dtypes.limits(np.dtype(dtype))[1] / 2.0 ** unharmed[name]
                 if (stats := ranges.of(counterpart)) and stats.magnitude > most:
                     yield counterpart.name, most
 
@@ -166,12 +176,13 @@ class FaultLocalizer:
         harms = diagnosis.causes_of(sample.failed, self._blames_drift and not has_cause)
         for event in filter(None, (*diagnosis.events.values(), diagnosis.crash)):
             fault = event.fault
+            is_notable = not event.is_minor and fault.kind != "divergence"
             fault.sample = sample.name
             if event in harms:
                 fault.role = "cause"
             elif event is diagnosis.crash:
                 fault.follows = max(harms, key=harms.__getitem__).fault.node
-            elif not (harms if fault.role == "follower" else _is_notable(event)):
+            elif not (harms if fault.role == "follower" else is_notable):
                 continue
             earlier = self._found.get(key := (fault.tensor, fault.kind))
             if earlier is None or (fault.role == "cause" != earlier.event.fault.role):
@@ -182,41 +193,9 @@ class FaultLocalizer:
         worst = max((finding.harm for finding in found), default=0.0)
         for role in ("cause", "follower", "harmless"):
             members = [finding for finding in found if finding.event.fault.role == role]
-            members.sort(key=lambda f: _is_rounding(f.event) and f.harm * _MUCH_LESS < worst)
+            members.sort(key=lambda f: f.is_rounding and f.harm * _MUCH_LESS < worst)
             yield from members[:_MOST_OF_A_ROLE]
-
-
-def _in_running_order(graph: gs.Graph) -> Iterator[gs.Tensor]:
-    yield from graph.inputs
-    for node in graph.nodes:
-        for body in walk.bodies(node):
-            yield from _in_running_order(body)
-        yield from node.outputs
 
 
 def _passes(values: Array, most: float) -> bool:
     return bool((np.abs(values[np.isfinite(values)]) > most).any())
-
-
-def _is_rounding(event: Event) -> bool:
-    return event.is_minor or event.fault.kind == "lost-resolution"
-
-
-def _is_notable(event: Event) -> bool:
-    return not event.is_minor and event.fault.kind != "divergence"
-
-
-def as_fault(finding: LocalizedFault) -> Fault:
-    event, fault = finding.event, finding.event.fault
-    if fault.role == "cause":
-        passed = event.route[:-1] if fault.effect else []
-        route = f"Its values go on through {listed(passed, 8)}. " if passed else ""
-        return fault.model_copy(update={"effect": route + fault.effect})
-    effect = ""
-    if fault.role == "harmless":
-        effect = (
-            f"{event.absorbed_by} absorbs it."
-            if event.absorbed_by
-            else "No failed output shows it."
-        )
-    return fault.model_copy(update={"effect": effect, "advice": ""})

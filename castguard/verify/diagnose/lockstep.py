@@ -1,17 +1,19 @@
 """Run a candidate and its reference side by side, so that only live tensors are in memory.
 
-The candidate runs as in the simulator: in FP32, with each low-precision tensor rounded.
+The candidate runs in the simulator's arithmetic, with each low-precision tensor rounded.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, LOW_PRECISION, Array
 from castguard.base.errors import GraphError
 from castguard.base.limits import MAX_ITERATIONS
@@ -31,9 +33,17 @@ from castguard.runtime.stepper import IterationPath, StepEvent, Stepper
 from castguard.verify.diagnose.pairing import Pairing
 from castguard.verify.error import is_numeric
 
-Position = tuple[int, ...]
-# In iterations.
+# To step to the limit takes minutes, so a Loop of this many iterations is tried in the simulator.
 _LONG_LOOP = 1000
+
+
+class Place(NamedTuple):
+    """Where in a graph a variable is made."""
+
+    # The index of its node, after those of its owners. A graph's inputs have -1.
+    position: tuple[int, ...]
+    # The If, Loop and Scan nodes around it, outermost first.
+    owners: tuple[gs.Node, ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class StepOutput:
     """One result of a step. `counterpart` is the reference's value, where it has one."""
 
     tensor: gs.Tensor
+    # Computed and accumulated in FP32; and as the simulator has it.
     exact: Any
     value: Any
     counterpart: Array | None
@@ -56,13 +67,22 @@ class Step:
     # By name, in the order that `kernel` takes. If, Loop and Scan have neither.
     inputs: dict[str, Any]
     kernel: Kernel | None
+    # The simulator's own kernel, if it has a narrower accumulator than FP32.
+    narrow_kernel: Kernel | None
     # The tensors that no later step reads.
     finished: list[str]
 
-    def rerun(self, changed: Mapping[str, Any]) -> list[Any]:
-        """The node's exact results, had some of its inputs been others."""
-        assert self.kernel is not None
-        return [_in_fp32(value) for value in self.kernel([*{**self.inputs, **changed}.values()])]
+    def rerun(self, changed: Mapping[str, Any], kernel: Kernel | None = None) -> list[Any] | None:
+        """Return the unrounded results with these inputs changed, or None if the node fails."""
+        if not changed or self.kernel is None:
+            return [output.exact for output in self.outputs]
+        inputs = self.inputs | {
+            name: as_input(changed[name], self.inputs[name]) for name in changed
+        }
+        try:
+            return list(map(_in_fp32, (kernel or self.kernel)([*inputs.values()])))
+        except GraphError:
+            return None
 
 
 class Lockstep:
@@ -72,23 +92,25 @@ class Lockstep:
         self.simulator = simulator
         self.candidate, self.pairing = candidate, Pairing(reference, candidate)
         self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
-        self._tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
+        self.tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
+        self.places = _places(candidate)
         self._counterparts = {
             name: counterpart.name for name, counterpart in self.pairing.tensors.items()
         }
-        own_places = _places(candidate)
-        claims = sorted(self._counterparts, key=lambda name: (*own_places[name], math.inf))
+        claims = sorted(
+            self._counterparts, key=lambda name: (*self.places[name].position, math.inf)
+        )
         ordered = _in_order_of(reference, [self._counterparts[name] for name in claims])
-        self._places = _places(ordered)
+        self._reference_places = _places(ordered)
         self._last_claim = {self._counterparts[name]: name for name in claims}
         kernels = Kernels(reference) if opsets(reference) == opsets(candidate) else None
         self._reference = Stepper(ordered, holds_weights=False, kernels=kernels)
         wide = widened(candidate)
         _feed_tables_narrow(wide.narrow_weights)
         self._limited_loops = {loop.name for loop in wide.limited_loops}
-        self._stepper = Stepper(
-            wide.graph, holds_weights=False, kernels=simulator.kernels(candidate, kernels)
-        )
+        self._fp32_kernels = kernels or Kernels(candidate)
+        self._kernels = simulator.kernels(candidate, self._fp32_kernels)
+        self._stepper = Stepper(wide.graph, holds_weights=False, kernels=self._kernels)
 
     @property
     def running(self) -> gs.Node | None:
@@ -96,66 +118,72 @@ class Lockstep:
         return self._stepper.running and self._nodes[self._stepper.running.name]
 
     def run(self, feed: Mapping[str, Any]) -> Iterator[Step]:
-        counterparts = _Counterparts(self._reference, feed, self._places, self._last_claim)
+        @cache
+        def simulator_error() -> str:
+            try:
+                self.simulator.load(self.candidate).run(dict(feed))
+            except GraphError as error:
+                return str(error)
+            return ""
+
+        def stop_endless(loop: gs.Node, iteration: int) -> None:
+            if loop.name in self._limited_loops and iteration >= _LONG_LOOP:
+                message = endless_loop_message(loop)
+                if iteration > MAX_ITERATIONS or message in simulator_error():
+                    raise GraphError(message)
+
+        reference = _ReferenceRun(self._reference, feed, self._reference_places, self._last_claim)
         self._stepper.live.clear()
-        limit = _LoopLimit(self.simulator, self.candidate, self._limited_loops, feed)
-        for event in self._stepper.events(feed, limit):
-            yield self._step(event, counterparts)
+        for event in self._stepper.events(feed, stop_endless):
+            yield self._step(event, reference)
 
     def show(self, feed: Mapping[str, Any], *watchers: Callable[[Step], None]) -> None:
-        """Run to the end. Each step's tensors are let go before the next step makes its own."""
+        """Pass each step to the watchers, and free its tensors before the next step runs."""
         for step in self.run(feed):
             for watcher in watchers:
                 watcher(step)
             del step
 
-    def _step(self, event: StepEvent, counterparts: "_Counterparts") -> Step:
+    def _step(self, event: StepEvent, reference: "_ReferenceRun") -> Step:
         (step, iterations), live, outputs = event, self._stepper.live, []
-        for output in step.outputs:
-            tensor, exact = self._tensors[output.name], _in_fp32(live[output])
-            live[output] = rounded(exact, tensor)
-            counterpart = self._counterparts.get(output.name)
-            value: Any = (
-                None
-                if counterpart is None
-                else counterparts.claim(counterpart, iterations, output.name)
-            )
-            if counterpart != output.name and _is_flattened(value, exact):
-                value = np.reshape(value, exact.shape)
+        inputs = {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {}
+        kernel, narrow_kernel = step.kernel, None
+        results = exact_results = [_in_fp32(live[output]) for output in step.outputs]
+        if step.node and step.node.name in self._kernels.partial_sums:
+            narrow_kernel = kernel
+            kernel = self._fp32_kernels.kernel_for(step.node, [*inputs.values()])
+            exact_results = kernel([*inputs.values()])
+        for output, result, exact in zip(step.outputs, results, exact_results, strict=True):
+            tensor, theirs = self.tensors[output.name], self._counterparts.get(output.name)
+            live[output] = rounded(result, tensor)
+            value = reference.claim(theirs, iterations, output.name) if theirs else None
+            # An upgrade of the opset wraps a Softmax, for one, in a Flatten and a Reshape.
+            is_renamed = theirs != output.name and is_numeric(exact)
+            if is_renamed and value is not None and value.size == exact.size:
+                value = value if value.ndim == exact.ndim else value.reshape(exact.shape)
             outputs.append(StepOutput(tensor, exact, live[output], value))
-        return Step(
-            step.node and self._nodes[step.node.name],
-            iterations,
-            outputs,
-            {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {},
-            step.kernel,
-            [tensor.name for tensor in step.last_use],
-        )
+        node, finished = step.node and self._nodes[step.node.name], [t.name for t in step.last_use]
+        return Step(node, iterations, outputs, inputs, kernel, narrow_kernel, finished)
+
+
+def as_input(values: Any, like: Any) -> Any:
+    """Convert `values` to the type of `like`, if both are numeric arrays."""
+    return dtypes.convert(values, like.dtype) if is_numeric(values) and is_numeric(like) else values
 
 
 def _in_fp32(values: Any) -> Any:
-    is_low = isinstance(values, np.ndarray) and values.dtype in LOW_PRECISION
-    return convert_quickly(values, FP32) if is_low else values
+    is_narrow = isinstance(values, np.ndarray) and values.dtype in LOW_PRECISION
+    return convert_quickly(values, FP32) if is_narrow else values
 
 
-def _is_flattened(counterpart: Any, own: Any) -> bool:
-    """An upgrade of the opset wraps a Softmax, for one, in a Flatten and a Reshape."""
-    return (
-        is_numeric(counterpart)
-        and is_numeric(own)
-        and counterpart.size == own.size
-        and counterpart.ndim != own.ndim
-    )
-
-
-class _Counterparts:
-    """Runs the reference just as far as the candidate needs, though they take other branches."""
+class _ReferenceRun:
+    """Runs the reference just as far as the candidate needs, even if they take other branches."""
 
     def __init__(
         self,
         stepper: Stepper,
         feed: Mapping[str, Any],
-        places: Mapping[str, Position],
+        places: Mapping[str, Place],
         last_claim: Mapping[str, str],
     ) -> None:
         stepper.live.clear()
@@ -165,17 +193,17 @@ class _Counterparts:
         self._held: dict[str, tuple[IterationPath, Any]] = {}
 
     def claim(self, name: str, iterations: IterationPath, claimant: str) -> Array | None:
-        depth = len(self._places[name]) - 1
+        """Return a tensor's value for a tensor of the candidate. The last claimant frees it."""
+        depth = len(self._places[name].owners)
         if depth > len(iterations):
             return None
         wanted = self._time(name, iterations)
-        while (
-            self._next
-            and self._time(self._next.step.outputs[0].name, self._next.iterations) <= wanted
-        ):
-            for tensor in self._next.step.outputs:
+        while (event := self._next) is not None:
+            if self._time(event.step.outputs[0].name, event.iterations) > wanted:
+                break
+            for tensor in event.step.outputs:
                 if tensor.name in self._last_claim:
-                    self._held[tensor.name] = self._next.iterations, self._live[tensor]
+                    self._held[tensor.name] = event.iterations, self._live[tensor]
             self._next = next(self._events, None)
         produced_in, value = self._held.get(name, ((), None))
         if self._last_claim[name] == claimant and depth == len(iterations):
@@ -183,27 +211,25 @@ class _Counterparts:
         return value if produced_in == iterations[:depth] and is_numeric(value) else None
 
     def _time(self, name: str, iterations: IterationPath) -> tuple[float, ...]:
-        """Sorts as the run goes. A node's outputs come after all that its bodies make."""
-        *owners, index = self._places[name]
-        return (
-            *(each for pair in zip(owners, iterations, strict=False) for each in pair),
-            index,
-            math.inf,
-        )
+        """Return a key that sorts in running order. A node's outputs follow those of its bodies."""
+        *owners, index = self._places[name].position
+        return *itertools.chain(*zip(owners, iterations, strict=False)), index, math.inf
 
 
-def _places(graph: gs.Graph, around: Position = ()) -> dict[str, Position]:
-    """For each variable, the index of its node, after those of the nodes around that."""
-    places = {tensor.name: (*around, -1) for tensor in graph.inputs}
+def _places(
+    graph: gs.Graph, around: tuple[int, ...] = (), owners: tuple[gs.Node, ...] = ()
+) -> dict[str, Place]:
+    """Return the place of each variable, in the order in which they are made."""
+    places = {tensor.name: Place((*around, -1), owners) for tensor in graph.inputs}
     for index, node in enumerate(graph.nodes):
-        places.update((tensor.name, (*around, index)) for tensor in node.outputs)
         for body in walk.bodies(node):
-            places |= _places(body, (*around, index))
+            places |= _places(body, (*around, index), (*owners, node))
+        places |= {tensor.name: Place((*around, index), owners) for tensor in node.outputs}
     return places
 
 
 def _in_order_of(reference: gs.Graph, wanted: list[str]) -> gs.Graph:
-    """A copy that makes these tensors in this order, so that few of them have to wait."""
+    """Return a copy that makes these tensors in this order, so that few of them have to wait."""
     ranks = {name: rank for rank, name in reversed(list(enumerate(wanted)))}
 
     def rank_of(node: gs.Node) -> float:
@@ -223,34 +249,3 @@ def _feed_tables_narrow(narrow_weights: Mapping[gs.Tensor, Weight]) -> None:
         if weight.dtype == FP16:
             for consumer in list(filter(reads_rows, constant.outputs)):
                 consumer.inputs[0] = ir.Constant(constant.name, weight)
-
-
-class _LoopLimit:
-    """Stops the Loops that the simulator stops on one sample.
-
-    To step all the way to the limit takes minutes, so a long Loop is first tried in the simulator.
-    """
-
-    def __init__(
-        self,
-        simulator: Simulator,
-        candidate: gs.Graph,
-        loops: Collection[str],
-        feed: Mapping[str, Any],
-    ) -> None:
-        self._simulator, self._candidate = simulator, candidate
-        self._loops, self._feed = loops, feed
-
-    def __call__(self, loop: gs.Node, iteration: int) -> None:
-        if loop.name in self._loops and iteration >= _LONG_LOOP:
-            message = endless_loop_message(loop)
-            if iteration > MAX_ITERATIONS or message in self._simulator_error:
-                raise GraphError(message)
-
-    @cached_property
-    def _simulator_error(self) -> str:
-        try:
-            self._simulator.load(self._candidate).run(dict(self._feed))
-        except GraphError as error:
-            return str(error)
-        return ""

@@ -18,7 +18,7 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 GUARDING = ("Clip", "Min", "Max", "Where", "Mul")
 _ACTIVATIONS = ("Relu", "Clip")
 # Names are believed if this share of those in both graphs belong to the same op.
-_TELLING_NAMES = 0.8
+_AGREEING_NAMES = 0.8
 # Of like nodes that are still free, only the first so many are compared, so that time stays linear.
 _WINDOW = 64
 _SAMPLED_VALUES = 256
@@ -47,7 +47,7 @@ def _roots(graph: gs.Graph) -> dict[gs.Tensor, gs.Tensor]:
 
 
 class Pairing:
-    """Tensors pair by name where names tell; else by their place in the graph, or by weights."""
+    """Pairs tensors by name where names agree, and else by their place or their weights."""
 
     def __init__(self, reference: gs.Graph, candidate: gs.Graph) -> None:
         # Both by the candidate's names.
@@ -57,7 +57,7 @@ class Pairing:
         self._roots = _roots(reference) | _roots(candidate)
         self._named_nodes = {node.name: node for node in walk.all_nodes(reference)}
         self._named = {t.name: t for n in self._named_nodes.values() for t in n.outputs if t.name}
-        if not self._names_tell(candidate):
+        if not self._names_agree(candidate):
             self._named_nodes, self._named = {}, {}
         self._free: dict[Hashable, dict[gs.Node, None]] = defaultdict(dict)
         self._keys_of: dict[gs.Node, list[Hashable]] = {}
@@ -72,7 +72,7 @@ class Pairing:
         self._pair_scope(candidate, reference)
 
     def constant_for(self, node: gs.Node, index: int) -> gs.Constant | None:
-        """What the reference has in place of an input that the candidate makes from a constant."""
+        """Return the reference's constant for an input that the candidate makes from one."""
         counterpart = self.nodes.get(node.name)
         theirs = None if counterpart is None else walk.operand(counterpart, index)
         if theirs is None or not isinstance(self._root(node.inputs[index]), gs.Constant):
@@ -81,15 +81,15 @@ class Pairing:
         return root if isinstance(root, gs.Constant) and root.dtype in dtypes.FLOATS else None
 
     def producer_of(self, node: str | None, tensor: str) -> gs.Node | None:
-        """The reference's node. For one that a converter added: that whose result it converts."""
+        """Return the reference's node, or for an added node that whose result it converts."""
         counterpart = self.tensors.get(tensor)
         return self.nodes.get(node or "") or (walk.producer(counterpart) if counterpart else None)
 
     def _root(self, tensor: gs.Tensor) -> gs.Tensor:
         return self._roots.get(tensor, tensor)
 
-    def _names_tell(self, candidate: gs.Graph) -> bool:
-        """Not if both graphs only number their tensors, and the numbers have shifted."""
+    def _names_agree(self, candidate: gs.Graph) -> bool:
+        """Whether equal names mean equal ops. They do not where numbered names have shifted."""
         known_ops = {node.op for node in self._named_nodes.values()}
         agreements = []
         for node in walk.all_nodes(candidate):
@@ -97,13 +97,12 @@ class Pairing:
                 continue
             if (namesake := self._named_nodes.get(node.name)) is not None:
                 agreements.append(namesake.op == node.op)
-            # A heavy op takes the name of what is folded into it.
-            if (tensor := self._named.get(node.outputs[0].name)) and walk.op_of(
-                node
-            ) not in ops.HEAVY:
+            # A compute-heavy op takes the name of what is folded into it.
+            tensor = self._named.get(node.outputs[0].name)
+            if tensor and walk.op_of(node) not in ops.HEAVY:
                 producer = walk.producer(self._root(tensor))
                 agreements.append(node.op in (tensor.inputs[0].op, producer and producer.op))
-        return sum(agreements) >= _TELLING_NAMES * len(agreements)
+        return sum(agreements) >= _AGREEING_NAMES * len(agreements)
 
     def _pair_scope(self, scope: gs.Graph, reference_scope: gs.Graph) -> None:
         for node in scope.nodes:
@@ -113,14 +112,10 @@ class Pairing:
                     self.tensors.setdefault(tensor.name, _before_activation(node, named))
             if counterpart is None:
                 self._hand_on(node)
-            else:
-                self._pair_nodes(node, counterpart)
+                continue
+            self._pair_nodes(node, counterpart)
             for name, body in node.attrs.items():
-                if (
-                    isinstance(body, gs.Graph)
-                    and counterpart is not None
-                    and name in counterpart.attrs
-                ):
+                if isinstance(body, gs.Graph) and name in counterpart.attrs:
                     self._pair_tensors(body.inputs, counterpart.attrs[name].inputs)
                     self._pair_scope(body, counterpart.attrs[name])
 
@@ -140,7 +135,7 @@ class Pairing:
             self.nodes[node.name] = counterpart
 
     def _hand_on(self, node: gs.Node) -> None:
-        """A node that the reference lacks stands for its input, if it only converts or guards."""
+        """Pair an added node's result like its input, if the node only converts or guards."""
         if keeps_values(node):
             sources = node.inputs[:1]
         elif walk.op_of(node) in GUARDING:
@@ -156,7 +151,7 @@ class Pairing:
     def _past_folded(
         self, node: gs.Node, counterpart: gs.Tensor, foldable: tuple[str, ...]
     ) -> gs.Tensor:
-        """The output of the counterpart's only consumer, if that is folded into `node`."""
+        """Return the output of the counterpart's only consumer, if that is folded into `node`."""
         if len(counterpart.outputs) != 1 or (consumer := counterpart.outputs[0]).op not in foldable:
             return counterpart
         onward = walk.reachable(
@@ -166,11 +161,8 @@ class Pairing:
 
     def _counterpart_of(self, node: gs.Node, reference_scope: gs.Graph) -> gs.Node | None:
         named = self._named.get(node.outputs[0].name)
-        for counterpart in (
-            self._named_nodes.get(node.name),
-            walk.producer(named) if named else None,
-        ):
-            if counterpart is not None and _kind(counterpart) == _kind(node):
+        for counterpart in (self._named_nodes.get(node.name), named and walk.producer(named)):
+            if counterpart and _kind(counterpart) == _kind(node):
                 return counterpart
         if ops.is_float_cast(node):
             return None
@@ -189,14 +181,14 @@ class Pairing:
         return None
 
     def _in_reference(self, tensor: gs.Tensor) -> gs.Tensor | None:
-        """The root of a variable's counterpart. A constant or an absent input stands for itself."""
+        """Return the root of a variable's counterpart, or a constant or absent input itself."""
         if not tensor.name or isinstance(self._root(tensor), gs.Constant):
             return self._root(tensor)
         counterpart = self.tensors.get(tensor.name)
         return None if counterpart is None else self._root(counterpart)
 
     def _index_reference(self) -> None:
-        """Only once a name has failed to pair a node."""
+        """Index the reference's unpaired nodes, the first time that a name fails to pair one."""
         if self._free:
             return
         for scope, node in walk.scoped_nodes(self._reference):
@@ -209,7 +201,7 @@ class Pairing:
     def _keys(
         self, node: gs.Node, scope: gs.Graph, sources: list[gs.Tensor | None]
     ) -> tuple[Hashable, ...]:
-        """What like nodes share: all operands; the first or last variable; weights' shapes."""
+        """Return keys for like nodes: all operands, the first or last variable, weight shapes."""
         operands = tuple(_operand_key(source) for source in sources)
         settings = sorted(
             (name, repr(value))
@@ -231,7 +223,7 @@ class Pairing:
         )
 
     def _likeness(self, node: gs.Node, other: gs.Node) -> float:
-        """Up to 1, by how alike two nodes' constants are. A weight may be scaled or quantized."""
+        """Return how alike two nodes' constants are, up to 1, even if scaled or quantized."""
         scores = []
         for ours, theirs in zip(*(map(self._root, n.inputs) for n in (node, other)), strict=False):
             if isinstance(ours, gs.Constant) and isinstance(theirs, gs.Constant):
@@ -275,7 +267,7 @@ def _similarity(ours: Array, theirs: Array) -> float:
 
 
 def _before_activation(node: gs.Node, named: gs.Tensor) -> gs.Tensor:
-    """A quantizer leaves a Relu to the Q after it, and gives the Relu's name to the op before."""
+    """Return the input of a Relu or Clip that a quantizer left to the Q, or else `named`."""
     producer = named.inputs[0]
     is_folded = producer.op in _ACTIVATIONS and any(n.op == QUANTIZE for n in walk.consumers(node))
     return producer.inputs[0] if is_folded and node.op in (*ops.PRODUCTS, "Add") else named

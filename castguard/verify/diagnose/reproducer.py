@@ -9,13 +9,13 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
-from castguard.graph import edit, ir, walk
+from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.verify.diagnose.comparison import as_input, fits
+from castguard.verify.diagnose.comparison import State, can_stand_in
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import LocalizedFault
-from castguard.verify.diagnose.state import State
+from castguard.verify.diagnose.lockstep import as_input
 from castguard.verify.error import error_between, is_numeric
 
 # How many nodes back from the fault it is tried, before all that leads up to the fault is.
@@ -29,16 +29,9 @@ class Cut:
     expected: dict[str, Array]
 
 
-def smallest_failing(
-    graph: gs.Graph,
-    finding: LocalizedFault,
-    diagnosis: Diagnosis,
-    threshold: float,
-    simulator: Simulator,
-) -> Cut | None:
-    """The smallest cut that shows the fault. Fed the reference's values, it passes once fixed."""
-    event = finding.event
-    tensors = {tensor.name: tensor for tensor in walk.all_tensors(graph)}
+def smallest_failing(finding: LocalizedFault, diagnosis: Diagnosis) -> Cut | None:
+    """Return the smallest cut that shows the fault. It has the reference's values for inputs."""
+    event, graph, tensors = finding.event, diagnosis.lockstep.candidate, diagnosis.lockstep.tensors
     start, end = tensors[event.fault.tensor], tensors[event.shown_in or event.fault.tensor]
     if end in graph.inputs and (consumers := [n for n in graph.nodes if end in n.inputs]):
         # An input that its type spoils has no node of its own, so its first consumer stands in.
@@ -53,7 +46,7 @@ def smallest_failing(
             break
     for nodes, output in parts:
         cut = _cut(graph, nodes, output, states)
-        if cut is not None and _fails(cut, threshold, simulator):
+        if cut is not None and _fails(cut, diagnosis.threshold, diagnosis.lockstep.simulator):
             return cut
     return None
 
@@ -91,10 +84,8 @@ def _cut(
     if (expected := states[output.name].expected) is None:
         return None
     ordered = [node for node in walk.all_nodes(whole) if node in nodes]
-    part = ir.Graph(
-        ordered, frontier, [output], "reproducer", "", whole.opset, whole.import_domains
-    )
-    graph, inputs = edit.clone(part), {t.name: _input_for(t, states[t.name]) for t in frontier}
+    graph = edit.extract_subgraph(whole, ordered, frontier, [output])
+    graph.name, inputs = "reproducer", {t.name: _input_for(t, states[t.name]) for t in frontier}
     for tensor in graph.inputs:
         tensor.shape = list(inputs[tensor.name].shape)
     graph.outputs[0].shape = [None] * expected.ndim
@@ -102,14 +93,14 @@ def _cut(
 
 
 def _input_for(tensor: gs.Tensor, state: State) -> Array:
-    if state.expected is None or not fits(state.expected, state.value):
+    if state.expected is None or not can_stand_in(state.expected, state.value):
         return np.asarray(state.patched)
     values: Array = as_input(state.expected, state.value)
     if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION:
         return values
-    # Data that its input's type cannot hold would be refused.
-    held = dtypes.convert(values, tensor.dtype).astype(values.dtype)
-    return np.where(np.isfinite(held), values, held)
+    # Data that its input's type cannot represent would be refused.
+    kept = dtypes.convert(values, tensor.dtype).astype(values.dtype)
+    return np.where(np.isfinite(kept), values, kept)
 
 
 def _fails(cut: Cut, threshold: float, simulator: Simulator) -> bool:

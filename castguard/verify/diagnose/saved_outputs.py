@@ -28,7 +28,7 @@ _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same orde
 def saved_eval_set(
     saved: Data, eval_set: EvalSet, samples: Samples, names: Sequence[str], scratch: Path
 ) -> tuple[EvalSet, dict[str, str]]:
-    """`eval_set` with the saved outputs in place of its own, and each one's saved name."""
+    """Return `eval_set` with the saved outputs as expected, and the saved name of each."""
     records = read_data(_polygraphy_runs(saved) or saved, names, scratch, "output").records
     keys = _keys_by_output(records, names)
     expected = DiskCache(scratch)
@@ -55,7 +55,7 @@ def saved_eval_set(
 
 
 def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:
-    """The first runner's results, if this is a file from `polygraphy run --save-outputs`."""
+    """Return the first runner's results, if this is from `polygraphy run --save-outputs`."""
     files = data_files(saved)
     if len(files) != 1 or files[0].suffix.lower() != ".json":
         return None
@@ -92,7 +92,7 @@ def _keys_by_output(records: list[Record], names: Sequence[str]) -> dict[str, st
 
 
 def _groups(samples: Samples, records: int) -> list[list[int]]:
-    """The samples of each saved record: one each, those of one data record each, or all."""
+    """Return the samples of each saved record: one, those of one data record, or all."""
     indices = range(len(samples))
     by_origin = itertools.groupby(indices, key=lambda index: id(samples.places[index][0]))
     for groups in ([[i] for i in indices], [list(group) for _, group in by_origin], [[*indices]]):
@@ -106,7 +106,7 @@ def _groups(samples: Samples, records: int) -> list[list[int]]:
 
 
 def _typed_like(own: Any, saved: Array, name: str) -> Array:
-    """The type of the expected values decides whether they must match exactly."""
+    """Convert saved integers to the model's floats, which need not match exactly."""
     if not is_numeric(own):
         return saved
     if not is_numeric(saved):
@@ -119,7 +119,7 @@ def _typed_like(own: Any, saved: Array, name: str) -> Array:
 def _divided(
     whole: Array, shapes: list[tuple[int, ...]], name: str, is_shared: bool
 ) -> list[Array]:
-    """`shapes` are those that the model gives for each sample."""
+    """Split a saved array among samples, for which the model gives these `shapes`."""
     if is_shared and whole.shape == shapes[0]:
         return [whole] * len(shapes)
     if len(whole.shape) == len(shapes[0]) + 1 and len(whole) == len(shapes):

@@ -1,35 +1,107 @@
-"""Run the four probes on one sample."""
+"""Probe a graph on one sample: each tensor's error, each Cast's values, scales and kernels."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import is_mask_constant
 from castguard.analysis.ranges import Ranges
-from castguard.base.errors import CastguardError
-from castguard.base.formats.probes import Probes
+from castguard.analysis.stats import Stats
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, Array
+from castguard.base.errors import CastguardError, GraphError
+from castguard.base.formats.probes import (
+    CastProbe,
+    Distribution,
+    ErrorColumn,
+    ErrorMap,
+    KernelCount,
+    KernelSummary,
+    Probes,
+    TensorRow,
+)
 from castguard.base.formats.report import Check
-from castguard.base.text import one_line
+from castguard.base.text import counted, listed, one_line
+from castguard.graph import edit, ops, walk
+from castguard.graph.edit import Editor
+from castguard.graph.products import fused_operands
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.targets.backend import Backend
-from castguard.verify.diagnose.lockstep import Lockstep
-from castguard.verify.diagnose.probes.casts import CastWatch
-from castguard.verify.diagnose.probes.errors import (
-    BackendErrors,
-    Column,
-    SimulatedErrors,
-    error_map,
+from castguard.verify.diagnose.lockstep import Lockstep, Step
+from castguard.verify.diagnose.pairing import Pairing
+from castguard.verify.diagnose.scales import ScaleWatch, scale_warnings
+from castguard.verify.error import (
+    TensorError,
+    error_between,
+    fit_scale,
+    is_float_array,
+    is_numeric,
+    relative_error,
+    scaled,
 )
-from castguard.verify.diagnose.probes.exposure import exposed_values
-from castguard.verify.diagnose.probes.kernels import kernel_warnings, summarize_kernels
-from castguard.verify.diagnose.probes.scales import ScaleWatch, scale_warnings
+
+# A backend returns all its outputs at once, and builds slowly with many.
+_MOST_ELEMENTS = 2**25
+_MOST_TENSORS = 512
+
+
+@dataclass
+class Column:
+    """The errors of one run, by the candidate's tensor names, in the order in which they arose."""
+
+    pairing: Pairing
+    backend: str
+    stage: str | None
+    against: str = "reference"
+    errors: dict[str, float] = field(default_factory=dict)
+    # Of the main graph's tensors that are worth a look on another backend.
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def see(self, step: Step) -> None:
+        """Measure the simulator's results."""
+        node = step.node
+        for output in step.outputs:
+            name, expected = output.tensor.name, output.counterpart
+            if not (is_float_array(expected) and is_float_array(output.value)):
+                continue
+            if node and walk.op_of(node) in ops.REARRANGING and node.inputs[0].name in self.errors:
+                self._add(name, self.errors[node.inputs[0].name])
+                continue
+            exponent, diff = fit_scale(expected, output.value)
+            self._add(name, _shown(scaled(expected, exponent), output.value, diff))
+            if node and not step.iterations:
+                self.sizes[name] = output.value.size
+
+    def see_exposed(self, values: Mapping[str, Array], step: Step) -> None:
+        """Measure a real backend's `values` of the step's results."""
+        for output in step.outputs:
+            if (name := output.tensor.name) in values and output.counterpart is not None:
+                other = output.value
+                if self.against == "reference":
+                    other = scaled(
+                        output.counterpart, fit_scale(output.counterpart, output.exact)[0]
+                    )
+                self._add(name, _shown(other, values[name], error_between(other, values[name])))
+
+    def _add(self, name: str, error: float) -> None:
+        # In a loop, the worst iteration counts.
+        self.errors[name] = max(error, self.errors.get(name, 0.0))
+
+    def by_counterpart(self) -> dict[str, float]:
+        """Return the errors by the reference's names. Of a tensor's forms, the last one counts."""
+        return {self.pairing.tensors[n].name: float(f"{e:.3g}") for n, e in self.errors.items()}
 
 
 @dataclass
 class Prober:
-    """`sample` names `feed`. `ranges` are the reference's. A probe that fails leaves a note."""
+    """Probes graphs on `feed`, which is named `sample`. A probe that fails leaves a note."""
 
     reference: gs.Graph
     ranges: Ranges | None
@@ -40,12 +112,10 @@ class Prober:
     _found: Probes = field(default_factory=Probes)
 
     def add_earlier(self, graph: gs.Graph, stage: str) -> None:
-        """Of a graph that does not ship, only the errors matter."""
+        """Measure the errors of a graph that does not ship."""
         with self._noting_failure(f"The graph after {stage!r}"):
-            lockstep = Lockstep(self.reference, graph, self.simulator)
-            errors = SimulatedErrors(lockstep.pairing, stage)
-            self.columns.append(errors.column)
-            lockstep.show(self.feed, errors.see)
+            lockstep, column = self._start(graph, stage)
+            lockstep.show(self.feed, column.see)
 
     def add_final(
         self,
@@ -54,28 +124,42 @@ class Prober:
         checks: Sequence[Check],
         backends: Sequence[Backend],
     ) -> None:
-        """Each of `backends` that ran the graph is asked for its tensors, at a build's cost."""
+        """Run all probes. Each of `backends` that ran the graph builds it once more."""
         found = self._found
         with self._noting_failure("The graph"):
-            found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
-            lockstep = Lockstep(self.reference, graph, self.simulator)
-            errors, casts = SimulatedErrors(lockstep.pairing, stage), CastWatch()
-            scales = ScaleWatch(graph, lockstep.pairing, self.ranges)
-            self.columns.append(errors.column)
+            found.kernels = [_summarize_kernels(graph, check) for check in checks if check.kernels]
+            lockstep, column = self._start(graph, stage)
+            casts, scales = CastWatch(), ScaleWatch(graph, lockstep.pairing, self.ranges)
             try:
-                lockstep.show(self.feed, errors.see, casts.see, scales.see)
+                lockstep.show(self.feed, column.see, casts.see, scales.see)
             finally:
                 found.casts, found.scales = casts.rows(), scales.rows()
             ran = {check.backend for check in checks if check.status == "ran"} - {"simulate"}
             for backend in (backend for backend in backends if backend.name in ran):
                 with self._noting_failure(f"The graph on {backend.name}"):
-                    values = exposed_values(backend, graph, self.feed, errors.sizes)
-                    real = BackendErrors(errors.column, backend.name, values)
-                    lockstep.show(self.feed, real.see)
-                    self.columns += real.columns
+                    values = _exposed_values(backend, graph, self.feed, column.sizes)
+                    sides = ("reference", "simulate")
+                    real = [Column(column.pairing, backend.name, stage, side) for side in sides]
+                    lockstep.show(self.feed, *(partial(each.see_exposed, values) for each in real))
+                    self.columns += real
+
+    def _start(self, graph: gs.Graph, stage: str | None) -> tuple[Lockstep, Column]:
+        lockstep = Lockstep(self.reference, graph, self.simulator)
+        self.columns.append(Column(lockstep.pairing, "simulate", stage))
+        return lockstep, self.columns[-1]
 
     def probes(self) -> Probes:
-        errors = error_map(self.reference, self.columns)
+        found = [column.by_counterpart() for column in self.columns]
+        every = [TensorRow(name=tensor.name) for tensor in self.reference.inputs] + [
+            TensorRow(name=tensor.name, node=node.name, op=node.op)
+            for node in walk.all_nodes(self.reference)
+            for tensor in node.outputs
+        ]
+        errors = ErrorMap(tensors=[row for row in every if any(row.name in each for each in found)])
+        for c, by_name in zip(self.columns, found, strict=True):
+            cells = [by_name.get(row.name) for row in errors.tensors]
+            column = ErrorColumn(stage=c.stage, backend=c.backend, against=c.against, errors=cells)
+            errors.columns.append(column)
         return self._found.model_copy(update={"sample": self.sample, "errors": errors})
 
     @contextmanager
@@ -88,5 +172,136 @@ class Prober:
 
 
 def probe_warnings(probes: Probes) -> list[str]:
-    kernels = [warning for summary in probes.kernels for warning in kernel_warnings(summary)]
-    return [*scale_warnings(probes.scales), *kernels]
+    warnings = list(scale_warnings(probes.scales))
+    for summary in probes.kernels:
+        if widened := summary.widened:
+            warnings.append(
+                f"{summary.backend} ran {counted(len(widened), 'low-precision node')} in FP32, "
+                f"so its verdict says little about {listed(widened, 3)}."
+            )
+        known = set(widened)
+        if elsewhere := [name for name in summary.elsewhere if name not in known]:
+            nodes = counted(len(elsewhere), "float node")
+            warnings.append(f"{summary.backend} left {nodes} to the CPU: {listed(elsewhere, 3)}.")
+    return warnings
+
+
+def _shown(expected: Array, got: Array, diff: TensorError) -> float:
+    """Return the error including saturated values, unless they are a mask's."""
+    if diff.saturated is None or is_mask_constant(expected[diff.saturated]):
+        return diff.error
+    with np.errstate(all="ignore"):
+        error = relative_error(expected.astype(float), got.astype(float))
+    return error if math.isfinite(error) else math.inf
+
+
+def _exposed_values(
+    backend: Backend, graph: gs.Graph, feed: Feed, sizes: Mapping[str, int]
+) -> dict[str, Array]:
+    """Return a backend's values of some tensors in `sizes`, by making them outputs of a copy.
+
+    That changes what the backend fuses, so these values never decide a verdict.
+    """
+    copy = edit.clone(graph)
+    editor = Editor(copy)
+    wanted = [t for node in copy.nodes for t in node.outputs if sizes.get(t.name, 0) > 0]
+    outputs = {tensor.name: tensor for tensor in copy.outputs if tensor.name in sizes}
+    for tensor in _spread([t for t in wanted if t.name not in outputs], sizes):
+        # NumPy has no BF16 that a backend could return.
+        output = editor.converted(copy, tensor, FP32) if tensor.dtype == dtypes.BF16 else tensor
+        outputs[tensor.name] = output
+        copy.outputs.append(output)
+    editor.finish()
+    with backend.load(copy, [feed]) as loaded:
+        if loaded.run is None:
+            raise GraphError(loaded.detail or "it only builds")
+        results = loaded.run(feed)
+    return {name: dtypes.convert(results[output.name], FP32) for name, output in outputs.items()}
+
+
+def _spread(tensors: list[gs.Tensor], sizes: Mapping[str, int]) -> list[gs.Tensor]:
+    stride = math.ceil(len(tensors) / _MOST_TENSORS) or 1
+    chosen = sorted(tensors[::stride], key=lambda tensor: sizes[tensor.name])
+    # The largest go first: a network's small tensors are spread all through it.
+    total = sum(sizes[tensor.name] for tensor in chosen)
+    while total > _MOST_ELEMENTS:
+        total -= sizes[chosen.pop().name]
+    return chosen
+
+
+class CastWatch:
+    """Gathers the distribution of values before and after each Cast."""
+
+    def __init__(self) -> None:
+        self._seen: dict[gs.Node, tuple[Stats, Stats]] = {}
+
+    def see(self, step: Step) -> None:
+        node = step.node
+        if node is None or walk.op_of(node) not in ops.CASTS:
+            return
+        given, output = step.inputs.get(node.inputs[0].name), step.outputs[0].value
+        if given is None or not (is_numeric(given) and is_numeric(output)):
+            return
+        if node not in self._seen:
+            source, target, first = node.inputs[0].dtype, node.outputs[0].dtype, Stats()
+            is_exact = source is target or (source in dtypes.LOW_PRECISION and target in {FP32})
+            self._seen[node] = first, first if is_exact else Stats()
+        before, after = self._seen[node]
+        before.add(given)
+        if after is not before:
+            after.add(output)
+
+    def rows(self) -> list[CastProbe]:
+        return [
+            CastProbe(
+                node=node.name,
+                source=dtypes.name_of(node.inputs[0].dtype),
+                target=dtypes.name_of(node.outputs[0].dtype),
+                before=_distribution(before),
+                after=_distribution(after),
+            )
+            for node, (before, after) in self._seen.items()
+        ]
+
+
+def _distribution(stats: Stats) -> Distribution:
+    return Distribution(
+        count=stats.count,
+        minimum=stats.minimum if math.isfinite(stats.minimum) else None,
+        maximum=stats.maximum if math.isfinite(stats.maximum) else None,
+        zeros=stats.zeros,
+        nans=stats.nans,
+        infs=stats.infs,
+        exponents=stats.histogram(),
+    )
+
+
+def _summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
+    """Count the kernels that a backend ran, and list the nodes that ran in FP32 or on the CPU."""
+    computing = {node.name: node for node in walk.all_nodes(graph) if _computes_floats(node)}
+    ran = [
+        (computing[name], row)
+        for row in check.kernels
+        for name in row.nodes or [row.node]
+        if name in computing
+    ]
+    counts = Counter((row.provider, row.type) for row in check.kernels)
+    widened = []
+    for node, row in ran:
+        is_heavy = walk.op_of(node) in ops.HEAVY
+        dtype = (fused_operands(node)[0] if is_heavy else node.outputs[0]).dtype
+        # A fused kernel has many types. Only that of its compute-heavy op is known.
+        if (is_heavy or not row.nodes) and row.type == "fp32" and dtype in dtypes.LOW_PRECISION:
+            widened.append(node.name)
+    return KernelSummary(
+        backend=check.backend,
+        counts=[KernelCount(provider=p, type=t, count=n) for (p, t), n in counts.most_common()],
+        widened=list(dict.fromkeys(widened)),
+        elsewhere=list(dict.fromkeys(n.name for n, row in ran if "CPU" in row.provider.upper())),
+    )
+
+
+def _computes_floats(node: gs.Node) -> bool:
+    """Whether a node computes floats. One that only moves them gives the same result anywhere."""
+    moves = ops.carried_inputs(node) or walk.op_of(node) in (*ops.CASTS, "ConstantOfShape")
+    return node.outputs[0].dtype in dtypes.FLOATS and not moves

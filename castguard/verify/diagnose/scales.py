@@ -1,4 +1,4 @@
-"""Whether the scale of each Q/DQ pair fits its tensor, and whether a Cast beside it shifts it."""
+"""Probe whether each Q/DQ pair's scale fits its tensor, and whether a Cast shifts that scale."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.verify.diagnose.lockstep import Step
 from castguard.verify.diagnose.pairing import DEQUANTIZE, QUANTIZE, Pairing
-from castguard.verify.error import fit_scale, scaled
+from castguard.verify.error import fit_scale, is_float_array, scaled
 
 MOST_SHIFT = 0.05
 _MOST_FILL = 1.05
@@ -28,7 +28,7 @@ _WORTH_A_WARNING = 0.01
 
 
 def representable(step: Step) -> tuple[Array, Array, Array]:
-    """The scales of a QuantizeLinear, and the least and greatest value that each can give."""
+    """Return the scales of a QuantizeLinear, and the least and greatest value of each."""
     assert step.node is not None
     scale, zero = (_operand(step, index).astype(float) for index in (1, 2))
     least, most = dtypes.limits(step.node.outputs[0].dtype or np.dtype(np.uint8))
@@ -36,7 +36,7 @@ def representable(step: Step) -> tuple[Array, Array, Array]:
 
 
 def per_element(node: gs.Node, per_scale: Array, shape: tuple[int, ...]) -> Array:
-    """A figure for each of a QuantizeLinear's scales, shaped to broadcast over its input."""
+    """Reshape a figure for each of a QuantizeLinear's scales to broadcast over its input."""
     if per_scale.size == 1:
         return per_scale.reshape(())
     axis = node.attrs.get("axis", 1) % len(shape)
@@ -50,9 +50,8 @@ def _per_scale(node: gs.Node, values: Array, scales: int, pick: np.ufunc) -> Arr
     if scales > 1 and (block := node.attrs.get("block_size")):
         found = pick.reduceat(values, np.arange(0, values.shape[axis], block), axis)
     else:
-        found = pick.reduce(
-            values, tuple(i for i in range(values.ndim) if scales == 1 or i != axis)
-        )
+        others = tuple(i for i in range(values.ndim) if scales == 1 or i != axis)
+        found = pick.reduce(values, others)
     return np.array(found, float).reshape(-1)
 
 
@@ -68,7 +67,7 @@ def _operand(step: Step, index: int) -> Array:
 
 
 class ScaleWatch:
-    """`ranges` are the reference's, over all samples."""
+    """Rates each Q/DQ pair's scale. `ranges` are the reference's, over all samples."""
 
     def __init__(self, graph: gs.Graph, pairing: Pairing, ranges: Ranges | None) -> None:
         self._pairing, self._ranges = pairing, ranges
@@ -106,9 +105,7 @@ class ScaleWatch:
         values, widest = self._meant(node, step)
         floor, ceiling = (per_element(node, end, values.shape) for end in (least, most))
         slack = per_element(node, scale, values.shape) / 2
-        clipped = np.count_nonzero(values < floor - slack) + np.count_nonzero(
-            values > ceiling + slack
-        )
+        clipped = np.count_nonzero((values < floor - slack) | (values > ceiling + slack))
         low, high = (_per_scale(node, values, scale.size, pick) for pick in (np.fmin, np.fmax))
         if scale.size == 1 and widest is not None:
             low, high = np.fmin(low, widest[0]), np.fmax(high, widest[1])
@@ -134,20 +131,15 @@ class ScaleWatch:
         )
 
     def _meant(self, node: gs.Node, step: Step) -> tuple[Array, tuple[float, float] | None]:
-        """The reference's values where it has them, and their extent over all samples.
+        """Return the reference's values where it has them, and their extent over all samples.
 
         A Q may stand in for a Relu, whose negative inputs it is meant to clip.
         """
         given, counterpart = step.inputs[node.inputs[0].name], step.outputs[0].counterpart
-        if (
-            counterpart is None
-            or counterpart.dtype not in dtypes.FLOATS
-            or counterpart.shape != given.shape
-        ):
+        if not is_float_array(counterpart) or counterpart.shape != given.shape:
             return given, None
-        exponent, _ = fit_scale(
-            counterpart, np.maximum(given, 0) if counterpart.min() >= 0 else given
-        )
+        activated = np.maximum(given, 0) if counterpart.min() >= 0 else given
+        exponent, _ = fit_scale(counterpart, activated)
         stats = self._ranges and self._ranges.of(self._pairing.tensors[node.outputs[0].name])
         if not stats or not stats.count:
             return scaled(counterpart, exponent), None
@@ -167,7 +159,7 @@ def _dequantizers(quantize: gs.Node) -> list[gs.Node]:
 
 
 def _casts_beside(quantize: gs.Node) -> Iterator[gs.Node]:
-    """Those before the Q, after a DQ, and on the way of either's scale."""
+    """Yield the float Casts before a Q, after its DQs, and on the way of their scales."""
     after = _dequantizers(quantize)
     before = [quantize.inputs[0], *(node.inputs[1] for node in (quantize, *after))]
     near = [
@@ -178,7 +170,7 @@ def _casts_beside(quantize: gs.Node) -> Iterator[gs.Node]:
 
 
 def _shift_by(cast: gs.Node, step: Step) -> float:
-    """How far a Cast moves a scale, or the largest magnitude, from which a scale is chosen."""
+    """Return how far a Cast moves a scale, or the largest magnitude that sets a scale."""
     before, after = step.inputs[cast.inputs[0].name], step.outputs[0].value
     is_scale = any(
         consumer.op in (QUANTIZE, DEQUANTIZE) and consumer.inputs[1] is cast.outputs[0]
@@ -190,13 +182,9 @@ def _shift_by(cast: gs.Node, step: Step) -> float:
 
 
 def _rounding_of(scale: Array, cast: gs.Node) -> float:
-    """Beside a Cast, the steps between quantized values must also be steps of its low type."""
-    low = [
-        t.dtype
-        for t in (cast.inputs[0], cast.outputs[0])
-        if t.dtype and t.dtype in dtypes.LOW_PRECISION
-    ]
-    return max((_largest_change(scale, dtypes.convert(scale, dtype)) for dtype in low), default=0.0)
+    """Return how far a scale is from a value of the Cast's low-precision type."""
+    types = dtypes.LOW_PRECISION & {cast.inputs[0].dtype, cast.outputs[0].dtype}
+    return max((_largest_change(scale, dtypes.convert(scale, t)) for t in types), default=0.0)
 
 
 def _largest_change(before: Array, after: Array) -> float:
