@@ -212,11 +212,7 @@ class Comparator:
             reordered |= moved
             ratios.append(max(meter.add(index, expected, matched) for meter in meters))
         found = [verdict for meter in meters for verdict in meter.verdicts()]
-        verdicts = [_merged([v for v in found if v.name == name]) for name in self.criteria]
-        for place, each in enumerate(verdicts):
-            if each.name in reordered and each.task is None:
-                detail = f"{each.detail}, matched as a set since rows changed places"
-                verdicts[place] = replace(each, detail=detail)
+        verdicts = [_merged(name, found, name in reordered) for name in self.criteria]
         return Verdict(verdicts, ratios)
 
     def _meters(self, eval_set: EvalSet) -> list[Meter]:
@@ -241,10 +237,13 @@ def _overrides(new: Criterion, old: Criterion) -> bool:
     return type(new) is type(old) and new.output is not None and old.output is None
 
 
-def _merged(verdicts: list[OutputVerdict]) -> OutputVerdict:
+def _merged(name: str, found: list[OutputVerdict], is_reordered: bool) -> OutputVerdict:
     """Merge one output's verdicts, of which a task's comes first."""
+    verdicts = [verdict for verdict in found if verdict.name == name]
     worst, task = max(verdicts, key=lambda each: each.budget_ratio), verdicts[0]
-    details = dict.fromkeys(each.detail for each in verdicts if each.detail)
+    detail = "; ".join(dict.fromkeys(each.detail for each in verdicts if each.detail))
+    if is_reordered and task.task is None:
+        detail += ", matched as a set since rows changed places"
     error = max(each.error for each in verdicts)
     merged = replace(worst, error=error, is_finite=all(each.is_finite for each in verdicts))
-    return replace(merged, detail="; ".join(details), task=task.task, figure=task.figure)
+    return replace(merged, detail=detail, task=task.task, figure=task.figure)

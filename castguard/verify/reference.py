@@ -29,6 +29,7 @@ from castguard.targets.base import Target
 from castguard.verify.decode import record_decode, with_both_branches
 from castguard.verify.error import is_float_array
 from castguard.verify.eval_set import EvalSet, record_samples, record_steps
+from castguard.verify.parts import as_array
 from castguard.verify.plugins import not_checked
 from castguard.verify.reference_graph import USE_RUNNABLE_OPS, ReferenceGraph
 
@@ -106,11 +107,8 @@ def build_reference(
         progress("running the reference")
         eval_sets = [record_samples("sample", samples, observer.run, scratch)]
         _require_declared_kinds(graph, eval_sets[0].expected.get(0))
-        warnings = [
-            *samples.warnings,
-            *not_checked(original),
-            *_reference_warnings(graph, eval_sets[0]),
-        ]
+        warnings = [*samples.warnings, *not_checked(original)]
+        warnings += _reference_warnings(graph, eval_sets[0])
         # Rows that agreed with their batch have already been run twice.
         if not samples.batching.inputs:
             warnings += _unrepeatable(partial(observer.run, watching=False), eval_sets[0])
@@ -156,16 +154,14 @@ def blaming_the_data(samples: Samples) -> Iterator[None]:
     except LoadError as error:
         raise InputError(str(error), USE_RUNNABLE_OPS) from error
     except GraphError as error:
-        shapes = ", ".join(
-            f"{name!r} {list(values.shape)}" for name, values in next(iter(samples)).items()
-        )
+        first = next(iter(samples))
+        shapes = ", ".join(f"{name!r} {list(values.shape)}" for name, values in first.items())
         if samples.is_random:
             cause = f"the model does not run on random inputs of shapes {shapes}: {error}"
             raise InputError(cause, "Pass real inputs with --calib.") from error
         cause = f"the model does not run on the data (first sample: {shapes}): {error}"
-        raise InputError(
-            cause, "Check that the shapes agree with each other and that indices are in range."
-        ) from error
+        step = "Check that the shapes agree with each other and that indices are in range."
+        raise InputError(cause, step) from error
 
 
 def _require_declared_kinds(graph: gs.Graph, results: Mapping[str, Any]) -> None:
@@ -212,8 +208,5 @@ def _unrepeatable(run: Run, eval_set: EvalSet) -> Iterator[str]:
 
 
 def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, list):
-        return len(first) == len(second) and all(map(_same, first, second))
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second, equal_nan=first.dtype in dtypes.FLOATS)
-    return bool(first == second)
+    first, second = as_array(first), as_array(second)
+    return np.array_equal(first, second, equal_nan=is_float_array(first))

@@ -38,7 +38,10 @@ class ReferenceGraph:
             and scan.node.name not in trusted
         ]
         # For the first runs. Every doubtful Cast is widened in it, so that no wrap crashes them.
-        self.probe = _with_wide_integers(self.graph, self._doubtful)
+        self.probe = self.graph
+        if self._doubtful:
+            retype.widen_integer_casts(widened := edit.clone(self.graph), set(self._doubtful))
+            self.probe = self.graph if load_error(widened) else widened
 
     def widen_wraps(self, samples: Samples) -> list[str]:
         """Widen the integer Casts that wrap on these samples, and return their names."""
@@ -60,29 +63,19 @@ class ReferenceGraph:
 
 def _require_comparable_outputs(graph: gs.Graph) -> None:
     for tensor in graph.outputs:
-        if (
-            tensor.dtype is not None
-            and tensor.dtype.kind != "O"
-            and tensor.dtype not in dtypes.NUMBERS
-        ):
-            cause = (
-                f"output {tensor.name!r} is {dtypes.name_of(tensor.dtype)}, "
-                "which ONNX Runtime cannot return"
-            )
-            raise InputError(cause, "End the model with a Cast or a DequantizeLinear.")
+        dtype = tensor.dtype
+        if dtype is not None and dtype not in dtypes.NUMBERS and dtype.kind != "O":
+            what = f"output {tensor.name!r} is {dtypes.name_of(dtype)}"
+            step = "End the model with a Cast or a DequantizeLinear."
+            raise InputError(f"{what}, which ONNX Runtime cannot return", step)
 
 
 def _float_differences(original: gs.Graph, trusted: Collection[str]) -> Iterator[str]:
-    casts = [
-        n.name
-        for n in cast_nodes(original)
-        if n.outputs[0].dtype in dtypes.LOW_PRECISION and n.name not in trusted
-    ]
-    if casts:
+    low_precision = {t for t in walk.all_tensors(original) if t.dtype in dtypes.LOW_PRECISION}
+    narrowing = (node.name for node in cast_nodes(original) if node.outputs[0] in low_precision)
+    if casts := [name for name in narrowing if name not in trusted]:
         yield f"The model's own Casts to FP16 or BF16 are widened to FP32: {listed(casts)}."
-    elif not trusted and any(
-        tensor.dtype in dtypes.LOW_PRECISION for tensor in walk.all_tensors(original)
-    ):
+    elif low_precision and not trusted:
         yield "The model's FP16 or BF16 tensors are computed in FP32."
 
 
@@ -124,11 +117,3 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     if error:
         raise InputError(str(first_error), USE_RUNNABLE_OPS)
     return differences
-
-
-def _with_wide_integers(graph: gs.Graph, casts: list[str]) -> gs.Graph:
-    if not casts:
-        return graph
-    widened = edit.clone(graph)
-    retype.widen_integer_casts(widened, set(casts))
-    return graph if load_error(widened) else widened

@@ -35,7 +35,8 @@ def file_faults(
     if fault := _checker_fault(graph):
         is_inherited = _checker_fault(plugins.reattach_plugin_tail(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
-    if not _has_cpu_kernels(graph):
+    floats = {t.dtype for t in walk.all_tensors(graph) if dtypes.is_float(t.dtype)}
+    if floats - _WITH_CPU_KERNELS or without_kernels(graph):
         return
     count = sum(t.dtype == dtypes.FP16 and bool(t.inputs) for t in walk.all_tensors(graph))
     if count > MOST_LOW_PRECISION_TENSORS:
@@ -59,11 +60,6 @@ def _checker_fault(graph: gs.Graph) -> str | None:
     except GraphError as error:
         return str(error)
     return None
-
-
-def _has_cpu_kernels(graph: gs.Graph) -> bool:
-    floats = {t.dtype for t in walk.all_tensors(graph) if dtypes.is_float(t.dtype)}
-    return floats <= _WITH_CPU_KERNELS and not without_kernels(graph)
 
 
 def _load_fault(path: Path) -> str | None:

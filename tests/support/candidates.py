@@ -20,7 +20,7 @@ def _copy(model):
 
 
 def lowered(model, to=FP16, keep_io=True):
-    """The plain conversion: every float in the low type, and a Cast at each input and output."""
+    """The plain conversion: every float in FP16 or BF16, and a Cast at each input and output."""
     model, dtype = _copy(model), helper.tensor_dtype_to_np_dtype(to)
     main = model.graph
     for graph in _graphs(main):

@@ -21,10 +21,10 @@ SQUARES = f"{ROW} {{ h = MatMul(x, W) [square] s = Mul(h, h) y = Sqrt(s) }}"
 
 @pytest.fixture
 def check(workspace, capsys):
-    """model.onnx and fp16.onnx agree on calib.npz. loud.npz overflows the second."""
+    """model.onnx and fp16.onnx agree on calib.npz. large.npz overflows the second."""
     onnx.save(model := model_of(SQUARES), "model.onnx")
     onnx.save(lowered(model), "fp16.onnx")
-    np.savez("loud.npz", x=rows(1, 300))
+    np.savez("large.npz", x=rows(1, 300))
 
     def run(*arguments, models=("model.onnx", "fp16.onnx"), calib="calib.npz"):
         data = ["--calib", calib] if calib else []
@@ -49,7 +49,7 @@ def test_swapped_models_get_a_warning(check):
 
 def test_budget_flags(check):
     assert check("--max-error", "y=1e-5")[0] == 1
-    assert check("--validation", "loud.npz", "--json")[1].count("validation sample") > 1
+    assert check("--validation", "large.npz", "--json")[1].count("validation sample") > 1
 
 
 def test_a_hostile_name_stays_text(check):
@@ -57,7 +57,7 @@ def test_a_hostile_name_stays_text(check):
     model.graph.node[1].name = HOSTILE
     onnx.save(model, "model.onnx")
     onnx.save(lowered(model), "fp16.onnx")
-    status, out, err = check("-o", "out", "--json", "--junit", "junit.xml", calib="loud.npz")
+    status, out, err = check("-o", "out", "--json", "--junit", "junit.xml", calib="large.npz")
     assert status == 1 and json.loads(out)["faults"][0]["node"] == HOSTILE
     assert "</script><b>[red]" in err and "\x1b[2J" not in err
     assert load_check("out/report.json").culprit.got == np.inf
@@ -65,7 +65,7 @@ def test_a_hostile_name_stays_text(check):
 
 
 def test_the_reproducer_fails_by_its_own_command_and_not_in_fp32(check, capsys):
-    check("-o", "my out", "--reproducer", calib="loud.npz")
+    check("-o", "my out", "--reproducer", calib="large.npz")
     cut = load_check("my out/report.json").reproducer
     assert cut.nodes == ["square"]
     assert main([*shlex.split(cut.command)[1:], "--backend", "simulate"]) == 1
@@ -107,7 +107,7 @@ def test_saved_outputs(form, check):
     saved = save_outputs(form, rows())
     assert check("--reference-outputs", saved, models=["fp16.onnx"])[0] == 0
     saved = save_outputs(form, rows(1, 300))
-    status, out, _ = check("--reference-outputs", saved, models=["fp16.onnx"], calib="loud.npz")
+    status, out, _ = check("--reference-outputs", saved, models=["fp16.onnx"], calib="large.npz")
     assert status == 1 and "overflow at Mul 'square'" in out
 
 
@@ -155,7 +155,7 @@ def test_stale_types_do_not_hide_an_overflow(place, check):
     onnx.save(candidate, "fp16.onnx")
     status, out, _ = check()
     assert status == 1 and "first by wrong-type" in out and "overflow" not in out
-    status, out, _ = check(calib="loud.npz")
+    status, out, _ = check(calib="large.npz")
     assert status == 1 and "overflow at Mul 'square" in out
 
 

@@ -121,10 +121,10 @@ def test_a_mask_is_harmless_even_beside_a_real_fault(judged):
     text = f"{MASKED} {{ [mask] bias = Where(keep, zero, big) [scores] s = MatMul(x, W) [square] q = Mul(s, s) r = Sqrt(q) t = Add(r, bias) [soft] p = Softmax(t) y = MatMul(p, V) }}"
     model = model_of(text, zero=np.float32(0), big=np.float32(-3e38))
     keep = keep_first([3, 5, 9, 20, 31, 32]) > 0
-    quiet = judged(model, lowered(model), {"x": rows(), "keep": keep})
-    assert quiet.passed and roles(quiet) == {("mask", "overflow"): "harmless"}
-    assert "'soft' absorbs it" in quiet.faults[0].effect
-    assert max(quiet.probes.errors.columns[0].errors) < 1e-2
+    small = judged(model, lowered(model), {"x": rows(), "keep": keep})
+    assert small.passed and roles(small) == {("mask", "overflow"): "harmless"}
+    assert "'soft' absorbs it" in small.faults[0].effect
+    assert max(small.probes.errors.columns[0].errors) < 1e-2
     large = judged(model, lowered(model), {"x": rows(1, 200), "keep": keep})
     assert culprit(large) == ("square", "overflow")
     assert roles(large).get(("mask", "overflow"), "harmless") == "harmless"

@@ -37,7 +37,7 @@ def test_a_mask_fails_only_if_its_variance_is_beyond_fp16(tmp_path, capsys, devi
         mean=F([0]),
         variance=F([deviation**2]),
     )
-    # Ink is at 1 and a stain at 0.2. The mask holds only the ink.
+    # Ink is at 1 and a stain at 0.2. The mask contains only the ink.
     page = np.zeros((1, 3, 64, 64), F)
     page[..., 8:20, :], page[..., 40:52, :] = 1, 0.2
     onnx.save(model, tmp_path / "model.onnx")

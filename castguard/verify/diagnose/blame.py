@@ -39,7 +39,7 @@ _LARGEST_COUNT = 2**22
 _OUTGROWN = 8
 _MOST_SATURATED = 8
 _FP32_NOISE = 1e-6
-# The room that a suggested scale leaves.
+# The headroom that a suggested scale leaves.
 _HEADROOM = 4
 _PICKING = ops.SELECTING | {"If", "Loop", "Scan"}
 _RUN_DOES_IT = "`castguard run` does that."

@@ -1,7 +1,7 @@
 """The state of each tensor in a diagnosis, and what a node's result would be on other inputs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,7 +69,7 @@ class InsertedNode:
     before: Array
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
     """A tensor in two runs: the candidate's own, and one in which each fault is patched at once.
 
@@ -93,6 +93,24 @@ class State:
     quantizer: Step | None = None
     # For a tensor that the reference lacks: where its route left the reference's.
     inserted: InsertedNode | None = None
+
+    def rejoin(self, sources: Collection["State"]) -> None:
+        """Make the two runs one again. Error that has only shrunk still counts."""
+        drift = [event for each in sources for event in each.causes if event.is_minor]
+        if drift and (left := self.error - self.patched_error) > self.latent.largest_share:
+            self.latent = replace(self.latent, largest=drift[0], largest_share=left)
+        self.patched, self.patched_error, self.is_wide = self.value, self.error, False
+
+    def inherit(self, step: Step, sources: Collection["State"]) -> None:
+        """Take a sequence or a quantized tensor to be as right or wrong as its sources."""
+        worst = max(sources, key=lambda each: each.patched_error, default=self)
+        saturated = tuple(event for each in sources for event in each.latent.saturated)
+        self.error = max((each.error for each in sources), default=0.0)
+        self.causes = merged([each.causes for each in sources])
+        self.patched_error = worst.patched_error
+        self.latent = replace(worst.latent, saturated=saturated)
+        self.is_sound &= step.kernel is not None or not self.causes
+        self.quantizer = step if step.node and step.node.op == QUANTIZE else None
 
 
 def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: Any) -> Fault:
@@ -118,16 +136,12 @@ def add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | 
         farthest = marks & (distance == np.where(marks, distance, 0).max())
         worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
     fault.index = [int(index) for index in np.unravel_index(worst, got.shape)]
-    fault.expected, fault.got = (_plain(values.reshape(-1)[worst]) for values in (expected, got))
+    # The product turns a bool into a number.
+    fault.expected, fault.got = expected.item(worst) * 1, got.item(worst) * 1
     fault.affected = int(np.count_nonzero(marks))
     values = f"{number(fault.expected)} becomes {number(fault.got)}"
     share = f"{fault.affected:,} of {counted(got.size, 'value')}"
     return f"{values} at {fault.index} ({share})" if got.size > 1 else values
-
-
-def _plain(value: np.generic) -> float:
-    item: float = value.item()
-    return int(item) if isinstance(item, bool) else item
 
 
 def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
@@ -138,34 +152,6 @@ def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
             if event in merged or len(merged) < _MOST_CAUSES:
                 merged[event] = max(error, merged.get(event, 0.0))
     return merged
-
-
-def rejoined(state: State, sources: Mapping[str, State]) -> State:
-    """Return the state with its two runs made one again. Error that has shrunk still counts."""
-    latent, left = state.latent, state.error - state.patched_error
-    drift = [event for each in sources.values() for event in each.causes if event.is_minor]
-    if drift and left > latent.largest_share:
-        latent = replace(latent, largest=drift[0], largest_share=left)
-    return replace(
-        state, patched=state.value, patched_error=state.error, latent=latent, is_wide=False
-    )
-
-
-def uncompared(step: Step, state: State, sources: Mapping[str, State]) -> State:
-    """Return the state of a sequence or quantized tensor: as right or wrong as its sources."""
-    states = list(sources.values())
-    worst = max(states, key=lambda each: each.patched_error, default=state)
-    causes = merged([each.causes for each in states])
-    saturated = tuple(event for each in states for event in each.latent.saturated)
-    return replace(
-        state,
-        error=max((each.error for each in states), default=0.0),
-        patched_error=worst.patched_error,
-        causes=causes,
-        latent=replace(worst.latent, saturated=saturated),
-        is_sound=state.is_sound and (step.kernel is not None or not causes),
-        quantizer=step if step.node and step.node.op == QUANTIZE else None,
-    )
 
 
 @dataclass(frozen=True)
@@ -209,9 +195,7 @@ class NodeComparison:
         if not (is_sum and source.patched_error and source.expected is not None):
             return source.patched_error
         with np.errstate(all="ignore"):
-            term, total = (
-                energy(each) / max(each.size, 1) for each in (source.expected, self.expected)
-            )
+            term, total = (energy(x) / max(x.size, 1) for x in (source.expected, self.expected))
         return source.patched_error * (math.sqrt(term / total) if term < total < math.inf else 1)
 
     @property
@@ -261,9 +245,7 @@ def can_stand_in(expected: Array, like: Array) -> bool:
 
 
 def patched_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
-    return {
-        name: state.patched for name, state in sources.items() if state.patched is not state.value
-    }
+    return {name: each.patched for name, each in sources.items() if each.patched is not each.value}
 
 
 def ideal_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
@@ -310,6 +292,7 @@ def inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> In
 
 
 def exceeds_type(values: Any, tensor: gs.Tensor) -> bool:
+    """Whether finite values are too large for a low-precision tensor."""
     if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION or not is_numeric(values):
         return False
     return bool(dtypes.limits(tensor.dtype)[1] < np.abs(values).max(initial=0) < math.inf)

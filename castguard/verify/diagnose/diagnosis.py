@@ -32,8 +32,6 @@ from castguard.verify.diagnose.comparison import (
     inserted_node_of,
     merged,
     patched_inputs,
-    rejoined,
-    uncompared,
 )
 from castguard.verify.diagnose.lockstep import Lockstep, Step, as_input
 from castguard.verify.diagnose.pairing import DEQUANTIZE
@@ -106,9 +104,8 @@ class Diagnosis:
             name = output.tensor.name
             sources = shared if step.kernel else self._around_a_body(step, name)
             state = self._state(step, index, sources, results and results[index])
-            if (inserted := inserted_node_of(step, index, sources)) is not None:
-                state = replace(state, inserted=inserted)
             self.states[name] = state
+            state.inserted = inserted_node_of(step, index, sources)
             if name in self._body_outputs:
                 earlier = self._collected.get(name, state)
                 latent = earlier.latent if earlier.latent.saturated else state.latent
@@ -140,7 +137,9 @@ class Diagnosis:
             patched = exact if is_wide else rounded(result, output.tensor)
         counterpart = counterpart_of(step, index, sources)
         if counterpart is None or not isinstance(exact, np.ndarray):
-            return uncompared(step, State(output.value, patched, is_sound=is_sound), sources)
+            state = State(output.value, patched, is_sound=is_sound)
+            state.inherit(step, sources.values())
+            return state
         exponent = self._exponent(step, index, sources, counterpart, exact)
         expected = scaled(counterpart, exponent)
         suspect = Suspect(step, index, sources, self.lockstep.pairing, expected, exact, patched)
@@ -157,37 +156,36 @@ class Diagnosis:
         if math.isinf(error) and causes and (math.isfinite(diff.error) or not step.kernel):
             self._note_follower(replace(suspect, got=output.value), causes)
         state = State(output.value, patched, expected, error, diff.error, causes, is_wide=is_wide)
-        rescaled = None
         if exponent:
             earlier = next(filter(None, (each.latent.rescaled for each in sources.values())), None)
             rescaled = self._known(earlier or suspect.rescaled(counterpart, exponent), suspect)
+            state.latent = LatentFaults(rescaled=rescaled)
         if diff.error <= self.threshold:
-            state = replace(state, latent=self._latent_faults(suspect, diff, rescaled))
-            state = state if causes else rejoined(state, sources)
+            state.latent = self._latent_faults(suspect, diff, state.latent.rescaled)
+            if not causes:
+                state.rejoin(sources.values())
         else:
             if is_sound and (step.kernel or not causes):
-                causes = merged([causes, self._new_causes(suspect, diff, error, bool(causes))])
-            state = self._patched(suspect, diff, replace(state, causes=causes), rescaled)
+                state.causes = merged([causes, self._new_causes(suspect, diff, state)])
+            self._patch(state, suspect, diff)
         _note_absorbed(suspect, state)
         return state
 
-    def _patched(
-        self, suspect: Suspect, diff: TensorError, state: State, rescaled: Event | None
-    ) -> State:
-        """Return the state of a wrong tensor, with the reference's value in the patched run."""
-        is_sound, saturated = can_stand_in(suspect.expected, state.value), tuple[Event, ...]()
-        patched = as_input(suspect.expected, state.value) if is_sound else state.value
+    def _patch(self, state: State, suspect: Suspect, diff: TensorError) -> None:
+        """Replace a wrong tensor by the reference's in the patched run."""
+        state.is_sound = can_stand_in(suspect.expected, state.value)
+        state.patched = as_input(suspect.expected, state.value) if state.is_sound else state.value
         if diff.saturated is not None and math.isfinite(diff.error):
             # The error has another cause, and what saturated here has yet to show.
-            patched = np.where(diff.saturated, suspect.got, patched)
+            state.patched = np.where(diff.saturated, suspect.got, state.patched)
             saturated = self._latent_faults(suspect, diff, None).saturated
-        latent = LatentFaults(saturated, rescaled=rescaled)
-        state = replace(state, patched=patched, patched_error=0.0, latent=latent)
-        return replace(state, is_sound=is_sound, is_wide=exceeds_type(patched, suspect.tensor))
+            state.latent = replace(state.latent, saturated=saturated)
+        state.patched_error, state.is_wide = 0.0, exceeds_type(state.patched, suspect.tensor)
 
     def _exponent(
         self, step: Step, index: int, sources: Mapping[str, State], counterpart: Array, exact: Array
     ) -> int:
+        """Return the exponent of the power of two by which a converter has scaled this result."""
         is_passed_on = any(state.latent.rescaled for state in sources.values())
         # Only a constant or a weight can start a scale. Elsewhere a fit would be chance.
         may_start = step.node and (
@@ -215,14 +213,10 @@ class Diagnosis:
         )
         for event in filter(None, (*saturated, vanished, coarse)):
             _extend_route(event, suspect)
-        return replace(
-            found, saturated=saturated, vanished=vanished, coarse=coarse, largest=largest
-        )
+        return LatentFaults(saturated, vanished, coarse, rescaled, largest, found.largest_share)
 
-    def _new_causes(
-        self, suspect: Suspect, diff: TensorError, error: float, is_behind_a_fault: bool
-    ) -> dict[Event, float]:
-        if is_behind_a_fault and diff.error < min(_SEVERE * self.threshold, 0.5):
+    def _new_causes(self, suspect: Suspect, diff: TensorError, state: State) -> dict[Event, float]:
+        if state.causes and diff.error < min(_SEVERE * self.threshold, 0.5):
             return {}
         blamed = [self._known(each, suspect) for each in suspect.causes(diff.error, self.threshold)]
         for event in blamed:
@@ -231,13 +225,13 @@ class Diagnosis:
                 event.fault.effect = suspect.effect()
                 event.shown_in, event.shown_at = suspect.tensor.name, suspect.step.iterations
             event.has_shown = True
-        return dict.fromkeys(blamed, min(diff.error, 1.0)) if error > self.threshold else {}
+        return dict.fromkeys(blamed, min(diff.error, 1.0)) if state.error > self.threshold else {}
 
     def _inherited(self, suspect: Suspect, error: float) -> dict[Event, float]:
         wrong = {name: state for name, state in suspect.sources.items() if state.causes}
         if not wrong:
             return {}
-        if _only_joins(suspect.node):
+        if suspect.node and _only_joins(suspect.node):
             return merged([state.causes for state in wrong.values()])
         if error <= self.threshold:
             return {}
@@ -303,11 +297,9 @@ def _note_absorbed(suspect: Suspect, state: State) -> None:
                 event.absorbed_by = f"{node.op} {node.name!r}"
 
 
-def _only_joins(node: gs.Node | None) -> bool:
+def _only_joins(node: gs.Node) -> bool:
     """Whether a node only copies or joins values, so that wrong ones stay wrong, however few."""
-    return node is not None and (
-        walk.op_of(node) in (*ops.REARRANGING, "Concat") or ops.is_float_cast(node)
-    )
+    return walk.op_of(node) in (*ops.REARRANGING, "Concat") or ops.is_float_cast(node)
 
 
 def _extend_route(event: Event, suspect: Suspect) -> None:

@@ -111,7 +111,7 @@ class FaultLocalizer:
     """Follows failing samples, and collects the faults that they show."""
 
     def __init__(self, reference: Reference, diagnosis: Diagnosis, blames_drift: bool) -> None:
-        self._reference, self.diagnosis, self._blames_drift = reference, diagnosis, blames_drift
+        self._reference, self._diagnosis, self._blames_drift = reference, diagnosis, blames_drift
         self._order = {name: rank for rank, name in enumerate(diagnosis.lockstep.places)}
         self._found: dict[tuple[str, str], LocalizedFault] = {}
 
@@ -129,10 +129,8 @@ class FaultLocalizer:
 
     def _starting_earlier(self, samples: Sequence[FailingSample]) -> Iterator[FailingSample]:
         """Yield samples that overflow earlier in the graph than those that were followed."""
-        if not samples:
-            return
         pending = iter(samples)
-        for _ in range(_MOST_SAMPLES):
+        for _ in range(_MOST_SAMPLES if samples else 0):
             limits = dict(itertools.islice(self._passed_limits(), _MOST_WATCHED))
             if not limits:
                 return
@@ -154,22 +152,18 @@ class FaultLocalizer:
         """Yield each tensor before the first cause that other samples overflow, with its limit."""
         causes = (f.event.fault.tensor for f in self._in_order() if f.event.fault.role == "cause")
         ranges, first = self._reference.ranges, next(causes, None)
-        lockstep, unharmed = self.diagnosis.lockstep, self.diagnosis.unharmed
-        for name in lockstep.places:
-            if ranges is None or name == first:
-                return
+        lockstep, unharmed = self._diagnosis.lockstep, self._diagnosis.unharmed
+        for name in itertools.takewhile(lambda name: name != first, lockstep.places):
             counterpart = lockstep.pairing.tensors.get(name)
-            if (
-                counterpart
-                and name in unharmed
-                and (dtype := lockstep.tensors[name].dtype) in _NARROW
-            ):
+            if not (ranges and counterpart and name in unharmed):
+                continue
+            if (dtype := lockstep.tensors[name].dtype) in _NARROW:
                 most = dtypes.limits(np.dtype(dtype))[1] / 2.0 ** unharmed[name]
                 if (stats := ranges.of(counterpart)) and stats.magnitude > most:
                     yield counterpart.name, most
 
     def _follow(self, sample: FailingSample) -> None:
-        diagnosis = self.diagnosis
+        diagnosis = self._diagnosis
         for _ in diagnosis.follow(sample.feed):
             pass
         has_cause = any(found.event.fault.role == "cause" for found in self._found.values())

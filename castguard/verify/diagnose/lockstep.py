@@ -20,7 +20,6 @@ from castguard.base.limits import MAX_ITERATIONS
 from castguard.graph import edit, ir, walk
 from castguard.graph.exporter import opsets
 from castguard.graph.rounding import convert_quickly
-from castguard.graph.weights import Weight
 from castguard.runtime.kernels import Kernel, Kernels
 from castguard.runtime.simulate.rounding_model import (
     endless_loop_message,
@@ -76,11 +75,9 @@ class Step:
         """Return the unrounded results with these inputs changed, or None if the node fails."""
         if not changed or self.kernel is None:
             return [output.exact for output in self.outputs]
-        inputs = self.inputs | {
-            name: as_input(changed[name], self.inputs[name]) for name in changed
-        }
+        inputs = [as_input(changed.get(name, given), given) for name, given in self.inputs.items()]
         try:
-            return list(map(_in_fp32, (kernel or self.kernel)([*inputs.values()])))
+            return list(map(_in_fp32, (kernel or self.kernel)(inputs)))
         except GraphError:
             return None
 
@@ -94,19 +91,18 @@ class Lockstep:
         self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
         self.tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
         self.places = _places(candidate)
-        self._counterparts = {
-            name: counterpart.name for name, counterpart in self.pairing.tensors.items()
-        }
-        claims = sorted(
-            self._counterparts, key=lambda name: (*self.places[name].position, math.inf)
-        )
+        self._counterparts = {name: theirs.name for name, theirs in self.pairing.tensors.items()}
+        claims = sorted(self._counterparts, key=lambda n: (*self.places[n].position, math.inf))
         ordered = _in_order_of(reference, [self._counterparts[name] for name in claims])
         self._reference_places = _places(ordered)
         self._last_claim = {self._counterparts[name]: name for name in claims}
         kernels = Kernels(reference) if opsets(reference) == opsets(candidate) else None
         self._reference = Stepper(ordered, holds_weights=False, kernels=kernels)
         wide = widened(candidate)
-        _feed_tables_narrow(wide.narrow_weights)
+        for table, weight in wide.narrow_weights.items():
+            # Only the rows that are read are widened. NumPy cannot hand a BF16 table to a kernel.
+            for gather in list(filter(reads_rows, table.outputs)) if weight.dtype == FP16 else ():
+                gather.inputs[0] = ir.Constant(table.name, weight)
         self._limited_loops = {loop.name for loop in wide.limited_loops}
         self._fp32_kernels = kernels or Kernels(candidate)
         self._kernels = simulator.kernels(candidate, self._fp32_kernels)
@@ -241,11 +237,3 @@ def _in_order_of(reference: gs.Graph, wanted: list[str]) -> gs.Graph:
         scope.nodes = sorted(scope.nodes, key=rank_of)
     walk.sort(ordered)
     return ordered
-
-
-def _feed_tables_narrow(narrow_weights: Mapping[gs.Tensor, Weight]) -> None:
-    for constant, weight in narrow_weights.items():
-        # A kernel is fed NumPy arrays, which cannot hand BF16 over.
-        if weight.dtype == FP16:
-            for consumer in list(filter(reads_rows, constant.outputs)):
-                consumer.inputs[0] = ir.Constant(constant.name, weight)

@@ -1,6 +1,7 @@
 """Cut out the smallest part of a candidate that still fails, with its inputs and right outputs."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,6 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.diagnose.comparison import State, can_stand_in
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import LocalizedFault
@@ -45,9 +45,13 @@ def smallest_failing(finding: LocalizedFault, diagnosis: Diagnosis) -> Cut | Non
         if end.name in names and step.iterations == event.shown_at:
             break
     for nodes, output in parts:
-        cut = _cut(graph, nodes, output, states)
-        if cut is not None and _fails(cut, diagnosis.threshold, diagnosis.lockstep.simulator):
-            return cut
+        if (cut := _cut(graph, nodes, output, states)) is None:
+            continue
+        with suppress(GraphError):
+            results = diagnosis.lockstep.simulator.load(canonicalize(cut.graph)).run(cut.inputs)
+            diff = error_between(cut.expected[output.name], results[output.name])
+            if diff.error > diagnosis.threshold or diff.saturated is not None:
+                return cut
     return None
 
 
@@ -101,12 +105,3 @@ def _input_for(tensor: gs.Tensor, state: State) -> Array:
     # Data that its input's type cannot represent would be refused.
     kept = dtypes.convert(values, tensor.dtype).astype(values.dtype)
     return np.where(np.isfinite(kept), values, kept)
-
-
-def _fails(cut: Cut, threshold: float, simulator: Simulator) -> bool:
-    try:
-        results = simulator.load(canonicalize(cut.graph)).run(cut.inputs)
-    except GraphError:
-        return False
-    diffs = [error_between(expected, results[name]) for name, expected in cut.expected.items()]
-    return any(diff.error > threshold or diff.saturated is not None for diff in diffs)

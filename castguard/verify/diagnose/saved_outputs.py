@@ -36,21 +36,12 @@ def saved_eval_set(
     for index in range(len(given), len(samples)):
         expected.put(index, eval_set.expected.get(index))
     for record, indices in zip(records, _groups(given, len(records)), strict=True):
-        shapes = [{n: np.shape(v) for n, v in eval_set.expected.get(i).items()} for i in indices]
-        parts = {}
         with Reader() as reader:
-            for name, key in keys.items():
-                own = eval_set.expected.get(indices[0])[name]
-                whole = _typed_like(own, reader.read(record.arrays[key]), name)
-                # One sample's output stands for all only if the data makes no difference to it.
-                is_shared = all(
-                    np.array_equal(own, eval_set.expected.get(i)[name]) for i in indices[1:]
-                )
-                parts[name] = _divided(whole, [s[name] for s in shapes], name, is_shared)
+            arrays = {name: reader.read(record.arrays[key]) for name, key in keys.items()}
+        parts = {name: _divided(whole, name, eval_set, indices) for name, whole in arrays.items()}
         for place, index in enumerate(indices):
-            expected.put(
-                index, eval_set.expected.get(index) | {n: p[place] for n, p in parts.items()}
-            )
+            saved_parts = {name: each[place] for name, each in parts.items()}
+            expected.put(index, eval_set.expected.get(index) | saved_parts)
     return replace(eval_set, expected=expected), keys
 
 
@@ -79,15 +70,15 @@ def _iterations(path: Path) -> Iterator[Mapping[str, Any]]:
 
 def _keys_by_output(records: list[Record], names: Sequence[str]) -> dict[str, str]:
     if not records:
-        raise InputError("--reference-outputs holds no outputs", _SAME_DATA)
-    held = [key for key in records[0].arrays if all(key in record.arrays for record in records)]
-    if keys := {name: name for name in names if name in held}:
+        raise InputError("--reference-outputs contains no outputs", _SAME_DATA)
+    common = [key for key in records[0].arrays if all(key in record.arrays for record in records)]
+    if keys := {name: name for name in names if name in common}:
         return keys
-    if len(held) == len(names) == 1:
-        return {names[0]: held[0]}
+    if len(common) == len(names) == 1:
+        return {names[0]: common[0]}
     raise InputError(
-        f"{records[0].origin} holds {listed(held) or 'nothing'}, and no output of the model",
-        f"Name each array after its output. {suggest(held[0] if held else '', names)}",
+        f"{records[0].origin} contains {listed(common) or 'nothing'}, and no output of the model",
+        f"Name each array after its output. {suggest(common[0] if common else '', names)}",
     )
 
 
@@ -99,7 +90,7 @@ def _groups(samples: Samples, records: int) -> list[list[int]]:
         if len(groups) == records:
             return groups
     cause = (
-        f"--reference-outputs holds {counted(records, 'record')}, "
+        f"--reference-outputs contains {counted(records, 'record')}, "
         f"but the data has {counted(len(samples), 'sample')}"
     )
     raise InputError(cause, _SAME_DATA)
@@ -110,17 +101,20 @@ def _typed_like(own: Any, saved: Array, name: str) -> Array:
     if not is_numeric(own):
         return saved
     if not is_numeric(saved):
-        cause = f"the saved output {name!r} holds {saved.dtype} values, and the model gives numbers"
+        cause = f"the saved output {name!r} has {saved.dtype} values, and the model gives numbers"
         raise InputError(cause, "Save it as FP32.")
     needs_floats = dtypes.is_float(own.dtype) and not dtypes.is_float(saved.dtype)
     return saved.astype(own.dtype) if needs_floats else saved
 
 
-def _divided(
-    whole: Array, shapes: list[tuple[int, ...]], name: str, is_shared: bool
-) -> list[Array]:
-    """Split a saved array among samples, for which the model gives these `shapes`."""
-    if is_shared and whole.shape == shapes[0]:
+def _divided(whole: Array, name: str, data: EvalSet, indices: list[int]) -> list[Array]:
+    """Split a saved output among samples, by the shapes that the model gives for them."""
+    own = data.expected.get(indices[0])[name]
+    whole = _typed_like(own, whole, name)
+    shapes = [np.shape(data.expected.get(index)[name]) for index in indices]
+    # One sample's output stands for all only if the data makes no difference to it.
+    others = (data.expected.get(index)[name] for index in indices[1:])
+    if whole.shape == shapes[0] and all(np.array_equal(own, other) for other in others):
         return [whole] * len(shapes)
     if len(whole.shape) == len(shapes[0]) + 1 and len(whole) == len(shapes):
         return [whole[index, ...] for index in range(len(shapes))]

@@ -222,11 +222,9 @@ def _exposed_values(
 def _spread(tensors: list[gs.Tensor], sizes: Mapping[str, int]) -> list[gs.Tensor]:
     stride = math.ceil(len(tensors) / _MOST_TENSORS) or 1
     chosen = sorted(tensors[::stride], key=lambda tensor: sizes[tensor.name])
-    # The largest go first: a network's small tensors are spread all through it.
-    total = sum(sizes[tensor.name] for tensor in chosen)
-    while total > _MOST_ELEMENTS:
-        total -= sizes[chosen.pop().name]
-    return chosen
+    # The largest are left out: a network's small tensors are spread all through it.
+    totals = np.cumsum([sizes[tensor.name] for tensor in chosen])
+    return chosen[: np.count_nonzero(totals <= _MOST_ELEMENTS)]
 
 
 class CastWatch:
