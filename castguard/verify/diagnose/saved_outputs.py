@@ -90,7 +90,7 @@ def _groups(samples: Samples, records: int) -> list[list[int]]:
         if len(groups) == records:
             return groups
     cause = (
-        f"--reference-outputs contains {counted(records, 'record')}, "
+        f"--reference-outputs holds {counted(records, 'record')}, "
         f"but the data has {counted(len(samples), 'sample')}"
     )
     raise InputError(cause, _SAME_DATA)
