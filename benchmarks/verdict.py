@@ -74,7 +74,7 @@ def cases_of(name: str, scratch: Path) -> Iterator[Case]:
     target = target_for(Options(backends=["simulate"], state_steps=1))
     with open_evaluator(graph, files.test, target, scratch) as evaluator:
         data, stated = evaluator.reference.eval_sets[0], Comparator(graph, Options(max_error=1e-2))
-        stated.survey(evaluator.reference.graph, [data])
+        stated.learn_outputs(evaluator.reference.graph, [data])
 
         def case(kind: str, grade: float, harmful: bool | None, got: Source) -> Case:
             rules = (evaluator.comparator, stated)

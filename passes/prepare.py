@@ -20,7 +20,7 @@ from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.transforms.qdq_groups import is_quantizer
 from castguard.transforms.unfuse.rewrite import best_opset
-from castguard.verify.reference_graph import load_error
+from castguard.verify.reference import load_error
 
 # Conv, the pools and many others take BF16 from this opset on.
 _BF16_OPSET = 22

@@ -36,7 +36,7 @@ from castguard.verify.diagnose.candidate import (
     prepare_candidate,
 )
 from castguard.verify.diagnose.explain import Explanation, explain
-from castguard.verify.diagnose.reproducer import Cut
+from castguard.verify.diagnose.localize import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, open_evaluator
 from castguard.verify.plugins import made_checkable

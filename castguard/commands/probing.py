@@ -9,7 +9,7 @@ from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Report, Stage
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
-from castguard.verify.diagnose.probes.collect import Prober, probe_warnings
+from castguard.verify.diagnose.probes import Prober, probe_warnings
 
 # Kernels that sum in another order differ by this much in FP32.
 _FP32_NOISE = 1e-6

@@ -28,8 +28,7 @@ from castguard.graph.load import Model, ModelFile
 from castguard.runtime.session import release_memory
 from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
-from castguard.verify.reference import blaming_the_data, trusted_casts
-from castguard.verify.reference_graph import ReferenceGraph
+from castguard.verify.reference import ReferenceGraph, blaming_the_data, trusted_casts
 from castguard.verify.stress.summary import cast_warnings
 
 

@@ -19,7 +19,7 @@ from castguard.verify.decode import DecodeVerdict
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.evaluator import Evaluation, Evaluator
 from castguard.verify.meters import OutputVerdict
-from castguard.verify.ties import describe_near_tie
+from castguard.verify.selections import describe_near_tie
 
 log = logging.getLogger(__name__)
 

@@ -107,7 +107,7 @@ class Comparator:
         every = (criterion for criteria in self.criteria.values() for criterion in criteria)
         return min((c.limit for c in every if isinstance(c, MaxError)), default=self.default.limit)
 
-    def survey(
+    def learn_outputs(
         self, reference: gs.Graph, eval_sets: Sequence[EvalSet], caches: Collection[str] = ()
     ) -> None:
         """Learn the outputs' parts, scales and tasks. Only the calibration data chooses tasks."""

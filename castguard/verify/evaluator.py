@@ -109,7 +109,7 @@ class Evaluator:
     ) -> Comparator:
         """Return a comparator for these sets, which begin with the calibration data."""
         comparator = Comparator(self.original, options, max_error)
-        comparator.survey(self.reference.graph, eval_sets, self.reference.state_outputs)
+        comparator.learn_outputs(self.reference.graph, eval_sets, self.reference.state_outputs)
         return comparator
 
     def comparator_with(self, max_error: float) -> Comparator:
@@ -128,7 +128,7 @@ class Evaluator:
         """Judge by other outputs for the calibration data than the reference's own."""
         self.reference = replace(self.reference, eval_sets=[eval_set])
         for comparator in self._comparators.values():
-            comparator.survey(self.reference.graph, [eval_set])
+            comparator.learn_outputs(self.reference.graph, [eval_set])
 
     def evaluate(
         self,

@@ -1,5 +1,6 @@
-"""Match the rows after a TopK or an NMS as sets, since rounding may reorder near-ties."""
+"""Allow for near-ties: match the rows after a TopK or an NMS as sets, and name close calls."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
+from castguard.runtime.stepper import Stepper
 
 # Matching is quadratic in the rows that moved.
 _MOST_ROWS = 4096
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_RANKING = ("ArgMax", "ArgMin", "TopK")
 
 
 class Selections:
@@ -101,3 +104,35 @@ def _nearest_order(pairs: list[tuple[Array, Array]]) -> Array:
         order[row] = np.argmin(np.where(taken, np.inf, distances[row]))
         taken[order[row]] = True
     return order
+
+
+def describe_near_tie(graph: gs.Graph, feed: Mapping[str, Any], within: float) -> str | None:
+    """Name the ArgMax or TopK whose choice on `feed` hangs on a relative gap below `within`."""
+    if not any(walk.op_of(node) in _RANKING for node in walk.all_nodes(graph)):
+        return None
+    gaps: list[tuple[float, str, str]] = []
+
+    def observe(node: gs.Node | None, _: list[gs.Tensor], live: Mapping[gs.Tensor, Any]) -> None:
+        if node is not None and walk.op_of(node) in _RANKING:
+            gaps.append((_smallest_gap(node, live), node.op, node.name))
+
+    Stepper(graph, observe).run(feed)
+    gap, op, name = min(gaps, default=(math.inf, "", ""))
+    if gap > within:
+        return None
+    return f"{op} {name!r} has a near-tie there, with a relative gap of {gap:.1e}"
+
+
+def _smallest_gap(node: gs.Node, live: Mapping[gs.Tensor, Any]) -> float:
+    is_top_k = node.op == "TopK"
+    axis = node.attrs.get("axis", -1 if is_top_k else 0)
+    kept = live[node.outputs[0]].shape[axis] if is_top_k else 1
+    ranked = np.sort(np.moveaxis(live[node.inputs[0]], axis, -1).astype(float), axis=-1)
+    if node.op == "ArgMax" or (is_top_k and node.attrs.get("largest", 1)):
+        ranked = ranked[..., ::-1]
+    if not 0 < kept < ranked.shape[-1]:
+        return math.inf
+    last_in, first_out = ranked[..., kept - 1], ranked[..., kept]
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(last_in - first_out) / np.maximum(np.abs(last_in), np.abs(first_out))
+    return float(gaps[np.isfinite(gaps)].min(initial=math.inf))

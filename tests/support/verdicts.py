@@ -23,7 +23,7 @@ def verdict_on(graph, pairs, feeds=None, **options):
             "sample", range(len(pairs)), lambda chosen: [feeds[i] for i in chosen], expected
         )
         comparator = Comparator(graph, Options(**options))
-        comparator.survey(graph, [data])
+        comparator.learn_outputs(graph, [data])
         return comparator.compare_outputs(data, [outputs for _, outputs in pairs])
 
 

@@ -17,7 +17,7 @@ from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import Backends
 from castguard.targets.simulate import SimulatorBackend
 from castguard.verify.diagnose.lockstep import Lockstep
-from castguard.verify.diagnose.probes.collect import Prober, probe_warnings
+from castguard.verify.diagnose.probes import Prober, probe_warnings
 from graphs import LINEAR, error, graph_of, model_of, rows, run_truly, weights
 from hard_cases import CASES, ROW
 

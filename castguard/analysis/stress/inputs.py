@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import masks_in
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
@@ -15,8 +16,6 @@ from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
 
-# An additive mask contains zeros and one value below this.
-_MASKED_OUT = -1000
 # A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
 _MOST_SETTINGS = 4
 # A shift moves the values by this many standard deviations, or else by their magnitude.
@@ -138,5 +137,5 @@ def _mask_values(summaries: Iterable[_Summary]) -> tuple[float, float] | None:
         values |= {summary.low, summary.high}
     if values <= {0, 1}:
         return 0, 1
-    is_additive = len(values) == 2 and min(values) <= _MASKED_OUT <= -max(values) <= 0
+    is_additive = len(values) == 2 and max(values) >= 0 and masks_in(np.array([*values]))
     return (min(values), 0) if is_additive else None

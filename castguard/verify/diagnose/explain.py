@@ -21,14 +21,15 @@ from castguard.verify.criteria import MaxError
 from castguard.verify.diagnose.comparison import fault_at
 from castguard.verify.diagnose.diagnosis import Diagnosis
 from castguard.verify.diagnose.localize import (
+    Cut,
     FailingSample,
     FaultLocalizer,
     crashing_sample,
     failing_samples,
+    smallest_failing,
 )
 from castguard.verify.diagnose.lockstep import Lockstep
-from castguard.verify.diagnose.probes.collect import Prober, probe_warnings
-from castguard.verify.diagnose.reproducer import Cut, smallest_failing
+from castguard.verify.diagnose.probes import Prober, probe_warnings
 from castguard.verify.evaluator import Evaluator
 
 _FEW_PAIRED = 0.5

@@ -1,7 +1,7 @@
-"""Choose the samples to follow, and sum up what they show as a list of faults."""
+"""Choose the samples to follow, list the faults that they show, and cut out a reproducer."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,13 +13,16 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.base.formats.audit import Fault
 from castguard.base.text import listed
-from castguard.graph import edit
+from castguard.graph import edit, walk
+from castguard.graph.canonicalize import canonicalize
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.compare import Verdict
-from castguard.verify.diagnose.comparison import Event
+from castguard.verify.diagnose.comparison import Event, State, can_stand_in
 from castguard.verify.diagnose.diagnosis import Diagnosis
+from castguard.verify.diagnose.lockstep import as_input
+from castguard.verify.error import error_between, is_numeric
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.reference import Reference
 
@@ -29,6 +32,8 @@ _MOST_OF_A_ROLE = 50
 # Drift that brings this many times less error than the worst cause is not where to start.
 _MUCH_LESS = 10
 _NARROW = {dtypes.FP16, dtypes.INT32}
+# How many nodes back from the fault it is tried, before all that leads up to the fault is.
+_MOST_STEPS_BACK = 6
 
 
 @dataclass(frozen=True)
@@ -193,3 +198,88 @@ class FaultLocalizer:
 
 def _passes(values: Array, most: float) -> bool:
     return bool((np.abs(values[np.isfinite(values)]) > most).any())
+
+
+@dataclass(frozen=True)
+class Cut:
+    graph: gs.Graph
+    inputs: dict[str, Array]
+    expected: dict[str, Array]
+
+
+def smallest_failing(finding: LocalizedFault, diagnosis: Diagnosis) -> Cut | None:
+    """Return the smallest cut that shows the fault. It has the reference's values for inputs."""
+    event, graph, tensors = finding.event, diagnosis.lockstep.candidate, diagnosis.lockstep.tensors
+    start, end = tensors[event.fault.tensor], tensors[event.shown_in or event.fault.tensor]
+    if end in graph.inputs and (consumers := [n for n in graph.nodes if end in n.inputs]):
+        # An input that its type spoils has no node of its own, so its first consumer stands in.
+        end = consumers[0].outputs[0]
+    parts = list(_growing_parts(start, end))
+    wanted = {end.name, start.name, *(t.name for nodes, _ in parts for t in _frontier(nodes))}
+    states: dict[str, State] = {}
+    for step in diagnosis.follow(finding.sample.feed):
+        names = [output.tensor.name for output in step.outputs]
+        states |= {name: diagnosis.states[name] for name in names if name in wanted}
+        if end.name in names and step.iterations == event.shown_at:
+            break
+    for nodes, output in parts:
+        if (cut := _cut(graph, nodes, output, states)) is None:
+            continue
+        with suppress(GraphError):
+            results = diagnosis.lockstep.simulator.load(canonicalize(cut.graph)).run(cut.inputs)
+            diff = error_between(cut.expected[output.name], results[output.name])
+            if diff.error > diagnosis.threshold or diff.saturated is not None:
+                return cut
+    return None
+
+
+def _growing_parts(start: gs.Tensor, end: gs.Tensor) -> Iterator[tuple[set[gs.Node], gs.Tensor]]:
+    if start.inputs:
+        yield set(start.inputs), start
+    before = set(walk.reachable(end.inputs, _producers))
+    after = set(walk.reachable(start.inputs or start.outputs, walk.consumers))
+    nodes = (before & after) | set(end.inputs)
+    for _ in range(_MOST_STEPS_BACK):
+        if nodes != before:
+            yield nodes, end
+        nodes = nodes | {producer for node in nodes for producer in _producers(node)}
+    if before:
+        yield before, end
+
+
+def _producers(node: gs.Node) -> list[gs.Node]:
+    return [producer for tensor in walk.reads(node) for producer in tensor.inputs]
+
+
+def _frontier(nodes: set[gs.Node]) -> list[gs.Tensor]:
+    reads = {tensor for node in nodes for tensor in walk.reads(node)}
+    outside = (t for t in reads if isinstance(t, gs.Variable) and nodes.isdisjoint(t.inputs))
+    return sorted(outside, key=lambda tensor: tensor.name)
+
+
+def _cut(
+    whole: gs.Graph, nodes: set[gs.Node], output: gs.Tensor, states: Mapping[str, State]
+) -> Cut | None:
+    frontier = _frontier(nodes)
+    if not all(t.name in states and is_numeric(states[t.name].value) for t in (*frontier, output)):
+        return None
+    if (expected := states[output.name].expected) is None:
+        return None
+    ordered = [node for node in walk.all_nodes(whole) if node in nodes]
+    graph = edit.extract_subgraph(whole, ordered, frontier, [output])
+    graph.name, inputs = "reproducer", {t.name: _input_for(t, states[t.name]) for t in frontier}
+    for tensor in graph.inputs:
+        tensor.shape = list(inputs[tensor.name].shape)
+    graph.outputs[0].shape = [None] * expected.ndim
+    return Cut(graph, inputs, {output.name: expected})
+
+
+def _input_for(tensor: gs.Tensor, state: State) -> Array:
+    if state.expected is None or not can_stand_in(state.expected, state.value):
+        return np.asarray(state.patched)
+    values: Array = as_input(state.expected, state.value)
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION:
+        return values
+    # Data that its input's type cannot represent would be refused.
+    kept = dtypes.convert(values, tensor.dtype).astype(values.dtype)
+    return np.where(np.isfinite(kept), values, kept)

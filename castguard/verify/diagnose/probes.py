@@ -107,7 +107,7 @@ class Prober:
     ranges: Ranges | None
     feed: Feed
     sample: str
-    simulator: Simulator = field(default_factory=Simulator)
+    simulator: Simulator
     columns: list[Column] = field(default_factory=list)
     _found: Probes = field(default_factory=Probes)
 
