@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from castguard.base.errors import CastguardError, InputError, suggest
@@ -47,3 +48,16 @@ def function_in_file(path: Path, name: str) -> Callable[..., Any]:
         raise InputError(f"{path} defines no function {name!r}", step)
     function: Callable[..., Any] = functions[name]
     return function
+
+
+def load_function(text: str, flag: str = "--criterion") -> Any:
+    """Return the function named as FILE.py:FUNCTION or MODULE:FUNCTION."""
+    place, name = text.rsplit(":", 1)
+    with explaining_user_errors(f"loading {flag} {text}"):
+        if not place.endswith(".py"):
+            return resolve_name(text)
+        function = function_in_file(Path(place), name)
+    wrapped = running_from(Path(place).resolve().parent)(function)
+    # Reports show this name, which a callable object lacks.
+    wrapped.__name__ = getattr(function, "__name__", name)
+    return wrapped

@@ -16,8 +16,16 @@ from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.text import one_line
 from castguard.data.in_memory import plain_array, read_entries
-from castguard.data.records import UNNAMED, DataSet, Record
-from castguard.data.stored import StoredArray, index_npy, index_npz, read_npy, spooled
+from castguard.data.stored import (
+    UNNAMED,
+    DataRecord,
+    DataSet,
+    StoredArray,
+    index_npy,
+    index_npz,
+    read_npy,
+    spooled,
+)
 
 FORMS = (
     "Use an .npz, an .npy, Polygraphy's .json, a folder of them, a data loader script, "
@@ -51,11 +59,11 @@ def read_file(path: Path, names: Sequence[str], scratch: Path) -> DataSet:
     require_file(path, "data file")
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return DataSet([Record(str(path), index_npz(path))])
+        return DataSet([DataRecord(str(path), index_npz(path))])
     if suffix == ".npy":
-        return DataSet([Record(str(path), {UNNAMED: index_npy(path)})])
+        return DataSet([DataRecord(str(path), {UNNAMED: index_npy(path)})])
     if suffix == ".pb":
-        return DataSet([Record(str(path), {UNNAMED: read_tensor_proto(path, scratch)[1]})])
+        return DataSet([DataRecord(str(path), {UNNAMED: read_tensor_proto(path, scratch)[1]})])
     if suffix == ".json":
         return read_entries(_json_feeds(path), names, str(path), scratch)
     cause = f"the data file {path} is of a kind that castguard does not read"

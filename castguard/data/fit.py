@@ -11,8 +11,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import InputError, suggest
 from castguard.base.text import listed
-from castguard.data.records import UNNAMED, Record
-from castguard.data.stored import Reader, StoredArray
+from castguard.data.stored import UNNAMED, DataRecord, Reader, StoredArray
 
 Shape = Sequence[int | str | None]
 
@@ -76,7 +75,9 @@ def batched_inputs(layout: SampleLayout, inputs: Sequence[gs.Tensor]) -> list[st
     return [name for name, length in lengths.items() if length == first and layout.count == 1]
 
 
-def fit_record(record: Record, inputs: Sequence[gs.Tensor], batch_size: int | None) -> SampleLayout:
+def fit_record(
+    record: DataRecord, inputs: Sequence[gs.Tensor], batch_size: int | None
+) -> SampleLayout:
     """Return how a record divides into samples. Inputs of a fixed size decide their number."""
     arrays = _match_names(record, inputs)
     counts: dict[str, int] = {}
@@ -125,7 +126,7 @@ def shape_text(shape: Shape | None) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def _wrong_shape(record: Record, tensor: gs.Tensor, shape: tuple[int, ...]) -> InputError:
+def _wrong_shape(record: DataRecord, tensor: gs.Tensor, shape: tuple[int, ...]) -> InputError:
     declared = tensor.shape or ()
     cause = (
         f"input {tensor.name!r} has shape {shape_text(shape)} in {record.origin}, "
@@ -139,7 +140,9 @@ def _wrong_shape(record: Record, tensor: gs.Tensor, shape: tuple[int, ...]) -> I
     return InputError(cause, step)
 
 
-def _match_names(record: Record, inputs: Sequence[gs.Tensor]) -> Mapping[str, StoredArray | Array]:
+def _match_names(
+    record: DataRecord, inputs: Sequence[gs.Tensor]
+) -> Mapping[str, StoredArray | Array]:
     names = [tensor.name for tensor in inputs]
     if list(record.arrays) == [UNNAMED] and len(names) == 1:
         return {names[0]: record.arrays[UNNAMED]}

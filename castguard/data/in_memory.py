@@ -11,8 +11,7 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.text import listed, one_line
 from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
-from castguard.data.records import UNNAMED, DataSet, Record
-from castguard.data.stored import spooled
+from castguard.data.stored import UNNAMED, DataRecord, DataSet, spooled
 
 _AN_ENTRY = "Give a mapping from input names to arrays, or a tuple that starts with the inputs."
 
@@ -26,7 +25,7 @@ def read_object(data: Any, names: Sequence[str], scratch: Path) -> DataSet:
     """Read an array or a mapping of arrays in place, or else a function or an iterable of feeds."""
     if _is_array(data) or isinstance(data, Mapping):
         arrays, unread = _arrays_of(data, names, "the data")
-        return DataSet([Record("the data", arrays)], _unread_warnings(unread))
+        return DataSet([DataRecord("the data", arrays)], _unread_warnings(unread))
     if callable(data) and not isinstance(data, Iterable):
         data = _entries_from(data)
     return read_entries(data, names, "the data", scratch)
@@ -45,7 +44,7 @@ def read_entries(entries: Any, names: Sequence[str], origin: str, scratch: Path)
         arrays, others = _arrays_of(entry, names, f"entry {number} of {origin}")
         unread |= dict.fromkeys(others)
         stored = {name: spooled(values, scratch) for name, values in arrays.items()}
-        found.records.append(Record(f"{origin}, entry {number}", stored))
+        found.records.append(DataRecord(f"{origin}, entry {number}", stored))
         if not number and len(names) > 1 and _is_positional(entry):
             found.warnings.append(f"Each entry's items are taken for {listed(names)}, in order.")
     found.warnings += _unread_warnings(unread)

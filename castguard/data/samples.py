@@ -1,7 +1,8 @@
-"""A data set as a sequence of feeds."""
+"""A sequence of feeds: the user's data, or seeded random inputs where there is none."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,17 +10,26 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes, limits
+from castguard.base.declare import Shapes
+from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.text import counted, listed
-from castguard.data.fit import SampleLayout, batched_inputs, fit_record
-from castguard.data.records import UNNAMED
+from castguard.data.fit import SampleLayout, batched_inputs, fit_record, is_dynamic
 from castguard.data.sources import Data, read_data
-from castguard.data.stored import Reader
-from castguard.graph import ir
+from castguard.data.stored import UNNAMED, Reader
+from castguard.graph import ir, walk
+from castguard.graph.weights import weight_of
 from castguard.runtime.batching import Batching, Feed
 
 # Gives None unless the rows of a feed, along these inputs' first axis, are independent samples.
 SplitTest = Callable[[SampleLayout, list[str]], Batching | None]
+_RANDOM_WARNING = (
+    "No calibration data was given. Random inputs prove little: real data has other ranges "
+    "and can overflow where these do not. Pass --calib."
+)
+_RANDOM_SAMPLES = 4
+# Long enough to survive the strides of most convolutional networks.
+_FREE_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ def open_samples(
     can_split: SplitTest,
 ) -> Samples:
     """Return `data` as samples. It is read through once, so that errors come before any work."""
-    require_tensor_inputs(inputs)
+    _require_tensor_inputs(inputs)
     names = [tensor.name for tensor in inputs]
     found = read_data(data, names, scratch)
     if not (records := found.records):
@@ -95,7 +105,7 @@ def _require_within_limits(layouts: list[SampleLayout], names: list[str]) -> Non
             limits.require_possible_sample(name, layout.sample_bytes(name))
 
 
-def require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
+def _require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
     for tensor in inputs:
         if ir.container_type_of(tensor) is not None or tensor.dtype is None:
             cause = f"input {tensor.name!r} is not a plain tensor, and data files have only those"
@@ -160,3 +170,66 @@ def _check_values(samples: Samples) -> list[str]:
         f"Input {name!r} has {kind}, first in sample {index}. Results there check little."
         for (name, kind), index in first_seen.items()
     ]
+
+
+def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Samples:
+    """Return random feeds. A size in `shapes` applies to every axis of the same name."""
+    _require_tensor_inputs(inputs)
+    generator = np.random.default_rng(seed)
+    sizes = {
+        _key_of(tensor, axis): size
+        for tensor in inputs
+        for axis, size in enumerate(shapes.get(tensor.name, ()))
+    }
+    feeds = [
+        {
+            t.name: _draw(t, _shape_of(t, sizes, len(shapes.get(t.name, (1,)))), generator)
+            for t in inputs
+        }
+        for _ in range(_RANDOM_SAMPLES)
+    ]
+    places = [(SampleLayout("the random data", feed), 0) for feed in feeds]
+    description = f"{_RANDOM_SAMPLES} random samples (seed {seed}), which prove little"
+    return Samples(inputs, places, description, [_RANDOM_WARNING], is_random=True)
+
+
+def _key_of(tensor: gs.Tensor, axis: int) -> Hashable:
+    symbol = tensor.shape[axis] if axis < len(tensor.shape or ()) and tensor.shape else None
+    return symbol if isinstance(symbol, str) else (tensor.name, axis)
+
+
+def _shape_of(tensor: gs.Tensor, sizes: Mapping[Hashable, int], rank: int) -> list[int]:
+    """Return the input's shape with a size for each axis. `rank` serves if it declares none."""
+    declared = [None] * rank if tensor.shape is None else tensor.shape
+    return [
+        sizes.get(_key_of(tensor, axis), 1 if axis == 0 and len(declared) > 1 else _FREE_LENGTH)
+        if is_dynamic(size)
+        else int(size or 0)
+        for axis, size in enumerate(declared)
+    ]
+
+
+def _draw(tensor: gs.Tensor, shape: list[int], generator: np.random.Generator) -> Array:
+    limits.require_possible_sample(tensor.name, math.prod(shape) * dtypes.INT64.itemsize)
+    if tensor.dtype in dtypes.FLOATS:
+        return np.asarray(generator.standard_normal(shape, np.float32))
+    if tensor.dtype is not None and tensor.dtype.kind == "O":
+        return np.asarray(generator.integers(0, 10, shape)).astype(str)
+    if tensor.dtype == np.uint8:
+        return np.asarray(generator.integers(0, 256, shape))
+    if rows := _table_rows(tensor):
+        return np.asarray(generator.integers(0, rows, shape))
+    # One is a valid mask, length and index alike.
+    return np.ones(shape, np.int64)
+
+
+def _table_rows(tensor: gs.Tensor) -> int | None:
+    """Return the length of the shortest table that `tensor` indexes, directly or reshaped."""
+    reshaped = [n.outputs[0] for n in tensor.outputs if walk.op_of(n) in ("Reshape", "Cast")]
+    lengths = [
+        weight_of(table).shape[node.attrs.get("axis", 0)]
+        for index in (tensor, *reshaped)
+        for node in index.outputs
+        if walk.op_of(node) == "Gather" and isinstance(table := node.inputs[0], gs.Constant)
+    ]
+    return min(lengths, default=None)

@@ -16,8 +16,7 @@ from castguard.base.formats.recording import RECORDING, load_recording
 from castguard.base.text import counted, listed
 from castguard.data.file_forms import FORMS, NEXT_STEPS, read_file, read_tensor_proto
 from castguard.data.in_memory import read_object, read_script
-from castguard.data.records import DataSet, Record
-from castguard.data.stored import StoredArray, index_npy, index_npz
+from castguard.data.stored import DataRecord, DataSet, StoredArray, index_npy, index_npz
 
 Data: TypeAlias = (
     str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
@@ -104,7 +103,7 @@ def _read_folder(folder: Path, names: Sequence[str], scratch: Path, side: str) -
     groups = _named_for(arrays, names)
     for group in groups:
         origin = folder if len(groups) == 1 else group[names[0]]
-        found.records.append(Record(str(origin), {n: index_npy(p) for n, p in group.items()}))
+        found.records.append(DataRecord(str(origin), {n: index_npy(p) for n, p in group.items()}))
     if groups:
         files = [path for path in files if path.suffix.lower() != ".npy"]
     if side == "input" and (groups or not all(_TARGET.search(path.stem) for path in files)):
@@ -191,7 +190,9 @@ def _read_recording(path: Path) -> DataSet:
 
     recording = load_recording(path)
     records = [
-        Record(f"{path.parent}, feed {number}", {name: array(file) for name, file in feed.items()})
+        DataRecord(
+            f"{path.parent}, feed {number}", {name: array(file) for name, file in feed.items()}
+        )
         for number, feed in enumerate(recording.samples)
     ]
     return DataSet(records, [f"When it was recorded: {text}" for text in recording.warnings])
@@ -205,7 +206,7 @@ def _test_sets(folder: Path) -> list[Path]:
     return [path for path in entries if _TEST_SET.fullmatch(path.name) and path.is_dir()]
 
 
-def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str) -> Record:
+def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str) -> DataRecord:
     """Read one test set. Tensors go by their names where those fit, and else by number."""
     tensors = {
         int(match[2]): read_tensor_proto(path, scratch)
@@ -214,8 +215,8 @@ def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str)
     }
     by_name = dict(tensors.values())
     if set(names) <= by_name.keys() or (tensors and by_name.keys() <= set(names)):
-        return Record(str(folder), by_name)
+        return DataRecord(str(folder), by_name)
     if list(tensors) != list(range(len(names))):
         cause = f"{folder} has {counted(len(tensors), f'{side}_N.pb file')}"
         raise InputError(cause, f"Give one for each of {listed(names, 12)}, numbered from 0.")
-    return Record(str(folder), {names[number]: array for number, (_, array) in tensors.items()})
+    return DataRecord(str(folder), {names[number]: array for number, (_, array) in tensors.items()})

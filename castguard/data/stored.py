@@ -1,13 +1,13 @@
-"""Arrays in .npy and .npz files, read a few rows at a time and never unpickled."""
+"""The records that data is read into. Their arrays stay on disk, and are never unpickled."""
 
 import io
 import math
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,8 @@ from castguard.base.errors import InputError
 from castguard.base.text import one_line
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, OSError)
+# The name that numpy.savez gives its first unnamed array.
+UNNAMED = "arr_0"
 
 
 @dataclass(frozen=True)
@@ -127,3 +129,19 @@ class Reader(ExitStack):
         if array.path not in self._archives:
             self._archives[array.path] = self.enter_context(zipfile.ZipFile(array.path))
         return self._archives[array.path].open(array.member)
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """One file's arrays, or one entry of a list: one or more samples."""
+
+    origin: str
+    arrays: Mapping[str, StoredArray | Array]
+
+
+@dataclass
+class DataSet:
+    """The records of a source of data, and what else a user should know of how it was read."""
+
+    records: list[DataRecord] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

@@ -10,7 +10,7 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.options import Options
 from castguard.base.patterns import matching, select
 from castguard.base.text import listed
-from castguard.data.decoder import Decoder
+from castguard.data.rollout import Decoder
 from castguard.graph import walk
 from castguard.targets.tensorrt.profile import with_shapes_spelled_out
 from castguard.transforms.unfuse.expansion import origin_of

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import DecodeRow
 from castguard.base.text import counted, one_line
-from castguard.data.decoder import Decoder
+from castguard.data.rollout import Decoder
 from castguard.data.samples import Samples
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.session import Session

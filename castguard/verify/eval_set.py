@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from castguard.base.pace import paced
-from castguard.data.decoder import Rollout, StateRollout
+from castguard.data.rollout import Rollout, StateRollout
 from castguard.data.samples import Samples
 from castguard.runtime.batching import Batching, Feed, Run
 

@@ -8,12 +8,12 @@ import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError, InputError
 from castguard.base.text import one_line
+from castguard.base.user_code import load_function
 from castguard.runtime.batching import Run
 from castguard.runtime.session import Session
 from castguard.verify.criteria import REFUSED
 from castguard.verify.meters import OutputVerdict
 from castguard.verify.simulated_session import SimulatedSession
-from castguard.verify.user_functions import load_function
 
 
 class Metric:

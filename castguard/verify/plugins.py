@@ -15,11 +15,11 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.options import Options
 from castguard.base.text import counted, listed, one_line
+from castguard.base.user_code import load_function
 from castguard.graph import ir, ops, plugins, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.runtime import stand_ins
 from castguard.transforms.unfuse.stand_in import from_the_rewrite
-from castguard.verify.user_functions import load_function
 
 _TYPES = r"(?:fp32|fp16|bf16)"
 _LIST = rf"\[({_TYPES}(?:,{_TYPES})*)\]"

@@ -17,11 +17,10 @@ from castguard.base.errors import GraphError, InputError, LoadError
 from castguard.base.options import OLDEST_OPSET, Options
 from castguard.base.patterns import select
 from castguard.base.text import counted, listed
-from castguard.data.decoder import Decoder, find_decoder
-from castguard.data.samples import Samples, open_samples
+from castguard.data.rollout import Decoder, find_decoder
+from castguard.data.samples import Samples, open_samples, random_samples
 from castguard.data.sources import Data
 from castguard.data.splitting import try_splitting
-from castguard.data.synthetic import random_samples
 from castguard.graph import edit, retype, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.opset import convert_opset

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from castguard.commands.migrate.edits import applied
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.versions import Goal
 
 PROGRAMS = 40
 TESTS = [

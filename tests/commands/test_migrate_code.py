@@ -7,8 +7,8 @@ import pytest
 
 from castguard.commands.cli.main import build_parser
 from castguard.commands.migrate.edits import UnsafeError, applied, line_number
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.versions import Goal
 
 HEAD = "import tensorrt as trt\nbuilder = trt.Builder(log)\n"
 STRONG = "1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)"

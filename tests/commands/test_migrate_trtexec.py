@@ -6,8 +6,8 @@ import pytest
 
 from castguard.commands.cli.main import build_parser
 from castguard.commands.migrate.edits import applied
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.versions import Goal
 
 T, S = "trtexec --onnx=m.onnx", "--stronglyTyped"
 

@@ -11,7 +11,7 @@ import castguard
 from castguard import InputError
 from castguard.base.options import Options
 from castguard.commands.cli.main import main
-from castguard.data.decoder import find_decoder
+from castguard.data.rollout import find_decoder
 from castguard.graph.load import ModelFile
 from castguard.targets.tensorrt.decoder_profiles import resolve_profiles
 from castguard.targets.tensorrt.profile import Profile, profile_of

@@ -3,7 +3,7 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from castguard import InputError
-from castguard.data.decoder import StateRollout
+from castguard.data.rollout import StateRollout
 from castguard.data.samples import open_samples
 from castguard.verify.eval_set import record_steps
 from graphs import FP16, FP32, LINEAR, graph_of, model_of, nodes_of, rows, types_of, weights

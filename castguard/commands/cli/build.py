@@ -15,8 +15,8 @@ from castguard.commands.build import build
 from castguard.commands.cli.progress import Progress
 from castguard.commands.engines.bundle import Bundle
 from castguard.commands.engines.request import BuildRequest
-from castguard.data.decoder import find_decoder
 from castguard.data.fit import dims_text
+from castguard.data.rollout import find_decoder
 from castguard.graph.load import ModelFile
 from castguard.report.shared_view import share_text
 from castguard.report.terminal import print_lines

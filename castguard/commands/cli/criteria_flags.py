@@ -6,8 +6,8 @@ from typing import Any
 
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError
+from castguard.base.user_code import load_function
 from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
-from castguard.verify.user_functions import load_function
 
 
 def criteria_from(arguments: argparse.Namespace) -> Iterator[Criterion]:

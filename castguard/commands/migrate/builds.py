@@ -5,9 +5,9 @@ from collections import defaultdict
 
 from castguard.commands.migrate.api import Api, Use
 from castguard.commands.migrate.findings import Build
-from castguard.commands.migrate.goal import Goal, older_code
 from castguard.commands.migrate.names import SELF, Path
 from castguard.commands.migrate.tree import CASES, RETURNS, AstNode
+from castguard.commands.migrate.versions import Goal, older_code
 
 _POLYGRAPHY_NETWORKS = re.compile(r"(?i)create_?network|network_?from_?onnx_?(path|bytes)")
 _POLYGRAPHY_CONFIGS = re.compile(r"(?i)create_?config")

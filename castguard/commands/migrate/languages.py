@@ -11,7 +11,6 @@ from castguard.commands.migrate.builder_flags import BuilderFlags, rewrite_polyg
 from castguard.commands.migrate.cpp_tree import parse_cpp
 from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
 from castguard.commands.migrate.findings import Findings, Request
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.leftovers import leftovers
 from castguard.commands.migrate.network_flags import NetworkFlags
 from castguard.commands.migrate.pins import Pins
@@ -21,6 +20,7 @@ from castguard.commands.migrate.rewrite import Rewrite
 from castguard.commands.migrate.spellings import PYTHON_BUILD_WORDS, REMOVED_API
 from castguard.commands.migrate.tree import Program
 from castguard.commands.migrate.trtexec import migrate_commands
+from castguard.commands.migrate.versions import Goal
 
 PYTHON, OTHER = "python", "other"
 

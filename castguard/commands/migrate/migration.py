@@ -13,9 +13,9 @@ from castguard.commands.migrate import edits
 from castguard.commands.migrate.edits import UnsafeError, line_number
 from castguard.commands.migrate.files import Source, find_files, replace_file, unified_diff
 from castguard.commands.migrate.findings import Findings
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.languages import MIGRATIONS, OTHER, PYTHON, language_of
 from castguard.commands.migrate.spellings import RELEVANT, REMOVED_FLAG, SIGN_OF_TRTEXEC, mentions
+from castguard.commands.migrate.versions import Goal
 
 _SILENCER = "castguard: ignore"
 _BUILDS = re.compile(r"create_?[nN]etwork|Create(Config|Network)|trtexec")

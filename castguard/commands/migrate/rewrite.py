@@ -13,9 +13,9 @@ from castguard.commands.migrate.edits import (
     without_items,
 )
 from castguard.commands.migrate.findings import Findings, Request
-from castguard.commands.migrate.goal import Goal
 from castguard.commands.migrate.names import NameResolver
 from castguard.commands.migrate.tree import CASES, AstNode, Program
+from castguard.commands.migrate.versions import Goal
 
 TODO = "TODO(castguard):"
 

@@ -14,10 +14,10 @@ from castguard.commands.migrate.edits import (
     without_items,
 )
 from castguard.commands.migrate.findings import Build, Findings, Request
-from castguard.commands.migrate.goal import Goal, older_shell_arms
 from castguard.commands.migrate.script import Script, may_run_trtexec
 from castguard.commands.migrate.shell import Assignment, Word
 from castguard.commands.migrate.spellings import REMOVED_FLAG, REMOVED_FLAGS, STRONG_FLAG
+from castguard.commands.migrate.versions import Goal, older_shell_arms
 from castguard.commands.migrate.views import make_view
 
 _BUILD_FLAGS = ("--onnx", "--saveEngine", *REMOVED_FLAGS)

@@ -12,8 +12,8 @@ from castguard.base.declare import declarations
 from castguard.base.errors import InputError, suggest
 from castguard.base.options import Options
 from castguard.base.text import one_line
+from castguard.base.user_code import load_function
 from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
-from castguard.verify.user_functions import load_function
 
 Settings = Mapping[str, Any]
 

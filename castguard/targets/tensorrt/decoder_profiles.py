@@ -7,8 +7,8 @@ import onnx_graphsurgeon as gs
 
 from castguard.base.errors import InputError
 from castguard.base.options import DEFAULTS, Options
-from castguard.data.decoder import Decoder, Role, find_decoder
 from castguard.data.fit import is_dynamic
+from castguard.data.rollout import Decoder, Role, find_decoder
 from castguard.targets.tensorrt.profile import (
     Dims,
     Profile,
@@ -52,7 +52,7 @@ class _Lengths:
         self._free = {(n, axis) for n, axis in decoder.roles if is_dynamic(shapes[n][axis])}
         self._sizes = {(name, axis): shapes[name][axis] for name, axis in decoder.roles}
         # One half of an encoder-decoder's export needs caches that only the other half fills.
-        is_second_half = not decoder.held and any(
+        is_second_half = not decoder.encoder_caches and any(
             name.startswith("past") for name, _ in decoder.axes("encoder")
         )
         self._takes_a_prompt = (decoder.tokens, 1) in self._free and not is_second_half
@@ -103,7 +103,9 @@ class _Lengths:
         settled = {place: sizes[decoder.roles[place]] for place in self._free}
         # The encoder's caches start empty, unless an axis's name ties them to another input.
         empty = {
-            p for p in decoder.axes("encoder") if p[0] in decoder.held.values() and not past[0]
+            p
+            for p in decoder.axes("encoder")
+            if p[0] in decoder.encoder_caches.values() and not past[0]
         }
         tied = {symbol for place, symbol in self._sizes.items() if place not in empty}
         for place in empty:

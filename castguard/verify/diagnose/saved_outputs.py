@@ -15,10 +15,9 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.text import counted, listed, one_line
 from castguard.data.file_forms import json_array, json_items
-from castguard.data.records import Record
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files, read_data
-from castguard.data.stored import Reader
+from castguard.data.stored import DataRecord, Reader
 from castguard.verify.error import is_numeric
 from castguard.verify.eval_set import DiskCache, EvalSet
 
@@ -68,7 +67,7 @@ def _iterations(path: Path) -> Iterator[Mapping[str, Any]]:
         raise InputError(cause, "Write it again with `polygraphy run --save-outputs`.") from error
 
 
-def _keys_by_output(records: list[Record], names: Sequence[str]) -> dict[str, str]:
+def _keys_by_output(records: list[DataRecord], names: Sequence[str]) -> dict[str, str]:
     if not records:
         raise InputError("--reference-outputs contains no outputs", _SAME_DATA)
     common = [key for key in records[0].arrays if all(key in record.arrays for record in records)]

@@ -118,7 +118,7 @@ class Decoder(Rollout):
     # Output to input. Each step replaces these.
     caches: Mapping[str, str]
     # Output to input. The first step fills these from the encoder, and later ones keep them.
-    held: Mapping[str, str]
+    encoder_caches: Mapping[str, str]
     # A merged export's switch, which is False for the first step.
     branch: str | None
     # Integer inputs that give the cache's length, the total with this step, or the last index.
@@ -128,7 +128,7 @@ class Decoder(Rollout):
 
     @property
     def pairs(self) -> dict[str, str]:
-        return {**self.caches, **self.held}
+        return {**self.caches, **self.encoder_caches}
 
     @property
     def state_flag(self) -> str:
