@@ -17,7 +17,7 @@ from castguard.graph import edit, retype
 from castguard.graph.load import ModelFile
 from castguard.runtime.batching import Feed
 from castguard.targets.select import target_for
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import profile_of
 from castguard.verify.reference import build_reference
 from models.zoo import ModelPaths
@@ -46,7 +46,7 @@ def one_run(graph: gs.Graph, feed: Feed) -> Ranges:
 
 def figures_of(graph: gs.Graph, feed: Feed, ranges: Ranges, scratch: Path) -> Figures | None:
     """None if the builder refuses the graph."""
-    backend = TensorRT("tensorrt-rtx", target_for(Options()), scratch)
+    backend = TensorRTBackend("tensorrt-rtx", target_for(Options()), scratch)
     backend.start()
     try:
         built = backend.build(graph, [profile_of([feed])], scratch / "model.engine")

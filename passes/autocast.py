@@ -13,7 +13,7 @@ from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Conversion
 from castguard.base.text import counted, number
 from castguard.graph import edit, walk
-from castguard.graph.slots import slots_of
+from castguard.graph.schemas import slots_of
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Planned

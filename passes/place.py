@@ -12,7 +12,7 @@ from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
 from castguard.pipeline.base import Pass, Rejected
 from castguard.pipeline.context import Context
-from castguard.targets.dla.devices import DEVICES
+from castguard.targets.dla.building import DEVICES
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
 from castguard.transforms.guards import needs_guard

@@ -15,7 +15,7 @@ from castguard.base.options import PlanOptions
 from castguard.base.reasons import Reason
 from castguard.base.text import counted, listed
 from castguard.graph import walk
-from castguard.graph.slots import is_planned, slots_of, unsupported_reason
+from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.graph.weights import weight_of
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context

@@ -23,7 +23,7 @@ from castguard.planning import quantization
 from castguard.planning.overrides import PrecisionOverrides, chosen_nodes
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import SearchDriver
-from castguard.targets.dla.devices import DEVICES
+from castguard.targets.dla.building import DEVICES
 from castguard.transforms.qdq import insert_pairs
 from castguard.verify.criteria import TopK
 

@@ -39,7 +39,7 @@ def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:
     for scan in scan_casts(graph):
         risks = [risk for risk in scan.possible if risk in OVERFLOWS | {Risk.LOST_RESOLUTION}]
         if risks:
-            what = "holds exactly" if risks[0] is Risk.LOST_RESOLUTION else "holds"
+            what = "can represent exactly" if risks[0] is Risk.LOST_RESOLUTION else "can represent"
             reach = f"can meet {scan.bounds.magnitude:.10g}"
             yield scan.node.name, f"{reach}, more than {dtypes.name_of(scan.target)} {what}"
     bounds = Bounds(graph)

@@ -21,13 +21,13 @@ from castguard.base.formats.speed import Choice, Gain, Speed, UnfusedAttention
 from castguard.base.reasons import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
-from castguard.graph.attention import Attention
+from castguard.graph.products import Attention
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
 from castguard.report.speed_view import gain_range
 from castguard.targets import cuda
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import Profile
 
 # A smaller speed-up is within the noise of a benchmark.
@@ -40,7 +40,7 @@ class Costing(Hook):
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.options
         real = context.evaluator.backends.real
-        builders = [backend for backend in real if isinstance(backend, TensorRT)]
+        builders = [backend for backend in real if isinstance(backend, TensorRTBackend)]
         self._builder = max(builders, key=lambda backend: backend.runs, default=None)
         self._builder_name = self._builder.name if self._builder else None
         self._fp32: gs.Graph | None = None

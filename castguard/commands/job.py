@@ -29,14 +29,14 @@ from castguard.data.sources import Data
 from castguard.graph import edit, plugins
 from castguard.graph.load import Model, ModelFile
 from castguard.graph.save import save_model
-from castguard.graph.weights import holding_weights, weight_bytes
+from castguard.graph.weights import weight_bytes, weights_in_memory
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.worker import meanwhile
-from castguard.targets.dla.engine import engine_differences
+from castguard.targets.dla.placement import engine_differences
 from castguard.targets.select import target_for
 from castguard.transforms import modelopt
 from castguard.verify.checks import verdict_of_stages
@@ -177,7 +177,7 @@ def converted(
         progress = stack.enter_context(relay.steps).begin
         held = stack.enter_context(contextlib.ExitStack())
         if weight_bytes(original) <= _WORTH_HOLDING_BYTES:
-            held.enter_context(holding_weights(original))
+            held.enter_context(weights_in_memory(original))
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
         # A profile that contradicts itself is bad input, and not a failed build later on.
         DeploymentProfile(original, target, evaluator.reference)

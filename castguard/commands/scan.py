@@ -25,7 +25,7 @@ from castguard.data.sources import Data, data_files
 from castguard.data.splitting import try_splitting
 from castguard.graph import edit, walk
 from castguard.graph.load import Model, ModelFile
-from castguard.runtime.session import release_memory
+from castguard.runtime.kernels import release_memory
 from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import ReferenceGraph, blaming_the_data, trusted_casts

@@ -13,7 +13,7 @@ from castguard.data.samples import Samples
 from castguard.graph import walk
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Batching
-from castguard.runtime.session import release_memory
+from castguard.runtime.kernels import release_memory
 from castguard.runtime.stepper import Stepper
 
 # Below these sizes all rows are tried; above them, the first and the last.

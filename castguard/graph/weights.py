@@ -146,7 +146,7 @@ def read_all(weights: Iterable[Weight]) -> dict[Weight, Array]:
 
 
 @contextmanager
-def holding_weights(graph: gs.Graph) -> Iterator[None]:
+def weights_in_memory(graph: gs.Graph) -> Iterator[None]:
     """Keep the weights in memory, so that each session or trial need not read them again."""
     held = read_all(map(weight_of, walk.all_constants(graph)))
     yield

@@ -17,7 +17,7 @@ from castguard.base.options import DEFAULT_PASSES, Options
 from castguard.base.text import one_line
 from castguard.graph import edit
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.changes import changes_between
+from castguard.graph.compare import changes_between
 from castguard.pipeline.base import Hook, Pass, Rejected
 from castguard.pipeline.context import Context
 

@@ -11,7 +11,7 @@ from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
 from castguard.base.text import listed
 from castguard.graph import ops, walk
-from castguard.graph.attention import find_attentions
+from castguard.graph.products import find_attentions
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.ladder import fp32_accumulator_candidates
 from castguard.targets.base import Target

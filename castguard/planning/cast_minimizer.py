@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.slots import is_planned
+from castguard.graph.schemas import is_planned
 from castguard.graph.weights import weight_of
 from castguard.transforms.qdq_groups import tied_groups
 

@@ -12,7 +12,7 @@ from castguard.base import dtypes
 from castguard.base.options import Options
 from castguard.base.schemes import Rung
 from castguard.graph import walk
-from castguard.graph.attention import find_attentions
+from castguard.graph.products import find_attentions
 from castguard.graph.weights import weight_of
 
 # Without --gpu. This machine's GPU is not used, so that a plan is the same everywhere.

@@ -13,7 +13,7 @@ from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
 from castguard.base.text import listed
 from castguard.graph import walk
-from castguard.graph.slots import is_planned, unsupported_reason
+from castguard.graph.schemas import is_planned, unsupported_reason
 from castguard.planning.cast_minimizer import CastMinimizer
 from castguard.planning.overrides import PrecisionOverrides
 from castguard.transforms.fp32_graph import Fp32Graph

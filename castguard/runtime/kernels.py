@@ -1,20 +1,37 @@
-"""Single ops on ONNX Runtime's kernels. Nodes of one op, attributes and types share a session."""
+"""Open sessions on ONNX Runtime's CPU, and run single nodes. Alike nodes share a session."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import re
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx_graphsurgeon as gs
+import onnxruntime as ort
 from onnx import helper
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError
+from castguard.base.dtypes import Array
+from castguard.base.errors import GraphError, InputError, LoadError
+from castguard.base.text import one_line
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.exporter import export_without_weights, tensor_proto
-from castguard.graph.weights import weight_of
-from castguard.runtime.session import is_random, open_session, ort_values, runtime_message
+from castguard.graph.weights import packed, scalar_of, weight_of
+
+# Arrays, or lists of them where a model has sequences.
+Values: TypeAlias = dict[str, Any]
+
+# ONNX Runtime refuses IR versions newer than itself, even when nothing new is used.
+_NEWEST_IR_VERSION = 10
+_FATAL_ONLY = 4
+_GROW_AS_NEEDED = {"arena_extend_strategy": 1}
+_IDLE = """<ir_version: 9, opset_import: ["": 19]>
+idle () => (float y) { y = Constant<value_float=0.0>() }"""
 
 Kernel = Callable[[list[Any]], list[Any]]
 
@@ -23,6 +40,101 @@ _NUMPY_TYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(dtypes.to_onnx(dtype)).lower()})"
     for dtype in (dtypes.NUMBERS - {dtypes.BF16}) | {np.dtype(object)}
 }
+
+
+@cache
+def _register_shared_arena() -> None:
+    """Register one arena for all sessions: new pages for each tensor cost more than most ops."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    # It is an error if the application has registered one already, and that one will do.
+    with contextlib.suppress(Exception):
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(_GROW_AS_NEEDED))
+
+
+def release_memory() -> None:
+    """Give the arena's free memory back to the system."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    open_session(onnx.parser.parse_model(_IDLE), threads=1).run(None, {}, options)
+
+
+def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[Path] = ()) -> Any:
+    """Open a CPU session that runs the nodes as they are written, in their order."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # The default order widens every low-precision weight before it uses the first.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    _register_shared_arena()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Planning which buffers to reuse is quadratic in the nodes, and the arena reuses them anyway.
+    options.enable_mem_reuse = False
+    options.enable_mem_pattern = False
+    # A packed weight is summed in another order than a fed one, and some models amplify that.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for path in libraries:
+        try:
+            options.register_custom_ops_library(str(path.absolute()))
+        except Exception as error:
+            cause = f"the custom-op library {path} does not load: {runtime_message(error)}"
+            raise InputError(cause, "Build it for the installed ONNX Runtime.") from error
+    model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
+    try:
+        return ort.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise LoadError(f"ONNX Runtime cannot load the graph: {runtime_message(error)}") from error
+
+
+def runtime_message(error: Exception) -> str:
+    return one_line(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)))
+
+
+def feedable(values: Array) -> Any:
+    """Return the values as a session takes them. BF16 and the narrow types need an OrtValue."""
+    dtype = values.dtype
+    if dtype != dtypes.BF16 and not dtypes.is_narrow(dtype):
+        return values
+    if dtypes.bits(dtype) < 8:
+        # ONNX Runtime takes the shape from the array, and reads packed values from its start.
+        raw, values = packed(values), np.empty(values.shape, np.uint8)
+        values.reshape(-1)[: raw.size] = raw
+    unsigned = values.view(f"u{dtype.itemsize}")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(unsigned, dtypes.to_onnx(dtype))
+
+
+def ort_values(feed: Mapping[str, Any]) -> Values:
+    """Return the feed with each array wrapped in an OrtValue."""
+    return {
+        name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in feed.items()
+    }
+
+
+def is_random(node: gs.Node) -> bool:
+    op = walk.op_of(node)
+    if op == "Dropout":
+        training = walk.operand(node, 2)
+        return training is not None and scalar_of(training) != 0
+    return op in ops.RANDOM
+
+
+def seeded(graph: gs.Graph) -> gs.Graph:
+    """Return a copy whose random ops are seeded by name, so that all copies draw alike."""
+    graph = edit.clone(graph)
+    for node in filter(is_random, walk.all_nodes(graph)):
+        seed = zlib.crc32(node.name.encode()) % 2**23
+        node.attrs.setdefault("seed", seed if node.op == "Dropout" else float(seed))
+    return graph
+
+
+def as_type(value: Any, dtype: dtypes.DType | None) -> Any:
+    return value if dtype is None else dtypes.convert(value, dtype)
 
 
 def fed_tensors(node: gs.Node) -> list[gs.Tensor]:

@@ -18,8 +18,7 @@ from castguard.base.text import counted, one_line
 from castguard.graph import walk
 from castguard.graph.schemas import signature_of
 from castguard.graph.weights import weight_of
-from castguard.runtime.kernels import Kernel, fed_tensors, kernel_of, model_of_node
-from castguard.runtime.session import open_session
+from castguard.runtime.kernels import Kernel, fed_tensors, kernel_of, model_of_node, open_session
 
 _LOCAL_DOMAIN = "castguard.local"
 

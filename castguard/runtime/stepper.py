@@ -11,10 +11,17 @@ from castguard.base.errors import GraphError
 from castguard.base.pace import advance
 from castguard.base.text import one_line
 from castguard.graph import walk
-from castguard.graph.control_flow import BRANCHES, LoopView
+from castguard.graph.walk import BRANCHES, LoopView
 from castguard.graph.weights import weight_of
-from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
-from castguard.runtime.session import Values, as_type, is_random, seeded
+from castguard.runtime.kernels import (
+    Kernel,
+    Kernels,
+    Values,
+    as_type,
+    fed_tensors,
+    is_random,
+    seeded,
+)
 
 # The command's progress display shows these.
 _REPORTED_ITERATIONS = 1000
@@ -69,7 +76,7 @@ _StepEvents: TypeAlias = Generator[StepEvent, None, list[Any]]
 class Stepper:
     """Runs a graph node by node. It unrolls If, Loop and Scan, so their bodies are observed too.
 
-    Without `holds_weights`, each weight is in memory only while its node runs. Graphs with the
+    Without `keeps_weights`, each weight is in memory only while its node runs. Graphs with the
     same opsets may share `kernels`.
     """
 
@@ -77,7 +84,7 @@ class Stepper:
         self,
         graph: gs.Graph,
         observe: Observer = lambda node, outputs, live: None,
-        holds_weights: bool = True,
+        keeps_weights: bool = True,
         kernels: Kernels | None = None,
     ) -> None:
         self._random = any(map(is_random, walk.all_nodes(graph)))
@@ -86,10 +93,10 @@ class Stepper:
         self.peak_bytes = self._live_bytes = 0
         # The last node that was begun: after an error, the one that could not run.
         self.running: gs.Node | None = None
-        self._observe, self._holds_weights = observe, holds_weights
+        self._observe, self._keeps_weights = observe, keeps_weights
         self._kernels = kernels or Kernels(self._graph)
         self._steps = {scope: _schedule(scope) for scope in walk.all_graphs(self._graph)}
-        held = walk.all_constants(self._graph) if holds_weights else []
+        held = walk.all_constants(self._graph) if keeps_weights else []
         self.live = Live({constant: weight_of(constant).read() for constant in held})
 
     def run(
@@ -142,7 +149,7 @@ class Stepper:
             yield StepEvent(step, iterations)
             for tensor in step.last_use:
                 self._live_bytes -= getattr(live.pop(tensor), "nbytes", 0)
-            if not (self._holds_weights or iterations):
+            if not (self._keeps_weights or iterations):
                 for tensor in step.fed:
                     if isinstance(tensor, gs.Constant):
                         live.pop(tensor, None)

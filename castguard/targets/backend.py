@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.errors import CastguardError, Hang
 from castguard.base.formats.report import Cost, KernelRow
 from castguard.runtime.batching import Feed, Run
-from castguard.runtime.session import as_type
+from castguard.runtime.kernels import as_type
 from castguard.runtime.simulate.simulator import Arithmetic, Simulator
 from castguard.runtime.worker import Worker
 

@@ -8,9 +8,9 @@ from castguard.base.options import BUILDERS
 from castguard.targets import cuda
 from castguard.targets.backend import Backend, Unavailable
 from castguard.targets.base import Target
-from castguard.targets.onnxruntime.backend import OnnxRuntime
+from castguard.targets.onnxruntime.backend import OnnxRuntimeBackend
 from castguard.targets.simulate import SimulatorBackend
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Backends:
 def create_backend(name: str, target: Target, scratch: Path) -> Backend:
     if name == "simulate":
         return SimulatorBackend(target.arithmetic)
-    return (TensorRT if name in BUILDERS else OnnxRuntime)(name, target, scratch)
+    return (TensorRTBackend if name in BUILDERS else OnnxRuntimeBackend)(name, target, scratch)
 
 
 def start_or_refuse(backend: Backend, role: str) -> str:

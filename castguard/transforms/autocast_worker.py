@@ -34,7 +34,7 @@ class _Converter(PrecisionConverter):  # type: ignore[misc]
         """Do nothing: `tidy` removes them after either converter."""
 
 
-class AutoCast:
+class AutoCastWorker:
     def __init__(self) -> None:
         logging.disable(logging.CRITICAL)
 

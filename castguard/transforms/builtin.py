@@ -8,7 +8,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import FP32, DType
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.slots import Slots, slots_of
+from castguard.graph.schemas import Slots, slots_of
 
 
 def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: DType) -> None:

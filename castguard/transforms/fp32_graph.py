@@ -9,7 +9,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import FP32, DType
 from castguard.graph import ops, retype, walk
 from castguard.graph.edit import Editor, retarget_cast
-from castguard.graph.slots import is_planned
+from castguard.graph.schemas import is_planned
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.base.errors import InputError
 from castguard.base.options import OLDEST_OPSET, Overflow
 from castguard.graph import edit, walk
-from castguard.graph.control_flow import LoopView
 from castguard.graph.edit import Editor
+from castguard.graph.walk import LoopView
 from castguard.transforms.qdq_groups import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"

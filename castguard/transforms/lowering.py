@@ -16,7 +16,7 @@ from castguard.base.text import listed
 from castguard.graph import edit, plugins, retype, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import is_bare
-from castguard.graph.slots import float_tensors, is_planned, slots_of
+from castguard.graph.schemas import float_tensors, is_planned, slots_of
 from castguard.transforms import builtin
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
@@ -24,7 +24,7 @@ from castguard.transforms.masks import saturate_masks
 from castguard.transforms.qdq import FoldedWeights, insert_pairs
 from castguard.transforms.tidy import fold_casts_into_sources, remove_needless_casts
 from castguard.transforms.workarounds.branches import sink_casts
-from castguard.transforms.workarounds.norms import unfuse_mixed_norms
+from castguard.transforms.workarounds.onnxruntime import unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
 

@@ -21,11 +21,11 @@ from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
-from castguard.runtime.session import as_type
+from castguard.runtime.kernels import as_type
 from castguard.runtime.worker import SharedWorker
 
 INSTALL = install_step("autocast")
-AUTOCAST = SharedWorker("castguard.transforms.autocast_worker:AutoCast")
+AUTOCAST = SharedWorker("castguard.transforms.autocast_worker:AutoCastWorker")
 # The reference run of a model this large hides the worker's start, so it is not kept for the next.
 _OUTLASTS_A_START_BYTES = 2**23
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_graphsurgeon as gs
 
 from castguard.graph import ops, walk
-from castguard.graph.slots import is_planned
+from castguard.graph.schemas import is_planned
 
 
 def is_quantizer(node: gs.Node) -> bool:

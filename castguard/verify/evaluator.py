@@ -14,9 +14,9 @@ from castguard.base.errors import GraphError, ParserRefusal
 from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.data.sources import Data
-from castguard.graph.fingerprint import Fingerprints
+from castguard.graph.compare import Fingerprints
 from castguard.runtime.batching import Batching, Run
-from castguard.runtime.session import release_memory
+from castguard.runtime.kernels import release_memory
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.targets.backend import Backend, Loaded

@@ -19,7 +19,7 @@ from castguard.base.user_code import load_function
 from castguard.graph import ir, ops, plugins, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.runtime import stand_ins
-from castguard.transforms.unfuse.stand_in import from_the_rewrite
+from castguard.transforms.unfuse.rewrite import from_the_rewrite
 
 _TYPES = r"(?:fp32|fp16|bf16)"
 _LIST = rf"\[({_TYPES}(?:,{_TYPES})*)\]"

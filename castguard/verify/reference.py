@@ -25,7 +25,8 @@ from castguard.graph import edit, retype, walk
 from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.opset import convert_opset
 from castguard.runtime.batching import Batching, Run
-from castguard.runtime.session import Session, has_stand_ins, is_random, open_session
+from castguard.runtime.kernels import is_random, open_session
+from castguard.runtime.session import Session, has_stand_ins
 from castguard.targets.base import Target
 from castguard.verify.decode import record_decode, with_both_branches
 from castguard.verify.error import is_float_array

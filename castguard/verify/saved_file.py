@@ -12,7 +12,7 @@ from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import validate
 from castguard.graph.load import ModelFile
 from castguard.graph.save import save_model
-from castguard.runtime.session import release_memory
+from castguard.runtime.kernels import release_memory
 from castguard.runtime.stand_ins import without_kernels
 from castguard.runtime.worker import SharedWorker
 

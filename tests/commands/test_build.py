@@ -16,7 +16,7 @@ from castguard.base import staging
 from castguard.base.errors import GraphError
 from castguard.commands import costing
 from castguard.commands.cli.main import main
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from graphs import model_of, rows, weights
 
 rtx = pytest.mark.needs("tensorrt_rtx")
@@ -163,7 +163,9 @@ def test_each_field_is_honoured_or_refused(pair, fields, message):
 
 
 def test_the_default_builder_never_gives_way_to_the_other(workspace, monkeypatch, capsys):
-    monkeypatch.setattr(TensorRT, "is_installed", property(lambda self: self.name != "tensorrt"))
+    monkeypatch.setattr(
+        TensorRTBackend, "is_installed", property(lambda self: self.name != "tensorrt")
+    )
     assert main(["build", "model.onnx", "--calib", "calib.npz", "-o", "bundle"]) == 2
     assert main(["run", "model.onnx", "--calib", "calib.npz", "--build"]) == 2
     assert capsys.readouterr().err.count("the builder tensorrt cannot start") == 2

@@ -13,7 +13,7 @@ from castguard.base.errors import GraphError
 from castguard.base.options import Options
 from castguard.commands.cli.main import build_parser
 from castguard.graph.importer import import_model
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import (
     ShapeRange,
     abbreviated,
@@ -127,7 +127,7 @@ def test_values_are_taken_only_for_an_input_that_is_a_shape(convert):
     data, options = {"k": np.array([5])}, {"max_shapes": {"k": (7,)}, "backends": ["tensorrt-rtx"]}
     fill = model_of("(int64[1] k) => (float[M] y) { y = ConstantOfShape(k) }")
     report = convert(fill, data, **options).report
-    assert "'k' is a shape, and may hold only 5 to 7" in report.stages[-1].checks[1].detail
+    assert "'k' is a shape, and may contain only 5 to 7" in report.stages[-1].checks[1].detail
     assert any("lets 'k' reach 7, but the data stops at 5" in text for text in report.warnings)
     with pytest.raises(InputError, match="gives 'k' 7, but it is fixed at 1"):
         convert(model_of("(int64[1] k) => (float[1,32] y) { y = Gather(W, k) }"), data, **options)
@@ -154,7 +154,7 @@ def test_the_largest_shape_is_checked_against_the_types(convert):
     text = positions("[narrow] n = Cast<to=3>(positions) f = Cast<to=1>(n) p = Unsqueeze(f, last)")
     assert warnings_at(convert, text, 128, last=np.array([1])) == []
     (warning,) = warnings_at(convert, text, 129, last=np.array([1]))
-    assert "'narrow' can meet 128, more than int8 holds" in warning
+    assert "'narrow' can meet 128, more than int8 can represent" in warning
 
 
 def test_random_inputs_take_the_given_shape(convert):
@@ -250,14 +250,14 @@ def test_a_shape_input_may_have_more_than_eight_elements(convert):
 
 @pytest.mark.needs("tensorrt_rtx")
 def test_a_refused_range_that_castguard_inferred_is_only_a_warning(convert, monkeypatch):
-    build = TensorRT._build
+    build = TensorRTBackend._build
 
     def refusing_ranges(self, graph, profiles, *rest):
         if profiles != [profiles[0].pinned()]:
             raise GraphError("the build failed: kMAX values violate shape constraints")
         return build(self, graph, profiles, *rest)
 
-    monkeypatch.setattr(TensorRT, "_build", refusing_ranges)
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_ranges)
     data = [{"x": rows(shape=(size, 32))} for size in (2, 5)]
     options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False, "batch_size": 5}
     report = convert(model_of(LINEAR), data, **options).report

@@ -1,4 +1,4 @@
-from castguard.graph.control_flow import loop_of, value_sources
+from castguard.graph.walk import loop_of, value_sources
 from graphs import graph_of
 
 LOOP = """(int64 n, bool go, float[2] x) => (float[2] last, float[N,2] all) {

@@ -4,7 +4,7 @@ import pytest
 
 from castguard.base.errors import GraphError
 from castguard.graph import walk
-from castguard.graph.fingerprint import Fingerprints
+from castguard.graph.compare import Fingerprints
 from castguard.runtime.session import Session
 from castguard.runtime.simulate import rewrite as simulate
 from castguard.runtime.stepper import Stepper

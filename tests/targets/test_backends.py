@@ -19,7 +19,7 @@ from castguard.targets.backends import create_backend
 from castguard.targets.onnxruntime.provider_session import run_with_bf16
 from castguard.targets.select import target_for
 from castguard.targets.support import support_of
-from castguard.targets.tensorrt.backend import TensorRT
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.engine_runner import from_bytes
 from castguard.transforms import modelopt
 from graphs import LINEAR, model_of, rows, weights
@@ -88,7 +88,7 @@ def test_a_gap_of_tensorrt_rtx_fails_the_run_only_if_it_was_asked_for(convert, n
 
 
 def test_a_missing_backend_is_an_error_by_name_and_a_row_by_default(convert, monkeypatch):
-    monkeypatch.setattr(TensorRT, "is_installed", False)
+    monkeypatch.setattr(TensorRTBackend, "is_installed", False)
     with pytest.raises(InputError, match=r"tensorrt cannot start.*install .castguard\[tensorrt\]"):
         convert(model_of(LINEAR), X, backends=["tensorrt"])
     checks = convert(model_of(LINEAR), X, backends=[]).report.stages[-1].checks
@@ -128,7 +128,7 @@ def test_a_crash_or_hang_in_the_library_fails_the_pass_and_is_still_reported(
         f"def __getattr__(name):\n  if name.startswith('Network'): {fault}\n  raise AttributeError(name)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(TensorRT, "start", lambda self: "a stand-in")
+    monkeypatch.setattr(TensorRTBackend, "start", lambda self: "a stand-in")
     result = convert(
         model_of(LINEAR),
         X,
@@ -174,7 +174,7 @@ def test_a_provider_that_cannot_start_is_an_error_and_never_the_cpu(convert, mon
 
 
 def test_doctor_says_what_works_and_how_to_get_the_rest(capsys, monkeypatch):
-    monkeypatch.setattr(TensorRT, "is_installed", False)
+    monkeypatch.setattr(TensorRTBackend, "is_installed", False)
     monkeypatch.setattr(modelopt, "installed_version", lambda: None)
     assert main(["doctor", "--json"]) == 0
     tools = {tool["name"]: tool for tool in json.loads(capsys.readouterr().out)["tools"]}

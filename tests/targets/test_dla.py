@@ -11,7 +11,7 @@ from castguard.base.formats.report import KernelRow
 from castguard.report.target_view import dla_section
 from castguard.report.view import Form
 from castguard.targets.dla.building import DlaSettings, settings_for
-from castguard.targets.dla.engine import engine_differences
+from castguard.targets.dla.placement import engine_differences
 from graphs import FP16, error, graph_of, model_of, node_types, ops_of, rows, run_ort, run_truly
 
 IMAGES = rows(shape=(4, 4, 8, 8))

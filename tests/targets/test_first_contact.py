@@ -121,7 +121,7 @@ def test_a_gpu_that_the_portable_engine_leaves_out_gets_its_own(machine, workspa
 
 def test_a_gpu_without_any_builder_is_a_warning_too(machine, convert, monkeypatch):
     machine()
-    monkeypatch.setattr("castguard.targets.tensorrt.backend.TensorRT.is_installed", False)
+    monkeypatch.setattr("castguard.targets.tensorrt.backend.TensorRTBackend.is_installed", False)
     report = convert(model_of(LINEAR), rows(), **QUICK | {"backends": []}).report
     assert report.passed and "castguard[tensorrt]" in report.alerts[0]
 

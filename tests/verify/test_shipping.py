@@ -240,7 +240,9 @@ def test_a_file_that_does_not_load_is_rejected(convert, monkeypatch):
 )
 def test_a_graph_that_the_target_cannot_parse_fails(convert, monkeypatch, has_builder):
     if not has_builder:
-        monkeypatch.setattr("castguard.targets.tensorrt.backend.TensorRT.is_installed", False)
+        monkeypatch.setattr(
+            "castguard.targets.tensorrt.backend.TensorRTBackend.is_installed", False
+        )
     model = model_of("(float[1,32,32] x) => (float[1] y) { h = MatMul(x, W) y = Det(h) }")
     report = convert(
         model, [{"x": np.eye(32, dtype=F)[None]}], backends=[], verify="final", max_error=1

@@ -10,7 +10,7 @@ from castguard.analysis.cost.layout import EngineLayout
 from castguard.analysis.cost.work import Sizes, Work, engine_weight_bytes
 from castguard.base.formats.speed import EngineFigures
 from castguard.graph import walk
-from castguard.graph.attention import Attention, find_attentions
+from castguard.graph.products import Attention, find_attentions
 
 
 @dataclass(frozen=True)

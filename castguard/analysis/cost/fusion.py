@@ -18,8 +18,13 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.work import Sizes, Work, weights_read
 from castguard.base import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.attention import Attention, find_attentions
-from castguard.graph.products import dequantized_from, fused_operands, stored_as
+from castguard.graph.products import (
+    Attention,
+    dequantized_from,
+    find_attentions,
+    fused_operands,
+    stored_as,
+)
 
 _VIEWS = (ops.REARRANGING - {"DepthToSpace", "SpaceToDepth"}) | {"Expand", "DequantizeLinear"}
 _ALONE = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "TopK", "GridSample"}

@@ -16,8 +16,8 @@ from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
 from castguard.graph import ops, walk
-from castguard.graph.attention import find_attentions
-from castguard.graph.control_flow import loop_of
+from castguard.graph.products import find_attentions
+from castguard.graph.walk import loop_of
 from castguard.runtime.batching import Feed
 
 # Without a profile, an axis grows to the larger of a size, and a multiple of the data's size.

@@ -11,15 +11,14 @@ import onnx_graphsurgeon as gs
 from castguard.analysis import effort
 from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges, Reading
-from castguard.analysis.stress import variants
-from castguard.analysis.stress.inputs import classify, joined_seed
+from castguard.analysis.stress import inputs
 from castguard.analysis.stress.lengths import Axis, Lengths, length_powers, power_between, work_at
 from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
 from castguard.base import dtypes
 from castguard.base.options import Options
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
-from castguard.graph.control_flow import BRANCHES
+from castguard.graph.walk import BRANCHES
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.stepper import Observer
@@ -44,11 +43,11 @@ def run_stress_test(
 class _StressRunner:
     def __init__(self, graph: gs.Graph, samples: Samples, ranges: Ranges, options: Options) -> None:
         self._graph, self._samples, self._ranges, self._options = graph, samples, ranges, options
-        self._inputs = inputs = classify(graph, samples)
+        self._inputs = roles = inputs.classify(graph, samples)
         each = (ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()) / len(samples) + 1
         count = int(effort.FREE_WORK / effort.USUAL_INPUTS / each)
-        self._largest, self._count = joined_seed(samples, inputs.by_loudness, count)
-        self._smallest, _ = joined_seed(samples, inputs.by_loudness[::-1], 1)
+        self._largest, self._count = inputs.joined_seed(samples, roles.by_magnitude, count)
+        self._smallest, _ = inputs.joined_seed(samples, roles.by_magnitude[::-1], 1)
         self._work = each * self._count + NODE_WORK * len(walk.all_nodes(graph))
         paid_samples = min(effort.SHARE_OF_DATA * len(samples), effort.MOST_SAMPLES)
         self._budget = effort.FREE_WORK + each * paid_samples
@@ -61,14 +60,14 @@ class _StressRunner:
         graph, found = self._graph, self._result
         made_from = self._inputs, self._largest, self._smallest, self._options.headroom
         # The first two run whatever they cost.
-        for stress in variants.first_inputs(*made_from):
+        for stress in inputs.first_inputs(*made_from):
             self._try(stress, is_required=len(self._readings) < 2)
-        if any(map(variants.reads_a_table, walk.all_nodes(graph))):
+        if any(map(inputs.reads_a_table, walk.all_nodes(graph))):
             stress = StressInput("rows", "the largest rows of tables", self._largest)
             is_required = not self._inputs.signals
-            self._try(stress, is_required, variants.pick_largest_rows)
+            self._try(stress, is_required, inputs.pick_largest_rows)
         self._lengthen()
-        for stress in variants.further_inputs(*made_from):
+        for stress in inputs.further_inputs(*made_from):
             self._try(stress)
         self._reach_branches()
         self._record()
@@ -124,7 +123,9 @@ class _StressRunner:
 
     def _lengthen(self) -> None:
         """Grow all dynamic axes together or, if the model refuses that, each alone."""
-        lengths = self._lengths_of(joined_seed(self._samples, self._inputs.by_loudness, 1)[0])
+        lengths = self._lengths_of(
+            inputs.joined_seed(self._samples, self._inputs.by_magnitude, 1)[0]
+        )
         axes = lengths.growing
         if axes and not self._grow(lengths, axes) and len(axes) > 1:
             for axis in axes[:_MOST_AXES_APART]:
@@ -187,14 +188,14 @@ class _StressRunner:
         # Another branch may be for another rate, and take another length.
         halved = lengths.resized({axis: axis.size // 2 for axis in lengths.growing})
         seeds = [self._largest, halved] if lengths.growing else [self._largest]
-        options = (variants.switched_inputs(self._graph, self._inputs, seed) for seed in seeds)
+        options = (inputs.switched_inputs(self._graph, self._inputs, seed) for seed in seeds)
         for _, forms in zip(range(_MOST_SWITCHINGS), zip(*options, strict=True), strict=False):
             if self._unreached() and any(self._try(stress) for stress in forms):
                 self._observe(self._readings[-1:])
         for node, side in self._unreached()[:_MOST_SWITCHINGS]:
             inside = {each.name: each for each in walk.all_nodes(node.attrs[BRANCHES[side]])}
             if any(walk.op_of(each) in ops.HEAVY for each in inside.values()):
-                force = variants.forcing({node.inputs[0].name: not side})
+                force = inputs.forcing({node.inputs[0].name: not side})
                 reading = self._run_min_max(self._largest, force)
                 self._count_flops({n: f for n, f in reading.flops.items() if n in inside})
 

@@ -19,7 +19,7 @@ from castguard.runtime.batching import Feed
 from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import gpu_alerts, start_or_refuse
 from castguard.targets.base import Target
-from castguard.targets.tensorrt.backend import TensorRT, describe
+from castguard.targets.tensorrt.backend import TensorRTBackend, describe
 from castguard.targets.tensorrt.builder import Built, Transform
 from castguard.targets.tensorrt.profile import ShapeRange
 from castguard.verify.checks import Checker
@@ -29,7 +29,7 @@ from castguard.verify.evaluator import Evaluator
 class EngineMaker:
     def __init__(self, target: Target, scratch: Path) -> None:
         """Raises InputError if the builder is missing."""
-        self._builder = TensorRT(target.options.builder, target, scratch)
+        self._builder = TensorRTBackend(target.options.builder, target, scratch)
         self.version = start_or_refuse(self._builder, "builder")
         self.runs = self._builder.runs
         self.alerts = gpu_alerts(self._builder.name, self._builder.gpu_fault)
@@ -113,7 +113,7 @@ def _span_row(span: ShapeRange, by_value: bool) -> SpanRow:
 class _Shipped(Backend):
     """A backend that runs the engine file that was just built."""
 
-    def __init__(self, builder: TensorRT, path: Path, built: Built) -> None:
+    def __init__(self, builder: TensorRTBackend, path: Path, built: Built) -> None:
         self.name, self._builder, self._path, self._built = builder.name, builder, path, built
 
     def start(self) -> str:

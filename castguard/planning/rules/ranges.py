@@ -13,7 +13,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
-from castguard.graph.slots import slots_of
+from castguard.graph.schemas import slots_of
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
 from castguard.planning.rules.roles import Roles

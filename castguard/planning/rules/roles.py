@@ -11,7 +11,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
-from castguard.graph.control_flow import loop_of, value_sources
+from castguard.graph.walk import loop_of, value_sources
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
 

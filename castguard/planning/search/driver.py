@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
-from castguard.graph.weights import holding_weights
+from castguard.graph.weights import weights_in_memory
 from castguard.planning.costs import Costs
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.holdout import hold_out, ratio_to_expect
@@ -115,7 +115,7 @@ class SearchDriver:
             self._has_searched = True
         if backend.simulator is not None:
             self._segments = Segments(self._planner.fp32, backend.simulator)
-        with holding_weights(self._planner.fp32.graph):
+        with weights_in_memory(self._planner.fp32.graph):
             promotions, found = self._search_in_rounds(ladder, backend, found)
         self._segments = None
         return ladder.with_followers(promotions), found

@@ -10,7 +10,7 @@ from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
 from castguard.base.text import counted
 from castguard.graph import walk
-from castguard.graph.attention import find_attentions
+from castguard.graph.products import find_attentions
 from castguard.planning.cast_minimizer import copies_values, followers, is_memory_bound
 from castguard.planning.costs import Costs
 from castguard.planning.planner import SAVES_CASTS, Planner, Promotion

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.schemes import Rung
 from castguard.graph import ops, walk
-from castguard.graph.attention import find_attentions
+from castguard.graph.products import find_attentions
 from castguard.planning.costs import Costs
 
 # Costs are in bytes moved.

@@ -19,7 +19,7 @@ from castguard.base.formats.plan import Plan
 from castguard.base.schemes import Rung
 from castguard.graph import edit, ir, retype, walk
 from castguard.runtime.batching import Feed, Run
-from castguard.runtime.session import Values
+from castguard.runtime.kernels import Values
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import draft

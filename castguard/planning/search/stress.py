@@ -17,8 +17,8 @@ from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
 from castguard.base.text import error_text
 from castguard.graph import walk
-from castguard.graph.attention import find_attentions
-from castguard.graph.slots import slots_of
+from castguard.graph.products import find_attentions
+from castguard.graph.schemas import slots_of
 from castguard.planning.cast_minimizer import is_memory_bound
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import SearchDriver

@@ -17,8 +17,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array
 from castguard.graph import ops, walk
-from castguard.graph.attention import find_attentions
-from castguard.graph.products import folded_scale
+from castguard.graph.products import find_attentions, folded_scale
 from castguard.runtime.kernels import Kernels
 from castguard.runtime.simulate.simulator import Accumulator, Arithmetic
 from castguard.runtime.simulate.terms import halfway_sums, terms_of

@@ -17,9 +17,8 @@ from castguard.graph.canonicalize import canonicalize
 from castguard.graph.shapes import inferred_outputs
 from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.batching import Feed
-from castguard.runtime.kernels import Kernels, fed_tensors
-from castguard.runtime.session import is_random
-from castguard.targets.dla.devices import DEVICES
+from castguard.runtime.kernels import Kernels, fed_tensors, is_random
+from castguard.targets.dla.building import DEVICES
 from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
 
 # A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.

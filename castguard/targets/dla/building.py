@@ -1,4 +1,4 @@
-"""The settings of a TensorRT build for the DLA. TensorRT itself is handed in, never imported."""
+"""The machines that have a DLA, and TensorRT's settings for them. TensorRT is never imported."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ import onnx_graphsurgeon as gs
 from castguard.base.errors import InputError
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
-from castguard.targets.dla.devices import DEVICES
 
 _UINT8 = np.dtype(np.uint8)
 _TRTEXEC_FLAGS = {
@@ -96,3 +95,37 @@ def allows_fallback(target: str, asked: bool | None) -> bool:
         cause = f"the DLA of {DEVICES[target].title} has no GPU fallback"
         raise InputError(cause, "Leave --gpu-fallback out, or use --target tensorrt.")
     return DEVICES[target].has_gpu_fallback if asked is None else asked
+
+
+@dataclass(frozen=True)
+class DlaDevice:
+    title: str
+    has_gpu_fallback: bool
+    computes_int8: bool
+    largest_batch: int
+    # The releases, as (major, minor, patch), that build strongly typed networks for its DLA.
+    oldest_tensorrt: tuple[int, int, int]
+    tensorrt_without_dla: tuple[tuple[int, int, int], ...]
+    needs: str
+
+
+DEVICES = {
+    "dla-orin": DlaDevice(
+        title="Orin",
+        has_gpu_fallback=True,
+        computes_int8=True,
+        largest_batch=4096,
+        oldest_tensorrt=(11, 4, 1),
+        tensorrt_without_dla=((11, 5, 0),),
+        needs="a Jetson AGX Orin with TensorRT 11.4.1 and JetPack 7.2.2 or later",
+    ),
+    "dla-woa": DlaDevice(
+        title="Windows on ARM",
+        has_gpu_fallback=False,
+        computes_int8=False,
+        largest_batch=1,
+        oldest_tensorrt=(11, 4, 0),
+        tensorrt_without_dla=(),
+        needs="a Windows on ARM machine with a DLA, such as RTX Spark, and TensorRT 11.4 or later",
+    ),
+}

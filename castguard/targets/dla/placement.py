@@ -1,15 +1,17 @@
 """Predict each node's device, and the loadables and transitions that follow from that."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.formats.dla import Dla, NodePlacement, Subgraph, Totals, Transition
+from castguard.base.formats.report import KernelRow
+from castguard.base.text import counted
 from castguard.graph import ops, walk
-from castguard.graph.slots import float_tensors, is_planned
-from castguard.runtime.session import is_random
+from castguard.graph.schemas import float_tensors, is_planned
+from castguard.runtime.kernels import is_random
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.limits import (
     Measures,
@@ -154,3 +156,22 @@ class Placement:
 
 def _computes_in_fp32(node: gs.Node) -> bool:
     return is_planned(node) and float_tensors(node)[0].dtype == dtypes.FP32
+
+
+def engine_differences(prediction: Dla, kernels: Sequence[KernelRow]) -> list[str]:
+    """List the nodes that the engine placed otherwise, and a differing number of loadables."""
+    # A Reformat runs on the GPU, and names the layer that it serves.
+    layers = [row for row in kernels if "Reformat" not in row.op]
+    devices = {name: row.provider for row in layers for name in row.nodes}
+    differences = [
+        f"{row.node!r} is on the {devices[row.node]}; predicted: {row.device}."
+        for row in prediction.nodes
+        if devices.get(row.node, row.device) != row.device
+    ]
+    loadables = sum(row.provider == "DLA" for row in layers)
+    if loadables != prediction.totals.loadables:
+        differences.append(
+            f"The engine has {counted(loadables, 'loadable')}; "
+            f"predicted: {prediction.totals.loadables}."
+        )
+    return differences

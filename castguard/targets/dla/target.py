@@ -12,8 +12,7 @@ from castguard.base.options import Options
 from castguard.base.text import counted
 from castguard.runtime.batching import Feed
 from castguard.targets.dla import adapting
-from castguard.targets.dla.building import DlaSettings, allows_fallback, settings_for
-from castguard.targets.dla.devices import DEVICES
+from castguard.targets.dla.building import DEVICES, DlaSettings, allows_fallback, settings_for
 from castguard.targets.tensorrt.target import TensorRTTarget
 
 

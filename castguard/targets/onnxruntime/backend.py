@@ -35,7 +35,7 @@ _OLDEST_WITH_PLUGINS = (1, 24, 4)
 _LOG_LINE = re.compile(r"\[([WEF]):onnxruntime:[^\]]*\] (.*?)(?:\x1b\[m)?$", re.M)
 
 
-class OnnxRuntime(Backend):
+class OnnxRuntimeBackend(Backend):
     def __init__(self, name: str, target: Target, scratch: Path) -> None:
         options = target.options
         self.name, self._scratch, self._provider = name, scratch, PROVIDERS[name]

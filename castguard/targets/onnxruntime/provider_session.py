@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.runtime.session import feedable, ort_values, runtime_message
+from castguard.runtime.kernels import feedable, ort_values, runtime_message
 from castguard.targets.latency import median_milliseconds, seconds_of
 
 PROVIDERS = {"ort-cuda": "CUDAExecutionProvider", "ort-webgpu": "WebGpuExecutionProvider"}

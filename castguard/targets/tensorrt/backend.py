@@ -45,7 +45,7 @@ _REFUSED_RANGE = (
 )
 
 
-class TensorRT(Backend):
+class TensorRTBackend(Backend):
     def __init__(self, name: str, target: Target, scratch: Path) -> None:
         self._target, options = target, target.options
         self.name, self._options, self._scratch = name, options, scratch
@@ -288,5 +288,5 @@ def describe(graph: gs.Graph, built: Built) -> str:
         parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
     for name, span in built.profiles[0].values.items():
         values = " to ".join(dict.fromkeys(map(dims_text, (span.min, span.max))))
-        parts.append(f"{name!r} is a shape, and may hold only {values}")
+        parts.append(f"{name!r} is a shape, and may contain only {values}")
     return ", ".join(parts)

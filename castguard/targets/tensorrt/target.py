@@ -11,8 +11,8 @@ from castguard.base.findings import Finding
 from castguard.base.options import BUILDERS
 from castguard.base.text import listed
 from castguard.graph import ops, plugins, walk
-from castguard.graph.control_flow import loop_of
 from castguard.graph.edit import Editor, editing
+from castguard.graph.walk import loop_of
 from castguard.targets.base import Target
 from castguard.targets.support import support_of
 from castguard.transforms.workarounds import branches, clips

@@ -9,7 +9,7 @@ from castguard.base import dtypes
 from castguard.graph import edit, ir, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of
-from castguard.runtime.session import is_random
+from castguard.runtime.kernels import is_random
 from castguard.runtime.simulate.simulator import Simulator
 
 

@@ -13,7 +13,7 @@ from castguard.base.text import listed
 from castguard.data.fit import is_dynamic
 from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
-from castguard.runtime.session import is_random
+from castguard.runtime.kernels import is_random
 from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.diagnose.comparison import fault_at
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing

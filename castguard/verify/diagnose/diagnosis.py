@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import ops, walk
-from castguard.graph.control_flow import BRANCHES, loop_of, value_sources
+from castguard.graph.walk import BRANCHES, loop_of, value_sources
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.blame import Suspect

@@ -97,7 +97,7 @@ class Lockstep:
         self._reference_places = _places(ordered)
         self._last_claim = {self._counterparts[name]: name for name in claims}
         kernels = Kernels(reference) if opsets(reference) == opsets(candidate) else None
-        self._reference = Stepper(ordered, holds_weights=False, kernels=kernels)
+        self._reference = Stepper(ordered, keeps_weights=False, kernels=kernels)
         wide = widened(candidate)
         for table, weight in wide.narrow_weights.items():
             # Only the rows that are read are widened. NumPy cannot hand a BF16 table to a kernel.
@@ -106,7 +106,7 @@ class Lockstep:
         self._limited_loops = {loop.name for loop in wide.limited_loops}
         self._fp32_kernels = kernels or Kernels(candidate)
         self._kernels = simulator.kernels(candidate, self._fp32_kernels)
-        self._stepper = Stepper(wide.graph, holds_weights=False, kernels=self._kernels)
+        self._stepper = Stepper(wide.graph, keeps_weights=False, kernels=self._kernels)
 
     @property
     def running(self) -> gs.Node | None:

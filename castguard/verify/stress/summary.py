@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
 from castguard.analysis.ranges import Ranges, measure
+from castguard.analysis.stress.inputs import SMALLEST_SCALE_EXPONENT
 from castguard.analysis.stress.runner import run_stress_test
-from castguard.analysis.stress.variants import SMALLEST_SCALE_EXPONENT
 from castguard.base import dtypes
 from castguard.base.findings import Section
 from castguard.base.options import Options

@@ -1,8 +1,4 @@
-"""Keep ONNX Runtime from crashing on a low-precision MatMul behind a Transpose of its batch axes.
-
-Its MatmulTransposeFusion crashes when the operands then differ in rank (seen in 1.30), as after
-the batch-first LSTM of PyTorch. Leading axes of size one on the other operand change no value.
-"""
+"""Hide two patterns from ONNX Runtime's faulty fusions (seen in 1.30). No value changes."""
 
 from collections.abc import Iterator
 
@@ -15,7 +11,11 @@ from castguard.graph.weights import Weight, weight_of
 
 
 def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
-    """Add leading axes to the operand of lower rank, and yield each MatMul that changed."""
+    """Add leading axes to a MatMul's operand of lower rank, and yield each node that changed.
+
+    MatmulTransposeFusion crashes on an FP16 MatMul behind a Transpose of its batch axes if the
+    operands differ in rank, as after PyTorch's batch-first LSTM.
+    """
     found = [
         (scope, node, 1 - side, rank)
         for scope, node in walk.scoped_nodes(graph)
@@ -56,3 +56,34 @@ def _real_producer(tensor: gs.Tensor) -> gs.Node | None:
 
     copies = ("Identity", "Dropout", "Reshape", "Expand")
     return walk.producer(walk.source(tensor, copies, keeps_rank))
+
+
+def unfuse_mixed_norms(graph: gs.Graph) -> None:
+    """Put an Abs after the Sqrt of each decomposed LayerNorm of mixed types.
+
+    The fusion swallows the Casts in and before the norm. If the input's type then differs from the
+    scale's, the model does not load on any provider.
+    """
+    mixed = [pair for pair in walk.scoped_nodes(graph) if _ends_a_mixed_norm(pair[1])]
+    for editor, (scope, node) in editing(graph, mixed):
+        spread = node.inputs[1]
+        node.inputs[1] = editor.compute(scope, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
+
+
+def _ends_a_mixed_norm(node: gs.Node) -> bool:
+    if walk.op_of(node) != "Div" or not walk.producer_if(node.inputs[1], "Sqrt"):
+        return False
+    if (centring := walk.producer_if(_before_cast(node.inputs[0]), "Sub")) is None:
+        return False
+    source = centring.inputs[0]
+    # A Cast that feeds nothing but the mean and the Sub is swallowed too.
+    source = _before_cast(source) if len(source.outputs) == 2 else source
+    consumers = walk.consumers(node)
+    consumers += [
+        after for cast in filter(ops.is_float_cast, consumers) for after in walk.consumers(cast)
+    ]
+    return any(walk.op_of(n) == "Mul" and n.outputs[0].dtype != source.dtype for n in consumers)
+
+
+def _before_cast(tensor: gs.Tensor) -> gs.Tensor:
+    return cast.inputs[0] if (cast := walk.producer_if(tensor, "Cast")) else tensor
