@@ -353,7 +353,7 @@ def test_nodes_in_a_branch_and_the_warning_for_one_that_stays(convert):
 def test_build_rewrites_a_model_that_it_does_not_convert(tmp_path):
     model, data = block()
     request = castguard.BuildRequest(
-        model, tmp_path / "b", "fp32", builder="tensorrt-rtx", calib=data
+        model, tmp_path / "b", precision="fp32", builder="tensorrt-rtx", calib=data
     )
     assert castguard.build(request).report.engines[0].run.error < 1e-5
     shape = castguard.ShapeProfile(shape={"x": (1, 4, 32), "mask": (1, 4)})
