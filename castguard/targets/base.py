@@ -1,6 +1,6 @@
 """The interface of a target. Its defaults suit a runtime that takes any valid ONNX graph."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -66,7 +66,7 @@ class Target:
             raise InputError(cause, "Add --target dla-orin or dla-woa, or leave them out.")
 
     @property
-    def runtimes(self) -> list[str]:
+    def runtimes(self) -> Sequence[str]:
         """The names of the tables of op support that apply to it."""
         return [self.options.target]
 

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 import castguard
+from castguard.base.errors import InputError
 from castguard.base.formats.report import KernelRow
+from castguard.base.options import Options
+from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.report.target_view import dla_section
 from castguard.report.view import Form
-from castguard.targets.dla.building import DlaSettings, settings_for
+from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import engine_differences
+from castguard.targets.select import target_for
 from graphs import FP16, error, graph_of, model_of, node_types, ops_of, rows, run_ort, run_truly
 
 IMAGES = rows(shape=(4, 4, 8, 8))
@@ -238,7 +242,8 @@ def test_the_uint8_flag_is_set_exactly_when_needed(zero, needed):
         "(float[4] x) => (float[4] y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
     )
     graph = graph_of(text, s=np.float32(1), z=zero)
-    settings = pickle.loads(pickle.dumps(settings_for(graph, "dla-woa", 1, None)))
+    target = target_for(Options(target="dla-woa", dla_core=1))
+    settings = pickle.loads(pickle.dumps(target.dla_settings(graph)))
     flags = ["--useDLACore=1", "--adjustForDLA", "--reportCapabilityDLA"]
     assert settings.trtexec_flags() == flags + ["--uint8AsymmetricQuantizationDLA"] * needed
     assert ("ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA" in settings.parser_flags()) == needed
@@ -259,8 +264,17 @@ def test_the_uint8_flag_is_set_exactly_when_needed(zero, needed):
     ],
 )
 def test_a_builder_without_the_dla_is_refused(target, version, is_rtx, cores, words):
-    refusal = DlaSettings(target, 1, False, False).refusal(version, is_rtx, cores)
+    refusal = target_for(Options(target=target, dla_core=1)).builder_refusal(version, is_rtx, cores)
     assert refusal is None if words is None else words in refusal
+
+
+@pytest.mark.parametrize(
+    ("target", "step"), [("dla-orin", "Use --quantize int8"), ("dla-woa", "Leave --quantize out")]
+)
+def test_a_new_quantization_scheme_is_refused(monkeypatch, target, step):
+    monkeypatch.setitem(QUANTIZATION_SCHEMES, "int4", QuantizationScheme("int4"))
+    with pytest.raises(InputError, match=f"not INT4.*{step}"):
+        target_for(Options(target=target, quantize="int4"))
 
 
 @pytest.mark.parametrize("fallback", [True, False])

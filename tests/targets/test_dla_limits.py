@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from castguard.targets.dla.building import settings_for
+from castguard.base.options import Options
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
+from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
 from graphs import graph_of
 
@@ -139,7 +140,7 @@ CASES = {"dla-orin": ORIN, "dla-woa": WINDOWS_ON_ARM}
 def row_of(target, text, constants):
     """None for a Q or DQ that breaks no limit."""
     graph = graph_of(text, opset=20, **constants)
-    placement = Placement(graph, settings_for(graph, target, 0, None), Guards())
+    placement = Placement(graph, target_for(Options(target=target)).dla_settings(graph), Guards())
     return next((row for row in placement.rows.values() if row.node == "it"), None)
 
 

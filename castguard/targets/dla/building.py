@@ -1,17 +1,8 @@
 """The machines that have a DLA, and TensorRT's settings for them. TensorRT is never imported."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import onnx_graphsurgeon as gs
-
-from castguard.base.errors import InputError
-from castguard.graph import ops, walk
-from castguard.graph.weights import weight_of
-
-_UINT8 = np.dtype(np.uint8)
 _TRTEXEC_FLAGS = {
     "ADJUST_FOR_DLA": "--adjustForDLA",
     "REPORT_CAPABILITY_DLA": "--reportCapabilityDLA",
@@ -48,60 +39,21 @@ class DlaSettings:
         return ["--use-dla", fallback, "--onnx-flags", "NATIVE_INSTANCENORM", *self.parser_flags()]
 
     def configure(self, config: Any, trt: Any) -> None:
-        """Set up an `IBuilderConfig`. Ask `refusal` first: without a DLA this does nothing."""
+        """Set up an `IBuilderConfig`. Without a DLA this does nothing, so check for one first."""
         config.default_device_type = trt.DeviceType.DLA
         config.DLA_core = self.core
         # Reformatting an input or an output would take the GPU, so trtexec forbids that too.
         flags = trt.BuilderFlag
         config.set_flag(flags.GPU_FALLBACK if self.gpu_fallback else flags.DIRECT_IO)
 
-    def refusal(self, version: str, is_rtx: bool, cores: int) -> str | None:
-        """Return why this builder cannot be used and what is needed, or None if it has the DLA."""
-        target = DEVICES[self.target]
-        release = (*map(int, re.findall(r"\d+", version)), 0, 0, 0)[:3]
-        if is_rtx:
-            cause = "TensorRT-RTX cannot build for a DLA"
-        elif release < target.oldest_tensorrt or release in target.tensorrt_without_dla:
-            cause = f"TensorRT {version} has no strongly typed DLA on {target.title}"
-        elif not cores:
-            cause = "this machine has no DLA core"
-        elif self.core >= cores:
-            return f"--dla-core is {self.core}, but the last core of this machine is {cores - 1}"
-        else:
-            return None
-        return f"{cause}; --target {self.target} needs {target.needs}"
-
-
-def settings_for(graph: gs.Graph, target: str, core: int, gpu_fallback: bool | None) -> DlaSettings:
-    """Return the settings for a graph. A `gpu_fallback` of None means the target's default."""
-    has_uint8 = any(tensor.dtype in {_UINT8} for tensor in walk.all_tensors(graph))
-    is_asymmetric = any(map(_may_be_asymmetric, walk.all_nodes(graph)))
-    fallback = allows_fallback(target, gpu_fallback)
-    return DlaSettings(target, core, fallback, has_uint8 or is_asymmetric)
-
-
-def _may_be_asymmetric(node: gs.Node) -> bool:
-    zero = walk.operand(node, 2) if walk.op_of(node) in ops.QUANTIZING else None
-    # Exporters pass a constant through an Identity, or a Cast to the quantized type.
-    zero = zero and walk.source(zero, ("Identity", "Cast"))
-    if isinstance(zero, gs.Constant):
-        return bool(weight_of(zero).read().astype(np.float32).any())
-    return zero is not None
-
-
-def allows_fallback(target: str, asked: bool | None) -> bool:
-    """Whether layers may leave the DLA. `asked` is the value of --gpu-fallback."""
-    if asked and not DEVICES[target].has_gpu_fallback:
-        cause = f"the DLA of {DEVICES[target].title} has no GPU fallback"
-        raise InputError(cause, "Leave --gpu-fallback out, or use --target tensorrt.")
-    return DEVICES[target].has_gpu_fallback if asked is None else asked
-
 
 @dataclass(frozen=True)
 class DlaDevice:
     title: str
     has_gpu_fallback: bool
-    computes_int8: bool
+    # The values of --quantize that it computes in, and those that it can only store.
+    schemes: tuple[str, ...]
+    storage_schemes: tuple[str, ...]
     largest_batch: int
     # The releases, as (major, minor, patch), that build strongly typed networks for its DLA.
     oldest_tensorrt: tuple[int, int, int]
@@ -113,7 +65,8 @@ DEVICES = {
     "dla-orin": DlaDevice(
         title="Orin",
         has_gpu_fallback=True,
-        computes_int8=True,
+        schemes=("int8",),
+        storage_schemes=(),
         largest_batch=4096,
         oldest_tensorrt=(11, 4, 1),
         tensorrt_without_dla=((11, 5, 0),),
@@ -122,7 +75,8 @@ DEVICES = {
     "dla-woa": DlaDevice(
         title="Windows on ARM",
         has_gpu_fallback=False,
-        computes_int8=False,
+        schemes=(),
+        storage_schemes=("int8",),
         largest_batch=1,
         oldest_tensorrt=(11, 4, 0),
         tensorrt_without_dla=(),

@@ -4,7 +4,7 @@ import math
 import tomllib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 
 import onnx_graphsurgeon as gs
@@ -19,6 +19,7 @@ from castguard.graph.weights import scalar_of, weight_of
 Value = bool | int | float | str
 
 _SEVERITY = {"DLA": 0, "unknown": 1, "GPU": 2}
+_NOT_LISTED = "no source says whether the DLA has this op"
 _COMPARISONS = ("Equal", "Greater", "Less")
 
 
@@ -69,29 +70,21 @@ class LimitTable(BaseModel, frozen=True, extra="forbid"):
         )
 
     def _verdicts(self, measures: "Measures") -> Iterator[NodePlacement]:
-        node, op = measures.node, walk.op_of(measures.node)
-
-        def row(device: Device, reason: str, source: str = "", evidence: str = "") -> NodePlacement:
-            return NodePlacement(
-                node=node.name,
-                op=op,
-                device=device,
-                reason=reason,
-                evidence=evidence,
-                source=self.sources.get(source, ""),
-            )
-
+        op = walk.op_of(measures.node)
+        row = partial(NodePlacement, node=measures.node.name, op=op)
         entry = next((entry for entry in self.support if op in entry.ops), None)
         if entry is None:
-            yield row("unknown", "no source says whether the DLA has this op", evidence=op)
+            yield row(device="unknown", reason=_NOT_LISTED, evidence=op)
         else:
-            yield row(entry.device, entry.says, entry.source)
+            source = self.sources.get(entry.source, "")
+            yield row(device=entry.device, reason=entry.says, source=source)
         for limit in self.limit:
             if not limit.applies_to(op):
                 continue
             found = getattr(measures, limit.measure)()
             if not limit.allows(found):
-                yield row(limit.outside, limit.says, limit.source, _evidence(limit, found))
+                source, evidence = self.sources.get(limit.source, ""), _evidence(limit, found)
+                yield row(device=limit.outside, reason=limit.says, source=source, evidence=evidence)
                 # The later limits are in terms of shapes.
                 if limit.measure == "static":
                     return

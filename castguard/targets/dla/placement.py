@@ -12,15 +12,9 @@ from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.graph.schemas import float_tensors, is_planned
 from castguard.runtime.kernels import is_random
+from castguard.targets.dla import limits
 from castguard.targets.dla.building import DlaSettings
-from castguard.targets.dla.limits import (
-    Measures,
-    batch_of,
-    bytes_of,
-    dimensions,
-    is_static,
-    table_of,
-)
+from castguard.targets.dla.limits import bytes_of, dimensions, is_static
 from castguard.transforms.guards import Guards
 
 
@@ -39,7 +33,7 @@ class Placement:
 
     def __init__(self, graph: gs.Graph, settings: DlaSettings, guards: Guards) -> None:
         self._graph, self._settings, self._guards = graph, settings, guards
-        table, live = table_of(settings.target), _live_tensors(graph)
+        table, live = limits.table_of(settings.target), _live_tensors(graph)
         self._live = live
         interface = {*graph.inputs, *graph.outputs}
         self.rows: dict[gs.Node, NodePlacement] = {}
@@ -49,7 +43,7 @@ class Placement:
         for node in graph.nodes:
             if live.isdisjoint(node.outputs):
                 continue
-            row = table.place(Measures(node, live, interface))
+            row = table.place(limits.Measures(node, live, interface))
             if node.op not in ops.QUANTIZING or row.device != "DLA":
                 self.rows[node] = row
                 self._origin.update((tensor, (node, tensor)) for tensor in node.outputs)
@@ -69,7 +63,7 @@ class Placement:
         device = self.rows[node].device
         if device == "GPU" or (device == "unknown" and self._settings.gpu_fallback):
             return None
-        return batch_of(dimensions(node.outputs[0]))
+        return limits.batch_of(dimensions(node.outputs[0]))
 
     def _partition(self) -> list[list[gs.Node]]:
         """Group the DLA's nodes into loadables.

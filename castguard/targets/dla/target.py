@@ -1,19 +1,36 @@
-"""The DLA as a target."""
+"""The DLA as a target: check the options, and make the graph static and free of copies."""
 
-from collections.abc import Collection, Iterable, Iterator
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
+from castguard.base.declare import flag_of
+from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.options import Options
 from castguard.base.text import counted
+from castguard.data.fit import dims_text, is_dynamic
+from castguard.graph import edit, ir, ops, walk
+from castguard.graph.canonicalize import canonicalize
+from castguard.graph.shapes import inferred_outputs
+from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.batching import Feed
-from castguard.targets.dla import adapting
-from castguard.targets.dla.building import DEVICES, DlaSettings, allows_fallback, settings_for
+from castguard.runtime.kernels import Kernels, fed_tensors, is_random
+from castguard.targets.dla.building import DEVICES, DlaDevice, DlaSettings
+from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
 from castguard.targets.tensorrt.target import TensorRTTarget
+
+# A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.
+_MOST_ELEMENTS = 2**20
+# ONNX Runtime does not round as these types do.
+_FOLDED_TYPES = dtypes.NUMBERS - dtypes.LOW_PRECISION
 
 
 class DlaTarget(TensorRTTarget):
@@ -22,11 +39,16 @@ class DlaTarget(TensorRTTarget):
     needs_static_shapes = True
     computes_fp32 = False
     opset = 20
+    runtimes = ("tensorrt",)
 
     def __init__(self, options: Options) -> None:
         self.device = DEVICES[options.target]
         super().__init__(options)
-        self.gpu_fallback = allows_fallback(options.target, options.gpu_fallback)
+        asked = options.gpu_fallback
+        if asked and not self.device.has_gpu_fallback:
+            cause = f"the DLA of {self.device.title} has no GPU fallback"
+            raise InputError(cause, "Leave --gpu-fallback out, or use --target tensorrt.")
+        self.gpu_fallback = self.device.has_gpu_fallback if asked is None else asked
         if self.gpu_fallback:
             return
         if options.overflow in ("flag", "assert"):
@@ -36,48 +58,204 @@ class DlaTarget(TensorRTTarget):
         self.options = replace(self.options, overflow="none", assert_integers=False)
 
     def _check_device(self) -> None:
-        options, has_int8 = self.options, self.device.computes_int8
-        types = "FP16 and INT8" if has_int8 else "FP16"
-        cause = f"the DLA of {self.device.title} computes only in {types}"
+        options, device = self.options, self.device
+        types = " and ".join(["FP16", *map(str.upper, device.schemes)])
+        cause = f"the DLA of {device.title} computes only in {types}"
         if "bf16" in (options.precision, *options.io_type.values()):
             raise InputError(f"{cause}, not BF16", "Use fp16, or --target tensorrt.")
-        step = "Use --quantize int8" if has_int8 else "Leave --quantize out"
-        if options.quantize == "fp8":
-            raise InputError(f"{cause}, not FP8", f"{step}, or use --target tensorrt.")
-        if options.quantize == "int8" and not has_int8:
-            cause += "; there INT8 is only a storage format"
+        if options.quantize and options.quantize not in device.schemes:
+            name, is_stored = options.quantize.upper(), options.quantize in device.storage_schemes
+            cause += f"; there {name} is only a storage format" if is_stored else f", not {name}"
+            others = " or ".join(device.schemes)
+            step = f"Use --quantize {others}" if others else "Leave --quantize out"
             raise InputError(cause, f"{step}, or use --target tensorrt.")
-
-    @property
-    def runtimes(self) -> list[str]:
-        return ["tensorrt"]
 
     @property
     def fuses_fp32_accumulators(self) -> bool:
         return self.gpu_fallback
 
     def fix_given_shapes(self, graph: gs.Graph) -> None:
-        adapting.fix_given_shapes(graph, self.options)
+        """Apply a validated --shape before the data is read, so that the data is cut to fit it."""
+        options = self.options
+        for option in ("min_shapes", "opt_shapes", "max_shapes"):
+            if getattr(options, option):
+                raise InputError(f"a DLA takes one shape, so no {flag_of(option)}", "Use --shape.")
+        inputs = {tensor.name: tensor for tensor in graph.inputs}
+        sizes = {
+            symbol: size
+            for name, shape in options.shape.items()
+            for symbol, size in zip(inputs[name].shape or (), shape, strict=False)
+            if isinstance(symbol, str)
+        }
+        for name, tensor in inputs.items():
+            if name in options.shape:
+                _fix(tensor, options.shape[name], self.device)
+            elif tensor.shape is not None:
+                tensor.shape = [sizes.get(d, d) if isinstance(d, str) else d for d in tensor.shape]
 
     def adapt(
         self, graph: gs.Graph, feeds: Iterable[Feed], spared: Collection[str]
     ) -> Iterator[Finding]:
-        adapting.fix_shapes_from_data(graph, feeds, self.options.target)
-        folded = counted(adapting.fold_constants(graph, spared), "node")
-        adapting.remove_copies(graph)
+        _fix_shapes_from_data(graph, feeds, self.device)
+        folded = counted(_fold_constants(graph, spared), "node")
+        _remove_copies(graph)
         self.adapt_constants(graph)
         yield Finding(f"Made the shapes static, and folded {folded} into constants.")
 
     def adapt_constants(self, graph: gs.Graph) -> None:
-        adapting.match_constant_ranks(graph, self.options.target)
+        """Give scalar and 1D constants the rank of the result, where the DLA refuses them."""
+        limits = table_of(self.options.target).limit
+        refusing = {op for x in limits if x.measure == "broadcast_constant_ranks" for op in x.ops}
+        editor = edit.Editor(graph)
+        for node in graph.nodes:
+            rank = len(node.outputs[0].shape or ()) if walk.op_of(node) in refusing else 0
+            for index, tensor in enumerate(list(node.inputs) if rank > 1 else ()):
+                if isinstance(tensor, gs.Constant) and len(weight_of(tensor).shape) < 2:
+                    values = weight_of(tensor).read().reshape([1] * (rank - 1) + [-1])
+                    node.inputs[index] = editor.constant(
+                        f"{tensor.name}_{rank}d", Weight.of(values)
+                    )
 
     def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
         if self.gpu_fallback:
             yield from super().legalize(graph, ranges)
 
     def dla_settings(self, graph: gs.Graph) -> DlaSettings:
-        return settings_for(graph, self.options.target, self.options.dla_core, self.gpu_fallback)
+        has_uint8 = any(tensor.dtype in {np.dtype(np.uint8)} for tensor in walk.all_tensors(graph))
+        needs_flag = has_uint8 or any(map(_may_be_asymmetric, walk.all_nodes(graph)))
+        options = self.options
+        return DlaSettings(options.target, options.dla_core, self.gpu_fallback, needs_flag)
 
     def builder_refusal(self, version: str, is_rtx: bool, dla_cores: int) -> str | None:
-        settings = DlaSettings(self.options.target, self.options.dla_core, self.gpu_fallback, False)
-        return settings.refusal(version, is_rtx, dla_cores)
+        device, core = self.device, self.options.dla_core
+        release = (*map(int, re.findall(r"\d+", version)), 0, 0, 0)[:3]
+        if is_rtx:
+            cause = "TensorRT-RTX cannot build for a DLA"
+        elif release < device.oldest_tensorrt or release in device.tensorrt_without_dla:
+            cause = f"TensorRT {version} has no strongly typed DLA on {device.title}"
+        elif not dla_cores:
+            cause = "this machine has no DLA core"
+        elif core >= dla_cores:
+            return f"--dla-core is {core}, but the last core of this machine is {dla_cores - 1}"
+        else:
+            return None
+        return f"{cause}; --target {self.options.target} needs {device.needs}"
+
+
+def _may_be_asymmetric(node: gs.Node) -> bool:
+    zero = walk.operand(node, 2) if walk.op_of(node) in ops.QUANTIZING else None
+    # Exporters pass a constant through an Identity, or a Cast to the quantized type.
+    zero = zero and walk.source(zero, ("Identity", "Cast"))
+    if isinstance(zero, gs.Constant):
+        return bool(weight_of(zero).read().astype(np.float32).any())
+    return zero is not None
+
+
+def _remove_copies(graph: gs.Graph) -> None:
+    """Remove each Identity and each Dropout that does not train, since a DLA may lack them."""
+    editor = edit.Editor(graph)
+    for node in list(graph.nodes):
+        is_copy = walk.op_of(node) in ("Identity", "Dropout") and not is_random(node)
+        if is_copy and not any(t.outputs or t in editor.interface for t in node.outputs[1:]):
+            node.outputs = node.outputs[:1]
+            editor.bypass(node)
+    editor.finish()
+
+
+def _fix_shapes_from_data(graph: gs.Graph, feeds: Iterable[Feed], device: DlaDevice) -> None:
+    """Give each input the shape of its samples. Raises InputError if they differ."""
+    seen: dict[str, dict[tuple[int, ...], None]] = {tensor.name: {} for tensor in graph.inputs}
+    for feed in feeds:
+        for name, values in feed.items():
+            seen[name][values.shape] = None
+    for tensor in graph.inputs:
+        first, *others = seen[tensor.name]
+        if others:
+            raise InputError(
+                f"a DLA needs static shapes, but the data gives {tensor.name!r} both "
+                f"{dims_text(first)} and {dims_text(others[0])}",
+                "Pad or crop the samples to one shape.",
+            )
+        _fix(tensor, first, device)
+
+
+def _fix(tensor: gs.Tensor, shape: Sequence[int], device: DlaDevice) -> None:
+    # In fewer than four dimensions, a first one that the model left free is still its batch.
+    has_free_batch = len(shape) > 1 and tensor.shape and is_dynamic(tensor.shape[0])
+    batch = max(batch_of(shape), shape[0] if has_free_batch else 1)
+    if batch > device.largest_batch:
+        raise InputError(
+            f"{tensor.name!r} is {dims_text(shape)}, a batch of {batch}, but the DLA of "
+            f"{device.title} takes at most {device.largest_batch}",
+            "Give a smaller batch with --shape, or export the model with one.",
+        )
+    tensor.shape = list(shape)
+
+
+def _fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
+    """Fold constants and infer all possible shapes. Return the number of nodes removed."""
+    count = len(walk.all_nodes(graph))
+    while _fold_once(graph, spared):
+        pass
+    return max(count - len(walk.all_nodes(graph)), 0)
+
+
+def _fold_once(graph: gs.Graph, spared: Collection[str]) -> bool:
+    """Infer and fold each node in turn. Return whether another sweep may find more."""
+    edit.replace_contents(graph, canonicalize(graph))
+    editor, kernels = edit.Editor(graph), Kernels(graph)
+    has_changed = False
+    for node in list(graph.nodes):
+        _infer_shapes(node, graph.opset)
+        if walk.op_of(node) == "If" and isinstance(node.inputs[0], gs.Constant):
+            _inline_branch(editor, node)
+            has_changed = True
+        elif node.name not in spared and editor.interface.isdisjoint(node.outputs):
+            for tensor, values in _results(node, kernels).items():
+                edit.redirect(tensor, ir.Constant(tensor.name, Weight.of(values)))
+                has_changed = True
+    editor.finish()
+    return has_changed
+
+
+def _infer_shapes(node: gs.Node, opset: int) -> None:
+    outputs = {tensor.name: tensor for tensor in node.outputs if tensor.name}
+    if node.domain or walk.bodies(node) or all(map(is_static, outputs.values())):
+        return
+    for found in inferred_outputs(node, opset):
+        if found.name in outputs and is_static(found):
+            outputs[found.name].shape = found.shape
+
+
+def _results(node: gs.Node, kernels: Kernels) -> dict[gs.Tensor, Array]:
+    """Return the values of a node's outputs, if they are constant and worth storing."""
+    op, outputs = walk.op_of(node), [tensor for tensor in node.outputs if tensor.name]
+    if op in ops.SHAPE_READERS and is_static(node.inputs[0]):
+        shape = dimensions(node.inputs[0])[node.attrs.get("start") : node.attrs.get("end")]
+        return {outputs[0]: np.array(shape if op == "Shape" else math.prod(shape), np.int64)}
+    fed = [tensor for tensor in fed_tensors(node) if isinstance(tensor, gs.Constant)]
+    if (
+        len(fed) != len(set(walk.reads(node)))
+        or op in ops.QUANTIZING
+        or is_random(node)
+        or walk.bodies(node)
+        or not all(tensor.dtype in _FOLDED_TYPES for tensor in (*fed, *outputs))
+    ):
+        return {}
+    values = [weight_of(tensor).read() for tensor in fed]
+    results = kernels.kernel_for(node, values)(values)
+    most = max([_MOST_ELEMENTS, *(array.size for array in values)])
+    is_small = all(array.size <= most for array in results)
+    return dict(zip(outputs, results, strict=True)) if is_small else {}
+
+
+def _inline_branch(editor: edit.Editor, node: gs.Node) -> None:
+    """Replace an If on a constant, as exporters write for a squeeze, by the branch it takes."""
+    assert isinstance(node.inputs[0], gs.Constant)
+    is_true = weight_of(node.inputs[0]).read().item()
+    taken = node.attrs.pop("then_branch" if is_true else "else_branch")
+    editor.graph.nodes.extend(taken.nodes)
+    results = list(node.outputs)
+    editor.remove(node)
+    for inner, outer in zip(taken.outputs, results, strict=True):
+        editor.connect(editor.graph, "Identity", [inner], outer)
