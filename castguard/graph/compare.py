@@ -83,9 +83,9 @@ class Fingerprints:
                 weight = weight_of(value)
                 content = weight if weight.is_large else weight.read().tobytes()
                 return self._number(weight.dtype, weight.shape, content)
-            return (
-                known.get(value, -1) if isinstance(value, gs.Tensor) else self._number(repr(value))
-            )
+            if isinstance(value, gs.Tensor):
+                return known.get(value, -1)
+            return self._number(repr(value))
 
         for index, tensor in enumerate(graph.inputs):
             known[tensor] = self._number("input", depth, index, str(tensor.dtype))

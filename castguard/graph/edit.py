@@ -37,9 +37,8 @@ class Editor:
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = graph
         self.scope_of = {node: scope for scope, node in walk.scoped_nodes(graph)}
-        self.owner_of = {
-            body: node for node in walk.owners(self.scope_of) for body in walk.bodies(node)
-        }
+        owners = walk.owners(self.scope_of)
+        self.owner_of = {body: node for node in owners for body in walk.bodies(node)}
         self.interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
         self.added: list[gs.Node] = []
         tensors = [tensor.name for tensor in walk.all_tensors(graph)]
@@ -109,21 +108,17 @@ class Editor:
     def bypass(self, node: gs.Node) -> None:
         """Remove a node that only copies its first input, keeping the names of graph outputs."""
         source, copy = node.inputs[0], node.outputs[0]
-        producer = walk.producer(source)
+        producer, scope_of = walk.producer(source), self.scope_of
         if copy not in self.interface:
             self.remove(node)
             redirect(copy, source)
-        elif (
-            source in self.interface
-            or not producer
-            or self.scope_of[producer] is not self.scope_of[node]
-        ):
-            node.op, node.attrs = "Identity", {}
-            node.inputs = [source]
-        else:
+        elif producer and source not in self.interface and scope_of[producer] is scope_of[node]:
             self.remove(node)
             producer.outputs[producer.outputs.index(source)] = copy
             redirect(source, copy)
+        else:
+            node.op, node.attrs = "Identity", {}
+            node.inputs = [source]
 
     def finish(self) -> None:
         prune(self.graph)
@@ -211,11 +206,8 @@ def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
             for name, value in node.attrs.items()
         }
         inputs, outputs = copied(node.inputs), copied(node.outputs)
-        nodes.append(
-            ir.Node(
-                node.op, node.name, attrs, inputs, outputs, node.domain or None, ir.notes_of(node)
-            )
-        )
+        domain, notes = node.domain or None, ir.notes_of(node)
+        nodes.append(ir.Node(node.op, node.name, attrs, inputs, outputs, domain, notes))
     inputs, outputs = copied(graph.inputs), copied(graph.outputs)
     domains = graph.import_domains
     twin = ir.Graph(nodes, inputs, outputs, graph.name, graph.doc_string, graph.opset, domains)

@@ -20,12 +20,8 @@ Scope = ChainMap[str, gs.Tensor]
 ReadWeight = Callable[[onnx.TensorProto], Weight]
 
 _INVENTED_DIMENSION = re.compile(r"unk__\d+")
-_PLAIN_ATTRIBUTES = {
-    AttributeProto.FLOAT,
-    AttributeProto.INT,
-    AttributeProto.FLOATS,
-    AttributeProto.INTS,
-}
+_NOT_HEADER = {"graph", "opset_import", "functions", "training_info"}
+_NUMERIC = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS}
 
 
 def inline_weight(proto: onnx.TensorProto) -> Weight:
@@ -44,13 +40,8 @@ def import_model(
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
     outer: Scope = ChainMap({name: copy_constant(c) for name, c in (set_aside or {}).items()})
     graph = _Importer(opsets, read_weight).graph(model.graph, outer, is_main=True)
-    graph.header = onnx.ModelProto(
-        **{
-            field.name: value
-            for field, value in model.ListFields()
-            if field.name not in ("graph", "opset_import", "functions", "training_info")
-        }
-    )
+    fields = {field.name: value for field, value in model.ListFields()}
+    graph.header = onnx.ModelProto(**{name: fields[name] for name in fields.keys() - _NOT_HEADER})
     return graph
 
 
@@ -72,9 +63,8 @@ class _Importer:
             local[tensor.name] = _constant(tensor.name, self.read_weight(tensor), tensor)
         for sparse in proto.sparse_initializer:
             local[sparse.values.name] = ir.Constant(sparse.values.name, self.dense(sparse))
-        inputs = [
-            _variable(info.name, info, True) for info in proto.input if info.name not in local
-        ]
+        fed = [info for info in proto.input if info.name not in local]
+        inputs = [_variable(info.name, info, True) for info in fed]
         local.update((tensor.name, tensor) for tensor in inputs)
 
         infos = {info.name: info for info in (*proto.value_info, *proto.output)}
@@ -100,9 +90,8 @@ class _Importer:
                 source, output = output, _variable(info.name, info, True)
                 nodes.append(ir.Node("Identity", inputs=[source], outputs=[output]))
             outputs.append(output)
-        graph = ir.Graph(
-            nodes, inputs, outputs, proto.name or "graph", "", self.opset, self.domains
-        )
+        title = proto.name or "graph"
+        graph = ir.Graph(nodes, inputs, outputs, title, "", self.opset, self.domains)
         graph.notes = ir.Notes.read(proto)
         return graph
 
@@ -125,7 +114,7 @@ class _Importer:
             return ir.Constant(proto.t.name, self.read_weight(proto.t))
         if proto.type == AttributeProto.STRING and proto.s.isascii():
             return proto.s.decode()
-        if proto.type in _PLAIN_ATTRIBUTES and (value := helper.get_attribute_value(proto)) != []:
+        if proto.type in _NUMERIC and (value := helper.get_attribute_value(proto)) != []:
             return value
         # An attribute with no exact Python form, such as an empty list, stays a protobuf.
         return copy.deepcopy(proto)

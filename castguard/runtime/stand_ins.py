@@ -51,9 +51,7 @@ def _is_not_implemented(node: gs.Node, graph: gs.Graph) -> bool:
     is_current = node.domain or graph.opset >= OLDEST_OPSET
     if not is_current or walk.bodies(node) or not types or any(each is None for each in types):
         return False
-    if types[0] != dtypes.FP32 or any(
-        tensor.dtype in dtypes.LOW_PRECISION for tensor in node.outputs
-    ):
+    if types[0] != dtypes.FP32 or any(t.dtype in dtypes.LOW_PRECISION for t in node.outputs):
         return False
     try:
         open_session(model_of_node(node, graph, types), threads=1)
@@ -80,9 +78,8 @@ class StandIn:
                 cause = f"{self.origin} failed: {type(error).__name__}: {one_line(error)}"
                 raise GraphError(cause) from error
             if len(results) != len(outputs):
-                raise GraphError(
-                    f"{self.origin} gave {counted(len(results), 'array')}, not {len(outputs)}"
-                )
+                given = counted(len(results), "array")
+                raise GraphError(f"{self.origin} gave {given}, not {len(outputs)}")
             return [self._typed(*pair) for pair in zip(results, outputs, strict=True)]
 
         return checked

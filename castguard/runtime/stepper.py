@@ -234,9 +234,8 @@ _CONTROL = {"If": Stepper._branch, "Loop": Stepper._loop, "Scan": Stepper._scan}
 def _stack(rows: list[Any], tensor: gs.Tensor) -> Any:
     if rows:
         return np.stack(rows)
-    return np.zeros(
-        (0, *(d if isinstance(d, int) else 0 for d in tensor.shape or ())), tensor.dtype
-    )
+    row_shape = [size if isinstance(size, int) else 0 for size in tensor.shape or ()]
+    return np.zeros((0, *row_shape), tensor.dtype)
 
 
 def _schedule(graph: gs.Graph) -> list[Instruction]:

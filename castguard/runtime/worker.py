@@ -57,7 +57,7 @@ class Worker:
         self._recipe = (class_path, tuple(arguments))
         self._environment = environment or {}
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
-        self._process: _Process | None = None
+        self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -67,12 +67,16 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        return self._process is not None
+        return self._child is not None
 
-    def start(self) -> "_Process":
+    def start(self) -> subprocess.Popen[bytes]:
         """Let the process start and import its module, without waiting for that."""
-        self._process = self._process or _Process(self._recipe[0].split(":")[0], self._environment)
-        return self._process
+        if self._child is None:
+            module, log = self._recipe[0].split(":")[0], tempfile.TemporaryFile()  # noqa: SIM115
+            self._log, self._bytes_read = log, 0
+            self._child = process.spawn(__name__, [module], self._environment, subprocess.PIPE, log)
+            self._end = weakref.finalize(self, _end, self._child, log)
+        return self._child
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the remote object. Its failure, death or hang raises GraphError.
@@ -80,8 +84,14 @@ class Worker:
         A full disk says nothing of the graph, and stays an OSError.
         """
         child = self.start()
+        assert child.stdin is not None and child.stdout is not None
         try:
-            succeeded, result = child.exchange((self._recipe, method, arguments), self._timeout)
+            with self._watched(child):
+                pickle.dump((self._recipe, method, arguments), child.stdin, pickle.HIGHEST_PROTOCOL)
+                child.stdin.flush()
+            _while_waiting.get()()
+            with self._watched(child):
+                succeeded, result = pickle.load(child.stdout)
         except BaseException:
             self.close()
             raise
@@ -91,12 +101,38 @@ class Worker:
 
     def printed(self) -> str:
         """Return what the process has printed since the last call."""
-        return self._process.printed() if self._process else ""
+        if self._child is None:
+            return ""
+        self._log.seek(self._bytes_read)
+        self._bytes_read += len(text := self._log.read())
+        return text.decode(errors="replace")
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.end()
-        self._process = None
+        if self._child is not None:
+            self._end()
+        self._child = None
+
+    @contextlib.contextmanager
+    def _watched(self, child: subprocess.Popen[bytes]) -> Iterator[None]:
+        timeout, hung = self._timeout, threading.Event()
+
+        def give_up() -> None:
+            hung.set()
+            process.kill_tree(child)
+
+        watchdog = threading.Timer(timeout, give_up)
+        watchdog.start()
+        try:
+            yield
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            status = child.wait()
+            if hung.is_set():
+                problem = f"it gave no answer in {timeout:g} s (--backend-timeout), and was stopped"
+                raise Hang(problem) from error
+            last_words = one_line(self.printed()[-400:] or "no message")
+            raise GraphError(f"its process died with status {status} ({last_words})") from error
+        finally:
+            watchdog.cancel()
 
 
 class SharedWorker:
@@ -120,52 +156,6 @@ class SharedWorker:
         worker, lock = self._of_process(os.getpid())
         with lock:
             worker.close()
-
-
-class _Process:
-    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._bytes_read = 0
-        self._child = process.spawn(__name__, [module], environment, subprocess.PIPE, self._log)
-        self.end = weakref.finalize(self, _end, self._child, self._log)
-
-    def exchange(self, request: Any, timeout: float) -> Any:
-        requests, replies = self._child.stdin, self._child.stdout
-        assert requests is not None and replies is not None
-        with self._watched(timeout):
-            pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
-            requests.flush()
-        _while_waiting.get()()
-        with self._watched(timeout):
-            return pickle.load(replies)
-
-    @contextlib.contextmanager
-    def _watched(self, timeout: float) -> Iterator[None]:
-        child, hung = self._child, threading.Event()
-
-        def give_up() -> None:
-            hung.set()
-            process.kill_tree(child)
-
-        watchdog = threading.Timer(timeout, give_up)
-        watchdog.start()
-        try:
-            yield
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-            status = child.wait()
-            if hung.is_set():
-                problem = f"it gave no answer in {timeout:g} s (--backend-timeout), and was stopped"
-                raise Hang(problem) from error
-            last_words = one_line(self.printed()[-400:] or "no message")
-            problem = f"its process died with status {status} ({last_words})"
-            raise GraphError(problem) from error
-        finally:
-            watchdog.cancel()
-
-    def printed(self) -> str:
-        self._log.seek(self._bytes_read)
-        self._bytes_read += len(text := self._log.read())
-        return text.decode(errors="replace")
 
 
 def _end(child: subprocess.Popen[bytes], log: IO[bytes]) -> None:

@@ -8,8 +8,7 @@ import pytest
 
 from castguard import InputError
 from castguard.runtime.kernels import Kernels
-from castguard.runtime.simulate.fp16_accumulation import accumulate_in_fp16
-from castguard.runtime.simulate.terms import halfway_sums, terms_of
+from castguard.runtime.simulate.fp16_accumulation import accumulate_in_fp16, halfway_sums, terms_of
 from graphs import FP16, FP32, LINEAR, error, graph_of, model_of, node_types, rows, run_ort, weights
 
 PRODUCT = "(float[N,K] x) => (float[N,M] y) { [dot] y = MatMul(x, W) }"

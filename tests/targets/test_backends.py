@@ -20,7 +20,7 @@ from castguard.targets.onnxruntime.provider_session import run_with_bf16
 from castguard.targets.select import target_for
 from castguard.targets.support import support_of
 from castguard.targets.tensorrt.backend import TensorRTBackend
-from castguard.targets.tensorrt.engine_runner import from_bytes
+from castguard.targets.tensorrt.builder import from_bytes
 from castguard.transforms import modelopt
 from graphs import LINEAR, model_of, rows, weights
 

@@ -57,9 +57,7 @@ def _limit_iterations(editor: Editor, loop: gs.Node) -> None:
     index = editor.compute(body, "Cast", [is_past], name, INT64, to=dtypes.to_onnx(INT64))
     is_within = editor.compute(body, "Gather", [table, index], name, BOOL)
     editor.added[-1].name = endless_loop_message(loop)
-    going = editor.variable(name, BOOL)
-    editor.connect(body, "And", [body.outputs[0], is_within], going)
-    body.outputs[0] = going
+    body.outputs[0] = editor.compute(body, "And", [body.outputs[0], is_within], name, BOOL)
 
 
 def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType) -> None:
@@ -68,9 +66,8 @@ def _round_output(editor: Editor, node: gs.Node, tensor: gs.Tensor, dtype: DType
         narrow = editor.replace_output(node, index, f"{tensor.name}_narrow", dtype)
         edit.retarget_cast(node, dtype)
     else:
-        narrow = editor.converted(
-            scope, editor.replace_output(node, index, f"{tensor.name}_exact", FP32), dtype
-        )
+        exact = editor.replace_output(node, index, f"{tensor.name}_exact", FP32)
+        narrow = editor.converted(scope, exact, dtype)
     editor.cast(scope, narrow, tensor)
 
 
@@ -81,9 +78,8 @@ def _widen_when_read(editor: Editor, wide: gs.Tensor, stored: gs.Constant) -> No
         scope = editor.scope_of[consumer]
         if reads_rows(consumer):
             consumer.inputs[0], rows = stored, consumer.outputs[0]
-            editor.cast(
-                scope, editor.replace_output(consumer, 0, f"{rows.name}_narrow", stored.dtype), rows
-            )
+            narrow = editor.replace_output(consumer, 0, f"{rows.name}_narrow", stored.dtype)
+            editor.cast(scope, narrow, rows)
         else:
             if scope not in copies:
                 copies[scope] = editor.variable(f"{stored.name}_wide", FP32)
@@ -111,6 +107,5 @@ def prove_roundings_survive() -> None:
             a = x.astype(dtype)
             expected = np.sqrt(a * a + a).astype(np.float32)
         if not np.array_equal(got, expected):
-            raise GraphError(
-                f"this ONNX Runtime drops the simulator's roundings to {dtypes.name_of(dtype)}"
-            )
+            name = dtypes.name_of(dtype)
+            raise GraphError(f"this ONNX Runtime drops the simulator's roundings to {name}")

@@ -51,13 +51,9 @@ def needs_rounding(tensor: gs.Tensor) -> bool:
 
 def rounded(values: Any, tensor: gs.Tensor) -> Any:
     """Return these FP32 values rounded to the type of `tensor`, in FP32 again."""
-    if (
-        tensor.dtype in dtypes.LOW_PRECISION
-        and isinstance(values, np.ndarray)
-        and needs_rounding(tensor)
-    ):
-        return round_through(values, tensor.dtype)
-    return values
+    if tensor.dtype not in dtypes.LOW_PRECISION or not isinstance(values, np.ndarray):
+        return values
+    return round_through(values, tensor.dtype) if needs_rounding(tensor) else values
 
 
 def reads_rows(consumer: gs.Node) -> bool:

@@ -43,20 +43,14 @@ class ProviderSession:
         return f"{version} on a software adapter" if is_software else version
 
     def load(self, path: str) -> None:
-        self._session, self._profile = self._open(path), None
-
-    def unload(self) -> None:
-        self._session = None
-
-    def _open(self, model: str) -> Any:
         options, providers = ort.SessionOptions(), None
-        options.enable_profiling, options.profile_file_prefix = True, f"{model}.profile"
+        options.enable_profiling, options.profile_file_prefix = True, f"{path}.profile"
         if self._device is None:
             providers = [(self._provider, {"use_tf32": int(self._tf32)})]
         else:
             options.add_provider_for_devices([self._device], {})
         try:
-            session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+            session = ort.InferenceSession(path, options, providers, enable_fallback=False)
         except Exception as error:
             # A failed check gives its source line and its condition first, and the cause last.
             cause = str(error).rpartition(" was false. ")[2]
@@ -65,7 +59,10 @@ class ProviderSession:
         session.disable_fallback()
         if self._provider not in session.get_providers():
             raise GraphError(f"ONNX Runtime could not start {self._provider}")
-        return session
+        self._session, self._profile = session, None
+
+    def unload(self) -> None:
+        self._session = None
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -1,5 +1,7 @@
 """ONNX Runtime, on its CUDA and WebGPU providers."""
 
+from collections.abc import Sequence
+
 from castguard.base.errors import InputError
 from castguard.targets.base import Target
 
@@ -10,7 +12,7 @@ class OnnxRuntimeTarget(Target):
     falls_back_to_cpu = True
 
     @property
-    def runtimes(self) -> list[str]:
+    def runtimes(self) -> Sequence[str]:
         """The runtimes to plan for. With `--backend ort-webgpu`, CUDA is not among them."""
         return [] if "ort-webgpu" in self.options.backends else super().runtimes
 

@@ -13,16 +13,9 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.compiled import kernel_rows
 from castguard.analysis.cost.layout import EngineLayout
-from castguard.base import dtypes
+from castguard.base import dtypes, errors
 from castguard.base.declare import flag_of
-from castguard.base.errors import (
-    GraphError,
-    Hang,
-    InputError,
-    NoCudaRuntime,
-    install_command,
-    install_step,
-)
+from castguard.base.errors import GraphError, InputError, install_command, install_step
 from castguard.base.formats.report import KernelRow
 from castguard.base.options import SHAPE_OPTIONS, BuilderOptions
 from castguard.base.text import counted, listed, size_text
@@ -68,8 +61,8 @@ class TensorRTBackend(Backend):
         install = install_step("rtx" if self._is_rtx else "tensorrt")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
-        self.runs, self._uses_gpu, self.gpu_fault, gpu = False, False, None, cuda.find_gpu()
-        self.gpu = gpu
+        self.runs, self._uses_gpu, self.gpu_fault = False, False, None
+        self.gpu = gpu = cuda.find_gpu()
         if gpu and (obstacle := gpu.obstacle(self.name, cuda.cuda_of_wheel(self.name))):
             self.gpu_fault = Unavailable(*obstacle)
         self._uses_gpu = gpu is not None and self.gpu_fault is None
@@ -109,7 +102,7 @@ class TensorRTBackend(Backend):
                 with self.open(graph, engine, built) as loaded:
                     trial.require_right_answer(loaded)
                 return
-            except NoCudaRuntime as error:
+            except errors.NoCudaRuntime as error:
                 is_old = cuda.cuda_of_wheel(self.name) == 12
                 wheel = "nvidia-cuda-runtime-cu12" if is_old else "nvidia-cuda-runtime~=13.0"
                 fault = Unavailable(str(error), f"Run `{install_command(wheel)}`.")
@@ -147,7 +140,7 @@ class TensorRTBackend(Backend):
         if not self._uses_gpu:
             environment["CUDA_VISIBLE_DEVICES"] = "-1"
         return Worker(
-            "castguard.targets.tensorrt.engine_runner:EngineRunner",
+            "castguard.targets.tensorrt.builder:EngineRunner",
             (self.name, self._plugins),
             environment,
             self._options.backend_timeout,
@@ -170,7 +163,7 @@ class TensorRTBackend(Backend):
         except GraphError as error:
             pinned = [profiles[-1].pinned()]
             is_given = any(getattr(self._options, option) for option in SHAPE_OPTIONS)
-            is_settled = isinstance(error, Hang) or str(error).startswith("the parser refused")
+            is_settled = isinstance(error, errors.Hang | errors.ParserRefusal)
             if is_given or is_settled or transform or pinned == profiles:
                 raise
             with suppress(GraphError):
@@ -230,10 +223,9 @@ class TensorRTBackend(Backend):
         detail = describe(graph, built)
         if not self.runs or built.profile_warning:
             why = "built for one shape" if self.runs else self.why_not_run
-            unrun = Loaded(None, f"not run ({why}); {detail}", built.tf32, built.bytes)
             rows = kernel_rows(graph, built.layout) if built.layout else []
             yield replace(
-                unrun,
+                Loaded(None, f"not run ({why}); {detail}", built.tf32, built.bytes),
                 placement=lambda: (rows, ""),
                 messages=built.messages.copy,
                 profile_warning=built.profile_warning,

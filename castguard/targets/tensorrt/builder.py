@@ -1,10 +1,14 @@
-"""Parse and build one engine. No other file imports TensorRT or TensorRT-RTX.
+"""Build and run engines. No other file imports TensorRT, TensorRT-RTX or Polygraphy.
 
 This runs in a worker, unless a transform in the caller's process has to see the network.
+Polygraphy picks TensorRT or TensorRT-RTX from the environment when it is imported.
 """
 
+import contextlib
 import ctypes
 import importlib
+import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,11 +17,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from castguard.analysis.cost.layout import LOGGED, EngineLayout, parse_log
-from castguard.base.errors import GraphError, IncompleteProfile, ParserRefusal
+import numpy as np
+
+from castguard.analysis.cost.layout import LOGGED, EngineLayout, Kernel, kernels_of, parse_log
+from castguard.base import dtypes
+from castguard.base.errors import GraphError, IncompleteProfile, NoCudaRuntime, ParserRefusal
 from castguard.base.options import BuilderOptions
 from castguard.base.text import one_line
 from castguard.targets.dla.building import DlaSettings
+from castguard.targets.latency import median_milliseconds
 from castguard.targets.tensorrt import builder_flags
 from castguard.targets.tensorrt.profile import Profile, ShapeRange
 
@@ -158,14 +166,6 @@ class Builder:
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
         return config
 
-    def deserialize(self, engine: Path, dla: DlaSettings | None) -> Any:
-        self._runtime = self.trt.Runtime(self._logger)
-        if dla is not None:
-            self._runtime.DLA_core = dla.core
-        if (loaded := self._runtime.deserialize_cuda_engine(engine.read_bytes())) is None:
-            raise self.refusal("the engine does not load")
-        return loaded
-
 
 def type_name(dtype: Any) -> str:
     return _TYPE_NAMES.get(dtype.name, str(dtype.name).lower())
@@ -249,3 +249,112 @@ def _elementwise_nodes(network: Any) -> Iterator[str]:
     for layer in network:
         if layer.type.name == "ELEMENTWISE" and (match := _NODE_OF_LAYER.match(layer.metadata)):
             yield match[1]
+
+
+class EngineRunner(Builder):
+    """A builder that also runs one engine, with Polygraphy."""
+
+    def load(self, engine: Path, dla: DlaSettings | None) -> None:
+        from polygraphy.backend.trt import TrtRunner
+
+        self._cuda = _cuda_runtime()
+        self._runtime = self.trt.Runtime(self._logger)
+        if dla is not None:
+            self._runtime.DLA_core = dla.core
+        self._engine = self._runtime.deserialize_cuda_engine(engine.read_bytes())
+        if self._engine is None:
+            raise self.refusal("the engine does not load")
+        self._runner = TrtRunner(self._engine)
+        with self._explained():
+            self._runner.activate()
+
+    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
+        """Run the engine. Values pass as bytes, since Polygraphy has no NumPy type for BF16."""
+        return {
+            name: from_bytes(buffer.array, self._dtype(name), tuple(buffer.shape))
+            for name, buffer in self._infer(self._as_bytes(feed)).items()
+        }
+
+    def latency(self, feed: dict[str, Any]) -> float:
+        """Time an inference on the GPU's clock, without transfers, as trtexec does."""
+        # This leaves the inputs on the GPU. A shape input stays in `buffers`, on the host.
+        self._infer(buffers := self._as_bytes(feed))
+        cuda, check, stream = self._cuda.handle, self._cuda.check, self._runner.stream.ptr
+        start, end, milliseconds = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float()
+
+        def timed() -> float:
+            check(cuda.cudaEventRecord(start, ctypes.c_void_p(stream)))
+            if not self._runner.context.execute_async_v3(stream):
+                raise self.refusal("the engine does not run")
+            check(cuda.cudaEventRecord(end, ctypes.c_void_p(stream)))
+            check(cuda.cudaEventSynchronize(end))
+            check(cuda.cudaEventElapsedTime(ctypes.byref(milliseconds), start, end))
+            return milliseconds.value / 1000
+
+        with self._explained():
+            for event in (start, end):
+                check(cuda.cudaEventCreate(ctypes.byref(event)))
+            median = median_milliseconds(timed)
+        del buffers
+        return median
+
+    def kernels(self) -> list[Kernel]:
+        inspector = self._engine.create_engine_inspector()
+        text = inspector.get_engine_information(self.trt.LayerInformationFormat.JSON)
+        return kernels_of(json.loads(text, strict=False)["Layers"])
+
+    def _infer(self, buffers: dict[str, Any]) -> Any:
+        with self._explained():
+            if self._engine.num_optimization_profiles > 1:
+                profiles = range(self._engine.num_optimization_profiles)
+                self._runner.set_profile(max(profiles, key=lambda i: self._takes(i, buffers)))
+            return self._runner.infer(buffers, check_inputs=False, return_raw_buffers=True)
+
+    def _takes(self, profile: int, buffers: dict[str, Any]) -> bool:
+        return all(
+            least <= size <= most
+            for name, buffer in buffers.items()
+            for low, _, high in [self._engine.get_tensor_profile_shape(name, profile)]
+            for least, size, most in zip(low, buffer.shape, high, strict=True)
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Add the reason from TensorRT's log, which the user cannot see, to Polygraphy's errors."""
+        from polygraphy.exception import PolygraphyException
+
+        try:
+            yield
+        except PolygraphyException as error:
+            raise self.refusal(one_line(error).split(". ")[0]) from error
+
+    def _as_bytes(self, feed: dict[str, Any]) -> dict[str, Any]:
+        from polygraphy.common import FormattedArray
+
+        # The engine's own types, since it reads FP64 as FP32.
+        engine, buffers = self._engine, {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT:
+                values = feed[name if name in feed else declared_name(name)]
+                typed = np.ascontiguousarray(dtypes.convert(values, self._dtype(name)))
+                buffers[name] = FormattedArray(typed.reshape(-1).view(np.uint8), values.shape)
+        return buffers
+
+    def _dtype(self, name: str) -> dtypes.DType:
+        kind = type_name(self._engine.get_tensor_dtype(name))
+        return dtypes.BY_NAME[kind] if kind in dtypes.BY_NAME else np.dtype(kind)
+
+
+def _cuda_runtime() -> Any:
+    from polygraphy import cuda
+    from polygraphy.exception import PolygraphyException
+
+    try:
+        return cuda.wrapper()
+    except (OSError, PolygraphyException) as error:
+        raise NoCudaRuntime("the CUDA runtime library, which runs engines, is missing") from error
+
+
+def from_bytes(buffer: dtypes.Array, dtype: dtypes.DType, shape: tuple[int, ...]) -> dtypes.Array:
+    """Copy the values out of one of the runner's buffers, which may be longer and is reused."""
+    return buffer.reshape(-1)[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape).copy()

@@ -102,11 +102,8 @@ class _Lengths:
             sizes["encoder"] = self._range("encoder", self._data("encoder"))
         settled = {place: sizes[decoder.roles[place]] for place in self._free}
         # The encoder's caches start empty, unless an axis's name ties them to another input.
-        empty = {
-            p
-            for p in decoder.axes("encoder")
-            if p[0] in decoder.encoder_caches.values() and not past[0]
-        }
+        caches = () if past[0] else decoder.encoder_caches.values()
+        empty = {(name, axis) for name, axis in decoder.axes("encoder") if name in caches}
         tied = {symbol for place, symbol in self._sizes.items() if place not in empty}
         for place in empty:
             if not isinstance(symbol := self._sizes[place], str) or symbol not in tied:
@@ -131,10 +128,8 @@ class _Lengths:
         ]
 
     def _data(self, role: Role) -> Dims:
-        shapes = self._seen.shapes
-        spans = [
-            [end[axis] for end in shapes[n]] for n, axis in self._decoder.axes(role) if n in shapes
-        ]
+        shapes, places = self._seen.shapes, self._decoder.axes(role)
+        spans = [[end[axis] for end in shapes[name]] for name, axis in places if name in shapes]
         sizes = tuple(map(max, zip(*spans, strict=True)))
         # The encoder's caches are empty before the first step, which is no size to tune for.
         return tuple(size or sizes[2] for size in sizes) if role == "encoder" else sizes

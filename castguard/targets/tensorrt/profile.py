@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,10 @@ class ShapeRange(NamedTuple):
     opt: Dims
     max: Dims
 
+    @classmethod
+    def only(cls, dims: Dims) -> "ShapeRange":
+        return cls(dims, dims, dims)
+
     def joined(self, other: "ShapeRange") -> "ShapeRange":
         if len(other.opt) != len(self.opt):
             return self
@@ -58,25 +63,20 @@ class Profile(NamedTuple):
 
     def pinned(self) -> "Profile":
         """Return the profile that takes only the opt shapes."""
-        return Profile(*({n: ShapeRange(*[s.opt] * 3) for n, s in part.items()} for part in self))
+        return Profile(*({n: ShapeRange.only(s.opt) for n, s in part.items()} for part in self))
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
     """Return the profile that spans these feeds. Its opt shapes are the first feed's."""
     profile = Profile({}, {})
     for feed in feeds:
-        shapes = {
-            name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)
-        }
-        values = {
-            name: tuple(np.ravel(feed[name]).tolist())
-            for name, shape in shapes.items()
-            if _may_be_a_shape(feed[name].dtype, shape)
-        }
-        points = (
-            {name: ShapeRange(x, x, x) for name, x in part.items()} for part in (shapes, values)
-        )
-        profile = profile.joined(Profile(*points))
+        point = Profile({}, {})
+        for name, array in feed.items():
+            if isinstance(array, np.ndarray):
+                point.shapes[name] = ShapeRange.only(array.shape)
+                if _may_be_a_shape(array.dtype, array.shape):
+                    point.values[name] = ShapeRange.only(tuple(array.ravel().tolist()))
+        profile = profile.joined(point)
     return profile
 
 
@@ -84,7 +84,7 @@ def resolve_profile(
     inputs: Sequence[gs.Tensor],
     options: Options,
     seen: Profile,
-    settled: Mapping[tuple[str, int], Dims] | None = None,
+    settled: Mapping[tuple[str, int], Dims] = MappingProxyType({}),
 ) -> Profile:
     """Complete the user's shapes from the data. A given size applies to all axes of its name.
 
@@ -103,7 +103,7 @@ def resolve_profile(
         name, ends = tensor.name, [end.get(tensor.name) for end in given]
         if any(ends) and _is_given_by_value(tensor, next(filter(None, ends))):
             free = [None] * math.prod(map(int, filter(None, tensor.shape or ())))
-            profile.values[name] = _span(name, free, ends, by_symbol, seen.values.get(name), {})
+            profile.values[name] = _span(name, free, ends, by_symbol, seen.values, {})
             ends = [None] * 3
         declared = tensor.shape
         if ir.container_type_of(tensor) is not None:
@@ -111,16 +111,12 @@ def resolve_profile(
         if declared is None:
             ranks = {len(dims) for dims in (*ends, *seen.shapes.get(name, ())) if dims is not None}
             if len(ranks) != 1:
-                cause = (
-                    f"the shapes and the data give {name!r} no single rank, and nor does the model"
-                )
                 raise InputError(
-                    cause, "Give it one rank in --shape, or in each of --minShapes and --maxShapes."
+                    f"the shapes and the data give {name!r} no single rank, and nor does the model",
+                    "Give it one rank in --shape, or in each of --minShapes and --maxShapes.",
                 )
             declared = [None] * ranks.pop()
-        profile.shapes[name] = _span(
-            name, declared, ends, by_symbol, seen.shapes.get(name), settled or {}
-        )
+        profile.shapes[name] = _span(name, declared, ends, by_symbol, seen.shapes, settled)
     return profile
 
 
@@ -176,16 +172,15 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
             if declared is not None and not (
                 fits(dims, declared) or _is_given_by_value(tensors[name], dims)
             ):
-                raise InputError(
-                    f"{flag_of(option)} gives {name!r} {dims_text(dims)}, "
-                    f"but it is {dims_text(declared)}",
-                    "Change only the free dimensions.",
-                )
+                given = f"{flag_of(option)} gives {name!r} {dims_text(dims)}"
+                cause = f"{given}, but it is {dims_text(declared)}"
+                raise InputError(cause, "Change only the free dimensions.")
     ends = (options.min_shapes, options.opt_shapes, options.max_shapes)
     return [{n: tuple(dims) for n, dims in {**options.shape, **end}.items()} for end in ends]
 
 
 def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
+    """Yield a warning if the profile gives a free axis only one size."""
     pinned = {
         str(size) if _is_a_name(size) else f"{tensor.name}[{axis}]": span.max[axis]
         for tensor in inputs
@@ -202,6 +197,7 @@ def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
 
 
 def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
+    """Yield warnings where the profile reaches past the data, or leaves some of it out."""
     larger, outside = [], []
     spans = [
         (n, ours[n], data)
@@ -248,16 +244,14 @@ def _span(
     declared: Sequence[int | str | None],
     ends: Sequence[Dims | None],
     by_symbol: Sequence[Mapping[object, int]],
-    seen: ShapeRange | None,
+    seen: Mapping[str, ShapeRange],
     settled: Mapping[tuple[str, int], Dims],
 ) -> ShapeRange:
-    axes = []
+    axes, span = [], seen.get(name, ())
     for axis, size in enumerate(declared):
-        given = [
-            end[axis] if end else sizes.get(size)
-            for end, sizes in zip(ends, by_symbol, strict=True)
-        ]
-        data = [end[axis] for end in seen or ()] if is_dynamic(size) else [int(size or 0)] * 3
+        pairs = zip(ends, by_symbol, strict=True)
+        given = [end[axis] if end else sizes.get(size) for end, sizes in pairs]
+        data = [end[axis] for end in span] if is_dynamic(size) else [int(size or 0)] * 3
         axes.append(settled.get((name, axis)) or complete_axis(name, axis, given, data))
     return ShapeRange(*(tuple(sizes[end] for sizes in axes) for end in range(3)))
 
