@@ -10,10 +10,9 @@ if TYPE_CHECKING:
     from castguard.base.formats.audit import CheckReport, ScanReport, load_check, load_scan
     from castguard.base.formats.report import Report, load_report
     from castguard.base.options import ShapeProfile
-    from castguard.commands.build import build
+    from castguard.commands.build import BuildRequest, build
     from castguard.commands.check import check
     from castguard.commands.engines.bundle import Bundle, BundleWriter, read_bundle
-    from castguard.commands.engines.request import BuildRequest
     from castguard.commands.record import RecordedModel, record
     from castguard.commands.run import Result, run
     from castguard.commands.scan import scan
@@ -62,15 +61,13 @@ __all__ = [
 # Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
 _HOMES = {
     **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "commands.engines.bundle"),
-    "BuildRequest": "commands.engines.request",
     "ShapeProfile": "base.options",
     "SimulatedSession": "verify.simulated_session",
     "check": "commands.check",
-    "record": "commands.record",
-    "RecordedModel": "commands.record",
+    **dict.fromkeys(("RecordedModel", "record"), "commands.record"),
     "scan": "commands.scan",
     **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "base.formats.audit"),
-    "build": "commands.build",
+    **dict.fromkeys(("BuildRequest", "build"), "commands.build"),
     **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "verify.criteria"),
     **dict.fromkeys(("Finding", "Section"), "base.findings"),
     **dict.fromkeys(("Hook", "Pass"), "pipeline.base"),

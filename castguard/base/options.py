@@ -25,6 +25,7 @@ TargetName = Literal["tensorrt", "onnxruntime", "webgpu", "dla-orin", "dla-woa"]
 Builder = Literal["tensorrt", "tensorrt-rtx"]
 
 BUILDERS: tuple[str, ...] = get_args(Builder)
+BUILD_PRECISIONS = ("fp32", "fp16", "bf16", *QUANTIZATION_SCHEMES)
 BACKENDS = ("simulate", *BUILDERS, "ort-cuda", "ort-webgpu")
 TASKS = ("detect", "classify", "segment", "ctc", "tokens", "embed", "audio", "tensor")
 DEFAULT_PASSES = (
@@ -448,12 +449,7 @@ class CheckOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class Options(
-    ConversionOptions,
-    TargetOptions,
-    CheckOptions,
-    RangeOptions,
-    PlanOptions,
-    PipelineOptions,
+    ConversionOptions, TargetOptions, CheckOptions, RangeOptions, PlanOptions, PipelineOptions
 ):
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any], among: type[Group] | None = None) -> Self:

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
@@ -38,6 +39,11 @@ def printable_lines(text: str) -> str:
 def command_line(words: Iterable[str]) -> str:
     """Return the words quoted for this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def path_argument(path: Path) -> str:
+    """Return the path as a command's argument, which no parser takes for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def number(value: float | None) -> str:

@@ -1,10 +1,11 @@
-"""Gather what a run learned into its report."""
+"""Gather what a run learned into its report, and conclude: can it ship, and what to try next."""
 
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -15,18 +16,27 @@ from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
+from castguard.base.declare import declarations
 from castguard.base.formats import report as schema
 from castguard.base.formats.dla import Dla
 from castguard.base.formats.quantization import Quantization
+from castguard.base.formats.report import Check, Report
 from castguard.base.options import Options
-from castguard.base.text import listed
+from castguard.base.reasons import Reason, explained
+from castguard.base.text import counted, listed
 from castguard.graph import plugins, walk
 from castguard.graph.load import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Scales
+from castguard.report.shared_view import final_checks
 from castguard.verify.checks import verdict_of_stages
-from castguard.verify.reference import Reference
+from castguard.verify.reference import VALIDATION_UNIT, Reference
+
+# Fewer held-out samples cannot rule out a miss rate of one half.
+_FEWEST_HELD_OUT = 5
+_CONFIDENCE = 0.95
+_LEAST_GAIN = 0.01
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:
@@ -45,7 +55,7 @@ def assemble(
     stages: list[schema.Stage],
     context: Context,
     output: schema.ModelRow | None,
-) -> schema.Report:
+) -> Report:
     """Return the report of a run that turned `source` into `graph`."""
     original, reference, ranges = source.graph, context.reference, context.get(Ranges)
     lowered, planned = context.get(Lowered), context.planned
@@ -60,7 +70,7 @@ def assemble(
         for finding in stage.findings
         if finding.severity == "warning"
     ]
-    return schema.Report(
+    return Report(
         passed=passed,
         verdict=verdict,
         error=max(errors, default=None),
@@ -85,9 +95,7 @@ def assemble(
         plan=planned.plan if planned else None,
         autocast_exclusions=_autocast_exclusions(original, context),
         ranges=_range_rows(original, ranges) if ranges else {},
-        options={
-            f.name: _plain(getattr(context.options, f.name)) for f in dataclasses.fields(Options)
-        },
+        options={name: _plain(getattr(context.options, name)) for name in declarations(Options)},
         versions=tool_versions(context.evaluator.backends.versions),
     )
 
@@ -134,9 +142,8 @@ def _cast_rows(original: gs.Graph, graph: gs.Graph, context: Context) -> list[sc
 
 
 def cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
-    low, high = (
-        (scan.stats.minimum, scan.stats.maximum) if scan.stats and scan.stats.count else scan.bounds
-    )
+    stats = scan.stats
+    low, high = (stats.minimum, stats.maximum) if stats and stats.count else scan.bounds
     return schema.CastRow(
         node=scan.node.name,
         op=scan.node.op,
@@ -205,3 +212,79 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping) and all(isinstance(item, str | tuple) for item in value.values()):
         return {name: _plain(item) for name, item in value.items()}
     return repr(value) if dataclasses.is_dataclass(value) else f"<{type(value).__name__}>"
+
+
+def conclude(report: Report, refusals: Sequence[str], heavy_nodes: Sequence[str]) -> None:
+    """Complete the report's verdict. `refusals` are other reasons why the model cannot ship."""
+    checks = final_checks(report)
+    if report.passed and refusals:
+        report.passed, report.verdict = False, "; ".join(refusals)
+    elif report.passed:
+        report.unseen = _held_out_text(report, checks)
+        if why := _why_nothing_was_gained(report, heavy_nodes):
+            report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
+            report.next_step = _to_gain(report)
+    elif checks:
+        report.next_step = _to_pass(report, checks)
+
+
+def _sets(checks: Sequence[Check]) -> list[schema.SetRow]:
+    return [row for check in checks for row in check.sets]
+
+
+def _held_out_text(report: Report, checks: Sequence[Check]) -> str | None:
+    """Return what the samples that no search has seen say about new data."""
+    options = report.options
+    has_budget = options["max_error"] is not None or options["criteria"] or options["task"]
+    # Under a metric alone, a sample has no limit that it could miss.
+    if report.data.random or report.plan is None or (options["metric"] and not has_budget):
+        return None
+    count = max((row.samples for row in _sets(checks) if row.unit == VALIDATION_UNIT), default=0)
+    # Quantization's scales, and a plan from elsewhere, may rest on any calibration sample.
+    if report.fit is not None and report.quantization is None:
+        count += report.fit.unseen
+    passed = f"{counted(count, 'sample')} that no search has seen passed"
+    if count < _FEWEST_HELD_OUT:
+        return f"{passed}: too few to tell how other data will do. Add some with --validation"
+    rate = 1 - (1 - _CONFIDENCE) ** (1 / count)
+    return f"{passed}, which rules out a miss rate above {rate:.0%} on such data (95% confidence)"
+
+
+def _why_nothing_was_gained(report: Report, heavy_nodes: Sequence[str]) -> str | None:
+    plan, share = report.plan, report.low_precision_share
+    if plan is None or report.conversion is None:
+        return None
+    if plan.low_precision_nodes if share is None else share >= _LEAST_GAIN:
+        return None
+    decisions = [plan.nodes[name] for name in heavy_nodes if name in plan.nodes]
+    reasons = Counter(d.reason for d in decisions or plan.nodes.values() if d.type == "fp32")
+    if not reasons:
+        return "the model has no float arithmetic"
+    reason = reasons.most_common(1)[0][0]
+    if reason in (Reason.ALREADY_QUANTIZED, Reason.SCALE_BEYOND_FP16):
+        return None
+    if report.fit is not None and report.fit.first_miss:
+        return f"{plan.precision.upper()} misses the budget at {report.fit.first_miss}"
+    return f"its work stays in FP32 ({explained(reason)})"
+
+
+def _to_gain(report: Report) -> str | None:
+    if report.fit is None or not report.fit.first_miss:
+        return None
+    return (
+        "If that error is harmless, say what matters with --task, --max-error, --metric or "
+        "--ignore-output. --min-share makes this result a failure."
+    )
+
+
+def _to_pass(report: Report, checks: Sequence[Check]) -> str | None:
+    failed = [check for check in checks if check.is_failure]
+    if any(check.status != "ran" for check in failed):
+        return None
+    if all(row.passed or row.unit == VALIDATION_UNIT for row in _sets(failed)):
+        report.verdict += ". Only the validation data misses"
+        return "Move samples like that one into --calib, so that the plan is fitted to them."
+    return (
+        "The report shows where the error starts. Allow more with --max-error, or leave out "
+        "the options that force nodes or ends into low precision."
+    )

@@ -1,27 +1,36 @@
 """`castguard.build`: build an engine of each model, and publish them as a bundle."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx_graphsurgeon as gs
 
+from castguard.base.declare import option
 from castguard.base.errors import BuildError, GraphError, IncompleteProfile, InputError
 from castguard.base.formats.bundle import EngineReport, EngineRow
 from castguard.base.formats.report import Check, Report
-from castguard.base.options import DEFAULT_PASSES
+from castguard.base.options import (
+    BUILD_PRECISIONS,
+    DEFAULT_PASSES,
+    BuilderOptions,
+    Options,
+    ShapeProfile,
+    TargetOptions,
+)
 from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.text import counted
 from castguard.commands import assemble
 from castguard.commands.engines.bundle import Bundle, BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.engines.maker import EngineMaker, carried_precisions
-from castguard.commands.engines.request import BuildRequest
 from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.commands.output import MODEL
 from castguard.data.sources import Data
 from castguard.graph.edit import Names
-from castguard.graph.load import ModelFile
+from castguard.graph.load import Model, ModelFile
 from castguard.graph.weights import weight_bytes
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
@@ -37,6 +46,61 @@ _ALL_FP32 = (
 )
 
 
+@dataclass(frozen=True)
+class BuildRequest(TargetOptions, BuilderOptions):
+    """What `build` is to build. `calib` and `profiles` are empty, or have an entry for each model.
+
+    A model without low precision is first converted, if it has data and `precision` is not fp32.
+    `graph_transform(network, engine_index)` may edit each TensorRT network before it is built.
+    """
+
+    models: Sequence[Model]
+    output: str | os.PathLike[str]
+    _: KW_ONLY
+    precision: str | None = option(None, choices=BUILD_PRECISIONS)
+    profiles: Sequence[ShapeProfile | None] = ()
+    calib: Sequence[Data | None] = ()
+    graph_transform: Callable[[Any, int], object] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.output, str | os.PathLike):
+            raise InputError(f"output cannot be {self.output!r}", "Give the bundle's folder.")
+        given = _as_tuple(self.models)
+        models = tuple(Path(m) if isinstance(m, str | os.PathLike) else m for m in given)
+        object.__setattr__(self, "models", models)
+        object.__setattr__(self, "output", Path(self.output))
+        object.__setattr__(self, "plugins", tuple(map(Path, self.plugins)))
+        if not self.models:
+            raise InputError("there is no model to build", "Name one or more.")
+        for name in ("profiles", "calib"):
+            entries = _as_tuple(getattr(self, name)) or (None,) * len(self.models)
+            if len(entries) != len(self.models):
+                cause = f"{name} has {len(entries)} for {counted(len(self.models), 'model')}"
+                raise InputError(cause, "Give one for each model, in their order.")
+            object.__setattr__(self, name, entries)
+        if not all(isinstance(each, ShapeProfile | None) for each in self.profiles):
+            raise InputError("a profile is not a ShapeProfile", "Use castguard.ShapeProfile.")
+        if self.graph_transform is not None and not callable(self.graph_transform):
+            raise InputError("graph_transform cannot be called", "Give a function, or None.")
+
+    def options_for(self, index: int) -> Options:
+        """Return one model's part of the request, as the options of a run."""
+        return Options(
+            build=True,
+            **vars(TargetOptions.part_of(self)),
+            **vars(BuilderOptions.part_of(self)),
+            **vars(self.profiles[index] or ShapeProfile()),
+        )
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    is_one = isinstance(value, str | os.PathLike | Mapping | ShapeProfile) or callable(value)
+    # An array, a ModelProto or a DataLoader.
+    is_one = is_one or any(hasattr(value, name) for name in ("ndim", "graph", "dataset"))
+    return (value,) if is_one else tuple(value or ())
+
+
 def build(request: BuildRequest, hooks: Iterable[Hook] = ()) -> Bundle:
     """Build an engine of each model, and publish them together.
 
@@ -46,7 +110,13 @@ def build(request: BuildRequest, hooks: Iterable[Hook] = ()) -> Bundle:
     hooks = list(hooks)
     parts = [_Part(request, index, name) for index, name in enumerate(_names(request))]
     try:
-        return _build_all(parts, Path(request.output), hooks)
+        with scratch_folder() as scratch, BundleWriter(request.output) as writer:
+            makers = [EngineMaker(part.target, scratch) for part in parts]
+            pairs = zip(parts, makers, strict=True)
+            engines = [part.build(maker, writer, scratch, hooks) for part, maker in pairs]
+            for _, about in engines:
+                about.warnings = [*makers[0].alerts, *about.warnings]
+            return writer.publish(engines, parts[0].options, makers[0].version)
     except _TransformFailed as carrier:
         error = carrier.error
     raise error
@@ -59,31 +129,18 @@ class _TransformFailed(Exception):
         self.error = error
 
 
-def _build_all(parts: list["_Part"], output: Path, hooks: list[Hook]) -> Bundle:
-    with scratch_folder() as scratch, BundleWriter(output) as writer:
-        makers = [EngineMaker(part.target, scratch) for part in parts]
-        engines = [
-            part.build(maker, writer, scratch, hooks)
-            for part, maker in zip(parts, makers, strict=True)
-        ]
-        for _, about in engines:
-            about.warnings = [*makers[0].alerts, *about.warnings]
-        return writer.publish(engines, parts[0].options, makers[0].version)
-
-
 class _Part:
     """One model of a request. It is opened, and checked against the request, before any build."""
 
     def __init__(self, request: BuildRequest, index: int, name: str) -> None:
         self._request, self._index, self._name = request, index, name
         self._calib = request.calib[index]
-        self._source, options = open_model(
-            request.models[index], request.options_for(index), self._calib is not None
-        )
+        has_data = self._calib is not None
+        options = request.options_for(index)
+        self._source, options = open_model(request.models[index], options, has_data)
         self._converts = _needs_conversion(self._source, self._calib, request.precision)
-        wanted: Any = (
-            request.precision if self._converts else carried_precisions(self._source.graph)[0]
-        )
+        graph = self._source.graph
+        wanted: Any = request.precision if self._converts else carried_precisions(graph)[0]
         if wanted == "bf16":
             options = replace(options, precision=wanted)
         elif wanted in QUANTIZATION_SCHEMES and self._converts:
@@ -91,11 +148,7 @@ class _Part:
             require_modelopt(options)
         self.options, self.target = options, target_for(options)
         # Without data, the request alone has to give a whole profile.
-        self._deployment = (
-            DeploymentProfile(self._source.graph, self.target, None)
-            if self._calib is None
-            else None
-        )
+        self._deployment = None if has_data else DeploymentProfile(graph, self.target, None)
 
     def build(
         self, maker: EngineMaker, writer: BundleWriter, scratch: Path, hooks: list[Hook]
@@ -125,9 +178,8 @@ class _Part:
         # A builder that can run engines checks the plan. Otherwise the simulator does.
         judge = self.options.builder if maker.runs and self._converts else "simulate"
         options = replace(self.options, backends=(judge,), verify="final")
-        with converted(
-            source, self._calib, PassManager(self._passes(), hooks), options, scratch
-        ) as job:
+        passes = PassManager(self._passes(), hooks)
+        with converted(source, self._calib, passes, options, scratch) as job:
             report = self._report_of(job)
             row, check = make(job.graph, job.deployment, job.context.evaluator)
         return row, EngineReport.of_run(self._name, check, report)
@@ -186,9 +238,7 @@ def _needs_conversion(source: ModelFile, calib: Data | None, precision: str | No
 
 def _names(request: BuildRequest) -> list[str]:
     """Return each engine's name: its model's, or its folder's if two models share a name."""
-    paths = [
-        each.absolute() if isinstance(each, Path) else Path("model") for each in request.models
-    ]
+    paths = [m.absolute() if isinstance(m, Path) else Path("model") for m in request.models]
     names = [path.stem for path in paths]
     if len(set(names)) < len(names):
         names = [path.parent.name.removesuffix(".castguard") or path.stem for path in paths]

@@ -20,8 +20,7 @@ from castguard.base.text import listed
 from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
-from castguard.commands.output import REPRODUCER, AuditFolder
-from castguard.commands.save_outputs import write_npz
+from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
 from castguard.data.sources import Data, data_files
 from castguard.graph.load import Model, ModelFile
 from castguard.graph.save import save_model
@@ -30,11 +29,7 @@ from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
 from castguard.verify.budget import low_precision_of, quantized_layers
 from castguard.verify.checks import Checker, verdict_of
-from castguard.verify.diagnose.candidate import (
-    Candidate,
-    is_reduced,
-    prepare_candidate,
-)
+from castguard.verify.diagnose.candidate import Candidate, is_reduced, prepare_candidate
 from castguard.verify.diagnose.explain import Explanation, explain
 from castguard.verify.diagnose.localize import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
@@ -63,16 +58,15 @@ def check(
     _require_a_reference(reference, reference_outputs, calib, settings)
     source = None if reference is None else ModelFile(reference)
     converted = ModelFile(candidate)
+    baseline = source or converted
     data = [*data_files(calib), *data_files(settings.validation), *data_files(reference_outputs)]
     inputs = [*(source.files if source else ()), *converted.files, *data]
-    dropped = drop_outputs((source or converted).graph, settings.drop_output)
+    dropped = drop_outputs(baseline.graph, settings.drop_output)
     if source is not None:
         drop_outputs(converted.graph, dropped.intersection(t.name for t in converted.graph.outputs))
     for each in filter(None, (source, converted)):
         each.graph = made_checkable(each.graph, settings)
-    prepared = prepare_candidate(
-        converted.graph, (source or converted).graph, converted.stale_tensors
-    )
+    prepared = prepare_candidate(converted.graph, baseline.graph, converted.stale_tensors)
     settings = spelled_out(prepared.graph, settings)
     # Without a reference model, the candidate's own FP32 form shows where it goes wrong.
     original = source.graph if source else prepared.graph
@@ -97,11 +91,12 @@ def check(
         explanation = explain(prepared.graph, evaluator, checks, blames_drift=is_faithful)
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
         if report.passed and settings.stress == "on" and is_reduced(prepared.graph):
-            _stress(prepared.graph, evaluator, report)
+            progress("running the stress test")
+            summary = stress_candidate(prepared.graph, evaluator)
+            report.holds = summary.section().summary
+            report.warnings += summary.warnings()
         budget = evaluator.comparator_for(prepared.graph).tightest_error
-        report.commands = deployment.commands(
-            converted.path, (source or converted).path, budget, checks
-        )
+        report.commands = deployment.commands(converted.path, baseline.path, budget, checks)
         if source is not None:
             report.reference = source_row(source)
             report.reference_differences = evaluator.reference.differences
@@ -147,9 +142,8 @@ def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: lis
     evaluator.replace_expected(eval_set)
     if lacking := [name for name in names if name not in covered]:
         warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")
-    verdict = evaluator.comparator_for(graph).compare_outputs(
-        eval_set, map(own.expected.get, own.indices)
-    )
+    fp32_outputs = map(own.expected.get, own.indices)
+    verdict = evaluator.comparator_for(graph).compare_outputs(eval_set, fp32_outputs)
     if not verdict.passed:
         warnings.append(
             f"The FP32 run misses the saved outputs too (output {verdict.worst.name!r}: "
@@ -174,13 +168,6 @@ def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[
         warnings += [*more, *filter(None, (each.profile_warning for each in checks))]
     checks[0].seconds += simulated.seconds
     return checks
-
-
-def _stress(graph: gs.Graph, evaluator: Evaluator, report: CheckReport) -> None:
-    evaluator.progress("running the stress test")
-    summary = stress_candidate(graph, evaluator)
-    report.holds = summary.section().summary
-    report.warnings += summary.warnings()
 
 
 def _report(

@@ -37,6 +37,8 @@ _QUICK_SECONDS = 0.25
 
 
 class Costing(Hook):
+    """Keeps the FP32 and the unquantized graph, to compare their cost with the final one's."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.options
         real = context.evaluator.backends.real
@@ -59,19 +61,15 @@ class Costing(Hook):
         context, ranges = self._context, self._context.get(Ranges)
         if report.output is None or ranges is None or self._options.target != "tensorrt":
             return
-        shapes = {
-            t.name: list(profile.shapes[t.name].opt)
-            for t in graph.inputs
-            if t.name in profile.shapes
-        }
+        spans = profile.shapes
+        shapes = {t.name: list(spans[t.name].opt) for t in graph.inputs if t.name in spans}
         observed = [ranges, *filter(None, [context.reference.ranges])]
         sizes = Sizes(observed, _inferences(ranges, shapes) or len(context.reference.samples))
         gpu = self._gpu()
         self._scenarios = roofline.scenarios(gpu, self._options.tf32)
         engine = self._engine(graph, sizes)
-        fp32 = self._engine(
-            self._fp32_graph(is_worth_a_build=engine.figures.source == "compiled"), sizes
-        )
+        is_compiled = engine.figures.source == "compiled"
+        fp32 = self._engine(self._fp32_graph(is_worth_a_build=is_compiled), sizes)
         report.speed = speed = Speed(
             gpu=gpu.name if gpu else None,
             shapes=shapes,
@@ -86,7 +84,7 @@ class Costing(Hook):
                 speed.latency_ms = check.cost.latency_ms
                 speed.fp32_latency_ms = check.fp32_cost.latency_ms
         flops = sum(kernel.flops for kernel in engine.kernels)
-        if engine.figures.source == "compiled" and flops:
+        if is_compiled and flops:
             in_fp32 = sum(kernel.flops for kernel in engine.kernels if kernel.type == "fp32")
             speed.compiled_share = 1 - in_fp32 / flops
         if context.planned is not None:
@@ -104,10 +102,9 @@ class Costing(Hook):
         return roofline.find_gpu(found.name) if found else None
 
     def _engine(self, graph: gs.Graph, sizes: Sizes) -> Engine:
-        built = self._builder.built.get(graph) if self._builder else None
-        return engine_of(
-            graph, sizes, built.layout if built else None, built.bytes if built else None
-        )
+        if built := self._builder and self._builder.built.get(graph):
+            return engine_of(graph, sizes, built.layout, built.bytes)
+        return engine_of(graph, sizes, None, None)
 
     def _fp32_graph(self, is_worth_a_build: bool) -> gs.Graph:
         """Return an FP32 graph to compare with, preferably one that has been built."""
@@ -117,10 +114,8 @@ class Costing(Hook):
             return known[0]
         if is_worth_a_build and self._options.probes and all(g not in builder.built for g in known):
             self._context.progress(f"building FP32 on {builder.name}")
-            with (
-                contextlib.suppress(GraphError),
-                builder.load(known[0], reference.eval_sets[0].feeds()),
-            ):
+            feeds = reference.eval_sets[0].feeds()
+            with contextlib.suppress(GraphError), builder.load(known[0], feeds):
                 pass
         return next((graph for graph in known if graph in builder.built), known[0])
 

@@ -19,11 +19,10 @@ from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.staging import temporary_folder
+from castguard.base.text import percent
 from castguard.commands import assemble
-from castguard.commands.conclusion import conclude, share_refusal
 from castguard.commands.costing import Costing
-from castguard.commands.engines.commands import next_command
-from castguard.commands.engines.deployment import DeploymentProfile
+from castguard.commands.engines.deployment import DeploymentProfile, next_command
 from castguard.commands.probing import Probing
 from castguard.data.sources import Data
 from castguard.graph import edit, plugins
@@ -83,23 +82,21 @@ class Job:
 
     def report(self, output: ModelRow | None, model_path: Path) -> Report:
         """Return the run's report. `model_path` is the file that its commands name."""
-        source, context = self.source, self.context
+        source, context, checks = self.source, self.context, self.stages[-1].checks
         report = assemble.assemble(source, self.graph, self.stages, context, output)
         report.warnings += [*self.warnings, *self.deployment.warnings(context.guards)]
-        report.warnings += filter(None, (c.profile_warning for c in self.stages[-1].checks))
+        report.warnings += filter(None, (c.profile_warning for c in checks))
         report.cache_advice = cache_advice(context.reference.decoder, self.graph, context.options)
         ranges = context.get(Ranges)
-        conclude(report, self.refusals, list(ranges.flops if ranges else ()))
+        assemble.conclude(report, self.refusals, list(ranges.flops if ranges else ()))
         for alert in context.evaluator.backends.alerts:
             report.add_alert(alert)
         if output is not None:
             budget = context.evaluator.comparator_for(self.graph).tightest_error
-            report.commands = self.deployment.commands(
-                model_path, source.path, budget, self.stages[-1].checks
-            )
+            report.commands = self.deployment.commands(model_path, source.path, budget, checks)
             if report.passed and context.target.builds_engines:
                 report.build_command = next_command(report.commands, context.target)
-        for check in self.stages[-1].checks:
+        for check in checks:
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)
         self.costing.add_to(report, self.graph, self.deployment.profile)
@@ -165,7 +162,6 @@ def converted(
     first_hooks: Sequence[Hook] = (),
 ) -> Iterator[Job]:
     """Run the passes and their checks. The job's backends stay open within the block."""
-
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
     # Their imports overlap the run of the reference.
@@ -183,15 +179,8 @@ def converted(
         DeploymentProfile(original, target, evaluator.reference)
         context = Context(evaluator, plan)
         verify, probing, costing = Verify(context), Probing(original, context), Costing(context)
-        hooks = [
-            relay,
-            *first_hooks,
-            Validate(original, context),
-            verify,
-            probing,
-            costing,
-            *manager.hooks,
-        ]
+        own_hooks = [Validate(original, context), verify, probing, costing]
+        hooks = [relay, *first_hooks, *own_hooks, *manager.hooks]
         (pipeline := PipelineRun(original, context, hooks)).run(passes)
         graph, stages = pipeline.graph, pipeline.stages
         warnings = list(evaluator.comparator.notes)
@@ -227,8 +216,9 @@ class _ProgressRelay(Hook):
 def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
     """Yield the reasons, other than its checks, why the graph cannot ship."""
     options, share = context.options, assemble.low_precision_share_of(graph, context.get(Ranges))
-    if refusal := share_refusal(share, options.min_share, options.precision):
-        yield refusal
+    if options.min_share is not None and (share or 0) < (least := float(options.min_share)):
+        reached = f"{percent(share or 0)} of the FLOPs are in {options.precision.upper()}"
+        yield f"Too little was gained: {reached}, and --min-share asks for {percent(least)}"
     # The parser's known limits apply only if no builder ran and the user named no backend.
     was_built = any(c.backend in BUILDERS and c.status != "unavailable" for c in last.checks)
     if not (was_built or options.backends):

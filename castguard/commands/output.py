@@ -1,10 +1,14 @@
-"""The output folder of `run`, `scan` and `check`."""
+"""The output folder of `run`, `scan` and `check`, and the files in it."""
 
 import json
 import re
-from collections.abc import Collection
+import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import numpy as np
+
+from castguard.base.dtypes import Array
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report
 from castguard.base.staging import StagedFolder
@@ -63,3 +67,11 @@ class AuditFolder(OutputFolder):
 
     FORMATS = ("castguard-scan", "castguard-check")
     NAMES = (REPORT, PAGE, *REPRODUCER)
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    # Not numpy.savez, which would take an array named "file" for its own argument.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, values, allow_pickle=False)

@@ -13,14 +13,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import castguard.data.recording
 from castguard.base.errors import InputError, explaining_disk_faults
 from castguard.base.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
 from castguard.base.options import FilePath, RecordOptions
 from castguard.base.staging import StagedFolder
-from castguard.base.text import counted, printable
+from castguard.base.text import counted, path_argument, printable
 from castguard.data.recording import journal, startup
 from castguard.data.recording.selection import Sample, choose
 from castguard.data.recording.tap import Tap
@@ -54,8 +54,7 @@ class RecordedModel:
         return shlex.join(words)
 
 
-@dataclass(frozen=True)
-class _Merged:
+class _Merged(NamedTuple):
     opened: float
     recording: Recording
     # Where each of its files lies now.
@@ -110,7 +109,7 @@ def record_command(command: Sequence[str], output: FilePath, **options: Any) -> 
 def _recording(
     folder: Path, keywords: dict[str, Any]
 ) -> Iterator[tuple[list[RecordedModel], Path, tuple[str, int, float]]]:
-    """Yields the list of results, a scratch folder and a Tap's arguments. Then it publishes."""
+    """Yield the list of results, a scratch folder and a Tap's arguments. Then publish."""
     RecordOptions.require_known(keywords)
     options = RecordOptions(**keywords)
     bounds = options.max_samples, float(options.max_size) * 2**20
@@ -230,9 +229,8 @@ def _earlier_files(folder: Path, models_in_use: set[str | None]) -> list[Path]:
     for index in folder.glob(f"*/{RECORDING}"):
         with contextlib.suppress(InputError):
             recording = load_recording(index)
-            is_spare = (
-                recording.model is None and str(index.parent / SAVED_MODEL) not in models_in_use
-            )
+            is_in_use = str(index.parent / SAVED_MODEL) in models_in_use
+            is_spare = recording.model is None and not is_in_use
             names = [RECORDING, *recording.array_files, *([SAVED_MODEL] if is_spare else [])]
             files += [index.parent / name for name in names if (index.parent / name).exists()]
     return files
@@ -247,7 +245,4 @@ def _folder_name(model: str | None, stem: str, is_shared: bool, names: Names) ->
 
 
 def _shown(path: Path) -> str:
-    if not path.is_relative_to(Path.cwd()):
-        return str(path)
-    text = str(path.relative_to(Path.cwd()))
-    return f"./{text}" if text.startswith("-") else text
+    return path_argument(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,30 +1,37 @@
-"""`castguard.run`: convert a model, check it, and write the output folder."""
+"""`castguard.run`: convert a model, check it, and write the results."""
 
 import contextlib
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx_graphsurgeon as gs
+
 from castguard.base.declare import takes_options
-from castguard.base.errors import GraphError, InputError
+from castguard.base.errors import GraphError, InputError, suggest
+from castguard.base.files import atomic_write
 from castguard.base.formats.bundle import EngineReport, EngineRow
 from castguard.base.formats.plan import load_plan
 from castguard.base.formats.report import Check, ModelRow, Report, Stage
 from castguard.base.options import DEFAULT_PASSES, FilePath, Options
-from castguard.commands import assemble, save_outputs
+from castguard.commands import assemble
 from castguard.commands import output as files
 from castguard.commands.engines.bundle import MANIFEST, BundleWriter
 from castguard.commands.engines.maker import EngineMaker
 from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
+from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files
 from castguard.graph.load import Model
 from castguard.pipeline.base import Pass
 from castguard.pipeline.hooks import Snapshots
 from castguard.pipeline.manager import PassManager
+from castguard.runtime.batching import Feed
 from castguard.targets.select import target_for
+from castguard.verify.reference import Reference
 
 # A longer build command would fill the terminal, and goes in a file.
 _LONGEST_COMMAND = 400
@@ -71,8 +78,7 @@ def run(
         if output is None and getattr(settings, option):
             raise InputError(f"{option} writes into the output folder", "Give `output` too.")
     if settings.save_outputs is not None:
-        names = [tensor.name for tensor in (*source.graph.inputs, *source.graph.outputs)]
-        save_outputs.check_destination(Path(settings.save_outputs), settings.save_as, names)
+        _check_save_outputs(Path(settings.save_outputs), settings.save_as, source.graph)
     inputs = [*source.files, *data_files(calib), *data_files(settings.validation)]
     with contextlib.ExitStack() as stack:
         scratch, folder = stack.enter_context(scratch_folder()), None
@@ -82,17 +88,10 @@ def run(
                 folder.require_free(folder.earlier_files(), [f"{files.BUNDLE}/{MANIFEST}"])
         maker = EngineMaker(target_for(settings), scratch) if settings.build else None
         snapshots = [Snapshots(folder.staging)] if folder and settings.keep_passes else []
-        job = stack.enter_context(
-            converted(source, calib, manager, settings, scratch, plan, snapshots)
-        )
+        conversion = converted(source, calib, manager, settings, scratch, plan, snapshots)
+        job = stack.enter_context(conversion)
         if settings.save_outputs is not None:
-            reference = job.context.reference
-            save_outputs.save_outputs(
-                Path(settings.save_outputs),
-                settings.save_as,
-                reference.samples,
-                reference.eval_sets[0],
-            )
+            _save_outputs(Path(settings.save_outputs), settings.save_as, job.context.reference)
         if folder is None:
             row = _save(job, scratch, scratch)
             report = job.report(row and row.model_copy(update={"path": None}), Path(files.MODEL))
@@ -153,7 +152,56 @@ def _build(job: Job, maker: EngineMaker, writer: BundleWriter) -> tuple[EngineRo
     except GraphError as error:
         check = Check(backend=builder, status="failed", detail=str(error))
     others = [each for each in job.stages[-1].checks if each.backend != builder]
-    job.stages.append(
-        Stage(name="build", seconds=time.perf_counter() - start, checks=[*others, check])
-    )
+    seconds = time.perf_counter() - start
+    job.stages.append(Stage(name="build", seconds=seconds, checks=[*others, check]))
     return engine
+
+
+def _check_save_outputs(path: Path, renames: Mapping[str, str], graph: gs.Graph) -> None:
+    """Raise InputError for a bad --save-outputs or --save-as, before the long work."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        step = "Remove it, or name a new file or folder."
+        raise InputError(f"--save-outputs would overwrite {path}", step)
+    names = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+    for name in renames:
+        if name not in names:
+            cause = f"--save-as names {name!r}, which is no input or output"
+            raise InputError(cause, suggest(name, names))
+
+
+def _save_outputs(path: Path, renames: Mapping[str, str], reference: Reference) -> None:
+    """Write the reference's outputs with each sample's own data: one .npz, or a folder of them."""
+    feeds = _saved_feeds(renames, reference)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as staged:
+        if path.suffix == ".npz":
+            files.write_npz(staged, _stacked(list(feeds), reference.samples))
+        else:
+            staged.mkdir()
+            for index, feed in enumerate(feeds):
+                files.write_npz(staged / f"{index:05}.npz", feed)
+
+
+def _saved_feeds(renames: Mapping[str, str], reference: Reference) -> Iterator[Feed]:
+    for index, feed in enumerate(reference.samples.with_unused_arrays()):
+        arrays = feed | reference.eval_sets[0].expected.get(index)
+        plain = {
+            n: v for n, v in arrays.items() if isinstance(v, np.ndarray) and not v.dtype.hasobject
+        }
+        renamed = {renames[n]: plain[n] for n in renames if n in plain}
+        yield {n: v for n, v in plain.items() if n not in renames} | renamed
+
+
+def _stacked(feeds: list[Feed], samples: Samples) -> Feed:
+    if len(feeds) == 1:
+        return feeds[0]
+    was_batched = any(layout.on_batch_axis for layout, _ in samples.places)
+    stacked = {}
+    for name, first in feeds[0].items():
+        try:
+            join = np.concatenate if was_batched and first.ndim else np.stack
+            stacked[name] = join([feed[name] for feed in feeds])
+        except (ValueError, KeyError) as error:
+            cause = f"the shape of {name!r} differs between samples, so one .npz cannot hold it"
+            raise InputError(cause, "Give --save-outputs a folder.") from error
+    return stacked

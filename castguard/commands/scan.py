@@ -137,8 +137,5 @@ def _verdict(casts: list[AuditedCast]) -> tuple[bool, str]:
     found = " and ".join(
         counted(levels[level], level) for level in ("fault", "risk") if levels[level]
     )
-    first = casts[0]
-    return (
-        False,
-        f"{found} in {counted(len(casts), 'Cast')}; the first is {first.node!r}: {first.risk}",
-    )
+    first = f"the first is {casts[0].node!r}: {casts[0].risk}"
+    return False, f"{found} in {counted(len(casts), 'Cast')}; {first}"

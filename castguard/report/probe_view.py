@@ -10,22 +10,11 @@ import numpy as np
 
 from castguard.base import dtypes
 from castguard.base.formats.probes import CastProbe, Distribution, ErrorColumn, Probes, ScaleFit
-from castguard.base.formats.report import Check, RangeRow, Report
+from castguard.base.formats.report import CastRow, Check, RangeRow, Report
 from castguard.base.options import DEFAULTS
 from castguard.base.text import counted, error_text, interval, listed, number, percent
-from castguard.report.view import (
-    Block,
-    Facts,
-    Form,
-    FormatLimits,
-    Marked,
-    Row,
-    Style,
-    Table,
-    ViewSection,
-    bars_of,
-    labelled,
-)
+from castguard.report import view
+from castguard.report.view import Facts, Form, FormatLimits, Marked, Row, Style, Table, ViewSection
 
 # The worst first.
 _FITS = ("overflows", "near the limit", "underflows", "not finite in FP32", "fits")
@@ -61,7 +50,7 @@ def heat_section(probes: Probes, forms: Form = Form.PAGE) -> ViewSection:
     if probes.scales:
         fitting = sum(scale.fit == "fits" for scale in probes.scales)
         parts.append(f"{counted(len(probes.scales), 'Q/DQ pair')}, of which {fitting:,} fit")
-    probed = labelled("Probed", [f"{probes.sample}: {', '.join(parts)}", *probes.notes])
+    probed = view.labelled("Probed", [f"{probes.sample}: {', '.join(parts)}", *probes.notes])
     return ViewSection("Error by tensor", [table, Facts(probed, forms)], note)
 
 
@@ -110,8 +99,12 @@ def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> ViewSecti
         for kernel in check.kernels
     ]
     where: dict[str, Style] = {"Provider": "label", "Type": "label"}
-    each_kernel: dict[str, Style] = {"Node or layer": "name", "Backend": "label", "Op": "label"}
-    blocks: list[Block] = [
+    each_kernel: dict[str, Style] = {
+        "Node or layer": "name",
+        "Backend": "label",
+        "Op": "label",
+    }
+    blocks: list[view.Block] = [
         Facts(surprises, Form.BRIEF),
         Table({"Backend": "label", **where, "Kernels": "number"}, counts),
         Table(each_kernel | where, kernels, "Each kernel"),
@@ -133,7 +126,7 @@ def ranges_section(report: Report) -> ViewSection:
         repair = repairs.get(name, "")
         row: Row = [
             ("Tensor", "name", name),
-            ("Magnitudes", "bars", bars_of(seen.exponents)),
+            ("Magnitudes", "bars", view.bars_of(seen.exponents)),
             ("Fit", "label", fit if fit == "fits" else Marked(fit, "warn")),
             ("Least", "number", number(seen.minimum)),
             ("Greatest", "number", number(seen.maximum)),
@@ -147,6 +140,19 @@ def ranges_section(report: Report) -> ViewSection:
         "and before any repair. The worst fit comes first."
     )
     return ViewSection("Ranges", [replace(Table.of(rows), limits=limits)], note)
+
+
+def cast_cells(cast: CastRow) -> Row:
+    """Return the cells that each table of scanned Casts begins with."""
+    return [
+        ("Cast", "name", cast.node),
+        ("Types", "label", f"{cast.source} → {cast.target}"),
+        ("Risk", "label", Marked(f"{cast.risk} (seen)", "warn") if cast.seen else cast.risk),
+        ("Evidence", "label", cast.evidence),
+        ("Least", "number", number(cast.minimum)),
+        ("Greatest", "number", number(cast.maximum)),
+        ("Suggested Clip", "number", interval(cast.threshold)),
+    ]
 
 
 def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
@@ -164,7 +170,7 @@ def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
 
 
 def _cast_row(probe: CastProbe, has_bars: bool) -> Row:
-    bars = bars_of(probe.before.exponents, probe.after.exponents) if has_bars else ""
+    bars = view.bars_of(probe.before.exponents, probe.after.exponents) if has_bars else ""
     return [
         ("Cast", "name", probe.node),
         ("Magnitudes before and after", "bars", bars),
@@ -199,9 +205,8 @@ def _limits_of(name: str) -> FormatLimits | None:
     if not dtypes.is_float(dtype):
         return None
     smallest = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    return FormatLimits(
-        name.upper(), smallest, dtypes.smallest_normal(dtype), dtypes.limits(dtype)[1]
-    )
+    normal, largest = dtypes.smallest_normal(dtype), dtypes.limits(dtype)[1]
+    return FormatLimits(name.upper(), smallest, normal, largest)
 
 
 def _fit(seen: RangeRow, largest: float, limits: FormatLimits, headroom: float) -> str:

@@ -6,31 +6,11 @@ from castguard.base.formats.plan import Decision, Plan
 from castguard.base.formats.report import Check, Report, SectionRow, Stage, last_checks
 from castguard.base.reasons import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
+from castguard.report import probe_view, view
 from castguard.report import shared_view as shared
-from castguard.report.probe_view import (
-    cast_tables,
-    heat_section,
-    kernels_section,
-    ranges_section,
-    scales_section,
-)
-from castguard.report.speed_view import speed_figures, speed_lines, speed_section
+from castguard.report.speed_view import gain_range, speed_lines, speed_section
 from castguard.report.target_view import dla_section, quantization_section
-from castguard.report.view import (
-    Block,
-    Cell,
-    Facts,
-    Figure,
-    Form,
-    Line,
-    Marked,
-    Row,
-    Style,
-    Table,
-    View,
-    ViewSection,
-    labelled,
-)
+from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
 
 _MOST_CLIPS = 5
 _CLIP_CAUTION = (
@@ -39,10 +19,10 @@ _CLIP_CAUTION = (
 )
 
 
-def run_view(report: Report) -> View:
+def run_view(report: Report) -> view.View:
     checks = shared.final_checks(report)
     seconds = sum(stage.seconds for stage in report.stages)
-    return View(
+    return view.View(
         command="run",
         subject=report.input.path or "model",
         passed=report.passed,
@@ -52,10 +32,7 @@ def run_view(report: Report) -> View:
         alerts=report.alerts,
         figures=_figures(report, checks),
         sections=list(_sections(report, checks)),
-        cases=[
-            shared.verdict_case(report.passed, report.verdict, seconds),
-            *shared.check_cases(checks),
-        ],
+        cases=[shared.verdict_case(report, seconds), *shared.check_cases(checks)],
     )
 
 
@@ -65,17 +42,17 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
     if report.speed:
         yield speed_section(report.speed)
     if report.probes:
-        yield heat_section(report.probes)
-    yield ranges_section(report)
+        yield probe_view.heat_section(report.probes)
+    yield probe_view.ranges_section(report)
     yield _decisions(report)
     if report.quantization:
         yield quantization_section(report.quantization)
     if report.probes:
-        yield scales_section(report.probes)
+        yield probe_view.scales_section(report.probes)
     if report.dla:
         yield dla_section(report.dla)
     yield _casts(report)
-    yield kernels_section(report.probes, checks)
+    yield probe_view.kernels_section(report.probes, checks)
     yield from (_added_section(each) for stage in report.stages for each in stage.sections)
     yield _findings(report.stages)
     yield _about(report)
@@ -93,7 +70,7 @@ def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
         *speed[:1],
         ("Next", report.next_step),
         ("Build", report.build_command),
-        *labelled("Task", shared.task_lines(checks)),
+        *view.labelled("Task", shared.task_lines(checks)),
         *shared.decode_lines(checks),
         ("Caches", report.cache_advice),
         ("Unseen", report.unseen),
@@ -109,13 +86,11 @@ def _cost_text(check: Check) -> str | None:
         return None
     parts = []
     if cost.latency_ms is not None and fp32.latency_ms is not None:
-        parts.append(
-            f"{latency_text(cost.latency_ms)} against {latency_text(fp32.latency_ms)} in FP32"
-        )
+        ours, theirs = latency_text(cost.latency_ms), latency_text(fp32.latency_ms)
+        parts.append(f"{ours} against {theirs} in FP32")
     if cost.engine_bytes is not None and fp32.engine_bytes is not None:
-        parts.append(
-            f"engine {size_text(cost.engine_bytes)} against {size_text(fp32.engine_bytes)}"
-        )
+        ours, theirs = size_text(cost.engine_bytes), size_text(fp32.engine_bytes)
+        parts.append(f"engine {ours} against {theirs}")
     return f"{check.backend}: {'; '.join(parts)}"
 
 
@@ -137,11 +112,12 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
             before = latency_text(check.fp32_cost.latency_ms if check.fp32_cost else None)
             note = f"on {check.backend}" + (f"; {before} in FP32" if before else "")
             figures.append(Figure("Latency", latency_text(check.cost.latency_ms), note))
-    sizes = [size_text(model.bytes) for model in (report.output, report.input)]
+    if (speed := report.speed) and not speed.latency_ms:
+        note = f"over FP32, on {speed.gpu or 'common GPUs'}"
+        figures.append(Figure("Estimated speed-up", gain_range(speed.estimated_gain), note))
     return [
         *figures,
-        *speed_figures(report),
-        Figure("Size", sizes[0], f"from {sizes[1]}"),
+        Figure("Size", size_text(report.output.bytes), f"from {size_text(report.input.bytes)}"),
         Figure("Casts", f"{report.output.casts:,}", counted(len(report.guards), "Clip")),
         shared.samples_figure(report.data),
     ]
@@ -155,7 +131,7 @@ def _passes(stages: Sequence[Stage], checks: Sequence[Check]) -> ViewSection:
     for stage in stages:
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
         failures.append((Marked(stage.name, "bad"), "; ".join(filter(None, faults))))
-    blocks: list[Block] = [
+    blocks: list[view.Block] = [
         _pass_table(active),
         Facts(failures, Form.BRIEF),
         Facts([("Left the graph as it was", ", ".join(stage.name for stage in idle))]),
@@ -168,7 +144,7 @@ def _passes(stages: Sequence[Stage], checks: Sequence[Check]) -> ViewSection:
 
 
 def _pass_table(stages: Sequence[Stage]) -> Table:
-    rows: list[list[Cell]] = []
+    rows: list[list[view.Cell]] = []
     shown: list[list[str]] = []
     for stage in stages:
         counts = [f"{count} {kind}" for kind, count in stage.changes if count]
@@ -244,7 +220,7 @@ def _casts(report: Report) -> ViewSection:
         first_clips[_MOST_CLIPS:] = [("", f"      and {rest} more in the report")]
     casts: list[Row] = [
         [
-            *shared.cast_cells(cast),
+            *probe_view.cast_cells(cast),
             ("Origin", "label", "added" if cast.added else "the model's"),
             ("Action", "label", cast.action),
         ]
@@ -253,12 +229,12 @@ def _casts(report: Report) -> ViewSection:
         )
     ]
     columns: dict[str, Style] = {"Before the Cast": "name", "From": "number", "To": "number"}
-    blocks: list[Block] = [
+    blocks: list[view.Block] = [
         Facts([("Clips", f"{len(guards)}. {_clip_text(report)}" if guards else None)], Form.ALL),
         Facts(first_clips, Form.TERMINAL),
         Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", Form.BRIEF),
         Table.of(casts, "Casts"),
-        *cast_tables(report.probes.casts if report.probes else ()),
+        *probe_view.cast_tables(report.probes.casts if report.probes else ()),
     ]
     return ViewSection("Casts and guards", blocks)
 

@@ -1,42 +1,19 @@
 """The parts that the reports of `run`, `scan` and `check` have in common."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from castguard.base.findings import by_reason
-from castguard.base.formats.report import (
-    CastRow,
-    Check,
-    Cost,
-    DataRow,
-    ModelRow,
-    Report,
-    last_checks,
-)
-from castguard.base.text import (
-    counted,
-    error_text,
-    interval,
-    latency_text,
-    number,
-    percent,
-    size_text,
-)
-from castguard.report.view import (
-    Case,
-    CaseOutcome,
-    Facts,
-    Figure,
-    Form,
-    Line,
-    Marked,
-    Row,
-    Table,
-    Tone,
-    ViewSection,
-)
+from castguard.base.formats.audit import CheckReport, ScanReport
+from castguard.base.formats.dla import NodePlacement
+from castguard.base.formats.quantization import QuantizedLayer
+from castguard.base.formats.report import Check, Cost, DataRow, ModelRow, Report, last_checks
+from castguard.base.text import counted, error_text, latency_text, percent, size_text
+from castguard.report import view
+from castguard.report.view import Case, Facts, Figure, Form, Line, Marked, Row, Table, ViewSection
 
-_TONES: dict[str, Tone] = {
+_TONES: dict[str, view.Tone] = {
     "passed": "good",
     "missed": "bad",
     "failed": "bad",
@@ -65,6 +42,7 @@ def task_lines(checks: Sequence[Check]) -> list[str]:
 
 
 def status(word: str) -> Marked:
+    """Return a check's result as a cell in its colour."""
     return Marked(word, _TONES.get(word, ""))
 
 
@@ -100,7 +78,9 @@ class NodeReason(NamedTuple):
     evidence: str
 
 
-def reason_lines(rows: Iterable[NodeReason], most: int | None = None) -> Iterator[Line]:
+def reason_lines(
+    rows: Iterable[NodeReason | NodePlacement | QuantizedLayer], most: int | None = None
+) -> Iterator[Line]:
     """Yield a line for each of the `most` commonest reasons, with its count and an example."""
     groups = by_reason(rows)
     for reason, (first, *others) in groups[:most]:
@@ -169,18 +149,6 @@ def comparison(
     return Table({title: "text", **dict.fromkeys(columns, "number")}, rows, caption, forms)
 
 
-def cast_cells(cast: CastRow) -> Row:
-    return [
-        ("Cast", "name", cast.node),
-        ("Types", "label", f"{cast.source} → {cast.target}"),
-        ("Risk", "label", Marked(f"{cast.risk} (seen)", "warn") if cast.seen else cast.risk),
-        ("Evidence", "label", cast.evidence),
-        ("Least", "number", number(cast.minimum)),
-        ("Greatest", "number", number(cast.maximum)),
-        ("Suggested Clip", "number", interval(cast.threshold)),
-    ]
-
-
 def model_text(model: ModelRow) -> str:
     counts = f"{counted(model.nodes, 'node')}, {counted(model.casts, 'Cast')}"
     parts = (model.path, size_text(model.bytes), f"opset {model.opset}", counts)
@@ -200,18 +168,20 @@ def about_section(
     return ViewSection(title, [Facts(models, Form.BRIEF), Facts([("Versions", tools)]), code])
 
 
-def verdict_case(passed: bool, verdict: str, seconds: float = 0.0) -> Case:
-    return Case("model", "verdict", "passed" if passed else "failure", verdict, seconds)
+def verdict_case(report: Report | ScanReport | CheckReport, seconds: float = 0.0) -> Case:
+    return Case("model", "verdict", outcome(report.passed), report.verdict, seconds)
+
+
+def outcome(passed: bool) -> view.CaseOutcome:
+    return "passed" if passed else "failure"
 
 
 def check_cases(checks: Sequence[Check]) -> Iterator[Case]:
-    outcome: CaseOutcome
     for check in checks:
+        case = partial(Case, check.backend)
         if check.status == "unavailable":
-            yield Case(check.backend, "runs", "skipped", check.detail)
+            yield case("runs", "skipped", check.detail)
         elif check.status != "ran":
-            outcome = "failure" if check.is_failure else "passed"
-            yield Case(check.backend, "builds", outcome, check.detail, check.seconds)
+            yield case("builds", outcome(not check.is_failure), check.detail, check.seconds)
         for output in check.outputs:
-            outcome = "passed" if output.passed else "failure"
-            yield Case(check.backend, f"output {output.name}", outcome, output.detail)
+            yield case(f"output {output.name}", outcome(output.passed), output.detail)

@@ -6,7 +6,7 @@ from castguard.base.formats.report import Report
 from castguard.base.formats.speed import EngineFigures, Gain, Speed
 from castguard.base.text import counted, latency_text, percent, size_text
 from castguard.report import shared_view as shared
-from castguard.report.view import Block, Facts, Figure, Form, Line, Row, Table, ViewSection
+from castguard.report.view import Block, Facts, Form, Line, Row, Table, ViewSection
 
 _VERDICTS = {True: "passed", False: "missed", None: "not run"}
 
@@ -21,11 +21,9 @@ def gain_text(report: Report) -> str | None:
         return None
     baseline = "FP32 with TF32" if speed.tf32 else "FP32 without TF32"
     if speed.latency_ms and speed.fp32_latency_ms:
-        latencies = (
-            f"{latency_text(speed.latency_ms)} against {latency_text(speed.fp32_latency_ms)}"
-        )
+        ours, fp32 = latency_text(speed.latency_ms), latency_text(speed.fp32_latency_ms)
         gain = speed.fp32_latency_ms / speed.latency_ms
-        return f"measured {gain:.1f}x as fast as {baseline}: {latencies}"
+        return f"measured {gain:.1f}x as fast as {baseline}: {ours} against {fp32}"
     where = f"on {speed.gpu}" if speed.gpu else "depending on the GPU (--gpu names one)"
     return f"an estimated {gain_range(speed.estimated_gain)} as fast as {baseline}, {where}"
 
@@ -41,27 +39,16 @@ def speed_lines(report: Report) -> Iterator[Line]:
     if ours.attentions:
         parts.append(f"{ours.fused_attentions} of {counted(ours.attentions, 'attention')} fused")
     if ours.fp32_heavy_kernels:
-        parts.append(
-            f"{ours.fp32_heavy_kernels} of {counted(ours.heavy_kernels, 'heavy kernel')} in FP32"
-        )
-    if speed.compiled_share is not None and percent(speed.compiled_share) != percent(
-        report.low_precision_share
-    ):
-        parts.append(f"{percent(speed.compiled_share)} of its FLOPs in low precision")
+        heavy = counted(ours.heavy_kernels, "heavy kernel")
+        parts.append(f"{ours.fp32_heavy_kernels} of {heavy} in FP32")
+    if (share := percent(speed.compiled_share)) and share != percent(report.low_precision_share):
+        parts.append(f"{share} of its FLOPs in low precision")
     parts.append(f"{size_text(ours.moved_bytes)} moved ({other}: {size_text(fp32.moved_bytes)})")
     yield "Engine", f"{ours.source}: {', '.join(parts)}"
     if speed.unfused:
         first, more = speed.unfused[0], len(speed.unfused) - 1
         rest = f"; and {more} more in the report" if more else ""
         yield "", f"      not fused: {first.softmax!r}, since {first.why}{rest}"
-
-
-def speed_figures(report: Report) -> list[Figure]:
-    """Return the estimated speed-up, unless a latency was measured."""
-    if (speed := report.speed) is None or speed.latency_ms:
-        return []
-    note = f"over FP32, on {speed.gpu or 'common GPUs'}"
-    return [Figure("Estimated speed-up", gain_range(speed.estimated_gain), note)]
 
 
 def speed_section(speed: Speed) -> ViewSection:
@@ -81,7 +68,10 @@ def speed_section(speed: Speed) -> ViewSection:
         ]
         for each in speed.choices
     ]
-    engines = {"This engine": _figures(speed.engine), "FP32": _figures(speed.fp32_engine)}
+    engines = {
+        "This engine": _figures(speed.engine),
+        "FP32": _figures(speed.fp32_engine),
+    }
     unfused = [[each.softmax, each.why] for each in speed.unfused]
     blocks: list[Block] = [
         Facts(facts, Form.BRIEF),

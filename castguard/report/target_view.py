@@ -1,11 +1,11 @@
 """The parts of a run's report on DLA placement and on quantization."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from castguard.base.formats.dla import Dla, NodePlacement, Totals
-from castguard.base.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.formats.dla import Dla, Totals
+from castguard.base.formats.quantization import Quantization
 from castguard.base.text import counted, error_text, number, percent
-from castguard.report.shared_view import NodeReason, comparison, reason_lines
+from castguard.report import shared_view as shared
 from castguard.report.view import Block, Facts, Form, Line, Marked, Row, Table, ViewSection
 
 _MOST_CAUSES = 6
@@ -68,16 +68,12 @@ def _placement_tables(dla: Dla) -> Iterator[Table]:
     yield Table({"Node": "name", "Change": "text"}, changes, "What the DLA policy changed")
 
 
-def _cause_lines(rows: Iterable[NodePlacement | QuantizedLayer]) -> Iterator[Line]:
-    return reason_lines((NodeReason(r.node, r.reason, r.evidence) for r in rows), _MOST_CAUSES)
-
-
 def _placement_lines(dla: Dla) -> Iterator[Line]:
     off = "On the GPU" if dla.gpu_fallback else "Cannot run"
     for device, label in (("GPU", off), ("unknown", "Unknown")):
         if rows := [row for row in dla.nodes if row.device == device]:
             yield label, counted(len(rows), "node")
-            yield from _cause_lines(rows)
+            yield from shared.reason_lines(rows, _MOST_CAUSES)
     if dla.engine_differences is None:
         yield "Engine", "none was built on a DLA, so the placement is only a prediction"
     else:
@@ -105,11 +101,11 @@ def _totals_text(totals: Totals) -> str:
 
 def _totals_table(dla: Dla) -> Table:
     plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
-    figures = {title: _figures(totals) for title, totals in plans.items() if totals is not None}
-    return comparison("Predicted", figures, forms=Form.BRIEF)
+    figures = {title: _dla_figures(totals) for title, totals in plans.items() if totals is not None}
+    return shared.comparison("Predicted", figures, forms=Form.BRIEF)
 
 
-def _figures(totals: Totals) -> dict[str, str]:
+def _dla_figures(totals: Totals) -> dict[str, str]:
     return {
         "FLOPs on the DLA": percent(totals.dla_share),
         "FLOPs of unknown place": percent(totals.unknown_share),
@@ -152,6 +148,6 @@ def _quantization_lines(done: Quantization) -> Iterator[Line]:
     if done.trials:
         parts.append(f"error {error_text(done.full_error)} before layers were taken out")
     yield "Quantized", "; ".join(parts)
-    yield from _cause_lines(left)
+    yield from shared.reason_lines(left, _MOST_CAUSES)
     for name, share in done.top1_agreement.items():
         yield "Top-1", f"{name!r} agrees with FP32 on {percent(share)} of {done.top1_data}"

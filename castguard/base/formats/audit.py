@@ -4,12 +4,9 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from castguard.base.formats.loading import load_document
 from castguard.base.formats.probes import Probes
-from castguard.base.formats.record import Number, Record
+from castguard.base.formats.record import Number, Record, load_document
 from castguard.base.formats.report import CastRow, Check, DataRow, ModelRow
-
-FORMAT_VERSION = 1
 
 # fault: it goes wrong on the data, or must. risk: it may, and neither proof nor data says
 # otherwise. Both fail the scan. note: worth a look. safe: proved, or seen with room to spare.
@@ -40,7 +37,7 @@ class AuditedCast(CastRow):
 
 class ScanReport(Record):
     format: Literal["castguard-scan"] = "castguard-scan"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     passed: bool
     verdict: str
     model: ModelRow
@@ -101,7 +98,7 @@ class Reproducer(Record):
 
 class CheckReport(Record):
     format: Literal["castguard-check"] = "castguard-check"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     passed: bool
     verdict: str
     # The worst relative L2 error, over outputs and the backends that ran.
@@ -142,9 +139,9 @@ class CheckReport(Record):
 
 def load_scan(path: str | os.PathLike[str]) -> ScanReport:
     """Open a scan's report of this or any earlier release."""
-    return load_document(Path(path), ScanReport, "scan", FORMAT_VERSION)
+    return load_document(Path(path), ScanReport)
 
 
 def load_check(path: str | os.PathLike[str]) -> CheckReport:
     """Open a check's report of this or any earlier release."""
-    return load_document(Path(path), CheckReport, "check", FORMAT_VERSION)
+    return load_document(Path(path), CheckReport)

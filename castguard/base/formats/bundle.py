@@ -5,8 +5,6 @@ from typing import Literal
 from castguard.base.formats.record import Record
 from castguard.base.formats.report import Check, Report
 
-FORMAT_VERSION = 1
-
 
 class PortRow(Record):
     name: str
@@ -45,7 +43,7 @@ class FileRow(Record):
 
 class Manifest(Record):
     format: Literal["castguard-bundle"] = "castguard-bundle"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     # An engine loads only in the runtime of its builder.
     builder: Literal["tensorrt", "tensorrt-rtx"]
     builder_version: str
@@ -74,5 +72,5 @@ class EngineReport(Record):
 
 class BuildReport(Record):
     format: Literal["castguard-build"] = "castguard-build"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     engines: list[EngineReport]

@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from castguard.base.formats.record import Record
 
-FORMAT_VERSION = 1
-
 # The first three are verdicts on the model. With the others there was no verdict.
 Status = Literal["passed", "regressed", "failed", "error", "crashed", "timed out"]
 VERDICTS = ("passed", "regressed", "failed")
@@ -80,7 +78,7 @@ class ModelHistory(Record):
 
 class Nightly(Record):
     format: Literal["castguard-nightly"] = "castguard-nightly"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     passed: bool
     verdict: str
     config: str

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from castguard.base import dtypes
-from castguard.base.formats.loading import load_document
+from castguard.base.formats.record import load_document
 from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
 
 FORMAT_VERSION = 3
@@ -158,4 +158,4 @@ class Plan(BaseModel):
 
 
 def load_plan(path: Path) -> Plan:
-    return load_document(path, Plan, "plan", FORMAT_VERSION)
+    return load_document(path, Plan)

@@ -8,10 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-from castguard.base.formats.loading import load_document
-from castguard.base.formats.record import Record
+from castguard.base.formats.record import Record, load_document
 
-FORMAT_VERSION = 1
 RECORDING = "recording.json"
 # A model that the application opened from memory is saved under this name.
 SAVED_MODEL = "model.onnx"
@@ -22,7 +20,7 @@ ArrayFile = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]+\.npy$")]
 
 class Recording(Record):
     format: Literal["castguard-recording"] = "castguard-recording"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     # The file that the application opened. None if it opened the model from memory.
     model: str | None
     # How often the application ran the model.
@@ -37,4 +35,4 @@ class Recording(Record):
 
 
 def load_recording(path: Path) -> Recording:
-    return load_document(path, Recording, "recording", FORMAT_VERSION)
+    return load_document(path, Recording)

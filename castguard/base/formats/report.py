@@ -9,14 +9,11 @@ from pydantic import Field
 
 from castguard.base.findings import Section
 from castguard.base.formats.dla import Dla
-from castguard.base.formats.loading import load_document
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.probes import Probes
 from castguard.base.formats.quantization import Quantization
-from castguard.base.formats.record import Number, Record
+from castguard.base.formats.record import Number, Record, load_document
 from castguard.base.formats.speed import Speed
-
-FORMAT_VERSION = 1
 
 
 class FindingRow(Record):
@@ -38,9 +35,8 @@ class SectionRow(Record):
         columns = [str(title) for title in section.columns]
         rows = [[str(cell) for cell in row] for row in section.rows]
         if len(set(columns)) < len(columns) or any(len(row) != len(columns) for row in rows):
-            raise ValueError(
-                f"the section {section.title!r} needs one cell for each of its columns"
-            )
+            cause = f"the section {section.title!r} needs one cell for each of its columns"
+            raise ValueError(cause)
         return cls(title=section.title, summary=section.summary, columns=columns, rows=rows)
 
 
@@ -223,7 +219,7 @@ class Conversion(Record):
 
 class Report(Record):
     format: Literal["castguard-report"] = "castguard-report"
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     passed: bool
     verdict: str
     # The worst relative L2 error of the final graph, over outputs and the backends that ran.
@@ -276,4 +272,4 @@ class Report(Record):
 
 def load_report(path: str | os.PathLike[str]) -> Report:
     """Open a report.json of this or any earlier release."""
-    return load_document(Path(path), Report, "report", FORMAT_VERSION)
+    return load_document(Path(path), Report)

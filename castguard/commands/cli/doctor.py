@@ -2,8 +2,8 @@
 
 import argparse
 import json
-from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -22,8 +22,7 @@ from castguard.transforms import modelopt
 _COLOURS = {"works": "green", "builds only": "yellow", "unavailable": "red"}
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     kind: str
     name: str
     status: str
@@ -37,12 +36,8 @@ def execute(arguments: argparse.Namespace) -> bool:
         backends = [_backend(name, scratch) for name in BACKENDS]
         rows = [Row("converter", "builtin", "works", "needs nothing else"), _modelopt(), *backends]
     if arguments.json:
-        tools = [asdict(row) for row in rows]
-        print(
-            json.dumps(
-                {"format": "castguard-doctor", "format_version": 1, "tools": tools}, indent=1
-            )
-        )
+        header = {"format": "castguard-doctor", "format_version": 1}
+        print(json.dumps({**header, "tools": [row._asdict() for row in rows]}, indent=1))
     else:
         console = Console()
         for row in rows:
@@ -76,9 +71,8 @@ def _backend(name: str, scratch: Path) -> Row:
 def _modelopt() -> Row:
     """Return ModelOpt's status. It is imported, since a broken install shows only then."""
     if (version := modelopt.installed_version()) is None:
-        return Row(
-            "converter", "autocast", "unavailable", "ModelOpt is not installed", modelopt.INSTALL
-        )
+        problem = "ModelOpt is not installed"
+        return Row("converter", "autocast", "unavailable", problem, modelopt.INSTALL)
     try:
         with Worker("importlib:import_module", ["modelopt.onnx.autocast"]) as worker:
             worker.call("__repr__")

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import errno
 import gc
-import importlib
 import io
 import logging
 import os
@@ -13,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pkgutil import resolve_name
 from typing import IO, Any
 
 from castguard.base.errors import CastguardError, InputError, explain_os_error, is_full_disk
@@ -20,6 +20,8 @@ from castguard.base.text import printable, printable_lines
 from castguard.commands.cli.parser import build_parser as build_parser
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+# Each other command has a module of its name, with a function `execute`.
+_MODEL_COMMANDS = ("run", "scan", "check", "build")
 # A reader that has left: `head` on POSIX and on Windows, and a terminal that was closed.
 _READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
@@ -42,8 +44,9 @@ def _status_of(argv: Sequence[str] | None) -> int:
             arguments = build_parser().parse_args(argv)
             if arguments.log_level:
                 _trace(arguments.log_level)
-            command = importlib.import_module(f"castguard.commands.cli.{arguments.command}")
-            has_passed = command.execute(arguments)
+            name = arguments.command
+            place = f"model_commands:{name}" if name in _MODEL_COMMANDS else f"{name}:execute"
+            has_passed = resolve_name(f"castguard.commands.cli.{place}")(arguments)
             sys.stdout.flush()
             return PASSED if has_passed else NOT_PASSED
     except KeyboardInterrupt:

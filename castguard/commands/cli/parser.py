@@ -5,9 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from castguard.base import options
-from castguard.commands.cli import autocast_flags, report_flags
-from castguard.commands.cli.flags import add_options
-from castguard.commands.engines.request import PRECISIONS
+from castguard.commands.cli.flags import add_autocast_flags, add_options
 
 DEFAULT_WAIT = 60
 _CALIB = ("--calib", "--data-loader-script")
@@ -27,7 +25,7 @@ _CRITERIA = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Return the parser. Each command has a module of its name here, with `execute(arguments)`."""
+    """Return the parser. It sets `command` to the name of the command."""
     parser = argparse.ArgumentParser(
         prog="castguard",
         description="Convert FP32 ONNX models to strongly typed FP16 or BF16, and check them.",
@@ -37,9 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in (_run, _record, _scan, _check, _build, _nightly, _migrate, _doctor):
-        command = add(commands)
+        add(commands)
+    for name, command in commands.choices.items():
         # A recorded application keeps standard output to itself.
-        if add is not _record:
+        if name != "record":
             command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_argument("--debug", action="store_true", help="show tracebacks")
         command.add_argument(
@@ -65,13 +64,19 @@ def _add_criteria(section: Any) -> None:
         )
 
 
-def _add_audit_results(parser: Any) -> None:
-    text = "write report.json and report.html here"
-    parser.add_argument("-o", "--output", metavar="DIR", help=text)
-    report_flags.add_to(parser)
+def _add_destinations(parser: Any, folder: str = "write report.json and report.html here") -> None:
+    """Add -o, whose help is `folder`, with --markdown and --junit."""
+    parser.add_argument("-o", "--output", metavar="DIR", help=folder)
+    _add_report_files(parser)
 
 
-def _run(commands: Any) -> Any:
+def _add_report_files(parser: Any) -> None:
+    text = "also write a short report for a pull request"
+    parser.add_argument("--markdown", metavar="FILE", help=text)
+    parser.add_argument("--junit", metavar="FILE", help="also write the verdict as JUnit XML")
+
+
+def _run(commands: Any) -> None:
     parser = _command(
         commands,
         "run",
@@ -83,8 +88,7 @@ def _run(commands: Any) -> Any:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the ONNX model")
     parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_RANDOM)
     text = "the output folder (default: MODEL's name plus .castguard, in this folder)"
-    parser.add_argument("-o", "--output", metavar="DIR", help=text)
-    report_flags.add_to(parser)
+    _add_destinations(parser, text)
     sections = add_options(parser, options.Options)
     _add_criteria(sections[options.BudgetOptions])
     sections[options.PipelineOptions].add_argument(
@@ -95,11 +99,10 @@ def _run(commands: Any) -> Any:
     )
     text = "print the plan as flags for plain AutoCast"
     parser.add_argument("--print-exclusions", action="store_true", help=text)
-    autocast_flags.add_to(parser)
-    return parser
+    add_autocast_flags(parser)
 
 
-def _record(commands: Any) -> Any:
+def _record(commands: Any) -> None:
     parser = _command(
         commands,
         "record",
@@ -112,10 +115,9 @@ def _record(commands: Any) -> Any:
     text = "the command that starts the application"
     parser.add_argument("application", nargs=argparse.REMAINDER, metavar="COMMAND", help=text)
     add_options(parser, options.RecordOptions)
-    return parser
 
 
-def _scan(commands: Any) -> Any:
+def _scan(commands: Any) -> None:
     parser = _command(
         commands,
         "scan",
@@ -126,12 +128,11 @@ def _scan(commands: Any) -> Any:
     parser.add_argument("model", metavar="MODEL", help="the ONNX model")
     text = f"{_DATA}; without it, only proofs can clear a Cast"
     parser.add_argument(*_CALIB, metavar="DATA", help=text)
-    _add_audit_results(parser)
+    _add_destinations(parser)
     add_options(parser, options.ScanOptions)
-    return parser
 
 
-def _check(commands: Any) -> Any:
+def _check(commands: Any) -> None:
     parser = _command(
         commands,
         "check",
@@ -149,12 +150,11 @@ def _check(commands: Any) -> Any:
     parser.add_argument("--reference-outputs", metavar="FILE", help=text)
     text = "write the smallest failing subgraph with its data (default: in the output folder)"
     parser.add_argument("--reproducer", nargs="?", const="", metavar="DIR", help=text)
-    _add_audit_results(parser)
+    _add_destinations(parser)
     _add_criteria(add_options(parser, options.CheckOptions)[options.BudgetOptions])
-    return parser
 
 
-def _build(commands: Any) -> Any:
+def _build(commands: Any) -> None:
     parser = _command(
         commands,
         "build",
@@ -167,12 +167,12 @@ def _build(commands: Any) -> Any:
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="a folder")
     text = "once for all models, or once for each"
     parser.add_argument(*_CALIB, action="append", default=[], metavar="DATA", help=text)
-    parser.add_argument("--precision", choices=PRECISIONS, help="default: what the graph carries")
+    text = "default: what the graph carries"
+    parser.add_argument("--precision", choices=options.BUILD_PRECISIONS, help=text)
     add_options(parser, options.TargetOptions, options.ShapeProfile, options.BuilderOptions)
-    return parser
 
 
-def _nightly(commands: Any) -> Any:
+def _nightly(commands: Any) -> None:
     parser = _command(
         commands,
         "nightly",
@@ -197,11 +197,10 @@ def _nightly(commands: Any) -> Any:
     text = "how long to wait for the scheduler, or for a fitting worker (default: %(default)g)"
     parser.add_argument("--wait", type=float, default=DEFAULT_WAIT, metavar="SECONDS", help=text)
     parser.add_argument("--fresh", action="store_true", help="do not resume an interrupted run")
-    report_flags.add_to(parser)
-    return parser
+    _add_report_files(parser)
 
 
-def _migrate(commands: Any) -> Any:
+def _migrate(commands: Any) -> None:
     parser = _command(
         commands,
         "migrate",
@@ -216,11 +215,10 @@ def _migrate(commands: Any) -> Any:
     parser.add_argument("--trt-version", default="11.0", metavar="VERSION", help=text)
     text = "in a folder, leave out the files and folders with this name or path; repeatable"
     parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help=text)
-    return parser
 
 
-def _doctor(commands: Any) -> Any:
-    return commands.add_parser(
+def _doctor(commands: Any) -> None:
+    commands.add_parser(
         "doctor",
         help="list the converters and backends that work here",
         description="Start each converter and backend, and say how to get those that do not work.",

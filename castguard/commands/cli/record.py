@@ -15,8 +15,7 @@ def execute(arguments: argparse.Namespace) -> bool:
     if not command:
         step = "Write it like `castguard record -o DIR -- python app.py`."
         raise InputError("there is no application to record", step)
-    if status := record_command(
-        command, arguments.output, **keywords_from(arguments, RecordOptions)
-    ):
+    options = keywords_from(arguments, RecordOptions)
+    if status := record_command(command, arguments.output, **options):
         raise SystemExit(status)
     return True

@@ -1,48 +1,28 @@
-"""`--markdown` and `--junit`, for every command that gives a verdict. --help imports this."""
+"""Check and write the files of `--markdown` and `--junit`."""
 
 import argparse
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from castguard.base.errors import InputError
 from castguard.base.files import check_destination, write_text
+from castguard.report.junit import render_junit
+from castguard.report.markdown import render_markdown
+from castguard.report.views import Document
 
-if TYPE_CHECKING:
-    from castguard.base.formats.audit import CheckReport, ScanReport
-    from castguard.base.formats.report import Report
-    from castguard.report.view import Line
-    from castguard.report.views import Document
-
-_FLAGS = {
-    "markdown": ("also write a short report for a pull request", "summary.md"),
-    "junit": ("also write the verdict as JUnit XML", "junit.xml"),
-}
+# Each flag's renderer, and a file name to suggest.
+_FORMS = {"markdown": (render_markdown, "summary.md"), "junit": (render_junit, "junit.xml")}
 # What castguard reads, or writes as its own results. A report under such a name is a slip.
 _OTHER_KINDS = {".onnx", ".data", ".npz", ".npy", ".json", ".html", ".toml", ".sqlite", ".py"}
-_PATH_ARGUMENTS = (
-    "model",
-    "onnx_path",
-    "reference",
-    "candidate",
-    "config",
-    "output",
-    "output_path",
-)
-
-
-def add_to(parser: "argparse._ActionsContainer") -> None:
-    for name, (text, _) in _FLAGS.items():
-        parser.add_argument(f"--{name}", default=None, metavar="FILE", help=text)
+_PATH_OPTIONS = ("model", "onnx_path", "reference", "candidate", "config", "output", "output_path")
 
 
 def check(arguments: argparse.Namespace) -> None:
     """Refuse a bad destination before the long work."""
-    others = (getattr(arguments, name, None) for name in _PATH_ARGUMENTS)
+    others = (getattr(arguments, name, None) for name in _PATH_OPTIONS)
     taken = {Path(other).resolve() for other in others if other}
     for name, path in _destinations(arguments).items():
         check_destination(path, f"--{name}")
-        step = f"Give it a file of its own, such as {_FLAGS[name][1]}."
+        step = f"Give it a file of its own, such as {_FORMS[name][1]}."
         if path.suffix.lower() in _OTHER_KINDS:
             raise InputError(f"--{name} cannot write a {path.suffix} file like {path}", step)
         if any(other.is_relative_to(path.resolve()) for other in taken):
@@ -50,32 +30,12 @@ def check(arguments: argparse.Namespace) -> None:
         taken.add(path.resolve())
 
 
-def write(arguments: argparse.Namespace, document: "Document") -> None:
-    from castguard.report.junit import render_junit
-    from castguard.report.markdown import render_markdown
-
-    renderers = {"markdown": render_markdown, "junit": render_junit}
+def write(arguments: argparse.Namespace, document: Document) -> None:
     for name, path in _destinations(arguments).items():
-        write_text(path, renderers[name](document))
-
-
-def deliver(
-    arguments: argparse.Namespace,
-    report: "Report | ScanReport | CheckReport",
-    last_lines: "Iterable[Line]",
-    is_piped: bool = False,
-) -> None:
-    """Write and print the report in each form. If stdout has data, the summary goes to stderr."""
-    from rich.console import Console
-
-    from castguard.report.terminal import print_view
-
-    write(arguments, report)
-    if arguments.json:
-        print(report.model_dump_json(indent=1, ensure_ascii=True))
-    print_view(report, Console(stderr=arguments.json or is_piped), last_lines)
+        render, _ = _FORMS[name]
+        write_text(path, render(document))
 
 
 def _destinations(arguments: argparse.Namespace) -> dict[str, Path]:
-    given = {name: getattr(arguments, name) for name in _FLAGS}
+    given = {name: getattr(arguments, name) for name in _FORMS}
     return {name: Path(value) for name, value in given.items() if value is not None}

@@ -9,15 +9,8 @@ from importlib import metadata
 from pathlib import Path
 
 from castguard.base.errors import InputError
-from castguard.base.formats.bundle import (
-    FORMAT_VERSION,
-    BuildReport,
-    EngineReport,
-    EngineRow,
-    FileRow,
-    Manifest,
-)
-from castguard.base.formats.loading import load_document
+from castguard.base.formats.bundle import BuildReport, EngineReport, EngineRow, FileRow, Manifest
+from castguard.base.formats.record import load_document
 from castguard.base.formats.report import load_report
 from castguard.base.options import Builder, Options
 from castguard.base.staging import StagedFolder
@@ -41,7 +34,7 @@ class Bundle:
 def read_bundle(path: str | os.PathLike[str], builder: Builder | None = None) -> Bundle:
     """Open a bundle and verify its checksums. With `builder`, refuse the other one's engines."""
     folder = Path(path)
-    manifest = load_document(folder / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
+    manifest = load_document(folder / MANIFEST, Manifest)
     if builder not in (None, manifest.builder):
         cause = f"{manifest.builder} built {folder}, and its engines do not load in {builder}"
         raise InputError(cause, f"Build it again with --builder {builder}.")
@@ -52,9 +45,7 @@ def read_bundle(path: str | os.PathLike[str], builder: Builder | None = None) ->
             raise InputError(f"the bundle {folder} lacks {name!r}", _BUILD_AGAIN)
         if _file_row(folder / name) != manifest.files[name]:
             raise InputError(f"{folder / name} does not match its checksum", _BUILD_AGAIN)
-    return Bundle(
-        folder, manifest, load_document(folder / REPORT, BuildReport, "build", FORMAT_VERSION)
-    )
+    return Bundle(folder, manifest, load_document(folder / REPORT, BuildReport))
 
 
 class BundleWriter(StagedFolder):
@@ -103,7 +94,7 @@ class BundleWriter(StagedFolder):
         if self.path.exists() and _belongs_to_a_run(self.path):
             raise InputError(f"`castguard run` wrote {self.path}, and will replace it again", step)
         try:
-            earlier = load_document(self.path / MANIFEST, Manifest, "bundle", FORMAT_VERSION)
+            earlier = load_document(self.path / MANIFEST, Manifest)
         except InputError:
             return []
         return [MANIFEST, *earlier.files]

@@ -1,5 +1,10 @@
-"""The optimization profile that a model ships with, and the warnings about it."""
+"""The optimization profile that a model ships with: its warnings, and the lines that build it."""
 
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -7,26 +12,29 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.growth import faults_of_growth
+from castguard.base import dtypes
+from castguard.base.errors import install_command
 from castguard.base.formats.report import Check
-from castguard.base.options import SHAPE_OPTIONS, Options
-from castguard.commands.engines.commands import commands_for
-from castguard.data.fit import is_dynamic
+from castguard.base.options import BUILDERS, SHAPE_OPTIONS, Options
+from castguard.base.text import command_line, path_argument
+from castguard.data.fit import dims_text, is_dynamic
+from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
+from castguard.targets import cuda
 from castguard.targets.base import Target
+from castguard.targets.tensorrt import builder_flags
+from castguard.targets.tensorrt import profile as trt_profile
+from castguard.targets.tensorrt.backend import is_installed
 from castguard.targets.tensorrt.decoder_profiles import resolve_profiles
-from castguard.targets.tensorrt.profile import (
-    Profile,
-    ShapeRange,
-    beyond_the_data,
-    pinned_axes,
-    profile_of,
-)
+from castguard.targets.tensorrt.profile import Dims, Profile, ShapeRange, abbreviated, profile_of
 from castguard.transforms.guards import Guards
 from castguard.verify.reference import Reference
 
 _MOST_FAULTS = 3
 # By default, an engine takes a batch of all the rows of the data, up to this many.
 _LARGEST_DEFAULT_BATCH = 32
+_ENDS = ("min", "opt", "max")
+_Spans = Mapping[str, ShapeRange]
 
 
 class DeploymentProfile:
@@ -57,7 +65,7 @@ class DeploymentProfile:
         """Return the shell lines by tool. They pin the shape if a builder refused the range."""
         is_refused = any(check.profile_warning for check in checks)
         profiles = [self.profiles[-1].pinned()] if is_refused else self.profiles
-        return commands_for(self._graph, model, original, profiles, self._target, budget)
+        return ShellLines(self._graph, model, profiles, self._target).by_tool(original, budget)
 
     def warnings(self, guards: Guards) -> Iterator[str]:
         options, profile = self._target.options, self.profile
@@ -65,11 +73,11 @@ class DeploymentProfile:
             options.build or options.max_length or any(getattr(options, o) for o in SHAPE_OPTIONS)
         ):
             return
-        yield from pinned_axes(self._graph.inputs, profile)
+        yield from trt_profile.pinned_axes(self._graph.inputs, profile)
         # Rows that proved independent stand for a batch of any size.
         spans = {name: profile.shapes[name] for name in self._split}
         batches = {name: (span.min[0], span.max[0]) for name, span in spans.items()}
-        yield from beyond_the_data(profile, _with_batches(self._seen, batches))
+        yield from trt_profile.beyond_the_data(profile, _with_batches(self._seen, batches))
         # The last profile reaches furthest, and unlike their union its lengths add up.
         largest = {name: span.max for name, span in self.profiles[-1].shapes.items()}
         known_good = {name: span.min for name, span in profile.shapes.items()}
@@ -103,3 +111,153 @@ def _with_batches(profile: Profile, batches: Mapping[str, tuple[int, int]]) -> P
         ends = zip((least, least, most), shapes[name], strict=True)
         shapes[name] = ShapeRange(*((batch, *dims[1:]) for batch, dims in ends))
     return Profile(shapes, profile.values)
+
+
+class ShellLines:
+    """The trtexec, castguard and Polygraphy lines for a model's file."""
+
+    def __init__(
+        self, graph: gs.Graph, model: Path, profiles: list[Profile], target: Target
+    ) -> None:
+        self._graph, self._model, self._profiles = graph, model, profiles
+        self._options, self._dla = target.options, target.dla_settings(graph)
+        self._builder = _builder_here(target)
+
+    def by_tool(self, original: Path, budget: float) -> dict[str, str]:
+        """Return the lines that exist.
+
+        Polygraphy's reference is `original`, since ONNX Runtime's CPU hides FP16's faults.
+        """
+        lines = {
+            "trtexec": self._trtexec(),
+            "castguard": self._castguard(),
+            "polygraphy": self._polygraphy(original, budget),
+        }
+        return {tool: line for tool, line in lines.items() if line}
+
+    def _short_spans(self, profile: Profile) -> _Spans:
+        names = [tensor.name for tensor in self._graph.inputs]
+        return abbreviated(_spans(self._graph, profile, self._options), names)
+
+    def _trtexec(self) -> str | None:
+        """Return the line, or None if an input's name has a comma, which trtexec cannot quote."""
+        profiles = [self._short_spans(profile) for profile in self._profiles]
+        if any("," in name for name in profiles[0]):
+            return None
+        words = ["trtexec", f"--onnx={self._model}", "--stronglyTyped"]
+        words += builder_flags.trtexec_flags(self._options)
+        for index, spans in enumerate(profiles):
+            words += [f"--profile={index}"] if len(profiles) > 1 else []
+            words += _shape_flags(spans)
+        words += self._dla.trtexec_flags() if self._dla else []
+        return command_line([*words, f"--saveEngine={self._model.with_suffix('.engine').name}"])
+
+    def _castguard(self) -> str:
+        model, options = self._model, self._options
+        shapes = list(_shape_flags(self._short_spans(reduce(Profile.joined, self._profiles))))
+        if options.max_length:
+            shapes = [f"--max-length={options.max_length}", *shapes[::2]]
+        words = [_script("castguard"), "build", path_argument(model), f"--builder={self._builder}"]
+        words += [f"--target={options.target}"] if options.target.startswith("dla") else []
+        words += builder_flags.castguard_flags(options)
+        name = model.parent.stem if model.parent.suffix == ".castguard" else model.stem
+        return command_line([*words, *shapes, f"--output={name}.bundle"])
+
+    def _polygraphy(self, original: Path, budget: float) -> str:
+        run = [_script("polygraphy"), "run"]
+        record = [*run, path_argument(original), "--onnxrt"]
+        compare = [*run, path_argument(self._model), "--trt", "--strongly-typed"]
+        for end, shapes in _ends(_spans(self._graph, self._profiles[-1], self._options)):
+            listed = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in shapes.items()]
+            compare += [f"--trt-{end}-shapes", *listed]
+            record += ["--input-shapes", *listed] if end == "opt" else []
+        compare += builder_flags.polygraphy_flags(self._options)
+        compare += self._dla.polygraphy_flags() if self._dla else []
+        record += ["--save-inputs", "inputs.json", "--save-outputs", "reference.json"]
+        compare += ["--load-inputs", "inputs.json", "--load-outputs", "reference.json"]
+        # Either tolerance is enough to pass, so an absolute one would pass any small output.
+        compare += ["--check-error-stat", "median", "--rtol", f"{budget:g}", "--atol", "0"]
+        environment = cuda.runtime_environment(self._builder)
+        if self._builder == "tensorrt-rtx":
+            environment["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+        return f"{command_line(record)} && {_assignments(environment)}{command_line(compare)}"
+
+
+def _spans(graph: gs.Graph, profile: Profile, options: Options) -> _Spans:
+    """Return the part of a profile that a builder has to be told."""
+    given = {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
+    spans = {
+        tensor.name: profile.shapes[tensor.name]
+        for tensor in graph.inputs
+        if tensor.name in profile.shapes
+        and (tensor.shape is None or any(map(is_dynamic, tensor.shape)))
+    }
+    given |= {t.name for t in graph.inputs if t.name in profile.values and _decides_a_shape(t)}
+    return spans | {name: span for name, span in profile.values.items() if name in given}
+
+
+def next_command(commands: Mapping[str, str], target: Target) -> str:
+    """Return the line that builds the engine: trtexec's if it is installed or for a DLA."""
+    if "trtexec" in commands and (shutil.which("trtexec") or target.needs_static_shapes):
+        return commands["trtexec"]
+    if is_installed(builder := _builder_here(target)):
+        return commands["castguard"]
+    extra = "rtx" if builder == "tensorrt-rtx" else "tensorrt"
+    return f"{install_command(f'castguard[{extra}]')} && {commands['castguard']}"
+
+
+def _builder_here(target: Target) -> str:
+    """Return the requested builder, else TensorRT if it can run here, else TensorRT-RTX."""
+    options = target.options
+    if options.build or target.needs_static_shapes:
+        return options.builder
+    for name in options.backends:
+        if name in BUILDERS:
+            return name
+    return "tensorrt" if is_installed("tensorrt") and cuda.find_gpu() else "tensorrt-rtx"
+
+
+def _assignments(environment: Mapping[str, str]) -> str:
+    if sys.platform == "win32":
+        return "".join(f'set "{name}={value}" && ' for name, value in environment.items())
+    return "".join(f"{name}={shlex.quote(value)} " for name, value in environment.items())
+
+
+def _script(name: str) -> str:
+    """Return the path of a program of this install, or its name if PATH leads to it."""
+    own = shutil.which(name, path=sysconfig.get_path("scripts"))
+    return name if own in (None, shutil.which(name)) else str(own)
+
+
+def _shape_flags(spans: _Spans) -> Iterator[str]:
+    for end, shapes in _ends(spans):
+        pairs = (f"{_trtexec_name(name)}:{dims_text(dims)}" for name, dims in shapes.items())
+        yield f"--{end}Shapes={','.join(pairs)}"
+
+
+def _decides_a_shape(tensor: gs.Tensor) -> bool:
+    """Whether its values reach a shape through integer arithmetic."""
+
+    def consumers(tensors: list[gs.Tensor]) -> list[gs.Node]:
+        integers = [t for t in tensors if dtypes.is_integer(t.dtype)]
+        return [n for t in integers for n in t.outputs if walk.op_of(n) not in ops.SHAPE_READERS]
+
+    nodes = walk.reachable(consumers([tensor]), lambda node: consumers(node.outputs))
+    reached = {tensor, *(result for node in nodes for result in node.outputs)}
+    return any(
+        walk.operand(node, index) in reached
+        for node in nodes
+        for index in ops.SHAPING.get(walk.op_of(node), ())
+        if node.op != "Loop"
+    )
+
+
+def _ends(spans: _Spans) -> list[tuple[str, dict[str, Dims]]]:
+    return [
+        (end, {name: span[index] for name, span in spans.items()})
+        for index, end in enumerate(_ENDS if spans else ())
+    ]
+
+
+def _trtexec_name(name: str) -> str:
+    return f"'{name}'" if re.search("[:,]", name) else name

@@ -28,7 +28,7 @@ from castguard.verify.evaluator import Evaluator
 
 class EngineMaker:
     def __init__(self, target: Target, scratch: Path) -> None:
-        """Raises InputError if the builder is missing."""
+        """Start the target's builder. Raises InputError if it is missing."""
         self._builder = TensorRTBackend(target.options.builder, target, scratch)
         self.version = start_or_refuse(self._builder, "builder")
         self.runs = self._builder.runs
