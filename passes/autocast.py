@@ -14,7 +14,7 @@ from castguard.base.formats.report import Conversion
 from castguard.base.text import counted, number
 from castguard.graph import edit, walk
 from castguard.graph.schemas import slots_of
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered, Planned
 from castguard.transforms import modelopt
@@ -46,10 +46,8 @@ class AutoCast(Pass):
         verb = "Suggested" if context.options.overflow == "none" else "Added"
         for scan in lowered.risky_casts:
             if scan.node.name not in own and scan.threshold:
-                low, high = map(number, scan.threshold)
-                yield Finding(
-                    f"{verb} a Clip to [{low}, {high}] for this new Cast.", scan.node.name
-                )
+                clip = f"a Clip to [{', '.join(map(number, scan.threshold))}]"
+                yield Finding(f"{verb} {clip} for this new Cast.", scan.node.name)
 
 
 def _lower(lowering: Lowering, plan: Plan, context: Context) -> tuple[LoweredGraph, Conversion]:
@@ -93,14 +91,8 @@ def _changed_weights(fp32: Fp32Graph, plan: Plan, ranges: Ranges) -> Iterator[Fi
         if (stats := ranges.of(constant)) is None:
             continue
         if stats.magnitude > dtypes.limits(plan.dtype)[1]:
-            message = (
-                f"The constant {constant.name!r} reaches {number(stats.magnitude)}, "
-                f"beyond {plan.precision}."
-            )
-            yield Finding(message, severity="warning")
-        if lost := sum(
-            count for exponent, count in stats.histogram().items() if 2.0**exponent < vanishing
-        ):
-            yield Finding(
-                f"{lost:,} of {counted(stats.count, 'value')} in {constant.name!r} round to zero."
-            )
+            reach = f"reaches {number(stats.magnitude)}, beyond {plan.precision}"
+            yield warning(f"The constant {constant.name!r} {reach}.")
+        if lost := sum(n for exponent, n in stats.histogram().items() if 2.0**exponent < vanishing):
+            values = counted(stats.count, "value")
+            yield Finding(f"{lost:,} of {values} in {constant.name!r} round to zero.")

@@ -20,7 +20,9 @@ from castguard.transforms.guards import Guards
 
 @dataclass(frozen=True)
 class GuardCasts(Pass):
-    """1. A Cast to FP16 or BF16 that overflows, underflows or lacks headroom goes to FP32, with
+    """Widen or guard each Cast that can overflow.
+
+    1. A Cast to FP16 or BF16 that overflows, underflows or lacks headroom goes to FP32, with
        the low-precision nodes that it feeds.
     2. An integer Cast that wraps goes to 64 bits, with the arithmetic that it feeds.
     3. Each narrowing Cast that is left, and is neither proved safe nor far inside its range, gets
@@ -80,9 +82,8 @@ def _widening(scan: CastScan) -> Finding:
     if scan.marks_the_end:
         return Finding('Widened, so that its INT64_MAX still means "to the end".', scan.node.name)
     fault = f"has {scan.seen[0]}" if scan.seen else "has too little headroom"
-    message = (
-        f"The Cast to {dtypes.name_of(scan.target)} {fault} ({_values(scan)}), so it was widened."
-    )
+    target = dtypes.name_of(scan.target)
+    message = f"The Cast to {target} {fault} ({_values(scan)}), so it was widened."
     if scan.is_integer_to_integer:
         message += " If the wrap is deliberate, --trust it."
     return Finding(message, scan.node.name, "warning" if scan.seen else "info")
@@ -94,9 +95,8 @@ def _guarding(scan: CastScan, overflow: Overflow) -> Finding:
     action = f"{'Suggested' if overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
     if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
         return Finding(f"{action}; {_values(scan)}.", scan.node.name)
-    message = (
-        f"{dtypes.name_of(scan.target)} cannot represent its values ({_values(scan)}). {action}"
-    )
+    target = dtypes.name_of(scan.target)
+    message = f"{target} cannot represent its values ({_values(scan)}). {action}"
     if overflow == "assert":
         message += ", with no assertion, since the calibration data would trip it"
     # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.

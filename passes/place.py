@@ -10,7 +10,7 @@ from castguard.base.findings import Finding, by_reason
 from castguard.base.formats.dla import Dla, NodePlacement
 from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
-from castguard.pipeline.base import Pass, Rejected
+from castguard.pipeline.base import Pass, Rejected, warning
 from castguard.pipeline.context import Context
 from castguard.targets.dla.building import DEVICES
 from castguard.targets.dla.limits import table_of
@@ -44,8 +44,9 @@ class Place(Pass):
         _explain_fp32(prediction.nodes, context)
         if not settings.gpu_fallback and prediction.totals.gpu_nodes:
             raise Rejected(_refusal(prediction, context), prediction)
-        for warning in (*_warnings(prediction, placement), *_unguarded(graph, prediction, context)):
-            yield Finding(warning, severity="warning")
+        yield from map(warning, _warnings(prediction, placement))
+        if not prediction.gpu_fallback:
+            yield from map(warning, _unguarded(graph, context))
 
 
 def _explain_fp32(rows: list[NodePlacement], context: Context) -> None:
@@ -107,11 +108,8 @@ def _warnings(prediction: Dla, placement: Placement) -> Iterator[str]:
         yield f"{listed([row.node for row in rows], 3)}: {reason}."
 
 
-def _unguarded(graph: gs.Graph, prediction: Dla, context: Context) -> Iterator[str]:
-    if prediction.gpu_fallback:
-        return
-    risky = [s.node.name for s in scan_casts(graph, context.ranges(graph)) if needs_guard(s)]
-    if risky:
+def _unguarded(graph: gs.Graph, context: Context) -> Iterator[str]:
+    if risky := [s.node.name for s in scan_casts(graph, context.ranges(graph)) if needs_guard(s)]:
         yield (
             f"No Clip guards {listed(risky, 3)}, as it could not run on the DLA. "
             "Larger inputs than calibration saw may overflow there."

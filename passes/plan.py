@@ -17,13 +17,13 @@ from castguard.base.text import counted, listed
 from castguard.graph import walk
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.graph.weights import weight_of
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Planned, Scales
 from castguard.planning.dla_policy import DlaPolicy
-from castguard.planning.overrides import PrecisionOverrides, resolve_overrides
+from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
-from castguard.planning.rules.ranges import apply_rules
+from castguard.planning.rules.ranges import Rules
 from castguard.planning.search.stress import StressRepair
 from castguard.planning.tuner import Tuner
 from castguard.targets.base import Target
@@ -31,8 +31,7 @@ from castguard.targets.tensorrt.target import TensorRTTarget
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
-from castguard.transforms.qdq import scales_for
-from castguard.transforms.qdq_groups import tied_groups
+from castguard.transforms.qdq import scales_for, tied_groups
 
 
 @dataclass(frozen=True)
@@ -58,24 +57,25 @@ class PlanPrecision(Pass):
             masks=sorted(masks.tensors),
             mask_floor=masks.floor,
         )
+        rules = Rules(fp32, ranges, masks, limits)
 
         def by_the_rules(target: Target, on_dla: Collection[str] = ()) -> Planner:
-            planner = Planner(fp32, blank, overrides, on_dla)
-            planner.promote(apply_rules(fp32, planner.candidates, ranges, masks, limits, target))
+            planner = Planner(lowering, blank, overrides, on_dla)
+            planner.promote(rules.promotions(planner.candidates, target))
             if options.converter == "autocast":
                 planner.promote(_nested_nodes(fp32.graph))
             return planner
 
         if (dla := context.target.dla_settings(graph)) is None:
-            plan = yield from _tune(planner := by_the_rules(context.target), lowering, context)
+            plan = yield from _tune(planner := by_the_rules(context.target), context)
             context.give(Planned(plan, lowering, plain=planner.plain()), until_change=True)
             return
         policy = DlaPolicy(lowering, dla)
-        on_dla = policy.on_dla(Planner(fp32, blank, overrides))
+        on_dla = policy.on_dla(Planner(lowering, blank, overrides))
         planner = by_the_rules(context.target, on_dla)
         planner.promote(policy.stranded(planner.plan()))
         # Without GPU fallback, a node that is promoted for the search's margin would fail the run.
-        plan = yield from _tune(planner, lowering, context, needs_margin=dla.gpu_fallback)
+        plan = yield from _tune(planner, context, needs_margin=dla.gpu_fallback)
         promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
         gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
         compared = policy.side_by_side(plan, by_the_rules(gpu).plan(promoted))
@@ -83,30 +83,28 @@ class PlanPrecision(Pass):
 
 
 def _tune(
-    planner: Planner, lowering: Lowering, context: Context, needs_margin: bool = True
+    planner: Planner, context: Context, needs_margin: bool = True
 ) -> Generator[Finding, None, Plan]:
-    options, tuner = context.options, Tuner(planner, lowering, context.evaluator)
+    options, lowering = context.options, planner.lowering
+    tuner = Tuner(planner, context.evaluator)
     if not options.plain:
         tuner.prepare()
         if options.search_time:
             tuner.tune(context.limits, needs_margin)
         if judge := context.stress_judge(lowering.ranges):
-            StressRepair(planner, lowering, tuner.driver, judge).run()
+            StressRepair(tuner.driver, judge).run()
     if (seconds := options.search_time) and tuner.driver.effort.ran_out_of_time:
-        message = f"The search used up its {seconds:g} s. More --search-time may do better."
-        yield Finding(message, severity="warning")
+        yield warning(f"The search used up its {seconds:g} s. More --search-time may do better.")
     context.give(tuner.driver.fit(tuner.first_miss))
     plan = planner.plain() if options.plain else planner.plan()
     lowered = f"{len(plan.low_precision_nodes):,} of {counted(len(plan.nodes), 'float node')}"
-    yield Finding(
-        f"{lowered} go to {plan.precision}, after {counted(tuner.driver.trials, 'trial')}."
-    )
-    for warning in (*planner.warnings, *_plan_warnings(plan, lowering, context)):
-        yield Finding(warning, severity="warning")
+    trials = counted(tuner.driver.trials, "trial")
+    yield Finding(f"{lowered} go to {plan.precision}, after {trials}.")
+    yield from map(warning, (*planner.warnings, *_plan_warnings(plan, lowering, context)))
     return plan
 
 
-def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> PrecisionOverrides:
+def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> Overrides:
     overrides = resolve_overrides(graph, context.options)
     included = overrides.included
     for name in context.reference.trusted_casts & fp32.narrowing_casts:
@@ -118,11 +116,10 @@ def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> PrecisionO
 
 
 def _nested_nodes(graph: gs.Graph) -> Iterator[Promotion]:
+    evidence = "AutoCast cannot lower nested graphs; builtin can"
     for scope, node in walk.scoped_nodes(graph):
         if scope is not graph:
-            yield Promotion(
-                node, Reason.NOT_SUPPORTED, "AutoCast cannot lower nested graphs; builtin can"
-            )
+            yield Promotion(node, Reason.NOT_SUPPORTED, evidence)
 
 
 def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator[str]:
@@ -138,25 +135,18 @@ def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator
     reasons = {plan.nodes[name].reason for name in ranges.flops.keys() & plan.nodes.keys()}
     missed = context.need(Fit).missed
     if (missed or Reason.BUDGET in reasons) and gains and context.options.validation is None:
-        seen = (
-            f", and an earlier plan missed {counted(missed, 'held-out sample')}" if missed else ""
-        )
+        samples = counted(missed, "held-out sample")
+        seen = f", and an earlier plan missed {samples}" if missed else ""
         yield (
             f"This model is sensitive to rounding{seen}. "
             "Other data may miss the budget: check with --validation."
         )
     for name, kind in plan.io_types.items():
-        stats = ranges.tensors.get(name)
-        if stats is not None and stats.magnitude > dtypes.limits(dtypes.BY_NAME[kind])[1]:
-            yield (
-                f"{name!r} reaches {stats.magnitude:.4g}, beyond {kind}. "
-                "Make it fp32 with --io-type."
-            )
-    if stuck := [
-        n
-        for n in context.options.state
-        if plan.io_types.get(n, dtypes.name_of(fp32.interface[n])) == "fp32"
-    ]:
+        peak = stats.magnitude if (stats := ranges.tensors.get(name)) else 0
+        if peak > dtypes.limits(dtypes.BY_NAME[kind])[1]:
+            yield f"{name!r} reaches {peak:.4g}, beyond {kind}. Make it fp32 with --io-type."
+    types = {name: dtypes.name_of(dtype) for name, dtype in fp32.interface.items()} | plan.io_types
+    if stuck := [name for name in context.options.state if types[name] == "fp32"]:
         yield f"The state {listed(stuck, 3)} is FP32, since a node that reads or writes it is FP32."
 
 
@@ -164,22 +154,17 @@ def _check_replay(plan: Plan, fp32: Fp32Graph, context: Context) -> None:
     options = context.options
     for option in declarations(PlanOptions).values():
         if getattr(options, option.name):
-            raise InputError(
-                f"--plan already decides what {option.flag} would",
-                "Leave one out, or edit the plan.",
-            )
+            cause = f"--plan already decides what {option.flag} would"
+            raise InputError(cause, "Leave one out, or edit the plan.")
     if plan.precision != options.precision:
-        raise InputError(
-            f"the plan is for {plan.precision}, not {options.precision}", "Leave --precision out."
-        )
+        cause = f"the plan is for {plan.precision}, not {options.precision}"
+        raise InputError(cause, "Leave --precision out.")
     nodes = {node.name: node for node in walk.all_nodes(fp32.graph) if is_planned(node)}
     planned = {(name, decision.op) for name, decision in plan.nodes.items()}
     differing = {name for name, _ in planned ^ {(name, node.op) for name, node in nodes.items()}}
     if differing := differing | (plan.io_types.keys() - fp32.interface.keys()):
-        cause = (
-            f"the plan {options.plan} is for another model: "
-            f"they differ in {listed(sorted(differing), 3)}"
-        )
+        names = listed(sorted(differing), 3)
+        cause = f"the plan {options.plan} is for another model: they differ in {names}"
         raise InputError(cause, "Run without --plan to make a new one.")
     for name in sorted(plan.low_precision_nodes):
         if why := unsupported_reason(nodes[name], plan.dtype, fp32.graph.opset):

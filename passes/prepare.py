@@ -11,14 +11,15 @@ from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError
 from castguard.base.findings import Finding
-from castguard.base.options import OLDEST_OPSET, QUANTIZE_OPSET
+from castguard.base.options import OLDEST_OPSET
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.text import counted
 from castguard.graph import edit, retype, walk
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.opset import convert_opset
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
-from castguard.transforms.qdq_groups import is_quantizer
+from castguard.transforms.qdq import is_quantizer
 from castguard.transforms.unfuse.rewrite import best_opset
 from castguard.verify.reference import load_error
 
@@ -58,15 +59,14 @@ class Prepare(Pass):
     def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         before, newest = graph.opset, onnx.defs.onnx_opset_version()
         options = context.options
-        needed = QUANTIZE_OPSET if options.quantize else OLDEST_OPSET
+        needed = QUANTIZATION_SCHEMES[options.quantize].opset if options.quantize else OLDEST_OPSET
         least = _BF16_OPSET if options.precision == "bf16" else needed
         if context.target.builds_engines:
             least = max(least, best_opset(graph))
         wanted = options.opset or context.target.opset or max(before, least)
         if options.opset and options.opset > newest:
-            raise InputError(
-                f"--opset is {options.opset}", f"The installed ONNX knows up to {newest}."
-            )
+            cause = f"--opset is {options.opset}"
+            raise InputError(cause, f"The installed ONNX knows up to {newest}.")
         if wanted == before:
             return
         try:
@@ -80,7 +80,7 @@ class Prepare(Pass):
                 raise InputError(cause, f"Export it with opset {wanted}.") from error
             lacks_bf16 = options.precision == "bf16" and not context.target.opset
             effect = "Ops without BF16 stay FP32" if lacks_bf16 else "The opset stays"
-            yield Finding(f"{effect}, because {cause}.", severity="warning")
+            yield warning(f"{effect}, because {cause}.")
         if graph.opset != before:
             yield Finding(f"Converted from opset {before} to {graph.opset}.")
 
@@ -112,10 +112,10 @@ def _demote_fp64(graph: gs.Graph) -> Finding:
     try:
         validate_types(demoted)
     except GraphError as error:
-        return Finding(f"FP64 stays, since the graph needs it: {error}", severity="warning")
+        return warning(f"FP64 stays, since the graph needs it: {error}")
     edit.replace_contents(graph, demoted)
     message = "FP64 is now FP32 inside the model, as in TensorRT. --target onnxruntime keeps it."
-    return Finding(message, severity="warning")
+    return warning(message)
 
 
 def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:

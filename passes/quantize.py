@@ -16,11 +16,11 @@ from castguard.base.reasons import Reason
 from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
 from castguard.base.text import counted
 from castguard.graph import ops, walk
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Lowered
 from castguard.planning import quantization
-from castguard.planning.overrides import PrecisionOverrides, chosen_nodes
+from castguard.planning.overrides import Overrides, chosen_nodes
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import SearchDriver
 from castguard.targets.dla.building import DEVICES
@@ -45,18 +45,13 @@ class Quantize(Pass):
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         options, lowered = context.options, context.need(Lowered)
-        scheme, lowering, plan = (
-            str(options.quantize),
-            lowered.planned.lowering,
-            lowered.planned.plan,
-        )
+        scheme, plan = str(options.quantize), lowered.planned.plan
         if graph.opset < (opset := QUANTIZATION_SCHEMES[scheme].opset):
             cause = f"--quantize works on an FP16 graph of opset {opset} or later"
             raise InputError(cause, "Put `prepare` before `quantize` in --passes.")
-        planner = Planner(lowering.fp32, plan, PrecisionOverrides())
-        excluded = chosen_nodes(
-            walk.all_nodes(graph), "--no-quantize", options.no_quantize, options.no_quantize_op
-        )
+        planner = Planner(lowered.planned.lowering, plan, Overrides())
+        patterns = options.no_quantize, options.no_quantize_op
+        excluded = chosen_nodes(walk.all_nodes(graph), "--no-quantize", *patterns)
         planner.promote(
             Promotion(node, Reason.NO_QUANTIZE, excluded[node.name], Rung.LOW_PRECISION)
             for node in planner.nodes
@@ -80,37 +75,30 @@ class Quantize(Pass):
         _describe(result, graph, plan, context)
         context.give(result)
         taken_out = sum(decision.reason == Reason.TAKEN_OUT for decision in plan.nodes.values())
-        yield Finding(
-            f"Quantized the inputs of {counted(len(plan.quantized), 'node')}, and took "
-            f"{taken_out:,} out for the budget."
-        )
-        if warning := _warning(result, context):
-            yield Finding(warning, severity="warning")
+        done = f"Quantized the inputs of {counted(len(plan.quantized), 'node')}"
+        yield Finding(f"{done}, and took {taken_out:,} out for the budget.")
+        if doubt := _doubt(result, context):
+            yield warning(doubt)
 
 
 def _calibrate(
     planner: Planner, graph: gs.Graph, result: Quantization, context: Context
 ) -> Iterator[Finding]:
     """Find scales and search for the layers to quantize. `result` is told how."""
-    options, samples, planned = context.options, context.reference.samples, context.planned
-    assert planned is not None
+    options, samples = context.options, context.reference.samples
     name = QUANTIZATION_SCHEMES[result.format].calibrator
     context.progress(f"calibrating with {name}")
     calibrate, for_dla = quantization.CALIBRATORS[name], options.target in DEVICES
     found = calibrate(context.fp32(graph), samples, result.format, for_dla)
-    quantization.propose(planner, graph, found, result.format, set(planned.plan.masks))
-    driver = SearchDriver(planner, planned.lowering, context.evaluator)
-    result.full_error = quantization.take_out_for_the_budget(
-        planner, driver, options.search_time > 0
-    )
+    quantization.propose(planner, graph, found, result.format)
+    driver = SearchDriver(planner, context.evaluator)
+    result.full_error = quantization.take_out_for_the_budget(driver)
     result.trials = driver.trials if driver.trials > 1 else 0
     result.quantizer = found.quantizer
     result.calibration = f"{found.method} on {counted(len(samples), 'sample')}"
     if driver.effort.ran_out_of_time:
-        text = (
-            "The search for harmful layers ran out of time. More --search-time may quantize more."
-        )
-        yield Finding(text, severity="warning")
+        step = "More --search-time may quantize more."
+        yield warning(f"The search for harmful layers ran out of time. {step}")
 
 
 def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Context) -> None:
@@ -135,10 +123,8 @@ def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Contex
     result.quantized_share = sum(flops[name] for name in plan.quantized) / total if total else None
     # Validation data, if there is any, comes after the calibration data.
     sets = [eval_set for eval_set in context.reference.eval_sets if not eval_set.state]
-    result.top1_data, expected = (
-        counted(len(sets[-1].indices), sets[-1].unit),
-        sets[-1].expected.get(0),
-    )
+    result.top1_data = counted(len(sets[-1].indices), sets[-1].unit)
+    expected = sets[-1].expected.get(0)
     floats = [t.name for t in graph.outputs if t.dtype in dtypes.FLOATS and len(t.shape or ()) == 2]
     if scores := [name for name in floats if expected[name].shape[-1] > 1]:
         comparator = context.evaluator.new_comparator(Options(criteria=[TopK(1)]), 1.0, sets)
@@ -147,7 +133,7 @@ def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Contex
             result.top1_agreement = {each.name: max(each.measured, default=0) for each in outputs}
 
 
-def _warning(result: Quantization, context: Context) -> str | None:
+def _doubt(result: Quantization, context: Context) -> str | None:
     if not result.quantized_share:
         return (
             f"No MatMul, Gemm or Conv is in {result.format.upper()}, so expect no gain over FP16. "

@@ -9,7 +9,7 @@ from castguard.analysis.casts import scan_casts
 from castguard.base.findings import Finding
 from castguard.base.text import counted, listed
 from castguard.graph import edit, walk
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import OwnCasts
 
@@ -25,17 +25,11 @@ class MeasureRanges(Pass):
         own = context.own_casts
         if any(scan.stats is None for scan in own.scans) and not context.guards.items:
             context.give(OwnCasts(scan_casts(edit.clone(graph), ranges), own.widened))
-        yield Finding(
-            f"Observed {counted(len(ranges.tensors), 'tensor')} over "
-            f"{counted(len(context.reference.samples), 'sample')}."
-        )
+        samples = counted(len(context.reference.samples), "sample")
+        yield Finding(f"Observed {counted(len(ranges.tensors), 'tensor')} over {samples}.")
         if ranges.stress_test and ranges.stress_test.reached:
-            names = listed(ranges.stress_test.reached, 3)
-            yield Finding(
-                f"No sample reached {names}. A stress input gave their ranges, "
-                "but the budget is unchecked there.",
-                severity="warning",
-            )
+            effect = "A stress input gave their ranges, but the budget is unchecked there."
+            yield warning(f"No sample reached {listed(ranges.stress_test.reached, 3)}. {effect}")
         idle = [
             node.name
             for body in list(walk.all_graphs(graph))[1:]
@@ -43,8 +37,5 @@ class MeasureRanges(Pass):
             if node.outputs[0].dtype is not None and node.outputs[0].name not in ranges.tensors
         ]
         if idle:
-            message = (
-                f"No sample reached {listed(idle, 3)}. Those nodes are unchecked, "
-                "and stay FP32 unless proved safe."
-            )
-            yield Finding(message, severity="warning")
+            effect = "Those nodes are unchecked, and stay FP32 unless proved safe."
+            yield warning(f"No sample reached {listed(idle, 3)}. {effect}")

@@ -10,12 +10,12 @@ from castguard.base.findings import Finding
 from castguard.base.options import OLDEST_OPSET
 from castguard.base.text import counted
 from castguard.graph import ops, walk
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Scales
 from castguard.transforms.masks import find_masks
-from castguard.transforms.qdq_groups import tied_groups
-from castguard.transforms.rescale import Rescaler, choose_scales
+from castguard.transforms.qdq import tied_groups
+from castguard.transforms.rescale import Rescaler, Windows, choose_scales
 
 
 @dataclass(frozen=True)
@@ -26,41 +26,27 @@ class Rescale(Pass):
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         if graph.opset < OLDEST_OPSET:
-            yield Finding(
-                f"Nothing is rescaled below opset {OLDEST_OPSET}; run `prepare` first.",
-                severity="warning",
-            )
+            yield warning(f"Nothing is rescaled below opset {OLDEST_OPSET}; run `prepare` first.")
             return
-        options = context.options
-        ranges, limits, state = context.stressed_ranges(graph), context.limits, options.state
+        ranges, limits = context.stressed_ranges(graph), context.limits
+        windows, state = Windows(ranges, limits), context.options.state
         if context.replayed_plan is not None:
             scales = context.replayed_plan.scales
         else:
             masks = find_masks(graph, ranges, limits.dtype, limits.largest)
-            scales = choose_scales(
-                graph,
-                ranges,
-                limits,
-                masks.tensors,
-                {*state, *state.values()},
-                not context.target.computes_fp32,
-            )
+            fixed, every_stream = {*state, *state.values()}, not context.target.computes_fp32
+            scales = choose_scales(graph, windows, masks.tensors, fixed, every_stream)
         # A Mul after a DQ would hide the quantized layer from TensorRT.
         quantized = {node.name for group in tied_groups(walk.all_nodes(graph)) for node in group}
-        rescaler = Rescaler(graph, scales, ranges, limits, context.guards.nodes | quantized)
-        multiplications = rescaler.run()
-        if multiplications:
+        rescaler = Rescaler(graph, scales, windows, context.guards.nodes | quantized)
+        if multiplications := rescaler.run():
             context.target.adapt_constants(graph)
         earlier = context.get(Scales) or Scales()
         context.give(Scales(earlier.exponents | scales, earlier.nodes | set(rescaler.changed)))
         for node in walk.all_nodes(graph):
-            if ops.is_bilinear(node) and rescaler.changed.get(node.name):
-                yield Finding(
-                    f"Its result is scaled by 2^{rescaler.changed[node.name]}.", node.name
-                )
+            if ops.is_bilinear(node) and (exponent := rescaler.changed.get(node.name)):
+                yield Finding(f"Its result is scaled by 2^{exponent}.", node.name)
         if rescaler.changed:
-            changed, added = (
-                counted(len(rescaler.changed), "node"),
-                counted(multiplications, "added Mul"),
-            )
+            changed = counted(len(rescaler.changed), "node")
+            added = counted(multiplications, "added Mul")
             yield Finding(f"Scaled values pass through {changed}, with {added}.")

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.findings import Finding, Section
 from castguard.base.options import OLDEST_OPSET, Options
 from castguard.base.text import counted, listed
-from castguard.pipeline.base import Pass
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.targets.select import target_for
 from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unfuse
@@ -30,7 +30,7 @@ class Unfuse(Pass):
             return
         if graph.opset < OLDEST_OPSET:
             step = "Put the pass 'prepare' before this one."
-            yield Finding(f"Fused ops stay in opset {graph.opset}. {step}", severity="warning")
+            yield warning(f"Fused ops stay in opset {graph.opset}. {step}")
             return
         reference = context.reference
         feeds = (feed for eval_set in reference.tuning_sets for feed in eval_set.feeds())
@@ -42,4 +42,4 @@ class Unfuse(Pass):
             yield Section("Fused ops", summary, ("Op", "Nodes"), rows)
         for reason in dict.fromkeys(result.left.values()):
             left = listed((name for name, why in result.left.items() if why == reason), 3)
-            yield Finding(f"Left fused, since {reason}: {left}.", severity="warning")
+            yield warning(f"Left fused, since {reason}: {left}.")

@@ -89,9 +89,8 @@ class Bounds:
         if op == "Range":
             start, limit, step = map(self.of, node.inputs)
             stops_short = node.outputs[0].dtype in dtypes.INTEGERS and step.low > 0
-            return _hull(
-                *start, *(max(end - 1, start.low) if stops_short else end for end in limit)
-            )
+            ends = (max(end - 1, start.low) if stops_short else end for end in limit)
+            return _hull(*start, *ends)
         if op in _MONOTONIC:
             return _hull(*map(_MONOTONIC[op], self.of(node.inputs[0])))
         if op == "Abs":

@@ -79,9 +79,8 @@ class CastScan:
             return False
         low, high = dtypes.limits(self.target)
         fits = low <= self.stats.minimum * factor and self.stats.maximum * factor <= high
-        return fits and all(
-            low <= each.low and each.high <= high for each in self.stats.stress_ranges
-        )
+        stressed = self.stats.stress_ranges
+        return fits and all(low <= each.low and each.high <= high for each in stressed)
 
     @property
     def threshold(self) -> tuple[float, float] | None:
@@ -96,8 +95,7 @@ def cast_nodes(graph: gs.Graph) -> list[gs.Node]:
 
 
 def scan_casts(graph: gs.Graph, ranges: Ranges | None = None) -> list[CastScan]:
-    nodes = cast_nodes(graph)
-    if not nodes:
+    if not (nodes := cast_nodes(graph)):
         return []
     bounds = Bounds(graph)
     return [_scan(node, bounds.of(node.inputs[0]), ranges) for node in nodes]
@@ -120,10 +118,9 @@ def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
             seen.append(Risk.OUT_OF_RANGE)
         if stats is not None and stats.nans:
             seen.append(Risk.NAN_TO_INTEGER)
-    elif dtypes.is_float(source) and dtypes.smallest_normal(target) > dtypes.smallest_normal(
-        source
+    elif dtypes.is_float(source) and dtypes.smallest_normal(source) < (
+        floor := dtypes.smallest_normal(target)
     ):
-        floor = dtypes.smallest_normal(target)
         if bounds.low < floor and bounds.high > -floor and bounds.magnitude > 0:
             possible.append(Risk.UNDERFLOW)
         if stats is not None and 0 < stats.typical < floor:
@@ -166,9 +163,8 @@ def _same_binades(source: DType, target: DType) -> bool:
 
 def _only_bounds_slices(cast: gs.Node) -> bool:
     """Whether the Cast's result is used only as the starts, ends or steps of Slices."""
-    copies = [
-        node for node in walk.readers(cast.outputs[0], _COPYING) if walk.op_of(node) in _COPYING
-    ]
+    readers = walk.readers(cast.outputs[0], _COPYING)
+    copies = [node for node in readers if walk.op_of(node) in _COPYING]
     for tensor in (node.outputs[0] for node in (cast, *copies)):
         ends = [consumer for consumer in tensor.outputs if walk.op_of(consumer) not in _COPYING]
         if not tensor.outputs or any(n.op != "Slice" or n.inputs[0] is tensor for n in ends):

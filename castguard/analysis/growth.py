@@ -44,15 +44,15 @@ def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:
             yield scan.node.name, f"{reach}, more than {dtypes.name_of(scan.target)} {what}"
     bounds = Bounds(graph)
     for node in walk.all_nodes(graph):
+        result = node.outputs[0]
+        is_fp16_math = result.dtype in {dtypes.FP16} and walk.op_of(node) != "Cast"
         if (rows := _table_length(node)) is not None:
             is_slice = node.op == "Slice"
             needed = bounds.of(node.inputs[2 if is_slice else 1]).high + (not is_slice)
             if needed > rows:
                 yield node.name, f"can need {needed:.10g} entries of a table that has {rows}"
-        elif (result := node.outputs[0]).dtype in {dtypes.FP16} and walk.op_of(node) != "Cast":
-            reach_of_result = bounds.of(result).magnitude
-            if reach_of_result > dtypes.limits(dtypes.FP16)[1]:
-                yield node.name, "can overflow fp16"
+        elif is_fp16_math and bounds.of(result).magnitude > dtypes.limits(dtypes.FP16)[1]:
+            yield node.name, "can overflow fp16"
         if any(_elements(tensor) > LONGEST_DIMENSION for tensor in node.outputs):
             yield node.name, "makes more elements than an INT32 counts"
 

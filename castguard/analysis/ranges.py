@@ -1,4 +1,4 @@
-"""Observe every tensor of a graph over a data set."""
+"""Observe every tensor of a graph over a data set, and the limits that its range must keep."""
 
 import math
 from collections import Counter
@@ -45,9 +45,8 @@ class Ranges:
     def __copy__(self) -> "Ranges":
         """Return a copy that can be edited separately. Weights' statistics are shared."""
         shared = ("feeds", "stress_test", "_weights")
-        return replace(
-            self, **{n: table.copy() for n, table in vars(self).items() if n not in shared}
-        )
+        tables = {name: table.copy() for name, table in vars(self).items() if name not in shared}
+        return replace(self, **tables)
 
     def of(self, tensor: gs.Tensor) -> Stats | None:
         if not isinstance(tensor, gs.Constant):
@@ -56,6 +55,11 @@ class Ranges:
         if weight not in self._weights and weight.dtype in dtypes.NUMBERS:
             self._weights[weight] = Stats.of(weight.read())
         return self._weights.get(weight)
+
+    def magnitude(self, tensor: gs.Tensor) -> float:
+        """Return the largest magnitude seen in an FP32, FP16 or BF16 tensor, or else 0."""
+        stats = self.of(tensor) if tensor.dtype in dtypes.PLANNED else None
+        return 0.0 if stats is None else stats.magnitude
 
     def derive(self, tensor: gs.Tensor, source: gs.Tensor, exponent: int = 0) -> None:
         """Record that a new tensor has the values of `source`, times 2**exponent."""
@@ -249,3 +253,27 @@ def _sizes_a_tensor(tensor: gs.Tensor) -> bool:
 def _require_work(work: float, most_work: float) -> None:
     if work > most_work:
         raise GraphError("it takes far more work than a sample does")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The magnitudes that a tensor may have in the low-precision `dtype`."""
+
+    dtype: dtypes.DType
+    headroom: float
+    data_max: float | None = None
+    init_max: float | None = None
+
+    @property
+    def top(self) -> float:
+        """The type's largest finite value."""
+        return dtypes.limits(self.dtype)[1]
+
+    @property
+    def largest(self) -> float:
+        """The largest magnitude for an activation, which leaves headroom for other data."""
+        return self.top / self.headroom
+
+    @property
+    def smallest(self) -> float:
+        return dtypes.smallest_normal(self.dtype)

@@ -106,7 +106,7 @@ class Stats:
             mean=self.mean * factor,
             squared_deviation=self.squared_deviation * factor * factor,
             exponents=shifted,
-            stress_ranges=tuple(extent.times(factor) for extent in self.stress_ranges),
+            stress_ranges=tuple(each.times(factor) for each in self.stress_ranges),
             scaled_down_rms=self.scaled_down_rms * factor,
         )
 

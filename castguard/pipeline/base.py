@@ -45,6 +45,10 @@ class Pass(ABC):
         """Edit `graph` in place. The manager sorts, validates and checks it afterwards."""
 
 
+def warning(message: str) -> Finding:
+    return Finding(message, severity="warning")
+
+
 class Rejected(CastguardError):
     """A pass fails the run, and `result` says why. The report keeps it; all else is undone."""
 

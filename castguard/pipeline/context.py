@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import Limits
-from castguard.analysis.ranges import Ranges, measure
+from castguard.analysis.ranges import Limits, Ranges, measure
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.errors import CastguardError
@@ -59,9 +58,8 @@ class Context:
     def give(self, result: object, until_change: bool = False) -> None:
         """Hand on something that the pass `provides`, for good or until the graph changes."""
         if type(result) not in self._may_give:
-            raise CastguardError(
-                f"it gives a {type(result).__name__} that is not in its `provides`"
-            )
+            name = type(result).__name__
+            raise CastguardError(f"it gives a {name} that is not in its `provides`")
         (self._analyses if until_change else self._results)[type(result)] = result
 
     def analysis(self, kind: type[T], compute: Callable[[], T]) -> T:
@@ -82,13 +80,11 @@ class Context:
 
     def stressed_ranges(self, graph: gs.Graph) -> Ranges:
         """Return the ranges, with those of the stress inputs unless --stress is off."""
-        ranges = self.ranges(graph)
+        ranges, reference = self.ranges(graph), self.reference
         if ranges.stress_test is None and self.options.stress == "on":
             self.progress("running the stress test")
-            widened = self.reference.widen(self.guards.stripped(graph))
-            ranges.stress_test = run_stress_test(
-                widened, self.reference.samples, ranges, self.options
-            )
+            widened = reference.widen(self.guards.stripped(graph))
+            ranges.stress_test = run_stress_test(widened, reference.samples, ranges, self.options)
         return ranges
 
     def stress_judge(self, ranges: Ranges) -> StressJudge | None:

@@ -1,8 +1,7 @@
 """The hooks of every run: validation, checks on each backend, and snapshots."""
 
 import re
-from collections.abc import Callable, Collection, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -38,10 +37,17 @@ class Validate(Hook):
         lowered, flag = self._context.get(Lowered), self._context.guards.flag_output
         retyped = lowered.planned.plan.io_types if lowered else {}
         with_shapes = not self._context.target.needs_static_shapes
-        outline = partial(_outline, retyped=retyped, with_shapes=with_shapes)
+
+        def outline(*sides: list[gs.Tensor]) -> set[tuple[str, int, int, Hashable, Hashable]]:
+            return {
+                (t.name, side, at, t.name in retyped or str(t.dtype), with_shapes and str(t.shape))
+                for side, tensors in enumerate(sides)
+                for at, t in enumerate(tensors)
+            }
+
         before = outline(self._original.inputs, self._original.outputs)
         after = outline(graph.inputs, [t for t in graph.outputs if t.name != flag])
-        if names := sorted({name for name, _ in before ^ after}):
+        if names := sorted({name for name, *_ in before ^ after}):
             raise GraphError(f"it changed the order, type, shape or name of {listed(names)}")
 
 
@@ -51,24 +57,6 @@ def _fault_in(graph: gs.Graph, check: Callable[[gs.Graph], None]) -> GraphError 
     except GraphError as error:
         return error
     return None
-
-
-def _outline(
-    inputs: list[gs.Tensor], outputs: list[gs.Tensor], retyped: Collection[str], with_shapes: bool
-) -> set[tuple[str, Hashable]]:
-    return {
-        (
-            tensor.name,
-            (
-                side,
-                index,
-                tensor.name in retyped or str(tensor.dtype),
-                with_shapes and str(tensor.shape),
-            ),
-        )
-        for side, tensors in enumerate((inputs, outputs))
-        for index, tensor in enumerate(tensors)
-    }
 
 
 class Verify(Hook):

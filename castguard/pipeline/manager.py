@@ -159,9 +159,8 @@ def _create(name: str, options: Options) -> Pass:
     try:
         kind = found[name].load()
         settings = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        step: Pass = kind(
-            **{f.name: getattr(options, f.name) for f in settings if hasattr(options, f.name)}
-        )
+        given = {f.name: getattr(options, f.name) for f in settings if hasattr(options, f.name)}
+        step: Pass = kind(**given)
     except (ImportError, AttributeError, TypeError) as error:
         cause = f"the pass {name!r} ({found[name].value}) does not load: {one_line(error)}"
         raise InputError(cause, "Reinstall the package that provides it.") from error

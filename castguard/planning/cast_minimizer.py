@@ -1,6 +1,6 @@
 """Promote memory-bound ops where that saves Casts, so that each precision is contiguous."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_graphsurgeon as gs
 
@@ -8,22 +8,33 @@ from castguard.base import dtypes
 from castguard.graph import ops, walk
 from castguard.graph.schemas import is_planned
 from castguard.graph.weights import weight_of
-from castguard.transforms.qdq_groups import tied_groups
+from castguard.transforms.fp32_graph import activations
+from castguard.transforms.qdq import tied_groups
 
 _LARGE_TABLE_BYTES = 2**18
 
 
 def is_memory_bound(node: gs.Node) -> bool:
     """Whether a node is cheap in FP32: no compute-heavy op, nor one that reads a large table."""
-    constants = (weight_of(t) for t in node.inputs if isinstance(t, gs.Constant))
-    return walk.op_of(node) not in ops.HEAVY and all(
-        w.nbytes < _LARGE_TABLE_BYTES for w in constants
-    )
+    sizes = (weight_of(t).nbytes for t in node.inputs if isinstance(t, gs.Constant))
+    return walk.op_of(node) not in ops.HEAVY and all(size < _LARGE_TABLE_BYTES for size in sizes)
 
 
 def copies_values(node: gs.Node) -> bool:
     """Whether a node only moves or selects values, and so adds no rounding of its own."""
     return bool(ops.carried_inputs(node)) or walk.op_of(node) == "Relu"
+
+
+def connected(
+    nodes: list[gs.Node], neighbours: Callable[[gs.Node], Iterable[gs.Node]]
+) -> Iterator[list[gs.Node]]:
+    """Yield the connected groups among the nodes."""
+    left = set(nodes)
+    for start in nodes:
+        if start in left:
+            group = walk.reachable([start], lambda node: (n for n in neighbours(node) if n in left))
+            left.difference_update(group)
+            yield group
 
 
 class CastMinimizer:
@@ -36,67 +47,45 @@ class CastMinimizer:
         self._nodes = list(filter(is_planned, walk.all_nodes(graph)))
         self._planned = set(self._nodes)
         self._tied = tied_groups(self._nodes)
-        self._untouchable = {*untouchable, *(node.name for group in self._tied for node in group)}
+        fixed = {*untouchable, *(node.name for group in self._tied for node in group)}
         self._lowered_io = lowered_io
         self._interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
         self._adjacent = {node: self._neighbours(node) for node in self._nodes}
-        self._memory_bound = [
-            n for n in self._nodes if n.name not in self._untouchable and is_memory_bound(n)
-        ]
+        self._memory_bound = [n for n in self._nodes if n.name not in fixed and is_memory_bound(n)]
 
     def nodes_to_promote(self, lowered_names: Collection[str]) -> list[gs.Node]:
         lowered = {node for node in self._nodes if node.name in lowered_names}
         parted = [node for group in self._tied if not lowered.issuperset(group) for node in group]
         lowered.difference_update(parted)
         free = [node for node in self._memory_bound if node in lowered]
-        promoted = self._promote_small_regions(lowered, set(free))
+        promoted, movable = list[gs.Node](), set(free)
+        in_order = [node for node in self._nodes if node in lowered]
+        for region in connected(in_order, self._adjacent.__getitem__):
+            if movable.issuperset(region) and self._saves(region, lowered, least=0):
+                promoted += region
+        lowered.difference_update(promoted)
         # Forward, then backward, so that a chain is peeled from either end.
         for node in (*free, *reversed(free)):
-            if (
-                node in lowered
-                and self._borders_fp32([node], lowered)
-                and self._saving([node], lowered) > 0
-            ):
+            if node in lowered and self._saves([node], lowered, least=1):
                 lowered.remove(node)
                 promoted.append(node)
         return [*parted, *promoted]
 
-    def _promote_small_regions(self, lowered: set[gs.Node], free: set[gs.Node]) -> list[gs.Node]:
-        promoted: list[gs.Node] = []
-        seen: set[gs.Node] = set()
-        for start in self._nodes:
-            if start not in lowered or start in seen:
-                continue
-            region = walk.reachable(
-                [start], lambda n: filter(lowered.__contains__, self._adjacent[n])
-            )
-            seen.update(region)
-            if (
-                free.issuperset(region)
-                and self._borders_fp32(region, lowered)
-                and self._saving(region, lowered) >= 0
-            ):
-                promoted += region
-        lowered.difference_update(promoted)
-        return promoted
-
     def _neighbours(self, node: gs.Node) -> list[gs.Node]:
-        producers = (producer for tensor in _activations(node.inputs) for producer in tensor.inputs)
-        consumers = (
-            consumer for tensor in _activations(node.outputs) for consumer in tensor.outputs
-        )
+        producers = (other for tensor in activations(node.inputs) for other in tensor.inputs)
+        consumers = (other for tensor in activations(node.outputs) for other in tensor.outputs)
         return [other for other in (*producers, *consumers) if other in self._planned]
 
-    def _borders_fp32(self, region: list[gs.Node], lowered: set[gs.Node]) -> bool:
-        return not all(lowered.issuperset(self._adjacent[node]) for node in region)
-
-    def _saving(self, region: list[gs.Node], lowered: set[gs.Node]) -> int:
-        tensors = set(_activations(t for node in region for t in (*node.inputs, *node.outputs)))
+    def _saves(self, region: list[gs.Node], lowered: set[gs.Node], least: int) -> bool:
+        """Whether a region borders on FP32, and promoting it would save at least so many Casts."""
+        if all(lowered.issuperset(self._adjacent[node]) for node in region):
+            return False
+        tensors = set(activations(t for node in region for t in (*node.inputs, *node.outputs)))
         before = sum(self._needs_cast(tensor, lowered) for tensor in tensors)
         lowered.difference_update(region)
         after = sum(self._needs_cast(tensor, lowered) for tensor in tensors)
         lowered.update(region)
-        return before - after
+        return before - after >= least
 
     def _needs_cast(self, tensor: gs.Tensor, lowered: set[gs.Node]) -> bool:
         sides = {tensor.name in self._lowered_io} if tensor in self._interface else set()
@@ -104,12 +93,8 @@ class CastMinimizer:
             if node in self._planned or walk.bodies(node):
                 sides.add(node in lowered)
                 if len(sides) == 2:
-                    break
-        return len(sides) == 2
-
-
-def _activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
-    return [t for t in tensors if isinstance(t, gs.Variable) and t.dtype in dtypes.PLANNED]
+                    return True
+        return False
 
 
 def followers(graph: gs.Graph, copying: list[gs.Node], lowered: set[gs.Node]) -> list[gs.Node]:

@@ -15,7 +15,7 @@ from castguard.planning.planner import Planner, Promotion
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import Placement
 from castguard.transforms.lowering import Lowering
-from castguard.transforms.qdq_groups import is_quantizer
+from castguard.transforms.qdq import is_quantizer
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,8 @@ class DlaPolicy:
         crossings = placement.crossings()
         original = {node.name: node for node in self.lowering.fp32.graph.nodes}
         for index in idle:
-            before = [
-                producer.device for _, producer, consumer in crossings if consumer.subgraph == index
-            ]
-            after = [
-                consumer.device for _, producer, consumer in crossings if producer.subgraph == index
-            ]
+            before = [source.device for _, source, sink in crossings if sink.subgraph == index]
+            after = [sink.device for _, source, sink in crossings if source.subgraph == index]
             if set(before) == set(after) == {"GPU"}:
                 count = len(before) + len(after)
                 evidence = f"alone on the DLA, it would cost a loadable and {count} transitions"
@@ -59,10 +55,9 @@ class DlaPolicy:
 
     def side_by_side(self, plan: Plan, plain: Plan) -> Dla:
         """Return the prediction for `plan`, beside that for `plain`, the plan for a GPU."""
-        prediction = self._placement(plan).describe(self.lowering.ranges.flops)
-        prediction.without_policy = (
-            self._placement(plain).describe(self.lowering.ranges.flops).totals
-        )
+        flops = self.lowering.ranges.flops
+        prediction = self._placement(plan).describe(flops)
+        prediction.without_policy = self._placement(plain).describe(flops).totals
         prediction.policy_changes = {
             name: f"FP32 here: {new.reason}."
             if new.type == "fp32"

@@ -17,7 +17,7 @@ from castguard.transforms.unfuse.expansion import origin_of
 
 
 @dataclass(frozen=True)
-class PrecisionOverrides:
+class Overrides:
     """Each node comes with the option that chose it. Inclusion wins, as it does in AutoCast."""
 
     excluded: dict[str, str] = field(default_factory=dict)
@@ -34,9 +34,8 @@ def spelled_out(graph: gs.Graph, options: Options) -> Options:
     for pair in options.state.items():
         for name, (side, tensors) in zip(pair, ends.items(), strict=True):
             if name not in (known := [tensor.name for tensor in tensors]):
-                raise InputError(
-                    f"--state names {name!r}, which is not an {side}", suggest(name, known)
-                )
+                cause = f"--state names {name!r}, which is not an {side}"
+                raise InputError(cause, suggest(name, known))
     return options
 
 
@@ -64,19 +63,16 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
     ):
         for pattern in patterns:
             if not _op_types(pattern, op_types, flag):
-                raise InputError(
-                    f"{flag} {pattern!r} matches no op type in the model",
-                    suggest(pattern, op_types),
-                )
+                cause = f"{flag} {pattern!r} matches no op type in the model"
+                raise InputError(cause, suggest(pattern, op_types))
     asked = _io_types(graph, options)
     for output, source in options.state.items():
         if asked.get(output, asked.get(source)) != asked.get(source, asked.get(output)):
-            raise InputError(
-                f"the state {output!r} and {source!r} must share a type", "Give both one --io-type."
-            )
+            cause = f"the state {output!r} and {source!r} must share a type"
+            raise InputError(cause, "Give both one --io-type.")
 
 
-def resolve_overrides(graph: gs.Graph, options: Options) -> PrecisionOverrides:
+def resolve_overrides(graph: gs.Graph, options: Options) -> Overrides:
     nodes = walk.all_nodes(graph)
     included = chosen_nodes(nodes, "--include", options.include, options.include_op)
     excluded = chosen_nodes(nodes, "--exclude", options.exclude, options.exclude_op)
@@ -84,12 +80,8 @@ def resolve_overrides(graph: gs.Graph, options: Options) -> PrecisionOverrides:
     for pair in options.state.items():
         if kind := io_types.get(pair[0]) or io_types.get(pair[1]):
             io_types |= dict.fromkeys(pair, kind)
-    return PrecisionOverrides(
-        {n: why for n, why in excluded.items() if n not in included},
-        included,
-        io_types,
-        options.state,
-    )
+    excluded = {name: option for name, option in excluded.items() if name not in included}
+    return Overrides(excluded, included, io_types, options.state)
 
 
 def expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
@@ -101,9 +93,7 @@ def expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
             expanded[output] = source
             continue
         start, end = output.split("*")
-        found = [
-            name for name in outputs if name.startswith(start) and name[len(start) :].endswith(end)
-        ]
+        found = [n for n in outputs if n.startswith(start) and n[len(start) :].endswith(end)]
         if not found:
             raise InputError(f"--state {output!r} matches no output", suggest(output, outputs))
         expanded |= {n: source.replace("*", n.removeprefix(start).removesuffix(end)) for n in found}
@@ -133,12 +123,9 @@ def chosen_nodes(
 
 def _io_types(graph: gs.Graph, options: Options) -> dict[str, str]:
     # An input that is also an output has no room for a Cast.
-    passed_through = set(graph.inputs) & set(graph.outputs)
-    floats = [t for t in (*graph.inputs, *graph.outputs) if t.dtype in dtypes.FLOATS]
-    names, stuck = [t.name for t in floats], {t.name for t in passed_through}
-    types: dict[str, str] = dict.fromkeys(
-        names if options.low_precision_io else (), options.precision
-    )
+    stuck = {tensor.name for tensor in set(graph.inputs) & set(graph.outputs)}
+    names = [t.name for t in (*graph.inputs, *graph.outputs) if t.dtype in dtypes.FLOATS]
+    types: dict[str, str] = {name: options.precision for name in names if options.low_precision_io}
     for pattern, kind in options.io_type.items():
         chosen = select([pattern], names, "--io-type", "float input or output")
         if stuck.issuperset(chosen):

@@ -15,8 +15,8 @@ from castguard.base.text import listed
 from castguard.graph import walk
 from castguard.graph.schemas import is_planned, unsupported_reason
 from castguard.planning.cast_minimizer import CastMinimizer
-from castguard.planning.overrides import PrecisionOverrides
-from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.planning.overrides import Overrides
+from castguard.transforms.lowering import Lowering
 from castguard.transforms.qdq import QuantizedOperands
 
 log = logging.getLogger(__name__)
@@ -38,14 +38,11 @@ class Planner:
     """Every node gets the lowest rung that its floor allows. `promote` alone raises a floor."""
 
     def __init__(
-        self,
-        fp32: Fp32Graph,
-        start: Plan,
-        overrides: PrecisionOverrides,
-        on_dla: Collection[str] = (),
+        self, lowering: Lowering, start: Plan, overrides: Overrides, on_dla: Collection[str] = ()
     ) -> None:
         """If `start` lists nodes, their types and accumulators stay as they are."""
-        self.fp32, self._start, self._overrides, self.on_dla = fp32, start, overrides, on_dla
+        self.fp32 = fp32 = lowering.fp32
+        self.lowering, self.start, self._overrides, self.on_dla = lowering, start, overrides, on_dla
         self.nodes = list(filter(is_planned, walk.all_nodes(fp32.graph)))
         self.floors: dict[str, Promotion] = {}
         # What calibration proposes. Without an entry here, a node's lowest rung is LOW_PRECISION.
@@ -68,11 +65,9 @@ class Planner:
             self._refuse_impossible_inclusions()
             types = {n: dtypes.name_of(t) for n, t in fp32.interface.items()} | overrides.io_types
             lowered_io = {name for name, kind in types.items() if kind != "fp32"}
-            self._cast_minimizer = CastMinimizer(
-                fp32.graph,
-                {*overrides.included, *on_dla},
-                {*lowered_io, *overrides.state, *overrides.state.values()},
-            )
+            lowered_io.update(overrides.state, overrides.state.values())
+            untouchable = {*overrides.included, *on_dla}
+            self._cast_minimizer = CastMinimizer(fp32.graph, untouchable, lowered_io)
 
     def below(self, rung: Rung) -> list[gs.Node]:
         """Return the nodes whose floor is still below `rung`."""
@@ -95,11 +90,8 @@ class Planner:
         floors = self._raised(promotions)
         if self._cast_minimizer is not None:
             extra = self._cast_minimizer.nodes_to_promote(self._low_precision(floors))
-            floors |= {
-                node.name: Promotion(node, Reason.SAVES_CASTS, SAVES_CASTS)
-                for node in extra
-                if self._rung(node.name, floors) < Rung.FP32
-            }
+            for node in (each for each in extra if self._rung(each.name, floors) < Rung.FP32):
+                floors[node.name] = Promotion(node, Reason.SAVES_CASTS, SAVES_CASTS)
         return self._plan_of(floors)
 
     def plain(self) -> Plan:
@@ -131,19 +123,19 @@ class Planner:
 
     def _plan_of(self, floors: Mapping[str, Promotion]) -> Plan:
         nodes = {node.name: self._decision(node, floors) for node in self.nodes}
-        io_types = self._start.io_types if self._start.nodes else self._io_types(floors)
+        io_types = self.start.io_types if self.start.nodes else self._io_types(floors)
         update = {"format_version": FORMAT_VERSION, "nodes": nodes, "io_types": io_types}
-        return self._start.model_copy(update=update)
+        return self.start.model_copy(update=update)
 
     def _decision(self, node: gs.Node, floors: Mapping[str, Promotion]) -> Decision:
         rung, evidence = self._rung(node.name, floors), self._overrides.included.get(node.name, "")
         reason: str = Reason.INCLUDED if evidence else Reason.ALLOWED
-        earlier = self._start.nodes.get(node.name)
+        earlier = self.start.nodes.get(node.name)
         if why := floors.get(node.name) or (earlier if earlier and earlier.rung == rung else None):
             reason, evidence = why.reason, why.evidence
         return Decision(
             op=node.op,
-            type="fp32" if rung == Rung.FP32 else self._start.precision,
+            type="fp32" if rung == Rung.FP32 else self.start.precision,
             accumulator="fp32" if rung == Rung.FP32_ACCUMULATOR else None,
             quantized=dict(self.quantizable[node.name]) if rung == Rung.QUANTIZED else {},
             reason=reason,
@@ -158,11 +150,10 @@ class Planner:
             users = list(filter(is_planned, (*ends[output].inputs, *ends[source].outputs)))
             if output not in types and ends[output].dtype in dtypes.PLANNED:
                 highest = max((self._rung(n.name, floors) for n in users), default=Rung.FP32)
-                kind = "fp32" if highest == Rung.FP32 else self._start.precision
+                kind = "fp32" if highest == Rung.FP32 else self.start.precision
                 types |= dict.fromkeys((output, source), kind)
-        return {
-            n: kind for n, kind in types.items() if kind != dtypes.name_of(self.fp32.interface[n])
-        }
+        declared = {name: dtypes.name_of(dtype) for name, dtype in self.fp32.interface.items()}
+        return {name: kind for name, kind in types.items() if kind != declared[name]}
 
     def _refuse_impossible_inclusions(self) -> None:
         possible, included = self._low_precision(self.floors), self._overrides.included

@@ -1,7 +1,6 @@
 """Decide which operands are quantized: calibrate, set floors, and search for the budget."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +12,8 @@ from castguard.base.dtypes import FP16, Array
 from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.reasons import Reason
 from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
-from castguard.base.staging import temporary_folder
 from castguard.graph import importer, ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.save import save_model
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import SearchDriver
@@ -44,12 +41,7 @@ def calibrate_with_modelopt(
         if node.name in fp32.narrowing_casts:
             editor.bypass(node)
     editor.finish()
-    with temporary_folder() as folder:
-        source, result = Path(folder, "model.onnx"), Path(folder, "quantized.onnx")
-        is_split = len(save_model(graph, source)) > 1
-        reader = modelopt.DataReader(graph, samples)
-        modelopt.quantize(source, result, scheme, reader, for_dla, is_split)
-        operands = read_pairs(onnx.load(result), scheme)
+    operands = read_pairs(modelopt.quantize(graph, samples, scheme, for_dla), scheme)
     return Calibration(operands, f"ModelOpt {modelopt.installed_version()}", "max calibration")
 
 
@@ -83,11 +75,10 @@ def _rounded_up(scale: Array) -> Array:
         return np.where(is_short, np.nextafter(rounded, np.float16(np.inf)), rounded)
 
 
-def propose(
-    planner: Planner, typed: gs.Graph, calibration: Calibration, scheme: str, masks: set[str]
-) -> None:
+def propose(planner: Planner, typed: gs.Graph, calibration: Calibration, scheme: str) -> None:
     """Give the planner the pairs that suit the `typed` graph, and a reason for each other layer."""
     planned = {node.name: node for node in planner.below(Rung.FP32_ACCUMULATOR)}
+    masks = set(planner.start.masks)
     needed, quantizable, floors = set(QUANTIZATION_SCHEMES[scheme].operands), {}, []
     for scope, node in walk.scoped_nodes(typed):
         proposed, is_heavy = calibration.operands.get(node.name, {}), walk.op_of(node) in ops.HEAVY
@@ -111,14 +102,14 @@ def propose(
     planner.promote(floors)
 
 
-def take_out_for_the_budget(planner: Planner, driver: SearchDriver, may_search: bool) -> float:
+def take_out_for_the_budget(driver: SearchDriver) -> float:
     """Promote the most harmful layers to FP16 until the budget is met. Returns the error before.
 
     None is promoted if quantization is not why the budget is missed.
     """
-    backend = driver.evaluator.backends.simulate
+    planner, backend = driver.planner, driver.evaluator.backends.simulate
     found = driver.trial(planner.plan(), backend)
-    if found.budget_ratio > 1 and may_search:
+    if found.budget_ratio > 1 and driver.evaluator.options.search_time:
         unquantized = planner.plan(_take_out_all(planner, ""))
         if driver.trial(unquantized, backend).budget_ratio <= 1:
             promotions, after = driver.search(backend, found)

@@ -1,30 +1,41 @@
 """Change a plan until it meets the budget: in simulation first, then on each real backend."""
 
-from castguard.analysis.limits import Limits
+from collections.abc import Iterator
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
 from castguard.base.reasons import Reason
 from castguard.base.schemes import Rung
+from castguard.base.text import listed
 from castguard.graph import ops, walk
-from castguard.planning.accumulators import accumulate_all_in_fp32, prevent_overflowing_sums
+from castguard.graph.products import find_attentions
 from castguard.planning.cast_minimizer import tail
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.driver import GOOD_ENOUGH, SearchDriver
+from castguard.planning.search.ladder import fp32_accumulator_candidates
 from castguard.planning.search.tier_search import MARGIN
 from castguard.targets.backend import Backend
-from castguard.transforms.lowering import Lowering
+from castguard.targets.base import Target
+from castguard.transforms.lowering import draft
 from castguard.verify.evaluator import Evaluation, Evaluator
 
 _NEARLY_FREE = 1.02
+
+# An overflow hides those after it, so each round can find more.
+_MOST_ROUNDS = 8
+_FP16_MAX = dtypes.limits(dtypes.FP16)[1]
 
 
 class Tuner:
     """Raises a planner's floors where trials, or the cost of an engine, call for it."""
 
-    def __init__(self, planner: Planner, lowering: Lowering, evaluator: Evaluator) -> None:
-        self._planner, self._lowering, self._evaluator = planner, lowering, evaluator
+    def __init__(self, planner: Planner, evaluator: Evaluator) -> None:
+        self._planner, self._evaluator = planner, evaluator
         # Where the plan that it started from missed the budget.
         self.first_miss: str | None = None
-        self.driver = SearchDriver(planner, lowering, evaluator)
+        self.driver = SearchDriver(planner, evaluator)
         options = evaluator.options
         self._accumulate = options.accumulate if options.precision == "fp16" else None
 
@@ -44,7 +55,7 @@ class Tuner:
         promotions = [Promotion(node, Reason.BEFORE_OUTPUT, "") for node in last]
         if costs.most_added_by(last) > _NEARLY_FREE - 1:
             plans = before, planner.plan(promotions)
-            old, new = (costs.moved(self._lowering.draft(plan)) for plan in plans)
+            old, new = (costs.moved(draft(planner.fp32, plan)) for plan in plans)
             if new > _NEARLY_FREE * old:
                 return
         planner.promote(promotions)
@@ -60,7 +71,7 @@ class Tuner:
         has_margin = first.verdicts and all(each.has_margin(MARGIN) for each in first.verdicts)
         if not has_margin and (first.budget_ratio <= 1 or self._is_met_in_fp32(simulate, first)):
             self._search(simulate, first)
-        prevent_overflowing_sums(self._planner, self._lowering, evaluator, limits)
+        prevent_overflowing_sums(self._planner, evaluator, limits)
         if self._accumulate == "fp16":
             self._tune_on_backend(evaluator.fp16_accumulation, GOOD_ENOUGH)
         for backend in evaluator.backends.real:
@@ -90,15 +101,12 @@ class Tuner:
     def _keep_off_the_cpu(self, backend: Backend, found: Evaluation) -> bool:
         """Keep in FP32 the nodes that fell back to the CPU, which computes them in FP32 anyway."""
         on_cpu = {kernel.node for kernel in found.kernels if kernel.provider.startswith("CPU")}
-        promotions = [
-            Promotion(
-                node, Reason.NOT_SUPPORTED, f"{backend.name} leaves this {node.op} to the CPU"
-            )
-            for node in self._planner.candidates
-            if node.name in on_cpu
-        ]
-        self._planner.promote(promotions)
-        return bool(promotions)
+        nodes = [node for node in self._planner.candidates if node.name in on_cpu]
+        self._planner.promote(
+            Promotion(n, Reason.NOT_SUPPORTED, f"{backend.name} leaves this {n.op} to the CPU")
+            for n in nodes
+        )
+        return bool(nodes)
 
     def _search(self, backend: Backend, first: Evaluation) -> None:
         """Take the search's result if it is better, but never give up all gain for the margin."""
@@ -108,3 +116,73 @@ class Tuner:
         gains = heavy - {each.node for each in promotions if each.rung == Rung.FP32}
         if found.budget_ratio < first.budget_ratio and (first.budget_ratio > 1 or gains):
             self._planner.promote(promotions)
+
+
+def prevent_overflowing_sums(planner: Planner, evaluator: Evaluator, limits: Limits) -> None:
+    """Promote each product whose result fits FP16, but whose partial sums may not."""
+    ranges, fuses = planner.lowering.ranges, evaluator.target.fuses_fp32_accumulators
+    if fuses:
+        planner.promote(_long_attentions(planner, ranges))
+    for _ in range(_MOST_ROUNDS):
+        if not (nodes := _fp16_products(planner)):
+            return
+        graph, floors = planner.lowering.shipped(planner.plan()), planner.floors
+        peaks = evaluator.evaluate_fp16_accumulation(graph, ranges.flops.total()).partial_sums
+        can_ask = set(fp32_accumulator_candidates(planner) if fuses else ())
+        planner.promote(
+            _fp32_sums(node, f"a partial sum reaches {peak:.4g}", node in can_ask, Reason.TOO_LARGE)
+            for node in nodes
+            if _lacks_headroom(node, peak := peaks.get(node.name, 0), ranges, limits)
+        )
+        if planner.floors == floors:
+            return
+
+
+def accumulate_all_in_fp32(planner: Planner, target: Target) -> None:
+    """Apply `--accumulate fp32`. Where the target fuses no Casts, that takes FP32 nodes."""
+    asked, fuses = "--accumulate fp32", target.fuses_fp32_accumulators
+    nodes = fp32_accumulator_candidates(planner) if fuses else _fp16_products(planner)
+    planner.promote(_fp32_sums(node, asked, fuses, Reason.EXCLUDED) for node in nodes)
+    if left := [n.name for n in planner.below(Rung.FP32_ACCUMULATOR) if walk.op_of(n) in ops.HEAVY]:
+        planner.warnings.append(
+            f"{asked} cannot reach {listed(left, 3)}: only a MatMul or Gemm for TensorRT on a "
+            "GPU can ask for its accumulator. --accumulate fp16 plans for the worst."
+        )
+
+
+def _fp32_sums(node: gs.Node, evidence: str, can_ask: bool, reason: Reason) -> Promotion:
+    """Return a promotion to an FP32 accumulator if the node `can_ask` for one, else to FP32."""
+    if can_ask:
+        return Promotion(node, Reason.FP32_ACCUMULATOR, evidence, Rung.FP32_ACCUMULATOR)
+    return Promotion(node, reason, evidence)
+
+
+def _fp16_products(planner: Planner) -> list[gs.Node]:
+    """Return the nodes that a GPU may accumulate in FP16. Nothing is known of a DLA's sums."""
+    nodes = planner.below(Rung.FP32_ACCUMULATOR)
+    return [n for n in nodes if walk.op_of(n) in ops.PRODUCTS and n.name not in planner.on_dla]
+
+
+def _long_attentions(planner: Planner, ranges: Ranges) -> Iterator[Promotion]:
+    """Give an FP32 accumulator, which keeps the fusion, to attentions that could overflow.
+
+    A fused attention adds up its values before it divides, and flat scores weigh them all at 1.
+    No sample has to show that.
+    """
+    lowered, can_ask = set(planner.below(Rung.FP32)), set(fp32_accumulator_candidates(planner))
+    for each in find_attentions(walk.all_nodes(planner.fp32.graph)):
+        node = each.weighted_sum
+        if each.is_p_times_v and lowered.issuperset(each.products) and node in can_ask:
+            keys = ranges.flops[node.name] / (ranges.elements[node.outputs[0].name] or 1) / 2
+            values = ranges.of(node.inputs[1])
+            if values and (bound := keys * values.magnitude) > _FP16_MAX:
+                evidence = f"fused, its sum over {keys:.0f} keys may reach {bound:.4g}"
+                yield Promotion(node, Reason.FP32_ACCUMULATOR, evidence, Rung.FP32_ACCUMULATOR)
+
+
+def _lacks_headroom(node: gs.Node, peak: float, ranges: Ranges, limits: Limits) -> bool:
+    """Whether a partial sum needs headroom beyond what the node's result has already."""
+    if peak <= limits.largest:
+        return False
+    result = ranges.of(node.outputs[0])
+    return peak > min(_FP16_MAX, 2 * result.magnitude if result else 0)

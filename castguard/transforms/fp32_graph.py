@@ -1,6 +1,6 @@
 """The all-FP32 form of a graph, on which plans are made and from which they are lowered."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
@@ -22,6 +22,11 @@ class Fp32Graph:
     narrowing_casts: frozenset[str]
     # The nodes of the author's FP32 islands, each with the Cast that opens its island.
     islands: dict[str, str]
+
+
+def activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
+    """Return the tensors whose type a plan decides, less the constants."""
+    return [t for t in tensors if isinstance(t, gs.Variable) and t.dtype in dtypes.PLANNED]
 
 
 def strip_precision(graph: gs.Graph, widened_casts: Collection[str]) -> Fp32Graph:
@@ -66,24 +71,19 @@ def _find_islands(graph: gs.Graph, ignored_casts: Collection[str]) -> dict[str, 
             if is_fence and node.outputs[0].dtype == FP32:
                 opened[node.outputs[0]] = node
             continue
-        fed = [t for t in node.inputs if t.dtype in dtypes.PLANNED and isinstance(t, gs.Variable)]
+        fed = activations(node.inputs)
         if is_planned(node) and fed and all(tensor in opened for tensor in fed):
             opener = opened[fed[0]]
             if opener.inputs[0] in computed or walk.op_of(node) not in ops.HEAVY:
                 members[node] = opener
                 opened.update((t, opener) for t in node.outputs if t.dtype in dtypes.PLANNED)
 
-    def upstream(ends: list[gs.Node]) -> list[gs.Node]:
-        return walk.reachable(ends, lambda node: (p for p in walk.producers(node) if p in members))
-
     def is_closed(node: gs.Node) -> bool:
         closers = filter(ops.is_float_cast, walk.consumers(node))
         return any(not _widens(members[node]) or c.outputs[0].dtype != FP32 for c in closers)
 
     heavy = [node for node in members if walk.op_of(node) in ops.HEAVY]
-    after_heavy = set(
-        walk.reachable(heavy, lambda n: (c for c in walk.consumers(n) if c in members))
-    )
+    after_heavy = set(walk.reachable(heavy, lambda n: filter(members.get, walk.consumers(n))))
     outputs = set(graph.outputs)
     ends = [
         node
@@ -91,7 +91,8 @@ def _find_islands(graph: gs.Graph, ignored_casts: Collection[str]) -> dict[str, 
         if is_closed(node)
         or (_widens(opener) and node not in after_heavy and not outputs.isdisjoint(node.outputs))
     ]
-    return {node.name: members[node].name for node in upstream(ends)}
+    upstream = walk.reachable(ends, lambda node: filter(members.get, walk.producers(node)))
+    return {node.name: members[node].name for node in upstream}
 
 
 def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
@@ -99,24 +100,20 @@ def _computed_in_low_precision(nodes: list[gs.Node]) -> set[gs.Tensor]:
 
     If any heavy op is low-precision, return them all.
     """
-    lowered = [
-        t
-        for node in nodes
-        for t in (*node.inputs, *node.outputs)
-        if t.dtype in dtypes.LOW_PRECISION
-    ]
+    tensors = (tensor for node in nodes for tensor in (*node.inputs, *node.outputs))
+    lowered = {tensor for tensor in tensors if tensor.dtype in dtypes.LOW_PRECISION}
     if any(walk.op_of(node) in ops.HEAVY for tensor in lowered for node in tensor.inputs):
-        return set(lowered)
+        return lowered
     computed: set[gs.Tensor] = set()
     looked_up: set[gs.Tensor] = set()
     for node in nodes:
-        fed = [t for t in node.inputs if t.dtype in dtypes.PLANNED and isinstance(t, gs.Variable)]
+        fed = activations(node.inputs)
         only_moves = walk.op_of(node) in ops.CASTS or bool(ops.carried_inputs(node))
         if looked_up.issuperset(fed):
             looked_up.update(node.outputs)
         elif not (only_moves and computed.isdisjoint(fed)):
             computed.update(node.outputs)
-    return computed.intersection(lowered)
+    return computed & lowered
 
 
 def _widens(cast: gs.Node) -> bool:

@@ -19,7 +19,7 @@ from castguard.base.options import OLDEST_OPSET, Overflow
 from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
 from castguard.graph.walk import LoopView
-from castguard.transforms.qdq_groups import is_quantizer
+from castguard.transforms.qdq import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"
 # ONNX Runtime lacks Clip or comparisons for these.
@@ -42,12 +42,8 @@ class Guard:
 
 def needs_guard(scan: CastScan) -> bool:
     """Whether a Cast needs a guard. An integer overflows silently, so only a proof exempts it."""
-    if (
-        not scan.can_overflow
-        or scan.source not in dtypes.NUMBERS
-        or scan.target not in dtypes.NUMBERS
-        or _is_inside_a_pair(scan.node)
-    ):
+    are_numbers = {scan.source, scan.target} <= dtypes.NUMBERS
+    if not (scan.can_overflow and are_numbers) or _is_inside_a_pair(scan.node):
         return False
     return scan.target in dtypes.INTEGERS or not scan.has_room(FAR_INSIDE)
 
@@ -76,7 +72,7 @@ class Guards:
         editor = Editor(graph)
         rows: list[gs.Tensor] = []
         for scan in scans:
-            guards.items.append(guards._guard(editor, scan, overflow, rows))
+            guards.items.append(_GuardBuilder(editor, scan).build(overflow, rows, guards._plumbing))
         if rows:
             output = editor.compute(graph, "Concat", rows, FLAG_OUTPUT, INT32, axis=0)
             output.shape = (len(rows), 2)
@@ -86,38 +82,6 @@ class Guards:
         guards.nodes = {node.name for node in editor.added}
         editor.finish()
         return guards
-
-    def _guard(
-        self, editor: Editor, scan: CastScan, overflow: Overflow, rows: list[gs.Tensor]
-    ) -> Guard:
-        cast, bounds = scan.node, scan.threshold
-        assert bounds is not None and scan.source is not None and scan.target is not None
-        scope, name, first = editor.scope_of[cast], f"{cast.name}_guard", len(editor.added)
-        dtype = _COMPARED_AS.get(scan.source, scan.source)
-        values = cast.inputs[0]
-        if dtype != scan.source:
-            values = editor.compute(
-                scope, "Cast", [values], f"{name}_wide", dtype, to=dtypes.to_onnx(dtype)
-            )
-        low: gs.Tensor = editor.constant(f"{name}_low", bounds[0], dtype)
-        high: gs.Tensor = editor.constant(f"{name}_high", bounds[1], dtype)
-        stub: Literal["saturate", "flag", "assert"] = "saturate"
-        row = None
-        if overflow == "flag" and _can_lift(editor, scope):
-            faults = _count_faults(editor, scope, values, scan.target, bounds, name)
-            stub, row = "flag", len(rows)
-            rows.append(_lift(editor, scope, faults, self._plumbing))
-        # An assertion that the calibration data trips would make the model useless.
-        elif overflow == "assert" and not (scan.overflows or (scan.stats and scan.stats.nans)):
-            faults = _count_faults(editor, scope, values, scan.target, bounds, name)
-            worst = editor.compute(scope, "ReduceMax", [faults], f"{name}_worst", INT32, keepdims=0)
-            # Any fault indexes past this one-element table, and the error gives the node's name.
-            table = editor.constant(f"{name}_table", [bounds[1]], dtype)
-            high = editor.compute(scope, "Gather", [table, worst], f"{name}_high", dtype)
-            editor.added[-1].name = editor.names.fresh(f"overflow or NaN in Cast {cast.name}")
-            stub = "assert"
-        cast.inputs[0] = _saturate(editor, scope, values, (low, high), bounds[1], name)
-        return Guard(cast.name, editor.added[-1].name, editor.added[first].name, bounds, stub, row)
 
     def stripped(self, graph: gs.Graph) -> gs.Graph:
         """Return a copy of `graph` without these guards."""
@@ -137,45 +101,13 @@ class Guards:
         return graph
 
 
-def _saturate(
-    editor: Editor,
-    scope: gs.Graph,
-    values: gs.Tensor,
-    ends: tuple[gs.Tensor, gs.Tensor],
-    most: float,
-    name: str,
-) -> gs.Tensor:
-    """Clip `values` to `ends`, and return the result.
-
-    ONNX Runtime's INT64 Clip, Min and Max let 2**31 past a bound of 2**31 - 1. Its comparisons are
-    right, so those saturate first. The Clip then only states the bounds for other tools.
-    """
-    dtype = values.dtype
-    if dtype in {INT64}:
-        for op, end in zip(("Less", "Greater"), ends, strict=True):
-            beyond = editor.compute(scope, op, [values, end], f"{name}_beyond", dtypes.BOOL)
-            values = editor.compute(scope, "Where", [beyond, end, values], f"{name}_kept", dtype)
-        if most > dtypes.limits(INT32)[1]:
-            return values
-    return editor.compute(scope, "Clip", [values, *ends], name, dtype)
-
-
-def _can_lift(editor: Editor, scope: gs.Graph) -> bool:
-    while scope is not editor.graph:
-        owner = editor.owner_of[scope]
-        if walk.op_of(owner) not in ("If", "Loop", "Scan"):
-            return False
-        scope = editor.scope_of[owner]
-    return True
-
-
 @dataclass(frozen=True)
 class GuardPolicy:
     overflow: Overflow
     trusted_casts: Collection[str]
 
     def apply(self, graph: gs.Graph, ranges: Ranges) -> tuple[Guards, list[CastScan]]:
-        """Guard the Casts that need it, in a graph that has no guards. Also gives those Casts."""
+        """Guard the Casts that need it, in a graph that has no guards. Return the Casts too."""
         scans = [
             scan
             for scan in scan_casts(graph, ranges)
@@ -187,34 +119,77 @@ class GuardPolicy:
         return Guards.insert(graph, scans, self.overflow), scans
 
 
-def _count_faults(
-    editor: Editor,
-    scope: gs.Graph,
-    values: gs.Tensor,
-    target: DType,
-    clip: tuple[float, float],
-    name: str,
-) -> gs.Tensor:
-    """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row."""
-    source = values.dtype
-    assert source is not None
+class _GuardBuilder:
+    """Adds the nodes of one Cast's guard."""
 
-    def add(op: str, inputs: list[gs.Tensor], dtype: DType | None, **attrs: int) -> gs.Tensor:
-        return editor.compute(scope, op, inputs, f"{name}_{op.lower()}", dtype, **attrs)
+    def __init__(self, editor: Editor, scan: CastScan) -> None:
+        assert scan.threshold is not None and scan.source is not None and scan.target is not None
+        self._editor, self._scan = editor, scan
+        self._bounds, self._target = scan.threshold, scan.target
+        self._dtype = _COMPARED_AS.get(scan.source, scan.source)
+        self._scope, self._name = editor.scope_of[scan.node], f"{scan.node.name}_guard"
 
-    def total(flags: gs.Tensor) -> gs.Tensor:
-        return add("ReduceSum", [add("Cast", [flags], INT32, to=dtypes.to_onnx(INT32))], INT32)
+    def build(self, overflow: Overflow, rows: list[gs.Tensor], plumbing: set[str]) -> Guard:
+        """Add the guard. A flag's row goes into `rows`. For `plumbing`, see `_lift`."""
+        editor, scan, dtype, bounds = self._editor, self._scan, self._dtype, self._bounds
+        cast, values, first = scan.node, scan.node.inputs[0], len(editor.added)
+        if dtype != scan.source:
+            values = self._add("Cast", [values], dtype, "wide", to=dtypes.to_onnx(dtype))
+        low, high = self._constant("low", bounds[0]), self._constant("high", bounds[1])
+        stub: Literal["saturate", "flag", "assert"] = "saturate"
+        row = None
+        if overflow == "flag" and _can_lift(editor, self._scope):
+            stub, row = "flag", len(rows)
+            rows.append(_lift(editor, self._scope, self._count_faults(values), plumbing))
+        # An assertion that the calibration data trips would make the model useless.
+        elif overflow == "assert" and not (scan.overflows or (scan.stats and scan.stats.nans)):
+            worst = self._add("ReduceMax", [self._count_faults(values)], INT32, "worst", keepdims=0)
+            # Any fault indexes past this one-element table, and the error gives the node's name.
+            high = self._add("Gather", [self._constant("table", [bounds[1]]), worst], dtype, "high")
+            editor.added[-1].name = editor.names.fresh(f"overflow or NaN in Cast {cast.name}")
+            stub = "assert"
+        cast.inputs[0] = self._saturate(values, low, high)
+        return Guard(cast.name, editor.added[-1].name, editor.added[first].name, bounds, stub, row)
 
-    row = add("Reshape", [values, editor.constant(f"{name}_shape", [1, -1], INT64)], source)
-    low, high = (
-        editor.constant(f"{name}_limit", end, source) for end in _valid(source, target, clip)
-    )
-    outside = add("Or", [add("Less", [row, low], BOOL), add("Greater", [row, high], BOOL)], BOOL)
-    nans = editor.constant(f"{name}_no_nans", [[0]], INT32)
-    counts = [total(outside), total(add("IsNaN", [row], BOOL)) if source in dtypes.FLOATS else nans]
-    faults = add("Concat", counts, INT32, axis=1)
-    faults.shape = _ROW
-    return faults
+    def _add(
+        self, op: str, inputs: list[gs.Tensor], dtype: DType, role: str = "", **attrs: int
+    ) -> gs.Tensor:
+        name = f"{self._name}_{role or op.lower()}"
+        return self._editor.compute(self._scope, op, inputs, name, dtype, **attrs)
+
+    def _constant(self, role: str, values: object, dtype: DType | None = None) -> gs.Tensor:
+        return self._editor.constant(f"{self._name}_{role}", values, dtype or self._dtype)
+
+    def _saturate(self, values: gs.Tensor, *ends: gs.Tensor) -> gs.Tensor:
+        """Clip `values` to `ends`, and return the result.
+
+        ONNX Runtime's INT64 Clip, Min and Max let 2**31 past a bound of 2**31 - 1. Its comparisons
+        are right, so those saturate first. The Clip then only states the bounds for other tools.
+        """
+        if self._dtype == INT64:
+            for op, end in zip(("Less", "Greater"), ends, strict=True):
+                beyond = self._add(op, [values, end], BOOL, "beyond")
+                values = self._add("Where", [beyond, end, values], INT64, "kept")
+            if self._bounds[1] > dtypes.limits(INT32)[1]:
+                return values
+        return self._editor.compute(self._scope, "Clip", [values, *ends], self._name, self._dtype)
+
+    def _count_faults(self, values: gs.Tensor) -> gs.Tensor:
+        """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row."""
+        add, dtype = self._add, self._dtype
+
+        def total(flags: gs.Tensor) -> gs.Tensor:
+            return add("ReduceSum", [add("Cast", [flags], INT32, to=dtypes.to_onnx(INT32))], INT32)
+
+        row = add("Reshape", [values, self._constant("shape", [1, -1], INT64)], dtype)
+        low, high = (self._constant("limit", n) for n in _valid(dtype, self._target, self._bounds))
+        sides = [add("Less", [row, low], BOOL), add("Greater", [row, high], BOOL)]
+        overflows, nans = total(add("Or", sides, BOOL)), self._constant("no_nans", [[0]], INT32)
+        if dtype in dtypes.FLOATS:
+            nans = total(add("IsNaN", [row], BOOL))
+        faults = add("Concat", [overflows, nans], INT32, axis=1)
+        faults.shape = _ROW
+        return faults
 
 
 def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[float, float]:
@@ -225,6 +200,15 @@ def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[flo
     beyond = dtypes.convert(np.array([low - 1, high + 1], np.float64), source)
     inside = np.nextafter(beyond, np.zeros_like(beyond)).astype(np.float64)
     return min(float(inside[0]), clip[0]), max(float(inside[1]), clip[1])
+
+
+def _can_lift(editor: Editor, scope: gs.Graph) -> bool:
+    while scope is not editor.graph:
+        owner = editor.owner_of[scope]
+        if walk.op_of(owner) not in ("If", "Loop", "Scan"):
+            return False
+        scope = editor.scope_of[owner]
+    return True
 
 
 def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -> gs.Tensor:
@@ -244,10 +228,8 @@ def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -
         zeros, outer = editor.constant(f"{row.name}_zeros", [[0, 0]], INT32), new("out")
         if owner.op == "If":
             for body in walk.bodies(owner):
-                body.outputs.append(new("branch"))
-                editor.connect(
-                    body, "Identity", [row if body is scope else zeros], body.outputs[-1]
-                )
+                body.outputs.append(result := new("branch"))
+                editor.connect(body, "Identity", [row if body is scope else zeros], result)
             owner.outputs.append(outer)
         else:
             so_far, updated = new("so_far"), new("updated")

@@ -9,24 +9,59 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import CastScan
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
+from castguard.base.dtypes import FP32, DType
 from castguard.base.errors import ConversionError
 from castguard.base.formats.plan import Plan
 from castguard.base.text import listed
-from castguard.graph import edit, plugins, retype, walk
+from castguard.graph import edit, ir, ops, plugins, retype, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import is_bare
-from castguard.graph.schemas import float_tensors, is_planned, slots_of
-from castguard.transforms import builtin
+from castguard.graph.schemas import Slots, float_tensors, is_planned, slots_of
+from castguard.graph.weights import weight_of
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
 from castguard.transforms.qdq import FoldedWeights, insert_pairs
-from castguard.transforms.tidy import fold_casts_into_sources, remove_needless_casts
 from castguard.transforms.workarounds.branches import sink_casts
 from castguard.transforms.workarounds.onnxruntime import unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
+
+# Not UINT8, which TensorRT cannot convert to BF16.
+_DIRECTLY_CAST = frozenset({dtypes.BOOL, dtypes.INT32, dtypes.INT64})
+_SAME_INTEGERS = [{dtype} for dtype in (*dtypes.INTEGERS, dtypes.BOOL)]
+
+
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: DType) -> None:
+    """The built-in converter: lower the named nodes of an all-FP32 graph, with Casts around them.
+
+    Every graph's inputs and outputs stay FP32.
+    """
+    editor = Editor(graph)
+    lowered_copy: dict[gs.Tensor, gs.Tensor] = {}
+    for scope, node in list(walk.scoped_nodes(graph)):
+        if walk.op_of(node) in ops.SHAPE_READERS:
+            continue
+        is_lowered = node.name in low_precision_nodes
+        slots = slots_of(node, precision, graph.opset) if is_lowered else Slots()
+        for index, tensor in enumerate(list(node.inputs)):
+            if index in slots.inputs:
+                wanted = editor.converted(scope, lowered_copy.get(tensor, tensor), precision)
+            elif tensor.dtype in dtypes.LOW_PRECISION:
+                wanted = editor.converted(scope, tensor, FP32)
+            else:
+                continue
+            if wanted is not tensor:
+                node.inputs[index] = wanted
+        for index in slots.outputs:
+            output = node.outputs[index]
+            if output in editor.interface:
+                name = f"{output.name}_{dtypes.name_of(precision)}"
+                lowered_copy[output] = editor.replace_output(node, index, name, precision)
+                editor.cast(scope, lowered_copy[output], output)
+            else:
+                output.dtype = precision
+    editor.finish()
 
 
 @dataclass(frozen=True)
@@ -51,7 +86,7 @@ class Lowering:
         later.ranges = ranges
         return later
 
-    def apply(self, plan: Plan, converter: Converter = builtin.lower) -> LoweredGraph:
+    def apply(self, plan: Plan, converter: Converter = lower) -> LoweredGraph:
         """Lower, tidy and guard. Raises ConversionError unless the converter followed the plan."""
         graph, saturated = _convert(self.fp32, plan, converter)
         _check_against_plan(graph, self.fp32, plan)
@@ -65,7 +100,7 @@ class Lowering:
         fold_casts_into_sources(graph)
         insert_pairs(graph, plan.quantized)
         lowered = LoweredGraph(graph, guards, risky, saturated)
-        self._last = (plan, lowered) if converter is builtin.lower else None
+        self._last = (plan, lowered) if converter is lower else None
         return lowered
 
     def applied(self, plan: Plan) -> LoweredGraph | None:
@@ -76,13 +111,10 @@ class Lowering:
         """Return the graph that this plan would ship as. Do not edit it."""
         return (self.applied(plan) or self.apply(plan)).graph
 
-    def draft(self, plan: Plan) -> gs.Graph:
-        return draft(self.fp32, plan)
-
 
 def draft(fp32: Fp32Graph, plan: Plan, folded: FoldedWeights | None = None) -> gs.Graph:
     """Lower a plan quickly, for a trial: without guards, and with needless Casts."""
-    graph, _ = _convert(fp32, plan, builtin.lower)
+    graph, _ = _convert(fp32, plan, lower)
     plugins.type_ports(graph)
     _accumulate_in_fp32(graph, plan.wide_sums)
     unfuse_mixed_norms(graph)
@@ -91,11 +123,9 @@ def draft(fp32: Fp32Graph, plan: Plan, folded: FoldedWeights | None = None) -> g
 
 
 def _convert(fp32: Fp32Graph, plan: Plan, converter: Converter) -> tuple[gs.Graph, list[str]]:
-    graph, low_precision_nodes = edit.clone(fp32.graph), plan.low_precision_nodes
-    saturated = saturate_masks(
-        graph, set(plan.masks), plan.mask_floor, plan.dtype, low_precision_nodes
-    )
-    converter(graph, low_precision_nodes, plan.dtype)
+    graph = edit.clone(fp32.graph)
+    saturated = saturate_masks(graph, plan)
+    converter(graph, plan.low_precision_nodes, plan.dtype)
     changed = {name: dtypes.BY_NAME[kind] for name, kind in plan.io_types.items()}
     if (wanted := fp32.interface | changed) != retype.interface_types(graph):
         retype.set_interface_types(graph, wanted)
@@ -124,12 +154,9 @@ def _check_against_plan(graph: gs.Graph, fp32: Fp32Graph, plan: Plan) -> None:
 
 def _accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> None:
     """Ask TensorRT for FP32 accumulators: Cast the nodes' operands up and their results down."""
-    if not names:
-        return
-    editor, wanted = Editor(graph), set(names)
-    for scope, node in list(walk.scoped_nodes(graph)):
-        if node.name not in wanted:
-            continue
+    wanted = set(names)
+    places = (pair for pair in walk.scoped_nodes(graph) if pair[1].name in wanted)
+    for editor, (scope, node) in edit.editing(graph, places if wanted else ()):
         if not is_bare(node):
             _strip_gemm(editor, scope, node)
         for index, tensor in enumerate(list(node.inputs)):
@@ -137,10 +164,8 @@ def _accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> None:
                 node.inputs[index] = editor.variable(f"{tensor.name}_wide", dtypes.FP32)
                 editor.cast(scope, tensor, node.inputs[index])
         result = node.outputs[0]
-        editor.cast(
-            scope, editor.replace_output(node, 0, f"{result.name}_sum", dtypes.FP32), result
-        )
-    editor.finish()
+        total = editor.replace_output(node, 0, f"{result.name}_sum", dtypes.FP32)
+        editor.cast(scope, total, result)
 
 
 def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
@@ -158,3 +183,60 @@ def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
     if bias is not None:
         product = editor.replace_output(gemm, 0, f"{result.name}_product", result.dtype)
         editor.connect(scope, "Add", [product, scaled(bias, "beta")], result)
+
+
+def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
+    """Remove the Casts that a converter leaves without need. No value changes.
+
+    1. A Cast of a constant becomes a constant.
+    2. A Cast to the type it is given goes, and so does a Cast down that undoes a Cast up.
+    3. Shape and Size read through a Cast.
+    4. An Identity in `stand_ins` goes, and gives its name to the Cast that feeds it.
+    """
+    editor = Editor(graph)
+    for scope, node in list(walk.scoped_nodes(graph)):
+        if not node.inputs:
+            continue
+        op, producer = walk.op_of(node), walk.producer(node.inputs[0])
+        feeding_cast = producer if producer is not None and ops.is_float_cast(producer) else None
+        if op in ops.SHAPE_READERS and feeding_cast:
+            node.inputs[0] = feeding_cast.inputs[0]
+        elif node.name in stand_ins and node.op == "Identity":
+            if isinstance(feeding_cast, ir.Node) and feeding_cast.name not in stand_ins:
+                feeding_cast.name, node.name = node.name, feeding_cast.name
+                feeding_cast.notes = ir.notes_of(node)
+            editor.bypass(node)
+        elif op == "Cast" and {node.inputs[0].dtype, node.outputs[0].dtype} in _SAME_INTEGERS:
+            editor.bypass(node)
+        elif ops.is_float_cast(node):
+            target = node.outputs[0].dtype
+            assert target is not None
+            if isinstance(node.inputs[0], gs.Constant):
+                node.inputs[0] = editor.converted(scope, node.inputs[0], target)
+            elif feeding_cast and feeding_cast.inputs[0].dtype in dtypes.LOW_PRECISION & {target}:
+                node.inputs[0] = feeding_cast.inputs[0]
+            if node.inputs[0].dtype == target:
+                editor.bypass(node)
+    editor.finish()
+
+
+def fold_casts_into_sources(graph: gs.Graph) -> None:
+    """Make a fill, or a Cast from integers, produce FP16 or BF16 itself if only that is used."""
+    editor = Editor(graph)
+    for node in filter(ops.is_float_cast, walk.all_nodes(graph)):
+        source, target = node.inputs[0], node.outputs[0].dtype
+        is_shared = len(source.outputs) > 1 or source in editor.interface
+        producer = walk.producer(source)
+        if is_shared or target not in dtypes.LOW_PRECISION or not producer:
+            continue
+        assert target is not None
+        if walk.op_of(producer) == "ConstantOfShape" and "value" in producer.attrs:
+            value = weight_of(producer.attrs["value"]).astype(target)
+            producer.attrs["value"] = ir.Constant("", value)
+            source.dtype = target
+        elif walk.op_of(producer) == "Cast" and producer.inputs[0].dtype in _DIRECTLY_CAST:
+            edit.retarget_cast(producer, target)
+        else:
+            continue
+        editor.bypass(node)
+    editor.finish()

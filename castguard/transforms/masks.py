@@ -4,7 +4,6 @@ Any large negative number does that job, so a mask is built in FP32, where 0 * -
 saturates where it meets the scores. The attention itself can then stay in low precision.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import FP32, DType
+from castguard.base.formats.plan import Plan
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of
@@ -38,9 +38,7 @@ def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) 
     if not possible_consumers:
         return Masks(frozenset(), frozenset(), frozenset(), 0.0)
     # For each tensor that contains a mask: how many saturated masks can add up in it.
-    depth: dict[gs.Tensor, int] = {
-        t: 1 for t in graph.inputs if _is_huge(t, ranges, limit) or _is_idle(t, ranges)
-    }
+    depth = {t: 1 for t in graph.inputs if _is_huge(t, ranges, limit) or _is_idle(t, ranges)}
     scores: set[gs.Tensor] = set()
     builders, consumers = set(), set()
     for node in nodes:
@@ -53,27 +51,21 @@ def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) 
         for tensor in operands:
             if isinstance(tensor, gs.Constant) and _is_huge(tensor, ranges, limit):
                 depth[tensor] = 1
-        if not (depths := [depth[tensor] for tensor in operands if tensor in depth]):
+        if not (masks := [tensor for tensor in operands if tensor in depth]):
             continue
         if node.outputs[0] not in scores:
             if not _has_softmax(node):
                 builders.add(node)
                 depth.update(dict.fromkeys(node.outputs, 1))
-        elif node in possible_consumers and all(
-            t in _passed_on(node) for t in operands if t in depth
-        ):
+        elif node in possible_consumers and set(masks) <= set(_passed_on(node)):
             consumers.add(node)
             if not _has_softmax(node):
-                depth.update(
-                    dict.fromkeys(node.outputs, sum(depths) if op == "Add" else max(depths))
-                )
+                depths = [depth[tensor] for tensor in masks]
+                depth |= dict.fromkeys(node.outputs, sum(depths) if op == "Add" else max(depths))
     tensors = {t for node in consumers for t in _passed_on(node) if t in depth}
-    used = walk.reachable(
-        consumers, lambda node: (p for p in walk.producers(node) if p in builders)
-    )
-    floor = (
-        _SHARE_OF_RANGE * dtypes.limits(precision)[0] / max((depth[t] for t in tensors), default=1)
-    )
+    used = walk.reachable(consumers, lambda n: (p for p in walk.producers(n) if p in builders))
+    deepest = max((depth[tensor] for tensor in tensors), default=1)
+    floor = _SHARE_OF_RANGE * dtypes.limits(precision)[0] / deepest
     return Masks(
         frozenset(tensor.name for tensor in tensors),
         frozenset(node.name for node in used if node in builders),
@@ -127,26 +119,19 @@ def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
     return found
 
 
-def saturate_masks(
-    graph: gs.Graph,
-    names: Collection[str],
-    floor: float,
-    precision: DType,
-    low_precision_nodes: Collection[str],
-) -> list[str]:
+def saturate_masks(graph: gs.Graph, plan: Plan) -> list[str]:
     """Clip each FP32 mask that a low-precision node reads. Return the names of those masks."""
-    if not names:
+    if not (names := set(plan.masks)):
         return []
-    editor, ceiling = Editor(graph), dtypes.limits(precision)[1]
+    editor, lowered = Editor(graph), plan.low_precision_nodes
+    floor, ceiling = plan.mask_floor, dtypes.limits(plan.dtype)[1]
     saturated: dict[gs.Tensor, gs.Tensor] = {}
     for node in walk.all_nodes(graph):
-        if node.name not in low_precision_nodes:
+        if node.name not in lowered:
             continue
         for index, tensor in enumerate(list(node.inputs)):
             producer = walk.producer(tensor)
-            if tensor.name not in names or (
-                producer is not None and producer.name in low_precision_nodes
-            ):
+            if tensor.name not in names or (producer and producer.name in lowered):
                 continue
             name = f"{tensor.name}_saturated"
             if tensor not in saturated and isinstance(tensor, gs.Constant):

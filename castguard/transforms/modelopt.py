@@ -10,15 +10,18 @@ from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
+import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.errors import ConversionError, GraphError, install_step
+from castguard.base.staging import temporary_folder
 from castguard.base.text import one_line
 from castguard.graph import edit, importer, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph.save import save_model
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import as_type
@@ -46,12 +49,11 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -
     shields = _shield_casts(shielded)
     weightless = export_weights_as_inputs(shielded, typed=True, floats_aside=True)
     names = [node.name for node in shielded.nodes]
-    high = [name for name in names if name not in low_precision_nodes]
+    kept = [name for name in names if name not in low_precision_nodes]
     lowered = [name for name in names if name in low_precision_nodes]
+    kind = dtypes.name_of(dtype)
     try:
-        model = AUTOCAST.call(
-            "convert", weightless.model, high, lowered, dtypes.name_of(dtype), graph.opset
-        )
+        model = AUTOCAST.call("convert", weightless.model, kept, lowered, kind, graph.opset)
     except GraphError as error:
         raise ConversionError(str(error)) from error
     finally:
@@ -90,17 +92,12 @@ class DataReader:
         return next(self._left, None)
 
 
-def quantize(
-    source: Path,
-    result: Path,
-    mode: str,
-    reader: DataReader,
-    for_dla: bool,
-    has_external_data: bool,
-) -> None:
-    """Write the FP32 model `source` with Q/DQ pairs to `result`, calibrated on `reader`'s data."""
-    try:
-        with _silenced(), _restoring_registries(), contextlib.redirect_stderr(io.StringIO()):
+def quantize(graph: gs.Graph, samples: Iterable[Feed], mode: str, for_dla: bool) -> onnx.ModelProto:
+    """Return an FP32 graph as a model with Q/DQ pairs, calibrated on the samples."""
+    with temporary_folder() as folder:
+        source, result = Path(folder, "model.onnx"), Path(folder, "quantized.onnx")
+        is_split = len(save_model(graph, source)) > 1
+        with _contained():
             from modelopt.onnx.quantization import quantize as run_quantizer
 
             takes_dla = "target_dla" in inspect.signature(run_quantizer).parameters
@@ -108,33 +105,15 @@ def quantize(
                 str(source),
                 output_path=str(result),
                 quantize_mode=mode,
-                calibration_data_reader=reader,
-                # ModelOpt's conversion of the scales to FP8 holds only for this method.
+                calibration_data_reader=DataReader(graph, samples),
+                # ModelOpt's conversion of the scales to FP8 is right only for this method.
                 calibration_method="max",
                 calibration_eps=["cpu"],
                 high_precision_dtype="fp32",
-                use_external_data_format=has_external_data,
+                use_external_data_format=is_split,
                 **({"target_dla": for_dla} if takes_dla else {}),
             )
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # It lets the errors of several libraries through.
-        cause = f"ModelOpt's quantizer failed: {type(error).__name__}: {one_line(error)}"
-        raise ConversionError(cause) from error
-
-
-@contextlib.contextmanager
-def _restoring_registries() -> Iterator[None]:
-    """Restore the ops that the quantizer deletes from ONNX Runtime's tables."""
-    from onnxruntime.quantization import registry
-
-    saved = [(table, dict(table)) for table in (registry.QDQRegistry, registry.QLinearOpsRegistry)]
-    try:
-        yield
-    finally:
-        for table, entries in saved:
-            table.clear()
-            table.update(entries)
+        return onnx.load(result)
 
 
 def _shield_casts(graph: gs.Graph) -> set[str]:
@@ -154,15 +133,33 @@ def _shield_casts(graph: gs.Graph) -> set[str]:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Silence ModelOpt, which configures logging when imported and logs to standard output."""
+def _contained() -> Iterator[None]:
+    """Silence ModelOpt's quantizer, undo its global changes, and turn its errors into ours.
+
+    It configures logging when imported, and deletes ops from ONNX Runtime's tables.
+    """
+    from onnxruntime.quantization import registry
+
+    tables = [(table, dict(table)) for table in (registry.QDQRegistry, registry.QLinearOpsRegistry)]
     root = logging.getLogger()
     handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # It lets the errors of several libraries through.
+        cause = f"ModelOpt's quantizer failed: {type(error).__name__}: {one_line(error)}"
+        raise ConversionError(cause) from error
     finally:
         logging.disable(disabled)
         root.handlers[:] = handlers
         root.setLevel(level)
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)

@@ -1,6 +1,6 @@
-"""Write a plan's Q/DQ pairs into a typed graph."""
+"""Find the Q/DQ pairs that a model arrives with, and write a plan's pairs into a typed graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -8,14 +8,39 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array
 from castguard.base.formats.plan import QuantSpec
+from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.rounding import convert_quickly
+from castguard.graph.schemas import is_planned
 from castguard.graph.weights import Weight, weight_of
 
 # By node name, then by the index of the operand.
 QuantizedOperands = Mapping[str, Mapping[int, QuantSpec]]
 # By node name and operand: a weight as its Q/DQ pair returns it.
 FoldedWeights = dict[tuple[str, int], Weight]
+
+
+def is_quantizer(node: gs.Node) -> bool:
+    return walk.op_of(node) in ops.QUANTIZING
+
+
+def tied_groups(nodes: Sequence[gs.Node]) -> list[list[gs.Node]]:
+    """Return the sets of nodes that must share a type: a Q, its DQs, and what reads those.
+
+    A Cast among them would hide the quantized layer from TensorRT.
+    """
+
+    def tied(node: gs.Node) -> list[gs.Node]:
+        consumers = walk.consumers(node) if is_quantizer(node) else []
+        return [*filter(is_quantizer, walk.producers(node)), *filter(is_planned, consumers)]
+
+    groups: list[list[gs.Node]] = []
+    seen: set[gs.Node] = set()
+    for node in filter(is_quantizer, nodes):
+        if node not in seen:
+            groups.append(walk.reachable([node], tied))
+            seen.update(groups[-1])
+    return groups
 
 
 def insert_pairs(

@@ -8,14 +8,14 @@ epsilon absorbs a change of exponent for free. Where nothing can, a Mul by a pow
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import FAR_INSIDE
-from castguard.analysis.limits import Limits
-from castguard.analysis.ranges import Ranges
+from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import FP32
 from castguard.graph import ops, walk
@@ -35,18 +35,102 @@ _BITS_TO_SPARE = 2
 _MOST = 40
 
 
+class Window(NamedTuple):
+    """The exponents e for which a tensor times 2**e fits the format."""
+
+    low: int = -_MOST
+    high: int = _MOST
+
+    def contains(self, exponent: int) -> bool:
+        return self.low <= exponent <= self.high
+
+    def nearest(self, wanted: int, limits: Limits) -> int:
+        """Return `wanted` if it fits, or else the nearest exponent that is well inside."""
+        if self.contains(wanted) or self.low > self.high:
+            return wanted
+        spare = max(math.ceil(math.log2(FAR_INSIDE / limits.headroom)), 0)
+        low, high = self.low + _LOW_END_COMFORT, self.high - spare
+        return min(max(wanted, low), high) if low <= high else (self.low + self.high) // 2
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Finds the exponents that make tensors fit the format, from their ranges."""
+
+    ranges: Ranges
+    limits: Limits
+
+    def of(self, tensor: gs.Tensor) -> Window:
+        return self._narrowed(self._calibrated([tensor]), [tensor])
+
+    def exponent_for(self, stream: list[gs.Tensor]) -> int:
+        """Return the best exponent for tensors that must share one."""
+        operands = [t for t in stream if any(map(ops.is_bilinear, (*t.inputs, *t.outputs)))]
+        everywhere, at_products = self._calibrated(stream), self._calibrated(operands)
+        least = (everywhere if everywhere.low <= everywhere.high else at_products).low
+        everywhere = self._narrowed(everywhere, stream)
+        at_products = self._narrowed(at_products, operands)
+        if at_products.contains(0) and everywhere.high >= 0:
+            return 0
+        # If no scale suits all, serve the heavy ops; the plan keeps the rest in FP32.
+        window = everywhere if everywhere.low <= everywhere.high else at_products
+        exponent = window.nearest(0, self.limits)
+        if exponent < 0 and any(ops.traits_of(n).normalization for t in stream for n in t.outputs):
+            # Some kernels square a norm's input in its own type. Scaling is free, so allow for it.
+            squarable = window.high - math.ceil(math.log2(self.limits.top) / 2)
+            return min(exponent, max(squarable, least + _LOW_END_COMFORT))
+        return exponent
+
+    def _calibrated(self, tensors: list[gs.Tensor]) -> Window:
+        """Return the window in which all these tensors fit on the calibration data."""
+        (low, high), limits = Window(), self.limits
+        for tensor in tensors:
+            if (stats := self.ranges.of(tensor)) and stats.typical:
+                largest = limits.top if isinstance(tensor, gs.Constant) else limits.largest
+                low = max(low, math.ceil(math.log2(limits.smallest) - math.log2(stats.typical)))
+                high = min(high, math.floor(math.log2(largest) - math.log2(stats.magnitude)))
+        return Window(low, high)
+
+    def _narrowed(self, window: Window, tensors: list[gs.Tensor]) -> Window:
+        """Narrow a window to fit the stress ranges too, as far as it has room for them."""
+        (low, high), top = window, self.limits.top
+        every = [stats for tensor in tensors if (stats := self.ranges.tensors.get(tensor.name))]
+        peaks: dict[tuple[str, str], float] = {}
+        for each in (each for stats in every for each in stats.stress_ranges):
+            key = each.kind, each.label
+            peaks[key] = max(peaks.get(key, 0), each.magnitude)
+        saturated = (("masked", peak) for t in tensors for peak in self._if_saturated(t))
+        for kind, peak in (*((kind, peak) for (kind, _), peak in peaks.items()), *saturated):
+            spare = 2 * _LOW_END_COMFORT if kind == "extreme" else _BITS_TO_SPARE
+            if peak and (fitting := math.floor(math.log2(top / peak))) >= min(low + spare, 0):
+                high = min(high, fitting)
+        if tiny := [stats.scaled_down_rms for stats in every if stats.scaled_down_rms]:
+            wanted = math.ceil(math.log2(self.limits.smallest / min(tiny))) - _BITS_TO_SPARE
+            low = max(low, min(wanted, high))
+        return Window(low, high)
+
+    def _if_saturated(self, result: gs.Tensor) -> Iterator[float]:
+        """Yield a product's peaks for when a mask that is too large for any scale saturates."""
+        observed, top = self.ranges.tensors, self.limits.top
+        producer, stats = walk.producer(result), observed.get(result.name)
+        if producer is None or stats is None or not ops.is_bilinear(producer):
+            return
+        masked = (each for each in stats.stress_ranges if each.kind in ("masked", "zeroed"))
+        peaks = {each.label: each.magnitude for each in masked}
+        for operand in filter(None, (observed.get(t.name) for t in producer.inputs[:2])):
+            for each in operand.stress_ranges:
+                if each.label in peaks and each.magnitude > top:
+                    yield peaks[each.label] * top / each.magnitude
+
+
 class Rescaler:
+    """Applies exponents to a graph. The `untouched` nodes read and write unscaled values."""
+
     def __init__(
-        self,
-        graph: gs.Graph,
-        scales: Mapping[str, int],
-        ranges: Ranges,
-        limits: Limits,
-        untouched: Collection[str],
+        self, graph: gs.Graph, scales: Mapping[str, int], windows: Windows, untouched: Set[str]
     ) -> None:
-        self._editor = Editor(graph)
-        self._scales, self._ranges, self._limits = scales, ranges, limits
-        self._untouched = untouched
+        self._editor, self._untouched = Editor(graph), untouched
+        self._scales, self._windows, self._ranges = scales, windows, windows.ranges
         self._home = {t: scope for scope in walk.all_graphs(graph) for t in scope.inputs}
         self._exponent: dict[gs.Tensor, int] = {}
         self._versions: dict[tuple[gs.Tensor, int], gs.Tensor] = {}
@@ -84,9 +168,6 @@ class Rescaler:
     def _wants(self, tensor: gs.Tensor, otherwise: int) -> int:
         return self._scales.get(tensor.name, otherwise)
 
-    def _window(self, tensor: gs.Tensor) -> "Window":
-        return _window_of(tensor, self._ranges, self._limits)
-
     def _at(self, tensor: gs.Tensor, exponent: int) -> gs.Tensor:
         """Return `tensor` times 2**exponent, adding a Mul or a scaled constant if needed."""
         has, editor = self._has(tensor), self._editor
@@ -109,9 +190,8 @@ class Rescaler:
         if op in ops.SHAPE_READERS:
             return {0: self._has(node.inputs[0])}, 0
         if places := _scaled_alike(node):
-            arriving = {
-                self._has(t) for i in places if isinstance(t := node.inputs[i], gs.Variable)
-            }
+            operands = (node.inputs[index] for index in places)
+            arriving = {self._has(t) for t in operands if isinstance(t, gs.Variable)}
             passing = arriving.pop() if len(arriving) == 1 else 0
             exponent = self._wants(node.outputs[0], passing)
             return dict.fromkeys(places, exponent), exponent
@@ -140,19 +220,18 @@ class Rescaler:
         constants = [i for i, tensor in enumerate(factors) if isinstance(tensor, gs.Constant)]
         # A scalar is often an algorithm's own, as in 1 / rms: leave it, and the scales cancel.
         absorbs = bool(constants) and not (node.op == "Div" and constants == [0])
-        drifts = not absorbs and (not is_heavy or self._window(output).contains(natural))
+        drifts = not absorbs and (not is_heavy or self._windows.of(output).contains(natural))
         wanted = self._wants(output, natural if drifts else 0)
         for index in constants[-1:] or (0, 1):
             missing = wanted - exponents[0] - signs[1] * exponents[1]
             if not (missing or (is_heavy and constants)):
                 break
             exact = exponents[index] + signs[index] * missing
-            fitting = self._window(factors[index]).nearest(exact, self._limits)
+            fitting = self._windows.of(factors[index]).nearest(exact, self._windows.limits)
             result = wanted + signs[index] * (fitting - exact)
             is_last = bool(constants) or index == 1
-            exponents[index] = (
-                exact if is_last and not self._window(output).contains(result) else fitting
-            )
+            must_be_exact = is_last and not self._windows.of(output).contains(result)
+            exponents[index] = exact if must_be_exact else fitting
         result = exponents[0] + signs[1] * exponents[1]
         # The third input of a Gemm or Conv is added to the product.
         return {0: exponents[0], 1: exponents[1], 2: result}, result
@@ -184,82 +263,8 @@ def _is_fp32(tensor: gs.Tensor) -> bool:
     return tensor.dtype is not None and tensor.dtype == FP32
 
 
-class Window(NamedTuple):
-    """The exponents e for which a tensor times 2**e fits the format."""
-
-    low: int = -_MOST
-    high: int = _MOST
-
-    def __and__(self, other: "Window") -> "Window":
-        return Window(max(self.low, other.low), min(self.high, other.high))
-
-    def contains(self, exponent: int) -> bool:
-        return self.low <= exponent <= self.high
-
-    def nearest(self, wanted: int, limits: Limits) -> int:
-        """Return `wanted` if it fits, or else the nearest exponent that is well inside."""
-        if self.contains(wanted) or self.low > self.high:
-            return wanted
-        spare = max(math.ceil(math.log2(FAR_INSIDE / limits.headroom)), 0)
-        low, high = self.low + _LOW_END_COMFORT, self.high - spare
-        return min(max(wanted, low), high) if low <= high else (self.low + self.high) // 2
-
-
-def _window_of(tensor: gs.Tensor, ranges: Ranges, limits: Limits) -> Window:
-    return _for_stress_ranges(_calibrated_window(tensor, ranges, limits), [tensor], ranges, limits)
-
-
-def _calibrated_window(tensor: gs.Tensor, ranges: Ranges, limits: Limits) -> Window:
-    stats = ranges.of(tensor)
-    if stats is None or not stats.typical:
-        return Window()
-    largest = dtypes.limits(limits.dtype)[1] if isinstance(tensor, gs.Constant) else limits.largest
-    low = math.ceil(math.log2(limits.smallest) - math.log2(stats.typical))
-    return Window() & Window(low, math.floor(math.log2(largest) - math.log2(stats.magnitude)))
-
-
-def _for_stress_ranges(
-    window: Window, tensors: list[gs.Tensor], ranges: Ranges, limits: Limits
-) -> Window:
-    """Narrow a window to fit the stress ranges too, as far as it has room for them."""
-    (low, high), top = window, dtypes.limits(limits.dtype)[1]
-    every = [stats for tensor in tensors if (stats := ranges.tensors.get(tensor.name))]
-    peaks: dict[tuple[str, str], float] = {}
-    for extent in (extent for stats in every for extent in stats.stress_ranges):
-        key = extent.kind, extent.label
-        peaks[key] = max(peaks.get(key, 0), extent.magnitude)
-    saturated = (("masked", peak) for t in tensors for peak in _if_saturated(t, ranges, top))
-    for kind, peak in (*((kind, peak) for (kind, _), peak in peaks.items()), *saturated):
-        spare = 2 * _LOW_END_COMFORT if kind == "extreme" else _BITS_TO_SPARE
-        if peak and (fitting := math.floor(math.log2(top / peak))) >= min(low + spare, 0):
-            high = min(high, fitting)
-    if smallest_rms := min(
-        (stats.scaled_down_rms for stats in every if stats.scaled_down_rms), default=0
-    ):
-        wanted = math.ceil(math.log2(limits.smallest / smallest_rms)) - _BITS_TO_SPARE
-        low = max(low, min(wanted, high))
-    return Window(low, high)
-
-
-def _if_saturated(result: gs.Tensor, ranges: Ranges, top: float) -> Iterator[float]:
-    """Yield a product's peaks for when a mask too large for any scale saturates at `top`."""
-    producer, stats = walk.producer(result), ranges.tensors.get(result.name)
-    if producer is None or stats is None or not ops.is_bilinear(producer):
-        return
-    peaks = {e.label: e.magnitude for e in stats.stress_ranges if e.kind in ("masked", "zeroed")}
-    for operand in filter(None, (ranges.tensors.get(t.name) for t in producer.inputs[:2])):
-        for extent in operand.stress_ranges:
-            if extent.label in peaks and extent.magnitude > top:
-                yield peaks[extent.label] * top / extent.magnitude
-
-
 def choose_scales(
-    graph: gs.Graph,
-    ranges: Ranges,
-    limits: Limits,
-    ignored: Collection[str],
-    fixed: Collection[str],
-    every_stream: bool = False,
+    graph: gs.Graph, windows: Windows, ignored: Set[str], fixed: Set[str], every_stream: bool
 ) -> dict[str, int]:
     """Choose an exponent for each stream that a heavy op touches and that does not fit.
 
@@ -279,7 +284,7 @@ def choose_scales(
             if any(tensor.name in fixed for tensor in stream):
                 continue
             counted = [tensor for tensor in stream if tensor.name not in ignored]
-            if exponent := _exponent_for(counted, ranges, limits):
+            if exponent := windows.exponent_for(counted):
                 scales.update({tensor.name: exponent for tensor in stream})
     if not scales:
         return scales
@@ -287,7 +292,7 @@ def choose_scales(
         # Consumers that disagree would each get a copy. A Mul on the rows in use costs far less.
         picked = [n.outputs[0].name for n in table.outputs if walk.op_of(n) == "Gather"]
         is_disputed = len({scales.get(n.outputs[0].name, 0) for n in table.outputs}) > 1
-        if picked and is_disputed and _window_of(table, ranges, limits).contains(0):
+        if picked and is_disputed and windows.of(table).contains(0):
             for name in picked:
                 scales.pop(name, None)
     return scales
@@ -305,27 +310,3 @@ def _stream_of(start: gs.Tensor) -> list[gs.Tensor]:
                     yield from (each for each in members if isinstance(each, gs.Variable))
 
     return walk.reachable([start], neighbours)
-
-
-def _exponent_for(stream: list[gs.Tensor], ranges: Ranges, limits: Limits) -> int:
-    at_products, everywhere = Window(), Window()
-    operands = [t for t in stream if any(map(ops.is_bilinear, (*t.inputs, *t.outputs)))]
-    for tensor in stream:
-        everywhere &= _calibrated_window(tensor, ranges, limits)
-    for tensor in operands:
-        at_products &= _calibrated_window(tensor, ranges, limits)
-    least = (everywhere if everywhere.low <= everywhere.high else at_products).low
-    everywhere = _for_stress_ranges(everywhere, stream, ranges, limits)
-    at_products = _for_stress_ranges(at_products, operands, ranges, limits)
-    if at_products.contains(0) and everywhere.high >= 0:
-        return 0
-    # If no scale suits all, serve the heavy ops; the plan keeps the rest in FP32.
-    window = everywhere if everywhere.low <= everywhere.high else at_products
-    exponent = window.nearest(0, limits)
-    if exponent < 0 and any(
-        ops.traits_of(consumer).normalization for tensor in stream for consumer in tensor.outputs
-    ):
-        # Some kernels square a norm's input in its own type. Since scaling is free, allow for it.
-        squarable = window.high - math.ceil(math.log2(dtypes.limits(limits.dtype)[1]) / 2)
-        return min(exponent, max(squarable, least + _LOW_END_COMFORT))
-    return exponent

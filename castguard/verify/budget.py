@@ -27,7 +27,7 @@ def quantized_layers(graph: gs.Graph) -> list[str]:
 
 
 def low_precision_of(graph: gs.Graph) -> str:
-    """Return "bf16" if a graph computes in BF16 or has no FP16 beside it, and else "fp16"."""
+    """Return "bf16" if a graph computes in BF16, or has BF16 and no FP16, and else "fp16"."""
     types = {tensor.dtype for tensor in walk.all_tensors(graph)}
     computing = (node for node in walk.all_nodes(graph) if not ops.is_float_cast(node))
     computed = {tensor.dtype for node in computing for tensor in node.outputs}

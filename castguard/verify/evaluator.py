@@ -175,10 +175,8 @@ class Evaluator:
     ) -> list[Evaluation]:
         """Judge a graph's outputs on each set apart. No graph is simulated twice on a set."""
         simulator = simulator or self.simulator
-        question, load = (
-            (self.fingerprints.of(graph), simulator, comparator),
-            cache(simulator.load),
-        )
+        question = self.fingerprints.of(graph), simulator, comparator
+        load = cache(simulator.load)
         keys = [(question, each.expected, tuple(each.indices)) for each in eval_sets]
         for key, eval_set in zip(keys, eval_sets, strict=True):
             if key not in self._simulated:
@@ -204,30 +202,22 @@ class Evaluator:
         return self.simulate(graph, [first], self.comparator_for(graph), simulator)[0]
 
     def _judge(
-        self,
-        loaded: Loaded,
-        eval_sets: Sequence[EvalSet],
-        comparator: Comparator,
-        timed: bool = False,
+        self, loaded: Loaded, sets: Sequence[EvalSet], comparator: Comparator, timed: bool = False
     ) -> Evaluation:
-        verdicts = [judge(comparator, each, loaded.run) for each in eval_sets] if loaded.run else []
+        verdicts = [judge(comparator, each, loaded.run) for each in sets] if loaded.run else []
         kernels, where = loaded.placement()
         return Evaluation(
             verdicts,
             detail="; ".join(filter(None, (loaded.detail, where))),
             tf32=loaded.tf32,
-            cost=loaded.cost(next(eval_sets[0].feeds()) if timed else None),
+            cost=loaded.cost(next(sets[0].feeds()) if timed else None),
             kernels=kernels,
             messages=loaded.messages(),
             profile_warning=loaded.profile_warning,
         )
 
     def _with_metric(
-        self,
-        found: Evaluation,
-        graph: gs.Graph,
-        load: Callable[[], Run | None],
-        key: Hashable = None,
+        self, found: Evaluation, graph: gs.Graph, load: Callable[[], Run | None], key: object = None
     ) -> Evaluation:
         """Add the user's metric to each verdict. Under a `key`, it is measured only once."""
         if self._metric is None or not found.verdicts:

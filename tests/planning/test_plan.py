@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from castguard import InputError
 from castguard.base.errors import ConversionError
-from castguard.transforms import builtin, modelopt
+from castguard.transforms import lowering, modelopt
 from graphs import (
     BF16,
     FP16,
@@ -219,7 +219,7 @@ def test_only_auto_gives_way_to_builtin(convert, monkeypatch, fault):
     def lower(graph, low_precision_nodes, low):
         if fault == "crashes":
             raise ConversionError("boom")
-        builtin.lower(graph, {*low_precision_nodes, "first"}, low)
+        lowering.lower(graph, {*low_precision_nodes, "first"}, low)
 
     monkeypatch.setattr(modelopt, "lower", lower)
     reason = "boom" if fault == "crashes" else "did not give 'first' the planned type"

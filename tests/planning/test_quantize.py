@@ -249,11 +249,11 @@ def test_a_new_scheme_needs_only_its_entry_and_its_calibrator(convert, monkeypat
     monkeypatch.setitem(CALIBRATORS, "blocks", blocks_of_weights)
     gain = np.where(np.arange(32) % 8, 1, 100).astype(np.float32)
     model = chain(W=weights(10) / gain, V=weights(11) * gain[:, None])
-    run = convert(model, X, quantize="int4", opset=21)
+    run = convert(model, X, quantize="int4")
     assert run.report.plan.quantized.keys() == {"first", "third"}
     assert run.report.error == pytest.approx(true_error(model, run.model, X), rel=0.15)
     assert 0.05 < run.report.error < 0.25 < run.report.quantization.full_error
-    assert convert(model, X, plan=run.result.folder / "plan.json", opset=21).model == run.model
+    assert convert(model, X, plan=run.result.folder / "plan.json").model == run.model
 
 
 def test_new_scales_never_round_down_or_to_zero():

@@ -10,7 +10,7 @@ import pytest
 from candidates import lowered
 
 import castguard
-from castguard.planning.search.holdout import hold_out, ratio_to_expect
+from castguard.planning.search.driver import hold_out, ratio_to_expect
 from graphs import LINEAR, error, model_of, ops_of, rows, run_truly, weights
 
 F = np.float32

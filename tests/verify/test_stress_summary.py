@@ -6,8 +6,7 @@ import pytest
 from unseen_cases import CASES
 
 import castguard
-from castguard.analysis.stress.inputs import Inputs
-from castguard.analysis.stress.lengths import Lengths
+from castguard.analysis.stress.inputs import Inputs, Lengths
 from graphs import FP16, FP32, LINEAR, graph_of, heavy_types, model_of, node_types, rows
 
 F = np.float32

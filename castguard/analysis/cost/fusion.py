@@ -224,7 +224,6 @@ class Fusion:
         """Return the longest run of elementwise ops after `heavy` that has a single result."""
         taken, best, made = [heavy], 1, set(heavy.outputs)
         size, start = self._sizes.total(heavy.outputs[0]), self._order[heavy]
-
         is_low_precision, narrow = fused_operands(heavy)[0].dtype in dtypes.LOW_PRECISION, 1
 
         def is_ready(tensor: gs.Tensor) -> bool:

@@ -73,9 +73,9 @@ def kernels_of(layers: Iterable[Mapping[str, Any]]) -> list[Kernel]:
         Kernel(
             layer["Name"],
             layer.get("LayerType", ""),
-            _operands(layer.get("Inputs", ())),
-            _operands(layer.get("Constants", ())),
-            _operands(layer.get("Outputs", ())),
+            list(map(_operand, layer.get("Inputs", ()))),
+            list(map(_operand, layer.get("Constants", ()))),
+            list(map(_operand, layer.get("Outputs", ()))),
             list(dict.fromkeys(_NODE.findall(layer.get("Metadata") or ""))),
         )
         for layer in layers
@@ -83,15 +83,10 @@ def kernels_of(layers: Iterable[Mapping[str, Any]]) -> list[Kernel]:
     ]
 
 
-def _operands(tensors: Iterable[Mapping[str, Any]]) -> list[KernelTensor]:
-    operands = []
-    for tensor in tensors:
-        text = tensor.get("Format/Datatype", tensor.get("Datatype", "")).lower()
-        kind = next((kind for word, kind in _TYPES.items() if word in text), "unknown")
-        operands.append(
-            KernelTensor(tensor.get("Name", ""), tuple(tensor.get("Dimensions", ())), kind)
-        )
-    return operands
+def _operand(tensor: Mapping[str, Any]) -> KernelTensor:
+    text = tensor.get("Format/Datatype", tensor.get("Datatype", "")).lower()
+    kind = next((kind for word, kind in _TYPES.items() if word in text), "unknown")
+    return KernelTensor(tensor.get("Name", ""), tuple(tensor.get("Dimensions", ())), kind)
 
 
 def _as_inspected(match: re.Match[str]) -> dict[str, Any]:

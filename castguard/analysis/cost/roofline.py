@@ -28,6 +28,13 @@ class Gpu:
     peak: Mapping[str, float]
 
 
+class _Demand(NamedTuple):
+    bytes: float
+    flops: float
+    type: str
+    fp32_accumulator: bool
+
+
 @dataclass(frozen=True)
 class Scenario:
     gpu: Gpu
@@ -37,7 +44,7 @@ class Scenario:
     # The builder picks the accumulator, unless the graph asks for FP32.
     fp16_accumulation: bool
 
-    def seconds(self, demands: Counter["_Demand"]) -> float:
+    def seconds(self, demands: Counter[_Demand]) -> float:
         bandwidth = 1e9 * self.gpu.bandwidth * _SHARE_OF_BANDWIDTH
         return sum(
             count
@@ -45,31 +52,18 @@ class Scenario:
             for each, count in demands.items()
         )
 
-    def _rate(self, kernel: "_Demand") -> float:
+    def _rate(self, kernel: _Demand) -> float:
         peak, kind = self.gpu.peak, kernel.type
         if kind in ("int4", "fp4", "fp8") and kind not in peak:
             kind = "fp16"
-        if (
-            kind == "fp16"
-            and (kernel.fp32_accumulator or not self.fp16_accumulation)
-            and "bf16" in peak
-        ):
+        has_fp32_sums = kernel.fp32_accumulator or not self.fp16_accumulation
+        if kind == "fp16" and has_fp32_sums and "bf16" in peak:
             kind = "bf16"
         elif kind == "fp32" and self.tf32:
             kind = "tf32"
-        if kind == "fp32" or kind not in peak:
-            return 1e12 * peak["fp32"] * _SHARE_OF_FP32_PEAK
+        tensor_cores = 0 if kind == "fp32" else peak.get(kind, 0) * self.share_of_tensor_peak
         # A layer that is too small for the tensor cores still has the others.
-        return 1e12 * max(
-            peak[kind] * self.share_of_tensor_peak, peak["fp32"] * _SHARE_OF_FP32_PEAK
-        )
-
-
-class _Demand(NamedTuple):
-    bytes: float
-    flops: float
-    type: str
-    fp32_accumulator: bool
+        return 1e12 * max(tensor_cores, peak["fp32"] * _SHARE_OF_FP32_PEAK)
 
 
 def demands_of(kernels: Sequence[Work]) -> Counter[_Demand]:

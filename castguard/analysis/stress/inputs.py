@@ -1,8 +1,9 @@
-"""Find each input's role, and make the stress inputs that change values but no shape."""
+"""Find each input's role, and make the stress inputs: other values, and other lengths."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.masks import masks_in
 from castguard.analysis.stress.results import StressInput
 from castguard.base import dtypes
+from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
 from castguard.data.samples import Samples
@@ -27,6 +29,11 @@ SMALLEST_SCALE_EXPONENT = -10
 # With its own magnitude, a signal that is shifted so many times stays inside the usual headroom.
 _FAR_SHIFT = 3
 _MOST_SIGNALS_APART = 4
+
+# Without a profile, an axis grows to the larger of a size, and a multiple of the data's size.
+_SEQUENCE = (4096, 16)
+_IMAGE_SIDE = (1024, 4)
+_IMAGE_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -152,6 +159,11 @@ def scaled(feed: Feed, names: Iterable[str], factor: float) -> Feed:
     return _changed(feed, names, lambda _, values: values * factor)
 
 
+def _scaled_down(feed: Feed, names: Iterable[str], exponent: int) -> StressInput:
+    label = f"inputs 2^{exponent} times as large"
+    return StressInput("scaled down", label, scaled(feed, names, 2.0**exponent))
+
+
 def first_inputs(
     inputs: Inputs, largest: Feed, smallest: Feed, headroom: float
 ) -> Iterator[StressInput]:
@@ -160,10 +172,7 @@ def first_inputs(
         if headroom > 1:
             label = f"inputs {headroom:g} times as large"
             yield StressInput("scaled up", label, scaled(largest, signals, headroom))
-        label = f"inputs 2^{SMALLEST_SCALE_EXPONENT} times as large"
-        yield StressInput(
-            "scaled down", label, scaled(smallest, signals, 2.0**SMALLEST_SCALE_EXPONENT)
-        )
+        yield _scaled_down(smallest, signals, SMALLEST_SCALE_EXPONENT)
     # Either value may be the one that masks.
     for end in (0, 1):
         fills = {name: values[end] for name, values in inputs.masks.items()}
@@ -192,10 +201,7 @@ def further_inputs(
         yield StressInput("zeroed", "integer inputs that are all zero", feed)
     if not signals:
         return
-    label = f"inputs 2^{SMALLEST_SCALE_EXPONENT // 2} times as large"
-    yield StressInput(
-        "scaled down", label, scaled(smallest, signals, 2.0 ** (SMALLEST_SCALE_EXPONENT // 2))
-    )
+    yield _scaled_down(smallest, signals, SMALLEST_SCALE_EXPONENT // 2)
     if headroom > _FAR_SHIFT:
         yield StressInput("extreme", "inputs shifted far down", shifted(-_FAR_SHIFT))
         yield StressInput("extreme", "inputs shifted far up", shifted(_FAR_SHIFT))
@@ -274,3 +280,96 @@ def forcing(conditions: dict[str, bool]) -> Observer:
                 live[tensor] = np.full_like(live[tensor], conditions[tensor.name])
 
     return intervene
+
+
+@dataclass(eq=False)
+class Axis:
+    """The dynamic axes of inputs that must have one size."""
+
+    size: int
+    places: list[tuple[str, int]] = field(default_factory=list)
+    longest: int = 0
+    # The axes whose sizes add up to this one's, as a cache and new tokens do for their mask.
+    spans: list["Axis"] = field(default_factory=list)
+
+
+class Lengths:
+    """Resizes one feed, keeping its masks, caches, positions and counts consistent.
+
+    The batch axis, and any of size 0 or 1, stays as it is.
+    """
+
+    def __init__(
+        self, graph: gs.Graph, seed: Feed, inputs: Inputs, is_batched: bool, largest: Shapes
+    ) -> None:
+        self._seed, self._inputs = seed, inputs
+        axes: dict[tuple[str, int], Axis] = {}
+        given: dict[Axis, int] = {}
+        for tensor in graph.inputs:
+            shape = seed[tensor.name].shape
+            declared = [None] * len(shape) if tensor.shape is None else tensor.shape
+            free = [i for i, size in enumerate(declared) if is_dynamic(size) and i >= is_batched]
+            is_image = len(shape) >= _IMAGE_RANK and sum(shape[i] > 1 for i in free) > 1
+            least, times = _IMAGE_SIDE if is_image else _SEQUENCE
+            for index in free:
+                size, symbol = shape[index], declared[index]
+                key = symbol if isinstance(symbol, str) else "", size
+                axis = axes.setdefault(key, Axis(size))
+                axis.places.append((tensor.name, index))
+                axis.longest = max(least, times * size)
+                if len(largest.get(tensor.name, ())) == len(shape):
+                    given[axis] = largest[tensor.name][index]
+        self._axes = list(axes.values())
+        for axis in self._axes:
+            axis.longest = given.get(axis, axis.longest)
+            axis.spans = self._spanned_by(axis)
+        self.growing = [a for a in self._axes if 1 < a.size < a.longest and not a.spans]
+
+    def resized(self, sizes: Mapping[Axis, int], periods: Mapping[Axis, int] = {}) -> Feed:
+        """Cut or repeat the seed to these sizes. With `periods`, only its start is repeated."""
+        sizes = dict(sizes)
+        for axis in (each for each in self._axes if each.spans):
+            sizes[axis] = axis.size + sum(sizes.get(a, a.size) - a.size for a in axis.spans)
+        moved = {axis.size: size for axis, size in sizes.items() if size != axis.size}
+        counting = {*self._inputs.integers, *self._inputs.switches}
+        along = {name for axis in sizes for name, _ in axis.places}
+        feed = self._seed | {name: _recounted(self._seed[name], moved) for name in counting - along}
+        for axis, size in sizes.items():
+            for name, index in axis.places:
+                start = feed[name].take(range(periods.get(axis, axis.size)), index)
+                feed[name] = _stretched(start, index, size, name in counting, moved)
+        return feed
+
+    def _spanned_by(self, axis: Axis) -> list[Axis]:
+        if any(name not in self._inputs.masks for name, _ in axis.places):
+            return []
+        others = [each for each in self._axes if each is not axis and each.size]
+        for pair in itertools.combinations(others, 2):
+            if pair[0].size + pair[1].size == axis.size:
+                return list(pair)
+        return [each for each in others if axis.size - each.size in (0, 1)][:1]
+
+
+def _recounted(values: Array, moved: Mapping[int, int]) -> Array:
+    """Update the lengths, shapes or positions in `values` that equal a resized axis's size."""
+    if values.dtype.kind == "b" or (values.ndim > 1 and values.size > len(values)):
+        return values
+    result = values.copy()
+    for old, new in moved.items():
+        if new <= np.iinfo(values.dtype).max:
+            result[values == old] = new
+    return result
+
+
+def _stretched(
+    values: Array, index: int, size: int, may_count: bool, moved: Mapping[int, int]
+) -> Array:
+    """Repeat `values` along an axis. Positions count on instead, from a cache's new end."""
+    if may_count and values.shape[index] > 1 and (np.diff(values, axis=index) == 1).all():
+        first = start = values.take([0], index)
+        for old, new in moved.items():
+            start = np.where(first == old, new, start)
+        steps = np.arange(size).reshape(-1, *(1,) * (values.ndim - index - 1))
+        counted: Array = (start + steps).astype(values.dtype)
+        return counted
+    return values.take(np.arange(size), index, mode="wrap")

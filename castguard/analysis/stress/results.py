@@ -1,4 +1,4 @@
-"""What variants of the calibration data showed of the inputs that it does not hold."""
+"""The stress test's records: its inputs, and what the FP32 model did on them."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -17,7 +17,7 @@ Kind = Literal[
     "switched",
     "extreme",
 ]
-# A heavy op gives up its low precision to these only if an output is seen to suffer.
+# For these, a compute-heavy op goes to FP32 only if an output is seen to break.
 LENIENT: tuple[Kind, ...] = ("masked", "zeroed", "extreme")
 
 
@@ -29,13 +29,13 @@ class StressInput(NamedTuple):
 
 
 class StressRange(NamedTuple):
-    """The least and greatest finite value of a tensor on one variant."""
+    """The least and greatest finite value of a tensor on one stress input."""
 
     low: float
     high: float
     kind: Kind
     label: str
-    # Beyond the variant, the values grow with this power of the loudness or the length.
+    # Beyond that input, the values grow with this power of its magnitude or its length.
     power: float = 0.0
 
     @property
@@ -47,29 +47,27 @@ class StressRange(NamedTuple):
 
 
 class StressCase(NamedTuple):
-    """A variant that the FP32 model ran, with its float outputs."""
+    """A stress input that the FP32 model ran, with its float outputs."""
 
-    variant: StressInput
+    kind: Kind
+    label: str
+    feed: Feed
     expected: dict[str, Any]
 
 
 @dataclass
 class StressTest:
-    """The variants of one graph. Each tensor's extents are in its `Stats`."""
+    """The stress test of one graph. Each tensor's stress ranges are in its `Stats`."""
 
-    trials: list[StressCase] = field(default_factory=list)
-    # By label: the variants that gave ranges, with or without a trial.
+    cases: list[StressCase] = field(default_factory=list)
+    # By label: the stress inputs that gave ranges, with or without a case.
     kinds: dict[str, Kind] = field(default_factory=dict)
-    # By label: why the variant was left out.
+    # By label: why the input was left out.
     dropped: dict[str, str] = field(default_factory=dict)
-    # The sample that most variants are made from.
-    seed: Feed = field(default_factory=dict)
-    # The root mean square of each float output on the calibration data.
-    usual: dict[str, float] = field(default_factory=dict)
     # The greatest length that the ranges cover, and the greatest that ran.
     longest: int = 0
     longest_run: int = 0
-    # For all the trials, once, in FLOPs.
+    # For all the cases, once, in FLOPs.
     work_of_simulating: float = 0.0
-    # The nodes that only a variant reached.
+    # The nodes that only a stress input reached.
     reached: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """Run the stress inputs that the work budget allows, and add their extremes to the ranges."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,13 +13,14 @@ from castguard.analysis import effort
 from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges, Reading
 from castguard.analysis.stress import inputs
-from castguard.analysis.stress.lengths import Axis, Lengths, length_powers, power_between, work_at
+from castguard.analysis.stress.inputs import Axis, Lengths
 from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
 from castguard.base import dtypes
 from castguard.base.options import Options
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
-from castguard.graph.walk import BRANCHES
+from castguard.graph.products import find_attentions
+from castguard.graph.walk import BRANCHES, loop_of
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.stepper import Observer
@@ -52,9 +54,9 @@ class _StressRunner:
         paid_samples = min(effort.SHARE_OF_DATA * len(samples), effort.MOST_SAMPLES)
         self._budget = effort.FREE_WORK + each * paid_samples
         self._observer, self._spent = RangeObserver(graph), 0
-        self._result = StressTest(seed=self._largest)
+        self._result = StressTest()
         self._readings: list[tuple[StressInput, Reading]] = []
-        self._extents: dict[str, list[StressRange]] = defaultdict(list)
+        self._stress_ranges: dict[str, list[StressRange]] = defaultdict(list)
 
     def run(self) -> StressTest:
         graph, found = self._graph, self._result
@@ -73,9 +75,7 @@ class _StressRunner:
         self._record()
         loading = effort.LOADING_RUNS * NODE_WORK * len(walk.all_nodes(graph))
         loading += ELEMENT_WORK * weight_bytes(graph) // 2
-        found.work_of_simulating = loading + self._work * len(found.trials)
-        outputs = map(self._ranges.of, graph.outputs)
-        found.usual = {t.name: s.rms for t, s in zip(graph.outputs, outputs, strict=True) if s}
+        found.work_of_simulating = loading + self._work * len(found.cases)
         return found
 
     def _affords(self, work: float) -> bool:
@@ -112,7 +112,7 @@ class _StressRunner:
         found.kinds[label] = kind
         self._readings.append((stress, reading))
         if intervene is None:
-            found.trials.append(StressCase(stress, reading.outputs))
+            found.cases.append(StressCase(*stress, reading.outputs))
         return True
 
     def _lengths_of(self, seed: Feed) -> Lengths:
@@ -123,9 +123,8 @@ class _StressRunner:
 
     def _lengthen(self) -> None:
         """Grow all dynamic axes together or, if the model refuses that, each alone."""
-        lengths = self._lengths_of(
-            inputs.joined_seed(self._samples, self._inputs.by_magnitude, 1)[0]
-        )
+        seed, _ = inputs.joined_seed(self._samples, self._inputs.by_magnitude, 1)
+        lengths = self._lengths_of(seed)
         axes = lengths.growing
         if axes and not self._grow(lengths, axes) and len(axes) > 1:
             for axis in axes[:_MOST_AXES_APART]:
@@ -150,12 +149,12 @@ class _StressRunner:
                 found.dropped[label] = reading.failure
                 return False
         short, doubled = readings
-        powers = length_powers(self._graph, short, doubled)
+        powers = _length_powers(self._graph, short, doubled)
         factor = max(axis.longest / axis.size for axis in axes)
         gains = {name: factor**power for name, power in powers.items()}
         ran = 2 * max(sizes.values())
         stretch = max(axis.longest / size for axis, size in sizes.items())
-        if self._affords(effort.RUNS_OF_A_CASE * work_at(short, doubled, stretch)):
+        if self._affords(effort.RUNS_OF_A_CASE * _work_at(short, doubled, stretch)):
             feed = lengths.resized({axis: axis.longest for axis in axes})
             # It fails where the model itself stops short, as with a table of positions.
             if self._try(StressInput("longer", label, feed)):
@@ -173,7 +172,8 @@ class _StressRunner:
         if (stats := self._ranges.tensors.get(name)) is not None and stats.count:
             scaled_up = [r.extremes[name] for r in self._of_kind("scaled up") if name in r.extremes]
             lows, highs = zip((stats.minimum, stats.maximum), *scaled_up, strict=True)
-            self._extents[name].append(blank._replace(low=min(lows), high=max(highs)).times(gain))
+            widest = blank._replace(low=min(lows), high=max(highs))
+            self._stress_ranges[name].append(widest.times(gain))
 
     def _of_kind(self, kind: Kind) -> list[Reading]:
         return [reading for stress, reading in self._readings if stress.kind == kind]
@@ -222,9 +222,8 @@ class _StressRunner:
         if not feeds:
             return
         nodes = [n for n in walk.all_nodes(self._graph) if n.outputs[0].name not in ranges.tensors]
-        observer = RangeObserver(
-            self._graph, only={t.name for node in nodes for t in node.outputs} | new
-        )
+        new.update(tensor.name for node in nodes for tensor in node.outputs)
+        observer = RangeObserver(self._graph, only=new)
         for feed in feeds:
             observer.run(feed)
         more, times = observer.close(), len(self._samples) / self._count / len(feeds)
@@ -246,8 +245,9 @@ class _StressRunner:
                 power = 0.0
                 if kind == "scaled up":
                     before = tensors[name].magnitude
-                    power = power_between(before, reading.magnitude(name), headroom)
-                self._extents[name].append(StressRange(*reading.extremes[name], kind, label, power))
+                    power = _power_between(before, reading.magnitude(name), headroom)
+                low, high = reading.extremes[name]
+                self._stress_ranges[name].append(StressRange(low, high, kind, label, power))
         tiny: dict[str, float] = {}
         for reading in self._of_kind("scaled down")[:1]:
             for name in reading.extremes.keys() & tensors.keys():
@@ -255,11 +255,9 @@ class _StressRunner:
                 if 0 < peak < _TINY * stats.magnitude:
                     tiny[name] = peak * stats.typical / stats.magnitude
         amplified = _amplified(self._graph, set(tiny))
-        for name, extents in self._extents.items():
+        for name, found in self._stress_ranges.items():
             rms = tiny[name] if name in amplified else 0.0
-            tensors[name] = replace(
-                tensors[name], stress_ranges=tuple(extents), scaled_down_rms=rms
-            )
+            tensors[name] = replace(tensors[name], stress_ranges=tuple(found), scaled_down_rms=rms)
 
 
 def _amplified(graph: gs.Graph, tiny: set[str]) -> set[str]:
@@ -275,7 +273,51 @@ def _amplified(graph: gs.Graph, tiny: set[str]) -> set[str]:
     found: set[str] = set()
     for node in reversed(walk.all_nodes(graph)):
         passes_on = any(tensor.name in found for tensor in node.outputs)
-        found.update(
-            t.name for t in node.inputs if t.name in tiny and (passes_on or amplifies(node, t))
-        )
+        fed = (tensor for tensor in node.inputs if tensor.name in tiny)
+        found.update(tensor.name for tensor in fed if passes_on or amplifies(node, tensor))
     return found
+
+
+def _power_between(before: float, after: float, factor: float) -> float:
+    """Return the power of `factor` that takes one magnitude to the other, to the nearest half."""
+    ratio = after / before if before else 0.0
+    if not (0 < ratio < math.inf and factor > 1):
+        return 0.0
+    return max(round(2 * math.log(ratio, factor)) / 2, 0)
+
+
+def _length_powers(graph: gs.Graph, short: Reading, doubled: Reading) -> dict[str, float]:
+    """Return, for each tensor that grows with the input's length, the power that it grows with.
+
+    Growth starts at a size or at a sum of more terms. Anywhere else a larger value is chance,
+    which extrapolation would magnify.
+    """
+    powers: dict[str, float] = {}
+    nodes = walk.all_nodes(graph)
+    # What a loop carries may be a sum over its iterations.
+    looped = {n for node in nodes if (loop := loop_of(node)) for n in walk.all_nodes(loop.body)}
+    means = {attention.weighted_sum for attention in find_attentions(nodes)}
+    for node in nodes:
+        op, fed = walk.op_of(node), node.inputs
+        if walk.bodies(node):
+            fed = [tensor for body in walk.bodies(node) for tensor in body.outputs]
+        elif node.outputs[0].dtype in dtypes.FLOATS and op not in ops.CASTS:
+            # A shape or an index does not make values larger.
+            fed = [tensor for tensor in fed if tensor.dtype in dtypes.FLOATS]
+        is_sum = op in ops.SUMMING or (ops.is_bilinear(node) and node not in means)
+        has_more_terms = is_sum and doubled.terms.get(node.name, 0) > short.terms.get(node.name, 0)
+        follows = op in ops.SHAPE_READERS or any(t.name in powers for t in fed)
+        for name in (tensor.name for tensor in node.outputs):
+            power = _power_between(short.magnitude(name), doubled.magnitude(name), 2)
+            if (has_more_terms or follows or node in looped) and power:
+                powers[name] = power
+    return powers
+
+
+def _work_at(short: Reading, doubled: Reading, factor: float) -> float:
+    """Extrapolate the work to `factor` times the short length, node by node."""
+    work = 0.0
+    for name, after in doubled.work_by_node.items():
+        before = short.work_by_node[name] or after
+        work += NODE_WORK + before * factor ** _power_between(before, after, 2)
+    return work

@@ -6,146 +6,140 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.bounds import Bounds
-from castguard.analysis.limits import Limits
-from castguard.analysis.ranges import Ranges
+from castguard.analysis.ranges import Limits, Ranges
 from castguard.analysis.stress.results import LENIENT
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
 from castguard.graph.schemas import slots_of
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import scalar_of, weight_of
 from castguard.planning.planner import Promotion
 from castguard.planning.rules.roles import Roles
 from castguard.planning.rules.singularities import protect_singularities
-from castguard.planning.rules.squares import protect_squares
 from castguard.targets.base import Target
-from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.transforms.fp32_graph import Fp32Graph, activations
 from castguard.transforms.masks import Masks
-from castguard.transforms.qdq_groups import is_quantizer, tied_groups
+from castguard.transforms.qdq import is_quantizer, tied_groups
 
 _KEEPING_MAGNITUDE = ("Add", "Sub", "Mul", "Neg", "LogSoftmax", "ReduceMax", "ReduceMin")
 
 
-def apply_rules(
-    fp32: Fp32Graph,
-    nodes: list[gs.Node],
-    ranges: Ranges,
-    masks: Masks,
-    limits: Limits,
-    target: Target,
-) -> Iterator[Promotion]:
-    """Yield every reason to keep one of `nodes` in FP32. A node's first is the one to report."""
-    every = walk.all_nodes(fp32.graph)
-    # A DLA has no FP32, so there the scales of Q/DQ may be rounded.
-    yield from _protect_pairs(every, limits.dtype, may_round=not target.computes_fp32)
-    for node in nodes:
-        if node.name in fp32.islands:
-            yield Promotion(node, Reason.ISLAND, f"opened by {fp32.islands[node.name]!r}")
-        if node.name in masks.builders:
-            yield Promotion(node, Reason.BUILDS_MASK, "its constant is beyond the format's range")
-        if why := target.unsupported_reason(node, fp32.graph.opset):
-            yield Promotion(node, Reason.NOT_SUPPORTED, why)
-    bounds = Bounds(fp32.graph)
-    for node in nodes:
-        is_heavy = walk.op_of(node) in ops.HEAVY
-        for tensor in slots_of(node, limits.dtype, fp32.graph.opset).tensors(node):
-            is_mask = node.name in masks.consumers and tensor.name in masks.tensors
-            if problem := _range_problem(tensor, ranges, bounds, limits, is_mask):
-                yield Promotion(node, *problem)
-            # A stress input gets a warning where FP32 would take the node off the device.
-            overflow = _stress_overflow(tensor, ranges, limits, is_mask, is_heavy)
-            if overflow and target.computes_fp32:
-                yield Promotion(node, Reason.TOO_LARGE, overflow)
-    yield from Roles(fp32.graph, ranges, bounds, limits.dtype).protections()
-    yield from protect_singularities(every, ranges, limits)
-    yield from _dormant_constants(every, ranges, masks, limits)
-    yield from protect_squares(every, ranges, limits)
+class Rules:
+    """Finds the nodes of an FP32 graph that the low-precision type does not suit."""
+
+    def __init__(self, fp32: Fp32Graph, ranges: Ranges, masks: Masks, limits: Limits) -> None:
+        self._fp32, self._ranges, self._masks, self._limits = fp32, ranges, masks, limits
+        self._nodes, self._bounds = walk.all_nodes(fp32.graph), Bounds(fp32.graph)
+
+    def promotions(self, nodes: list[gs.Node], target: Target) -> Iterator[Promotion]:
+        """Yield each reason to keep one of `nodes` in FP32. A node's first is the one to report."""
+        graph, islands, dtype = self._fp32.graph, self._fp32.islands, self._limits.dtype
+        # A DLA has no FP32, so there the scales of Q/DQ may be rounded.
+        yield from _protect_pairs(self._nodes, dtype, may_round=not target.computes_fp32)
+        for node in nodes:
+            if node.name in islands:
+                yield Promotion(node, Reason.ISLAND, f"opened by {islands[node.name]!r}")
+            if node.name in self._masks.builders:
+                evidence = "its constant is beyond the format's range"
+                yield Promotion(node, Reason.BUILDS_MASK, evidence)
+            if why := target.unsupported_reason(node, graph.opset):
+                yield Promotion(node, Reason.NOT_SUPPORTED, why)
+            for tensor in slots_of(node, dtype, graph.opset).tensors(node):
+                is_mask = node.name in self._masks.consumers and tensor.name in self._masks.tensors
+                if problem := self._range_problem(tensor, is_mask):
+                    yield Promotion(node, *problem)
+                # A stress input gets a warning where FP32 would take the node off the device.
+                if target.computes_fp32 and (why := self._stress_overflow(node, tensor, is_mask)):
+                    yield Promotion(node, Reason.TOO_LARGE, why)
+        yield from Roles(graph, self._ranges, self._bounds, dtype).protections()
+        yield from protect_singularities(self._nodes, self._ranges, self._limits)
+        yield from self._dormant_constants()
+        yield from self._large_squares()
+
+    def _range_problem(self, tensor: gs.Tensor, is_mask: bool) -> tuple[str, str] | None:
+        """Return the reason and the evidence if a tensor's calibrated range does not fit."""
+        limits, name, is_constant = self._limits, repr(tensor.name), isinstance(tensor, gs.Constant)
+        if (stats := self._ranges.of(tensor)) is None:
+            if self._bounds.of(tensor).magnitude <= limits.largest:
+                return None
+            return Reason.RANGE_UNKNOWN, f"no sample reached {name}"
+        asked = limits.init_max if is_constant else limits.data_max
+        if asked is not None and stats.magnitude > asked:
+            reason = Reason.ABOVE_INIT_MAX if is_constant else Reason.ABOVE_DATA_MAX
+            return reason, f"{name} reaches {stats.magnitude:.4g} (limit {asked:g})"
+        # Headroom is for new data, which cannot move a constant or pass a proved bound.
+        is_bounded = is_constant or self._bounds.of(tensor).magnitude <= limits.top
+        limit = limits.top if is_bounded else limits.largest
+        if (magnitude := stats.maximum if is_mask else stats.magnitude) > limit:
+            return Reason.TOO_LARGE, f"{name} reaches {magnitude:.4g} (limit {limit:.5g})"
+        if 0 < (typical := stats.typical) < limits.smallest and not self._is_negligible(tensor):
+            return Reason.TOO_SMALL, f"{name} is about {typical:.2g} (limit {limits.smallest:.2g})"
+        return None
+
+    def _is_negligible(self, tensor: gs.Tensor) -> bool:
+        """Whether a tiny constant, such as a bias, is only added to values of ordinary size."""
+
+        def is_swamped(node: gs.Node) -> bool:
+            has_bias = walk.op_of(node) in ops.PRODUCTS | {"LayerNormalization"}
+            is_added = node.op in ("Add", "Sub") or (has_bias and tensor not in node.inputs[:2])
+            total = self._ranges.of(node.outputs[0])
+            return is_added and total is not None and total.typical > 2**-10
+
+        return isinstance(tensor, gs.Constant) and all(map(is_swamped, tensor.outputs))
+
+    def _stress_overflow(self, node: gs.Node, tensor: gs.Tensor, is_mask: bool) -> str | None:
+        """Return how a stress input overflows a tensor. Such an input needs no headroom on top."""
+        stats, top = self._ranges.tensors.get(tensor.name), self._limits.top
+        for each in stats.stress_ranges if stats else ():
+            peak = each.high if is_mask else each.magnitude
+            if peak > top and not (walk.op_of(node) in ops.HEAVY and each.kind in LENIENT):
+                return f"on {each.label}, {tensor.name!r} reaches {peak:.4g} (limit {top:.5g})"
+        return None
+
+    def _dormant_constants(self) -> Iterator[Promotion]:
+        """Keep in FP32 the route of a huge constant, such as a mask's, that no sample let pass."""
+        top, magnitude = self._limits.top, self._ranges.magnitude
+        source: dict[gs.Tensor, gs.Tensor] = {}
+        for node in self._nodes:
+            op = walk.op_of(node)
+            if node.name in self._masks.consumers or op in ops.HEAVY:
+                continue
+            carried = [node.inputs[index] for index in ops.carried_inputs(node)]
+            if op == "Mul" and not magnitude(node.outputs[0]):
+                carried = node.inputs
+            if found := [source[t] for t in node.inputs if t in source]:
+                evidence = f"unseen data can let {found[0].name!r} through"
+                yield Promotion(node, Reason.TOO_LARGE, evidence)
+            elif op not in ("Min", "Max") and magnitude(node.outputs[0]) <= top:
+                found = [t for t in carried if isinstance(t, gs.Constant) and magnitude(t) > top]
+            if found and (carried or op in _KEEPING_MAGNITUDE):
+                source.update(dict.fromkeys(node.outputs[:1], found[0]))
+
+    def _large_squares(self) -> Iterator[Promotion]:
+        """Keep in FP32 the squares, and sums of those, that lack the square of the headroom.
+
+        Their overflow is silent where a Div follows. Scaling the inputs cannot expose it after a
+        Gather or a normalization.
+        """
+        limits, squares = self._limits, set[gs.Tensor]()
+        for node in self._nodes:
+            op, fed = walk.op_of(node), activations(node.inputs)
+            is_linear = op in ops.SUMMING | ops.SELECTING or op in ("Add", "Sub", "Sum")
+            is_scaling = op in ("Mul", "Div") and fed == node.inputs[:1]
+            if _squares(node) or ((is_linear or is_scaling) and fed and squares.issuperset(fed)):
+                squares.add(node.outputs[0])
+            for tensor in (*node.inputs, *node.outputs) if op not in ops.HEAVY else ():
+                stats = self._ranges.of(tensor) if tensor in squares else None
+                if stats and (reach := stats.magnitude * limits.headroom**2) > limits.top:
+                    evidence = f"the headroom, squared, can take {tensor.name!r} to {reach:.4g}"
+                    yield Promotion(node, Reason.TOO_LARGE, evidence)
 
 
-def _dormant_constants(
-    nodes: list[gs.Node], ranges: Ranges, masks: Masks, limits: Limits
-) -> Iterator[Promotion]:
-    """Keep in FP32 the route of a huge constant that no sample let through, such as a mask's."""
-    top = dtypes.limits(limits.dtype)[1]
-
-    def magnitude(tensor: gs.Tensor) -> float:
-        stats = ranges.of(tensor) if tensor.dtype in dtypes.PLANNED else None
-        return 0.0 if stats is None else stats.magnitude
-
-    source: dict[gs.Tensor, gs.Tensor] = {}
-    for node in nodes:
-        op = walk.op_of(node)
-        if node.name in masks.consumers or op in ops.HEAVY:
-            continue
-        carried = [node.inputs[index] for index in ops.carried_inputs(node)]
-        if op == "Mul" and not magnitude(node.outputs[0]):
-            carried = node.inputs
-        found = [source[t] for t in node.inputs if t in source]
-        if found:
-            yield Promotion(
-                node, Reason.TOO_LARGE, f"unseen data can let {found[0].name!r} through"
-            )
-        elif op not in ("Min", "Max") and magnitude(node.outputs[0]) <= top:
-            found = [t for t in carried if isinstance(t, gs.Constant) and magnitude(t) > top]
-        if found and (carried or op in _KEEPING_MAGNITUDE):
-            source.update(dict.fromkeys(node.outputs[:1], found[0]))
-
-
-def _range_problem(
-    tensor: gs.Tensor, ranges: Ranges, bounds: Bounds, limits: Limits, is_mask: bool
-) -> tuple[str, str] | None:
-    stats, is_constant = ranges.of(tensor), isinstance(tensor, gs.Constant)
-    if stats is None:
-        if bounds.of(tensor).magnitude <= limits.largest:
-            return None
-        return Reason.RANGE_UNKNOWN, f"no sample reached {tensor.name!r}"
-    asked = limits.init_max if is_constant else limits.data_max
-    if asked is not None and stats.magnitude > asked:
-        reason = Reason.ABOVE_INIT_MAX if is_constant else Reason.ABOVE_DATA_MAX
-        return reason, f"{tensor.name!r} reaches {stats.magnitude:.4g} (limit {asked:g})"
-    # Headroom is for unseen data, which cannot move a constant or pass a proved bound.
-    top = dtypes.limits(limits.dtype)[1]
-    limit = top if is_constant or bounds.of(tensor).magnitude <= top else limits.largest
-    magnitude = stats.maximum if is_mask else stats.magnitude
-    if magnitude > limit:
-        return Reason.TOO_LARGE, f"{tensor.name!r} reaches {magnitude:.4g} (limit {limit:.5g})"
-    if 0 < stats.typical < limits.smallest and not _is_negligible(tensor, ranges):
-        return (
-            Reason.TOO_SMALL,
-            f"{tensor.name!r} is about {stats.typical:.2g} (limit {limits.smallest:.2g})",
-        )
-    return None
-
-
-def _stress_overflow(
-    tensor: gs.Tensor, ranges: Ranges, limits: Limits, is_mask: bool, is_heavy: bool
-) -> str | None:
-    """Return how a stress input overflows a tensor. Such an input needs no headroom on top."""
-    stats, top = ranges.tensors.get(tensor.name), dtypes.limits(limits.dtype)[1]
-    for extent in stats.stress_ranges if stats else ():
-        peak = extent.high if is_mask else extent.magnitude
-        if peak > top and not (is_heavy and extent.kind in LENIENT):
-            return f"on {extent.label}, {tensor.name!r} reaches {peak:.4g} (limit {top:.5g})"
-    return None
-
-
-def _is_negligible(tensor: gs.Tensor, ranges: Ranges) -> bool:
-    """Whether a tiny constant, such as a bias, is only added to values of ordinary size."""
-
-    def is_swamped(consumer: gs.Node) -> bool:
-        is_bias = (
-            walk.op_of(consumer) in ops.PRODUCTS | {"LayerNormalization"}
-            and tensor not in consumer.inputs[:2]
-        )
-        total = ranges.of(consumer.outputs[0])
-        return (
-            (is_bias or consumer.op in ("Add", "Sub"))
-            and total is not None
-            and total.typical > 2**-10
-        )
-
-    return isinstance(tensor, gs.Constant) and all(map(is_swamped, tensor.outputs))
+def _squares(node: gs.Node) -> bool:
+    if (op := walk.op_of(node)) == "Pow":
+        return scalar_of(node.inputs[1]) == 2
+    return op == "ReduceSumSquare" or (op == "Mul" and node.inputs[0] is node.inputs[1])
 
 
 def _protect_pairs(nodes: Sequence[gs.Node], dtype: DType, may_round: bool) -> Iterator[Promotion]:
@@ -156,8 +150,7 @@ def _protect_pairs(nodes: Sequence[gs.Node], dtype: DType, may_round: bool) -> I
     """
     for group in tied_groups(nodes):
         quantizers = list(filter(is_quantizer, group))
-        faults = [fault for node in quantizers if (fault := _scale_fault(node, dtype, may_round))]
-        if faults:
+        if faults := [f for node in quantizers if (f := _scale_fault(node, dtype, may_round))]:
             fault = min(faults, key=lambda fault: fault[0] == Reason.ALREADY_QUANTIZED)
             feeders = [producer for node in quantizers for producer in walk.producers(node)]
             yield from (Promotion(node, *fault) for node in (*group, *feeders))
@@ -170,10 +163,8 @@ def _scale_fault(node: gs.Node, dtype: DType, may_round: bool) -> tuple[str, str
     exact = weight_of(scale).read().astype(np.float64).reshape(-1)
     shift = np.abs(dtypes.convert(exact, dtype).astype(np.float64) - exact)
     if (lost := exact[shift > dtypes.epsilon(dtype) * np.abs(exact)]).size:
-        return (
-            Reason.SCALE_BEYOND_FP16 if kind == "fp16" else Reason.SCALE_BEYOND_BF16,
-            f"{node.name!r} has a scale of {lost[0]:.3g}, which {kind} cannot represent",
-        )
+        reason = Reason.SCALE_BEYOND_FP16 if kind == "fp16" else Reason.SCALE_BEYOND_BF16
+        return reason, f"{node.name!r} has a scale of {lost[0]:.3g}, which {kind} cannot represent"
     if shift.any() and not may_round:
         return Reason.ALREADY_QUANTIZED, f"{kind} would round the scale of {node.name!r}"
     return None

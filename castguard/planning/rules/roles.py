@@ -1,7 +1,8 @@
 """Keep values in FP32 for their role, such as a length or an angle, whatever their range."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_graphsurgeon as gs
 
@@ -14,6 +15,7 @@ from castguard.graph import ops, walk
 from castguard.graph.walk import loop_of, value_sources
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
+from castguard.transforms.fp32_graph import activations
 
 _ROUNDINGS = ("Floor", "Ceil", "Round", "Mod")
 # After these, a count is an ordinary small number.
@@ -73,9 +75,8 @@ class Roles:
         sink_of: dict[gs.Node, gs.Node] = {}
 
         def step(node: gs.Node) -> Iterator[gs.Node]:
-            return (
-                n for n in self._feeders(node) if n not in sink_of and not self._is_learned_layer(n)
-            )
+            new = (feeder for feeder in self._feeders(node) if feeder not in sink_of)
+            return itertools.filterfalse(self._is_learned_layer, new)
 
         for sink in sinks:
             for node in walk.reachable([sink], step):
@@ -84,19 +85,13 @@ class Roles:
 
     def _lengths(self) -> Iterator[Promotion]:
         """Keep in FP32 all that computes a shape, since one element more shifts what follows."""
-        shaping = [
-            producer
-            for node in self._nodes
-            for index in ops.traits_of(node).shape_inputs
-            if index < len(node.inputs)
-            for producer in node.inputs[index].inputs
-        ]
+        shaping = [p for n in self._nodes for p in _producers_at(n, ops.traits_of(n).shape_inputs)]
         for node in self._all_upstream(shaping):
             yield Promotion(node, Reason.DECIDES_SHAPE, "its value reaches a shape")
 
     def _all_upstream(self, sinks: list[gs.Node]) -> list[gs.Node]:
         """Return all that leads to the sinks, learned layers too."""
-        route = list(walk.reachable(sinks, lambda node: self._feeders(node, floats_only=False)))
+        route = walk.reachable(sinks, lambda node: self._feeders(node, floats_only=False))
         total = sum(self._ranges.flops.values())
         # When that is most of the model, as before an NMS, the search must judge instead.
         return route if sum(self._ranges.flops[node.name] for node in route) <= total / 2 else []
@@ -106,10 +101,8 @@ class Roles:
         for node, sink in self._since_last_layer(rounding).items():
             yield Promotion(node, Reason.FEEDS_INDEX, f"{sink.op} {sink.name!r}")
         for sink in self._nodes:
-            places = [i for i in ops.traits_of(sink).coordinate_inputs if i < len(sink.inputs)]
-            producers = [
-                m for i in places for m in sink.inputs[i].inputs if not self._is_learned_layer(m)
-            ]
+            made = _producers_at(sink, ops.traits_of(sink).coordinate_inputs)
+            producers = [node for node in made if not self._is_learned_layer(node)]
             samplers = [sink] if sink.op in ("GridSample", "RoiAlign") else []
             for node in (*samplers, *self._since_last_layer(producers)):
                 yield Promotion(node, Reason.COORDINATES, f"{sink.op} {sink.name!r}")
@@ -150,11 +143,10 @@ class Roles:
                 if results and self._bounds.of(results[0]).magnitude > exact_up_to:
                     origin[results[0]] = node
                     # Zeros and ones are a mask, until they are summed.
-                    reach[results[0]] = _COUNT_REACH if self._magnitude(results[0]) > 1 else 0
+                    is_mask = self._ranges.magnitude(results[0]) <= 1
+                    reach[results[0]] = 0 if is_mask else _COUNT_REACH
                 continue
-            fed = [
-                t for t in node.inputs if t.dtype in dtypes.PLANNED and isinstance(t, gs.Variable)
-            ]
+            fed = activations(node.inputs)
             counts = [tensor for tensor in fed if tensor in origin]
             if not counts or op in ops.HEAVY:
                 continue
@@ -163,12 +155,8 @@ class Roles:
             if not (is_pure or left):
                 continue
             yield Promotion(node, Reason.COUNTS, f"integers from {origin[counts[0]].name!r}")
-            divides = (
-                op == "Div"
-                and node.inputs[0] not in origin
-                and isinstance(node.inputs[0], gs.Variable)
-            )
-            if op in _COMPRESSING or divides:
+            reads_data = node.inputs[0] not in origin and isinstance(node.inputs[0], gs.Variable)
+            if op in _COMPRESSING or (op == "Div" and reads_data):
                 left = 0
             elif is_pure and op in ops.SUMMING:
                 left = _COUNT_REACH
@@ -191,15 +179,9 @@ class Roles:
         for loop in filter(None, map(loop_of, self._nodes)):
             evidence = f"it accumulates over {loop.node.name!r}"
             for old, new in zip(loop.state_in, loop.state_out, strict=False):
-                after = walk.reachable(
-                    filter(_adds, old.outputs), lambda n: filter(_adds, walk.consumers(n))
-                )
-                before = walk.reachable(
-                    filter(_adds, new.inputs), lambda n: filter(_adds, walk.producers(n))
-                )
-                yield from (
-                    Promotion(n, Reason.LONG_REDUCTION, evidence) for n in after if n in before
-                )
+                before = _adding(new.inputs, walk.producers)
+                route = (node for node in _adding(old.outputs, walk.consumers) if node in before)
+                yield from (Promotion(node, Reason.LONG_REDUCTION, evidence) for node in route)
 
     def _long_reductions(self) -> Iterator[Promotion]:
         for node in self._nodes:
@@ -218,11 +200,16 @@ class Roles:
     def _can_reach(self, tensor: gs.Tensor) -> float:
         """Return a tensor's proved bound, as of a table, or else its observed magnitude."""
         proved = self._bounds.of(tensor).magnitude
-        return proved if math.isfinite(proved) else self._magnitude(tensor)
+        return proved if math.isfinite(proved) else self._ranges.magnitude(tensor)
 
-    def _magnitude(self, tensor: gs.Tensor) -> float:
-        stats = self._ranges.of(tensor)
-        return 0.0 if stats is None else stats.magnitude
+
+def _producers_at(node: gs.Node, indices: tuple[int, ...]) -> list[gs.Node]:
+    return [p for index in indices if index < len(node.inputs) for p in node.inputs[index].inputs]
+
+
+def _adding(starts: list[gs.Node], step: Callable[[gs.Node], list[gs.Node]]) -> list[gs.Node]:
+    """Return the additions that `step` reaches from `starts` through additions alone."""
+    return walk.reachable(filter(_adds, starts), lambda node: filter(_adds, step(node)))
 
 
 def _adds(node: gs.Node) -> bool:
@@ -247,10 +234,8 @@ def _reduces_a_free_axis(node: gs.Node) -> bool:
     if shape is None:
         return True
     # Axes that are computed may be any.
-    axes = (
-        weight_of(given).read().tolist()
-        if isinstance(given, gs.Constant)
-        else node.attrs.get("axes")
-    )
+    axes = node.attrs.get("axes")
+    if isinstance(given, gs.Constant):
+        axes = weight_of(given).read().tolist()
     reduced = [shape[axis] for axis in axes] if isinstance(axes, list) and axes else shape
     return not all(isinstance(size, int) and size >= 0 for size in reduced)

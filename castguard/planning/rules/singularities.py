@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.limits import Limits
-from castguard.analysis.ranges import Ranges
+from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
 from castguard.base.reasons import Reason
 from castguard.graph import ops, walk
@@ -25,25 +24,20 @@ def protect_singularities(
     nodes: list[gs.Node], ranges: Ranges, limits: Limits
 ) -> Iterator[Promotion]:
     tiny: dict[gs.Tensor, float] = {}
+
+    def note(tensor: gs.Tensor, magnitude: float) -> None:
+        if 0 < magnitude < limits.smallest:
+            tiny[tensor] = magnitude
+
     for node in nodes:
         op = walk.op_of(node)
-        for tensor in node.inputs:
-            stats = (
-                ranges.of(tensor)
-                if isinstance(tensor, gs.Constant) and tensor.dtype in dtypes.PLANNED
-                else None
-            )
-            if stats is not None and 0 < stats.magnitude < limits.smallest:
-                tiny[tensor] = stats.magnitude
+        for constant in (t for t in node.inputs if isinstance(t, gs.Constant)):
+            note(constant, ranges.magnitude(constant))
         fixed = all(t in tiny or isinstance(t, gs.Constant) for t in node.inputs)
         if (op in ops.SELECTING and node.inputs[0] in tiny) or (op in ("Mul", "Pow") and fixed):
-            if (stats := ranges.of(node.outputs[0])) and 0 < stats.magnitude < limits.smallest:
-                tiny[node.outputs[0]] = stats.magnitude
-        elif (
-            op == "ConstantOfShape"
-            and 0 < (scalar_of(node.attrs.get("value")) or 0) < limits.smallest
-        ):
-            tiny[node.outputs[0]] = scalar_of(node.attrs["value"]) or 0
+            note(node.outputs[0], ranges.magnitude(node.outputs[0]))
+        elif op == "ConstantOfShape":
+            note(node.outputs[0], scalar_of(node.attrs.get("value")) or 0)
         elif op in _ADDING_AN_EPSILON and (evidence := _epsilon_in(node, tiny, limits)):
             if guarded := _guarded_path(node, _REACH):
                 # What the epsilon is compared with is as small, and must not vanish either.
@@ -69,9 +63,8 @@ def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[Prom
         return
     path = _guarded_path(node, _REACH)
     can_overflow = node.op == "Exp" and stats.maximum * limits.headroom > math.log(limits.largest)
-    can_vanish = (stats.minimum - max(stats.maximum, 0)) * limits.headroom < math.log(
-        limits.smallest
-    )
+    lowest = (stats.minimum - max(stats.maximum, 0)) * limits.headroom
+    can_vanish = lowest < math.log(limits.smallest)
     # A Softmax is worth protecting only for a Log that reads it, as in log(softmax(x)).
     is_near = node.op == "Exp" or len(path) <= 3
     if can_overflow or (can_vanish and is_near and any(walk.op_of(n) == "Log" for n in path)):
@@ -94,9 +87,8 @@ def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
     path = []
     for consumer in walk.consumers(node):
         op = walk.op_of(consumer)
-        inverts = op == "Reciprocal" or (
-            op == "Div" and isinstance(consumer.inputs[0], gs.Constant)
-        )
+        divides_a_constant = op == "Div" and isinstance(consumer.inputs[0], gs.Constant)
+        inverts = op == "Reciprocal" or divides_a_constant
         if inverts or (op == "Pow" and (scalar_of(consumer.inputs[1]) or 0) < 0):
             # The reciprocal of an epsilon overflows until it has multiplied its zero.
             path += [consumer, *_until_multiplied(consumer)]

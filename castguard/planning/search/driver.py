@@ -1,9 +1,11 @@
-"""Search the ladder's tiers for the cheapest promotions that meet the budget."""
+"""Search the ladder's tiers for the cheapest promotions that meet the budget on new data too."""
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
@@ -14,12 +16,11 @@ from castguard.base.formats.report import Fit
 from castguard.graph.weights import weights_in_memory
 from castguard.planning.costs import Costs
 from castguard.planning.planner import Planner, Promotion
-from castguard.planning.search.holdout import hold_out, ratio_to_expect
 from castguard.planning.search.ladder import Ladder, Move, Tier, promotions_of
 from castguard.planning.search.segments import Segments
 from castguard.planning.search.tier_search import MARGIN, TierSearch
 from castguard.targets.backend import Backend
-from castguard.transforms.lowering import Lowering
+from castguard.transforms.lowering import draft
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.evaluator import NOT_RUN, Evaluation, Evaluator
 
@@ -34,6 +35,13 @@ _SLACK = 1.05
 
 # A sample: the number of its set, and its index there.
 _Sample = tuple[int, int]
+
+# One sample in so many is held out, but never the worst few, which show what to fix.
+_ONE_IN, _ALWAYS_SEEN = 3, 2
+# The 99th percentile of a normal distribution, in standard deviations.
+_TAIL = 2.33
+# A few samples say little of the tail, so it is put no further than this beyond their worst.
+_FURTHEST_TAIL = 2.0
 
 
 class _Policy(NamedTuple):
@@ -54,8 +62,8 @@ _FOR_QUANTIZATION = _Policy(16, 2, 1.0, False)
 class SearchDriver:
     """Runs the trials of one planner's plans. It never shows them the validation data."""
 
-    def __init__(self, planner: Planner, lowering: Lowering, evaluator: Evaluator) -> None:
-        self._planner, self._lowering, self.evaluator = planner, lowering, evaluator
+    def __init__(self, planner: Planner, evaluator: Evaluator) -> None:
+        self.planner, self.evaluator, ranges = planner, evaluator, planner.lowering.ranges
         self._eval_sets, self._comparator = evaluator.reference.tuning_sets, evaluator.comparator
         self._policy, options = _FOR_FLOATS, evaluator.options
         if planner.quantizable:
@@ -63,10 +71,10 @@ class SearchDriver:
             self._comparator = evaluator.comparator_with(options.default_max_error)
             self._policy = _FOR_QUANTIZATION
         samples = len(evaluator.reference.samples)
-        flops, elements = lowering.ranges.flops.total(), lowering.ranges.elements.total()
+        flops, elements = ranges.flops.total(), ranges.elements.total()
         self.effort = Effort(flops, elements, samples, options.search_time)
         self.fuses = evaluator.target.builds_engines and not (planner.on_dla or planner.quantizable)
-        self.costs = Costs(planner.fp32.graph, lowering.ranges, samples, self.fuses, options)
+        self.costs = Costs(planner.fp32.graph, ranges, samples, self.fuses, options)
         self.trials = 0
         # The calibration samples on which nothing has been decided.
         self._undecided = {(0, index) for index in self._eval_sets[0].indices}
@@ -89,11 +97,11 @@ class SearchDriver:
         eval_sets, run = self._eval_sets if samples is None else self._subsets(samples), None
         self._undecided.difference_update(samples or ())
         if samples is None:
-            graph = self._lowering.shipped(plan)
+            graph = self.planner.lowering.shipped(plan)
         elif self._segments is not None:
-            graph, run = self._planner.fp32.graph, self._segments.runner(plan)
+            graph, run = self.planner.fp32.graph, self._segments.runner(plan)
         else:
-            graph = self._lowering.draft(plan)
+            graph = draft(self.planner.fp32, plan)
         self.effort.add_trial(graph, sum(len(each.indices) for each in eval_sets))
         found = self.evaluator.evaluate(graph, eval_sets, backend, self._comparator, run)
         log.info("trial %d on %s: budget ratio %.3g", self.trials, backend.name, found.budget_ratio)
@@ -107,15 +115,15 @@ class SearchDriver:
     def search(self, backend: Backend, found: Evaluation) -> tuple[list[Promotion], Evaluation]:
         """Return the promotions to make, and their trial. `found` is the trial without them."""
         accumulates = self.evaluator.target.fuses_fp32_accumulators and backend.has_narrow_sums
-        ladder = Ladder(self._planner, self._lowering, self.costs, accumulates)
+        ladder = Ladder(self.planner, self.costs, accumulates)
         if not self._has_searched:
             order = [index for number, index in self.ranked(found) if not number]
             held_out = hold_out(order if self._policy.has_held_out_samples else [])
             self._undecided &= {(0, index) for index in held_out}
             self._has_searched = True
         if backend.simulator is not None:
-            self._segments = Segments(self._planner.fp32, backend.simulator)
-        with weights_in_memory(self._planner.fp32.graph):
+            self._segments = Segments(self.planner.fp32, backend.simulator)
+        with weights_in_memory(self.planner.fp32.graph):
             promotions, found = self._search_in_rounds(ladder, backend, found)
         self._segments = None
         return ladder.with_followers(promotions), found
@@ -212,9 +220,8 @@ class SearchDriver:
             )
             for nodes, ratio in search.run(ratio_with(fixed)):
                 error = errors.get(frozenset(nodes), start.error)
-                promotions += promotions_of(
-                    nodes, tier.rung, backend.name, ratio / self._caution, error
-                )
+                ratio /= self._caution
+                promotions += promotions_of(nodes, tier.rung, backend.name, ratio, error)
                 first, last = nodes[0].name, nodes[-1].name
                 log.info("promoted %r to %r: %s", first, last, promotions[-1].evidence)
         return promotions
@@ -225,11 +232,31 @@ class SearchDriver:
         return dict(zip(samples, ratios or [NOT_RUN] * len(samples), strict=True))
 
     def _subsets(self, samples: Iterable[_Sample]) -> list[EvalSet]:
-        picks: dict[int, list[int]] = {}
-        for number, index in sorted(samples):
-            picks.setdefault(number, []).append(index)
-        return [self._eval_sets[number].subset(indices) for number, indices in picks.items()]
+        picks = groupby(sorted(samples), key=lambda sample: sample[0])
+        return [self._eval_sets[n].subset([index for _, index in each]) for n, each in picks]
 
 
 def _moves(promotions: Iterable[Promotion]) -> frozenset[Move]:
     return frozenset((each.node, each.rung) for each in promotions)
+
+
+def hold_out(ranked: Sequence[int]) -> set[int]:
+    """Return the samples that a search may not fit its plan to. `ranked` has the worst first."""
+    others = sorted(ranked[_ALWAYS_SEEN:])
+    count = min(math.ceil(len(ranked) / _ONE_IN), len(others))
+    return {others[place * len(others) // count] for place in range(count)}
+
+
+def ratio_to_expect(held_out: Collection[float], seen: Collection[float]) -> float:
+    """Return the budget ratio that one new sample in a hundred should reach.
+
+    Errors spread like a log-normal distribution, and widely where a model is sensitive. The level
+    comes from the held-out samples alone, since the plan was fitted to the others.
+    """
+    logs = [math.log(ratio) for ratio in held_out if 0 < ratio < math.inf]
+    every = logs + [math.log(ratio) for ratio in seen if 0 < ratio < math.inf]
+    worst = max(held_out, default=0.0)
+    if not logs or len(every) < 3:
+        return worst
+    tail = math.exp(statistics.mean(logs) + _TAIL * statistics.stdev(every))
+    return max(worst, min(tail, _FURTHEST_TAIL * max(worst, *seen)))

@@ -14,8 +14,8 @@ from castguard.graph.products import find_attentions
 from castguard.planning.cast_minimizer import copies_values, followers, is_memory_bound
 from castguard.planning.costs import Costs
 from castguard.planning.planner import SAVES_CASTS, Planner, Promotion
-from castguard.planning.search.regions import Regions
-from castguard.transforms.lowering import Lowering
+from castguard.planning.search.tier_search import Regions
+from castguard.transforms.lowering import draft
 from castguard.verify.criteria import REFUSED
 
 # A promotion that is only being tried.
@@ -46,10 +46,8 @@ class Ladder:
     Nodes that only copy values are in no tier: they follow their neighbours.
     """
 
-    def __init__(
-        self, planner: Planner, lowering: Lowering, costs: Costs, offers_accumulators: bool
-    ) -> None:
-        self._planner, self._lowering, self._costs = planner, lowering, costs
+    def __init__(self, planner: Planner, costs: Costs, offers_accumulators: bool) -> None:
+        self._planner, self._costs = planner, costs
         self.is_quantized = bool(planner.quantizable)
         nodes, on_dla = planner.candidates, planner.on_dla
         copying = [node for node in nodes if is_memory_bound(node) and copies_values(node)]
@@ -83,12 +81,11 @@ class Ladder:
 
         For memory-bound ops it reaches 1 if FP32 would add half to the engine's cost.
         """
-        if self._planner.on_dla or tier.rung != Rung.FP32:
-            return 1.0
-        if not set(tier.regions.nodes) <= set(self._memory_bound):
+        is_cheap = tier.rung == Rung.FP32 and set(tier.regions.nodes) <= set(self._memory_bound)
+        if self._planner.on_dla or not is_cheap:
             return 1.0
         plans = (self.plan_with(moves) for moves in (made, {*made, *tier.moves()}))
-        before, after = (self._costs.of_graph(self._lowering.draft(plan)) for plan in plans)
+        before, after = (self._costs.of_graph(draft(self._planner.fp32, plan)) for plan in plans)
         return min(2 * max(after / before - 1, 0), 1) ** 2
 
     def plan_with(self, moves: Collection[Move]) -> Plan:

@@ -108,8 +108,7 @@ def _part(fp32: Fp32Graph, span: slice) -> Fp32Graph:
     inside = set(made)
     read = dict.fromkeys((*(t for node in nodes for t in walk.reads(node)), *outputs))
     inputs = [t for t in read if isinstance(t, gs.Variable) and t not in inside]
-    domains = whole.import_domains
-    graph = edit.clone(ir.Graph(nodes, inputs, outputs, whole.name, "", whole.opset, domains))
+    graph = edit.extract_subgraph(whole, nodes, inputs, outputs)
     for tensor in (*graph.inputs, *graph.outputs):
         if tensor.name not in fp32.interface and isinstance(tensor, gs.Variable):
             tensor.shape = None

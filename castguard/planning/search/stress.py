@@ -6,7 +6,7 @@ A compute-heavy op, or the inside of an attention, is promoted only for an outpu
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import onnx_graphsurgeon as gs
@@ -19,12 +19,10 @@ from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.products import find_attentions
 from castguard.graph.schemas import slots_of
-from castguard.planning.cast_minimizer import is_memory_bound
-from castguard.planning.planner import Planner, Promotion
+from castguard.planning.cast_minimizer import connected, is_memory_bound
+from castguard.planning.planner import Promotion
 from castguard.planning.search.driver import SearchDriver
-from castguard.planning.search.regions import Regions
-from castguard.planning.search.tier_search import TierSearch
-from castguard.transforms.lowering import Lowering
+from castguard.planning.search.tier_search import Regions, TierSearch
 from castguard.verify.stress.judge import CLOSE, Outcome, StressJudge, range_violations
 
 log = logging.getLogger(__name__)
@@ -43,10 +41,9 @@ _Group = list[gs.Node]
 class StressRepair:
     """Simulates a planner's plan on the stress inputs, and promotes what fails there."""
 
-    def __init__(
-        self, planner: Planner, lowering: Lowering, driver: SearchDriver, judge: StressJudge
-    ) -> None:
-        self._planner, self._lowering, self._driver, self._judge = planner, lowering, driver, judge
+    def __init__(self, driver: SearchDriver, judge: StressJudge) -> None:
+        self._planner = planner = driver.planner
+        self._lowering, self._driver, self._judge = planner.lowering, driver, judge
         self._plan = plan = planner.plan()
         tensors = {
             tensor: plan.dtype
@@ -54,7 +51,7 @@ class StressRepair:
             if plan.nodes[node.name].rung < Rung.FP32
             for tensor in slots_of(node, plan.dtype, planner.fp32.graph.opset).tensors(node)
         }
-        self._violations = list(range_violations(tensors, lowering.ranges, plan.masks))
+        self._violations = list(range_violations(tensors, self._lowering.ranges, plan.masks))
         self._cases = judge.worth_simulating(self._violations)
 
     def run(self) -> None:
@@ -80,15 +77,14 @@ class StressRepair:
     def _failing(self, only_broken: bool) -> list[tuple[StressCase, Outcome]]:
         """Return the cases to repair. With every tensor in range, an error may be the model's."""
         graph = self._lowering.shipped(self._plan)
-        outcomes, is_small = self._judge.outcomes(graph, self._cases), False
-        suspects = {each.extent.label for each in self._violations}
-        if not only_broken:
-            is_small = self._judge.test.work_of_simulating <= SMALL_WORK
+        outcomes = self._judge.outcomes(graph, self._cases)
+        suspects = {each.range.label for each in self._violations}
+        is_small = not only_broken and self._judge.test.work_of_simulating <= SMALL_WORK
         return [
             (case, outcome)
             for case, outcome in zip(self._cases, outcomes, strict=True)
-            if not (only_broken and (outcome.is_close or case.variant.kind == "extreme"))
-            and (case.variant.label in suspects or outcome.error == math.inf or is_small)
+            if not (only_broken and (outcome.is_close or case.kind == "extreme"))
+            and (case.label in suspects or outcome.error == math.inf or is_small)
             and outcome.error > _DRIFT
             and self._judge.is_unusual(graph, outcome)
         ]
@@ -129,7 +125,7 @@ class StressRepair:
         floor, effort = ratio_with(every), self._driver.effort
         search = TierSearch(regions, ratio_alone, ratio_with, effort, share, 1.0, floor, False)
         harm = f"is {error_text(errors[0])} from FP32" if errors[0] < math.inf else "is not finite"
-        evidence = f"on {cases[0].variant.label}, an output {harm} without it"
+        evidence = f"on {cases[0].label}, an output {harm} without it"
         self._planner.promote(
             Promotion(node, Reason.STRESS_TEST, evidence)
             for nodes, _ in search.run(ratio_with(frozenset()))
@@ -141,14 +137,7 @@ class StressRepair:
 def _groups(nodes: list[gs.Node]) -> list[_Group]:
     """Return connected groups. The part of a formula that one input needs may not be the next's."""
     order, groups = {node: index for index, node in enumerate(nodes)}, list[_Group]()
-    seen: set[gs.Node] = set()
-
-    def neighbours(node: gs.Node) -> Iterator[gs.Node]:
-        return (n for n in (*walk.producers(node), *walk.consumers(node)) if n in order)
-
-    for node in nodes:
-        if node not in seen:
-            region = sorted(walk.reachable([node], neighbours), key=order.__getitem__)
-            seen.update(region)
-            groups += (region[at : at + _GROUP] for at in range(0, len(region), _GROUP))
+    for group in connected(nodes, lambda node: (*walk.producers(node), *walk.consumers(node))):
+        group.sort(key=order.__getitem__)
+        groups += (group[at : at + _GROUP] for at in range(0, len(group), _GROUP))
     return groups

@@ -22,8 +22,7 @@ def projected(e: Expansion) -> Results:
             e.op("Concat", e.op("Gather", past, index), new, axis=2)
             for index, new in enumerate((key, value))
         )
-    scores = _scaled_scores(e, query, key, widths[0] // heads)
-    scores = _masked(e, e.plus(scores, e.optional(5)), query, key, _MASK, past)
+    scores = _masked_scores(e, query, key, widths[0] // heads, past, _MASK)
     present = e.op("Concat", *(e.op("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
     return [_weighted_sum(e, e.op("Softmax", scores, axis=-1), value, widths[2]), present]
 
@@ -47,8 +46,7 @@ def multi_head(e: Expansion) -> Results:
             raise Inexact("it has a past that does not go into its present")
         key = e.op("Concat", past, key, axis=2)
         value = e.op("Concat", e.input(7), value, axis=2)
-    scores = _scaled_scores(e, query, key, widths[0] // heads)
-    scores = _masked(e, e.plus(scores, e.optional(5)), query, key, _MULTI_HEAD_MASK, past)
+    scores = _masked_scores(e, query, key, widths[0] // heads, past, _MULTI_HEAD_MASK)
     y = _weighted_sum(e, e.op("Softmax", scores, axis=-1), value, widths[2])
     return [y] if is_cached else [y, key, value, scores]
 
@@ -62,8 +60,7 @@ def _packed(e: Expansion, heads: int, *others: gs.Tensor | None) -> Results:
     parts = [e.op("Gather", e.input(index), part, axis=3) for part in range(3 - index)]
     *_, key, value = parts = [e.op("Transpose", x, perm=[0, 2, 1, 3]) for x in parts]
     query = _split_heads(e, e.input(0), heads, head_size) if index else parts[0]
-    scores = _scaled_scores(e, query, key, head_size)
-    scores = _masked(e, e.plus(scores, e.optional(5)), query, key, _MULTI_HEAD_MASK, None)
+    scores = _masked_scores(e, query, key, head_size, None, _MULTI_HEAD_MASK)
     return [_weighted_sum(e, e.op("Softmax", scores, axis=-1), value, heads * head_size)]
 
 
@@ -87,19 +84,18 @@ def _lowest(e: Expansion) -> float:
     return dtypes.limits(e.dtype)[0]
 
 
-def _masked(
-    e: Expansion,
-    scores: gs.Tensor,
-    query: gs.Tensor,
-    key: gs.Tensor,
-    mask_input: int,
-    past: gs.Tensor | None,
+def _masked_scores(
+    e: Expansion, query: gs.Tensor, key: gs.Tensor, size: int, past: gs.Tensor | None, mask_at: int
 ) -> gs.Tensor:
-    """Add one mask for padding and for the future, since a fused kernel takes only one."""
+    """Return the scores for heads of this size, with the bias and the mask in input `mask_at`.
+
+    Padding and the future get one mask, since a fused kernel takes only one.
+    """
+    scores = e.plus(_scaled_scores(e, query, key, size), e.optional(5))
     keys, filler = e.count_to(e.length(key, 2)), e.attribute("mask_filter_value", -10000.0)
     mask = None
-    if e.optional(mask_input) is not None:
-        mask = e.op("Where", _attended(e, mask_input, keys), 0.0, filler)
+    if e.optional(mask_at) is not None:
+        mask = e.op("Where", _attended(e, mask_at, keys), 0.0, filler)
     if e.attribute("unidirectional", 0):
         length = e.length(query, 2)
         queries = e.op("Unsqueeze", e.count_to(length), [1])
@@ -143,8 +139,8 @@ def group_query(e: Expansion) -> Results:
         _split_heads(e, x, n, head_size) for x, n in zip(flat, counts, strict=True)
     )
     tokens = _Tokens(e)
-    is_interleaved, tables = e.attribute("rotary_interleaved", 0), [e.optional(7), e.optional(8)]
-    given = e.optional(9)
+    is_interleaved, given = e.attribute("rotary_interleaved", 0), e.optional(9)
+    tables = [table for table in (e.optional(7), e.optional(8)) if table]
     if e.attribute("do_rotary", 0):
         positions = tokens.positions if given is None else e.op("Unsqueeze", given, [1])
         if given is not None:
@@ -152,9 +148,7 @@ def group_query(e: Expansion) -> Results:
             first = e.op("Gather", e.op("Reshape", given, [-1]), 0)
             offset = e.op("Sub", e.op("Add", first, tokens.positions), positions)
             positions = e.plus(positions, e.op("Where", tokens.is_prompt, offset, 0))
-        rotation = _Rotation(
-            e, list(filter(None, tables)), positions, e.size(7, -1), is_interleaved
-        )
+        rotation = _Rotation(e, tables, positions, e.size(7, -1), is_interleaved)
         query, key = (rotation.apply(x, head_size) for x in (query, key))
     key = tokens.cached(e.optional(3), key, kv_heads, head_size)
     value = tokens.cached(e.optional(4), value, kv_heads, head_size)

@@ -40,11 +40,8 @@ class Expansion:
     def __init__(self, editor: edit.Editor, node: gs.Node, shapes: Sequence[Shape | None]) -> None:
         self._editor, self._node, self._shapes = editor, node, shapes
         self._scope, self.opset = editor.scope_of[node], editor.graph.opset
-        self._unread: dict[int | str, str] = {
-            index: f"its input {tensor.name!r}"
-            for index, tensor in enumerate(node.inputs)
-            if tensor.name
-        }
+        given = ((index, tensor.name) for index, tensor in enumerate(node.inputs) if tensor.name)
+        self._unread: dict[int | str, str] = {i: f"its input {name!r}" for i, name in given}
         self._unread |= {name: f"its attribute {name}" for name in node.attrs}
         self._notes = ir.Notes(metadata=((_FUSED_NODE, node.name), (_FUSED_OP, node.op)))
         self._added: set[gs.Node] = set()

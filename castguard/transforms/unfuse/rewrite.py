@@ -5,9 +5,8 @@ forms, and fuses them again.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -61,12 +60,10 @@ _LAYER_NORMS = (f"{_ORT}SkipLayerNormalization", f"{_ORT}EmbedLayerNormalization
 SeenShapes = Mapping[str, list[Shape | None]]
 
 
-@dataclass
-class Unfused:
-    # The op types of the nodes that were replaced, by name.
-    replaced: dict[str, str] = field(default_factory=dict)
-    # Why each other node was left alone, by name.
-    left: dict[str, str] = field(default_factory=dict)
+class Unfused(NamedTuple):
+    # By name: the op type of each node that was replaced, and why each other was left alone.
+    replaced: dict[str, str]
+    left: dict[str, str]
 
 
 def has_rewrite(node: gs.Node) -> bool:
@@ -106,7 +103,7 @@ def unfuse(graph: gs.Graph, seen: SeenShapes) -> Unfused:
 
     Ranks and head sizes come from `seen`, or else from the declared shapes.
     """
-    editor, result = Editor(graph), Unfused()
+    editor, result = Editor(graph), Unfused({}, {})
     for node in fused_nodes(graph):
         shapes = seen.get(node.name) or [tensor.shape for tensor in node.inputs]
         try:

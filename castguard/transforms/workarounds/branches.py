@@ -70,9 +70,8 @@ def _flatten(editor: Editor, node: gs.Node, index: int) -> None:
             continue
         # Twice the size, plus the branch's number, is never the same in both.
         for side, (body, whole) in enumerate(zip(bodies, shapes, strict=True)):
-            twice = integers(
-                body, "Mul", integers(body, "Gather", whole, number([axis])), number([2])
-            )
+            on_axis = integers(body, "Gather", whole, number([axis]))
+            twice = integers(body, "Mul", on_axis, number([2]))
             length = integers(body, "Add", twice, number([side]))
             body.outputs.append(editor.compute(body, "ConstantOfShape", [length], name, FP32))
         node.outputs.append(carrier := editor.variable(name, FP32))

@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
-from castguard.graph import edit, ir, walk
+from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import scalar_of
 from castguard.runtime.kernels import is_random
@@ -14,7 +14,7 @@ from castguard.runtime.simulate.simulator import Simulator
 
 
 def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
-    """The parser makes a Max and a Min of a Clip whose bounds any node computes, even a Cast."""
+    """Make computed bounds constants, or TensorRT's parser turns the Clip into a Max and a Min."""
     fixed: set[gs.Tensor] = set()
     for node in walk.all_nodes(editor.graph):
         computed = [index for index, bound in enumerate(node.inputs) if index and bound in fixed]
@@ -31,27 +31,23 @@ def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
 
 
 def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
-    """MatMul, Add, Clip(0, m) is reported to be fused as if the Clip were a Relu.
-
-    MatMul -> Add -> Clip   becomes   MatMul -> Add -> Min(m) -> Clip
-    """
+    """Put a Min(m) into MatMul, Add, Clip(0, m), which TensorRT is reported to fuse as a Relu."""
     for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
         source, most = node.inputs[0], walk.operand(node, 2)
         if most is None or scalar_of(walk.operand(node, 1)) != 0 or not _is_linear_layer(source):
             continue
-        node.inputs[0] = editor.compute(
-            editor.scope_of[node], "Min", [source, most], f"{source.name}_capped", source.dtype
-        )
+        scope, name = editor.scope_of[node], f"{source.name}_capped"
+        node.inputs[0] = editor.compute(scope, "Min", [source, most], name, source.dtype)
         ranges.derive(node.inputs[0], source)
         yield node
 
 
 def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
-    """A Clip is reported to turn NaN into its lower bound. This is for those that met one."""
+    """Pass NaN around each Clip that met one. TensorRT is reported to give the lower bound."""
     for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
         source, result, scope = node.inputs[0], node.outputs[0], editor.scope_of[node]
         stats = ranges.of(source)
-        # No integer holds a NaN, and a Where that reads `source` too has been here before.
+        # No integer represents NaN, and a Where that reads `source` too has been here before.
         is_pointless = bool(result.outputs) and all(
             (consumer.op == "Cast" and dtypes.is_integer(consumer.outputs[0].dtype))
             or (consumer.op == "Where" and consumer.inputs[1] is source)
@@ -70,17 +66,14 @@ def _is_float_clip(node: gs.Node) -> bool:
 
 
 def _is_linear_layer(tensor: gs.Tensor) -> bool:
-    if (producer := walk.producer(tensor)) is None:
-        return False
-    products = (
-        walk.producers(producer) if producer.op == "Add" else [producer] * (producer.op == "Gemm")
-    )
-    return any(node.op in ("MatMul", "Gemm") for node in products)
+    if bias := walk.producer_if(tensor, "Add"):
+        return any(node.op in ("MatMul", "Gemm") for node in walk.producers(bias))
+    return walk.producer_if(tensor, "Gemm") is not None
 
 
 def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
     nodes = walk.reachable(tensor.inputs, walk.producers)
-    part = edit.clone(ir.Graph(nodes, [], [tensor], "bound", "", graph.opset, graph.import_domains))
+    part = edit.extract_subgraph(graph, nodes, [], [tensor])
     walk.sort(part)
     value: dtypes.Array = Simulator().load(part).run({})[tensor.name]
     return value

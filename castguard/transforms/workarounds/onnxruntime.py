@@ -79,9 +79,8 @@ def _ends_a_mixed_norm(node: gs.Node) -> bool:
     # A Cast that feeds nothing but the mean and the Sub is swallowed too.
     source = _before_cast(source) if len(source.outputs) == 2 else source
     consumers = walk.consumers(node)
-    consumers += [
-        after for cast in filter(ops.is_float_cast, consumers) for after in walk.consumers(cast)
-    ]
+    casts = list(filter(ops.is_float_cast, consumers))
+    consumers += [after for cast in casts for after in walk.consumers(cast)]
     return any(walk.op_of(n) == "Mul" and n.outputs[0].dtype != source.dtype for n in consumers)
 
 

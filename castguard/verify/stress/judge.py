@@ -31,15 +31,15 @@ class RangeViolation(NamedTuple):
     """A tensor that overflows or underflows its type on a stress input."""
 
     tensor: gs.Tensor
-    extent: StressRange
+    range: StressRange
 
     @property
     def overflows(self) -> bool:
-        return self.extent.magnitude > 1
+        return self.range.magnitude > 1
 
     def __str__(self) -> str:
         verb = "reaches" if self.overflows else "shrinks to"
-        return f"{node_at(self.tensor)}: {self.tensor.name!r} {verb} {self.extent.magnitude:.4g}"
+        return f"{node_at(self.tensor)}: {self.tensor.name!r} {verb} {self.range.magnitude:.4g}"
 
 
 def node_at(tensor: gs.Tensor) -> str:
@@ -51,18 +51,18 @@ def node_at(tensor: gs.Tensor) -> str:
 def range_violations(
     tensors: Mapping[gs.Tensor, DType], ranges: Ranges, masks: Collection[str]
 ) -> Iterator[RangeViolation]:
-    """Yield those of tensors that fit their type on the calibration data. A mask may saturate."""
+    """Yield the stress ranges that leave a type which fits the samples. A mask may saturate."""
     for tensor, dtype in tensors.items():
         if (stats := ranges.tensors.get(tensor.name)) is None:
             continue
         top, floor = dtypes.limits(dtype)[1], dtypes.smallest_normal(dtype)
-        for extent in stats.stress_ranges:
-            peak = extent.high if tensor.name in masks else extent.magnitude
+        for each in stats.stress_ranges:
+            peak = each.high if tensor.name in masks else each.magnitude
             # Much shrinks on a scaled-down input, and only what is magnified again is missed.
-            is_missed = extent.kind != "scaled down" or bool(stats.scaled_down_rms)
-            vanishes = is_missed and 0 < extent.magnitude < floor <= stats.magnitude
+            is_missed = each.kind != "scaled down" or bool(stats.scaled_down_rms)
+            vanishes = is_missed and 0 < each.magnitude < floor <= stats.magnitude
             if vanishes or peak > top >= stats.magnitude:
-                yield RangeViolation(tensor, extent)
+                yield RangeViolation(tensor, each)
 
 
 class Outcome(NamedTuple):
@@ -96,9 +96,9 @@ class StressJudge:
 
     def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
         """Return all cases or, for a large model, those on which a tensor leaves its range."""
-        suspects = {each.extent.label for each in violations}
+        suspects = {each.range.label for each in violations}
         is_cheap = self.test.work_of_simulating <= SIMULATED_WORK
-        return [case for case in self.test.trials if is_cheap or case.variant.label in suspects]
+        return [case for case in self.test.cases if is_cheap or case.label in suspects]
 
     def outcomes(self, graph: gs.Graph, cases: Sequence[StressCase]) -> list[Outcome]:
         return self._outcomes(graph, list(map(self._eval_set, cases))) if cases else []
@@ -115,16 +115,15 @@ class StressJudge:
     @cached_property
     def _comparator(self) -> Comparator:
         options = replace(self._evaluator.options, max_error=None, criteria=(), metric=None)
-        return self._evaluator.new_comparator(
-            options, CLOSE, self._evaluator.reference.eval_sets[:1]
-        )
+        calibration = self._evaluator.reference.eval_sets[:1]
+        return self._evaluator.new_comparator(options, CLOSE, calibration)
 
     @cached_property
     def _sample(self) -> EvalSet:
         return self._evaluator.reference.eval_sets[0].subset([0])
 
     def _eval_set(self, case: StressCase) -> EvalSet:
-        (_, label, feed), expected = case
+        _, label, feed, expected = case
         if label not in self._eval_sets:
             (stored := DiskCache(self._evaluator.scratch)).put(0, expected)
             self._eval_sets[label] = EvalSet(_UNIT, [0], lambda _: [feed], stored)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Set
 
 import onnx_graphsurgeon as gs
 
@@ -33,12 +33,7 @@ class StressSummary:
     """The stress test's result for a typed graph, whose tensors `ranges` knows by name."""
 
     def __init__(
-        self,
-        graph: gs.Graph,
-        judge: StressJudge,
-        ranges: Ranges,
-        masks: Collection[str],
-        headroom: float,
+        self, graph: gs.Graph, judge: StressJudge, ranges: Ranges, masks: Set[str], headroom: float
     ) -> None:
         self._test, self._ranges, self._masks, self._headroom = judge.test, ranges, masks, headroom
         self._tensors: dict[gs.Tensor, dtypes.DType] = {
@@ -53,9 +48,9 @@ class StressSummary:
         # By label: the first violation, and the outcome if that input was simulated.
         self._first: dict[str, RangeViolation] = {}
         for each in sorted(violations, key=lambda each: not each.overflows):
-            self._first.setdefault(each.extent.label, each)
+            self._first.setdefault(each.range.label, each)
         cases = judge.worth_simulating(violations)
-        labels = [case.variant.label for case in cases]
+        labels = [case.label for case in cases]
         self._outcomes = dict(zip(labels, judge.outcomes(graph, cases), strict=True))
         # Far with nothing out of range, as among ties, is how the model is and not a fault.
         self._broken = [
@@ -68,7 +63,7 @@ class StressSummary:
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]
 
     def warnings(self) -> Iterator[str]:
-        """Yield one for each node that fails, with the first stress input that shows it."""
+        """Yield a warning for each node that fails, with the first stress input that shows it."""
         blamed: dict[str, str] = {}
         for label in (each for each in self._broken if self._test.kinds[each] != "extreme"):
             violation = self._first.get(label)
@@ -105,7 +100,7 @@ class StressSummary:
             passed.append(f"lengths up to {test.longest:,}{how}")
         if not passed:
             return "only the calibration data is known to pass"
-        is_compared = 0 < len(self._outcomes) == len(test.trials)
+        is_compared = 0 < len(self._outcomes) == len(test.cases)
         claim = "finite and close to FP32" if is_compared else "no overflow"
         inputs = " and ".join(filter(None, (", ".join(passed[:-1]), passed[-1])))
         return f"{claim} for {inputs}{''.join(self._first_overflows())}"
@@ -147,19 +142,19 @@ def stress_candidate(candidate: gs.Graph, evaluator: Evaluator) -> StressSummary
 def cast_warnings(
     graph: gs.Graph, fp32: gs.Graph, samples: Samples, known: Ranges, options: Options
 ) -> Iterator[str]:
-    """Yield one for each Cast of `graph` that fits the samples, but not a stress input."""
+    """Yield a warning for each Cast of `graph` that fits the samples, but not a stress input."""
     run_stress_test(fp32, samples, ranges := copy.copy(known), options)
     for scan in scan_casts(graph, ranges):
         if scan.seen or not scan.possible or scan.stats is None or scan.target is None:
             continue
         low, high = dtypes.limits(scan.target)
         floor = dtypes.smallest_normal(scan.target) if scan.target in dtypes.LOW_PRECISION else 0
-        for extent in (each for each in scan.stats.stress_ranges if each.kind != "extreme"):
-            vanishes = scan.stats.scaled_down_rms and 0 < extent.magnitude < floor
-            if vanishes or (scan.can_overflow and (extent.low < low or extent.high > high)):
-                values = f"{number(extent.low)} to {number(extent.high)}"
+        for each in (r for r in scan.stats.stress_ranges if r.kind != "extreme"):
+            vanishes = scan.stats.scaled_down_rms and 0 < each.magnitude < floor
+            if vanishes or (scan.can_overflow and (each.low < low or each.high > high)):
+                values = f"{number(each.low)} to {number(each.high)}"
                 yield (
-                    f"On {extent.label}, the Cast {scan.node.name!r} meets {values}, "
+                    f"On {each.label}, the Cast {scan.node.name!r} meets {values}, "
                     f"which {dtypes.name_of(scan.target).upper()} cannot represent."
                 )
                 break
