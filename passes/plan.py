@@ -16,7 +16,6 @@ from castguard.base.reasons import Reason
 from castguard.base.text import counted, listed
 from castguard.graph import walk
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
-from castguard.graph.weights import weight_of
 from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.pipeline.results import Planned, Scales
@@ -182,9 +181,10 @@ def _misfit(node: gs.Node, index: int, spec: QuantSpec, fp32: Fp32Graph) -> str 
         return "it has no such FP16 operand"
     if node not in fp32.graph.nodes:
         return "that node is in a nested graph"
+    tensor = node.inputs[index]
     try:
-        if isinstance(tensor := node.inputs[index], gs.Constant):
-            scales_for(spec, weight_of(tensor).shape)
+        scales_for(spec, tuple(n if isinstance(n, int) else -1 for n in tensor.shape or ()))
     except ValueError:
-        return "its scales are for a weight of another shape"
+        kind = "weight" if isinstance(tensor, gs.Constant) else "tensor"
+        return f"its scales are for a {kind} of another shape"
     return None

@@ -131,7 +131,8 @@ class Planner:
         rung, evidence = self._rung(node.name, floors), self._overrides.included.get(node.name, "")
         reason: str = Reason.INCLUDED if evidence else Reason.ALLOWED
         earlier = self.start.nodes.get(node.name)
-        if why := floors.get(node.name) or (earlier if earlier and earlier.rung == rung else None):
+        is_still_true = earlier and (earlier.rung == rung or earlier.reason == Reason.INCLUDED)
+        if why := floors.get(node.name) or (earlier if is_still_true else None):
             reason, evidence = why.reason, why.evidence
         return Decision(
             op=node.op,

@@ -64,6 +64,9 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -
         validate_types(converted)
     except GraphError as error:
         raise ConversionError(f"it wrote an invalid graph: {error}") from error
+    # AutoCast adds its Casts in the order of a set, which differs from process to process.
+    place = {name: index for index, name in enumerate(names)}
+    converted.nodes.sort(key=lambda node: (place.get(node.name, len(names)), node.name))
     editor = edit.Editor(converted)
     for node in [node for node in converted.nodes if node.name in shields]:
         editor.bypass(node)

@@ -230,6 +230,20 @@ def test_only_auto_gives_way_to_builtin(convert, monkeypatch, fault):
     assert not named.passed and "'autocast' failed" in named.verdict and reason in named.verdict
 
 
+@pytest.mark.needs("modelopt")
+def test_autocast_gives_the_same_bytes_in_every_process(convert, monkeypatch):
+    names = list("abcdefgh")
+    inputs = ", ".join(f"float[N,32] {name}" for name in names)
+    nodes = f"s = Sum({', '.join(names)}) y = MatMul(s, W)"
+    model, files = model_of(f"({inputs}) => (float[N,32] y) {{ {nodes} }}"), set()
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        modelopt.AUTOCAST.close()
+        run = convert(model, dict.fromkeys(names, rows()), converter="autocast")
+        files.add(run.model.SerializeToString())
+    assert len(files) == 1
+
+
 def test_without_modelopt(convert, monkeypatch):
     monkeypatch.setattr(modelopt, "installed_version", lambda: None)
     assert (

@@ -214,6 +214,7 @@ def test_a_layer_leaves_int8_by_an_edit_of_the_plan(convert, tmp_path, request):
         ("0", {"scales": "not Base64"}, "not a castguard plan"),
         ("0", {"scheme": "int3"}, "no quantization scheme 'int3'"),
         ("1", {"scales": "ADwAPA=="}, "weight of another shape"),
+        ("0", {"scales": "ADwAPA==", "axis": 2}, "tensor of another shape"),
         ("7", {"scheme": "int8", "scales": "ADw="}, "no such FP16 operand"),
     ],
 )
@@ -225,6 +226,13 @@ def test_a_plan_with_impossible_pairs_is_refused(
 
     with pytest.raises(castguard.InputError, match=words):
         convert(chain(), X, plan=edited_plan(tmp_path, request, edit))
+
+
+@needs_modelopt
+def test_a_quantized_node_keeps_the_option_that_included_it(convert):
+    decision = convert(chain(), X, quantize="int8", include="first").report.plan.nodes["first"]
+    assert decision.quantized
+    assert (decision.reason, decision.evidence) == ("included", "--include first")
 
 
 def test_no_quantize_needs_a_node_and_quantize(convert):
