@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from castguard.commands.migrate.edits import applied
-from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.migration import MIGRATIONS
 from castguard.commands.migrate.versions import Goal
 
 PROGRAMS = 40

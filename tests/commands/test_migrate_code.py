@@ -7,7 +7,7 @@ import pytest
 
 from castguard.commands.cli.main import build_parser
 from castguard.commands.migrate.edits import UnsafeError, applied, line_number
-from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.migration import MIGRATIONS
 from castguard.commands.migrate.versions import Goal
 
 HEAD = "import tensorrt as trt\nbuilder = trt.Builder(log)\n"

@@ -6,7 +6,7 @@ import pytest
 
 from castguard.commands.cli.main import build_parser
 from castguard.commands.migrate.edits import applied
-from castguard.commands.migrate.languages import MIGRATIONS
+from castguard.commands.migrate.migration import MIGRATIONS
 from castguard.commands.migrate.versions import Goal
 
 T, S = "trtexec --onnx=m.onnx", "--stronglyTyped"

@@ -6,8 +6,7 @@ import pytest
 from castguard import Cosine, InputError, TopK
 from castguard.base.options import Options
 from castguard.commands.cli.main import main
-from castguard.commands.nightly.config import RegressionLimits, load_config
-from castguard.commands.nightly.settings import SETTING_TYPES, arguments_of, inputs_of
+from castguard.commands.nightly.config import SETTING_TYPES, RegressionLimits, load_config
 from models.zoo import ZOO
 
 HERE = Path(__file__).parents[1]
@@ -26,7 +25,7 @@ def test_the_stored_config_of_format_1_opens():
     assert (config.output, config.keep_runs) == (home / "results", 10)
     assert (encoder.timeout, encoder.gpu, decoder.gpu) == (600, False, True)
     assert decoder.tolerances == RegressionLimits(error=0.5, share=0.05, latency=0.3)
-    assert arguments_of(decoder.settings, decoder.home) == {
+    assert decoder.arguments() == {
         "model": home / "decoder.onnx",
         "calib": home / "data/calib.npz",
         "converter": "builtin",
@@ -48,11 +47,11 @@ def test_every_option_of_run_is_a_key():
 def test_paths_start_at_the_config_and_one_item_stands_for_a_list(tmp_path):
     text = 'plugins = "p.so"\nplan = "/plan.json"\nsave_outputs = "o"\nexclude = "x"\ncriteria = {kind = "Cosine", minimum = 0.9}'
     entry = config_of(tmp_path, f"\ufeff{MODEL}{text}").entries["a"]
-    arguments = arguments_of(entry.settings, entry.home)
+    arguments = entry.arguments()
     assert (arguments["plugins"], arguments["plan"]) == ([tmp_path / "p.so"], Path("/plan.json"))
     assert (arguments["exclude"], arguments["criteria"]) == (["x"], [Cosine(0.9)])
     assert arguments["save_outputs"] == tmp_path / "o"
-    assert inputs_of(entry.settings, entry.home).keys() == {"model", "plugins", "plan"}
+    assert entry.inputs().keys() == {"model", "plugins", "plan"}
 
 
 @pytest.mark.parametrize(

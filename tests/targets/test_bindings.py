@@ -15,8 +15,8 @@ import stand_ins
 
 import castguard
 from castguard.commands.migrate.api import _DATA_TYPES
-from castguard.commands.migrate.languages import MIGRATIONS
-from castguard.commands.migrate.network_flags import ENUM, STRONG
+from castguard.commands.migrate.flags import ENUM, STRONG
+from castguard.commands.migrate.migration import MIGRATIONS
 from castguard.commands.migrate.pins import _OPS
 from castguard.commands.migrate.versions import Goal
 from castguard.targets.dla.building import _TRTEXEC_FLAGS

@@ -17,11 +17,10 @@ from castguard.base.text import printable
 from castguard.commands.cli import report_flags
 from castguard.commands.cli.main import INTERRUPTED
 from castguard.commands.cli.parser import DEFAULT_WAIT
-from castguard.commands.nightly.cluster import connect
 from castguard.commands.nightly.config import Config, load_config
 from castguard.commands.nightly.history import Folder
-from castguard.commands.nightly.job import run_locally
-from castguard.commands.nightly.runner import Executor, open_runner
+from castguard.commands.nightly.job import Executor, connect, run_locally
+from castguard.commands.nightly.runner import open_runner
 from castguard.commands.nightly.view import nightly_view, print_summary
 
 
@@ -58,7 +57,7 @@ def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Night
     with contextlib.ExitStack() as stack:
         executor: Executor = functools.partial(run_locally, most=arguments.jobs)
         if arguments.scheduler is not None:
-            executor = stack.enter_context(connect(arguments.scheduler, arguments.wait)).run
+            executor = stack.enter_context(connect(arguments.scheduler, arguments.wait))
             if not arguments.debug:
                 # Dask logs a traceback for each fault that is reported here in a sentence.
                 logging.getLogger("distributed.client").setLevel(logging.CRITICAL)

@@ -31,6 +31,20 @@ _ACCESSOR = re.compile(
     r"(get|set)_(flags|precision|compute_precision|quantization_flags|int8_calibrator|type|name"
     r"|default_device_type|dla_core|algorithm_selector|fp16_mode|int8_mode)"
 )
+_PURE_FUNCTIONS = re.compile(
+    r"len|range|enumerate|str|bool|any|all|hasattr|getattr|isinstance|list|tuple|set"
+    r"|string|string_view|strcmp|strstr|getenv"
+)
+_PURE_METHODS = re.compile(
+    r"get_(layer|input|output|output_type|flag|nb_layers|nb_inputs|nb_outputs)"
+    r"|\w+_is_set|platform_has_\w+|lower|upper|startswith|endswith|starts_with|ends_with|split"
+    r"|find|rfind|contains|count|compare|c_str|size|empty|string|search|match|fullmatch|getenv"
+)
+# The parts of comprehensions, slices and f-strings.
+_PURE_SYNTAX = re.compile(
+    r"GeneratorExp|\w+Comp|Comp\w+|Float|Formatted\w+|Slice|Colon|(Left|Right)\w+"
+    r"|\w*(Equal|Than)|char_literal|character"
+)
 
 
 class Use(NamedTuple):
@@ -199,6 +213,29 @@ class Api:
             other.name in names and self.names.variable(other.owner) == variable
             for other in self.uses
         )
+
+    def is_pure(self, node: AstNode) -> bool:
+        """Whether an expression has no side effects."""
+        if node.kind == "call" and not self._is_pure_call(node):
+            return False
+        if node.kind == "assign" and node.value != "in":
+            return False
+        if node.kind == "other" and not _PURE_SYNTAX.fullmatch(node.value):
+            return False
+        if node.matches("binary", ">>"):  # It may read from a stream.
+            return False
+        return all(map(self.is_pure, node.children))
+
+    def _is_pure_call(self, call: AstNode) -> bool:
+        if use := self.use(call):
+            if use.action == "get":
+                return True
+            if use.name == "get":
+                # Python's `mapping.get(key)` and C++'s `pointer.get()`, but not `queue.get()`.
+                is_lookup = bool(use.arguments) and use.arguments[0].kind == "string"
+                return is_lookup or not (self.program.is_python or use.arguments)
+            return bool(_PURE_METHODS.fullmatch(use.name)) and self.role(use.owner) != OWN
+        return bool(_PURE_FUNCTIONS.fullmatch(call.callee))
 
 
 def _looked_up(node: AstNode) -> Use | None:

@@ -11,6 +11,7 @@ from castguard.base.text import one_line
 from castguard.commands.migrate.edits import Span, UnsafeError
 from castguard.commands.migrate.tree import AstNode, Program
 
+_Parts = Iterable[Syntax | AstNode | None]
 _OPERATORS = {"&&": "and", "||": "or", "!": "not"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "none"}
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier", "this")
@@ -35,7 +36,15 @@ _BUILD_WORDS = re.compile(
 
 
 def parse_cpp(text: str) -> Program:
-    return Program(text, _CppTree(text).convert(_syntax_of(text)), is_python=False)
+    """Return the program's tree. Raises UnsafeError if the text does not parse."""
+    # One byte for each character, so that tree-sitter's offsets are those of the text.
+    code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
+    # Compilers allow spaces after a continuation's backslash, and the grammar does not.
+    code = re.sub(rb"\\([ \t]+)(?=\r?\n)", rb"\1\\", code)
+    for harmless in (_CUDA, _C_LINKAGE, _FORMAT_MACRO):
+        code = harmless.sub(lambda found: _blank(found[0]), code)
+    code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
+    return Program(text, _CppTree(text).convert(_parse(code)), is_python=False)
 
 
 def _named(node: Syntax) -> list[Syntax]:
@@ -49,12 +58,8 @@ class _CppTree:
     def _source(self, node: Syntax | None) -> str:
         return self._text[node.start_byte : node.end_byte] if node else ""
 
-    def _node(
-        self, kind: str, at: Syntax, value: str = "", parts: Iterable[Syntax | AstNode | None] = ()
-    ) -> AstNode:
-        children = [
-            p if isinstance(p, AstNode) else self.convert(p) for p in parts if p is not None
-        ]
+    def _node(self, kind: str, at: Syntax, value: str = "", parts: _Parts = ()) -> AstNode:
+        children = [p if isinstance(p, AstNode) else self.convert(p) for p in parts if p]
         # A directive's node takes in the line end.
         end = at.start_byte + len(self._source(at).rstrip())
         return AstNode(kind, at.start_byte, end, value, children)
@@ -237,18 +242,6 @@ class _CppTree:
             arms.append(self._node("arm", node, "", [self._node("block", node, "free", inside)]))
             node = following
         return arms
-
-
-def _syntax_of(text: str) -> Syntax:
-    """Return tree-sitter's root node. Raises UnsafeError if the text does not parse."""
-    # One byte for each character, so that tree-sitter's offsets are those of the text.
-    code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
-    # Compilers allow spaces after a continuation's backslash, and the grammar does not.
-    code = re.sub(rb"\\([ \t]+)(?=\r?\n)", rb"\1\\", code)
-    for harmless in (_CUDA, _C_LINKAGE, _FORMAT_MACRO):
-        code = harmless.sub(lambda found: _blank(found[0]), code)
-    code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
-    return _parse(code)
 
 
 def _blank(code: bytes) -> bytes:

@@ -91,15 +91,17 @@ class Build:
             yield from [f"{flag}={pattern}"] if pattern.startswith("-") else [flag, pattern]
 
 
-def glob_pattern(name: str) -> str:
-    """Convert a layer name that may contain `*` to a pattern for `--exclude`."""
-    if name == "*":
-        return EVERY_NODE
-    return f"^{'.*'.join(map(re.escape, name.split('*')))}$" if "*" in name else name
+def pins_of(value: str) -> Iterator[Pin]:
+    """Parse a value of trtexec's such as `name:fp32,other*:fp16+fp32`."""
+    for entry in value.split(","):
+        name, _, types = entry.rpartition(":")
+        if name := name.strip("'\""):
+            glob = ".*".join(map(re.escape, name.split("*")))
+            pattern = EVERY_NODE if name == "*" else f"^{glob}$" if "*" in name else name
+            yield Pin(pattern, "fp32" if "fp32" in types.split("+") else types)
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     """Something that has to be done by hand."""
 
     offset: int

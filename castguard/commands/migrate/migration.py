@@ -1,21 +1,58 @@
-"""Migrate files and folders. An error in one file does not stop the others."""
+"""Migrate files and folders: find, decode, diff and replace them. One's error stops no other."""
 
+import codecs
+import difflib
+import errno
+import io
 import os
 import re
-from collections.abc import Sequence
+import shutil
+import subprocess
+import tokenize
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
-from castguard.base.errors import CastguardError
+from castguard.base.errors import CastguardError, InputError, suggest
+from castguard.base.files import atomic_write
 from castguard.base.formats.migration import BuildLines, FileResult, Leftover, Migration
 from castguard.base.text import one_line
-from castguard.commands.migrate import edits
+from castguard.commands.migrate import edits, spellings, views
+from castguard.commands.migrate.cpp_tree import parse_cpp
 from castguard.commands.migrate.edits import UnsafeError, line_number
-from castguard.commands.migrate.files import Source, find_files, replace_file, unified_diff
 from castguard.commands.migrate.findings import Findings
-from castguard.commands.migrate.languages import MIGRATIONS, OTHER, PYTHON, language_of
-from castguard.commands.migrate.spellings import RELEVANT, REMOVED_FLAG, SIGN_OF_TRTEXEC, mentions
+from castguard.commands.migrate.programs import migrate_code, migrate_python
+from castguard.commands.migrate.spellings import mentions
+from castguard.commands.migrate.trtexec import migrate_commands
 from castguard.commands.migrate.versions import Goal
+
+_SKIPPED_FOLDERS = {".git", ".hg", ".svn", ".tox", "__pycache__", "node_modules", "site-packages"}
+# A folder that contains one of these is an environment or a build tree.
+_GENERATED_SIGNS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt"}
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+PYTHON, OTHER = "python", "other"
+
+_FILE_NAMES = {
+    PYTHON: r".*\.pyw?",
+    "c++": r".*\.(cc|cp|cpp|cxx|c\+\+|cu|cuh|h|hh|hpp|hxx|inl|ipp|tpp)",
+    "shell": r".*\.(sh|bash|zsh|ksh|slurm|sbatch)",
+    "windows": r".*\.(bat|cmd|ps1)",
+    "yaml": r".*\.ya?ml",
+    "markdown": r".*\.(md|mdx|markdown)",
+    "make": r"(gnu)?makefile(\..*)?|.*\.(mk|mak|make)",
+    "docker": r"(docker|container)file([._-].*)?|.*\.(docker|container)file",
+    # Build code that is listed, but not rewritten.
+    OTHER: r".*\.(ipynb|cmake|pyx|rst|toml|env|bzl)|cmakelists\.txt|(jenkins|just|earth)file",
+}
+_INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\bmake\b"}
 
 _SILENCER = "castguard: ignore"
 _BUILDS = re.compile(r"create_?[nN]etwork|Create(Config|Network)|trtexec")
@@ -24,15 +61,174 @@ _USES = re.compile(
     r"|(?<![\w-])[\w-]+(?=\.(?:sh|bash|mk|bat|cmd|ps1|ya?ml)\b)",
     re.MULTILINE,
 )
-_NO_SOURCE = Source.decode(b"", is_python=False)
+
+
+def find_files(paths: Sequence[Path], skipped: Sequence[str]) -> dict[Path, bool]:
+    """Return each file's real path, and whether the user named it."""
+    files: dict[Path, bool] = {}
+    for path in paths:
+        if path.is_dir():
+            for file in _walk(path.resolve(), skipped):
+                files.setdefault(file, False)
+        elif path.is_file():
+            files[path.resolve()] = True
+        elif path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link that leads nowhere", "Check its target.")
+        elif path.exists():
+            raise InputError(f"{path} is neither a file nor a folder", "Name source files.")
+        else:
+            siblings = [sibling.name for sibling in path.parent.glob("*")]
+            hint = suggest(path.name, siblings) if siblings else "Check the path."
+            raise InputError(f"{path} does not exist", hint)
+    return files
+
+
+def _walk(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
+    ignored = _ignored_by_git(root)
+
+    def is_wanted(path: Path) -> bool:
+        spellings = path.name, path.relative_to(root).as_posix()
+        is_skipped = any(fnmatch(s, glob.rstrip("/")) for glob in skipped for s in spellings)
+        # A link's target is reached by its own name, or is not part of the tree.
+        return not (is_skipped or path in ignored or path.is_symlink())
+
+    for parent, folders, files in os.walk(root, onerror=_refuse):
+        folder = Path(parent)
+        if folder != root and _GENERATED_SIGNS & {*folders, *files}:
+            folders.clear()
+            continue
+        folders[:] = [
+            f for f in sorted(folders) if f not in _SKIPPED_FOLDERS and is_wanted(folder / f)
+        ]
+        yield from (p for name in sorted(files) if is_wanted(p := folder / name) and p.is_file())
+
+
+def _refuse(error: OSError) -> None:
+    cause = f"cannot read the folder {error.filename}: {error.strerror}"
+    raise InputError(cause, "Check its permissions, or leave it out with --skip.")
+
+
+def _ignored_by_git(root: Path) -> set[Path]:
+    listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    try:
+        done = subprocess.run(
+            ["git", "-c", "core.fsmonitor=false", *listing],
+            cwd=root,
+            capture_output=True,
+            check=True,
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return set()  # There is no git, or no repository.
+    return {root / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
+
+
+@dataclass(frozen=True)
+class Source:
+    data: bytes = b""
+    text: str = ""
+    mark: bytes = b""
+    encoding: str = "utf-8"
+    ends_lines_with_cr: bool = False
+
+    @classmethod
+    def decode(cls, data: bytes, is_python: bool) -> "Source":
+        """Decode reversibly: bytes that are not UTF-8 pass through, whatever their encoding."""
+        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+        encoding = _MARKS.get(mark, "utf-8")
+        if is_python and not mark:
+            with suppress(SyntaxError):
+                encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        text = data[len(mark) :].decode(encoding, "surrogateescape")
+        uses_cr = "\r" in text and "\n" not in text
+        return cls(data, text.replace("\r", "\n") if uses_cr else text, mark, encoding, uses_cr)
+
+    def encode(self, text: str) -> bytes:
+        text = text.replace("\n", "\r") if self.ends_lines_with_cr else text
+        return self.mark + text.encode(self.encoding, "surrogateescape")
+
+
+def replace_file(path: Path, old: bytes, new: bytes) -> None:
+    """Replace a file's content atomically, keeping its mode and, where allowed, its owner."""
+    if not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    if path.read_bytes() != old:
+        raise OSError(errno.EAGAIN, "it changed while castguard ran")
+    with atomic_write(path, durable=True) as draft:
+        # The source may be private.
+        draft.touch(0o600, exist_ok=False)
+        draft.write_bytes(new)
+        if hasattr(os, "chown"):
+            with suppress(PermissionError):
+                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+        shutil.copymode(path, draft)
+
+
+def unified_diff(name: str, old: bytes, new: bytes) -> bytes:
+    """Return a diff that `git apply` and `patch -p1` take."""
+    before, after = (io.BytesIO(data).readlines() for data in (old, new))
+    lines = difflib.diff_bytes(
+        difflib.unified_diff, before, after, _header(f"a/{name}"), _header(f"b/{name}")
+    )
+    no_line_end = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + no_line_end for line in lines)
+
+
+def _header(name: str) -> bytes:
+    raw = os.fsencode(name)
+    escaped = re.sub(rb'[\x00-\x1f\x7f"\\]', lambda found: b"\\%03o" % found[0][0], raw)
+    if escaped != raw:
+        return b'"%s"' % escaped
+    # The tab tells `patch` where a name with spaces ends.
+    return raw + b"\t" if b" " in raw else raw
+
+
+def _migrate_markdown(text: str, goal: Goal) -> Findings:
+    findings = migrate_commands(text, views.markdown_view, goal)
+    # An excerpt does not show what its names stand for or who reads them, so it is only listed.
+    for span in views.program_fences(text):
+        findings.note_mentions(spellings.REMOVED_API.finditer(text, *span))
+    return findings
+
+
+MIGRATIONS: dict[str, Callable[..., Findings]] = {
+    PYTHON: migrate_python,
+    "c++": partial(migrate_code, parse=parse_cpp),
+    "shell": partial(migrate_commands, view_of=str),
+    "windows": partial(migrate_commands, view_of=views.windows_view),
+    "yaml": partial(migrate_commands, view_of=views.yaml_view),
+    "markdown": _migrate_markdown,
+    "make": partial(migrate_commands, view_of=views.make_view),
+    "docker": partial(migrate_commands, view_of=views.docker_view),
+}
+
+
+def _language_of(path: Path, is_named: bool) -> str | None:
+    """Return the file's language by its name, or else by its first line. None if it has none."""
+    for language, pattern in _FILE_NAMES.items():
+        if re.fullmatch(pattern, path.name.lower()):
+            return language
+    if path.suffix and not is_named:
+        return None
+    try:
+        with path.open("rb") as file:
+            line = file.readline(200).decode("utf-8-sig", "replace")
+    except OSError:
+        return OTHER if is_named else None
+    for language, pattern in _INTERPRETERS.items():
+        if line.startswith("#!") and re.search(pattern, line):
+            return language
+    # A model that a wildcard took along is not worth reading.
+    is_binary = re.search("[\0-\b]", line)
+    return OTHER if is_named and not is_binary else None
 
 
 @dataclass
 class _File:
     path: Path
     language: str
+    is_named: bool
     # Kept only for a file that has to do with TensorRT.
-    source: Source = _NO_SOURCE
+    source: Source = field(default_factory=Source)
     findings: Findings = field(default_factory=Findings)
     is_left_alone: bool = False
     names_trtexec: bool = False
@@ -52,7 +248,8 @@ def migrate(
     found = find_files(paths, skipped)
     # Everything is read before anything is written.
     files = [file for path, named in found.items() if (file := _read_file(path, named, goal))]
-    files = _with_neighbours(files, found, goal)
+    runners = [file for file in files if file.names_trtexec]
+    files = [_with_neighbours(file, runners, goal) for file in files]
     root = _root_of(paths)
     try:
         results = [_finish(file, root, write) for file in files]
@@ -69,20 +266,15 @@ def migrate(
     )
 
 
-def _with_neighbours(files: list[_File], found: dict[Path, bool], goal: Goal) -> list[_File]:
-    """Read again each file whose flags may reach trtexec in another, through an import or a run."""
-    runners = [file for file in files if file.names_trtexec]
-
-    def reread(file: _File) -> _File:
-        stems = frozenset(
-            other.path.stem
-            for other in (runners if file.has_flags and not file.is_left_alone else ())
-            if other is not file and (other.path.stem in file.uses or file.path.stem in other.uses)
-        )
-        wider = replace(goal, trtexec_neighbours=stems)
-        return (_read_file(file.path, found[file.path], wider) if stems else None) or file
-
-    return list(map(reread, files))
+def _with_neighbours(file: _File, runners: list[_File], goal: Goal) -> _File:
+    """Read a file again if its flags may reach trtexec in another, through an import or a run."""
+    stems = frozenset(
+        other.path.stem
+        for other in (runners if file.has_flags and not file.is_left_alone else ())
+        if other is not file and (other.path.stem in file.uses or file.path.stem in other.uses)
+    )
+    wider = replace(goal, trtexec_neighbours=stems)
+    return (_read_file(file.path, file.is_named, wider) if stems else None) or file
 
 
 def _root_of(paths: Sequence[Path]) -> Path:
@@ -134,17 +326,19 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
 
 def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
     """Read a file and work out its edits. None if its language cannot contain a build."""
-    if (language := language_of(path, is_named)) is None:
+    if (language := _language_of(path, is_named)) is None:
         return None
-    file = _File(path, language)
+    file = _File(path, language, is_named)
     try:
         source = Source.decode(path.read_bytes(), language == PYTHON)
     except (OSError, UnicodeError, LookupError) as error:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
         return file
-    file.names_trtexec = language != "markdown" and bool(SIGN_OF_TRTEXEC.search(source.text))
-    file.has_flags = bool(REMOVED_FLAG.search(source.text))
+    file.names_trtexec = language != "markdown" and bool(
+        spellings.SIGN_OF_TRTEXEC.search(source.text)
+    )
+    file.has_flags = bool(spellings.REMOVED_FLAG.search(source.text))
     if file.names_trtexec or file.has_flags:
         file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(source.text))))
     if language == OTHER:
@@ -152,13 +346,13 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
             file.source = source
             file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
             file.findings.note_mentions(mentions(source.text))
-    elif is_named or goal.trtexec_neighbours or RELEVANT.search(source.text):
+    elif is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(source.text):
         file.source = source
-        _find_edits(file, is_named, goal)
+        _find_edits(file, goal)
     return file
 
 
-def _find_edits(file: _File, is_named: bool, goal: Goal) -> None:
+def _find_edits(file: _File, goal: Goal) -> None:
     source = file.source
     try:
         if source.encode(source.text) != source.data:
@@ -175,6 +369,6 @@ def _find_edits(file: _File, is_named: bool, goal: Goal) -> None:
         offset, problem = 0, f"castguard failed on it ({type(error).__name__}: {one_line(error)})"
     # Much C++ that includes TensorRT is beyond a parser without macros, and builds nothing.
     matters = mentions(source.text) or _BUILDS.search(source.text)
-    if matters or is_named or file.language == PYTHON:
+    if matters or file.is_named or file.language == PYTHON:
         file.leave_alone(offset, problem, "Fix it and run again, or migrate it by hand.")
         file.findings.note_mentions(mentions(source.text))

@@ -1,20 +1,17 @@
-"""Delete statements, and the branches and loops that were there only for them."""
+"""Delete statements, and the branches and loops that were there only for them.
+
+A gate is a test of the platform, such as `platform_has_fast_fp16`.
+"""
 
 import re
 from typing import NamedTuple
 
-from castguard.commands.migrate.builder_flags import removed_flag
-from castguard.commands.migrate.edits import (
-    Edit,
-    after_on_line,
-    applied,
-    before_on_line,
-    line_start,
-    next_line,
-    whole_lines,
-    without_items,
-)
+from castguard.commands.migrate import edits
+from castguard.commands.migrate.api import FOREIGN, OWN, Use
+from castguard.commands.migrate.edits import Edit
+from castguard.commands.migrate.flags import removed_flag
 from castguard.commands.migrate.rewrite import Rewrite
+from castguard.commands.migrate.spellings import GATES, TF32_GATE
 from castguard.commands.migrate.tree import JUMPS, AstNode
 
 _BLANK = r"(\s|//.*\n|/\*(?s:.*?)\*/)*+"
@@ -24,6 +21,128 @@ _PLAIN_TYPE = re.compile(
     r"(\w+::)?(auto|bool|char|unsigned|size_t|u?int\w*|string\w*|I[A-Z]\w+|\w+Type)"
 )
 _TEXT_LITERALS = ("FormattedString", "raw_string_literal")
+
+
+class _Conditions:
+    """Folds the gates to true: every GPU that TensorRT 10.12 supports has fast FP16 and INT8."""
+
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._api, self._program = rewrite.api, rewrite.program
+        self.gates = {use.node for use in rewrite.uses if self._is_true_gate(use)}
+
+    def _is_true_gate(self, use: Use) -> bool:
+        if use.name not in GATES or use.action not in ("get", "call"):
+            return False
+        role = self._api.role(use.owner)
+        if role == OWN or (role == FOREIGN and self._program.is_python):
+            return False
+        is_trivial = self._api.is_pure(use.owner) and self._api.names.uses_tensorrt
+        return is_trivial and (use.name != TF32_GATE or self._only_allows_tf32(use.node))
+
+    def _only_allows_tf32(self, gate: AstNode) -> bool:
+        """Whether a gate guards only the TF32 flag, which a GPU without TF32 ignores."""
+        arm = gate.enclosing("arm", "statement")
+        if not arm or not arm.parent or arm.kind != "arm" or len(arm.parent.children) > 1:
+            return False
+        test, block = arm.children[0], arm.children[-1]
+        operands = test.children if test.matches("binary", "and") else [test]
+        uses = [self._api.use(s.children[0]) if s.children else None for s in block.children]
+        return gate in operands and all(
+            use
+            and use.name == "set_flag"
+            and [self._api.names.constant(a, "BuilderFlag") for a in use.arguments] == ["TF32"]
+            for use in uses
+        )
+
+    def truth(self, node: AstNode) -> bool | None:
+        """Return an expression's value if the gates decide it and it has no side effects."""
+        if node in self.gates:
+            return True
+        if node.kind == "group":
+            return self.truth(node.children[0])
+        if node.matches("unary", "not"):
+            inner = self.truth(node.children[0])
+            return None if inner is None else not inner
+        if node.matches("binary", "and", "or"):
+            left, right = map(self.truth, node.children)
+            decisive = node.value == "or"
+            if left is not None:
+                return left if left == decisive else right
+            if right == decisive and self._is_test(node) and self._api.is_pure(node.children[0]):
+                return right
+        return None
+
+    def folding(self, node: AstNode) -> list[Edit]:
+        """Return the edits that take the gates out of everything under a node."""
+        if (truth := self.truth(node)) is not None:
+            value = self._program.spell(str(truth), str(truth).lower())
+            return [Edit(*node.span, self._space(node.start - 1) + value + self._space(node.end))]
+        if (survivor := self._survivor(node)) is not None:
+            before = Edit(node.start, survivor.start, self._space(node.start - 1))
+            after = Edit(survivor.end, node.end, self._space(node.end))
+            return [before, after, *self.folding(survivor)]
+        return [edit for child in node.children for edit in self.folding(child)]
+
+    def _space(self, neighbour: int) -> str:
+        """Return a space if a word is at `neighbour`, as in `return(gate)` without parentheses."""
+        return " " if self._program.text[neighbour : neighbour + 1].isalnum() else ""
+
+    def _survivor(self, node: AstNode) -> AstNode | None:
+        if node.kind == "choice" and (truth := self.truth(node.children[0])) is not None:
+            # In C++ the other arm has a say in the result's type.
+            return node.children[1 if truth else 2] if self._program.is_python else None
+        if node.matches("binary", "and", "or"):
+            left, right = node.children
+            neutral = node.value == "and"
+            if self.truth(left) == neutral and (self._program.is_python or self._is_test(node)):
+                return right
+            if self.truth(right) == neutral and (self._is_test(node) or _is_boolean(left)):
+                return left
+        return None
+
+    def _is_test(self, node: AstNode) -> bool:
+        """Whether only the truth of the value matters."""
+        if (parent := node.parent) is None:
+            return False
+        if parent.kind == "group" or parent.matches("binary", "and", "or"):
+            return self._is_test(parent)
+        if parent.kind == "assign":
+            return parent.declared == "bool" and parent.value == "=" and not self._program.is_python
+        is_first = parent.children[0] is node
+        return (is_first and parent.kind in ("arm", "choice")) or parent.matches("unary", "not")
+
+    def negated(self, test: AstNode, folds: list[Edit]) -> str:
+        text = self._program.text
+        while test.kind == "group" and "\n" not in self._program.source(test):
+            test = test.children[0]
+        test = self._survivor(test) or test
+        if test.matches("unary", "not"):
+            return self.operand(test.children[0], folds)
+        if test.matches("binary", "==", "!="):
+            left, right = (edits.applied(text, folds, child.span) for child in test.children)
+            return f"{left} {'!=' if test.value == '==' else '=='} {right}"
+        inner = edits.applied(text, folds, test.span)
+        is_tight = test.kind in ("name", "member", "call", "index", "group")
+        return self._program.spell("not ", "!") + (inner if is_tight else f"({inner})")
+
+    def operand(self, test: AstNode, folds: list[Edit]) -> str:
+        """Return a test's text, in parentheses if it needs them beside `and`."""
+        inner = edits.applied(self._program.text, folds, test.span)
+        is_loose = test.kind in ("choice", "assign", "other") or test.matches("binary", "or")
+        return f"({inner})" if is_loose else inner
+
+    def exclude_each_other(self, first: AstNode, second: AstNode) -> bool:
+        """Whether two tests compare one thing with different strings."""
+        pair = [first.bare, second.bare]
+        if not all(t.matches("binary", "==") and t.children[1].kind == "string" for t in pair):
+            return False
+        subjects = {self._program.source(test.children[0]) for test in pair}
+        return len(subjects) == 1 and len({test.children[1].value for test in pair}) == 2
+
+
+def _is_boolean(node: AstNode) -> bool:
+    is_comparison = node.matches("binary", "==", "!=", "<", ">", "<=", ">=", "in", "is", "is not")
+    return is_comparison or node.matches("unary", "not")
 
 
 class _Arm(NamedTuple):
@@ -36,14 +155,12 @@ class _Arm(NamedTuple):
 
 
 class _Pruning:
-    def __init__(self, rewrite: Rewrite) -> None:
+    def __init__(self, rewrite: Rewrite, conditions: _Conditions) -> None:
         self._names, self._program = rewrite.names, rewrite.program
-        self._text = rewrite.program.text
-        self._conditions, self._to_delete = rewrite.conditions, rewrite.to_delete
-        self._touched = {
-            n for node in self._to_delete | self._conditions.gates for n in node.lineage()
-        }
-        self._inner_edits = rewrite.findings.edits + self._conditions.folding(self._program.root)
+        self._text, self._is_pure = rewrite.program.text, rewrite.api.is_pure
+        self._conditions, self._to_delete = conditions, rewrite.to_delete
+        self._touched = {n for node in self._to_delete | conditions.gates for n in node.lineage()}
+        self._inner_edits = rewrite.findings.edits + conditions.folding(self._program.root)
         self.edits = list(self._inner_edits)
         self.removed: set[AstNode] = set()
         self._visit(self._program.root)
@@ -61,8 +178,8 @@ class _Pruning:
             return self._is_empty(node.children[0])
         if node.kind == "loop":
             # A pragma would fall to the next statement.
-            line_end = max(line_start(self._text, node.start) - 1, 0)
-            previous_line = before_on_line(self._text, line_end)
+            line_end = max(edits.line_start(self._text, node.start) - 1, 0)
+            previous_line = edits.before_on_line(self._text, line_end)
             return "#pragma" not in previous_line and self._is_inert(node, node)
         if node.kind == "block":
             return self._is_empty(node)
@@ -80,9 +197,8 @@ class _Pruning:
         """Whether a part of a loop only picks layers, in variables that nothing else reads."""
         if node is not loop and self._is_gone(node):
             return True
-        if node.kind == "statement" and any(
-            c.kind != "assign" and c.value not in JUMPS for c in node.children
-        ):
+        effects = (child.kind != "assign" and child.value not in JUMPS for child in node.children)
+        if node.kind == "statement" and any(effects):
             return False
         if node.kind in ("loop", "block", "if", "arm", "statement"):
             return all(self._is_inert(child, loop) for child in node.children)
@@ -91,8 +207,8 @@ class _Pruning:
             targets = target.bare.children if target.bare.kind == "list" else [target]
             is_local = all(each.kind == "name" and self._stays_in(each, loop) for each in targets)
             is_plain = self._program.is_python or _PLAIN_TYPE.fullmatch(node.declared or "auto")
-            return is_local and bool(is_plain) and all(map(self._conditions.is_pure, value))
-        return node.matches("other", *JUMPS) or self._conditions.is_pure(node)
+            return is_local and bool(is_plain) and all(map(self._is_pure, value))
+        return node.matches("other", *JUMPS) or self._is_pure(node)
 
     def _stays_in(self, variable: AstNode, loop: AstNode) -> bool:
         definitions = self._names.bindings(variable)
@@ -141,7 +257,7 @@ class _Pruning:
         """Whether an empty arm can go without letting a later one run in its place."""
         if arm.test is None:
             return True
-        return self._conditions.is_pure(arm.test) and all(
+        return self._is_pure(arm.test) and all(
             other.test and self._conditions.exclude_each_other(arm.test, other.test)
             for other in later
         )
@@ -167,7 +283,9 @@ class _Pruning:
         if len(gone) == len(statements) and block.value in ("indented", "bare"):
             self.edits.append(Edit(*statements[0].span, self._program.spell("pass", "{}")))
             gone.remove(0)
-        self.edits += without_items(self._text, [statement.span for statement in statements], gone)
+        self.edits += edits.without_items(
+            self._text, [statement.span for statement in statements], gone
+        )
 
     def _visit_if(self, node: AstNode) -> None:
         count = len(self.edits)
@@ -200,7 +318,7 @@ class _Pruning:
         return is_plain and self._is_empty(arm.block)
 
     def _test_text(self, arm: _Arm) -> str | None:
-        return applied(self._text, self._inner_edits, arm.test.span) if arm.test else None
+        return edits.applied(self._text, self._inner_edits, arm.test.span) if arm.test else None
 
     def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
         arms = node.children
@@ -215,7 +333,7 @@ class _Pruning:
             # A line comment before the arm must keep its line end.
             start = arm.start if gap.strip() else previous.end
             # Before an outer `else`, the line stays for the closing brace.
-            whole = None if self._precedes_else(node) else whole_lines(self._text, *arm.span)
+            whole = None if self._precedes_else(node) else edits.whole_lines(self._text, *arm.span)
             self.edits.append(whole or Edit(start, arm.end))
 
     def _set_header(self, arm: _Arm, test: str | None, is_first: bool) -> None:
@@ -237,22 +355,26 @@ class _Pruning:
         block, text = arm.children[-1], self._text
         statements = block.children
         is_spread = "\n" in text[arm.header_end : statements[0].start]
-        starts_line = not before_on_line(text, node.start).strip()
+        starts_line = not edits.before_on_line(text, node.start).strip()
         if block.value == "indented":
-            header_end = next_line(text, arm.header_end)
+            header_end = edits.next_line(text, arm.header_end)
         elif is_spread and starts_line and block.value != "bare" and self._can_unbrace(node, block):
-            header_end = next_line(text, block.start)
-            self.edits.append(Edit(line_start(text, block.end - 1), next_line(text, block.end)))
+            header_end = edits.next_line(text, block.start)
+            self.edits.append(
+                Edit(edits.line_start(text, block.end - 1), edits.next_line(text, block.end))
+            )
         else:
             self.edits.append(Edit(arm.start, block.start))
             return
-        self.edits.append(Edit(line_start(text, node.start), header_end))
-        self._dedent(block, header_end, len(before_on_line(text, node.start)))
+        self.edits.append(Edit(edits.line_start(text, node.start), header_end))
+        self._dedent(block, header_end, len(edits.before_on_line(text, node.start)))
 
     def _can_unbrace(self, node: AstNode, block: AstNode) -> bool:
         text = self._text
-        closing = before_on_line(text, block.end - 1), after_on_line(text, node.end)
-        is_laid_out = not any(map(str.strip, [after_on_line(text, block.start + 1), *closing]))
+        closing = edits.before_on_line(text, block.end - 1), edits.after_on_line(text, node.end)
+        is_laid_out = not any(
+            map(str.strip, [edits.after_on_line(text, block.start + 1), *closing])
+        )
         # The braces end the life of whatever is declared between them, also by a directive's arm.
         declares = any(
             n.declared is not None or n.value == "function_declarator" for n in block.walk()
@@ -260,31 +382,31 @@ class _Pruning:
         return is_laid_out and not declares and bool(node.parent and node.parent.value != "bare")
 
     def _dedent(self, block: AstNode, line: int, outer: int) -> None:
-        indent = before_on_line(self._text, block.children[0].start)
+        indent = edits.before_on_line(self._text, block.children[0].start)
         literals = [n.span for n in block.walk() if n.kind == "string" or n.value in _TEXT_LITERALS]
         while line < block.children[-1].end and len(indent) > outer and indent.isspace():
             is_code = not any(start < line < end for start, end in literals)
             if is_code and self._text.startswith(indent, line):
                 self.edits.append(Edit(line + outer, line + len(indent)))
-            line = next_line(self._text, line)
+            line = edits.next_line(self._text, line)
 
 
 def pruned_edits(rewrite: Rewrite) -> list[Edit]:
     """Return all edits. It repeats, since a deletion can leave a variable unused."""
-    conditions = rewrite.conditions
-    conditions.gates = {g for g in conditions.find_gates() if not rewrite.builds.is_frozen(g)}
+    conditions = _Conditions(rewrite)
     while True:
-        pruning = _Pruning(rewrite)
-        if not (orphans := _orphans(rewrite, pruning) - rewrite.to_delete):
+        pruning = _Pruning(rewrite, conditions)
+        if not (orphans := _orphans(rewrite, pruning, conditions.gates) - rewrite.to_delete):
             return pruning.edits
         rewrite.to_delete |= orphans
 
 
-def _orphans(rewrite: Rewrite, pruning: _Pruning) -> set[AstNode]:
+def _orphans(rewrite: Rewrite, pruning: _Pruning, gates: set[AstNode]) -> set[AstNode]:
     """Return the statements that put removed flags or gates in a variable that nothing reads."""
     names, found = rewrite.names, set()
-    for assign in names.nodes:
-        if assign.kind != "assign" or not _assigns_removed(rewrite, assign):
+    for assign in (node for node in names.nodes if node.kind == "assign"):
+        given = (node for value in assign.children[1:] for node in value.walk())
+        if not any(node in gates or removed_flag(names, node) for node in given):
             continue
         target = assign.children[0]
         definitions, reads = names.bindings(target), names.reads(target)
@@ -293,24 +415,14 @@ def _orphans(rewrite: Rewrite, pruning: _Pruning) -> set[AstNode]:
         is_unread = bool(outside) and all(map(pruning.removes, outside))
         # Other files may read a field or a global, which is harmless while its value is a gate.
         is_local = target.kind == "name" and assign.enclosing("function")
-        is_needed = not is_local and not any(
-            removed_flag(names, node) for d in definitions for node in d.walk()
-        )
-        if is_unread and len(statements) == len(definitions) and not is_needed:
+        has_flag = any(removed_flag(names, node) for d in definitions for node in d.walk())
+        if is_unread and len(statements) == len(definitions) and (is_local or has_flag):
             found.update(statements)
     return found
 
 
-def _assigns_removed(rewrite: Rewrite, assign: AstNode) -> bool:
-    return any(
-        node in rewrite.conditions.gates or removed_flag(rewrite.names, node)
-        for value in assign.children[1:]
-        for node in value.walk()
-    )
-
-
 def _is_plain(rewrite: Rewrite, assign: AstNode) -> bool:
     is_alone = assign.statement is not None and len(assign.statement.children) == 1
-    is_pure = all(map(rewrite.conditions.is_pure, assign.children))
+    is_pure = all(map(rewrite.api.is_pure, assign.children))
     is_unpacking = assign.children[0].kind == "list"
     return is_alone and is_pure and not is_unpacking and not rewrite.builds.is_frozen(assign)

@@ -13,6 +13,7 @@ from castguard.base.limits import MOST_BRACKETS
 from castguard.commands.migrate.edits import Span, UnsafeError
 from castguard.commands.migrate.tree import AstNode, Program
 
+_Parts = Iterable[cst.CSTNode | AstNode | None]
 _CONSTANTS = {"True": "true", "False": "false", "None": "none"}
 _FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
 # Comments and strings are matched so as to pass over them.
@@ -70,10 +71,8 @@ class _PythonTree:
         start, end = self._places[node].start, self._places[node].end
         return self._lines[start.line - 1] + start.column, self._lines[end.line - 1] + end.column
 
-    def _node(
-        self, kind: str, at: cst.CSTNode, value: str = "", parts: Iterable[cst.CSTNode | None] = ()
-    ) -> AstNode:
-        children = [self._convert(part) for part in parts if part]
+    def _node(self, kind: str, at: cst.CSTNode, value: str = "", parts: _Parts = ()) -> AstNode:
+        children = [p if isinstance(p, AstNode) else self._convert(p) for p in parts if p]
         return AstNode(kind, *self._span(at), value, children)
 
     def _statements(self, body: Sequence[cst.CSTNode]) -> list[AstNode]:
@@ -140,7 +139,7 @@ class _PythonTree:
                 return self._node("index", node, "", [node.value, index.slice])
             case cst.Assert():
                 callee = self._node("name", node, "assert")
-                return AstNode("call", *callee.span, children=[callee, *self._parts(node)])
+                return self._node("call", node, "", [callee, *self._parts(node)])
         return None
 
     def _operator(self, operator: cst.CSTNode) -> str:
@@ -161,16 +160,15 @@ class _PythonTree:
             case cst.WithItem(asname=cst.AsName(name=target)):
                 return self._node("assign", node, "=", [target, node.item])
             case cst.CompFor():
-                rest = [self._convert(part) for part in [*node.ifs, node.inner_for_in] if part]
-                parts = [self._node("assign", node, "in", [node.target, node.iter]), *rest]
-                return AstNode("other", *self._span(node), "CompFor", parts)
+                header = self._node("assign", node, "in", [node.target, node.iter])
+                return self._node("other", node, "CompFor", [header, *node.ifs, node.inner_for_in])
             case cst.AnnAssign():
                 operator = "=" if node.value else "unknown"
                 assign = self._node("assign", node, operator, [node.target, node.value])
             case cst.Param():
                 assign = self._node("assign", node, "unknown", [node.name, node.default])
             case cst.Import() | cst.ImportFrom():
-                return AstNode("other", *self._span(node), "Import", self._imports(node))
+                return self._node("other", node, "Import", self._imports(node))
             case _:
                 return None
         if node.annotation:
@@ -183,20 +181,16 @@ class _PythonTree:
             module = get_full_name_for_node(node.module) if node.module else ""
             package = f"{'.' * len(node.relative)}{module}."
         if isinstance(node.names, cst.ImportStar):
-            found = [(self._span(node), "*", package[:-1])]
-        else:
-            found = []
-            for alias in node.names:
-                name = alias.evaluated_name
-                if not alias.asname:
-                    name = name.partition(".")[0]
-                found.append((self._span(alias), alias.evaluated_alias or name, package + name))
-        return [
-            AstNode(
-                "assign", *at, "import", [AstNode("name", *at, name), AstNode("module", *at, path)]
-            )
-            for at, name, path in found
-        ]
+            return [self._import(node, "*", package[:-1])]
+        found = []
+        for alias in node.names:
+            name = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
+            found.append(self._import(alias, alias.evaluated_alias or name, package + name))
+        return found
+
+    def _import(self, at: cst.CSTNode, name: str, path: str) -> AstNode:
+        parts = [self._node("name", at, name), self._node("module", at, path)]
+        return self._node("assign", at, "import", parts)
 
     def _compound(self, node: cst.CSTNode) -> AstNode:
         match node:
@@ -209,21 +203,16 @@ class _PythonTree:
                 return AstNode("if", arms[0].start, arms[-1].end, children=arms)
             case cst.For():
                 header = self._node("assign", node.target, "in", [node.target, node.iter])
-                parts = [
-                    header,
-                    *(self._convert(part) for part in (node.body, node.orelse) if part),
-                ]
                 kind = "other" if node.orelse or node.asynchronous else "loop"
-                return AstNode(kind, *self._span(node), "For", parts)
+                return self._node(kind, node, "For", [header, node.body, node.orelse])
             case cst.Try(orelse=None, finalbody=None):
                 return self._node("try", node, "", [node.body, *node.handlers])
             case cst.FunctionDef() | cst.Lambda():
                 name = node.name.value if isinstance(node, cst.FunctionDef) else ""
-                parts = [*self._parts(node.params), self._convert(node.body)]
-                return AstNode("function", *self._span(node), name, parts)
+                return self._node("function", node, name, [*self._parts(node.params), node.body])
             case cst.ClassDef():
                 return self._node("class", node, node.name.value, [*node.bases, node.body])
-        return AstNode("other", *self._span(node), type(node).__name__, self._parts(node))
+        return self._node("other", node, type(node).__name__, self._parts(node))
 
     def _parts(self, node: cst.CSTNode) -> list[AstNode]:
         """Convert a node's children, leaving out punctuation and white space."""

@@ -1,17 +1,9 @@
 """The state that the rewrites of one Python or C++ program share."""
 
+from castguard.commands.migrate import edits
 from castguard.commands.migrate.api import Api, Use
 from castguard.commands.migrate.builds import Builds
-from castguard.commands.migrate.conditions import Conditions
-from castguard.commands.migrate.edits import (
-    Edit,
-    after_on_line,
-    before_on_line,
-    line_start,
-    next_line,
-    whole_lines,
-    without_items,
-)
+from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.findings import Findings, Request
 from castguard.commands.migrate.names import NameResolver
 from castguard.commands.migrate.tree import CASES, AstNode, Program
@@ -25,7 +17,6 @@ class Rewrite:
         self.program, self.goal = program, goal
         self.names = NameResolver(program)
         self.api = Api(self.names)
-        self.conditions = Conditions(self.api)
         self.builds = Builds(self.api, goal)
         self.findings = Findings()
         self.to_delete: set[AstNode] = set()
@@ -43,7 +34,8 @@ class Rewrite:
 
     def drop_items(self, items: list[AstNode], gone: set[int]) -> None:
         """Delete the arguments or list elements at these indices, with their commas."""
-        self.findings.edits += without_items(self.program.text, [item.span for item in items], gone)
+        spans = [item.span for item in items]
+        self.findings.edits += edits.without_items(self.program.text, spans, gone)
 
     def drop_operand(self, operation: AstNode, operand: AstNode) -> None:
         """Delete one side of a binary operation, with the operator."""
@@ -52,17 +44,17 @@ class Rewrite:
             self.findings.edits.append(Edit(left.start, right.start))
             return
         # On a line of its own, it goes without the comment on the line before.
-        before = before_on_line(text, right.start)
-        starts_line = before.strip() == operation.value
-        whole = whole_lines(text, right.start - len(before), right.end) if starts_line else None
-        ends_line = after_on_line(text, right.end).strip()[:1] in "#/"
+        before = edits.before_on_line(text, right.start)
+        whole = edits.whole_lines(text, right.start - len(before), right.end)
+        ends_line = edits.after_on_line(text, right.end).strip()[:1] in "#/"
         is_enclosed = ends_line and "\\" not in text[left.end : right.start]
-        self.findings.edits.append(whole if whole and is_enclosed else Edit(left.end, right.end))
+        is_alone = is_enclosed and before.strip() == operation.value
+        self.findings.edits.append(whole if whole and is_alone else Edit(left.end, right.end))
 
     def delete(self, use: Use) -> bool:
         """Delete a use, if it is a whole statement that does nothing else."""
         statement = use.node.statement
-        if not statement or not all(map(self.conditions.is_pure, [use.owner, *use.arguments])):
+        if not statement or not all(map(self.api.is_pure, [use.owner, *use.arguments])):
             return False
         self.to_delete.add(statement)
         return True
@@ -79,18 +71,12 @@ class Rewrite:
             build.requests.append(Request(precision, branches | taken))
 
     def leave_todo(self, node: AstNode, text: str) -> None:
-        """Add a TODO comment above a statement. It is listed until the user deletes it."""
+        """Add a TODO, listed until it is deleted, above the nearest statement to start a line."""
         source = self.program.text
-        statement = next(
-            outer
-            for outer in node.lineage()
-            if outer.is_child_of("block")
-            and (
-                outer.parent is self.program.root or not before_on_line(source, outer.start).strip()
-            )
-        )
-        start = line_start(source, statement.start)
-        line = source[start : next_line(source, start)]
+        *inner, top = (outer.start for outer in node.lineage() if outer.is_child_of("block"))
+        first = next((at for at in inner if not edits.before_on_line(source, at).strip()), top)
+        start = edits.line_start(source, first)
+        line = source[start : edits.next_line(source, start)]
         indent = line[: len(line) - len(line.lstrip(" \t"))]
         end = "\r\n" if line.endswith("\r\n") else "\n"
         self.insert(start, f"{indent}{self.program.spell('#', '//')} {TODO} {text}{end}")

@@ -1,14 +1,13 @@
 """How the trtexec flags and API names that TensorRT 11 removed are spelled."""
 
 import re
-from collections.abc import Iterator
-
-from castguard.commands.migrate.findings import Pin, glob_pattern
 
 PRECISIONS = ("FP16", "BF16", "INT8", "FP8", "INT4", "FP4")
 _CONSTRAINTS = ("OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES")
 REMOVED_BUILDER_FLAGS = (*PRECISIONS, *_CONSTRAINTS, "REJECT_EMPTY_ALGORITHMS")
 QUANTIZATION_SETTERS = ("set_quantization_flag", "clear_quantization_flag", "quantization_flags")
+TF32_GATE = "platform_has_tf32"
+GATES = ("platform_has_fast_fp16", "platform_has_fast_int8", TF32_GATE)
 
 PRECISION_FLAGS = {
     **{f"--{name}": (name,) for name in ("fp16", "bf16", "int8", "fp8", "int4")},
@@ -40,22 +39,12 @@ RELEVANT = re.compile(
     r"|--saveEngine|create_builder_config|int8_calibrator|set_(output_type|dynamic_range)"
     r"|getNbLayers|--(precisionConstraints|layerPrecisions|layerOutputTypes|(in|out)putIOFormats)"
 )
-
-
 PYTHON_BUILD_WORDS = re.compile(
     r"(Builder|Creation|Quantization)Flag|_flag\(|(?i:create_?(network|config)|from_?onnx|trtexec)"
     r"|platform_has|[._'\"]precision|Precisions|output_type|\.dtype *=[^=]"
     r"|(?i:calibrat|quantization_flag|algorithm_?selector|tensor_?datatypes)|dynamic_range|(16|8)_mode|castguard\)"
     r"|--(saveEngine|precisionConstraints|layer[PO]|(in|out)putIOFormats)|\.flags\b"
 )
-
-
-def pins_of(value: str) -> Iterator[Pin]:
-    """Parse a value such as `name:fp32,other*:fp16+fp32`."""
-    for entry in value.split(","):
-        name, _, types = entry.rpartition(":")
-        if name := name.strip("'\""):
-            yield Pin(glob_pattern(name), "fp32" if "fp32" in types.split("+") else types)
 
 
 def asks_for_dla(flag: str, value: str) -> bool:

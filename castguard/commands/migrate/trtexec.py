@@ -5,17 +5,10 @@ from collections.abc import Callable
 from itertools import pairwise
 from pathlib import PurePath
 
-from castguard.commands.migrate import advice, spellings
-from castguard.commands.migrate.edits import (
-    Edit,
-    UnsafeError,
-    applied,
-    before_on_line,
-    without_items,
-)
-from castguard.commands.migrate.findings import Build, Findings, Request
-from castguard.commands.migrate.script import Script, may_run_trtexec
-from castguard.commands.migrate.shell import Assignment, Word
+from castguard.commands.migrate import advice, edits, spellings
+from castguard.commands.migrate.edits import Edit, UnsafeError
+from castguard.commands.migrate.findings import Build, Findings, Request, pins_of
+from castguard.commands.migrate.shell import Assignment, Script, Word, may_run_trtexec
 from castguard.commands.migrate.spellings import REMOVED_FLAG, REMOVED_FLAGS, STRONG_FLAG
 from castguard.commands.migrate.versions import Goal, older_shell_arms
 from castguard.commands.migrate.views import make_view
@@ -48,7 +41,7 @@ def migrate_commands(text: str, view_of: Callable[[str], str], goal: Goal) -> Fi
     adds_strong_flag = goal.has_weak_typing or not guards_flags
     findings = _Migration(text, Script(view, view_of is make_view), goal, adds_strong_flag).run()
     try:
-        view_of(applied(text, findings.edits))
+        view_of(edits.applied(text, findings.edits))
     except UnsafeError as error:
         raise UnsafeError("its rewrite would not parse", findings.edits[0].start) from error
     return findings
@@ -59,6 +52,7 @@ class _Migration:
         self._adds_strong_flag = adds_strong_flag
         self._text, self._script, self._goal = text, script, goal
         self._findings = Findings()
+        self._edits = self._findings.edits
         self._invocations = list(script.invocations())
         # The commands that may be rewritten. The variables of a skipped one are not edited either.
         self._open = self._invocations
@@ -209,7 +203,7 @@ class _Migration:
                 problem = f"the layers of {flag} are only known at run time"
                 self._findings.note(word.start, problem, advice.EXCLUDE)
             elif flag in spellings.PIN_FLAGS:
-                build.pins += spellings.pins_of(value)
+                build.pins += pins_of(value)
             elif flag in spellings.SHAPE_FLAGS and spellings.SHAPES.fullmatch(value):
                 build.shapes[flag] = value
         in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
@@ -220,10 +214,9 @@ class _Migration:
         return {found[1] for found in self._type_prefixes(word)}
 
     def _rewrite(self, words: list[Word]) -> None:
-        arguments, edits = self._script.expanded(words), self._findings.edits
-        count = len(edits)
+        arguments, count = self._script.expanded(words), len(self._edits)
         for word in arguments if not self._goal.has_weak_typing else ():
-            edits += [Edit(*found.span()) for found in self._type_prefixes(word)]
+            self._edits += [Edit(*found.span()) for found in self._type_prefixes(word)]
             self._retire(word)
         flags = {word.flag for word in arguments}
         is_build = not _loads_engine(arguments) and not flags.isdisjoint(_BUILD_FLAGS)
@@ -233,7 +226,7 @@ class _Migration:
         self._delete(words, gone)
         for home in {word.home for word in arguments if word.home}:
             self._delete(home.words, _removed(home.words))
-        if len(edits) <= count:
+        if len(self._edits) <= count:
             return
         for word in arguments:
             if types := self._io_types(word) - {"fp32"}:
@@ -249,7 +242,7 @@ class _Migration:
             return
         successor, start = spellings.RETIRED_FLAGS[flag], self._text.find(flag, *word.span)
         if successor and start >= 0 and self._may_edit(word.home):
-            self._findings.edits.append(Edit(start, start + len(flag), successor))
+            self._edits.append(Edit(start, start + len(flag), successor))
         else:
             self._findings.note(word.start, f"trtexec 11 has no {flag}", advice.retired(successor))
 
@@ -262,14 +255,14 @@ class _Migration:
         if is_stored and models and all(a.home and self._may_edit(a.home) for a in models):
             places = [(a, a.home.words) for a in models if a.home]
         elif gone:
-            self._findings.edits.append(self._respelled(gone[-1], words))
+            self._edits.append(self._respelled(gone[-1], words))
             return gone[:-1]
         else:
             direct = [a for a in models if a.home is None and a.value and a.is_whole]
             places = [(direct[0] if direct else words[0], words)]
         for word, row in places:
             added = self._separator(word, row) + self._respelled(word, row).text
-            self._findings.edits.append(Edit(word.end, word.end, added))
+            self._edits.append(Edit(word.end, word.end, added))
         return gone
 
     def _lists(self, words: list[Word]) -> list[list[Word]]:
@@ -308,22 +301,22 @@ class _Migration:
         spans = [word.span for word in words]
         while spans and len(spans) - 1 in gone:
             spans.pop()
-        self._findings.edits += without_items(self._text, spans, gone)
+        self._edits += edits.without_items(self._text, spans, gone)
         if len(spans) == len(words):
             return
         # The last words take with them the continuation, or comma, that led to them.
         start, end = spans[-1][1] if spans else words[0].start, words[-1].end
-        before = before_on_line(self._text, start)
+        before = edits.before_on_line(self._text, start)
         if not spans and before.rstrip().endswith("="):
             start -= len(before) - len(before.rstrip())
         between = self._text[start:end]
         is_emptied_list = not spans and before.strip() == "-"
         if not (is_emptied_list or re.search(r"\s#", between)):
-            self._findings.edits.append(Edit(start, end))
+            self._edits.append(Edit(start, end))
         elif re.search(r"\\\s*\n", between):
             raise UnsafeError("a comment stands before the last flag of a command", end)
         else:
-            self._findings.edits += without_items(self._text, [w.span for w in words], gone)
+            self._edits += edits.without_items(self._text, [w.span for w in words], gone)
 
     def _note_unreached(self) -> None:
         """List commands that are stored, written out, or handed to a program that may run them."""
@@ -356,7 +349,7 @@ class _Migration:
             if word.start not in reached and (
                 (is_for_trtexec and word in unused)
                 or spellings.OWN_FLAG.search(word.text)
-                or _NAMED_SETTING.search(before_on_line(self._text, word.start))
+                or _NAMED_SETTING.search(edits.before_on_line(self._text, word.start))
             ):
                 self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
 

@@ -22,8 +22,8 @@ from castguard.base.options import DEFAULT_PASSES
 from castguard.base.process import attach_to_parent
 from castguard.base.text import one_line
 from castguard.commands.nightly import job as files
+from castguard.commands.nightly.config import Entry
 from castguard.commands.nightly.job import NightlyJob
-from castguard.commands.nightly.settings import Settings, arguments_of, inputs_of
 from castguard.commands.run import run
 from castguard.data.sources import data_files
 from castguard.graph.load import ModelFile
@@ -58,17 +58,17 @@ class _Log(Hook):
 
 
 def _work(job: NightlyJob, scratch: Path) -> None:
-    provenance = _provenance_of(job.entry.settings, job.entry.home)
+    provenance = _provenance_of(job.entry)
     write_text(scratch / files.PROVENANCE, provenance.model_dump_json())
     answer = "null"
     if job.earlier is None or provenance.model_dump_json() != job.earlier.model_dump_json():
-        answer = _convert(job, scratch).model_dump_json()
+        answer = _convert(job.entry, scratch).model_dump_json()
     write_text(scratch / files.OUTCOME, answer)
 
 
-def _convert(job: NightlyJob, scratch: Path) -> JobOutcome:
+def _convert(entry: Entry, scratch: Path) -> JobOutcome:
     try:
-        arguments = arguments_of(job.entry.settings, job.entry.home)
+        arguments = entry.arguments()
         passes = PassManager(arguments.pop("passes", DEFAULT_PASSES), [_Log()])
         report = run(**arguments, passes=passes).report
     except CastguardError as error:
@@ -110,14 +110,14 @@ def _outcome_of(report: Report) -> JobOutcome:
     )
 
 
-def _provenance_of(settings: Settings, home: Path) -> Provenance:
+def _provenance_of(entry: Entry) -> Provenance:
     hashes = {}
-    for key, paths in inputs_of(settings, home).items():
+    for key, paths in entry.inputs().items():
         # The run itself says what is wrong with a file that cannot be read.
         with contextlib.suppress(InputError, OSError):
             files_of = _model_files if key == "model" else data_files
             hashes[key] = _digest(file for path in paths for file in files_of(path))
-    return Provenance(hashes=hashes, settings=dict(settings), versions=_versions())
+    return Provenance(hashes=hashes, settings=entry.settings, versions=_versions())
 
 
 def _model_files(path: Path) -> list[Path]:

@@ -1,21 +1,26 @@
 """Read a nightly config. Everything in it is checked before the first model starts."""
 
 import contextlib
+import dataclasses
 import math
+import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, TypeAdapter, ValidationError
 
+from castguard.base.declare import declarations
 from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.limits import MOST_BRACKETS
+from castguard.base.options import Options
 from castguard.base.text import one_line
-from castguard.commands.nightly import settings
+from castguard.base.user_code import load_function
+from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
 
 FORMAT_VERSION = 1
 
@@ -24,6 +29,28 @@ _NEEDS_GPU = {"tensorrt", "ort-cuda"}
 # tomllib takes quadratic time and memory for such a key.
 _DEEP_KEY = re.compile(rf"""(?:\.[\w"' \t-]++){{{MOST_BRACKETS}}}""")
 _LIKE_A_PERCENTAGE = {"error": 5, "share": 1, "latency": 5}
+
+_PATH = str | os.PathLike[str]
+_CRITERIA = {kind.__name__: kind for kind in (MaxError, Tolerance, Cosine, TopK, Custom)}
+_OPTION_TYPES = get_type_hints(Options, localns={"Data": _PATH, "Criterion": dict[str, Any]})
+
+SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": str | Sequence[str], **_OPTION_TYPES}
+_PATH_KEYS = {"model", "calib", *(o.name for o in declarations(Options).values() if o.is_path)}
+_DESTINATIONS = {"save_outputs"}
+_Table = dict[str, Any]
+_TOP_TYPES = {
+    "format_version": PositiveInt,
+    "output": Annotated[str, Field(min_length=1)],
+    "keep_runs": PositiveInt,
+    "defaults": _Table,
+    "models": _Table,
+}
+_MODEL_TYPES = {
+    **SETTING_TYPES,
+    "timeout": Annotated[float, Field(gt=0)],
+    "gpu": bool,
+    "regression": _Table,
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +75,7 @@ class RegressionLimits:
 @dataclass(frozen=True)
 class Entry:
     name: str
-    settings: settings.Settings
+    settings: _Table
     # Where the paths in `settings` start.
     home: Path
     timeout: float
@@ -56,6 +83,39 @@ class Entry:
     tolerances: RegressionLimits
     # Whether it does without a GPU, but runs on one where there is one.
     prefers_gpu: bool = False
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the keywords of `castguard.run`."""
+        arguments = dict(self.settings)
+        for key in _PATH_KEYS & arguments.keys():
+            paths = self._paths(key)
+            arguments[key] = paths if isinstance(arguments[key], list) else paths[0]
+        criteria = arguments.get("criteria", ())
+        arguments["criteria"] = [_criterion(each, self._load) for each in criteria]
+        if "metric" in arguments:
+            arguments["metric"] = self._load(arguments["metric"])
+        return arguments
+
+    def inputs(self) -> dict[str, list[Path]]:
+        """Return the files and folders that the settings read, by key."""
+        keys = [key for key in self.settings if key in _PATH_KEYS - _DESTINATIONS]
+        inputs = {key: self._paths(key) for key in keys}
+        functions = (each.get("function", "") for each in self.settings.get("criteria", ()))
+        inputs["criteria"] = [file for each in functions if (file := self._file_of(each))]
+        inputs["metric"] = list(filter(None, [self._file_of(self.settings.get("metric", ""))]))
+        return {key: paths for key, paths in inputs.items() if paths}
+
+    def _paths(self, key: str) -> list[Path]:
+        texts = [value] if isinstance(value := self.settings[key], str) else value
+        return [_path_from(self.home, text) for text in texts]
+
+    def _file_of(self, function: str) -> Path | None:
+        place = function.rpartition(":")[0]
+        return _path_from(self.home, place) if place.endswith(".py") else None
+
+    def _load(self, function: str) -> Any:
+        file = self._file_of(function)
+        return load_function(f"{file}:{function.rpartition(':')[2]}" if file else function)
 
 
 @dataclass(frozen=True)
@@ -73,22 +133,6 @@ class Config:
         return [entry for entry in self.entries.values() if not names or entry.name in names]
 
 
-_Table = dict[str, Any]
-_TOP_TYPES = {
-    "format_version": PositiveInt,
-    "output": Annotated[str, Field(min_length=1)],
-    "keep_runs": PositiveInt,
-    "defaults": _Table,
-    "models": _Table,
-}
-_MODEL_TYPES = {
-    **settings.SETTING_TYPES,
-    "timeout": Annotated[float, Field(gt=0)],
-    "gpu": bool,
-    "regression": _Table,
-}
-
-
 def load_config(path: Path) -> Config:
     content, home = _parse(path), path.absolute().parent
     with _place(str(path)):
@@ -104,7 +148,7 @@ def load_config(path: Path) -> Config:
         models = content.get("models", {})
         if not isinstance(models, dict) or not all(isinstance(m, dict) for m in models.values()):
             raise InputError("models is not a table of tables", _EXAMPLE)
-        top = settings.checked(content, _TOP_TYPES)
+        top = _checked(content, _TOP_TYPES)
         if not models:
             raise InputError("it lists no models", _EXAMPLE)
     with _place(f"{path}, [defaults]"):
@@ -113,7 +157,7 @@ def load_config(path: Path) -> Config:
     for name, table in models.items():
         with _place(f"{path}, model {name!r}"):
             entries[name] = _entry(name, defaults, _checked_table(table), home)
-    output = settings.path_from(path.parent, top.get("output", f"{path.stem}.castguard"))
+    output = _path_from(path.parent, top.get("output", f"{path.stem}.castguard"))
     return Config(path, output, top.get("keep_runs", 30), entries)
 
 
@@ -140,18 +184,18 @@ def _checked_table(table: Mapping[str, Any]) -> dict[str, Any]:
         # TOML reads [models.llama-3.2] as the key "2" of the model "llama-3".
         if key not in _MODEL_TYPES and isinstance(value, dict) and "model" in value:
             raise InputError("its name has a dot", 'Put the name in quotes: [models."a.b"].')
-    values = settings.checked(table, _MODEL_TYPES)
+    values = _checked(table, _MODEL_TYPES)
     types = get_type_hints(RegressionLimits, include_extras=True)
     with _place("regression"):
-        return values | {"regression": settings.checked(values.get("regression", {}), types)}
+        return values | {"regression": _checked(values.get("regression", {}), types)}
 
 
 def _entry(name: str, defaults: _Table, own: _Table, home: Path) -> Entry:
     if not name.strip():
         raise InputError("its name is empty", _EXAMPLE)
     values = defaults | own
-    given = {key: value for key, value in values.items() if key in settings.SETTING_TYPES}
-    settings.validate(given)
+    given = {key: value for key, value in values.items() if key in SETTING_TYPES}
+    _validate(given)
     backends = set(values.get("backends", ()))
     gpu = values.get("gpu", bool(_NEEDS_GPU & backends))
     prefers_gpu = "gpu" not in values and backends != {"simulate"}
@@ -165,3 +209,68 @@ def _place(where: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error.cause}", error.next_step) from error
+
+
+def _validate(settings: _Table) -> None:
+    """Raise InputError for settings that `castguard.run` would refuse. It opens no file."""
+    if "model" not in settings:
+        raise InputError("it names no model", 'Add model = "model.onnx".')
+    for key in ("keep_passes", "build"):
+        if settings.get(key):
+            cause = f"{key} writes models or engines, and a nightly run keeps only reports"
+            raise InputError(cause, "Remove it. To check that an engine builds, set backends.")
+    options = {key: value for key, value in settings.items() if key in _OPTION_TYPES}
+    options["criteria"] = [_criterion(each, str) for each in settings.get("criteria", ())]
+    if "max_error" in settings:
+        MaxError(settings["max_error"])
+    Options.from_keywords(options)
+
+
+def _path_from(home: Path, text: str) -> Path:
+    return home / os.path.expanduser(text)  # noqa: PTH111 (Path's raises on an unknown user.)
+
+
+def _criterion(table: Mapping[str, Any], load: Callable[[str], Any]) -> Criterion:
+    values = dict(table)
+    name = str(values.pop("kind", ""))
+    if name not in _CRITERIA:
+        raise InputError(f"the kind of a criterion cannot be {name!r}", suggest(name, _CRITERIA))
+    kind = _CRITERIA[name]
+    values = _checked(values, get_type_hints(kind) | ({"function": str} if kind is Custom else {}))
+    for field in dataclasses.fields(kind):
+        if field.name not in values and field.default is dataclasses.MISSING:
+            raise InputError(f"the criterion {name} has no {field.name}", "Add that key to it.")
+    if kind is Custom:
+        if ":" not in values["function"]:
+            cause = f"function cannot be {values['function']!r}"
+            raise InputError(cause, 'Write it like "checks.py:is_close".')
+        values["function"] = load(values["function"])
+    criterion: Criterion = kind(**values)
+    return criterion
+
+
+def _checked(table: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table after checking that each key is in `types` and each value has its type."""
+    for key in table:
+        if key not in types:
+            raise InputError(f"there is no key {key!r}", suggest(key, types))
+    return {key: _checked_value(key, value, types[key]) for key, value in table.items()}
+
+
+def _checked_value(key: str, value: Any, kind: Any) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    problems = []
+    # As in `castguard.run`, one item may stand for a list of one.
+    for form in (value, [value]):
+        try:
+            adapter.validate_python(form, strict=True)
+        except ValidationError as error:
+            problems.append(error.errors()[0])
+        else:
+            return form
+    # Where a list is due and one item was given, the fault lies in that item.
+    wants_list = problems[0]["type"] in ("is_instance_of", "sequence_str")
+    step = problems[wants_list]["msg"].replace("Input should be", "It must be")
+    step = step.replace("a valid ", "a ").replace("a integer", "an integer")
+    step = step.replace("dictionary", "table")
+    raise InputError(f"{key} cannot be {one_line(repr(value), 80)}", f"{step}.")

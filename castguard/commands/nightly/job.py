@@ -1,4 +1,4 @@
-"""Run each model's job in its own process, so that a crash or a hang costs only that model."""
+"""Run each job in its own process, here or on a Dask cluster, so that a crash costs one model."""
 
 import contextlib
 import pickle
@@ -7,14 +7,17 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
 from castguard.base import process
+from castguard.base.errors import CastguardError, InputError, install_step
 from castguard.base.formats.nightly import JobOutcome, Provenance
 from castguard.base.staging import temporary_folder
 from castguard.base.text import one_line
@@ -27,6 +30,9 @@ REPORT, PAGE = "report.json", "report.html"
 KEPT_FILES = (REPORT, PAGE, LOG)
 _POLL_SECONDS = 0.2
 _MOST_LOG_BYTES = 2**20
+_GPU = "GPU"
+_CLUSTER_POLL_SECONDS = 0.5
+_WORKER_ENDS = ("closing", "closed")
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,11 @@ class JobResult:
     files: dict[str, bytes]
 
 
+# Jobs with their results, in the order in which they finish.
+Finished = Generator[tuple[NightlyJob, JobResult], None, None]
+Executor = Callable[[Sequence[NightlyJob]], Finished]
+
+
 def perform(job: NightlyJob, is_cancelled: Callable[[], bool]) -> JobResult:
     """Run `job` in a child process. Raises InterruptedError once `is_cancelled()`."""
     start = time.monotonic()
@@ -59,7 +70,7 @@ def perform(job: NightlyJob, is_cancelled: Callable[[], bool]) -> JobResult:
             outcome = _without_answer(status, job.entry.timeout, kept[LOG])
         if outcome is not None:
             outcome.seconds, outcome.host = time.monotonic() - start, platform.node()
-            outcome.provenance = Provenance(settings=dict(job.entry.settings))
+            outcome.provenance = Provenance(settings=job.entry.settings)
             if known := _read(scratch / PROVENANCE):
                 outcome.provenance = Provenance.model_validate_json(known)
     return JobResult(outcome, {name: content for name, content in kept.items() if content})
@@ -108,9 +119,7 @@ def _read(path: Path, last_bytes: int | None = None) -> bytes:
         return b""
 
 
-def run_locally(
-    jobs: Sequence[NightlyJob], most: int
-) -> Generator[tuple[NightlyJob, JobResult], None, None]:
+def run_locally(jobs: Sequence[NightlyJob], most: int) -> Finished:
     """Yield jobs as they finish: `most` run at a time, but one on the GPU, for its latency."""
     waiting, cancelled = list(jobs), threading.Event()
     running: dict[Future[JobResult], NightlyJob] = {}
@@ -131,3 +140,92 @@ def run_locally(
                     yield running.pop(future), future.result()
         finally:
             cancelled.set()
+
+
+@contextlib.contextmanager
+def connect(address: str, patience: float) -> Iterator[Executor]:
+    """Yield an executor that runs jobs on the Dask cluster whose scheduler is at `address`."""
+    try:
+        import distributed
+    except ImportError as error:
+        step = install_step("cluster")
+        raise InputError("--scheduler needs Dask, which is not installed", step) from error
+    try:
+        # A client with a malformed address would be left half made, and complain at exit.
+        distributed.comm.get_address_host_port(address)
+        client = distributed.Client(address, timeout=patience, set_as_default=False)
+    except (OSError, ValueError) as error:
+        cause = f"cannot reach a Dask scheduler at {address!r} ({one_line(error, 160)})"
+        raise InputError(cause, "Give the tcp:// address that `dask scheduler` prints.") from error
+    with contextlib.closing(client):
+        yield partial(_run_on_cluster, client=client, patience=patience)
+
+
+def _run_on_cluster(jobs: Sequence[NightlyJob], client: Any, patience: float) -> Finished:
+    if True in _served_needs(client):
+        # Else a model would run engines on some nights, and only build them on others.
+        jobs = [
+            replace(job, entry=replace(job.entry, gpu=True)) if job.entry.prefers_gpu else job
+            for job in jobs
+        ]
+    submit = partial(client.submit, _perform_on_worker, pure=False)
+    running = {submit(job, resources={_GPU: 1} if job.entry.gpu else None): job for job in jobs}
+    # By whether a job needs a GPU: when a worker for it was last seen.
+    last_seen = dict.fromkeys((False, True), time.monotonic())
+    while running:
+        time.sleep(_CLUSTER_POLL_SECONDS)
+        last_seen |= dict.fromkeys(_served_needs(client), time.monotonic())
+        for future, job in list(running.items()):
+            if future.done():
+                yield running.pop(future), _job_result_of(future)
+            elif time.monotonic() - last_seen[job.entry.gpu] > patience:
+                # Dask itself would wait for ever.
+                future.cancel()
+                yield running.pop(future), _unserved(job, patience)
+
+
+def _served_needs(client: Any) -> set[bool]:
+    """Return the values of `Entry.gpu` for which the cluster has a worker."""
+    try:
+        if client.status != "running":
+            raise OSError(f"the client is {client.status}")
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    except (OSError, RuntimeError) as error:
+        raise _lost(error) from error
+    has_gpu = any(worker["resources"].get(_GPU, 0) >= 1 for worker in workers)
+    return {False, has_gpu} if workers else set()
+
+
+def _unserved(job: NightlyJob, patience: float) -> JobResult:
+    kind, flag = (" with a GPU", f" --resources {_GPU}=1") if job.entry.gpu else ("", "")
+    detail = (
+        f"The cluster had no worker{kind} for {patience:g} s. "
+        f"Start one with `dask worker ADDRESS{flag}`, or raise --wait."
+    )
+    return JobResult(JobOutcome(status="error", detail=detail), {})
+
+
+def _perform_on_worker(job: NightlyJob) -> JobResult:
+    from distributed import get_worker
+
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    # Dask cannot stop a task's thread, so the task looks whether anybody still waits for it.
+    return perform(job, lambda: task.state == "cancelled" or worker.status.name in _WORKER_ENDS)
+
+
+def _job_result_of(future: Any) -> JobResult:
+    try:
+        return cast(JobResult, future.result())
+    except CancelledError as error:
+        raise _lost(error) from error
+    except Exception as error:  # Such as KilledWorker, or whatever a worker's disk raised.
+        detail = f"Its Dask worker failed: {type(error).__name__}: {one_line(error, 300)}"
+        return JobResult(JobOutcome(status="crashed", detail=detail), {})
+
+
+def _lost(error: BaseException) -> CastguardError:
+    return CastguardError(
+        f"lost the Dask scheduler ({one_line(error, 160)}). "
+        "Finished models are saved; the same command resumes the run."
+    )

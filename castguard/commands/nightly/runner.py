@@ -1,29 +1,20 @@
 """Run a config's models, compare each with its baseline, and record the results."""
 
-import contextlib
 import json
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from castguard.base import text
 from castguard.base.errors import InputError
 from castguard.base.files import write_text
 from castguard.base.formats.nightly import VERDICTS, HistoryRow, JobOutcome, ModelHistory, Nightly
-from castguard.base.text import (
-    counted,
-    fine_error_text,
-    hash_text,
-    latency_text,
-    listed,
-    one_line,
-    percent,
-)
+from castguard.base.text import counted, fine_error_text, latency_text, percent
 from castguard.commands.nightly.config import Config, Entry, RegressionLimits
 from castguard.commands.nightly.history import Folder, History, now, open_history
-from castguard.commands.nightly.job import JobResult, NightlyJob
+from castguard.commands.nightly.job import Executor, NightlyJob
 from castguard.commands.nightly.view import nightly_view
 from castguard.report.html import render_html
-
-Executor = Callable[[Sequence[NightlyJob]], Generator[tuple[NightlyJob, JobResult], None, None]]
 
 _TREND_RUNS = 60
 # Smaller rises are noise: FP32 sums in another order, and the jitter of a kernel launch.
@@ -43,13 +34,13 @@ class NightlyRunner:
     ) -> Nightly:
         """Run and record `entries`. With `resume`, continue an interrupted run of the same ones."""
         names = [entry.name for entry in entries]
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             run, is_resumed = self._claim_run(names, resume, stack)
             say(f"{'resuming run' if is_resumed else 'run'} {run}: {counted(len(names), 'model')}")
             # Whatever stops the run, the dashboard shows the models that it did finish.
             stack.callback(self._write_dashboard)
             jobs = self._jobs(run, entries)
-            finished = stack.enter_context(contextlib.closing(execute(jobs)))
+            finished = stack.enter_context(closing(execute(jobs)))
             for count, (job, job_result) in enumerate(finished, 1):
                 news = "kept from before the interruption"
                 if job_result.outcome is not None:
@@ -68,27 +59,24 @@ class NightlyRunner:
         """Make each model's latest result its baseline, if that result is within budget."""
         names = [entry.name for entry in entries]
         with self._history.transaction():
-            latest = [result for name in names for result in self._history.results(name, 1)]
-            accepted = [result for result in latest if result.status in ("passed", "regressed")]
-            for result in accepted:
-                self._history.set_baseline(result)
+            latest = {name: row for name in names for row in self._history.results(name, 1)}
+            accepted = [name for name in latest if latest[name].status in ("passed", "regressed")]
+            for name in accepted:
+                self._history.set_baseline(latest[name])
         if not accepted:
-            cause = f"the latest result of {listed(names)} is missing or not within budget"
+            cause = f"the latest result of {text.listed(names)} is missing or not within budget"
             raise InputError(cause, "Fix the model or its budget, and run the config again.")
         for name in names:
-            match next((result for result in latest if result.model == name), None):
-                case None:
-                    say(f"{name}: not accepted, since it has no result yet")
-                case result if result in accepted:
-                    say(f"{name}: run {result.run} is now the baseline")
-                case result:
-                    say(f"{name}: not accepted, since its latest result is {result.status!r}")
+            if name in accepted:
+                say(f"{name}: run {latest[name].run} is now the baseline")
+            elif name in latest:
+                say(f"{name}: not accepted, since its latest result is {latest[name].status!r}")
+            else:
+                say(f"{name}: not accepted, since it has no result yet")
         self._write_dashboard()
         return self._document(names)
 
-    def _claim_run(
-        self, names: Sequence[str], resume: bool, stack: contextlib.ExitStack
-    ) -> tuple[int, bool]:
+    def _claim_run(self, names: Sequence[str], resume: bool, stack: ExitStack) -> tuple[int, bool]:
         with self._history.transaction():
             run = self._history.unfinished_run(names) if resume else None
             if run is not None and self._folder.claim(run, stack):
@@ -147,10 +135,9 @@ class NightlyRunner:
         models = {}
         for name in names:
             if results := self._history.results(name, _TREND_RUNS, run):
+                *earlier, latest = reversed(results)
                 baseline = self._history.baseline(name)
-                models[name] = ModelHistory(
-                    latest=results[0], baseline=baseline, earlier=results[:0:-1]
-                )
+                models[name] = ModelHistory(latest=latest, baseline=baseline, earlier=earlier)
         faults = [
             f"{name!r} {'could not run' if model.status == 'error' else model.status}"
             for name, model in models.items()
@@ -166,7 +153,7 @@ class NightlyRunner:
         )
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_runner(config: Config, folder: Folder) -> Iterator[NightlyRunner]:
     with folder.opened(), open_history(folder.history) as history:
         yield NightlyRunner(config, folder, history)
@@ -220,7 +207,9 @@ def _backends_asked(outcome: JobOutcome) -> set[str]:
 
 
 def _hashes(hashes: Mapping[str, str]) -> dict[str, str]:
-    return {_FILES.get(key, f"{key} file"): hash_text(digest) for key, digest in hashes.items()}
+    return {
+        _FILES.get(key, f"{key} file"): text.hash_text(digest) for key, digest in hashes.items()
+    }
 
 
 def _written(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -237,4 +226,4 @@ def _differences(old: Mapping[str, str], new: Mapping[str, str], missing: str) -
 
 
 def _change(what: str, before: str, after: str) -> str:
-    return f"{what} ({one_line(before, 80)} -> {one_line(after, 80)})"
+    return f"{what} ({text.one_line(before, 80)} -> {text.one_line(after, 80)})"

@@ -1,6 +1,7 @@
 """The content of the nightly dashboard, and its summary in the terminal."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -8,25 +9,9 @@ from rich.console import Console
 from castguard.base.formats.nightly import VERDICTS, HistoryRow, ModelHistory, Nightly
 from castguard.base.text import fine_error_text, hash_text, latency_text, percent
 from castguard.commands.nightly.job import LOG, PAGE
+from castguard.report import view
 from castguard.report.terminal import print_view
-from castguard.report.view import (
-    Case,
-    CaseOutcome,
-    Facts,
-    Figure,
-    Form,
-    Line,
-    Marked,
-    Point,
-    Row,
-    Table,
-    Tone,
-    Trend,
-    Trends,
-    View,
-    ViewSection,
-    filled,
-)
+from castguard.report.view import Facts, Figure, Form, Marked, Table, Trend, View, ViewSection
 
 _TREND_IN_WORDS = 4
 
@@ -35,19 +20,16 @@ def nightly_view(nightly: Nightly) -> View:
     # Faults first.
     models = dict(sorted(nightly.models.items(), key=lambda item: item[1].passed))
     statuses = [model.status for model in models.values()]
+    undecided = sum(model.latest.status not in VERDICTS for model in models.values())
     figures = [
         Figure("Run", str(nightly.run), _time(max(m.latest.recorded for m in models.values()))),
         Figure("Passed", f"{sum(m.passed for m in models.values())} of {len(models)}"),
         Figure("Regressed", str(statuses.count("regressed")), "within budget, but worse"),
         Figure("Failed", str(statuses.count("failed")), "did not pass their own check"),
-        Figure(
-            "No verdict",
-            str(sum(model.latest.status not in VERDICTS for model in models.values())),
-            "bad input, crash or time-out",
-        ),
+        Figure("No verdict", str(undecided), "bad input, crash or time-out"),
     ]
     sections = [
-        ViewSection("Models", [overview(models)], "Each model's latest result."),
+        ViewSection("Models", [_overview(models)], "Each model's latest result."),
         *(_model_section(name, model) for name, model in models.items()),
     ]
     cases = [_case(name, model) for name, model in models.items()]
@@ -56,10 +38,10 @@ def nightly_view(nightly: Nightly) -> View:
     )
 
 
-def overview(models: dict[str, ModelHistory]) -> Table:
-    rows: list[Row] = [
+def _overview(models: dict[str, ModelHistory]) -> Table:
+    rows: list[view.Row] = [
         [
-            ("Model", "name", Marked(name, link=link_of(model.latest))),
+            ("Model", "name", Marked(name, link=_link_of(model.latest))),
             ("Result", "label", Marked(model.status, _tone(model.status))),
             ("Run", "number", str(model.latest.run)),
             ("Error", "number", fine_error_text(model.latest.error)),
@@ -71,7 +53,7 @@ def overview(models: dict[str, ModelHistory]) -> Table:
         ]
         for name, model in models.items()
     ]
-    return filled(Table.of(rows, forms=Form.ALL))
+    return view.filled(Table.of(rows, forms=Form.ALL))
 
 
 def _task_figure(result: HistoryRow) -> str:
@@ -79,7 +61,7 @@ def _task_figure(result: HistoryRow) -> str:
     return next((found.figure for found in reversed(result.backends.values()) if found.figure), "")
 
 
-def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
+def _findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
     """Yield the model's verdict, its regressions, and what changed since its baseline."""
     latest = model.latest
     if latest.status != "regressed":
@@ -93,10 +75,8 @@ def findings(model: ModelHistory) -> Iterator[tuple[str, str]]:
         yield f"Changed since run {latest.baseline_run}", changes
     if model.earlier and latest.error is not None:
         recent = [*model.earlier, latest][-_TREND_IN_WORDS:]
-        yield (
-            "Error trend",
-            ", ".join(fine_error_text(each.error) or each.status for each in recent),
-        )
+        errors = (fine_error_text(each.error) or each.status for each in recent)
+        yield "Error trend", ", ".join(errors)
 
 
 def _has_improved(model: ModelHistory) -> bool:
@@ -113,10 +93,10 @@ def _model_section(name: str, model: ModelHistory) -> ViewSection:
         ("Versions", ", ".join(f"{tool} {each}" for tool, each in known.versions.items())),
         ("Host", latest.host),
     ]
-    badge = Marked(model.status, _tone(model.status), link_of(latest))
+    badge = Marked(model.status, _tone(model.status), _link_of(latest))
     trends = [each for each in _trends(model) if any(p.value is not None for p in each.points)]
-    found = Facts(list(findings(model)), Form.PAGE if model.passed else Form.BRIEF)
-    return ViewSection(name, [found, Trends(trends), Facts(facts)], badge=badge)
+    found = Facts(list(_findings(model)), Form.PAGE if model.passed else Form.BRIEF)
+    return ViewSection(name, [found, view.Trends(trends), Facts(facts)], badge=badge)
 
 
 def _trends(model: ModelHistory) -> Iterator[Trend]:
@@ -126,11 +106,13 @@ def _trends(model: ModelHistory) -> Iterator[Trend]:
         title: str, read: Callable[[HistoryRow], float | None], text: Callable[[float | None], str]
     ) -> Trend:
         points = [
-            Point(
+            view.Point(
                 f"run {each.run}",
                 read(each),
                 text(read(each)),
-                Marked(f"{each.status}, {_time(each.recorded)}", _tone(each.status), link_of(each)),
+                Marked(
+                    f"{each.status}, {_time(each.recorded)}", _tone(each.status), _link_of(each)
+                ),
             )
             for each in results
         ]
@@ -141,13 +123,11 @@ def _trends(model: ModelHistory) -> Iterator[Trend]:
     precision = next((each.precision for each in reversed(results) if each.precision), "")
     yield trend(f"{precision.upper()} share", lambda each: each.low_precision_share, percent)
     for backend in dict.fromkeys(name for each in results for name in each.backends):
-        yield trend(f"Latency on {backend}", _latency_on(backend), latency_text)
+        yield trend(f"Latency on {backend}", partial(_latency_on, backend), latency_text)
 
 
-def _latency_on(backend: str) -> Callable[[HistoryRow], float | None]:
-    return lambda result: (
-        result.backends[backend].latency_ms if backend in result.backends else None
-    )
+def _latency_on(backend: str, result: HistoryRow) -> float | None:
+    return result.backends[backend].latency_ms if backend in result.backends else None
 
 
 def _latencies(result: HistoryRow) -> str:
@@ -155,19 +135,19 @@ def _latencies(result: HistoryRow) -> str:
     return ", ".join(f"{latency_text(latency)} on {name}" for name, latency in timed.items())
 
 
-def _case(name: str, model: ModelHistory) -> Case:
-    outcome: CaseOutcome = "passed"
+def _case(name: str, model: ModelHistory) -> view.Case:
+    outcome: view.CaseOutcome = "passed"
     if not model.passed:
         outcome = "failure" if model.status in VERDICTS else "error"
-    message = ". ".join(f"{label}: {text.rstrip('.')}" for label, text in findings(model))
-    return Case("models", name, outcome, message, model.latest.seconds)
+    message = ". ".join(f"{label}: {text.rstrip('.')}" for label, text in _findings(model))
+    return view.Case("models", name, outcome, message, model.latest.seconds)
 
 
-def _tone(status: str) -> Tone:
+def _tone(status: str) -> view.Tone:
     return "good" if status in ("passed", "accepted") else "bad"
 
 
-def link_of(result: HistoryRow) -> str:
+def _link_of(result: HistoryRow) -> str:
     if result.folder is None:
         return ""
     return f"{result.folder}/{PAGE if result.status in VERDICTS else LOG}"
@@ -179,17 +159,17 @@ def _time(stamp: str) -> str:
 
 def print_summary(nightly: Nightly, dashboard: Path, console: Console) -> None:
     """Print the dashboard's overview and the findings of each model that did not pass."""
-    lines: list[Line] = []
+    lines: list[view.Line] = []
     for name, model in nightly.models.items():
         if not model.passed:
             lines.append((Marked(model.status.capitalize(), "bad"), name))
-            lines += [("", f"{label}: {text}") for label, text in findings(model)]
-            if link := link_of(model.latest):
+            lines += [("", f"{label}: {text}") for label, text in _findings(model)]
+            if link := _link_of(model.latest):
                 lines.append(("", f"See {dashboard.parent / link}"))
     if any(model.status == "regressed" for model in nightly.models.values()):
         step = "If a regression is intended, --accept --only NAME makes it the baseline."
         lines.append(("Next", step))
     verdict = f"Run {nightly.run}: {nightly.verdict}"
-    models = ViewSection("Models", [overview(nightly.models)])
-    view = View("nightly", nightly.config, nightly.passed, verdict, sections=[models])
-    print_view(view, console, [*lines, ("Dashboard", str(dashboard))])
+    models = ViewSection("Models", [_overview(nightly.models)])
+    summary = View("nightly", nightly.config, nightly.passed, verdict, sections=[models])
+    print_view(summary, console, [*lines, ("Dashboard", str(dashboard))])

@@ -1,28 +1,22 @@
-"""List the uses of weak typing that remain in a rewritten program."""
+"""Migrate a Python or C++ program: run the rewrites, and list what is left to do by hand."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from castguard.commands.migrate import advice, spellings
+from castguard.commands.migrate import advice, flags, spellings
 from castguard.commands.migrate.api import FOREIGN, OWN, Use
-from castguard.commands.migrate.builder_flags import (
-    LAYER_PRECISIONS,
-    REMOVED_KEYWORDS,
-    removed_flag,
-)
 from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
-from castguard.commands.migrate.conditions import GATES
-from castguard.commands.migrate.findings import Note
+from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
+from castguard.commands.migrate.findings import Findings, Note, Request
+from castguard.commands.migrate.flags import ENUM, STRONG, removed_flag
 from castguard.commands.migrate.names import TENSORRT
-from castguard.commands.migrate.network_flags import ENUM, REMOVED_CREATION_FLAGS, STRONG
-from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice
+from castguard.commands.migrate.pins import PIN_NAMES, Pins, is_surely_layer, pin_advice
+from castguard.commands.migrate.pruning import pruned_edits
+from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
 from castguard.commands.migrate.rewrite import TODO, Rewrite
-from castguard.commands.migrate.spellings import (
-    REMOVED_BUILDER_FLAGS,
-    RETIRED_FLAGS,
-    SIGN_OF_TRTEXEC,
-)
-from castguard.commands.migrate.tree import AstNode
+from castguard.commands.migrate.spellings import GATES, RETIRED_FLAGS, SIGN_OF_TRTEXEC
+from castguard.commands.migrate.tree import AstNode, Program
+from castguard.commands.migrate.versions import Goal
 
 _REMOVED_MEMBERS = {
     r"int8_calibrator|[gs]et_calibration_profile": advice.CALIBRATOR,
@@ -37,7 +31,7 @@ _REMOVED_TYPES = {
     r"IAlgorithmSelector|TacticRe(corder|player)": advice.SELECTOR,
     r"QuantizationFlag": advice.DELETE,
     r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
-    "|".join(LAYER_PRECISIONS): advice.PIN,
+    "|".join(flags.LAYER_PRECISIONS): advice.PIN,
 }
 # These name TensorRT's members even in a file that does not import it.
 _UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
@@ -56,7 +50,59 @@ _COMPARES = ("==", "!=", "in", "not in", "strcmp", "strncmp", "startswith", "com
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
-def leftovers(rewrite: Rewrite) -> Iterator[Note]:
+def migrate_python(text: str, goal: Goal) -> Findings:
+    # LibCST takes about a second for a long file, and most that import TensorRT only run engines.
+    may_build = goal.trtexec_neighbours or spellings.PYTHON_BUILD_WORDS.search(text)
+    if not may_build and syntax_error_line(text) is None:
+        return Findings()
+    return migrate_code(text, parse_python, goal)
+
+
+def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Findings:
+    rewrite = Rewrite(parse(text), goal)
+    findings = rewrite.findings
+    flags.NetworkFlags(rewrite).run()
+    flags.BuilderFlags(rewrite).run()
+    Pins(rewrite).run()
+    flags.rewrite_polygraphy(rewrite)
+    _collect_builds(rewrite)
+    findings.edits = pruned_edits(rewrite)
+    # What is left is read from the result, so a second run lists the same.
+    result, back = rewrite, inverse(findings.edits)
+    if findings.edits:
+        try:
+            result = Rewrite(parse(applied(text, findings.edits)), goal)
+        except UnsafeError as error:
+            raise UnsafeError("its rewrite would not parse", moved(error.offset, back)) from error
+    findings.notes += [
+        note._replace(offset=moved(note.offset, back)) for note in _leftovers(result)
+    ]
+    return findings
+
+
+def _collect_builds(rewrite: Rewrite) -> None:
+    builds, findings = rewrite.builds, rewrite.findings
+    for sign in builds.dla.values():
+        if builds.is_frozen(sign):
+            findings.note(sign.start, advice.DLA_PROBLEM, advice.DLA)
+    for network, build in builds.found.items():
+        wanted = list(dict.fromkeys(request.precision.upper() for request in build.requests))
+        if builds.is_hand_built(network) and wanted:
+            means = "casts" if {*wanted} <= {"FP16", "BF16"} else "casts and Q/DQ"
+            todo = f"this hand-built network needs {means} to run in {' or '.join(wanted)}."
+            rewrite.leave_todo(network, todo)
+            if builds.is_parsed(network):
+                findings.add_build(build)
+        elif wanted:
+            findings.add_build(build)
+        elif build.pins and not builds.networks_of(network):
+            # A helper that only pins layers: its callers are in other files.
+            build.requests.append(Request("fp16"))
+            findings.add_build(build)
+
+
+def _leftovers(rewrite: Rewrite) -> Iterator[Note]:
+    """Yield a note for each use of weak typing that remains in a rewritten program."""
     for use in rewrite.uses:
         if found := _member_advice(rewrite, use):
             problem = f"{rewrite.program.quoted(use.node)} is not possible with strong typing"
@@ -120,7 +166,7 @@ def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
 def _picks_flag_by_name(rewrite: Rewrite, index: AstNode) -> bool:
     table, key = index.children[0], index.children[-1]
     enum = (TENSORRT, "BuilderFlag")
-    is_kept = key.kind == "string" and key.value not in REMOVED_BUILDER_FLAGS
+    is_kept = key.kind == "string" and key.value not in spellings.REMOVED_BUILDER_FLAGS
     return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
 
 
@@ -137,7 +183,7 @@ def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
         return advice.FLAG if flag in spellings.PRECISIONS else advice.DELETE
     if names.constant(node, "BuilderFlag") == "WEIGHTLESS":
         return advice.retired("STRIP_PLAN")
-    if names.constant(node, ENUM) in REMOVED_CREATION_FLAGS:
+    if names.constant(node, ENUM) in flags.REMOVED_CREATION_FLAGS:
         return f"Delete it, and create the network with the bit of {STRONG}."
     if path[:1] in [(TENSORRT,), ("polygraphy",)]:
         return _advice_for(_REMOVED_TYPES, path[-1])
@@ -146,8 +192,8 @@ def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
     # A `trt` that is passed in, or comes through another module, is probably TensorRT.
     dotted = ".".join(path) or rewrite.program.source(node)
     written = re.fullmatch(r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", dotted)
-    removed = [f"BuilderFlag.{name}" for name in REMOVED_BUILDER_FLAGS] + [f"{ENUM}.EXPLICIT_BATCH"]
-    if written and written[1] in removed:
+    removed = [f"BuilderFlag.{name}" for name in spellings.REMOVED_BUILDER_FLAGS]
+    if written and written[1] in (*removed, f"{ENUM}.EXPLICIT_BATCH"):
         return "If this is TensorRT, import it in this file and run `castguard migrate` again."
     return None
 
@@ -178,7 +224,7 @@ def _polygraphy_config_notes(rewrite: Rewrite, given: list[AstNode]) -> Iterator
     for position, argument in enumerate(given):
         # The first positional argument is TF32, and the next ones are precisions.
         is_hidden = argument.value in ("*", "**") if argument.kind == "keyword" else position > 0
-        is_removed = argument.matches("keyword", *REMOVED_KEYWORDS, *others)
+        is_removed = argument.matches("keyword", *flags.REMOVED_KEYWORDS, *others)
         if is_removed or (is_hidden and names_precision):
             problem = f"{rewrite.program.quoted(argument)} can ask for weak typing"
             yield Note(argument.start, problem, others.get(argument.value, advice.FLAG))
