@@ -16,15 +16,13 @@ _TYPES = {
     "layer": r"\bI([A-Z]\w*)?Layer\b",
     "tensor": r"\bITensor\b",
 }
+_SPELLED_ALIKE = ("int8", "fp8", "int4", "fp4", "int32", "int64", "uint8", "bool")
 _DATA_TYPES = {
     **dict.fromkeys(("float32", "FLOAT"), "fp32"),
     **dict.fromkeys(("float16", "HALF"), "fp16"),
     **dict.fromkeys(("bfloat16", "BF16"), "bf16"),
-    **{
-        spelling: name
-        for name in ("int8", "fp8", "int4", "fp4", "int32", "int64", "uint8", "bool")
-        for spelling in (name, name.upper())
-    },
+    **{name: name for name in _SPELLED_ALIKE},
+    **{name.upper(): name for name in _SPELLED_ALIKE},
 }
 # C++ has accessors for these, where Python has attributes.
 _ACCESSOR = re.compile(
@@ -117,11 +115,9 @@ class Api:
             return "layer" if self._is_network(node.children[0]) else None
         if node.matches("other", "compound_literal_expression"):
             return self._type_role(self.program.source(node.children[0]))
-        roles = {
-            self._defined_role(assign)
-            for assign in self.names.bindings(node)
-            if not assign.children[-1].matches("constant", "none")
-        } - {None}
+        bindings = self.names.bindings(node)
+        given = (each for each in bindings if not each.children[-1].matches("constant", "none"))
+        roles = set(map(self._defined_role, given)) - {None}
         return roles.pop() if len(roles) == 1 else None
 
     def _defined_role(self, assign: AstNode) -> str | None:
@@ -196,23 +192,17 @@ class Api:
         role = self.role(use.owner)
         if role in ("builder", OWN) or not self.program.is_python:
             return role != OWN
-        has_flag = any(
-            self.names.constant(node, "NetworkDefinitionCreationFlag")
-            for argument in use.arguments
-            for value in self.names.values(argument)
-            for node in value.walk()
-        )
+        given = (value for argument in use.arguments for value in self.names.values(argument))
+        parts = (node for value in given for node in value.walk())
+        has_flag = any(self.names.constant(node, "NetworkDefinitionCreationFlag") for node in parts)
         builds = self.also_uses(use, "create_builder_config", "build_serialized_network")
         is_likely = builds or self.is_named_like(use.owner, "builder")
         return has_flag or (role is None and is_likely)
 
     def also_uses(self, use: Use, *names: str) -> bool:
         """Whether the same variable is used with one of these members elsewhere."""
-        variable = self.names.variable(use.owner)
-        return any(
-            other.name in names and self.names.variable(other.owner) == variable
-            for other in self.uses
-        )
+        owners = (self.names.variable(other.owner) for other in self.uses if other.name in names)
+        return self.names.variable(use.owner) in owners
 
     def is_pure(self, node: AstNode) -> bool:
         """Whether an expression has no side effects."""

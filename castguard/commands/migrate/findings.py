@@ -58,13 +58,9 @@ class Build:
     def _distinct_requests(self) -> list[str]:
         """Return the precisions, without a float type that always comes with a quantized one."""
         quantized = [request for request in self.requests if request.precision in QUANTIZED]
-        floats = [
-            request
-            for request in self.requests
-            if request.precision in FLOAT_TYPES
-            and not any(other.branches <= request.branches for other in quantized)
-        ]
-        return [request.precision for request in floats + quantized]
+        floats = (request for request in self.requests if request.precision in FLOAT_TYPES)
+        alone = [each for each in floats if not any(q.branches <= each.branches for q in quantized)]
+        return [request.precision for request in alone + quantized]
 
     def _target_flags(self, precision: str) -> list[str]:
         shapes, flags = self.shapes, ["--low-precision-io"] if self.has_fp16_io else []

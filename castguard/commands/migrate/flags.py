@@ -4,16 +4,14 @@ from collections.abc import Callable, Hashable
 
 from castguard.commands.migrate import spellings
 from castguard.commands.migrate.api import OWN, Use
-from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
 from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.findings import FLOAT_TYPES, QUANTIZED, Pin
 from castguard.commands.migrate.names import TENSORRT, NameResolver
-from castguard.commands.migrate.rewrite import Rewrite
+from castguard.commands.migrate.rewrite import Rewrite, loader_kind
 from castguard.commands.migrate.tree import RETURNS, AstNode
 
 _CONSTRAINT_KEYWORDS = ("precision_constraints", "obey_precision_constraints", "strict_types")
 REMOVED_KEYWORDS = (*FLOAT_TYPES, *QUANTIZED, *_CONSTRAINT_KEYWORDS, "quantization_flags")
-LAYER_PRECISIONS = ("SetLayerPrecisions", "set_layer_precisions")
 
 ENUM, STRONG = "NetworkDefinitionCreationFlag", "STRONGLY_TYPED"
 REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
@@ -191,8 +189,8 @@ class BuilderFlags:
         if not (is_alone and len(self._names.reads(source)) < 2 and self._names.elements(source)):
             return
         for items in self._names.values(source):
-            gone = {index for index, item in enumerate(items.children) if self._is_removed(item)}
-            kept = [item for index, item in enumerate(items.children) if index not in gone]
+            gone = list(filter(self._is_removed, items.children))
+            kept = [item for item in items.children if item not in gone]
             if items.value == "tuple" and gone and len(kept) == 1:
                 self._rewrite.replace(items, f"{self._rewrite.program.source(kept[0])},")
             else:
@@ -200,25 +198,16 @@ class BuilderFlags:
 
 
 def rewrite_polygraphy(rewrite: Rewrite) -> None:
+    steps = {"config": _rewrite_config, "network": _rewrite_network, "pins": _unwrap_pins}
     for call in rewrite.names.calls:
-        if rewrite.builds.is_frozen(call):
-            continue
-        path = rewrite.names.path(call.children[0])
-        if is_polygraphy_config(path):
-            _rewrite_config(rewrite, call)
-        elif is_polygraphy_network(path):
-            _rewrite_network(rewrite, call)
-        elif path[:1] == ("polygraphy",) and path[-1] in LAYER_PRECISIONS:
-            _unwrap_layer_precisions(rewrite, call)
+        kind = loader_kind(rewrite.names.path(call.children[0]))
+        if kind and not rewrite.builds.is_frozen(call):
+            steps[kind](rewrite, call)
 
 
 def _drop(rewrite: Rewrite, call: AstNode, names: tuple[str, ...]) -> None:
     given = call.children[1:]
-    gone = {
-        index
-        for index, argument in enumerate(given)
-        if argument.matches("keyword", *names) and rewrite.api.is_pure(argument)
-    }
+    gone = [each for each in given if each.matches("keyword", *names) and rewrite.api.is_pure(each)]
     rewrite.drop_items(given, gone)
 
 
@@ -250,7 +239,7 @@ def _rewrite_network(rewrite: Rewrite, call: AstNode) -> None:
         rewrite.insert(call.end - 1, "strongly_typed=True")
 
 
-def _unwrap_layer_precisions(rewrite: Rewrite, call: AstNode) -> None:
+def _unwrap_pins(rewrite: Rewrite, call: AstNode) -> None:
     """Replace `SetLayerPrecisions(network, {"name": type})` by `network`."""
     if len(call.arguments) != 2 or call.children[1].matches("keyword", "layer_precisions", "*"):
         return
@@ -439,8 +428,8 @@ class NetworkFlags:
             if path == (TENSORRT, ENUM):
                 return name
             siblings += [node] if len(path) == 2 and path[0] == TENSORRT else []
-        for node in at.home.walk():
-            if node.kind == "member" and self._names.path(node.children[0]) == (TENSORRT,):
+        for node in at.home.find("member"):
+            if self._names.path(node.children[0]) == (TENSORRT,):
                 return f"{self._program.source(node.children[0])}.{ENUM}"
         if siblings:
             self._rewrite.insert(siblings[0].start, f"{ENUM}, ")

@@ -25,7 +25,7 @@ from castguard.commands.migrate.cpp_tree import parse_cpp
 from castguard.commands.migrate.edits import UnsafeError, line_number
 from castguard.commands.migrate.findings import Findings
 from castguard.commands.migrate.programs import migrate_code, migrate_python
-from castguard.commands.migrate.spellings import mentions
+from castguard.commands.migrate.spellings import SIGN_OF_TRTEXEC, mentions
 from castguard.commands.migrate.trtexec import migrate_commands
 from castguard.commands.migrate.versions import Goal
 
@@ -97,9 +97,8 @@ def _walk(root: Path, skipped: Sequence[str]) -> Iterator[Path]:
         if folder != root and _GENERATED_SIGNS & {*folders, *files}:
             folders.clear()
             continue
-        folders[:] = [
-            f for f in sorted(folders) if f not in _SKIPPED_FOLDERS and is_wanted(folder / f)
-        ]
+        kept = sorted(set(folders) - _SKIPPED_FOLDERS)
+        folders[:] = [name for name in kept if is_wanted(folder / name)]
         yield from (p for name in sorted(files) if is_wanted(p := folder / name) and p.is_file())
 
 
@@ -109,14 +108,10 @@ def _refuse(error: OSError) -> None:
 
 
 def _ignored_by_git(root: Path) -> set[Path]:
+    git = ["git", "-c", "core.fsmonitor=false"]
     listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
     try:
-        done = subprocess.run(
-            ["git", "-c", "core.fsmonitor=false", *listing],
-            cwd=root,
-            capture_output=True,
-            check=True,
-        )
+        done = subprocess.run([*git, *listing], cwd=root, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return set()  # There is no git, or no repository.
     return {root / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
@@ -166,9 +161,8 @@ def replace_file(path: Path, old: bytes, new: bytes) -> None:
 def unified_diff(name: str, old: bytes, new: bytes) -> bytes:
     """Return a diff that `git apply` and `patch -p1` take."""
     before, after = (io.BytesIO(data).readlines() for data in (old, new))
-    lines = difflib.diff_bytes(
-        difflib.unified_diff, before, after, _header(f"a/{name}"), _header(f"b/{name}")
-    )
+    headers = _header(f"a/{name}"), _header(f"b/{name}")
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, *headers)
     no_line_end = b"\n\\ No newline at end of file\n"
     return b"".join(line if line.endswith(b"\n") else line + no_line_end for line in lines)
 
@@ -258,12 +252,8 @@ def migrate(
             raise
         problem = "interrupted while writing; each file is whole. Run again to finish."
         raise CastguardError(problem) from error
-    return Migration(
-        trt_version=trt_version,
-        root=str(root),
-        files_read=len(files),
-        files=[r for r in results if r.status != "unchanged" or r.builds or r.left],
-    )
+    shown = [each for each in results if each.status != "unchanged" or each.builds or each.left]
+    return Migration(trt_version=trt_version, root=str(root), files_read=len(files), files=shown)
 
 
 def _with_neighbours(file: _File, runners: list[_File], goal: Goal) -> _File:
@@ -335,9 +325,7 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
         return file
-    file.names_trtexec = language != "markdown" and bool(
-        spellings.SIGN_OF_TRTEXEC.search(source.text)
-    )
+    file.names_trtexec = language != "markdown" and bool(SIGN_OF_TRTEXEC.search(source.text))
     file.has_flags = bool(spellings.REMOVED_FLAG.search(source.text))
     if file.names_trtexec or file.has_flags:
         file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(source.text))))

@@ -23,48 +23,33 @@ _EVIDENCE = re.compile(
 
 class NameResolver:
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.nodes = list(program.root.walk())
+        self.program, root = program, program.root
+        self.nodes = list(root.walk())
+        self.assigns = [node for node in self.nodes if node.kind == "assign"]
         self.calls = [node for node in self.nodes if node.kind == "call"]
         self._callers: dict[str, list[AstNode]] = defaultdict(list)
         for call in self.calls:
             self._callers[call.callee].append(call)
         self._declared: set[tuple[AstNode, str]] = set()
-        self.classes = {
-            node.value: node
-            for node in self.nodes
-            if node.kind == "class"
-            and not any(outer.matches("namespace", "nvinfer1") for outer in node.ancestors())
-        }
+        theirs = {n for inside in root.find("namespace", "nvinfer1") for n in inside.walk()}
+        self.classes = {node.value: node for node in root.find("class") if node not in theirs}
         self._definitions: dict[Hashable, list[AstNode]] = defaultdict(list)
         self._reads: dict[Hashable, list[AstNode]] = defaultdict(list)
         self._index()
-        self._starred = [
-            self._imported(node.children[1].value)
-            for node in self.nodes
-            if node.matches("assign", "import") and node.children[0].value == "*"
-        ]
+        self._imports = [assign for assign in self.assigns if assign.value == "import"]
+        imported = (assign.children for assign in self._imports)
+        self._starred = [_imported(path.value) for name, path in imported if name.value == "*"]
         paths = (self.path(node) for node in self.nodes if node.kind in ("module", "call"))
         self.uses_tensorrt = any(path[:1] in [(TENSORRT,), ("polygraphy",)] for path in paths)
         self.uses_tensorrt |= not program.is_python and bool(_EVIDENCE.search(program.text))
 
     def _index(self) -> None:
-        bound = {
-            target: node
-            for node in self.nodes
-            if node.kind == "assign"
-            for target in _targets(node.children[0])
-        }
-        shared = {
-            (next(self._scopes(name)), name.value)
-            for node in self.nodes
-            if node.matches("other", "Global", "Nonlocal")
-            for name in node.walk()
-        }
+        bound = {target: each for each in self.assigns for target in _targets(each.children[0])}
         for target, assign in bound.items():
             if target.kind == "name" and (self.program.is_python or assign.declared is not None):
                 self._declared.add((next(self._scopes(target)), target.value))
-        self._declared -= shared
+        for statement in self.program.root.find("other", "Global", "Nonlocal"):
+            self._declared -= {(next(self._scopes(name)), name.value) for name in statement.walk()}
         for node in self.nodes:
             if node in bound:
                 self._definitions[self.variable(node)].append(bound[node])
@@ -147,13 +132,12 @@ class NameResolver:
         return is_local and not any(_may_alias(self.program, read) for read in self.reads(node))
 
     def visible_imports(self, at: AstNode) -> Iterator[AstNode]:
-        for node in self.nodes:
-            if node.matches("assign", "import"):
-                arm = node.enclosing("arm")
-                if arm and "TYPE_CHECKING" in self.program.text[arm.start : arm.header_end]:
-                    continue
-                if self._lookup(node.children[0].value, at) == self.variable(node.children[0]):
-                    yield node
+        for node in self._imports:
+            arm = node.enclosing("arm")
+            if arm and "TYPE_CHECKING" in self.program.text[arm.start : arm.header_end]:
+                continue
+            if self._lookup(node.children[0].value, at) == self.variable(node.children[0]):
+                yield node
 
     def values(self, node: AstNode, depth: int = 6) -> list[AstNode]:
         """Return an expression's possible values, through variables, or itself if unknown."""
@@ -186,7 +170,7 @@ class NameResolver:
     def path(self, node: AstNode, depth: int = 8) -> Path:
         """Return the import path that an expression names, such as tensorrt.BuilderFlag.FP16."""
         if node.kind == "module":
-            return self._imported(node.value)
+            return _imported(node.value)
         if node.kind == "group":
             return self.path(node.children[0], depth)
         if node.kind == "call":
@@ -205,16 +189,12 @@ class NameResolver:
             return paths.pop() if len(paths) == 1 else ()
         return self._free_path(node.value) if node.kind == "name" else ()
 
-    def _imported(self, dotted: str) -> Path:
-        first, *rest = dotted.split(".")
-        return _canonical((TENSORRT if _TENSORRT_MODULES.fullmatch(first) else first, *rest))
-
     def _call_path(self, call: AstNode, depth: int) -> Path:
         callee, arguments = call.callee, call.arguments
         if callee == "lazy_import_trt":
             return (TENSORRT,)
         if callee in _LAZY_IMPORTS and arguments and arguments[0].kind == "string":
-            return self._imported(re.split("[<>=]", arguments[0].value)[0])
+            return _imported(re.split("[<>=]", arguments[0].value)[0])
         if callee == "getattr" and len(arguments) > 1 and arguments[1].kind == "string":
             owner = self.path(arguments[0], depth)
             return (*owner, arguments[1].value) if owner else ()
@@ -268,6 +248,11 @@ def _may_alias(program: Program, read: AstNode) -> bool:
     if user.kind == "call":
         return user.callee not in _BY_VALUE
     return user.matches("cast", "&") or (user.kind == "assign" and program.source(user)[0] == "&")
+
+
+def _imported(dotted: str) -> Path:
+    first, *rest = dotted.split(".")
+    return _canonical((TENSORRT if _TENSORRT_MODULES.fullmatch(first) else first, *rest))
 
 
 def _canonical(path: Path) -> Path:

@@ -45,11 +45,8 @@ def is_surely_layer(api: Api, use: Use) -> bool:
         return False
     if not api.program.is_python or use.name != "precision":
         return True
-    return (
-        api.is_named_like(use.owner, "layer")
-        or bool(_makers(api, use, "add_", "get_layer"))
-        or api.also_uses(use, "set_output_type")
-    )
+    is_likely = api.is_named_like(use.owner, "layer") or api.also_uses(use, "set_output_type")
+    return is_likely or bool(_makers(api, use, "add_", "get_layer"))
 
 
 def _makers(api: Api, use: Use, *prefixes: str) -> list[Use]:
@@ -102,7 +99,7 @@ class Pins:
             return [], False
         whole = next((each for each in loops if self._visits_every_layer(each, use)), None)
         loop = whole or loops[-1]
-        skips = not whole or any(node.matches("other", *JUMPS, *RETURNS) for node in loop.walk())
+        skips = not whole or bool(loop.find("other", *JUMPS, *RETURNS))
         arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.contains(arm)]
         if not arms:
             return ([], False) if skips else ([(EVERY_NODE, False)], True)
@@ -113,10 +110,8 @@ class Pins:
     def _visits_every_layer(self, loop: AstNode, use: Use) -> bool:
         header = self._rewrite.program.text[loop.start : loop.children[-1].start]
         is_counted = re.search(r"range\(\s*[\w.]+\.num_layers\s*\)|= 0;.*getNbLayers\(\);", header)
-        is_direct = (
-            any(assign.parent is loop for assign in self._names.definitions(use.owner))
-            and self._api.role(use.owner) == "layer"
-        )
+        is_bound = any(assign.parent is loop for assign in self._names.definitions(use.owner))
+        is_direct = is_bound and self._api.role(use.owner) == "layer"
         return bool(is_counted or is_direct or re.search(r"range\(len\(\w*net\w*\)\)", header))
 
     def _matches(self, test: AstNode, layer: AstNode) -> list[Choice] | None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from castguard.commands.migrate import advice, flags, spellings
 from castguard.commands.migrate.api import FOREIGN, OWN, Use
-from castguard.commands.migrate.builds import is_polygraphy_config, is_polygraphy_network
 from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
 from castguard.commands.migrate.findings import Findings, Note, Request
 from castguard.commands.migrate.flags import ENUM, STRONG, removed_flag
@@ -13,7 +12,7 @@ from castguard.commands.migrate.names import TENSORRT
 from castguard.commands.migrate.pins import PIN_NAMES, Pins, is_surely_layer, pin_advice
 from castguard.commands.migrate.pruning import pruned_edits
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
-from castguard.commands.migrate.rewrite import TODO, Rewrite
+from castguard.commands.migrate.rewrite import TODO, Rewrite, loader_kind
 from castguard.commands.migrate.spellings import GATES, RETIRED_FLAGS, SIGN_OF_TRTEXEC
 from castguard.commands.migrate.tree import AstNode, Program
 from castguard.commands.migrate.versions import Goal
@@ -31,7 +30,7 @@ _REMOVED_TYPES = {
     r"IAlgorithmSelector|TacticRe(corder|player)": advice.SELECTOR,
     r"QuantizationFlag": advice.DELETE,
     r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
-    "|".join(flags.LAYER_PRECISIONS): advice.PIN,
+    spellings.LAYER_PRECISIONS: advice.PIN,
 }
 # These name TensorRT's members even in a file that does not import it.
 _UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
@@ -74,9 +73,8 @@ def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Find
             result = Rewrite(parse(applied(text, findings.edits)), goal)
         except UnsafeError as error:
             raise UnsafeError("its rewrite would not parse", moved(error.offset, back)) from error
-    findings.notes += [
-        note._replace(offset=moved(note.offset, back)) for note in _leftovers(result)
-    ]
+    for note in _leftovers(result):
+        findings.note(moved(note.offset, back), note.problem, note.advice)
     return findings
 
 
@@ -91,7 +89,7 @@ def _collect_builds(rewrite: Rewrite) -> None:
             means = "casts" if {*wanted} <= {"FP16", "BF16"} else "casts and Q/DQ"
             todo = f"this hand-built network needs {means} to run in {' or '.join(wanted)}."
             rewrite.leave_todo(network, todo)
-            if builds.is_parsed(network):
+            if builds.parsed[network]:
                 findings.add_build(build)
         elif wanted:
             findings.add_build(build)
@@ -120,10 +118,6 @@ def _leftovers(rewrite: Rewrite) -> Iterator[Note]:
         yield Note(todo.start(), todo[1].strip().rstrip("."), next_step)
 
 
-def _advice_for(table: dict[str, str], name: str) -> str | None:
-    return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)
-
-
 def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
     api = rewrite.api
     role = api.role(use.owner)
@@ -144,7 +138,7 @@ def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
     # In C++, a type from elsewhere is often an alias of a smart pointer.
     is_foreign = role == FOREIGN and rewrite.program.is_python
     is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in _UNMISTAKABLE)
-    return _advice_for(_REMOVED_MEMBERS, use.name) if is_possible else None
+    return spellings.look_up(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
 def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
@@ -186,7 +180,7 @@ def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
     if names.constant(node, ENUM) in flags.REMOVED_CREATION_FLAGS:
         return f"Delete it, and create the network with the bit of {STRONG}."
     if path[:1] in [(TENSORRT,), ("polygraphy",)]:
-        return _advice_for(_REMOVED_TYPES, path[-1])
+        return spellings.look_up(_REMOVED_TYPES, path[-1])
     if not rewrite.program.is_python:
         return None
     # A `trt` that is passed in, or comes through another module, is probably TensorRT.
@@ -205,9 +199,9 @@ def _call_notes(rewrite: Rewrite, call: AstNode) -> Iterator[Note]:
     if path == ("functools", "partial") and given:
         path, given = names.path(given[0]), given[1:]
     owner = rewrite.api.role(callee.children[0]) if callee.kind == "member" else None
-    if is_polygraphy_config(path):
+    if loader_kind(path) == "config":
         yield from _polygraphy_config_notes(rewrite, given)
-    elif is_polygraphy_network(path):
+    elif loader_kind(path) == "network":
         wishes = [a.children[0].value for a in given if a.matches("keyword", "strongly_typed")]
         if wishes != ["true"]:
             yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")

@@ -218,22 +218,10 @@ class _Pruning:
             is_reference = any("&" in self._program.source(d) for d in declared)
             return bool(declared) and not (is_reference and len(definitions) > 1)
         function = loop.enclosing("function")
-        if function and any(n.matches("other", "Global", "Nonlocal") for n in function.walk()):
+        if function and function.find("other", "Global", "Nonlocal"):
             return False
-        # Another loop that binds the name before it reads it does not see this one's value.
-        homes = [(d, d.enclosing("loop")) for d in definitions if d.value in ("=", "in")]
-        return all(
-            loop.contains(read)
-            or any(
-                home
-                and home.contains(read)
-                and not home.contains(loop)
-                and assign.end <= read.start
-                and assign.enclosing("arm", "loop") is home
-                for assign, home in homes
-            )
-            for read in self._names.reads(variable)
-        )
+        reads = (read for read in self._names.reads(variable) if not loop.contains(read))
+        return all(any(_rebinds(each, read, loop) for each in definitions) for read in reads)
 
     def _kept_arms(self, node: AstNode) -> list[_Arm]:
         if node.value == "#":
@@ -283,9 +271,7 @@ class _Pruning:
         if len(gone) == len(statements) and block.value in ("indented", "bare"):
             self.edits.append(Edit(*statements[0].span, self._program.spell("pass", "{}")))
             gone.remove(0)
-        self.edits += edits.without_items(
-            self._text, [statement.span for statement in statements], gone
-        )
+        self.edits += edits.without_items(self._text, [each.span for each in statements], gone)
 
     def _visit_if(self, node: AstNode) -> None:
         count = len(self.edits)
@@ -371,10 +357,8 @@ class _Pruning:
 
     def _can_unbrace(self, node: AstNode, block: AstNode) -> bool:
         text = self._text
-        closing = edits.before_on_line(text, block.end - 1), edits.after_on_line(text, node.end)
-        is_laid_out = not any(
-            map(str.strip, [edits.after_on_line(text, block.start + 1), *closing])
-        )
+        closing = edits.before_on_line(text, block.end - 1) + edits.after_on_line(text, node.end)
+        is_laid_out = not (edits.after_on_line(text, block.start + 1) + closing).strip()
         # The braces end the life of whatever is declared between them, also by a directive's arm.
         declares = any(
             n.declared is not None or n.value == "function_declarator" for n in block.walk()
@@ -391,6 +375,14 @@ class _Pruning:
             line = edits.next_line(self._text, line)
 
 
+def _rebinds(assign: AstNode, read: AstNode, loop: AstNode) -> bool:
+    """Whether another loop binds a name before it reads it, and so does not see `loop`'s value."""
+    home = assign.enclosing("arm", "loop")
+    if assign.value not in ("=", "in") or home is None or home.kind != "loop":
+        return False
+    return home.contains(read) and not home.contains(loop) and assign.end <= read.start
+
+
 def pruned_edits(rewrite: Rewrite) -> list[Edit]:
     """Return all edits. It repeats, since a deletion can leave a variable unused."""
     conditions = _Conditions(rewrite)
@@ -404,7 +396,7 @@ def pruned_edits(rewrite: Rewrite) -> list[Edit]:
 def _orphans(rewrite: Rewrite, pruning: _Pruning, gates: set[AstNode]) -> set[AstNode]:
     """Return the statements that put removed flags or gates in a variable that nothing reads."""
     names, found = rewrite.names, set()
-    for assign in (node for node in names.nodes if node.kind == "assign"):
+    for assign in names.assigns:
         given = (node for value in assign.children[1:] for node in value.walk())
         if not any(node in gates or removed_flag(names, node) for node in given):
             continue

@@ -320,9 +320,8 @@ class Script:
                 self._record(Assignment(word.text, [], adds=True, is_private=False))
         return words
 
-    def _add_inner(self, word: Word, span: tuple[int, int]) -> None:
-        function = _MAKE_FUNCTION.match(self.view, *span) if self._is_make else None
-        if function:
+    def _add_inner(self, word: Word, span: Span) -> None:
+        if self._is_make and (function := _MAKE_FUNCTION.match(self.view, *span)):
             commands = list(_Lexer(self.view, (function.end(), span[1])).commands())
         else:
             commands = _commands_in(self.view, word, span)
@@ -426,11 +425,10 @@ class Script:
     def _names_trtexec(self, word: Word, seen: frozenset[str]) -> bool:
         if _is_trtexec_path(word.text):
             return True
-        name = word.variable
-        return (name is not None and name not in seen) and any(
-            self._program_index(assignment.words, seen | {name}) is not None
-            for assignment in self.assignments.get(name, [])
-        )
+        if (name := word.variable) is None or name in seen:
+            return False
+        rows = (assignment.words for assignment in self.assignments.get(name, []))
+        return any(self._program_index(words, seen | {name}) is not None for words in rows)
 
 
 def may_run_trtexec(words: list[Word]) -> bool:

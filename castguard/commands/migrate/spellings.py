@@ -6,6 +6,7 @@ PRECISIONS = ("FP16", "BF16", "INT8", "FP8", "INT4", "FP4")
 _CONSTRAINTS = ("OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES")
 REMOVED_BUILDER_FLAGS = (*PRECISIONS, *_CONSTRAINTS, "REJECT_EMPTY_ALGORITHMS")
 QUANTIZATION_SETTERS = ("set_quantization_flag", "clear_quantization_flag", "quantization_flags")
+LAYER_PRECISIONS = "SetLayerPrecisions|set_layer_precisions"
 TF32_GATE = "platform_has_tf32"
 GATES = ("platform_has_fast_fp16", "platform_has_fast_int8", TF32_GATE)
 
@@ -45,6 +46,11 @@ PYTHON_BUILD_WORDS = re.compile(
     r"|(?i:calibrat|quantization_flag|algorithm_?selector|tensor_?datatypes)|dynamic_range|(16|8)_mode|castguard\)"
     r"|--(saveEngine|precisionConstraints|layer[PO]|(in|out)putIOFormats)|\.flags\b"
 )
+
+
+def look_up(table: dict[str, str], name: str) -> str | None:
+    """Return the value of the first pattern that matches the whole name."""
+    return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), None)
 
 
 def asks_for_dla(flag: str, value: str) -> bool:

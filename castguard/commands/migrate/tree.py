@@ -112,6 +112,10 @@ class AstNode:
             yield (node := pending.pop())
             pending += reversed(node.children)
 
+    def find(self, kind: str, *values: str) -> list["AstNode"]:
+        """Return the matching nodes at or below this one."""
+        return [node for node in self.walk() if node.matches(kind, *values)]
+
     def ancestors(self) -> Iterator["AstNode"]:
         node = self.parent
         while node:

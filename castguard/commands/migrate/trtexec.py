@@ -109,13 +109,9 @@ class _Migration:
 
     def _outside_words(self, arguments: list[Word]) -> list[Word]:
         """Return words such as "$@", whose values the file does not give."""
-        return [
-            word
-            for word in arguments[1:]
-            if _OUTSIDE_VALUE.fullmatch(word.text)
-            and "trtexec" not in word.text.lower()
-            and word.variable not in self._script.assignments
-        ]
+        unset = (word for word in arguments[1:] if word.variable not in self._script.assignments)
+        others = (word for word in unset if "trtexec" not in word.text.lower())
+        return [word for word in others if _OUTSIDE_VALUE.fullmatch(word.text)]
 
     def _hidden_assignments(self, arguments: list[Word]) -> list[Word]:
         """Return flags that reach a command's variables indirectly, as in `: ${F:=--fp16}`."""
@@ -321,9 +317,8 @@ class _Migration:
     def _note_unreached(self) -> None:
         """List commands that are stored, written out, or handed to a program that may run them."""
         reached = {a.start for words in self._invocations for a in self._script.expanded(words)}
-        rows = [self._script.written]
-        rows += [row for row in self._script.commands if may_run_trtexec(row)]
-        rows += [row for row in self._script.commands if _runs_named_script(row)]
+        rows, commands = [self._script.written], self._script.commands
+        rows += [row for row in commands if may_run_trtexec(row) or _runs_named_script(row)]
         stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
         rows += [row for row in stored if any("trtexec" in word.text.lower() for word in row)]
         for row in rows:
@@ -333,7 +328,7 @@ class _Migration:
                 self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
         self._note_settings(reached)
         neighbours = self._goal.trtexec_neighbours
-        for row in self._script.commands:
+        for row in commands:
             if any(PurePath(word.text).stem in neighbours for word in row[:2]):
                 for word in _flagged(row):
                     self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
@@ -369,9 +364,6 @@ def _runs_named_script(words: list[Word]) -> bool:
 
 def _removed(words: list[Word]) -> list[Word]:
     """Return the removed flags, and the values that follow them as words of their own."""
-    values = [
-        word
-        for previous, word in pairwise(words)
-        if previous.text in spellings.VALUE_FLAGS and not word.text.startswith("-")
-    ]
+    following = (word for flag, word in pairwise(words) if flag.text in spellings.VALUE_FLAGS)
+    values = [word for word in following if not word.text.startswith("-")]
     return [word for word in words if word.flag in REMOVED_FLAGS or word in values]

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from castguard.base.errors import InputError
@@ -70,16 +71,12 @@ def _is_older(taken: _Taken, goal: Version) -> bool:
     return is_shut and any(taken(old) is not False for old in _OLD_VERSIONS)
 
 
-def _arm_taken(tests: list[_Taken]) -> _Taken:
-    """Return whether the last arm of an `if` and `elif` chain is taken, by version."""
-
-    def taken(version: Version) -> bool | None:
-        *earlier, own = (test(version) for test in tests)
-        if own is False or any(earlier):
-            return False
-        return None if None in earlier else own
-
-    return taken
+def _arm_taken(tests: list[_Taken], version: Version) -> bool | None:
+    """Return whether a version takes the last arm of an `if` and `elif` chain."""
+    *earlier, own = (test(version) for test in tests)
+    if own is False or any(earlier):
+        return False
+    return None if None in earlier else own
 
 
 def older_code(names: NameResolver, goal: Version) -> set[AstNode]:
@@ -94,15 +91,15 @@ def _branches(names: NameResolver) -> Iterator[tuple[AstNode, _Taken]]:
         if node.kind == "choice":
             test = _test(names, node.children[0])
             yield node.children[1], test
-            yield node.children[2], _arm_taken([test, _always])
+            yield node.children[2], partial(_arm_taken, [test, _always])
         elif node.kind == "if":
             tests: list[_Taken] = []
             for arm in node.children:
                 tests.append(_arm_test(names, arm))
-                yield arm.children[-1], (taken := _arm_taken(list(tests)))
+                yield arm.children[-1], (taken := partial(_arm_taken, list(tests)))
                 if node.parent and _leaves(arm.children[-1]):
                     later = (each for each in node.parent.children if each.start >= node.end)
-                    yield from ((each, _arm_taken([taken, _always])) for each in later)
+                    yield from ((each, partial(_arm_taken, [taken, _always])) for each in later)
 
 
 def _always(version: Version) -> bool:
@@ -232,7 +229,7 @@ def older_shell_arms(view: str, goal: Version) -> Iterator[Span]:
             if not open_ifs:
                 continue
             tests, start = open_ifs.pop()
-            if _is_older(_arm_taken(tests), goal):
+            if _is_older(partial(_arm_taken, tests), goal):
                 yield start, found.start()
         if found[1] == "else":
             open_ifs.append(([*tests, _always], found.end(1)))

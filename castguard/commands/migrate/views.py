@@ -54,9 +54,7 @@ def make_view(text: str) -> str:
 
 def docker_view(text: str) -> str:
     # A comment or an empty line does not end a continued instruction.
-    view = re.sub(
-        r"(?<=\n)(?:[ \t]*(?:#.*)?\r?\n)+", lambda found: _inside_instruction(text, found), text
-    )
+    view = re.sub(r"(?<=\n)(?:[ \t]*(?:#.*)?\r?\n)+", _inside_instruction, text)
     if re.match(r"(?i)#\s*escape\s*=\s*`", text):
         view = windows_view(view)
     for found in _EXEC_FORM.finditer(view):
@@ -65,9 +63,9 @@ def docker_view(text: str) -> str:
     return view
 
 
-def _inside_instruction(text: str, lines: re.Match[str]) -> str:
-    is_continued = text[max(lines.start() - 80, 0) : lines.start()].rstrip().endswith(("\\", "`"))
-    return " " * len(lines[0]) if is_continued else lines[0]
+def _inside_instruction(lines: re.Match[str]) -> str:
+    before = lines.string[max(lines.start() - 80, 0) : lines.start()].rstrip()
+    return " " * len(lines[0]) if before.endswith(("\\", "`")) else lines[0]
 
 
 def markdown_view(text: str) -> str:

@@ -44,8 +44,23 @@ def now() -> str:
 class History:
     """Results are only ever added, each in one transaction."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        """Create the tables in an empty file, or else check its format."""
+        connection.row_factory = sqlite3.Row
         self._connection, self._sql = connection, connection.execute
+        with self.transaction():
+            tables = {row["name"] for row in self._sql("SELECT name FROM sqlite_master")}
+            if not tables:
+                for statement in _TABLES:
+                    self._sql(statement)
+                self._sql("INSERT INTO format VALUES (?, ?)", (FORMAT, FORMAT_VERSION))
+                return
+        row = self._sql("SELECT * FROM format").fetchone() if "format" in tables else None
+        if row is None or row[0] != FORMAT:
+            raise InputError(f"{path} is not a castguard history", "Choose another folder with -o.")
+        if row[1] > FORMAT_VERSION:
+            cause = f"the history {path} has format {row[1]}; this castguard reads {FORMAT_VERSION}"
+            raise InputError(cause, "Upgrade castguard.")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -110,31 +125,13 @@ class History:
             self._sql("UPDATE results SET folder = NULL WHERE id = ?", (row["id"],))
         return [row["folder"] for row in rows]
 
-    def create_or_check(self, path: Path) -> None:
-        with self.transaction():
-            tables = {row["name"] for row in self._sql("SELECT name FROM sqlite_master")}
-            if not tables:
-                for statement in _TABLES:
-                    self._sql(statement)
-                self._sql("INSERT INTO format VALUES (?, ?)", (FORMAT, FORMAT_VERSION))
-                return
-        row = self._sql("SELECT * FROM format").fetchone() if "format" in tables else None
-        if row is None or row[0] != FORMAT:
-            raise InputError(f"{path} is not a castguard history", "Choose another folder with -o.")
-        if row[1] > FORMAT_VERSION:
-            cause = f"the history {path} has format {row[1]}; this castguard reads {FORMAT_VERSION}"
-            raise InputError(cause, "Upgrade castguard.")
-
 
 @contextlib.contextmanager
 def open_history(path: Path) -> Iterator[History]:
     try:
         connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         with contextlib.closing(connection):
-            connection.row_factory = sqlite3.Row
-            history = History(connection)
-            history.create_or_check(path)
-            yield history
+            yield History(connection, path)
     except sqlite3.Error as error:
         step = "Restore it from a copy, or move it away to start a new history."
         if isinstance(error, sqlite3.OperationalError):
