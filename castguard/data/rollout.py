@@ -17,11 +17,13 @@ from castguard.runtime.batching import Feed, Run
 # What a free axis counts: sequences, this step's tokens, cached tokens, both of those together,
 # or the encoder's positions.
 Role = Literal["batch", "new", "past", "total", "encoder"]
+Length = Literal["past", "total", "last"]
 
 _CACHE = re.compile(r"(?:past|present)(?:_key_values?)?[._]?(.+)")
 _OF_THE_ENCODER = re.compile("encoder|cross")
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
+_FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
 _LENGTH = re.compile("seq.*len")
 
 
@@ -68,13 +70,9 @@ class StateRollout(Rollout):
         return self.pairs
 
     def _advance(self, feed: Feed, state: Feed, outputs: Mapping[str, Any]) -> Feed:
-        lengths = (
-            (old, new)
-            for name, values in state.items()
-            for old, new in zip(feed[name].shape, values.shape, strict=False)
-            if new > old
-        )
-        before, after = next(lengths, (0, 0))
+        axes = (zip(feed[name].shape, state[name].shape, strict=False) for name in state)
+        grown = ((old, new) for lengths in axes for old, new in lengths if new > old)
+        before, after = next(grown, (0, 0))
         following, sample = Feed(), next(self.samples)
         for tensor in (each for each in self.inputs if each.name not in state):
             name, values = tensor.name, feed[tensor.name]
@@ -114,7 +112,6 @@ class Decoder(Rollout):
     """A decoder with a KV cache, stepped greedily. The fields say what each tensor is for."""
 
     tokens: str
-    logits: str
     # Output to input. Each step replaces these.
     caches: Mapping[str, str]
     # Output to input. The first step fills these from the encoder, and later ones keep them.
@@ -122,7 +119,7 @@ class Decoder(Rollout):
     # A merged export's switch, which is False for the first step.
     branch: str | None
     # Integer inputs that give the cache's length, the total with this step, or the last index.
-    lengths: Mapping[str, Literal["past", "total", "last"]]
+    lengths: Mapping[str, Length]
     # By input and axis.
     roles: Mapping[tuple[str, int], Role]
 
@@ -152,7 +149,7 @@ class Decoder(Rollout):
 
     def last_logits(self, outputs: Mapping[str, Any]) -> Array:
         """Return each row's logits for the next token."""
-        logits = outputs[self.logits]
+        logits = outputs["logits"]
         return np.asarray(logits.reshape(len(logits), -1, logits.shape[-1])[:, -1], np.float32)
 
     def choices(self, outputs: Mapping[str, Any]) -> Array:
@@ -195,43 +192,27 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
     if tokens is None or all(tensor.name != "logits" for tensor in graph.outputs):
         return None
     pairs = {name: pasts[key] for key, name in presents.items() if key in pasts} | dict(state)
-    of_encoder = {
-        name for name in {*pasts.values(), *pairs.values()} if _OF_THE_ENCODER.search(name)
-    }
+    of_encoder = set(filter(_OF_THE_ENCODER.search, [*pasts.values(), *pairs.values()]))
     caches = {output: name for output, name in pairs.items() if name not in of_encoder}
     roles = dict(_roles(inputs, tokens, [*caches.values()], of_encoder))
     if not ("past" in roles.values() or (presents and not pasts and not pairs)):
         return None
-    switches = [
-        name
+    flags = (tensor for tensor in graph.inputs if tensor.dtype == dtypes.BOOL)
+    tested = {tensor.name for tensor in flags if any(node.op == "If" for node in tensor.outputs)}
+    branch = next((name for name in inputs if name == "use_cache_branch" or name in tested), None)
+    lengths: dict[str, Length] = {
+        name: "past" if "past" in name else "last" if "seqlens" in name else "total"
         for name, tensor in inputs.items()
-        if name == "use_cache_branch"
-        or (tensor.dtype == dtypes.BOOL and any(node.op == "If" for node in tensor.outputs))
-    ]
-    return Decoder(
-        tokens,
-        "logits",
-        caches,
-        {output: name for output, name in pairs.items() if name in of_encoder},
-        next(iter(switches), None),
-        {
-            name: "past" if "past" in name else "last" if "seqlens" in name else "total"
-            for name, tensor in inputs.items()
-            if tensor.dtype in dtypes.INTEGERS and _LENGTH.search(name)
-        },
-        roles,
-    )
+        if tensor.dtype in dtypes.INTEGERS and _LENGTH.search(name)
+    }
+    kept = {output: name for output, name in pairs.items() if name in of_encoder}
+    return Decoder(tokens, caches, kept, branch, lengths, roles)
 
 
 def _caches(tensors: list[gs.Tensor], prefix: str) -> dict[str, str]:
     """Return the names of the cache tensors, keyed by what follows the prefix."""
-    return {
-        match[1]: tensor.name
-        for tensor in tensors
-        if tensor.name.startswith(prefix)
-        and len(tensor.shape or ()) > 2
-        and (match := _CACHE.fullmatch(tensor.name))
-    }
+    names = (t.name for t in tensors if t.name.startswith(prefix) and len(t.shape or ()) > 2)
+    return {match[1]: name for name in names if (match := _CACHE.fullmatch(name))}
 
 
 def _roles(
@@ -243,9 +224,7 @@ def _roles(
     named: dict[str, Role] = {
         **dict.fromkeys((tokens, *_POSITIONS, "token_type_ids"), "new"),
         **dict.fromkeys(caches, "past"),
-        **dict.fromkeys(
-            (*of_encoder, "encoder_hidden_states", "encoder_attention_mask"), "encoder"
-        ),
+        **dict.fromkeys((*of_encoder, *_FROM_ENCODER), "encoder"),
         "attention_mask": "total" if is_own else "encoder",
         "decoder_attention_mask": "total",
     }

@@ -12,7 +12,6 @@ from castguard.commands.migrate.tree import RETURNS, AstNode
 
 _CONSTRAINT_KEYWORDS = ("precision_constraints", "obey_precision_constraints", "strict_types")
 REMOVED_KEYWORDS = (*FLOAT_TYPES, *QUANTIZED, *_CONSTRAINT_KEYWORDS, "quantization_flags")
-
 ENUM, STRONG = "NetworkDefinitionCreationFlag", "STRONGLY_TYPED"
 REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
 
@@ -47,7 +46,7 @@ class BuilderFlags:
     def _rewrite_sink(self, use: Use) -> None:
         value = use.arguments[0]
         if use.name != "clear_flag":
-            self._record(value, use.node, frozenset())
+            self._record(value, use.node, set())
         if use.name != "flags":
             if self._is_removed(value):
                 self._rewrite.delete(use)
@@ -59,9 +58,7 @@ class BuilderFlags:
             # Assigning a mask also clears TF32, so an empty mask is still assigned.
             self._strip(value)
 
-    def _record(
-        self, node: AstNode, sink: AstNode, branches: frozenset[AstNode], depth: int = 6
-    ) -> None:
+    def _record(self, node: AstNode, sink: AstNode, branches: set[AstNode], depth: int = 6) -> None:
         """Record the precisions that an expression can turn on."""
         if node.matches("unary", "~") or not depth:
             return
@@ -74,7 +71,7 @@ class BuilderFlags:
                 for value in assign.children[1:]:
                     self._record(value, sink, branches | arms, depth - 1)
         elif (flag := removed_flag(self._names, node)) in spellings.PRECISIONS:
-            self._rewrite.request(str(flag).lower(), sink, branches)
+            self._rewrite.builds.request(str(flag).lower(), sink, branches)
         else:
             for child in node.children:
                 is_alternative = node.matches("other", "DictElement")
@@ -216,8 +213,8 @@ def _rewrite_config(rewrite: Rewrite, call: AstNode) -> None:
         if argument.matches("keyword", *FLOAT_TYPES, *QUANTIZED):
             value = argument.children[0]
             if not value.matches("constant", "false", "none"):
-                branches = frozenset([] if value.kind == "constant" else [value])
-                rewrite.request(argument.value, call, branches)
+                branches = [] if value.kind == "constant" else [value]
+                rewrite.builds.request(argument.value, call, branches)
     _drop(rewrite, call, REMOVED_KEYWORDS)
 
 
@@ -270,12 +267,10 @@ class NetworkFlags:
     def _shared_with_older_flags(self) -> set[AstNode]:
         """Return the networks whose flags for an older TensorRT clash with the strong bit."""
         builds = self._rewrite.builds
-        return {
-            network
-            for node in (() if self._rewrite.goal.has_weak_typing else self._names.nodes)
-            if node.kind == "member" and builds.is_older(node) and removed_flag(self._names, node)
-            for network in builds.networks_of(node)
-        }
+        nodes = [] if self._rewrite.goal.has_weak_typing else self._names.nodes
+        older = (node for node in nodes if node.kind == "member" and builds.is_older(node))
+        flags = (node for node in older if removed_flag(self._names, node))
+        return {network for flag in flags for network in builds.networks_of(flag)}
 
     def run(self) -> None:
         for node in self._names.nodes:
@@ -408,18 +403,16 @@ class NetworkFlags:
         return is_only_passed and not any(map(self._rewrite.builds.is_frozen, starts))
 
     def _strong_bit(self, at: AstNode) -> str | None:
-        enum = self._enum_spelling(at)
-        if enum is None:
+        if not self._program.is_python:
+            return f"1U << static_cast<uint32_t>(nvinfer1::{ENUM}::k{STRONG})"
+        if (enum := self._enum_spelling(at)) is None:
             problem = "TensorRT is not imported here, so the network stays weakly typed"
             self._rewrite.findings.note(at.start, problem, f"Pass it the bit of {ENUM}.{STRONG}.")
             return None
-        return self._program.spell(
-            f"1 << int({enum}.{STRONG})", f"1U << static_cast<uint32_t>({enum}::k{STRONG})"
-        )
+        return f"1 << int({enum}.{STRONG})"
 
     def _enum_spelling(self, at: AstNode) -> str | None:
-        if not self._program.is_python:
-            return f"nvinfer1::{ENUM}"
+        """Return how Python code at this place can name the flags' enum, importing it if needed."""
         siblings = []
         for node in self._names.visible_imports(at):
             name, path = node.children[0].value, self._names.path(node.children[1])

@@ -1,4 +1,4 @@
-"""Migrate files and folders: find, decode, diff and replace them. One's error stops no other."""
+"""Migrate files and folders: find and decode each file, and then diff or replace it."""
 
 import codecs
 import difflib
@@ -39,7 +39,6 @@ _MARKS = {
 }
 
 PYTHON, OTHER = "python", "other"
-
 _FILE_NAMES = {
     PYTHON: r".*\.pyw?",
     "c++": r".*\.(cc|cp|cpp|cxx|c\+\+|cu|cuh|h|hh|hpp|hxx|inl|ipp|tpp)",
@@ -63,7 +62,7 @@ _USES = re.compile(
 )
 
 
-def find_files(paths: Sequence[Path], skipped: Sequence[str]) -> dict[Path, bool]:
+def _find_files(paths: Sequence[Path], skipped: Sequence[str]) -> dict[Path, bool]:
     """Return each file's real path, and whether the user named it."""
     files: dict[Path, bool] = {}
     for path in paths:
@@ -118,7 +117,7 @@ def _ignored_by_git(root: Path) -> set[Path]:
 
 
 @dataclass(frozen=True)
-class Source:
+class _Source:
     data: bytes = b""
     text: str = ""
     mark: bytes = b""
@@ -126,7 +125,7 @@ class Source:
     ends_lines_with_cr: bool = False
 
     @classmethod
-    def decode(cls, data: bytes, is_python: bool) -> "Source":
+    def decode(cls, data: bytes, is_python: bool) -> "_Source":
         """Decode reversibly: bytes that are not UTF-8 pass through, whatever their encoding."""
         mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
         encoding = _MARKS.get(mark, "utf-8")
@@ -142,7 +141,7 @@ class Source:
         return self.mark + text.encode(self.encoding, "surrogateescape")
 
 
-def replace_file(path: Path, old: bytes, new: bytes) -> None:
+def _replace_file(path: Path, old: bytes, new: bytes) -> None:
     """Replace a file's content atomically, keeping its mode and, where allowed, its owner."""
     if not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")
@@ -158,7 +157,7 @@ def replace_file(path: Path, old: bytes, new: bytes) -> None:
         shutil.copymode(path, draft)
 
 
-def unified_diff(name: str, old: bytes, new: bytes) -> bytes:
+def _unified_diff(name: str, old: bytes, new: bytes) -> bytes:
     """Return a diff that `git apply` and `patch -p1` take."""
     before, after = (io.BytesIO(data).readlines() for data in (old, new))
     headers = _header(f"a/{name}"), _header(f"b/{name}")
@@ -222,7 +221,7 @@ class _File:
     language: str
     is_named: bool
     # Kept only for a file that has to do with TensorRT.
-    source: Source = field(default_factory=Source)
+    source: _Source = field(default_factory=_Source)
     findings: Findings = field(default_factory=Findings)
     is_left_alone: bool = False
     names_trtexec: bool = False
@@ -238,8 +237,9 @@ class _File:
 def migrate(
     paths: Sequence[Path], trt_version: str, write: bool, skipped: Sequence[str] = ()
 ) -> Migration:
+    """Migrate the files at or under `paths`. An error in one file does not stop the others."""
     goal = Goal.of(trt_version)
-    found = find_files(paths, skipped)
+    found = _find_files(paths, skipped)
     # Everything is read before anything is written.
     files = [file for path, named in found.items() if (file := _read_file(path, named, goal))]
     runners = [file for file in files if file.names_trtexec]
@@ -284,10 +284,10 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
         data = source.encode(text)
         result.status = "would change"
         if not source.encoding.startswith("utf-16"):
-            result.diff = unified_diff(name, source.data, data).decode("utf-8", "surrogateescape")
+            result.diff = _unified_diff(name, source.data, data).decode("utf-8", "surrogateescape")
         if write:
             try:
-                replace_file(file.path, source.data, data)
+                _replace_file(file.path, source.data, data)
                 result.status = "changed"
             except OSError as error:
                 problem = f"it cannot be written ({error.strerror})"
@@ -320,7 +320,7 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
         return None
     file = _File(path, language, is_named)
     try:
-        source = Source.decode(path.read_bytes(), language == PYTHON)
+        source = _Source.decode(path.read_bytes(), language == PYTHON)
     except (OSError, UnicodeError, LookupError) as error:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
@@ -330,10 +330,10 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
     if file.names_trtexec or file.has_flags:
         file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(source.text))))
     if language == OTHER:
-        if mentions(source.text):
+        if found := mentions(source.text):
             file.source = source
             file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
-            file.findings.note_mentions(mentions(source.text))
+            file.findings.note_mentions(found)
     elif is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(source.text):
         file.source = source
         _find_edits(file, goal)

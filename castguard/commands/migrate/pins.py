@@ -32,7 +32,7 @@ _OPS = {
 }
 _NAME_TESTS = {"startswith": "^{}", "starts_with": "^{}", "endswith": "{}$", "ends_with": "{}$"}
 
-Choice = tuple[str, bool]  # A pattern, and whether it is one of op types.
+_Choices = list[tuple[str, bool]]  # Each is a pattern, and whether it is one of op types.
 
 
 def is_surely_layer(api: Api, use: Use) -> bool:
@@ -92,7 +92,7 @@ class Pins:
             problem = f"{pin} is dropped, and no pattern says exactly what it pinned"
             self._rewrite.findings.note(use.node.start, problem, advice.EXCLUDE)
 
-    def _chosen_layers(self, use: Use) -> tuple[list[Choice], bool]:
+    def _chosen_layers(self, use: Use) -> tuple[_Choices, bool]:
         """Return patterns for the layers that reach a pin, and whether they match no others."""
         loops = [outer for outer in use.node.ancestors() if outer.kind == "loop"]
         if not loops:
@@ -114,7 +114,7 @@ class Pins:
         is_direct = is_bound and self._api.role(use.owner) == "layer"
         return bool(is_counted or is_direct or re.search(r"range\(len\(\w*net\w*\)\)", header))
 
-    def _matches(self, test: AstNode, layer: AstNode) -> list[Choice] | None:
+    def _matches(self, test: AstNode, layer: AstNode) -> _Choices | None:
         test = test.bare
         if test.matches("binary", "or"):
             left, right = (self._matches(child, layer) for child in test.children)
@@ -140,13 +140,11 @@ class Pins:
                 return self._named(callee.children[0], argument, _NAME_TESTS[callee.value], layer)
         return None
 
-    def _named(
-        self, subject: AstNode, names: AstNode, form: str, layer: AstNode
-    ) -> list[Choice] | None:
-        value, *others = self._names.values(subject)
+    def _named(self, name: AstNode, given: AstNode, form: str, layer: AstNode) -> _Choices | None:
+        value, *others = self._names.values(name)
         use = self._api.use(value)
         is_folded = use is not None and use.name in ("lower", "upper")
-        options = self._options(names)
+        options = self._options(given)
         if others or not self._reads(use.owner if use and is_folded else value, layer, "name"):
             return None
         if any(option.kind != "string" for option in options):

@@ -131,14 +131,6 @@ class _Conditions:
         is_loose = test.kind in ("choice", "assign", "other") or test.matches("binary", "or")
         return f"({inner})" if is_loose else inner
 
-    def exclude_each_other(self, first: AstNode, second: AstNode) -> bool:
-        """Whether two tests compare one thing with different strings."""
-        pair = [first.bare, second.bare]
-        if not all(t.matches("binary", "==") and t.children[1].kind == "string" for t in pair):
-            return False
-        subjects = {self._program.source(test.children[0]) for test in pair}
-        return len(subjects) == 1 and len({test.children[1].value for test in pair}) == 2
-
 
 def _is_boolean(node: AstNode) -> bool:
     is_comparison = node.matches("binary", "==", "!=", "<", ">", "<=", ">=", "in", "is", "is not")
@@ -245,10 +237,16 @@ class _Pruning:
         """Whether an empty arm can go without letting a later one run in its place."""
         if arm.test is None:
             return True
-        return self._is_pure(arm.test) and all(
-            other.test and self._conditions.exclude_each_other(arm.test, other.test)
-            for other in later
-        )
+        excluded = (each.test and self._exclude_each_other(arm.test, each.test) for each in later)
+        return self._is_pure(arm.test) and all(excluded)
+
+    def _exclude_each_other(self, first: AstNode, second: AstNode) -> bool:
+        """Whether two tests compare one thing with different strings."""
+        pair = [first.bare, second.bare]
+        if not all(t.matches("binary", "==") and t.children[1].kind == "string" for t in pair):
+            return False
+        subjects = {self._program.source(test.children[0]) for test in pair}
+        return len(subjects) == 1 and len({test.children[1].value for test in pair}) == 2
 
     def _visit(self, node: AstNode) -> None:
         if node not in self._touched:

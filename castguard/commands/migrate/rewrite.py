@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from castguard.commands.migrate import edits
 from castguard.commands.migrate.api import Api, Use
@@ -19,12 +20,11 @@ _LOADERS = {
 }
 # Calls that hand on the file that their first argument, or else their owner, names.
 _FILE_WRAPPERS = re.compile(r"open|str|Path|c_str|string|read|read_bytes|load|SerializeToString")
-
 TODO = "TODO(castguard):"
 
 
 def loader_kind(path: Path) -> str | None:
-    """Return what the Polygraphy loader at an import path is for: a key of `_LOADERS`."""
+    """Return what the Polygraphy loader at an import path is for: a value of `_LOADERS`."""
     return look_up(_LOADERS, path[-1]) if path[:1] == ("polygraphy",) else None
 
 
@@ -154,11 +154,17 @@ class Builds:
         end = (node.enclosing("statement") or node).end
         return [n for n, config in pairs if min(n.start, config.start) < end][-1:] or own[:1]
 
-    def is_optional(self, function: AstNode) -> bool:
-        """Whether no call in this file is sure to reach a function."""
-        calls = self._names.calls_to(function)
-        makes_network = any(map(function.contains, self._networks))
-        return not makes_network and all(call.enclosing("arm") for call in calls)
+    def request(self, precision: str, node: AstNode, branches: Iterable[AstNode] = ()) -> None:
+        """Record that the build which `node` serves asked for a precision."""
+        taken = {n for n in node.ancestors() if n.kind == "arm" or n.matches("other", *CASES)}
+        taken |= {n for n in node.lineage() if n.is_child_of("choice")}
+        function = node.enclosing("function")
+        if function and not any(map(function.contains, self._networks)):
+            # A helper counts as a branch, unless a call in this file is sure to reach it.
+            is_optional = all(call.enclosing("arm") for call in self._names.calls_to(function))
+            taken |= {function} if is_optional else set()
+        for build in self.served_by(node):
+            build.requests.append(Request(precision, frozenset([*branches, *taken])))
 
     def served_by(self, node: AstNode) -> list[Build]:
         if networks := self.networks_of(node):
@@ -218,11 +224,9 @@ class Builds:
 
 def _path_to(node: AstNode) -> set[AstNode]:
     """Return the functions and branches that must be entered to reach a node."""
-    return {outer for outer in node.ancestors() if outer.kind == "function" or _is_branch(outer)}
-
-
-def _is_branch(node: AstNode) -> bool:
-    return node.kind == "block" and (node.is_child_of("arm") or node.is_child_of("other", *CASES))
+    blocks = (outer for outer in node.ancestors() if outer.kind == "block")
+    branches = {b for b in blocks if b.is_child_of("arm") or b.is_child_of("other", *CASES)}
+    return branches | {outer for outer in node.ancestors() if outer.kind == "function"}
 
 
 def _is_returned(node: AstNode) -> bool:
@@ -276,17 +280,6 @@ class Rewrite:
             return False
         self.to_delete.add(statement)
         return True
-
-    def request(
-        self, precision: str, node: AstNode, branches: frozenset[AstNode] = frozenset()
-    ) -> None:
-        """Record that the build which `node` serves asked for a precision."""
-        taken = {n for n in node.ancestors() if n.kind == "arm" or n.matches("other", *CASES)}
-        taken |= {n for n in node.lineage() if n.is_child_of("choice")}
-        if (function := node.enclosing("function")) and self.builds.is_optional(function):
-            taken.add(function)
-        for build in self.builds.served_by(node):
-            build.requests.append(Request(precision, branches | taken))
 
     def leave_todo(self, node: AstNode, text: str) -> None:
         """Add a TODO, listed until it is deleted, above the nearest statement to start a line."""

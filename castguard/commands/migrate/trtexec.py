@@ -53,6 +53,7 @@ class _Migration:
         self._text, self._script, self._goal = text, script, goal
         self._findings = Findings()
         self._edits = self._findings.edits
+        self._functions = {found[1] or found[2] for found in _FUNCTION.finditer(script.view)}
         self._invocations = list(script.invocations())
         # The commands that may be rewritten. The variables of a skipped one are not edited either.
         self._open = self._invocations
@@ -136,18 +137,14 @@ class _Migration:
         script = self._script
         names = {name for word in outside for name in re.findall(r"\w+", word.text)}
         rows = [script.values(*sorted(names))]
-        rows += [] if names.isdisjoint(self._functions()) else [script.printed]
+        rows += [] if names.isdisjoint(self._functions) else [script.printed]
         rows += [script.unread()] if any(_COMPUTED_NAME.search(w.text) for w in outside) else []
         return _flagged(*rows, script.tables)
 
-    def _functions(self) -> set[str]:
-        return {found[1] or found[2] for found in _FUNCTION.finditer(self._script.view)}
-
     def _stray_flags(self) -> list[Word]:
         """Return precision flags given to the script's own functions, or stored as values."""
-        view = self._script.view
+        view, own = self._script.view, self._functions
         # `set --` fills "$@", and make and batch files run their functions with `call`.
-        own = self._functions()
         functions = own | {"set", "call"}
         return [
             word

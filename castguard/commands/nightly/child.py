@@ -17,7 +17,7 @@ from castguard.base import staging
 from castguard.base.errors import CastguardError, InputError
 from castguard.base.files import write_text
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
-from castguard.base.formats.report import Check, Report, Stage
+from castguard.base.formats.report import Report, Stage
 from castguard.base.options import DEFAULT_PASSES
 from castguard.base.process import attach_to_parent
 from castguard.base.text import one_line
@@ -79,35 +79,28 @@ def _convert(entry: Entry, scratch: Path) -> JobOutcome:
     return _outcome_of(report)
 
 
-def _task_ratio(check: Check) -> float | None:
-    has_task = any(output.task for output in check.outputs)
-    return max(output.budget_ratio or 0 for output in check.outputs) if has_task else None
-
-
 def _outcome_of(report: Report) -> JobOutcome:
     checks = final_checks(report)
-    return JobOutcome(
+    outcome = JobOutcome(
         status="passed" if report.passed else "failed",
         detail=report.verdict,
         precision=report.precision,
         error=report.error if checks else None,
         low_precision_share=report.low_precision_share if checks else None,
-        backends={
-            check.backend: Measurement(
+    )
+    for check in checks:
+        if check.backend in report.versions and check.backend != "simulate":
+            outcome.backend_versions[check.backend] = report.versions[check.backend]
+        if check.error is not None:
+            has_task = any(output.task for output in check.outputs)
+            ratios = (output.budget_ratio or 0 for output in check.outputs)
+            outcome.backends[check.backend] = Measurement(
                 error=check.error,
                 latency_ms=check.cost.latency_ms if check.cost else None,
-                task_ratio=_task_ratio(check),
+                task_ratio=max(ratios) if has_task else None,
                 figure="; ".join(task_lines([check])),
             )
-            for check in checks
-            if check.error is not None
-        },
-        backend_versions={
-            check.backend: report.versions[check.backend]
-            for check in checks
-            if check.backend in report.versions and check.backend != "simulate"
-        },
-    )
+    return outcome
 
 
 def _provenance_of(entry: Entry) -> Provenance:

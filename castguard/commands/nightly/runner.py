@@ -22,6 +22,7 @@ _LEAST_ERROR_RISE = 1e-6
 _LEAST_LATENCY_RISE_MS = 0.05
 # A near-tie that flips moves a task's figure by this much.
 _LEAST_RATIO_RISE = 0.1
+_IN_VERDICT = {"error": "could not run"}
 _FILES = {"model": "model file", "calib": "calibration data", "validation": "validation data"}
 
 
@@ -138,11 +139,8 @@ class NightlyRunner:
                 *earlier, latest = reversed(results)
                 baseline = self._history.baseline(name)
                 models[name] = ModelHistory(latest=latest, baseline=baseline, earlier=earlier)
-        faults = [
-            f"{name!r} {'could not run' if model.status == 'error' else model.status}"
-            for name, model in models.items()
-            if not model.passed
-        ]
+        failed = {name: model.status for name, model in models.items() if not model.passed}
+        faults = [f"{name!r} {_IN_VERDICT.get(status, status)}" for name, status in failed.items()]
         passed = f"{len(models) - len(faults)} of {counted(len(models), 'model')} passed"
         return Nightly(
             passed=not faults,
@@ -207,16 +205,12 @@ def _backends_asked(outcome: JobOutcome) -> set[str]:
 
 
 def _hashes(hashes: Mapping[str, str]) -> dict[str, str]:
-    return {
-        _FILES.get(key, f"{key} file"): text.hash_text(digest) for key, digest in hashes.items()
-    }
+    return {_FILES.get(key, f"{key} file"): text.hash_text(sha) for key, sha in hashes.items()}
 
 
 def _written(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        f"option {key}": json.dumps(value, ensure_ascii=False, sort_keys=True)
-        for key, value in settings.items()
-    }
+    as_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+    return {f"option {key}": as_json(value) for key, value in settings.items()}
 
 
 def _differences(old: Mapping[str, str], new: Mapping[str, str], missing: str) -> Iterator[str]:

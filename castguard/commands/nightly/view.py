@@ -14,6 +14,7 @@ from castguard.report.terminal import print_view
 from castguard.report.view import Facts, Figure, Form, Marked, Table, Trend, View, ViewSection
 
 _TREND_IN_WORDS = 4
+_Reading = Callable[[HistoryRow], float | None]
 
 
 def nightly_view(nightly: Nightly) -> View:
@@ -102,20 +103,12 @@ def _model_section(name: str, model: ModelHistory) -> ViewSection:
 def _trends(model: ModelHistory) -> Iterator[Trend]:
     results = [*model.earlier, model.latest]
 
-    def trend(
-        title: str, read: Callable[[HistoryRow], float | None], text: Callable[[float | None], str]
-    ) -> Trend:
-        points = [
-            view.Point(
-                f"run {each.run}",
-                read(each),
-                text(read(each)),
-                Marked(
-                    f"{each.status}, {_time(each.recorded)}", _tone(each.status), _link_of(each)
-                ),
-            )
-            for each in results
-        ]
+    def trend(title: str, read: _Reading, text: Callable[[float | None], str]) -> Trend:
+        points = []
+        for each in results:
+            label = f"{each.status}, {_time(each.recorded)}"
+            note = Marked(label, _tone(each.status), _link_of(each))
+            points.append(view.Point(f"run {each.run}", read(each), text(read(each)), note))
         baseline = read(model.baseline) if model.baseline else None
         return Trend(title, points, baseline, text(baseline))
 
