@@ -1,7 +1,6 @@
 """GraphSurgeon to ONNX protobuf, with the large weights set aside."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,8 +15,7 @@ from castguard.graph.weights import weight_of
 _OLDEST_IR_VERSION = 4
 
 
-@dataclass(frozen=True)
-class WeightlessModel:
+class WeightlessModel(NamedTuple):
     """A model without its large constants, which all belong to its main graph."""
 
     model: onnx.ModelProto

@@ -201,9 +201,8 @@ def model_of_node(
         bare.container_type = ir.container_type_of(tensor)
         edit.redirect(tensor, bare)
         alone.inputs[index] = bare
-    weightless = export_without_weights(alone)
-    model = weightless.model
-    model.graph.initializer.extend(map(tensor_proto, weightless.set_aside.values()))
+    model, set_aside = export_without_weights(alone)
+    model.graph.initializer.extend(map(tensor_proto, set_aside.values()))
     del model.graph.output[:]
     model.graph.output.extend(helper.make_empty_tensor_value_info(t.name) for t in outputs)
     return model

@@ -35,11 +35,10 @@ class Session:
             self._stepper = Stepper(graph)
             return
         self._random = any(map(is_random, walk.all_nodes(graph)))
-        weightless = export_weights_as_inputs(seeded(graph) if self._random else graph)
-        self._model = weightless.model
+        self._model, set_aside = export_weights_as_inputs(seeded(graph) if self._random else graph)
         self._session = open_session(self._model)
-        values = read_all(map(weight_of, weightless.set_aside.values()))
-        self._weights = {n: feedable(values[weight_of(c)]) for n, c in weightless.set_aside.items()}
+        values = read_all(map(weight_of, set_aside.values()))
+        self._weights = {n: feedable(values[weight_of(c)]) for n, c in set_aside.items()}
         self._input_types = {tensor.name: tensor.dtype for tensor in graph.inputs}
         self._output_names = [tensor.name for tensor in graph.outputs]
 

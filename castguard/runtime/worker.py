@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cache
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 from castguard.base import process
 from castguard.base.errors import GraphError, Hang, is_full_disk
@@ -44,7 +44,7 @@ def meanwhile(chore: Callable[[], T]) -> Iterator[Future[T]]:
     future.result()
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Serves `module:Class(*arguments)`. The process starts at a call, and anew after a death."""
 
     def __init__(
@@ -58,9 +58,6 @@ class Worker:
         self._environment = environment or {}
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._child: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -12,6 +12,7 @@ from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.findings import Finding
 from castguard.base.options import QUANTIZE_OPSET, Options
+from castguard.graph import walk
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.simulator import Arithmetic
 from castguard.targets.support import support_of
@@ -78,9 +79,12 @@ class Target:
     def unsupported_reason(self, node: gs.Node, opset: int) -> str | None:
         """Return why `node` must not be in low precision here, or None if it may."""
         named = (_RUNTIME_OF_BACKEND.get(backend) for backend in self.options.backends)
-        for runtime in (*self.runtimes, *filter(None, named)):
-            if why := support_of(runtime).unsupported_reason(node, self.options.precision, opset):
-                return why
+        precision = self.options.precision
+        for table in map(support_of, (*self.runtimes, *filter(None, named))):
+            for gap in table.gap:
+                if gap.precision == precision and gap.applies_to(node, opset):
+                    lacked = f"{precision.upper()} {walk.op_of(node)}"
+                    return gap.says or f"{table.title} has no {lacked}"
         return None
 
     def fix_given_shapes(self, graph: gs.Graph) -> None:

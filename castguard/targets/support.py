@@ -24,9 +24,8 @@ class KernelGap(BaseModel, frozen=True, extra="forbid"):
 
     def applies_to(self, node: gs.Node, opset: int) -> bool:
         op = walk.op_of(node)
-        if (op not in self.ops if self.ops else op in self.except_ops) or (
-            self.below_opset is not None and opset >= self.below_opset
-        ):
+        is_listed = op in self.ops if self.ops else op not in self.except_ops
+        if not is_listed or (self.below_opset is not None and opset >= self.below_opset):
             return False
         if self.longest_axis is None:
             return True
@@ -48,12 +47,6 @@ class RuntimeSupport(BaseModel, frozen=True, extra="forbid"):
     gap: list[KernelGap]
     missing: list[Missing] = []
     missing_in_rtx: Missing = Missing(source="")
-
-    def unsupported_reason(self, node: gs.Node, precision: str, opset: int) -> str | None:
-        for gap in self.gap:
-            if gap.precision == precision and gap.applies_to(node, opset):
-                return gap.says or f"{self.title} has no {precision.upper()} {walk.op_of(node)}"
-        return None
 
 
 @cache

@@ -28,7 +28,7 @@ from castguard.targets import cuda, trial
 from castguard.targets.backend import Backend, Loaded, Unavailable, remotely
 from castguard.targets.base import Target
 from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
-from castguard.targets.tensorrt.decoder_profiles import resolve_profiles, taking_the_data
+from castguard.targets.tensorrt.decoder_profiles import fitted_to_data, resolve_profiles
 from castguard.targets.tensorrt.profile import Profile, profile_of
 
 _OLDEST_STRONGLY_TYPED = (10, 12)
@@ -211,7 +211,7 @@ class TensorRTBackend(Backend):
             engine = Path(folder, "model.engine")
             # An engine that is to run has to take the data, whatever the user's profile says.
             if self.runs:
-                profiles = taking_the_data(profiles, graph, seen)
+                profiles = fitted_to_data(profiles, graph, seen)
             built = self.build(graph, profiles, engine, for_this_gpu=self.runs)
             with self.open(graph, engine, built) as loaded:
                 yield loaded

@@ -33,7 +33,7 @@ def resolve_profiles(graph: gs.Graph, options: Options, seen: Profile) -> list[P
     return [resolve_profile(graph.inputs, options, seen)]
 
 
-def taking_the_data(profiles: list[Profile], graph: gs.Graph, seen: Profile) -> list[Profile]:
+def fitted_to_data(profiles: list[Profile], graph: gs.Graph, seen: Profile) -> list[Profile]:
     """Widen a single profile, or add one to several, so that the engine takes all the data."""
     if len(profiles) == 1:
         return [profiles[0].joined(seen)]
