@@ -16,9 +16,9 @@ from castguard.base.options import Options
 from castguard.base.text import error_text
 from castguard.commands.output import MODEL, REJECTED_MODEL
 from castguard.graph import ops, walk
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.verify.checks import Checker
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import paths

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.cost.figures import engine_of
+from castguard.analysis.cost.engine import engine_of
 from castguard.analysis.cost.work import Sizes
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.base.errors import GraphError
-from castguard.base.formats.speed import EngineFigures
+from castguard.base.formats.target import EngineFigures
 from castguard.base.options import Options
 from castguard.base.text import size_text
 from castguard.graph import edit, retype
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.runtime.batching import Feed
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import profile_of
 from castguard.verify.reference import build_reference

@@ -15,7 +15,7 @@ import castguard
 from benchmarks.bench import Bench, Kept, Key, Table
 from benchmarks.compiled import Figures, engine_cell, figures_of, first_feed, one_run
 from castguard.commands.output import MODEL, REJECTED_MODEL
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from models.zoo import MODEL_FILE, ZOO, ModelPaths, paths
 
 _SLACK, _PREDICTION_SLACK = 1.05, 0.25

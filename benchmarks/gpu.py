@@ -26,9 +26,9 @@ from benchmarks.bench import Bench, Kept, Key, Table, measure_row
 from castguard.analysis.cost import roofline
 from castguard.base.options import Options
 from castguard.base.text import error_text, latency_text, percent
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.runtime.batching import Batching, Feed
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import ZOO, paths
 

@@ -13,8 +13,8 @@ from benchmarks.bench import Bench, Kept, Key, Table
 from castguard.base.options import Options
 from castguard.base.text import error_text
 from castguard.graph import walk
-from castguard.graph.load import ModelFile
-from castguard.targets.select import target_for
+from castguard.graph.model_file import ModelFile
+from castguard.targets.base import target_for
 from castguard.verify.evaluator import open_evaluator
 from models.zoo import CORE, paths
 

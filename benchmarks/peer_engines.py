@@ -8,7 +8,7 @@ from benchmarks import accuracy
 from benchmarks.bench import Bench, Kept, Key, Table, grid
 from benchmarks.compiled import engine_cell, figures_of, first_feed, one_run
 from castguard.base.errors import CastguardError
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from models.zoo import paths
 
 rows = accuracy.rows

@@ -14,8 +14,8 @@ from benchmarks.bench import Bench, Kept, Key, Table
 from benchmarks.damage import DAMAGES, SCALES, Change
 from benchmarks.peers import ort_float16
 from castguard.base.options import Options
-from castguard.graph.load import ModelFile
-from castguard.targets.select import target_for
+from castguard.graph.model_file import ModelFile
+from castguard.targets.base import target_for
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
 from castguard.verify.evaluator import open_evaluator

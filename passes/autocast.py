@@ -15,8 +15,7 @@ from castguard.base.text import counted, number
 from castguard.graph import edit, walk
 from castguard.graph.schemas import slots_of
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Lowered, Planned
+from castguard.pipeline.context import Context, Lowered, Planned
 from castguard.transforms import modelopt
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import Guards

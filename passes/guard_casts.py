@@ -13,8 +13,7 @@ from castguard.base.options import Overflow
 from castguard.base.text import number
 from castguard.graph import edit, retype
 from castguard.pipeline.base import Pass
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import OwnCasts
+from castguard.pipeline.context import Context, OwnCasts
 from castguard.transforms.guards import Guards
 
 

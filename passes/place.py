@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
 from castguard.base.findings import Finding, by_reason
-from castguard.base.formats.dla import Dla, NodePlacement
+from castguard.base.formats.target import Dla, NodePlacement
 from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
 from castguard.pipeline.base import Pass, Rejected, warning

@@ -12,13 +12,12 @@ from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.formats.report import Fit
 from castguard.base.options import PlanOptions
-from castguard.base.reasons import Reason
+from castguard.base.schemes import Reason
 from castguard.base.text import counted, listed
 from castguard.graph import walk
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Planned, Scales
+from castguard.pipeline.context import Context, Planned, Scales
 from castguard.planning.dla_policy import DlaPolicy
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion

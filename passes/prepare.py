@@ -1,5 +1,6 @@
-"""Bring a model to the opset and float types that the later passes need."""
+"""Bring a model to the opset, float types and standard ops that the later passes need."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,17 +11,18 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError
-from castguard.base.findings import Finding
-from castguard.base.options import OLDEST_OPSET
+from castguard.base.findings import Finding, Section
+from castguard.base.options import OLDEST_OPSET, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES
-from castguard.base.text import counted
+from castguard.base.text import counted, listed
 from castguard.graph import edit, retype, walk
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.opset import convert_opset
 from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
+from castguard.targets.base import target_for
 from castguard.transforms.qdq import is_quantizer
-from castguard.transforms.unfuse.rewrite import best_opset
+from castguard.transforms.unfuse.rewrite import best_opset, fused_nodes, observe_shapes, unfuse
 from castguard.verify.reference import load_error
 
 # Conv, the pools and many others take BF16 from this opset on.
@@ -120,3 +122,33 @@ def _demote_fp64(graph: gs.Graph) -> Finding:
 
 def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:
     return {(node.op, tensor.name) for node in walk.all_nodes(graph) for tensor in node.outputs}
+
+
+@dataclass(frozen=True)
+class Unfuse(Pass):
+    """Rewrite fused nodes in standard ops. One with no exact rewrite stays, with a warning."""
+
+    name = "unfuse"
+    is_listed_when_idle = False
+
+    def applies_to(self, options: Options) -> bool:
+        return target_for(options).builds_engines
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding | Section]:
+        if not (names := [node.name for node in fused_nodes(graph)]):
+            return
+        if graph.opset < OLDEST_OPSET:
+            step = "Put the pass 'prepare' before this one."
+            yield warning(f"Fused ops stay in opset {graph.opset}. {step}")
+            return
+        reference = context.reference
+        feeds = (feed for eval_set in reference.tuning_sets for feed in eval_set.feeds())
+        result = unfuse(graph, observe_shapes(reference.graph, feeds, names))
+        if counts := Counter(result.replaced.values()):
+            nodes = counted(counts.total(), "node")
+            summary = f"{nodes} of ONNX Runtime's own, rewritten in standard ops for TensorRT"
+            rows = [(op, str(count)) for op, count in counts.most_common()]
+            yield Section("Fused ops", summary, ("Op", "Nodes"), rows)
+        for reason in dict.fromkeys(result.left.values()):
+            left = listed((name for name, why in result.left.items() if why == reason), 3)
+            yield warning(f"Left fused, since {reason}: {left}.")

@@ -10,15 +10,13 @@ from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan
-from castguard.base.formats.quantization import Quantization, QuantizedLayer
+from castguard.base.formats.target import Quantization, QuantizedLayer
 from castguard.base.options import Options
-from castguard.base.reasons import Reason
-from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason, Rung
 from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Lowered
+from castguard.pipeline.context import Context, Lowered
 from castguard.planning import quantization
 from castguard.planning.overrides import Overrides, chosen_nodes
 from castguard.planning.planner import Planner, Promotion

@@ -11,8 +11,7 @@ from castguard.base.options import OLDEST_OPSET
 from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Scales
+from castguard.pipeline.context import Context, Scales
 from castguard.transforms.masks import find_masks
 from castguard.transforms.qdq import tied_groups
 from castguard.transforms.rescale import Rescaler, Windows, choose_scales

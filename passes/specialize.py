@@ -13,7 +13,7 @@ from castguard.graph import edit
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
 from castguard.transforms.guards import Guards
-from castguard.transforms.workarounds.onnxruntime import match_ranks_beside_transposes
+from castguard.transforms.workarounds import match_ranks_beside_transposes
 
 
 @dataclass(frozen=True)

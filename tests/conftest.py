@@ -14,7 +14,7 @@ from castguard.base.options import DEFAULTS
 from castguard.commands.cli.main import main
 from castguard.targets.backend import Unavailable
 from castguard.targets.backends import create_backend
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from graphs import LINEAR, model_of, rows
 
 MODULES = {

@@ -9,8 +9,8 @@ from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
 from castguard.base import dtypes
 from castguard.graph import edit, walk
+from castguard.graph.canonicalize import infer
 from castguard.graph.ops import LONGEST_DIMENSION
-from castguard.graph.shapes import infer
 from castguard.graph.weights import scalar_of, weight_of
 
 Shapes = Mapping[str, Sequence[int]]

@@ -18,9 +18,9 @@ from castguard.base.errors import GraphError
 from castguard.base.pace import paced
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
-from castguard.graph.flops import Call
+from castguard.graph.ops import Call
 from castguard.graph.weights import Weight, weight_of
-from castguard.runtime.stepper import Live, Observer, Stepper
+from castguard.runtime.session import Live, Observer, Stepper
 
 _ALLOCATING = ("Range", "Expand", "Tile", "ConstantOfShape")
 

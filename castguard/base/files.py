@@ -1,15 +1,24 @@
-"""Check the paths that a user names, write files whole or not at all, and lock them."""
+"""Check the paths that a user names, and write files and folders whole or not at all."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import shutil
+import sys
+import tempfile
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 from castguard.base.errors import InputError, explaining_disk_faults, suggest
+from castguard.base.text import listed
 
 _LFS_POINTER = b"version https://git-lfs"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_ANOTHER_FOLDER = "Choose another folder with -o."
 
 
 def require_file(path: Path, role: str) -> None:
@@ -81,10 +90,149 @@ def write_text(path: Path, text: str) -> None:
 
 def try_lock(path: Path, until: contextlib.ExitStack) -> bool:
     """Lock the file `path` until the stack closes or the process dies. False if it is taken."""
-    import filelock  # Here, because --help imports this module.
+    import filelock  # Here, because it is slow to import.
 
     try:
         until.enter_context(filelock.FileLock(path, timeout=0))
     except filelock.Timeout:
         return False
     return True
+
+
+class StagedFolder:
+    """An output folder in which castguard replaces only the files that it wrote.
+
+    Inside the `with` block, write the files to `staging`, then call `replace_files`. A fault or
+    an interruption at any point leaves the folder as it was.
+    """
+
+    # Whether to swap the whole folder, for one that may contain nothing but castguard's files.
+    is_swapped = False
+
+    def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
+        """`inputs` are the files that the command reads, which are never replaced."""
+        self.path, self._cleanup = path, contextlib.ExitStack()
+        self._inputs = {file.resolve() for file in inputs}
+        if path.exists() and not path.is_dir():
+            raise InputError(f"the output folder {path} is a file", _ANOTHER_FOLDER)
+
+    def __enter__(self) -> Self:
+        near = (self.path.resolve().parent if self.is_swapped else self.path).absolute()
+        home = next(folder for folder in (near, *near.parents) if folder.exists())
+        # On the output's file system, so that publishing needs no copy.
+        hidden = _locked_folder(home, ".castguard", 0o777, _ANOTHER_FOLDER)
+        self.scratch = self._cleanup.enter_context(hidden)
+        self.staging = self.scratch / "new"
+        self.staging.mkdir()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def staged(self) -> list[str]:
+        """Return the relative paths of the files in `staging`."""
+        files = (file for file in self.staging.rglob("*") if file.is_file())
+        return sorted(file.relative_to(self.staging).as_posix() for file in files)
+
+    def require_free(self, earlier: Collection[str], new: Collection[str]) -> None:
+        """Raise InputError if replacing `earlier` by `new` would lose an input or a user's file."""
+        for name in (*new, *earlier):
+            if (self.path / name).resolve() in self._inputs:
+                cause = f"the output would replace the input {self.path / name}"
+                raise InputError(cause, _ANOTHER_FOLDER)
+        if self.is_swapped and self.path.exists():
+            foreign = [f.name for f in self.path.iterdir() if f.name not in earlier or f.is_dir()]
+        else:
+            foreign = [name for name in new if name not in earlier and (self.path / name).exists()]
+        if foreign:
+            cause = f"{self.path} holds {listed(sorted(foreign))}, which castguard did not write"
+            them = "it" if len(foreign) == 1 else "them"
+            raise InputError(cause, f"Move {them} away, or choose another folder with -o.")
+
+    def replace_files(self, earlier: Sequence[str], new: Sequence[str]) -> None:
+        """Remove the `earlier` files, then move the `new` ones in from `staging`, each in order."""
+        self.require_free(earlier, new)
+        if not self.path.exists():
+            _move_all([(self.staging, self.path.resolve())])
+            return
+        if self.is_swapped:
+            swap_folders(self.staging, self.path.resolve())
+            return
+        moves = [(self.path / name, self.scratch / "earlier" / name) for name in earlier]
+        moves += [(self.staging / name, self.path / name) for name in new]
+        _move_all(move for move in moves if move[0].exists())
+        for subfolder in {(self.path / name).parent for name in earlier} - {self.path}:
+            with contextlib.suppress(OSError):
+                subfolder.rmdir()
+
+
+def temporary_folder() -> contextlib.AbstractContextManager[Path]:
+    """Yield a new folder among the system's temporary files, which only its owner may read."""
+    step = "Make room there, or set TMPDIR to another folder."
+    return _locked_folder(Path(tempfile.gettempdir()), "castguard", 0o700, step)
+
+
+@contextlib.contextmanager
+def _locked_folder(home: Path, name: str, mode: int, next_step: str) -> Iterator[Path]:
+    """Yield a new folder in `home` and remove it afterwards. Also clear those of killed runs."""
+    # A lock may not reach other machines, so each clears away only its own.
+    prefix = f"{name}-{zlib.crc32(platform.node().encode()):08x}-"
+    staging = home / f"{prefix}{uuid.uuid4().hex[:12]}"
+    with contextlib.ExitStack() as stack:
+        stack.callback(remove_folder, staging)
+        try:
+            # The lock comes first, so a folder whose lock is free has been abandoned.
+            try_lock(_lock_of(staging), stack)
+            staging.mkdir(mode)
+        except OSError as error:
+            raise InputError(f"cannot write in {home}: {error.strerror}", next_step) from error
+        for folder in home.glob(prefix + "[0-9a-f]" * 12):
+            if folder != staging and _is_abandoned(folder):
+                remove_folder(folder)
+        yield staging
+
+
+def _lock_of(staging: Path) -> Path:
+    return staging.with_suffix(".lock")
+
+
+def _is_abandoned(staging: Path) -> bool:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        return _lock_of(staging).exists() and try_lock(_lock_of(staging), stack)
+    return False
+
+
+def remove_folder(staging: Path) -> None:
+    """Remove one of this module's folders, with its lock."""
+    shutil.rmtree(staging, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        _lock_of(staging).unlink()
+
+
+def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
+    """Rename in order. On any fault or interruption, undo what was done."""
+    begun = []
+    try:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((source, target))
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not source.exists():
+                target.replace(source)
+        raise
+
+
+def swap_folders(staging: Path, target: Path) -> None:
+    """Put `staging` in the place of `target`. What was there is then at `staging`."""
+    if not _exchange(staging, target):
+        earlier = staging.with_name(f"{staging.name}-earlier")
+        _move_all([(target, earlier), (staging, target), (earlier, staging)])
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, and return whether that worked. It takes Linux."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    names = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0

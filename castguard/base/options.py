@@ -42,8 +42,6 @@ DEFAULT_PASSES = (
     "place",
 )
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
-# Q/DQ takes FP16 scales and FP8 from this opset on.
-QUANTIZE_OPSET = 19
 # Guards need Clip on integers and reductions with their axes as inputs.
 OLDEST_OPSET = 13
 

@@ -1,10 +1,11 @@
-"""The ladder of precisions that a node can climb, and the quantization schemes at its foot.
+"""The precisions that a plan can give a node, and its reasons for them.
 
 Nothing heavy is imported, since the options are declared from this.
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
+from typing import Self
 
 
 class Rung(IntEnum):
@@ -36,3 +37,59 @@ QUANTIZATION_SCHEMES = {
     "int8": QuantizationScheme("int8"),
     "fp8": QuantizationScheme("float8_e4m3fn"),
 }
+
+
+class Reason(StrEnum):
+    """Its value is the text in plan.json. `explanation` says more about the nodes that have it."""
+
+    explanation: str
+
+    def __new__(cls, text: str, explanation: str = "") -> Self:
+        member = str.__new__(cls, text)
+        member._value_, member.explanation = text, explanation
+        return member
+
+    ALLOWED = "allowed"
+    INCLUDED = "included"
+    FP32_ACCUMULATOR = "accumulates in FP32"
+
+    # For FP32.
+    EXCLUDED = "excluded"
+    ABOVE_DATA_MAX = "above --data-max"
+    ABOVE_INIT_MAX = "above --init-max"
+    NOT_SUPPORTED = "not supported", "the op has no low-precision form here"
+    ISLAND = "author's FP32 island", "the model's author Cast these to FP32 on purpose"
+    ALREADY_QUANTIZED = "already quantized", "rounding would move the scales of their Q/DQ pairs"
+    SCALE_BEYOND_FP16 = "scale beyond fp16"
+    SCALE_BEYOND_BF16 = "scale beyond bf16"
+    TOO_LARGE = "too large", "their values could overflow"
+    TOO_SMALL = "too small", "their values would round to zero"
+    RANGE_UNKNOWN = "range unknown", "no sample reached them"
+    BUILDS_MASK = "builds a mask", "they build an attention mask from a huge constant"
+    DECIDES_SHAPE = "decides a length or shape", "rounding could change a length or shape"
+    FEEDS_INDEX = "feeds a rounding or index", "rounding could change an index or a whole number"
+    COORDINATES = "computes coordinates", "they compute positions that need every bit"
+    ANGLE = "computes an angle", "they compute large angles, which need every bit"
+    COUNTS = "counts in floats", "they work on lengths or positions, which can outgrow exact values"
+    COMPARES_INPUTS = "compares raw inputs", "they test inputs for exact values"
+    EPSILON = "epsilon guard", "a tiny constant that prevents a division by zero would vanish"
+    EXPONENTIAL = "exponential", "an exponential could overflow or vanish"
+    LONG_REDUCTION = "long reduction", "they add up very many values"
+    BEFORE_OUTPUT = "before an FP32 output", "they are cheap, and only an FP32 output follows"
+    BUDGET = "needed for the budget", "in low precision they add too much error"
+    STRESS_TEST = "breaks on unseen inputs", "a larger, smaller or longer input would go wrong here"
+    SAVES_CASTS = "saves Casts", "they are cheap, and lie between FP32 nodes"
+    SAVES_TRANSITIONS = "saves DLA transitions", "on the DLA they would cost more than they save"
+
+    # For FP16 in place of INT8 or FP8.
+    NO_QUANTIZE = "excluded from quantization"
+    TAKEN_OUT = "taken out for the budget"
+    LEFT_OUT = "left out by ModelOpt"
+    NESTED = "in a nested graph"
+    READS_MASK = "reads a mask"
+
+
+def explained(reason: str) -> str:
+    """Return a reason with its explanation, if it has one."""
+    explanation = next((each.explanation for each in Reason if each == reason), "")
+    return f"{reason}: {explanation}" if explanation else reason

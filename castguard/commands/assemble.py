@@ -18,17 +18,15 @@ from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.declare import declarations
 from castguard.base.formats import report as schema
-from castguard.base.formats.dla import Dla
-from castguard.base.formats.quantization import Quantization
 from castguard.base.formats.report import Check, Report
+from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import Options
-from castguard.base.reasons import Reason, explained
+from castguard.base.schemes import Reason, explained
 from castguard.base.text import counted, listed
 from castguard.graph import plugins, walk
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Lowered, Scales
+from castguard.pipeline.context import Context, Lowered, Scales
 from castguard.report.shared_view import final_checks
 from castguard.verify.checks import verdict_of_stages
 from castguard.verify.reference import VALIDATION_UNIT, Reference

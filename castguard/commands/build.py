@@ -30,11 +30,11 @@ from castguard.commands.job import Job, converted, open_model, require_modelopt,
 from castguard.commands.output import MODEL
 from castguard.data.sources import Data
 from castguard.graph.edit import Names
-from castguard.graph.load import Model, ModelFile
+from castguard.graph.model_file import Model, ModelFile
 from castguard.graph.weights import weight_bytes
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.transforms.guards import Guards
 from castguard.transforms.unfuse.rewrite import fused_nodes
 from castguard.verify.evaluator import Evaluator

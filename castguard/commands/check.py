@@ -22,20 +22,18 @@ from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
 from castguard.data.sources import Data, data_files
-from castguard.graph.load import Model, ModelFile
-from castguard.graph.save import save_model
+from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.planning.overrides import spelled_out
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.transforms.guards import Guards
-from castguard.verify.budget import low_precision_of, quantized_layers
 from castguard.verify.checks import Checker, verdict_of
 from castguard.verify.diagnose.candidate import Candidate, is_reduced, prepare_candidate
 from castguard.verify.diagnose.explain import Explanation, explain
 from castguard.verify.diagnose.localize import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
-from castguard.verify.evaluator import Evaluator, open_evaluator
+from castguard.verify.evaluator import Evaluator, low_precision_of, open_evaluator, quantized_layers
 from castguard.verify.plugins import made_checkable
-from castguard.verify.stress.summary import stress_candidate
+from castguard.verify.stress import stress_candidate
 
 
 @takes_options(CheckOptions)

@@ -9,7 +9,7 @@ from functools import partial
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost import roofline
-from castguard.analysis.cost.figures import Engine, engine_of
+from castguard.analysis.cost.engine import Engine, engine_of
 from castguard.analysis.cost.fusion import predicted_work, why_not_fused
 from castguard.analysis.cost.work import Sizes
 from castguard.analysis.effort import SECOND, Effort
@@ -17,15 +17,14 @@ from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import Report, Stage
-from castguard.base.formats.speed import Choice, Gain, Speed, UnfusedAttention
-from castguard.base.reasons import Reason
+from castguard.base.formats.target import Choice, Gain, Speed, UnfusedAttention
+from castguard.base.schemes import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.products import Attention
 from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Lowered
-from castguard.report.speed_view import gain_range
+from castguard.pipeline.context import Context, Lowered
+from castguard.report.target_view import gain_range
 from castguard.targets import cuda
 from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import Profile

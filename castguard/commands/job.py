@@ -12,13 +12,13 @@ from castguard.analysis.cost.roofline import require_gpu
 from castguard.analysis.ranges import Ranges
 from castguard.base.declare import Usage, idle_options
 from castguard.base.errors import GraphError, InputError, explaining_disk_faults
+from castguard.base.files import temporary_folder
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import ModelRow, Report, Stage
 from castguard.base.options import BUILDERS, Options
 from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import QUANTIZATION_SCHEMES
-from castguard.base.staging import temporary_folder
 from castguard.base.text import percent
 from castguard.commands import assemble
 from castguard.commands.costing import Costing
@@ -26,8 +26,7 @@ from castguard.commands.engines.deployment import DeploymentProfile, next_comman
 from castguard.commands.probing import Probing
 from castguard.data.sources import Data
 from castguard.graph import edit, plugins
-from castguard.graph.load import Model, ModelFile
-from castguard.graph.save import save_model
+from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weight_bytes, weights_in_memory
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
@@ -35,8 +34,8 @@ from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.worker import meanwhile
+from castguard.targets.base import target_for
 from castguard.targets.dla.placement import engine_differences
-from castguard.targets.select import target_for
 from castguard.transforms import modelopt
 from castguard.verify.checks import verdict_of_stages
 from castguard.verify.evaluator import open_evaluator

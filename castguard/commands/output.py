@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from castguard.base.dtypes import Array
+from castguard.base.files import StagedFolder
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report
-from castguard.base.staging import StagedFolder
 from castguard.report.html import render_html
 
 MODEL, REJECTED_MODEL = "model.onnx", "rejected.onnx"

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 import castguard.data.recording
 from castguard.base.errors import InputError, explaining_disk_faults
+from castguard.base.files import StagedFolder
 from castguard.base.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
 from castguard.base.options import FilePath, RecordOptions
-from castguard.base.staging import StagedFolder
 from castguard.base.text import counted, path_argument, printable
 from castguard.data.recording import journal, startup
-from castguard.data.recording.selection import Sample, choose
+from castguard.data.recording.journal import Sample, choose
 from castguard.data.recording.tap import Tap
 from castguard.graph.edit import Names
 

@@ -25,12 +25,12 @@ from castguard.commands.engines.maker import EngineMaker
 from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files
-from castguard.graph.load import Model
+from castguard.graph.model_file import Model
 from castguard.pipeline.base import Pass
 from castguard.pipeline.hooks import Snapshots
 from castguard.pipeline.manager import PassManager
 from castguard.runtime.batching import Feed
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.verify.reference import Reference
 
 # A longer build command would fill the terminal, and goes in a file.

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,14 +21,13 @@ from castguard.commands.job import scratch_folder
 from castguard.commands.output import AuditFolder
 from castguard.data.samples import Samples, open_samples
 from castguard.data.sources import Data, data_files
-from castguard.data.splitting import try_splitting
 from castguard.graph import edit, walk
-from castguard.graph.load import Model, ModelFile
+from castguard.graph.model_file import Model, ModelFile
 from castguard.runtime.kernels import release_memory
 from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import ReferenceGraph, blaming_the_data, trusted_casts
-from castguard.verify.stress.summary import cast_warnings
+from castguard.verify.stress import cast_warnings
 
 
 @takes_options(ScanOptions)
@@ -111,8 +109,7 @@ def _observe(
     The Casts are widened, so that an earlier one cannot spoil the input of a later one.
     """
     widened = ReferenceGraph(graph, trusted)
-    can_split = partial(try_splitting, widened.probe, graph.inputs)
-    samples = open_samples(data, graph.inputs, scratch, options.batch_size, can_split)
+    samples = open_samples(data, graph.inputs, scratch, options.batch_size, widened.probe)
     with blaming_the_data(samples):
         widened.widen_wraps(samples)
         sources = {node.inputs[0].name for node in cast_nodes(graph)}

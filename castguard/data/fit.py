@@ -1,7 +1,7 @@
 """Match a record's arrays to a model's inputs: names, types, and how samples are stacked."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +11,8 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import InputError, suggest
 from castguard.base.text import listed
-from castguard.data.stored import UNNAMED, DataRecord, Reader, StoredArray
+from castguard.data.stored import UNNAMED, AnyArray, DataRecord, Reader
+from castguard.runtime.batching import Feed
 
 Shape = Sequence[int | str | None]
 
@@ -21,16 +22,28 @@ class SampleLayout:
     """How a record divides into `count` samples. An array that is not stacked is in every one."""
 
     origin: str
-    arrays: Mapping[str, StoredArray | Array]
+    inputs: Sequence[gs.Tensor]
+    arrays: Mapping[str, AnyArray]
     count: int = 1
     on_batch_axis: Mapping[str, int] = field(default_factory=dict)  # rows in a sample
-    on_extra_axis: frozenset[str] = frozenset()
+    on_extra_axis: Set[str] = frozenset()
 
-    def read(self, reader: Reader, index: int, tensor: gs.Tensor) -> Array:
-        values = self._part(reader, index, self.arrays[tensor.name], tensor.name)
-        if values.ndim == 0 and tensor.shape:
-            values = values.reshape((1,) * len(tensor.shape))
-        return _to_input_type(values, tensor, self.origin)
+    @property
+    def batched(self) -> list[str]:
+        """The inputs of a single feed that share a free leading dimension above one."""
+        free = (t.name for t in self.inputs if t.shape is None or any(map(is_dynamic, t.shape[:1])))
+        lengths = {name: math.prod(self.arrays[name].shape[:1]) for name in free}
+        first = next((length for length in lengths.values() if length > 1), None)
+        return [name for name, length in lengths.items() if length == first and self.count == 1]
+
+    def read(self, reader: Reader, index: int) -> Feed:
+        feed = {}
+        for tensor in self.inputs:
+            values = self._part(reader, index, self.arrays[tensor.name], tensor.name)
+            if values.ndim == 0 and tensor.shape:
+                values = values.reshape((1,) * len(tensor.shape))
+            feed[tensor.name] = _to_input_type(values, tensor, self.origin)
+        return feed
 
     def read_unused(self, reader: Reader, index: int, name: str) -> Array:
         """Read a sample's part of an array that is no input, split like an input as long."""
@@ -40,9 +53,7 @@ class SampleLayout:
                 return self._part(reader, index, array, other)
         return reader.read(array)
 
-    def _part(
-        self, reader: Reader, index: int, array: StoredArray | Array, stacked_like: str
-    ) -> Array:
+    def _part(self, reader: Reader, index: int, array: AnyArray, stacked_like: str) -> Array:
         if stacked_like in self.on_extra_axis:
             return reader.read(array, slice(index, index + 1)).reshape(array.shape[1:])
         rows = self.on_batch_axis.get(stacked_like)
@@ -53,7 +64,9 @@ class SampleLayout:
         is_divided = name in self.on_extra_axis or name in self.on_batch_axis
         return math.prod(array.shape) * array.dtype.itemsize // (self.count if is_divided else 1)
 
-    def in_batches(self, names: Sequence[str], rows: int) -> "SampleLayout":
+    def in_batches(self, rows: int) -> "SampleLayout":
+        if not (names := self.batched):
+            return self
         count = -(-self.arrays[names[0]].shape[0] // rows)
         return replace(self, count=count, on_batch_axis=dict.fromkeys(names, rows))
 
@@ -62,24 +75,11 @@ def is_dynamic(dimension: int | str | None) -> bool:
     return not isinstance(dimension, int) or dimension < 0
 
 
-def batched_inputs(layout: SampleLayout, inputs: Sequence[gs.Tensor]) -> list[str]:
-    """Return the inputs of a single feed that share a free leading dimension above one."""
-    lengths = {
-        tensor.name: shape[0]
-        for tensor in inputs
-        if (shape := layout.arrays[tensor.name].shape)
-        and shape[0] > 1
-        and (tensor.shape is None or is_dynamic(tensor.shape[0]))
-    }
-    first = next(iter(lengths.values()), None)
-    return [name for name, length in lengths.items() if length == first and layout.count == 1]
-
-
 def fit_record(
     record: DataRecord, inputs: Sequence[gs.Tensor], batch_size: int | None
 ) -> SampleLayout:
     """Return how a record divides into samples. Inputs of a fixed size decide their number."""
-    arrays = _match_names(record, inputs)
+    arrays = _match_names(record, [tensor.name for tensor in inputs])
     counts: dict[str, int] = {}
     on_batch_axis, on_extra_axis = {}, set()
     for tensor in inputs:
@@ -100,13 +100,12 @@ def fit_record(
         found = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
         cause = f"{record.origin} has different numbers of samples: {found}"
         raise InputError(cause, "Stack the same number for every input.")
-    layout = SampleLayout(record.origin, arrays)
+    whole, rows = SampleLayout(record.origin, inputs, arrays), batch_size or 1
     count = next(iter(counts.values()), 1)
-    for name in batched_inputs(layout, inputs):
-        rows = batch_size or 1
+    for name in whole.batched:
         if count > 1 and name not in counts and -(-arrays[name].shape[0] // rows) == count:
             on_batch_axis[name] = rows
-    return SampleLayout(record.origin, arrays, count, on_batch_axis, frozenset(on_extra_axis))
+    return replace(whole, count=count, on_batch_axis=on_batch_axis, on_extra_axis=on_extra_axis)
 
 
 def fits(shape: Sequence[int], declared: Shape) -> bool:
@@ -140,10 +139,7 @@ def _wrong_shape(record: DataRecord, tensor: gs.Tensor, shape: tuple[int, ...]) 
     return InputError(cause, step)
 
 
-def _match_names(
-    record: DataRecord, inputs: Sequence[gs.Tensor]
-) -> Mapping[str, StoredArray | Array]:
-    names = [tensor.name for tensor in inputs]
+def _match_names(record: DataRecord, names: list[str]) -> Mapping[str, AnyArray]:
     if list(record.arrays) == [UNNAMED] and len(names) == 1:
         return {names[0]: record.arrays[UNNAMED]}
     missing = [name for name in names if name not in record.arrays]

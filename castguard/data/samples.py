@@ -1,10 +1,11 @@
-"""A sequence of feeds: the user's data, or seeded random inputs where there is none."""
+"""A sequence of feeds: the user's data divided into samples, or else seeded random inputs."""
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,17 +13,17 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes, limits
 from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
-from castguard.base.errors import InputError
+from castguard.base.errors import GraphError, InputError
 from castguard.base.text import counted, listed
-from castguard.data.fit import SampleLayout, batched_inputs, fit_record, is_dynamic
+from castguard.data.fit import SampleLayout, fit_record, is_dynamic
 from castguard.data.sources import Data, read_data
 from castguard.data.stored import UNNAMED, Reader
 from castguard.graph import ir, walk
-from castguard.graph.weights import weight_of
+from castguard.graph.weights import weight_bytes, weight_of
 from castguard.runtime.batching import Batching, Feed
+from castguard.runtime.kernels import release_memory
+from castguard.runtime.session import Stepper
 
-# Gives None unless the rows of a feed, along these inputs' first axis, are independent samples.
-SplitTest = Callable[[SampleLayout, list[str]], Batching | None]
 _RANDOM_WARNING = (
     "No calibration data was given. Random inputs prove little: real data has other ranges "
     "and can overflow where these do not. Pass --calib."
@@ -30,6 +31,18 @@ _RANDOM_WARNING = (
 _RANDOM_SAMPLES = 4
 # Long enough to survive the strides of most convolutional networks.
 _FREE_LENGTH = 32
+
+# Below these sizes all rows are tried; above them, the first and the last.
+_SMALL_WEIGHT_BYTES = 2**22
+_SMALL_FEED_ELEMENTS = 2**18
+_FEW_ROWS = 1024
+# Kernels sum in another order at another batch size.
+_AGREEMENT = 1e-3
+# Running samples together saves reading the weights for each. It may cost this share of their size.
+_BATCH_MEMORY = 1 / 6
+_LARGEST_BATCH = 8
+# With these, two rows say too little about the rest to run them together.
+_DATA_DEPENDENT = ("If", "Loop", "NonZero", "NonMaxSuppression", "Compress", "Unique")
 
 
 @dataclass(frozen=True)
@@ -50,12 +63,12 @@ class Samples:
 
     def __iter__(self) -> Iterator[Feed]:
         for layout, reader, index in self._visit():
-            yield {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
+            yield layout.read(reader, index)
 
     def with_unused_arrays(self) -> Iterator[Feed]:
         """Yield each feed, with its part of the arrays that the model does not take."""
         for layout, reader, index in self._visit():
-            feed = {tensor.name: layout.read(reader, index, tensor) for tensor in self.inputs}
+            feed = layout.read(reader, index)
             unused = [name for name in layout.arrays if name not in feed]
             yield {name: layout.read_unused(reader, index, name) for name in unused} | feed
 
@@ -73,9 +86,12 @@ def open_samples(
     inputs: Sequence[gs.Tensor],
     scratch: Path,
     batch_size: int | None,
-    can_split: SplitTest,
+    graph: gs.Graph | None,
 ) -> Samples:
-    """Return `data` as samples. It is read through once, so that errors come before any work."""
+    """Return `data` as samples. It is read through once, so that errors come before any work.
+
+    Without a `batch_size`, a batch is split if `graph` gives the same results for each row alone.
+    """
     _require_tensor_inputs(inputs)
     names = [tensor.name for tensor in inputs]
     found = read_data(data, names, scratch)
@@ -84,7 +100,7 @@ def open_samples(
     layouts = [fit_record(record, inputs, batch_size) for record in records]
     if names and not any(layout.sample_bytes(name) for layout in layouts for name in names):
         raise InputError("every array in the data is empty", "Give at least one sample.")
-    layouts, how, batching = _divide(layouts, inputs, batch_size, can_split)
+    layouts, how, batching = _divide(layouts, batch_size, graph)
     _require_within_limits(layouts, names)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]
     source = records[0].origin if len(records) == 1 else counted(len(records), "record")
@@ -113,42 +129,31 @@ def _require_tensor_inputs(inputs: Sequence[gs.Tensor]) -> None:
 
 
 def _divide(
-    layouts: list[SampleLayout],
-    inputs: Sequence[gs.Tensor],
-    batch_size: int | None,
-    can_split: SplitTest,
+    layouts: list[SampleLayout], batch_size: int | None, graph: gs.Graph | None
 ) -> tuple[list[SampleLayout], str, Batching | None]:
-    batched = [batched_inputs(layout, inputs) for layout in layouts]
+    """Return the layouts divided into samples, how in words, and how samples may run together."""
     fixed = {rows for layout in layouts for rows in layout.on_batch_axis.values()}
     if batch_size is not None and fixed and batch_size not in fixed:
-        raise _unusable_batch_size(layouts, inputs, batch_size, max(fixed))
+        raise _unusable_batch_size(layouts, batch_size, max(fixed))
     if any(layout.on_extra_axis for layout in layouts):
         return layouts, "stacked on an extra axis", None
     if fixed:
         return layouts, f"in batches of {max(fixed)}, as the model takes them", None
-    first = next((pair for pair in zip(layouts, batched, strict=True) if pair[1]), None)
-    if first is None:
+    if (first := next((layout for layout in layouts if layout.batched), None)) is None:
         return layouts, "read as it is", None
-    how, batching = f"in batches of {batch_size}", None
-    if batch_size is None:
-        # The test reads rows, so their size is checked first.
-        _require_within_limits([first[0].in_batches(first[1], 1)], first[1])
-        how, batching = "split along the batch axis", can_split(*first)
-        if batching is None:
-            how = "not split, since rows run alone do not give the results of the whole"
-            return layouts, how, None
-    divided = [
-        layout.in_batches(names, batch_size or 1) if names else layout
-        for layout, names in zip(layouts, batched, strict=True)
-    ]
-    return divided, how, batching
+    if batch_size is not None:
+        divided = [layout.in_batches(batch_size) for layout in layouts]
+        return divided, f"in batches of {batch_size}", None
+    # The test reads rows, so their size is checked first.
+    _require_within_limits([first.in_batches(1)], first.batched)
+    if graph is None or (batching := _try_splitting(graph, first)) is None:
+        return layouts, "not split, since rows run alone do not give the results of the whole", None
+    return [each.in_batches(1) for each in layouts], "split along the batch axis", batching
 
 
-def _unusable_batch_size(
-    layouts: list[SampleLayout], inputs: Sequence[gs.Tensor], batch_size: int, fixed: int
-) -> InputError:
+def _unusable_batch_size(layouts: list[SampleLayout], batch_size: int, fixed: int) -> InputError:
     layout = next(each for each in layouts if each.on_batch_axis)
-    if free := batched_inputs(replace(layout, count=1), inputs):
+    if free := replace(layout, count=1).batched:
         cause = (
             f"--batch-size is {batch_size}, but {layout.origin} has "
             f"{counted(layout.arrays[free[0]].shape[0], 'row')} of {free[0]!r} for the "
@@ -181,14 +186,9 @@ def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Sa
         for tensor in inputs
         for axis, size in enumerate(shapes.get(tensor.name, ()))
     }
-    feeds = [
-        {
-            t.name: _draw(t, _shape_of(t, sizes, len(shapes.get(t.name, (1,)))), generator)
-            for t in inputs
-        }
-        for _ in range(_RANDOM_SAMPLES)
-    ]
-    places = [(SampleLayout("the random data", feed), 0) for feed in feeds]
+    chosen = [(t, _shape_of(t, sizes, len(shapes.get(t.name, (1,))))) for t in inputs]
+    feeds = [{t.name: _draw(t, s, generator) for t, s in chosen} for _ in range(_RANDOM_SAMPLES)]
+    places = [(SampleLayout("the random data", inputs, feed), 0) for feed in feeds]
     description = f"{_RANDOM_SAMPLES} random samples (seed {seed}), which prove little"
     return Samples(inputs, places, description, [_RANDOM_WARNING], is_random=True)
 
@@ -233,3 +233,57 @@ def _table_rows(tensor: gs.Tensor) -> int | None:
         if walk.op_of(node) == "Gather" and isinstance(table := node.inputs[0], gs.Constant)
     ]
     return min(lengths, default=None)
+
+
+def _try_splitting(graph: gs.Graph, layout: SampleLayout) -> Batching | None:
+    """Return how rows may be batched, or None if they give other results alone than together."""
+    batched, split, weights = layout.batched, layout.in_batches(1), weight_bytes(graph)
+    elements = sum(math.prod(layout.arrays[name].shape) for name in batched)
+    is_small_feed = split.count <= _FEW_ROWS and elements <= _SMALL_FEED_ELEMENTS
+    is_small = is_small_feed and weights <= _SMALL_WEIGHT_BYTES
+    tried = range(split.count) if is_small else (0, split.count - 1)
+    rows = list(Samples(layout.inputs, [(split, index) for index in tried]))
+    stepper = Stepper(graph)
+    try:
+        alone = [stepper.run(row) for row in rows]
+        affordable = int(max(weights * _BATCH_MEMORY, 2**20) / max(stepper.peak_bytes, 1))
+        # The arena cannot join the buffers of single rows into larger ones.
+        release_memory()
+        joined = {name: np.concatenate([row[name] for row in rows]) for name in batched}
+        together = stepper.run(rows[0] | joined)
+    except GraphError:
+        return None
+    axes, is_regular = {}, True
+    for name, whole in together.items():
+        if not _is_made_of(whole, [part[name] for part in alone]):
+            return None
+        if differing := _differing_axes(whole, alone[0][name]):
+            axes[name] = axis = differing[0]
+            is_regular &= whole.shape[axis] == len(rows) * alone[0][name].shape[axis]
+    if not is_regular or any(node.op in _DATA_DEPENDENT for node in walk.all_nodes(graph)):
+        return Batching()
+    return Batching(min(max(affordable, 1), _LARGEST_BATCH), batched, axes)
+
+
+def _differing_axes(whole: Array, part: Array) -> list[int]:
+    return [axis for axis, size in enumerate(whole.shape) if size != part.shape[axis]]
+
+
+def _is_made_of(whole: Any, parts: list[Any]) -> bool:
+    if not isinstance(whole, np.ndarray) or any(part.ndim != whole.ndim for part in parts):
+        return False
+    if all(part.shape == whole.shape for part in parts):
+        return all(_agree(whole, part) for part in parts)
+    try:
+        joined = np.concatenate(parts, (*_differing_axes(whole, parts[0]), 0)[0])
+    except ValueError:
+        return False
+    return joined.shape == whole.shape and _agree(whole, joined)
+
+
+def _agree(first: Array, second: Array) -> bool:
+    if first.dtype not in dtypes.FLOATS:
+        return bool(np.array_equal(first, second))
+    finite = np.abs(first[np.isfinite(first)])
+    slack = _AGREEMENT * float(finite.mean(dtype=np.float64)) if finite.size else 0.0
+    return bool(np.allclose(first, second, rtol=_AGREEMENT, atol=slack, equal_nan=True))

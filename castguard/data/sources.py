@@ -1,22 +1,33 @@
-"""Read data in any of its forms. In a folder, work out which files make up each sample."""
+"""Read data in any of its forms: a folder, a file, a script, or a program's own objects."""
 
+import base64
+import codecs
+import io
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
+import ijson
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from castguard.base import limits
 from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.formats.recording import RECORDING, load_recording
-from castguard.base.text import counted, listed
-from castguard.data.file_forms import FORMS, NEXT_STEPS, read_file, read_tensor_proto
-from castguard.data.in_memory import read_object, read_script
-from castguard.data.stored import DataRecord, DataSet, StoredArray, index_npy, index_npz
+from castguard.base.text import counted, listed, one_line
+from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
+from castguard.data import stored
+from castguard.data.stored import UNNAMED, DataRecord, DataSet, StoredArray, index_npy, index_npz
+
+log = logging.getLogger(__name__)
 
 Data: TypeAlias = (
     str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
@@ -24,8 +35,6 @@ Data: TypeAlias = (
 
 # As Polygraphy's --data-loader-script takes it.
 _SCRIPT = re.compile(r"(?P<file>.+\.py)(?::(?P<function>\w+))?", re.DOTALL)
-log = logging.getLogger(__name__)
-
 _TEST_SET = re.compile(r"test_data_set_\d+")
 _TEST_TENSOR = re.compile(r"(input|output)_(\d+)\.pb")
 # What people call the files with a model's answers, or the right ones.
@@ -33,6 +42,36 @@ _TARGET = re.compile(
     r"(?:^|[\W_\d])(?:y|gt|(?:label|target|output|logit|pred|prediction)s?|expected)(?:$|[\W_\d])",
     re.IGNORECASE,
 )
+
+_FORMS = (
+    "Use an .npz, an .npy, Polygraphy's .json, a folder of them, a data loader script, "
+    "or `castguard record -o DIR -- python app.py`."
+)
+_RECORD = (
+    "Only your application knows how they are prepared, so record what it feeds the model: "
+    "`castguard record -o DIR -- python app.py`, then --calib DIR. Or give --calib a script "
+    "whose load_data() yields {input name: array}."
+)
+_TORCH = (
+    "Loading a pickle can run code, so convert it yourself: "
+    "numpy.savez('calib.npz', INPUT=torch.load(FILE).numpy())."
+)
+_RAW = (
+    "Raw bytes have no shape or type. Add them: "
+    "numpy.savez('calib.npz', INPUT=numpy.fromfile(FILE, 'float32').reshape(SHAPE))."
+)
+# How to get from files that castguard does not read to data that it does.
+_NEXT_STEPS = {
+    **dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"), _RECORD),
+    **dict.fromkeys((".ppm", ".wav", ".flac", ".mp3", ".mp4", ".txt", ".jsonl", ".csv"), _RECORD),
+    **dict.fromkeys((".pt", ".pth", ".pkl"), _TORCH),
+    **dict.fromkeys((".bin", ".raw", ".dat"), _RAW),
+}
+# An array of NumPy's greatest rank, 64, inside Polygraphy's deepest wrapping.
+_DEEPEST_JSON = 80
+_JSON_NESTING = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
+
+_AN_ENTRY = "Give a mapping from input names to arrays, or a tuple that starts with the inputs."
 
 
 def data_files(data: Data | None) -> list[Path]:
@@ -51,13 +90,13 @@ def read_data(
     What cannot be read piecewise from where it is gets spooled to `scratch`.
     """
     if not isinstance(data, str | os.PathLike):
-        return read_object(data, names, scratch)
+        return _read_object(data, names, scratch)
     path, function = _path_and_function(data)
     if path.is_dir():
         return _read_folder(path, names, scratch, side)
     if function:
-        return read_script(path, function, names, scratch)
-    return read_file(path, names, scratch)
+        return _read_script(path, function, names, scratch)
+    return _read_file(path, names, scratch)
 
 
 def _path_and_function(text: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -79,12 +118,12 @@ def _files_in(folder: Path) -> list[Path]:
     for suffixes in ((".npz", ".npy"), (".json",), (".pb",)):
         if found := [path for path in entries if path.suffix.lower() in suffixes]:
             return found
-    kinds = [path.suffix.lower() for path in entries if path.suffix.lower() in NEXT_STEPS]
+    kinds = [path.suffix.lower() for path in entries if path.suffix.lower() in _NEXT_STEPS]
     if not kinds:
-        raise InputError(f"the data folder {folder} has no data files", FORMS)
+        raise InputError(f"the data folder {folder} has no data files", _FORMS)
     commonest = max(dict.fromkeys(kinds), key=kinds.count)
     cause = f"the data folder {folder} has {commonest} files, which castguard does not read"
-    raise InputError(cause, NEXT_STEPS[commonest])
+    raise InputError(cause, _NEXT_STEPS[commonest])
 
 
 def _read_folder(folder: Path, names: Sequence[str], scratch: Path, side: str) -> DataSet:
@@ -109,7 +148,7 @@ def _read_folder(folder: Path, names: Sequence[str], scratch: Path, side: str) -
     if side == "input" and (groups or not all(_TARGET.search(path.stem) for path in files)):
         files = [path for path in files if not _has_targets(path, names)]
     for path in files:
-        part = read_file(path, names, scratch)
+        part = _read_file(path, names, scratch)
         found.records += part.records
         found.warnings += part.warnings
     used = [*files, *(path for group in groups for path in group.values())]
@@ -189,12 +228,8 @@ def _read_recording(path: Path) -> DataSet:
         return index_npy(path.parent / name)
 
     recording = load_recording(path)
-    records = [
-        DataRecord(
-            f"{path.parent}, feed {number}", {name: array(file) for name, file in feed.items()}
-        )
-        for number, feed in enumerate(recording.samples)
-    ]
+    feeds = ({name: array(file) for name, file in feed.items()} for feed in recording.samples)
+    records = [DataRecord(f"{path.parent}, feed {n}", feed) for n, feed in enumerate(feeds)]
     return DataSet(records, [f"When it was recorded: {text}" for text in recording.warnings])
 
 
@@ -209,7 +244,7 @@ def _test_sets(folder: Path) -> list[Path]:
 def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str) -> DataRecord:
     """Read one test set. Tensors go by their names where those fit, and else by number."""
     tensors = {
-        int(match[2]): read_tensor_proto(path, scratch)
+        int(match[2]): _read_tensor_proto(path, scratch)
         for path in _entries(folder)
         if (match := _TEST_TENSOR.fullmatch(path.name)) and match[1] == side
     }
@@ -220,3 +255,198 @@ def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str)
         cause = f"{folder} has {counted(len(tensors), f'{side}_N.pb file')}"
         raise InputError(cause, f"Give one for each of {listed(names, 12)}, numbered from 0.")
     return DataRecord(str(folder), {names[number]: array for number, (_, array) in tensors.items()})
+
+
+def _read_file(path: Path, names: Sequence[str], scratch: Path) -> DataSet:
+    require_file(path, "data file")
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return DataSet([DataRecord(str(path), index_npz(path))])
+    if suffix in (".npy", ".pb"):
+        array = index_npy(path) if suffix == ".npy" else _read_tensor_proto(path, scratch)[1]
+        return DataSet([DataRecord(str(path), {UNNAMED: array})])
+    if suffix == ".json":
+        return _read_entries(_json_feeds(path), names, str(path), scratch)
+    cause = f"the data file {path} is of a kind that castguard does not read"
+    raise InputError(cause, _NEXT_STEPS.get(suffix, _FORMS))
+
+
+def _read_tensor_proto(path: Path, scratch: Path) -> tuple[str, StoredArray]:
+    """Return the name, which may be empty, and the values of a serialized TensorProto."""
+    require_file(path, "data file")
+    try:
+        proto = onnx.TensorProto.FromString(path.read_bytes())
+        if proto.external_data or proto.data_location:
+            raise ValueError("its values lie in another file")
+        values = _plain_array(path.name, onnx.numpy_helper.to_array(proto))
+    except (DecodeError, ValueError, TypeError, LookupError) as error:
+        cause = f"{path} is truncated or is not an ONNX tensor ({one_line(error, 120)})"
+        raise InputError(cause, "Write it again with onnx.save_tensor.") from error
+    return proto.name, stored.spooled(values, scratch)
+
+
+def json_items(file: IO[bytes], prefix: str) -> Iterator[Any]:
+    """Yield what `ijson.items` does, but raise JSONError where the nesting is too deep.
+
+    ijson keeps a path for each level, so its memory grows with the square of the depth.
+    """
+
+    def shallow(events: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        depth = 0
+        for event in events:
+            depth += _JSON_NESTING.get(event[0], 0)
+            if depth > _DEEPEST_JSON:
+                raise ijson.JSONError(f"it nests more than {_DEEPEST_JSON} levels deep")
+            yield event
+
+    yield from ijson.items(ijson.parse(shallow(ijson.basic_parse(file, use_float=True))), prefix)
+
+
+def _json_feeds(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            head = file.read(4096)
+            start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+            file.seek(start)
+            prefix = "" if head[start:].lstrip().startswith(b"{") else "item"
+            for number, feed in enumerate(json_items(file, prefix)):
+                if not isinstance(feed, Mapping):
+                    cause = f"entry {number} of {path} is not a mapping from input names to arrays"
+                    raise InputError(cause, "Give a list of such mappings.")
+                yield {name: json_array(name, value, path) for name, value in feed.items()}
+    except (ijson.JSONError, ValueError) as error:
+        cause = f"{path} is truncated or is not Polygraphy's JSON ({one_line(error, 120)})"
+        raise InputError(cause, "Write it again with `polygraphy run --save-inputs`.") from error
+
+
+def json_array(name: str, value: Any, path: Path) -> Array:
+    """Decode nested lists, or the .npy file that Polygraphy embeds, without unpickling."""
+    if not isinstance(value, Mapping):
+        return _plain_array(name, value)
+    if not isinstance(value.get("array"), str):
+        cause = f"{name!r} in {path} is not a NumPy array"
+        raise InputError(cause, "Save the inputs as NumPy arrays; castguard never unpickles.")
+    return stored.read_npy(io.BytesIO(base64.b64decode(value["array"], validate=True)), path, name)
+
+
+def _is_array(value: object) -> bool:
+    """Whether this is one array, of NumPy, PyTorch or another library, and not a collection."""
+    return hasattr(value, "__array__") and not isinstance(value, Mapping)
+
+
+def _read_object(data: Any, names: Sequence[str], scratch: Path) -> DataSet:
+    """Read an array or a mapping of arrays in place, or else a function or an iterable of feeds."""
+    if _is_array(data) or isinstance(data, Mapping):
+        arrays, unread = _arrays_of(data, names, "the data")
+        return DataSet([DataRecord("the data", arrays)], _unread_warnings(unread))
+    if callable(data) and not isinstance(data, Iterable):
+        data = _entries_from(data)
+    return _read_entries(data, names, "the data", scratch)
+
+
+def _read_entries(entries: Any, names: Sequence[str], origin: str, scratch: Path) -> DataSet:
+    """Go through an iterable once. Each entry is copied to `scratch`, since it may be reused."""
+    if not isinstance(entries, Iterable) and not hasattr(entries, "__getitem__"):
+        cause = f"{origin} is of type {type(entries).__name__}, which has no samples"
+        raise InputError(cause, "Give a path, an array, a mapping, or an iterable of feeds.")
+    found = DataSet()
+    unread: dict[str, None] = {}
+    for number, entry in enumerate(entries):
+        step = "Make it end sooner."
+        limits.require_at_most(f"{origin} has", number + 1, limits.MOST_SAMPLES, "entries", step)
+        arrays, others = _arrays_of(entry, names, f"entry {number} of {origin}")
+        unread |= dict.fromkeys(others)
+        on_disk = {name: stored.spooled(values, scratch) for name, values in arrays.items()}
+        found.records.append(DataRecord(f"{origin}, entry {number}", on_disk))
+        if not number and len(names) > 1 and _is_positional(entry):
+            found.warnings.append(f"Each entry's items are taken for {listed(names)}, in order.")
+    found.warnings += _unread_warnings(unread)
+    return found
+
+
+def _entries_from(function: Callable[[], Any]) -> Any:
+    data = function()
+    return [data] if _is_array(data) or isinstance(data, Mapping) else data
+
+
+def _read_script(path: Path, function: str, names: Sequence[str], scratch: Path) -> DataSet:
+    """Run a data loader script of Polygraphy's kind. It may import the modules beside it."""
+    with explaining_user_errors(f"the data loader {path}"), running_from(path.resolve().parent):
+        entries = _entries_from(function_in_file(path, function))
+        return _read_entries(entries, names, f"{path}:{function}", scratch)
+
+
+def _is_positional(entry: Any) -> bool:
+    return isinstance(entry, tuple | list) and not (entry and isinstance(entry[0], Mapping))
+
+
+def _arrays_of(entry: Any, names: Sequence[str], origin: str) -> tuple[dict[str, Array], list[str]]:
+    """Return an entry's arrays by name, and the names of its other values that are no arrays."""
+    values = dict(_named(entry, names, origin))
+    has_inputs = all(name in values for name in names)
+    arrays, unread = {}, []
+    for name, value in values.items():
+        try:
+            arrays[name] = _plain_array(name, value)
+        except InputError:
+            if name in names or not has_inputs:
+                raise
+            unread.append(name)
+    return arrays, unread
+
+
+def _named(entry: Any, names: Sequence[str], origin: str) -> Iterator[tuple[str, Any]]:
+    """Name the values of `x`, `{...}`, `(x1, x2, y)`, `((x1, x2), y)` or `({...}, y)`."""
+    if hasattr(entry, "_asdict") and set(names) <= set(entry._fields):
+        entry = entry._asdict()
+    if isinstance(entry, Mapping):
+        yield from entry.items()
+        return
+    if _is_array(entry):
+        yield UNNAMED, entry
+        return
+    if not isinstance(entry, tuple | list) or not entry:
+        raise InputError(f"{origin} is of type {type(entry).__name__}, and no feed", _AN_ENTRY)
+    first, used = entry[0], 1
+    is_nested = isinstance(first, tuple | list) and len(first) == len(names)
+    if isinstance(first, Mapping):
+        yield from first.items()
+    elif is_nested and all(map(_is_array, first)):
+        yield from zip(names, first, strict=True)
+    elif (used := len(names)) <= len(entry):
+        yield from zip(names, entry, strict=False)
+    else:
+        cause = f"{origin} has too few items for the inputs {listed(names)}"
+        raise InputError(cause, _AN_ENTRY)
+    yield from ((f"item {index}", entry[index]) for index in range(used, len(entry)))
+
+
+def _unread_warnings(names: Iterable[str]) -> list[str]:
+    text = listed(names)
+    return [f"The data's {text} is no input and no array; it is not used."] if text else []
+
+
+def _plain_array(name: str, value: Any) -> Array:
+    """Return `value` as an array that NumPy can save. Raises InputError if it is none."""
+    step = "Give one array per input, and a list of feeds for samples of different shapes."
+    try:
+        array = _from_torch(value) if hasattr(value, "is_quantized") else np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"the data for {name!r} is ragged", step) from error
+    except (TypeError, RuntimeError) as error:
+        cause = f"the data for {name!r} gives no NumPy array ({one_line(error, 120)})"
+        raise InputError(cause, step) from error
+    if not array.dtype.hasobject:
+        return array
+    if all(isinstance(item, str) for item in array.flat):
+        return array.astype(str)
+    raise InputError(f"the data for {name!r} is not an array of numbers", step)
+
+
+def _from_torch(tensor: Any) -> Array:
+    tensor = tensor.detach().cpu()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if tensor.is_floating_point() and tensor.element_size() < 4:
+        # NumPy lacks BF16 and FP8, and FP32 represents them exactly.
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))

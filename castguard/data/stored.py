@@ -35,6 +35,10 @@ class StoredArray:
     fortran_order: bool
 
 
+# On disk, or in the memory of the program that passed it.
+AnyArray = StoredArray | Array
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -99,7 +103,7 @@ class Reader(ExitStack):
         self._archives: dict[Path, zipfile.ZipFile] = {}
         self._column_major: dict[StoredArray, Array] = {}
 
-    def read(self, array: StoredArray | Array, rows: slice | None = None) -> Array:
+    def read(self, array: AnyArray, rows: slice | None = None) -> Array:
         if isinstance(array, np.ndarray):
             return array if rows is None else array[rows]
         if array.fortran_order:
@@ -136,7 +140,7 @@ class DataRecord:
     """One file's arrays, or one entry of a list: one or more samples."""
 
     origin: str
-    arrays: Mapping[str, StoredArray | Array]
+    arrays: Mapping[str, AnyArray]
 
 
 @dataclass

@@ -1,18 +1,25 @@
-"""Bring a graph to the form that every pass may rely on, and check that it is valid.
+"""Infer a graph's types and shapes, check it, and bring it to the form that passes rely on.
 
 A canonical graph is sorted, names each node and tensor once, and has its types inferred.
+ONNX's inference is called only from here.
 """
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx import helper
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.graph import ir, shapes, walk
+from castguard.base.text import one_line
+from castguard.graph import ir, protobuf, walk
 from castguard.graph.edit import Names, clone
-from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.schemas import signature_of
+from castguard.graph.weights import weight_of
 
 
 def canonicalize(graph: gs.Graph) -> gs.Graph:
@@ -34,7 +41,7 @@ def canonicalize(graph: gs.Graph) -> gs.Graph:
 def validate(graph: gs.Graph, with_declared_types: bool = False) -> None:
     """Raise GraphError unless ONNX's checker and its strict type inference accept the graph."""
     model = export_weights_as_inputs(graph, typed=with_declared_types).model
-    with shapes.as_graph_errors():
+    with _as_graph_errors():
         onnx.checker.check_model(model, full_check=True)
 
 
@@ -44,7 +51,7 @@ def validate_types(graph: gs.Graph) -> None:
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    shapes.inferred(model, check_type=True, strict_mode=True)
+    _inferred(model, check_type=True, strict_mode=True)
 
 
 def _name_uniquely(graph: gs.Graph) -> None:
@@ -78,7 +85,7 @@ def _require_producers(graph: gs.Graph) -> None:
 def _infer_types(graph: gs.Graph) -> None:
     declared = {t for scope in walk.all_graphs(graph) for t in scope.outputs if t.dtype is not None}
     declared.update(graph.inputs)
-    shapes.infer(graph, (tensor for tensor in walk.all_tensors(graph) if tensor not in declared))
+    infer(graph, (tensor for tensor in walk.all_tensors(graph) if tensor not in declared))
 
 
 def _type_from_schemas(graph: gs.Graph) -> bool:
@@ -104,3 +111,49 @@ def _output_type(node: gs.Node, index: int, opset: int) -> dtypes.DType | None:
             return tensor.dtype
     allowed = signature.allowed[variable]
     return next(iter(allowed)) if len(allowed) == 1 else None
+
+
+@contextmanager
+def _as_graph_errors() -> Iterator[None]:
+    """Raise the errors of ONNX's checker and inference as GraphError."""
+    try:
+        yield
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise GraphError(one_line(error)) from error
+
+
+def _inferred(model: onnx.ModelProto, **options: bool) -> onnx.GraphProto:
+    """Return the model's graph with its types inferred. Raises GraphError."""
+    with _as_graph_errors():
+        return onnx.shape_inference.infer_shapes(model, **options).graph
+
+
+def infer(graph: gs.Graph, tensors: Iterable[gs.Tensor], data_prop: bool = False) -> None:
+    """Set the types and shapes of these tensors. `data_prop` follows shape arithmetic too."""
+    variables = {tensor.name: tensor for tensor in tensors}
+    pending = [_inferred(export_weights_as_inputs(graph).model, data_prop=data_prop)]
+    while pending:
+        proto = pending.pop()
+        pending += [a.g for node in proto.node for a in node.attribute if a.HasField("g")]
+        for info in (*proto.input, *proto.value_info, *proto.output):
+            variable = variables.get(info.name)
+            if isinstance(variable, ir.Variable) and info.HasField("type"):
+                protobuf.read_type(variable, info.type, keep_symbols=False)
+
+
+def inferred_outputs(node: gs.Node, opset: int) -> Iterator[ir.Variable]:
+    """Yield a typed copy of each output that ONNX can infer from one standard node's inputs."""
+    proto = helper.make_node(node.op, [t.name for t in node.inputs], [t.name for t in node.outputs])
+    proto.attribute.extend(protobuf.attribute_proto(*item) for item in node.attrs.items())
+    types, values = {}, {}
+    for tensor in node.inputs:
+        protobuf.write_value_info(tensor, info := onnx.ValueInfoProto())
+        types[tensor.name] = info.type
+        if isinstance(tensor, gs.Constant) and not weight_of(tensor).is_large:
+            values[tensor.name] = protobuf.tensor_proto(tensor)
+    with suppress(GraphError, onnx.defs.SchemaError), _as_graph_errors():
+        schema, opsets = onnx.defs.get_schema(node.op, opset), [helper.make_opsetid("", opset)]
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, values, None, opsets)
+        for name, kind in found.items():
+            protobuf.read_type(output := ir.Variable(name), kind, keep_symbols=False)
+            yield output

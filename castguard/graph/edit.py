@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.graph import ir, walk
-from castguard.graph.importer import copy_constant
+from castguard.graph.protobuf import copy_constant
 from castguard.graph.weights import Weight, weight_of
 
 T = TypeVar("T")

@@ -1,22 +1,38 @@
 """The registry of op traits, keyed by `walk.op_of`: `Op`, or `domain::Op` outside ONNX's domain.
 
-An op gets its traits here and nowhere else. A heavy op needs a formula from `flops`.
+An op gets its traits here and nowhere else. A heavy op needs a formula for the FLOPs of one `Call`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.graph import flops
 from castguard.graph.walk import op_of
+
+Shape = tuple[int, ...]
 
 # The one assumption of proved bounds: no single dimension is longer, as TensorRT requires.
 LONGEST_DIMENSION = 2**31 - 1
 # In place of the indices of a variadic op's inputs.
 EVERY_INPUT = range(2**31)
+
+
+class Call(NamedTuple):
+    attrs: Mapping[str, Any]
+    # The values, with None for an input that is left out.
+    inputs: Sequence[Any]
+    output: Shape
+
+    def shape(self, index: int) -> Shape:
+        """Return an input's shape, or () if it is left out."""
+        return getattr(self.inputs[index], "shape", ()) if index < len(self.inputs) else ()
+
+
+Formula = Callable[[Call], int]
 
 
 class Normalization(NamedTuple):
@@ -54,7 +70,7 @@ class Traits:
     mask_input: int | None = None
     normalization: Normalization | None = None
     # An op that has a formula is compute-heavy. All others are memory-bound.
-    flops: "flops.Formula | None" = None
+    flops: Formula | None = None
     # It is linear in each of its first two inputs, and adds the third.
     product: bool = False
     sums: bool = False
@@ -65,6 +81,60 @@ class Traits:
     bounds: tuple[float, float] | None = None
     # Why it has to stay in FP32, though its schema allows low precision.
     fp32_only: str | None = None
+
+
+def _matmul_flops(call: Call) -> int:
+    return 2 * prod(call.output) * call.shape(0)[-2 if call.attrs.get("transA") else -1]
+
+
+def _conv_flops(call: Call) -> int:
+    return 2 * prod(call.output) * prod(call.shape(1)[1:])
+
+
+def _conv_transpose_flops(call: Call) -> int:
+    return 2 * prod(call.shape(0)) * prod(call.shape(1)[1:])
+
+
+def _recurrent_flops(call: Call) -> int:
+    return 2 * prod(call.shape(0)[:2]) * (prod(call.shape(1)) + prod(call.shape(2)))
+
+
+def _einsum_flops(call: Call) -> int:
+    sizes: dict[str, int] = {}
+    for index, term in enumerate(call.attrs["equation"].replace(" ", "").split("->")[0].split(",")):
+        shape, (before, _, after) = call.shape(index), term.partition("...")
+        end = len(shape) - len(after)
+        named = [*zip(before, shape, strict=False), *zip(after, shape[end:], strict=True)]
+        for label, size in (*named, ("...", prod(shape[len(before) : end]))):
+            sizes[label] = max(sizes.get(label, 0), size)
+    return 2 * prod(sizes.values())
+
+
+def _attention_flops(call: Call) -> int:
+    return 2 * (prod(call.shape(0)) + prod(call.output)) * call.shape(1)[-2]
+
+
+def _projected_attention_flops(call: Call) -> int:
+    """Count the projection to queries, keys and values, and then the attention."""
+    source = call.shape(0)
+    return 2 * prod(source) * call.shape(1)[-1] + 4 * prod(call.output) * source[1]
+
+
+def _multi_head_attention_flops(call: Call) -> int:
+    query, key, past = call.shape(0), call.shape(1) or call.shape(0), call.shape(6)
+    # With five axes, the query packs the keys and values too. With four, a key's heads come first.
+    queries = prod(query) // 3 if len(query) == 5 else prod(query)
+    keys = key[2] if len(key) == 4 else key[1]
+    if past:
+        # A cache that is updated in place is longer than the part in use.
+        is_in_place = len(call.inputs) > 8 and call.inputs[8] is not None
+        keys += call.inputs[8].item() if is_in_place else past[2]
+    return 2 * (queries + prod(call.output)) * keys
+
+
+def _group_query_attention_flops(call: Call) -> int:
+    """Count scores and weighted sums over all keys; input 6 is total_sequence_length."""
+    return 4 * prod(call.output) * int(call.inputs[6].item())
 
 
 _NO_TRAITS = Traits()
@@ -122,22 +192,22 @@ _declare("LayerNormalization SimplifiedLayerNormalization", normalization=Normal
 _declare("InstanceNormalization GroupNormalization RMSNormalization", normalization=Normalization())
 _declare("BatchNormalization", normalization=Normalization(statistics={3: 1, 4: 2}))
 
-_declare("MatMul Gemm", product=True, flops=flops.matmul)
-_declare("Conv", product=True, flops=flops.conv)
-_declare("ConvTranspose", product=True, flops=flops.conv_transpose)
-_declare("Einsum", flops=flops.einsum)
-_declare("LSTM GRU RNN", flops=flops.recurrent)
-_declare("Attention", flops=flops.attention, mask_input=3)
+_declare("MatMul Gemm", product=True, flops=_matmul_flops)
+_declare("Conv", product=True, flops=_conv_flops)
+_declare("ConvTranspose", product=True, flops=_conv_transpose_flops)
+_declare("Einsum", flops=_einsum_flops)
+_declare("LSTM GRU RNN", flops=_recurrent_flops)
+_declare("Attention", flops=_attention_flops, mask_input=3)
 _declare("Softmax", mask_input=0)
 
 _ORT = "com.microsoft"
-_declare("FusedMatMul FusedMatMulActivation FusedGemm GemmFastGelu", _ORT, flops=flops.matmul)
-_declare("TransposeMatMul MatMulNBits MatMulBnb4", _ORT, flops=flops.matmul)
-_declare("FusedConv", _ORT, flops=flops.conv)
+_declare("FusedMatMul FusedMatMulActivation FusedGemm GemmFastGelu", _ORT, flops=_matmul_flops)
+_declare("TransposeMatMul MatMulNBits MatMulBnb4", _ORT, flops=_matmul_flops)
+_declare("FusedConv", _ORT, flops=_conv_flops)
 # Their additive mask is `attention_bias`. The inputs with "mask" in their names are integers.
-_declare("Attention", _ORT, flops=flops.projected_attention, mask_input=5)
-_declare("MultiHeadAttention", _ORT, flops=flops.multi_head_attention, mask_input=5)
-_declare("GroupQueryAttention", _ORT, flops=flops.group_query_attention, mask_input=10)
+_declare("Attention", _ORT, flops=_projected_attention_flops, mask_input=5)
+_declare("MultiHeadAttention", _ORT, flops=_multi_head_attention_flops, mask_input=5)
+_declare("GroupQueryAttention", _ORT, flops=_group_query_attention_flops, mask_input=10)
 _SKIP_NORM = Normalization(data=(0, 1, 4), affine=(2, 3), default_epsilon=1e-12)
 _SKIP_RMS_NORM = _SKIP_NORM._replace(data=(0, 1, 3), affine=(2,))
 _declare("SkipLayerNormalization", _ORT, normalization=_SKIP_NORM)

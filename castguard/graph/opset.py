@@ -12,10 +12,10 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import FP32, INT64
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
-from castguard.graph import edit, importer, ir, walk
+from castguard.graph import edit, ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.edit import Editor
-from castguard.graph.exporter import export_weights_as_inputs
+from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_of
 
 _PLUGINS = "castguard.plugins"
@@ -41,7 +41,7 @@ def convert_opset(graph: gs.Graph, version: int) -> None:
         model = onnx.version_converter.convert_version(weightless.model, version)
     except _CONVERTER_ERRORS as error:
         raise GraphError(one_line(str(error).rpartition("failed: ")[2])) from error
-    converted = canonicalize(importer.import_model(model, weightless.set_aside))
+    converted = canonicalize(protobuf.import_model(model, weightless.set_aside))
     for node in walk.all_nodes(converted):
         if node.domain == _PLUGINS:
             node.domain = None

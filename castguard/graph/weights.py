@@ -1,4 +1,4 @@
-"""Constant values that are read on demand and shared between copies of a graph."""
+"""Constant values that are read and converted on demand, and shared between copies of a graph."""
 
 import math
 import os
@@ -6,22 +6,29 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx_graphsurgeon as gs
+import onnxruntime as ort
 from onnx import numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from castguard.base import dtypes
-from castguard.base.dtypes import Array, DType
+from castguard.base.dtypes import FP16, FP32, Array, DType
 from castguard.graph import walk
-from castguard.graph.rounding import convert_quickly
 
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
 LARGE_BYTES = 1024
 _WORTH_A_THREAD_BYTES = 2**18
+
+_WORTH_A_SESSION = 2**11
+# In elements: enough to hide the cost of a call, and few enough to stay in the cache.
+_CHUNK = 2**17
 
 
 class Weight(LazyValues):
@@ -162,3 +169,38 @@ def scalar_of(tensor: gs.Tensor | None) -> float | None:
         return None
     value: float = weight.read().item()
     return value
+
+
+def convert_quickly(values: Array, dtype: DType) -> Array:
+    """Do what `dtypes.convert` does, with ONNX Runtime's Cast, since NumPy's FP16 is slow."""
+    if {values.dtype, dtype} != {FP16, FP32} or values.size < _WORTH_A_SESSION:
+        return dtypes.convert(values, dtype)
+    result = np.empty(values.shape, dtype)
+    session, source, target = _cast(values.dtype, dtype), values.reshape(-1), result.reshape(-1)
+    for start in range(0, values.size, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        (target[chunk],) = session.run(None, {"x": source[chunk]})
+    return result
+
+
+def round_through(values: Array, dtype: DType) -> Array:
+    """Round the values to `dtype`, and return them in FP32."""
+    result = np.empty(values.shape, FP32)
+    source, target = values.reshape(-1), result.reshape(-1)
+    for start in range(0, values.size, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        target[chunk] = convert_quickly(convert_quickly(source[chunk], dtype), FP32)
+    return result
+
+
+@cache
+def _cast(source: DType, target: DType) -> Any:
+    names = {FP16: "float16", FP32: "float"}
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 19]>
+        cast ({names[source]}[N] x) => ({names[target]}[N] y)
+        {{ y = Cast<to={dtypes.to_onnx(target)}>(x) }}"""
+    )
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

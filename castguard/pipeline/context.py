@@ -1,25 +1,62 @@
-"""What the passes of one run share."""
+"""What the passes of one run share, and the results that the built-in ones hand on."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.casts import CastScan
 from castguard.analysis.ranges import Limits, Ranges, measure
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.errors import CastguardError
 from castguard.base.formats.plan import Plan
-from castguard.pipeline.results import Lowered, OwnCasts, Planned
+from castguard.base.formats.report import Conversion
+from castguard.base.formats.target import Dla
 from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.lowering import Lowering
 from castguard.verify.evaluator import Evaluator
-from castguard.verify.stress.judge import StressJudge
+from castguard.verify.stress import StressJudge
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class OwnCasts:
+    """The model's own Casts, as they were before any was widened."""
+
+    scans: list[CastScan] = field(default_factory=list)
+    widened: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Scales:
+    # By tensor name.
+    exponents: dict[str, int] = field(default_factory=dict)
+    # The nodes that read or write scaled values.
+    nodes: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan that waits to be lowered. It is valid only until the graph changes."""
+
+    plan: Plan
+    lowering: Lowering
+    # For a DLA: the placement that it leads to, beside that of a plan for a GPU.
+    dla: Dla | None = None
+    # The plan that lowers all it can. The report shows it beside the chosen one.
+    plain: Plan | None = None
+
+
+@dataclass(frozen=True)
+class Lowered:
+    planned: Planned
+    conversion: Conversion
 
 
 class Context:

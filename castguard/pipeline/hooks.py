@@ -13,12 +13,11 @@ from castguard.base.options import BUILDERS
 from castguard.base.text import listed
 from castguard.graph import plugins
 from castguard.graph.canonicalize import validate, validate_types
-from castguard.graph.save import save_model
+from castguard.graph.model_file import save_model
 from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context
-from castguard.pipeline.results import Lowered
+from castguard.pipeline.context import Context, Lowered
 from castguard.verify.checks import Checker
-from castguard.verify.stress.summary import StressSummary
+from castguard.verify.stress import StressSummary
 
 
 class Validate(Hook):

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from castguard.base.formats.dla import Dla
 from castguard.base.formats.plan import Plan
-from castguard.base.reasons import Reason
-from castguard.base.schemes import Rung
+from castguard.base.formats.target import Dla
+from castguard.base.schemes import Reason, Rung
 from castguard.graph import ops, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.planning.planner import Planner, Promotion

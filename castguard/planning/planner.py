@@ -9,8 +9,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.formats.plan import FORMAT_VERSION, Decision, Plan
-from castguard.base.reasons import Reason
-from castguard.base.schemes import Rung
+from castguard.base.schemes import Reason, Rung
 from castguard.base.text import listed
 from castguard.graph import walk
 from castguard.graph.schemas import is_planned, unsupported_reason

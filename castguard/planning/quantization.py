@@ -10,9 +10,8 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, Array
 from castguard.base.formats.plan import Plan, QuantSpec
-from castguard.base.reasons import Reason
-from castguard.base.schemes import QUANTIZATION_SCHEMES, Rung
-from castguard.graph import importer, ops, walk
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason, Rung
+from castguard.graph import ops, protobuf, walk
 from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Planner, Promotion
@@ -54,7 +53,7 @@ CALIBRATORS: dict[str, Callable[[Fp32Graph, Iterable[Feed], str, bool], Calibrat
 def read_pairs(model: onnx.ModelProto, scheme: str) -> dict[str, dict[int, QuantSpec | None]]:
     """Return the quantized operands of an FP32 model with Q/DQ pairs, with FP16 scales."""
     operands: dict[str, dict[int, QuantSpec | None]] = {}
-    for node in importer.import_model(model).nodes:
+    for node in protobuf.import_model(model).nodes:
         if node.op != "DequantizeLinear" or not isinstance(scale := node.inputs[1], gs.Constant):
             continue
         values = _rounded_up(weight_of(scale).read())

@@ -6,8 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
-from castguard.base.reasons import Reason
-from castguard.base.schemes import Rung
+from castguard.base.schemes import Reason, Rung
 from castguard.base.text import listed
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions

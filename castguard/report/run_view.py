@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from castguard.base.formats.plan import Decision, Plan
 from castguard.base.formats.report import Check, Report, SectionRow, Stage, last_checks
-from castguard.base.reasons import explained
+from castguard.base.schemes import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
-from castguard.report import probe_view, view
+from castguard.report import probe_view, target_view, view
 from castguard.report import shared_view as shared
-from castguard.report.speed_view import gain_range, speed_lines, speed_section
-from castguard.report.target_view import dla_section, quantization_section
 from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
 
 _MOST_CLIPS = 5
@@ -40,17 +38,17 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
     yield _summary(report, checks or report.stages[-1].checks)
     yield _passes(report.stages, checks)
     if report.speed:
-        yield speed_section(report.speed)
+        yield target_view.speed_section(report.speed)
     if report.probes:
         yield probe_view.heat_section(report.probes)
     yield probe_view.ranges_section(report)
     yield _decisions(report)
     if report.quantization:
-        yield quantization_section(report.quantization)
+        yield target_view.quantization_section(report.quantization)
     if report.probes:
         yield probe_view.scales_section(report.probes)
     if report.dla:
-        yield dla_section(report.dla)
+        yield target_view.dla_section(report.dla)
     yield _casts(report)
     yield probe_view.kernels_section(report.probes, checks)
     yield from (_added_section(each) for stage in report.stages for each in stage.sections)
@@ -60,7 +58,7 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
 
 def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
     """Return the answers: what was gained, what to type next, and what the verdict rests on."""
-    result, speed = None, list(speed_lines(report))
+    result, speed = None, list(target_view.speed_lines(report))
     if report.output is not None:
         sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
         result = f"{shared.share_text(report)}; {sizes}"
@@ -114,7 +112,9 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
             figures.append(Figure("Latency", latency_text(check.cost.latency_ms), note))
     if (speed := report.speed) and not speed.latency_ms:
         note = f"over FP32, on {speed.gpu or 'common GPUs'}"
-        figures.append(Figure("Estimated speed-up", gain_range(speed.estimated_gain), note))
+        figures.append(
+            Figure("Estimated speed-up", target_view.gain_range(speed.estimated_gain), note)
+        )
     return [
         *figures,
         Figure("Size", size_text(report.output.bytes), f"from {size_text(report.input.bytes)}"),

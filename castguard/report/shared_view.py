@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from castguard.base.findings import by_reason
 from castguard.base.formats.audit import CheckReport, ScanReport
-from castguard.base.formats.dla import NodePlacement
-from castguard.base.formats.quantization import QuantizedLayer
 from castguard.base.formats.report import Check, Cost, DataRow, ModelRow, Report, last_checks
+from castguard.base.formats.target import NodePlacement, QuantizedLayer
 from castguard.base.text import counted, error_text, latency_text, percent, size_text
 from castguard.report import view
 from castguard.report.view import Case, Facts, Figure, Form, Line, Marked, Row, Table, ViewSection

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -20,7 +19,7 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError, InputError, LoadError
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, ops, walk
-from castguard.graph.exporter import export_without_weights, tensor_proto
+from castguard.graph.protobuf import export_without_weights, tensor_proto
 from castguard.graph.weights import packed, scalar_of, weight_of
 
 # Arrays, or lists of them where a model has sequences.
@@ -122,15 +121,6 @@ def is_random(node: gs.Node) -> bool:
         training = walk.operand(node, 2)
         return training is not None and scalar_of(training) != 0
     return op in ops.RANDOM
-
-
-def seeded(graph: gs.Graph) -> gs.Graph:
-    """Return a copy whose random ops are seeded by name, so that all copies draw alike."""
-    graph = edit.clone(graph)
-    for node in filter(is_random, walk.all_nodes(graph)):
-        seed = zlib.crc32(node.name.encode()) % 2**23
-        node.attrs.setdefault("seed", seed if node.op == "Dropout" else float(seed))
-    return graph
 
 
 def as_type(value: Any, dtype: dtypes.DType | None) -> Any:

@@ -6,10 +6,9 @@ from pathlib import Path
 from castguard.base.errors import InputError
 from castguard.base.options import BUILDERS
 from castguard.targets import cuda
-from castguard.targets.backend import Backend, Unavailable
+from castguard.targets.backend import Backend, SimulatorBackend, Unavailable
 from castguard.targets.base import Target
 from castguard.targets.onnxruntime.backend import OnnxRuntimeBackend
-from castguard.targets.simulate import SimulatorBackend
 from castguard.targets.tensorrt.backend import TensorRTBackend
 
 

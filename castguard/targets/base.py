@@ -1,21 +1,26 @@
-"""The interface of a target. Its defaults suit a runtime that takes any valid ONNX graph."""
+"""The interface of a target, the tables of what each runtime lacks, and the choice of a target."""
 
+import tomllib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
+from importlib import resources
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, ClassVar
 
 import onnx_graphsurgeon as gs
+from pydantic import BaseModel
 
 from castguard.analysis.ranges import Ranges
 from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.findings import Finding
-from castguard.base.options import QUANTIZE_OPSET, Options
+from castguard.base.options import Options
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.graph import walk
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.simulator import Arithmetic
-from castguard.targets.support import support_of
 
 if TYPE_CHECKING:
     from castguard.targets.dla.building import DlaSettings
@@ -23,9 +28,17 @@ if TYPE_CHECKING:
 # A backend that is asked for by name is shipped on, so its gaps count beside the target's.
 _RUNTIME_OF_BACKEND = {"ort-cuda": "onnxruntime", "ort-webgpu": "webgpu"}
 
+# Imported on demand, since the DLA's code is large and few runs need it.
+_TARGETS = {
+    "tensorrt": "tensorrt.target:TensorRTTarget",
+    "onnxruntime": "onnxruntime.target:OnnxRuntimeTarget",
+    "webgpu": "onnxruntime.target:WebGpuTarget",
+    "dla": "dla.target:DlaTarget",
+}
+
 
 class Target:
-    """Where a model will run."""
+    """Where a model will run. The defaults suit a runtime that takes any valid ONNX graph."""
 
     # Without --backend, the first of these that starts checks the graph, beside the simulator.
     own_backends: ClassVar[tuple[str, ...]]
@@ -57,9 +70,10 @@ class Target:
         if options.quantize and options.precision != "fp16":
             cause = f"--quantize keeps the rest of the model in FP16, not {options.precision}"
             raise InputError(cause, "Leave --precision out.")
-        if options.quantize and (options.opset or QUANTIZE_OPSET) < QUANTIZE_OPSET:
+        least = QUANTIZATION_SCHEMES[options.quantize].opset if options.quantize else 0
+        if options.opset and options.opset < least:
             cause = f"Q/DQ has no FP16 scales in opset {options.opset}"
-            raise InputError(cause, f"Give --opset {QUANTIZE_OPSET} or more.")
+            raise InputError(cause, f"Give --opset {least} or more.")
 
     def _check_device(self) -> None:
         if self.options.dla_core or self.options.gpu_fallback is not None:
@@ -113,3 +127,57 @@ class Target:
     def builder_refusal(self, version: str, is_rtx: bool, dla_cores: int) -> str | None:
         """Return why this TensorRT must not build for it, or None if it may."""
         return None
+
+
+def target_for(options: Options) -> Target:
+    """Return the target of these options. Raises InputError for options that it cannot honour."""
+    kind = resolve_name(f"{__package__}.{_TARGETS[options.target.partition('-')[0]]}")
+    target: Target = kind(options)
+    return target
+
+
+class KernelGap(BaseModel, frozen=True, extra="forbid"):
+    """Kernels that are missing or wrong in one precision. Without `ops`, all but `except_ops`."""
+
+    precision: str
+    ops: frozenset[str] = frozenset()
+    except_ops: frozenset[str] = frozenset()
+    below_opset: int | None = None
+    # It shows only where a spatial axis of the first input may be longer than this.
+    longest_axis: int | None = None
+    says: str = ""
+    source: str
+
+    def applies_to(self, node: gs.Node, opset: int) -> bool:
+        op = walk.op_of(node)
+        is_listed = op in self.ops if self.ops else op not in self.except_ops
+        if not is_listed or (self.below_opset is not None and opset >= self.below_opset):
+            return False
+        if self.longest_axis is None:
+            return True
+        sizes = [None] if node.inputs[0].shape is None else node.inputs[0].shape[2:]
+        return not all(isinstance(size, int) and size <= self.longest_axis for size in sizes)
+
+
+class Missing(BaseModel, frozen=True, extra="forbid"):
+    """Ops and types that a runtime has in no precision."""
+
+    ops: frozenset[str] = frozenset()
+    types: frozenset[str] = frozenset()
+    source: str
+
+
+class RuntimeSupport(BaseModel, frozen=True, extra="forbid"):
+    title: str
+    sources: dict[str, str]
+    gap: list[KernelGap]
+    missing: list[Missing] = []
+    missing_in_rtx: Missing = Missing(source="")
+
+
+@cache
+def support_of(runtime: str) -> RuntimeSupport:
+    """Return what a runtime lacks, from the TOML file of its name. Each fact has its source."""
+    folder = "onnxruntime" if runtime == "webgpu" else runtime
+    text = resources.files(__package__).joinpath(f"{folder}/{runtime}.toml").read_text("utf-8")
+    return RuntimeSupport.model_validate(tomllib.loads(text))

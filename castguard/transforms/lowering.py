@@ -22,8 +22,7 @@ from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
 from castguard.transforms.qdq import FoldedWeights, insert_pairs
-from castguard.transforms.workarounds.branches import sink_casts
-from castguard.transforms.workarounds.onnxruntime import unfuse_mixed_norms
+from castguard.transforms.workarounds import sink_casts, unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
 

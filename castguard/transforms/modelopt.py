@@ -16,12 +16,12 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.errors import ConversionError, GraphError, install_step
-from castguard.base.staging import temporary_folder
+from castguard.base.files import temporary_folder
 from castguard.base.text import one_line
-from castguard.graph import edit, importer, walk
+from castguard.graph import edit, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
-from castguard.graph.exporter import export_weights_as_inputs
-from castguard.graph.save import save_model
+from castguard.graph.model_file import save_model
+from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import as_type
@@ -60,7 +60,7 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -
         if weight_bytes(graph) > _OUTLASTS_A_START_BYTES:
             AUTOCAST.close()
     try:
-        converted = canonicalize(importer.import_model(model, weightless.set_aside))
+        converted = canonicalize(protobuf.import_model(model, weightless.set_aside))
         validate_types(converted)
     except GraphError as error:
         raise ConversionError(f"it wrote an invalid graph: {error}") from error

@@ -10,9 +10,8 @@ from castguard.base.dtypes import FP16, FP32, Array
 from castguard.base.formats.plan import QuantSpec
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.rounding import convert_quickly
 from castguard.graph.schemas import is_planned
-from castguard.graph.weights import Weight, weight_of
+from castguard.graph.weights import Weight, convert_quickly, weight_of
 
 # By node name, then by the index of the operand.
 QuantizedOperands = Mapping[str, Mapping[int, QuantSpec]]

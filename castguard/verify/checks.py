@@ -13,7 +13,7 @@ from castguard.base.formats.report import Check, Cost, OutputRow, SetRow, Stage
 from castguard.graph import plugins, walk
 from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend
-from castguard.targets.support import support_of
+from castguard.targets.base import support_of
 from castguard.verify.compare import Verdict
 from castguard.verify.decode import DecodeVerdict
 from castguard.verify.eval_set import EvalSet

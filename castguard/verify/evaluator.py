@@ -1,4 +1,4 @@
-"""The one place where a graph is run and compared with the reference."""
+"""The one place where a graph is run and compared with the reference, within its own budget."""
 
 import contextlib
 import math
@@ -10,20 +10,22 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.effort import FP16_ACCUMULATION_FLOPS, FP16_ACCUMULATION_SAMPLES
+from castguard.base import dtypes
 from castguard.base.errors import GraphError, ParserRefusal
 from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.data.sources import Data
+from castguard.graph import ops, walk
 from castguard.graph.compare import Fingerprints
+from castguard.graph.products import dequantized_from
 from castguard.runtime.batching import Batching, Run
 from castguard.runtime.kernels import release_memory
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.targets.backend import Backend, Loaded
+from castguard.targets.backend import Backend, Loaded, SimulatorBackend
 from castguard.targets.backends import Backends, start_backends
 from castguard.targets.base import Target
-from castguard.targets.simulate import SimulatorBackend
-from castguard.verify.budget import default_max_error, quantized_layers
 from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.criteria import REFUSED
 from castguard.verify.decode import judge
@@ -34,6 +36,8 @@ from castguard.verify.reference import Reference, build_reference
 
 # The budget ratio of a graph that does not run, as when rounding made an impossible index.
 NOT_RUN = 2 * REFUSED
+
+COMPUTING_IN_INTEGERS = ("QLinear", "QGemm", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
 @dataclass(frozen=True)
@@ -255,3 +259,33 @@ def open_evaluator(
         progress("reading the data")
         reference = build_reference(original, calib, target, scratch, progress)
         yield Evaluator(original, target, reference, backends, scratch, progress)
+
+
+def quantized_layers(graph: gs.Graph) -> list[str]:
+    """Return the scheme of each compute-heavy op that has a quantized factor."""
+    by_type = {scheme.dtype: name for name, scheme in QUANTIZATION_SCHEMES.items()}
+    schemes = []
+    for node in walk.all_nodes(graph):
+        if node.op.startswith(COMPUTING_IN_INTEGERS):
+            schemes.append("int8")
+        elif walk.op_of(node) in ops.HEAVY:
+            factors = (dequantized_from(t, ops.CASTS | ops.REARRANGING) for t in node.inputs[:2])
+            if stored := next(filter(None, factors), None):
+                nearest = "fp8" if dtypes.is_float(stored.dtype) else "int8"
+                schemes.append(by_type.get(str(stored.dtype), nearest))
+    return schemes
+
+
+def low_precision_of(graph: gs.Graph) -> str:
+    """Return "bf16" if a graph computes in BF16, or has BF16 and no FP16, and else "fp16"."""
+    types = {tensor.dtype for tensor in walk.all_tensors(graph)}
+    computing = (node for node in walk.all_nodes(graph) if not ops.is_float_cast(node))
+    computed = {tensor.dtype for node in computing for tensor in node.outputs}
+    return "bf16" if dtypes.BF16 in (computed if dtypes.FP16 in types else types) else "fp16"
+
+
+def default_max_error(graph: gs.Graph, precision: str, layers_in_reference: int) -> float:
+    """Return the budget of `precision`, or a wider one if more layers are quantized than were."""
+    if len(schemes := quantized_layers(graph)) > layers_in_reference:
+        return max(QUANTIZATION_SCHEMES[name].max_error for name in schemes)
+    return DEFAULT_MAX_ERROR[precision]

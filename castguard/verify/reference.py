@@ -20,10 +20,9 @@ from castguard.base.text import counted, listed
 from castguard.data.rollout import Decoder, find_decoder
 from castguard.data.samples import Samples, open_samples, random_samples
 from castguard.data.sources import Data
-from castguard.data.splitting import try_splitting
 from castguard.graph import edit, retype, walk
-from castguard.graph.exporter import export_weights_as_inputs
 from castguard.graph.opset import convert_opset
+from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.runtime.batching import Batching, Run
 from castguard.runtime.kernels import is_random, open_session
 from castguard.runtime.session import Session, has_stand_ins
@@ -86,8 +85,7 @@ def build_reference(
     widened = ReferenceGraph(original, trusted)
 
     def read(source: Data) -> Samples:
-        can_split = partial(try_splitting, widened.probe, original.inputs)
-        samples = open_samples(source, original.inputs, scratch, options.batch_size, can_split)
+        samples = open_samples(source, original.inputs, scratch, options.batch_size, widened.probe)
         # A static graph takes the shape of one sample, and no other.
         return replace(samples, batching=Batching()) if target.needs_static_shapes else samples
 

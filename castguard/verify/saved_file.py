@@ -10,8 +10,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import validate
-from castguard.graph.load import ModelFile
-from castguard.graph.save import save_model
+from castguard.graph.model_file import ModelFile, save_model
 from castguard.runtime.kernels import release_memory
 from castguard.runtime.stand_ins import without_kernels
 from castguard.runtime.worker import SharedWorker

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.session import Stepper
 
 # Matching is quadratic in the rows that moved.
 _MOST_ROWS = 4096

@@ -11,11 +11,11 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.options import Options, TargetName
 from castguard.graph import ir
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.runtime.batching import Run
-from castguard.runtime.simulate.rewrite import prove_roundings_survive
+from castguard.runtime.simulate.rounding_model import prove_roundings_survive
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 
 _PROVIDER = "CPUExecutionProvider"
 

@@ -9,7 +9,7 @@ from castguard.analysis.ranges import RangeObserver
 from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.graph import walk
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.session import Stepper
 from graphs import graph_of, model_of, rows, run_ort, run_truly, weights
 
 

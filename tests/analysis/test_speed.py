@@ -8,11 +8,11 @@ import pytest
 
 import castguard
 from castguard.analysis.cost import roofline
-from castguard.analysis.cost.figures import engine_of
+from castguard.analysis.cost.engine import engine_of
 from castguard.analysis.cost.layout import kernels_of, parse_log
 from castguard.analysis.cost.work import Sizes, Work
 from castguard.analysis.ranges import Ranges
-from castguard.report.speed_view import gain_text, speed_lines
+from castguard.report.target_view import gain_text, speed_lines
 from castguard.runtime.worker import Worker
 from graphs import LINEAR, graph_of, model_of, rows, weights
 

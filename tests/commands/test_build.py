@@ -12,7 +12,7 @@ import pytest
 
 import castguard
 from castguard import BuildError, BuildRequest, InputError, ShapeProfile, build, read_bundle
-from castguard.base import staging
+from castguard.base import files
 from castguard.base.errors import GraphError
 from castguard.commands import costing
 from castguard.commands.cli.main import main
@@ -223,10 +223,10 @@ def test_a_folder_with_other_files_is_never_replaced(stored):
 @pytest.mark.parametrize("in_one_step", [True, False])
 def test_folders_are_swapped(tmp_path, monkeypatch, in_one_step):
     if not in_one_step:
-        monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(files, "_exchange", lambda first, second: False)
     for name in ("new", "old"):
         (tmp_path / name / f"{name} file").mkdir(parents=True)
-    staging.swap_folders(tmp_path / "new", tmp_path / "old")
+    files.swap_folders(tmp_path / "new", tmp_path / "old")
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")) == [
         "new/old file",
         "old/new file",

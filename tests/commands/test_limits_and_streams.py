@@ -14,7 +14,8 @@ import onnx
 import pytest
 
 from castguard import InputError
-from castguard.base import pace, staging
+from castguard.base import pace
+from castguard.base.files import temporary_folder
 from castguard.base.patterns import matching
 from castguard.commands.cli import progress
 from castguard.commands.cli.main import main
@@ -125,7 +126,7 @@ def test_a_killed_runs_temporary_folder_goes_and_a_live_ones_stays(cli, tmp_path
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(home)})
     assert any(path.is_dir() for path in home.glob("castguard-*"))
     monkeypatch.setattr(tempfile, "tempdir", str(home))
-    with staging.temporary_folder() as live:
+    with temporary_folder() as live:
         assert cli()[0] == 0
         assert {path.stem for path in home.glob("castguard-*")} == {live.name}
 

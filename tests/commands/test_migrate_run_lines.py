@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from castguard.base.options import Options
-from castguard.commands.cli.flags import keywords_from
 from castguard.commands.cli.main import build_parser
+from castguard.commands.cli.parser import keywords_from
 from castguard.commands.migrate.migration import migrate
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from graphs import LINEAR, graph_of
 
 PRECISIONS = ("--fp16", "--bf16", "--int8", "--fp8", "--int4", "--best")

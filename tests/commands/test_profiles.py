@@ -12,7 +12,7 @@ from castguard import InputError, check
 from castguard.base.errors import GraphError
 from castguard.base.options import Options
 from castguard.commands.cli.main import build_parser
-from castguard.graph.importer import import_model
+from castguard.graph.protobuf import import_model
 from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import (
     ShapeRange,

@@ -19,7 +19,7 @@ from castguard.base.formats.recording import load_recording
 from castguard.commands.cli.main import main
 from castguard.data import recording
 from castguard.data.samples import open_samples
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from graphs import LINEAR, model_of, rows
 
 SEQUENCE = "(float[B,T] x, float[K] table) => (float[B,T] y) { s = ReduceSum(table) y = Add(x, s) }"
@@ -39,7 +39,7 @@ def session(model):
 
 def feeds_of(calib, model="model.onnx"):
     inputs = ModelFile(model).graph.inputs
-    return list(open_samples(calib, inputs, Path(), None, lambda *_: None))
+    return list(open_samples(calib, inputs, Path(), None, None))
 
 
 def values_of(calib):

@@ -8,8 +8,8 @@ import pytest
 import castguard
 from castguard.base.formats.plan import Decision, Plan, QuantSpec
 from castguard.base.formats.report import Check, Report
-from castguard.base.formats.speed import Speed
-from castguard.base.reasons import Reason
+from castguard.base.formats.target import Speed
+from castguard.base.schemes import Reason
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]

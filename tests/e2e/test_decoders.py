@@ -12,9 +12,8 @@ from castguard import InputError
 from castguard.base.options import Options
 from castguard.commands.cli.main import main
 from castguard.data.rollout import find_decoder
-from castguard.graph.load import ModelFile
-from castguard.targets.tensorrt.decoder_profiles import resolve_profiles
-from castguard.targets.tensorrt.profile import Profile, profile_of
+from castguard.graph.model_file import ModelFile
+from castguard.targets.tensorrt.profile import Profile, profile_of, resolve_profiles
 from graphs import FP16, FP32, graph_of, model_of, nodes_of, rows, types_of, weights
 
 TABLES = {

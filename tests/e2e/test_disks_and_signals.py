@@ -14,8 +14,9 @@ import onnx
 import pytest
 from onnx import helper
 
-from castguard.base import limits, staging
-from castguard.graph.wire import field_header
+from castguard.base import limits
+from castguard.base.files import StagedFolder
+from castguard.graph.model_file import field_header
 from castguard.runtime.worker import Worker
 from graphs import LINEAR, model_of
 
@@ -34,7 +35,7 @@ RUN = [
 ]
 # The process signals itself between two weights of the model that it is writing.
 MID_WRITE = """
-import os, castguard.graph.save as save
+import os, castguard.graph.model_file as save
 packed, weights = save.packed, []
 def pack_and_signal(values):
     if weights:
@@ -95,7 +96,7 @@ def test_a_hard_kill_leaves_no_half_model_and_the_next_run_clears_up(cli):
 
 @posix
 def test_the_folder_of_a_run_that_is_still_going_is_left_alone(tmp_path):
-    with staging.StagedFolder(tmp_path) as first, staging.StagedFolder(tmp_path) as second:
+    with StagedFolder(tmp_path) as first, StagedFolder(tmp_path) as second:
         assert first.staging.is_dir() and second.staging.is_dir()
     assert not any(tmp_path.iterdir())
 

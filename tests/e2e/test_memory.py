@@ -4,8 +4,7 @@ import gc
 
 import pytest
 
-from castguard.runtime.session import Session
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.session import Session, Stepper
 from graphs import LINEAR, model_of, rows
 
 

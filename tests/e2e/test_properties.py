@@ -15,10 +15,9 @@ from unseen_cases import run_simulated
 import castguard
 from castguard.analysis.bounds import Bounds
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.importer import import_model
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
-from castguard.runtime.stepper import Stepper
+from castguard.graph.protobuf import import_model
+from castguard.runtime.session import Session, Stepper
+from castguard.runtime.simulate.rounding_model import simulated
 from graphs import FP16, FP32, error, nodes_of, ops_of, run_ort, run_truly, types_of
 
 seeded = settings(

@@ -98,7 +98,7 @@ def test_lengths_advance_with_the_state():
 def test_recorded_steps_read_back_as_they_were_fed(tmp_path):
     graph, fed = graph_of(DECODER, **TABLES), []
     data = [step(4), step(4) | {"tokens": step(4)["tokens"] + 9}]
-    samples = open_samples(data, graph.inputs, tmp_path, None, lambda *_: None)
+    samples = open_samples(data, graph.inputs, tmp_path, None, None)
 
     def run(feed):
         fed.append({name: values.tolist() for name, values in feed.items()})

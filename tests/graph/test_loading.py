@@ -8,9 +8,9 @@ from onnx import helper
 
 import castguard
 from castguard import InputError
-from castguard.graph import save, walk
-from castguard.graph.load import ModelFile
-from castguard.graph.rounding import convert_quickly, round_through
+from castguard.graph import model_file, walk
+from castguard.graph.model_file import ModelFile
+from castguard.graph.weights import convert_quickly, round_through
 from graphs import (
     FP16,
     LINEAR,
@@ -208,7 +208,7 @@ def test_external_weights_behind_a_caches_links(tmp_path):
 
 
 def test_a_model_too_large_for_one_file_gets_a_data_file(convert, monkeypatch):
-    monkeypatch.setattr(save, "SINGLE_FILE_BYTES", 2000)
+    monkeypatch.setattr(model_file, "SINGLE_FILE_BYTES", 2000)
     run = convert(model_of(LINEAR), X)
     assert "model.onnx.data" in run.report.files
     assert_same_results(model_of(LINEAR), run.model)
@@ -220,7 +220,7 @@ def test_loading_reads_no_weights_and_saving_loses_nothing(tmp_path, monkeypatch
         patch.delattr(np, "fromfile")
         graph = ModelFile(tmp_path / "in.onnx").graph
     assert len(walk.all_constants(graph)) == 2
-    save.save_model(graph, tmp_path / "out.onnx")
+    model_file.save_model(graph, tmp_path / "out.onnx")
     saved = onnx.load(tmp_path / "out.onnx").graph
     assert (list(saved.initializer), ops_of(onnx.load(tmp_path / "out.onnx"))) == (
         list(model.graph.initializer),

@@ -8,12 +8,11 @@ from onnx import numpy_helper
 
 from castguard import InputError
 from castguard.base import dtypes
-from castguard.graph import save, walk
-from castguard.graph.exporter import export_without_weights
-from castguard.graph.load import ModelFile
+from castguard.graph import model_file, walk
+from castguard.graph.model_file import ModelFile
+from castguard.graph.protobuf import export_without_weights
 from castguard.graph.weights import weight_of
-from castguard.runtime.session import Session
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.session import Session, Stepper
 from graphs import model_of
 
 BITS = {ml_dtypes.int4: 4, ml_dtypes.uint4: 4, ml_dtypes.float8_e4m3fn: 8, ml_dtypes.float8_e5m2: 8}
@@ -51,9 +50,9 @@ def test_a_narrow_weight_reaches_the_runtime(dtype, executor):
 @pytest.mark.parametrize("files", [1, 2])
 def test_a_narrow_weight_is_saved_packed(dtype, files, tmp_path, monkeypatch):
     if files == 2:
-        monkeypatch.setattr(save, "SINGLE_FILE_BYTES", 0)
+        monkeypatch.setattr(model_file, "SINGLE_FILE_BYTES", 0)
     path = tmp_path / "model.onnx"
-    assert len(save.save_model(ModelFile(quantized(dtype)).graph, path)) == files
+    assert len(model_file.save_model(ModelFile(quantized(dtype)).graph, path)) == files
     stored = {tensor.name: tensor for tensor in onnx.load(path).graph.initializer}
     assert stored["Q"].raw_data == numpy_helper.from_array(VALUES.astype(dtype)).raw_data
     again = {each.name: each for each in walk.all_constants(ModelFile(path).graph)}

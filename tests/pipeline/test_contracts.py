@@ -13,7 +13,7 @@ import pytest
 import castguard
 from castguard import Hook, InputError, Pass, PassManager, Section
 from castguard.base.options import DEFAULT_PASSES, Options
-from castguard.report.markdown import render_markdown
+from castguard.report.short_form import render_markdown
 from graphs import FP16, LINEAR, heavy_types, model_of, ops_of, rows, weights
 
 X = {"x": rows()}

@@ -13,9 +13,9 @@ from castguard.base.formats.plan import QuantSpec
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.graph.weights import weight_of
 from castguard.planning.quantization import CALIBRATORS, Calibration, read_pairs
-from castguard.report.markdown import render_markdown
+from castguard.report.short_form import render_markdown
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from castguard.transforms.qdq import insert_pairs
 from graphs import (
     FP16,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.importer import import_model
+from castguard.graph.protobuf import import_model
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from graphs import (
     FP16,
     FP32,

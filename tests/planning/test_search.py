@@ -7,7 +7,7 @@ from castguard.analysis import effort
 from castguard.base.formats.plan import Decision, Plan
 from castguard.planning.search.segments import Segments
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import strip_precision
 from castguard.transforms.lowering import draft

@@ -13,13 +13,12 @@ from pages_documents import HOSTILE, NAME, SHOWN, filled, large_report, stored_r
 from rich.console import Console
 
 from castguard.base.formats.audit import CheckReport, ScanReport
-from castguard.base.formats.dla import Dla
 from castguard.base.formats.plan import Decision, QuantSpec
 from castguard.base.formats.report import Check, GuardRow, Report, Stage
+from castguard.base.formats.target import Dla
 from castguard.commands.cli.main import main
 from castguard.report.html import HEIGHT, chart_of, render_html
-from castguard.report.junit import render_junit
-from castguard.report.markdown import render_markdown
+from castguard.report.short_form import render_junit, render_markdown
 from castguard.report.terminal import print_view
 from castguard.report.view import Marked, Point, Trend
 from graphs import model_of, rows

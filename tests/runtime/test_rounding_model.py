@@ -10,7 +10,7 @@ from random_graphs import cases
 import castguard
 from castguard.base.errors import GraphError
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.diagnose import lockstep
 from graphs import graph_of, model_of, rows, weights

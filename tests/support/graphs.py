@@ -12,7 +12,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_loop, op_scan
 
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.importer import import_model
+from castguard.graph.protobuf import import_model
 
 FP32, FP16, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 LINEAR = "(float[N,32] x) => (float[N,32] y) { [first] h = MatMul(x, W) [act] a = Relu(h) [second] y = MatMul(a, V) }"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.importer import import_model
+from castguard.graph.protobuf import import_model
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from graphs import rows, weights
 from hard_cases import Case
 

@@ -16,9 +16,8 @@ from castguard.commands.cli.main import main
 from castguard.runtime.worker import Worker
 from castguard.targets.backend import Unavailable
 from castguard.targets.backends import create_backend
+from castguard.targets.base import support_of, target_for
 from castguard.targets.onnxruntime.provider_session import run_with_bf16
-from castguard.targets.select import target_for
-from castguard.targets.support import support_of
 from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.builder import from_bytes
 from castguard.transforms import modelopt

@@ -13,9 +13,9 @@ from castguard.base.options import Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.report.target_view import dla_section
 from castguard.report.view import Form
+from castguard.targets.base import target_for
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import engine_differences
-from castguard.targets.select import target_for
 from graphs import FP16, error, graph_of, model_of, node_types, ops_of, rows, run_ort, run_truly
 
 IMAGES = rows(shape=(4, 4, 8, 8))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from castguard.base.options import Options
+from castguard.targets.base import target_for
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
-from castguard.targets.select import target_for
 from castguard.transforms.guards import Guards
 from graphs import graph_of
 

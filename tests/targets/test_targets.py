@@ -9,8 +9,7 @@ import pytest
 from castguard import InputError
 from castguard.base.options import Options, TargetName
 from castguard.graph.schemas import signature_of
-from castguard.targets.select import target_for
-from castguard.targets.support import support_of
+from castguard.targets.base import support_of, target_for
 from graphs import LINEAR, model_of, rows, weights
 
 UPSAMPLING = model_of(

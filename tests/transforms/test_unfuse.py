@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 
 import castguard
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.exporter import export_without_weights, tensor_proto
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
+from castguard.graph.protobuf import export_without_weights, tensor_proto
 from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unfuse
 from graphs import error, model_of, ops_of, run_ort
 

@@ -11,11 +11,10 @@ from castguard.base.formats.report import Check, KernelRow
 from castguard.commands import check as checking
 from castguard.graph import walk
 from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
+from castguard.runtime.simulate.rounding_model import simulated
 from castguard.runtime.simulate.simulator import Arithmetic, Simulator
-from castguard.targets.backend import Backend, Loaded
+from castguard.targets.backend import Backend, Loaded, SimulatorBackend
 from castguard.targets.backends import Backends
-from castguard.targets.simulate import SimulatorBackend
 from castguard.verify.diagnose.lockstep import Lockstep
 from castguard.verify.diagnose.probes import Prober, probe_warnings
 from graphs import LINEAR, error, graph_of, model_of, rows, run_truly, weights

@@ -146,7 +146,7 @@ def test_random_ops_draw_alike_in_both_runs(convert, converter):
 
 def test_a_reference_that_is_not_repeatable_is_named(convert, monkeypatch):
     # Without its fixed seed, the random op stands for any kernel that is not deterministic.
-    monkeypatch.setattr("castguard.runtime.stepper.is_random", lambda node: False)
+    monkeypatch.setattr("castguard.runtime.session.is_random", lambda node: False)
     model = model_of("(float[1,32] x) => (float[1,32] y) { y = RandomNormalLike(x) }")
     assert any(
         "not repeatable: 'y'" in warning for warning in convert(model, rows()).report.warnings

@@ -19,7 +19,7 @@ from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.runtime.batching import Feed
-from castguard.runtime.stepper import Live, Observer
+from castguard.runtime.session import Live, Observer
 
 # A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
 _MOST_SETTINGS = 4

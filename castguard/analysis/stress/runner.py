@@ -23,7 +23,7 @@ from castguard.graph.products import find_attentions
 from castguard.graph.walk import BRANCHES, loop_of
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
-from castguard.runtime.stepper import Observer
+from castguard.runtime.session import Observer
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from castguard.base.findings import Section
-from castguard.base.formats.dla import Dla
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.probes import Probes
-from castguard.base.formats.quantization import Quantization
 from castguard.base.formats.record import Number, Record, load_document
-from castguard.base.formats.speed import Speed
+from castguard.base.formats.target import Dla, Quantization, Speed
 
 
 class FindingRow(Record):

@@ -13,10 +13,9 @@ from castguard.base.options import BACKENDS, DEFAULTS
 from castguard.base.text import printable
 from castguard.commands.job import scratch_folder
 from castguard.runtime.worker import Worker
-from castguard.targets import trial
 from castguard.targets.backend import Unavailable
 from castguard.targets.backends import create_backend
-from castguard.targets.select import target_for
+from castguard.targets.base import target_for
 from castguard.transforms import modelopt
 
 _COLOURS = {"works": "green", "builds only": "yellow", "unavailable": "red"}
@@ -54,8 +53,7 @@ def _backend(name: str, scratch: Path) -> Row:
     backend = create_backend(name, target_for(DEFAULTS), scratch)
     try:
         version = backend.start()
-        with backend.load(trial.graph(), [trial.FEED]) as loaded:
-            trial.require_right_answer(loaded)
+        backend.run_trial()
     except Unavailable as error:
         return Row("backend", name, "unavailable", str(error), error.remedy)
     except GraphError as error:

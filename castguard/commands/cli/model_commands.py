@@ -26,14 +26,13 @@ from castguard.base.patterns import matching
 from castguard.base.text import counted, percent, printable
 from castguard.base.user_code import load_function
 from castguard.commands.cli import report_flags
-from castguard.commands.cli.flags import AUTOCAST_IDLE, AUTOCAST_LISTS, keywords_from
+from castguard.commands.cli.parser import AUTOCAST_IDLE, AUTOCAST_LISTS, keywords_from
 from castguard.commands.cli.progress import Progress
 from castguard.commands.output import MODEL, PAGE
 from castguard.data.fit import dims_text
 from castguard.data.rollout import find_decoder
 from castguard.graph import walk
-from castguard.graph.load import ModelFile
-from castguard.graph.save import save_model
+from castguard.graph.model_file import ModelFile, save_model
 from castguard.pipeline.manager import PassManager
 from castguard.report.shared_view import share_text
 from castguard.report.terminal import print_lines, print_view

@@ -4,7 +4,7 @@ import argparse
 
 from castguard.base.errors import InputError
 from castguard.base.options import RecordOptions
-from castguard.commands.cli.flags import keywords_from
+from castguard.commands.cli.parser import keywords_from
 from castguard.commands.record import record_command
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from castguard.base.errors import InputError
 from castguard.base.files import check_destination, write_text
-from castguard.report.junit import render_junit
-from castguard.report.markdown import render_markdown
+from castguard.report.short_form import render_junit, render_markdown
 from castguard.report.views import Document
 
 # Each flag's renderer, and a file name to suggest.

@@ -9,11 +9,11 @@ from importlib import metadata
 from pathlib import Path
 
 from castguard.base.errors import InputError
+from castguard.base.files import StagedFolder
 from castguard.base.formats.bundle import BuildReport, EngineReport, EngineRow, FileRow, Manifest
 from castguard.base.formats.record import load_document
 from castguard.base.formats.report import load_report
 from castguard.base.options import Builder, Options
-from castguard.base.staging import StagedFolder
 
 MANIFEST, REPORT = "manifest.json", "report.json"
 _BUILD_AGAIN = "Copy or build the bundle again."

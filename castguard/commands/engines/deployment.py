@@ -25,8 +25,14 @@ from castguard.targets.base import Target
 from castguard.targets.tensorrt import builder_flags
 from castguard.targets.tensorrt import profile as trt_profile
 from castguard.targets.tensorrt.backend import is_installed
-from castguard.targets.tensorrt.decoder_profiles import resolve_profiles
-from castguard.targets.tensorrt.profile import Dims, Profile, ShapeRange, abbreviated, profile_of
+from castguard.targets.tensorrt.profile import (
+    Dims,
+    Profile,
+    ShapeRange,
+    abbreviated,
+    profile_of,
+    resolve_profiles,
+)
 from castguard.transforms.guards import Guards
 from castguard.verify.reference import Reference
 

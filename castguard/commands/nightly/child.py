@@ -13,9 +13,8 @@ from collections.abc import Iterable
 from importlib import import_module, metadata
 from pathlib import Path
 
-from castguard.base import staging
 from castguard.base.errors import CastguardError, InputError
-from castguard.base.files import write_text
+from castguard.base.files import remove_folder, write_text
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.base.formats.report import Report, Stage
 from castguard.base.options import DEFAULT_PASSES
@@ -26,7 +25,7 @@ from castguard.commands.nightly.config import Entry
 from castguard.commands.nightly.job import NightlyJob
 from castguard.commands.run import run
 from castguard.data.sources import data_files
-from castguard.graph.load import ModelFile
+from castguard.graph.model_file import ModelFile
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
 from castguard.report.html import render_html
@@ -151,7 +150,7 @@ def _main(scratch: Path) -> None:
 
     def clean_up() -> None:
         exiting.acquire()
-        staging.remove(scratch)
+        remove_folder(scratch)
 
     attach_to_parent(clean_up)
     try:

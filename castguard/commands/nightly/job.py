@@ -18,8 +18,8 @@ from pydantic import TypeAdapter
 
 from castguard.base import process
 from castguard.base.errors import CastguardError, InputError, install_step
+from castguard.base.files import temporary_folder
 from castguard.base.formats.nightly import JobOutcome, Provenance
-from castguard.base.staging import temporary_folder
 from castguard.base.text import one_line
 from castguard.commands.nightly.config import Entry
 from castguard.targets.cuda import find_gpu

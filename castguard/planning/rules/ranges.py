@@ -10,7 +10,7 @@ from castguard.analysis.ranges import Limits, Ranges
 from castguard.analysis.stress.results import LENIENT
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
-from castguard.base.reasons import Reason
+from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.graph.schemas import slots_of
 from castguard.graph.weights import scalar_of, weight_of

@@ -10,7 +10,7 @@ from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
-from castguard.base.reasons import Reason
+from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.graph.walk import loop_of, value_sources
 from castguard.graph.weights import weight_of

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
-from castguard.base.reasons import Reason
+from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.planning.planner import Promotion

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from castguard.base.formats.plan import WIDE_SUM_OPS, Plan
-from castguard.base.reasons import Reason
-from castguard.base.schemes import Rung
+from castguard.base.schemes import Reason, Rung
 from castguard.base.text import counted
 from castguard.graph import walk
 from castguard.graph.products import find_attentions

@@ -13,8 +13,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.effort import SMALL_WORK
 from castguard.analysis.stress.results import StressCase
-from castguard.base.reasons import Reason
-from castguard.base.schemes import Rung
+from castguard.base.schemes import Reason, Rung
 from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.products import find_attentions
@@ -23,7 +22,7 @@ from castguard.planning.cast_minimizer import connected, is_memory_bound
 from castguard.planning.planner import Promotion
 from castguard.planning.search.driver import SearchDriver
 from castguard.planning.search.tier_search import Regions, TierSearch
-from castguard.verify.stress.judge import CLOSE, Outcome, StressJudge, range_violations
+from castguard.verify.stress import CLOSE, Outcome, StressJudge, range_violations
 
 log = logging.getLogger(__name__)
 

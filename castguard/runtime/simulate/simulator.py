@@ -9,9 +9,8 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import Array
 from castguard.runtime.batching import Run
 from castguard.runtime.kernels import Kernel, Kernels, fed_tensors
-from castguard.runtime.session import Session
-from castguard.runtime.simulate.rewrite import simulated
-from castguard.runtime.stepper import Stepper
+from castguard.runtime.session import Session, Stepper
+from castguard.runtime.simulate.rounding_model import simulated
 
 # Takes a node, its operands and its exact FP32 result, and adds the error of its accumulator to
 # that result in place. Returns the largest partial sum. The kernels can compute other products.

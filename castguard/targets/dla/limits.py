@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from pydantic import BaseModel
 
 from castguard.base import dtypes
-from castguard.base.formats.dla import Device, NodePlacement
+from castguard.base.formats.target import Device, NodePlacement
 from castguard.data.fit import is_dynamic
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of, weight_of

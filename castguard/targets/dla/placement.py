@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.formats.dla import Dla, NodePlacement, Subgraph, Totals, Transition
 from castguard.base.formats.report import KernelRow
+from castguard.base.formats.target import Dla, NodePlacement, Subgraph, Totals, Transition
 from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.graph.schemas import float_tensors, is_planned

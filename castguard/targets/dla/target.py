@@ -18,8 +18,7 @@ from castguard.base.options import Options
 from castguard.base.text import counted
 from castguard.data.fit import dims_text, is_dynamic
 from castguard.graph import edit, ir, ops, walk
-from castguard.graph.canonicalize import canonicalize
-from castguard.graph.shapes import inferred_outputs
+from castguard.graph.canonicalize import canonicalize, inferred_outputs
 from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernels, fed_tensors, is_random

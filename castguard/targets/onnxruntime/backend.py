@@ -15,10 +15,10 @@ import onnxruntime
 from castguard.base.errors import GraphError, install_command, install_step
 from castguard.base.formats.report import KernelRow
 from castguard.base.text import one_line
-from castguard.graph.save import save_model
+from castguard.graph.model_file import save_model
 from castguard.runtime.batching import Feed
 from castguard.runtime.worker import Worker
-from castguard.targets import cuda, trial
+from castguard.targets import cuda
 from castguard.targets.backend import Backend, Loaded, Unavailable, remotely
 from castguard.targets.base import Target
 from castguard.targets.onnxruntime.provider_session import PROVIDERS
@@ -52,8 +52,7 @@ class OnnxRuntimeBackend(Backend):
         """Check that a trial Conv is right on the provider, and return the provider's version."""
         remedy = self._require_cuda() if self.name == "ort-cuda" else self._require_webgpu()
         try:
-            with self.load(trial.graph(), [trial.FEED]) as loaded:
-                trial.require_right_answer(loaded)
+            self.run_trial()
             return str(self._worker.call("describe"))
         except GraphError as error:
             self.stop()

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.cost.compiled import kernel_rows
+from castguard.analysis.cost.engine import kernel_rows
 from castguard.analysis.cost.layout import EngineLayout
 from castguard.base import dtypes, errors
 from castguard.base.declare import flag_of
@@ -21,15 +21,14 @@ from castguard.base.options import SHAPE_OPTIONS, BuilderOptions
 from castguard.base.text import counted, listed, size_text
 from castguard.data.fit import dims_text
 from castguard.graph import edit, plugins, walk
-from castguard.graph.save import save_model
+from castguard.graph.model_file import save_model
 from castguard.runtime.batching import Feed
 from castguard.runtime.worker import Worker
-from castguard.targets import cuda, trial
-from castguard.targets.backend import Backend, Loaded, Unavailable, remotely
+from castguard.targets import cuda
+from castguard.targets.backend import Backend, Loaded, Unavailable, remotely, trial_graph
 from castguard.targets.base import Target
 from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
-from castguard.targets.tensorrt.decoder_profiles import fitted_to_data, resolve_profiles
-from castguard.targets.tensorrt.profile import Profile, profile_of
+from castguard.targets.tensorrt.profile import Profile, fitted_to_data, profile_of, resolve_profiles
 
 _OLDEST_STRONGLY_TYPED = (10, 12)
 _REFUSED_RANGE = (
@@ -93,14 +92,14 @@ class TensorRTBackend(Backend):
 
     def _try_the_gpu(self) -> None:
         """Build and run a trial engine, and record what works on this GPU and what does not."""
-        graph, engine = trial.graph(), self._scratch / "trial.engine"
+        graph, engine = trial_graph(), self._scratch / "trial.engine"
         # TensorRT-RTX's portable engine leaves some GPUs out, such as Turing's.
         for for_this_gpu in (False, True) if self._is_rtx else (True,):
             self.is_portable, built, self.runs = not for_this_gpu, None, True
             try:
                 built = self.build(graph, [Profile({}, {})], engine, for_this_gpu=for_this_gpu)
                 with self.open(graph, engine, built) as loaded:
-                    trial.require_right_answer(loaded)
+                    loaded.require_trial_passes()
                 return
             except errors.NoCudaRuntime as error:
                 is_old = cuda.cuda_of_wheel(self.name) == 12

@@ -13,9 +13,8 @@ from castguard.base.text import listed
 from castguard.graph import ops, plugins, walk
 from castguard.graph.edit import Editor, editing
 from castguard.graph.walk import loop_of
-from castguard.targets.base import Target
-from castguard.targets.support import support_of
-from castguard.transforms.workarounds import branches, clips
+from castguard.targets.base import Target, support_of
+from castguard.transforms import workarounds
 
 _TAKING_UINT8 = ops.CASTS | ops.QUANTIZING | ops.SHAPE_READERS | {"Identity"}
 
@@ -33,7 +32,7 @@ class TensorRTTarget(Target):
         if any(node.op == "Clip" for node in walk.all_nodes(graph)):
             yield from _rewrite_clips(graph, ranges)
         yield from _separate_casts_from_scans(graph)
-        for node in branches.flatten_results(graph):
+        for node in workarounds.flatten_results(graph):
             yield Finding("Its results now leave it flat, so that it builds.", node.name)
         for fault in self.parse_faults(graph):
             yield Finding(f"{fault}.", severity="warning")
@@ -68,11 +67,11 @@ def _gaps(graph: gs.Graph, has_plugins: bool) -> dict[str, list[str]]:
 
 def _rewrite_clips(graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
     editor = Editor(graph)
-    for node in clips.fold_bounds(editor):
+    for node in workarounds.fold_bounds(editor):
         yield Finding("Its bounds are now constants, so that it parses as one layer.", node.name)
-    for node in clips.keep_nans(editor, ranges):
+    for node in workarounds.keep_nans(editor, ranges):
         yield Finding("It meets NaN, which a Where now carries past it.", node.name)
-    for node in clips.protect_upper_bounds(editor, ranges):
+    for node in workarounds.protect_upper_bounds(editor, ranges):
         yield Finding("A Min now enforces the upper bound that a fusion could lose.", node.name)
     editor.finish()
 

@@ -17,13 +17,12 @@ from castguard.base.options import OLDEST_OPSET
 from castguard.graph import walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.edit import Editor
-from castguard.graph.importer import import_model
 from castguard.graph.opset import convert_opset
+from castguard.graph.protobuf import import_model
 from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernel
-from castguard.runtime.session import Session
+from castguard.runtime.session import Session, Stepper
 from castguard.runtime.stand_ins import StandIn
-from castguard.runtime.stepper import Stepper
 from castguard.transforms.unfuse import attention, layers
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
 

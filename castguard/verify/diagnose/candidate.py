@@ -14,9 +14,9 @@ from castguard.data.fit import is_dynamic
 from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
 from castguard.runtime.kernels import is_random
-from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.diagnose.comparison import fault_at
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
+from castguard.verify.evaluator import COMPUTING_IN_INTEGERS
 
 
 @dataclass(frozen=True)

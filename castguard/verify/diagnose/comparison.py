@@ -14,7 +14,7 @@ from castguard.base.formats.audit import Fault, Kind
 from castguard.base.text import counted, number
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
-from castguard.runtime.stepper import IterationPath
+from castguard.runtime.session import IterationPath
 from castguard.verify.diagnose.lockstep import Step, as_input
 from castguard.verify.diagnose.pairing import DEQUANTIZE, QUANTIZE, Pairing, keeps_values
 from castguard.verify.error import energy, error_between, fit_scale, is_numeric, scaled

@@ -15,7 +15,6 @@ from castguard.base.formats.report import Check
 from castguard.base.text import error_text, one_line
 from castguard.data.fit import fits, shape_text
 from castguard.graph import walk
-from castguard.verify.budget import COMPUTING_IN_INTEGERS
 from castguard.verify.compare import Comparator
 from castguard.verify.criteria import MaxError
 from castguard.verify.diagnose.comparison import fault_at
@@ -30,7 +29,7 @@ from castguard.verify.diagnose.localize import (
 )
 from castguard.verify.diagnose.lockstep import Lockstep
 from castguard.verify.diagnose.probes import Prober, probe_warnings
-from castguard.verify.evaluator import Evaluator
+from castguard.verify.evaluator import COMPUTING_IN_INTEGERS, Evaluator
 
 _FEW_PAIRED = 0.5
 

@@ -18,9 +18,10 @@ from castguard.base.dtypes import FP16, FP32, LOW_PRECISION, Array
 from castguard.base.errors import GraphError
 from castguard.base.limits import MAX_ITERATIONS
 from castguard.graph import edit, ir, walk
-from castguard.graph.exporter import opsets
-from castguard.graph.rounding import convert_quickly
+from castguard.graph.protobuf import opsets
+from castguard.graph.weights import convert_quickly
 from castguard.runtime.kernels import Kernel, Kernels
+from castguard.runtime.session import IterationPath, StepEvent, Stepper
 from castguard.runtime.simulate.rounding_model import (
     endless_loop_message,
     reads_rows,
@@ -28,7 +29,6 @@ from castguard.runtime.simulate.rounding_model import (
     widened,
 )
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.runtime.stepper import IterationPath, StepEvent, Stepper
 from castguard.verify.diagnose.pairing import Pairing
 from castguard.verify.error import is_numeric
 

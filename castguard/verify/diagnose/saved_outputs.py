@@ -14,9 +14,8 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.text import counted, listed, one_line
-from castguard.data.file_forms import json_array, json_items
 from castguard.data.samples import Samples
-from castguard.data.sources import Data, data_files, read_data
+from castguard.data.sources import Data, data_files, json_array, json_items, read_data
 from castguard.data.stored import DataRecord, Reader
 from castguard.verify.error import is_numeric
 from castguard.verify.eval_set import DiskCache, EvalSet

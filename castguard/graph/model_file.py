@@ -1,4 +1,7 @@
-"""Open a model and inline its local functions, leaving its weights on disk."""
+"""Read and write ONNX files. Weights stay on disk until needed, and are written one at a time.
+
+Protobuf's own parser would copy every weight twice. Local functions are inlined on reading.
+"""
 
 import copy
 import graphlib
@@ -7,7 +10,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 import onnx.inliner
@@ -16,18 +19,31 @@ from google.protobuf.message import DecodeError
 
 from castguard.base import dtypes, limits
 from castguard.base.errors import GraphError, InputError
-from castguard.base.files import require_file
+from castguard.base.files import atomic_write, require_file
 from castguard.base.text import one_line
-from castguard.graph import importer, walk, wire
+from castguard.graph import ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize
+from castguard.graph.protobuf import export_without_weights
 from castguard.graph.schemas import missing_part
-from castguard.graph.weights import Weight, is_raw, weight_bytes
+from castguard.graph.weights import LARGE_BYTES, Weight, is_raw, packed, weight_bytes, weight_of
 
 Model: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 
 # What exporters write in place of the name of a free axis.
 _PLACEHOLDERS = frozenset({"?", "-1", "None"})
 _EXPORT_AGAIN = "Export the model again; `onnx.checker.check_model` may say more."
+
+# Protobuf stops at 2 GiB; the rest is room for the records around the weights.
+SINGLE_FILE_BYTES = 2**31 - 2**24
+_PAGE_BYTES = 4096
+
+# Just enough of protobuf's wire format to keep weights out of the parser and the serializer.
+MODEL_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
+GRAPH_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+TENSOR_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 class ModelFile:
@@ -53,7 +69,7 @@ class ModelFile:
             _require_a_graph(model)
             if model.functions:
                 model = _inline_functions(copy.deepcopy(model))
-            graph = importer.import_model(model, read_weight=self._weight)
+            graph = protobuf.import_model(model, read_weight=self._weight)
             _require_whole_nodes(graph)
             _clear_placeholders(graph)
             self.graph: gs.Graph = canonicalize(graph)
@@ -76,7 +92,7 @@ class ModelFile:
         if any(size < 0 for size in proto.dims):
             raise GraphError(f"the weight {proto.name!r} has a negative size")
         if not proto.external_data:
-            return importer.inline_weight(proto)
+            return protobuf.inline_weight(proto)
         if not self.files:
             cause = f"the ModelProto lacks its external weight {proto.name!r}"
             raise InputError(cause, "Give the model's path, or load it with its external data.")
@@ -135,7 +151,7 @@ def _require_whole_nodes(graph: gs.Graph) -> None:
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            model = _decode(wire.strip_weights(data))
+            model = _decode(strip_weights(data))
         _require_a_graph(model)
     except (ValueError, DecodeError) as error:
         cause = f"{path} is truncated or is not an ONNX model ({one_line(error)})"
@@ -148,7 +164,7 @@ def _decode(data: bytes) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(data)
     except DecodeError:
         # Protobuf has a limit of its own, and does not say when that was the cause.
-        limits.require_shallow(wire.nesting(data))
+        limits.require_shallow(nesting(data))
         raise
 
 
@@ -201,3 +217,141 @@ def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
         for attribute in node.attribute:
             yield from _every_node(attribute.g.node)
+
+
+def save_model(graph: gs.Graph, path: Path) -> list[Path]:
+    """Write `path`, and `path.data` if the weights do not fit in it. Returns the files."""
+    weightless = export_without_weights(graph, typed=True)
+    model, constants = weightless.model, list(weightless.set_aside.values())
+    if model.ByteSize() + sum(weight_of(c).nbytes for c in constants) <= SINGLE_FILE_BYTES:
+        with atomic_write(path) as draft:
+            _write_single_file(model, constants, draft)
+        return [path]
+    data_path = path.with_name(f"{path.name}.data")
+    with atomic_write(data_path) as draft, draft.open("wb") as file:
+        for constant in constants:
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            header = _header(constant)
+            header.data_location = onnx.TensorProto.EXTERNAL
+            length = weight_of(constant).nbytes
+            place = {"location": data_path.name, "offset": file.tell(), "length": length}
+            for key, value in place.items():
+                header.external_data.add(key=key, value=str(value))
+            model.graph.initializer.append(header)
+            file.write(packed(weight_of(constant).read()).data)
+    with atomic_write(path) as draft:
+        draft.write_bytes(model.SerializeToString())
+    return [path, data_path]
+
+
+def _write_single_file(model: onnx.ModelProto, constants: list[gs.Constant], path: Path) -> None:
+    graph_bytes = model.graph.SerializeToString()
+    model.ClearField("graph")
+    sizes = [weight_of(constant).nbytes for constant in constants]
+    prefixes = []
+    for constant, size in zip(constants, sizes, strict=True):
+        head = _header(constant).SerializeToString() + field_header(TENSOR_RAW_DATA, size)
+        prefixes.append(field_header(GRAPH_INITIALIZER, len(head) + size) + head)
+    graph_length = len(graph_bytes) + sum(map(len, prefixes)) + sum(sizes)
+    with path.open("wb") as file:
+        file.write(model.SerializeToString())
+        file.write(field_header(MODEL_GRAPH, graph_length) + graph_bytes)
+        for constant, prefix in zip(constants, prefixes, strict=True):
+            file.write(prefix)
+            file.write(packed(weight_of(constant).read()).data)
+
+
+def _header(constant: gs.Constant) -> onnx.TensorProto:
+    weight = weight_of(constant)
+    code = dtypes.to_onnx(weight.dtype)
+    header = onnx.TensorProto(name=constant.name, data_type=code, dims=weight.shape)
+    ir.notes_of(constant).write(header)
+    return header
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    payload: int
+    end: int
+
+
+def field_header(number: int, length: int) -> bytes:
+    """Return the key and length that precede a message or bytes field."""
+    return _encode_varint(number << 3 | _DELIMITED) + _encode_varint(length)
+
+
+def strip_weights(data: mmap.mmap) -> bytes:
+    """Return the model with each large initializer replaced by its position in `data`.
+
+    Such a reference has an offset and a length, but no location. Raises ValueError when the
+    bytes are not a whole protobuf message.
+    """
+    return _rewrite(data, 0, len(data), (MODEL_GRAPH, GRAPH_INITIALIZER))
+
+
+def nesting(data: bytes) -> int:
+    """Return how deeply a serialized model's graphs nest, counting to just past the limit."""
+
+    def inner(spans: list[tuple[int, int]], number: int) -> list[tuple[int, int]]:
+        fields = (field for span in spans for field in _fields(data, *span))
+        return [(field.payload, field.end) for field in fields if field.number == number]
+
+    depth, graphs = -1, inner([(0, len(data))], MODEL_GRAPH)
+    while graphs and depth <= limits.MOST_NESTING:
+        nodes = inner(graphs, onnx.GraphProto.NODE_FIELD_NUMBER)
+        attributes = inner(nodes, onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER)
+        depth, graphs = depth + 1, inner(attributes, onnx.AttributeProto.G_FIELD_NUMBER)
+    return depth
+
+
+def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:
+    parts = []
+    for field in _fields(data, start, end):
+        length = field.end - field.payload
+        if path and field.number == path[0] and length >= LARGE_BYTES:
+            inner = _rewrite(data, field.payload, field.end, path[1:])
+            parts += [field_header(field.number, len(inner)), inner]
+        elif not path and field.number == TENSOR_RAW_DATA and length >= LARGE_BYTES:
+            reference = onnx.TensorProto()
+            reference.external_data.add(key="offset", value=str(field.payload))
+            reference.external_data.add(key="length", value=str(length))
+            parts.append(reference.SerializeToString())
+        else:
+            parts.append(data[field.start : field.end])
+    return b"".join(parts)
+
+
+def _fields(data: mmap.mmap | bytes, position: int, end: int) -> Iterator[_Field]:
+    while position < end:
+        key, payload = _decode_varint(data, position, end)
+        if key & 7 == _VARINT:
+            _, stop = _decode_varint(data, payload, end)
+        elif key & 7 == _DELIMITED:
+            length, payload = _decode_varint(data, payload, end)
+            stop = payload + length
+        elif key & 7 in _FIXED_SIZES and key >> 3:
+            stop = payload + _FIXED_SIZES[key & 7]
+        else:
+            raise ValueError("it is not protobuf")
+        if stop > end or not key >> 3:
+            raise ValueError("it ends in the middle of a record")
+        yield _Field(key >> 3, position, payload, stop)
+        position = stop
+
+
+def _decode_varint(data: mmap.mmap | bytes, position: int, end: int) -> tuple[int, int]:
+    value = 0
+    for count, index in enumerate(range(position, min(position + 10, end))):
+        value |= (data[index] & 0x7F) << 7 * count
+        if data[index] < 0x80:
+            return value, index + 1
+    raise ValueError("it ends in the middle of a number")
+
+
+def _encode_varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

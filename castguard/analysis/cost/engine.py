@@ -1,22 +1,59 @@
-"""The work of the kernels that the compiler really made."""
+"""An engine's kernels and their totals, with the work of those that the compiler really made."""
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from math import prod
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.fusion import predicted_work
 from castguard.analysis.cost.layout import EngineLayout, Kernel, KernelTensor
-from castguard.analysis.cost.work import Sizes, Work, weights_read
+from castguard.analysis.cost.work import Sizes, Work, engine_weight_bytes, weights_read
 from castguard.base.formats.report import KernelRow
+from castguard.base.formats.target import EngineFigures
 from castguard.graph import ops, walk
-from castguard.graph.products import stored_as
+from castguard.graph.products import Attention, find_attentions, stored_as
 
 _BYTES = {"fp4": 0.5, "int4": 0.5, "fp8": 1, "int8": 1, "bool": 1, "fp16": 2, "bf16": 2, "int64": 8}
 # From narrow to wide.
 _ARITHMETIC = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
 # These kernels may prepare a heavy op's operands or add its bias, and then name it too.
 _HELPERS = ("kgen", "Reformat")
+
+
+@dataclass(frozen=True)
+class Engine:
+    kernels: list[Work]
+    unfused: list[Attention]
+    figures: EngineFigures
+
+
+def engine_of(
+    graph: gs.Graph, sizes: Sizes, layout: EngineLayout | None = None, size: int | None = None
+) -> Engine:
+    """Return the kernels and their totals, from the compiler's `layout` or else predicted."""
+    kernels = compiled_work(graph, layout, sizes) if layout else predicted_work(graph, sizes)
+    kernel_of = {node: index for index, each in enumerate(kernels) for node in each.heavy}
+    attentions = find_attentions(walk.all_nodes(graph))
+    unfused = [
+        each
+        for each in attentions
+        if kernel_of.get(each.scores, -1) != kernel_of.get(each.weighted_sum)
+    ]
+    figures = EngineFigures(
+        source="compiled" if layout else "predicted",
+        kernels=len(kernels),
+        attentions=len(attentions),
+        fused_attentions=len(attentions) - len(unfused),
+        heavy_kernels=sum(bool(each.heavy) for each in kernels),
+        fp32_heavy_kernels=sum(each.type == "fp32" for each in kernels),
+        moved_bytes=round(sum(each.moved for each in kernels)),
+        weight_bytes=(layout and layout.weight_bytes) or engine_weight_bytes(graph),
+        activation_bytes=layout.activation_bytes if layout else None,
+        engine_bytes=size,
+    )
+    return Engine(kernels, unfused, figures)
 
 
 def compiled_work(graph: gs.Graph, layout: EngineLayout, sizes: Sizes) -> list[Work]:

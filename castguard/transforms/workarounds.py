@@ -1,0 +1,237 @@
+"""Rewrites that avoid known faults of TensorRT and ONNX Runtime. No result changes."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import onnx_graphsurgeon as gs
+
+from castguard.analysis.ranges import Ranges
+from castguard.base import dtypes
+from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
+from castguard.data.fit import is_dynamic
+from castguard.graph import edit, ops, walk
+from castguard.graph.edit import Editor, editing
+from castguard.graph.weights import Weight, scalar_of, weight_of
+from castguard.runtime.kernels import is_random
+from castguard.runtime.simulate.simulator import Simulator
+
+# From this opset on, Reshape can take a size of 0 for what it is.
+_ALLOWZERO_OPSET = 14
+
+
+def sink_casts(graph: gs.Graph) -> None:
+    """Move the Cast between an If's result and a low-precision output into the branches."""
+    places = [
+        (node, index, cast)
+        for node in graph.nodes
+        if walk.op_of(node) == "If"
+        for index, result in enumerate(node.outputs)
+        if len(result.outputs) == 1 and result not in graph.outputs
+        for cast in result.outputs
+        if walk.op_of(cast) == "Cast" and cast.outputs[0] in graph.outputs
+        if result.dtype == FP32 and cast.outputs[0].dtype in LOW_PRECISION
+    ]
+    for editor, (node, index, cast) in editing(graph, places):
+        output = cast.outputs[0]
+        for body in walk.bodies(node):
+            wide = body.outputs[index]
+            body.outputs[index] = editor.variable(f"{wide.name}_low", output.dtype, wide)
+            editor.cast(body, wide, body.outputs[index])
+        editor.remove(cast)
+        node.outputs[index] = output
+
+
+def flatten_results(graph: gs.Graph) -> list[gs.Node]:
+    """Rewrite each If that an input switches, and return those that changed. This is exact.
+
+    TensorRT-RTX 1.7 stops with an internal error at a result of which one free axis differs
+    between the branches and another does not. So a result with several free axes leaves the If
+    flat, and each of those sizes as the length of a small tensor of its own.
+    """
+    places = [
+        (node, index)
+        for node in graph.nodes
+        if walk.op_of(node) == "If" and node.inputs[0] in graph.inputs
+        for index, tensor in enumerate(node.outputs)
+        if sum(map(is_dynamic, tensor.shape or ())) > 1
+    ]
+    for editor, (node, index) in editing(graph, places):
+        _flatten(editor, node, index)
+    return list(dict.fromkeys(node for node, _ in places))
+
+
+def _flatten(editor: Editor, node: gs.Node, index: int) -> None:
+    result, bodies = node.outputs[index], walk.bodies(node)
+    name, shape = f"{result.name}_size", result.shape or ()
+    number = partial(editor.constant, name, dtype=INT64)
+
+    def integers(scope: gs.Graph, op: str, *inputs: gs.Tensor, **attrs: int) -> gs.Tensor:
+        return editor.compute(scope, op, inputs, name, INT64, **attrs)
+
+    shapes = [integers(body, "Shape", body.outputs[index]) for body in bodies]
+    sizes: list[gs.Tensor] = []
+    for axis, size in enumerate(shape):
+        if not is_dynamic(size):
+            sizes.append(number([size]))
+            continue
+        # Twice the size, plus the branch's number, is never the same in both.
+        for side, (body, whole) in enumerate(zip(bodies, shapes, strict=True)):
+            on_axis = integers(body, "Gather", whole, number([axis]))
+            twice = integers(body, "Mul", on_axis, number([2]))
+            length = integers(body, "Add", twice, number([side]))
+            body.outputs.append(editor.compute(body, "ConstantOfShape", [length], name, FP32))
+        node.outputs.append(carrier := editor.variable(name, FP32))
+        length = integers(editor.graph, "Shape", carrier)
+        sizes.append(integers(editor.graph, "Div", length, number([2])))
+    flat = f"{result.name}_flat"
+    for body in bodies:
+        operands = [body.outputs[index], number([-1])]
+        body.outputs[index] = editor.compute(body, "Reshape", operands, flat, result.dtype)
+    node.outputs[index] = editor.variable(flat, result.dtype)
+    operands = [node.outputs[index], integers(editor.graph, "Concat", *sizes, axis=0)]
+    attrs = {"allowzero": 1} if editor.graph.opset >= _ALLOWZERO_OPSET else {}
+    editor.connect(editor.graph, "Reshape", operands, result, **attrs)
+
+
+def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
+    """Make computed bounds constants, or TensorRT's parser turns the Clip into a Max and a Min."""
+    fixed: set[gs.Tensor] = set()
+    for node in walk.all_nodes(editor.graph):
+        computed = [index for index, bound in enumerate(node.inputs) if index and bound in fixed]
+        if _is_float_clip(node) and computed:
+            for index in computed:
+                bound = node.inputs[index]
+                value = _value_of(bound, editor.graph)
+                node.inputs[index] = editor.constant(f"{bound.name}_value", value, bound.dtype)
+            yield node
+        elif not (walk.bodies(node) or is_random(node)) and all(
+            isinstance(tensor, gs.Constant) or tensor in fixed for tensor in walk.reads(node)
+        ):
+            fixed.update(tensor for tensor in node.outputs if tensor.name)
+
+
+def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+    """Put a Min(m) into MatMul, Add, Clip(0, m), which TensorRT is reported to fuse as a Relu."""
+    for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
+        source, most = node.inputs[0], walk.operand(node, 2)
+        if most is None or scalar_of(walk.operand(node, 1)) != 0 or not _is_linear_layer(source):
+            continue
+        scope, name = editor.scope_of[node], f"{source.name}_capped"
+        node.inputs[0] = editor.compute(scope, "Min", [source, most], name, source.dtype)
+        ranges.derive(node.inputs[0], source)
+        yield node
+
+
+def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+    """Pass NaN around each Clip that met one. TensorRT is reported to give the lower bound."""
+    for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
+        source, result, scope = node.inputs[0], node.outputs[0], editor.scope_of[node]
+        stats = ranges.of(source)
+        # No integer represents NaN, and a Where that reads `source` too has been here before.
+        is_pointless = bool(result.outputs) and all(
+            (consumer.op == "Cast" and dtypes.is_integer(consumer.outputs[0].dtype))
+            or (consumer.op == "Where" and consumer.inputs[1] is source)
+            for consumer in result.outputs
+        )
+        if stats is None or not stats.nans or is_pointless:
+            continue
+        clipped = editor.replace_output(node, 0, f"{result.name}_clipped", result.dtype)
+        is_nan = editor.compute(scope, "IsNaN", [source], f"{source.name}_is_nan", dtypes.BOOL)
+        editor.connect(scope, "Where", [is_nan, source, clipped], result)
+        yield node
+
+
+def _is_float_clip(node: gs.Node) -> bool:
+    return walk.op_of(node) == "Clip" and node.outputs[0].dtype in dtypes.FLOATS
+
+
+def _is_linear_layer(tensor: gs.Tensor) -> bool:
+    if bias := walk.producer_if(tensor, "Add"):
+        return any(node.op in ("MatMul", "Gemm") for node in walk.producers(bias))
+    return walk.producer_if(tensor, "Gemm") is not None
+
+
+def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
+    nodes = walk.reachable(tensor.inputs, walk.producers)
+    part = edit.extract_subgraph(graph, nodes, [], [tensor])
+    walk.sort(part)
+    value: dtypes.Array = Simulator().load(part).run({})[tensor.name]
+    return value
+
+
+def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
+    """Add leading axes to a MatMul's operand of lower rank, and yield each node that changed.
+
+    ONNX Runtime 1.30's MatmulTransposeFusion crashes on an FP16 MatMul behind a Transpose of its
+    batch axes if the operands differ in rank, as after PyTorch's batch-first LSTM.
+    """
+    found = [
+        (scope, node, 1 - side, rank)
+        for scope, node in walk.scoped_nodes(graph)
+        if walk.op_of(node) == "MatMul" and node.outputs[0].dtype in {dtypes.FP16}
+        for side in (0, 1)
+        if 2 <= len(node.inputs[1 - side].shape or ()) < (rank := _fused_rank(node.inputs[side]))
+    ]
+    for editor, (scope, node, index, rank) in editing(graph, found):
+        other = node.inputs[index]
+        name, added = f"{other.name}_{rank}d", rank - len(other.shape or ())
+        if isinstance(other, gs.Constant):
+            values = weight_of(other).read()
+            shaped = Weight.of(values.reshape((1,) * added + values.shape))
+            node.inputs[index] = editor.constant(name, shaped)
+        else:
+            axes = editor.constant(f"{name}_axes", range(added), dtypes.INT64)
+            node.inputs[index] = editor.compute(
+                scope, "Unsqueeze", [other, axes], name, other.dtype
+            )
+        yield node
+
+
+def _fused_rank(operand: gs.Tensor) -> int:
+    """Return the operand's rank if it is a Cast transposed in that way, or else 0."""
+    transpose = _real_producer(operand)
+    if transpose is None or walk.op_of(transpose) != "Transpose":
+        return 0
+    order, source = transpose.attrs.get("perm", ()), _real_producer(transpose.inputs[0])
+    moves_batch = len(order) > 2 and list(order[:-2]) == list(range(1, len(order) - 1))
+    return len(order) if moves_batch and (source is None or source.op in ops.CASTS) else 0
+
+
+def _real_producer(tensor: gs.Tensor) -> gs.Node | None:
+    """Return a tensor's producer after ONNX Runtime has removed the nodes that change nothing."""
+
+    def keeps_rank(node: gs.Node) -> bool:
+        return len(node.inputs[0].shape or ()) == len(node.outputs[0].shape or ())
+
+    copies = ("Identity", "Dropout", "Reshape", "Expand")
+    return walk.producer(walk.source(tensor, copies, keeps_rank))
+
+
+def unfuse_mixed_norms(graph: gs.Graph) -> None:
+    """Put an Abs after the Sqrt of each decomposed LayerNorm of mixed types.
+
+    ONNX Runtime 1.30's fusion swallows the Casts in and before the norm. If the input's type then
+    differs from the scale's, the model does not load on any provider.
+    """
+    mixed = [pair for pair in walk.scoped_nodes(graph) if _ends_a_mixed_norm(pair[1])]
+    for editor, (scope, node) in editing(graph, mixed):
+        spread = node.inputs[1]
+        node.inputs[1] = editor.compute(scope, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
+
+
+def _ends_a_mixed_norm(node: gs.Node) -> bool:
+    if walk.op_of(node) != "Div" or not walk.producer_if(node.inputs[1], "Sqrt"):
+        return False
+    if (centring := walk.producer_if(_before_cast(node.inputs[0]), "Sub")) is None:
+        return False
+    source = centring.inputs[0]
+    # A Cast that feeds nothing but the mean and the Sub is swallowed too.
+    source = _before_cast(source) if len(source.outputs) == 2 else source
+    consumers = walk.consumers(node)
+    casts = list(filter(ops.is_float_cast, consumers))
+    consumers += [after for cast in casts for after in walk.consumers(cast)]
+    return any(walk.op_of(n) == "Mul" and n.outputs[0].dtype != source.dtype for n in consumers)
+
+
+def _before_cast(tensor: gs.Tensor) -> gs.Tensor:
+    return cast.inputs[0] if (cast := walk.producer_if(tensor, "Cast")) else tensor

@@ -1,1 +1,0 @@
-"""Judge a converted graph on the stress inputs."""
