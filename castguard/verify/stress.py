@@ -206,23 +206,34 @@ class StressSummary:
         far = (label for label, outcome in self._outcomes.items() if not outcome.is_close)
         return bool(labels) and labels.isdisjoint((*self._broken, *far))
 
-    def _claim(self) -> str:
-        test, passed = self._test, []
-        least = f"2^{SMALLEST_SCALE_EXPONENT}" if self._passes("scaled down") else "1"
-        most = f"{self._headroom:g}" if self._passes("scaled up") else "1"
+    def _passed_inputs(self) -> Iterator[tuple[str, Collection[str]]]:
+        """Yield the words for each group of stress inputs that passed, and its kinds."""
+        test, scaled = self._test, list(filter(self._passes, ("scaled down", "scaled up")))
+        least = f"2^{SMALLEST_SCALE_EXPONENT}" if "scaled down" in scaled else "1"
+        most = f"{self._headroom:g}" if "scaled up" in scaled else "1"
         if least != most:
-            passed.append(f"inputs from {least} to {most} times the calibrated size")
-        passed += [words for kind, words in _OTHER_INPUTS.items() if self._passes(kind)]
+            yield f"inputs from {least} to {most} times the calibrated size", scaled
+        yield from ((words, [kind]) for kind, words in _OTHER_INPUTS.items() if self._passes(kind))
         if self._passes("longer"):
             is_run = test.longest_run >= test.longest
             how = "" if is_run else f" (extrapolated from {test.longest_run:,})"
-            passed.append(f"lengths up to {test.longest:,}{how}")
-        if not passed:
+            yield f"lengths up to {test.longest:,}{how}", ["longer"]
+
+    def _claim(self) -> str:
+        """Say what passed. Only an input whose outputs were compared is called close."""
+        ranges_only = {kind for n, kind in self._test.kinds.items() if n not in self._outcomes}
+        groups: dict[str, list[str]] = {"finite and close to FP32": [], "no overflow": []}
+        compared, in_range = groups.values()
+        for words, kinds in self._passed_inputs():
+            (compared if ranges_only.isdisjoint(kinds) else in_range).append(words)
+        claims = [
+            f"{claim} for {' and '.join(filter(None, (', '.join(inputs[:-1]), inputs[-1])))}"
+            for claim, inputs in groups.items()
+            if inputs
+        ]
+        if not claims:
             return "only the calibration data is known to pass"
-        is_compared = 0 < len(self._outcomes) == len(test.cases)
-        claim = "finite and close to FP32" if is_compared else "no overflow"
-        inputs = " and ".join(filter(None, (", ".join(passed[:-1]), passed[-1])))
-        return f"{claim} for {inputs}{''.join(self._first_overflows())}"
+        return "; ".join([*claims, *self._first_overflows()])
 
     def _first_overflows(self) -> Iterator[str]:
         """Name the first tensor to overflow as the inputs grow larger, and as they grow longer."""
@@ -240,7 +251,7 @@ class StressSummary:
             ]
             if limits:
                 limit, tensor = min(limits, key=lambda pair: pair[0])
-                yield f"; {node_at(tensor)} overflows first, at about {unit.format(limit)}"
+                yield f"{node_at(tensor)} overflows first, at about {unit.format(limit)}"
 
 
 def stress_candidate(candidate: gs.Graph, evaluator: Evaluator) -> StressSummary:

@@ -66,3 +66,9 @@ def test_the_tables_of_reasons_have_each_reason_that_a_plan_can_give():
     cells = re.findall(r"^\| ([^|]+) \|", "\n".join(pages), re.MULTILINE)
     documented = {reason for cell in cells for reason in cell.split(", ")}
     assert set(Reason) - documented == {Reason.ALLOWED, Reason.INCLUDED}
+
+
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.toml))`", (ROOT / "docs/architecture.md").read_text())
+    homes = ROOT, ROOT / "castguard", ROOT / "castguard/planning"
+    assert paths and [p for p in paths if not any((home / p).exists() for home in homes)] == []

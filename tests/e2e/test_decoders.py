@@ -153,7 +153,7 @@ def test_saved_outputs_of_a_merged_decoder_cover_its_prompts_alone():
     assert castguard.check(None, merged(), reference_outputs=saved, **options).passed
     saved[1]["logits"] *= -1
     assert not castguard.check(None, merged(), reference_outputs=saved, **options).passed
-    with pytest.raises(InputError, match="holds 4 records, but the data has 2 samples"):
+    with pytest.raises(InputError, match="has 4 records, but the data has 2 samples"):
         castguard.check(None, merged(), reference_outputs=saved * 2, **options)
 
 

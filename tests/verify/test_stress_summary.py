@@ -1,4 +1,4 @@
-"""How variants are made, what is said of them, and what `check` and `scan` do with them."""
+"""How stress inputs are made, what is said of them, and what `check` and `scan` do with them."""
 
 import numpy as np
 import onnx
@@ -59,10 +59,8 @@ def test_a_token_that_equals_the_length_is_no_length():
 
 
 def test_a_sound_model_is_left_as_it_was(convert):
-    with_variants, without = (
-        convert(model_of(LINEAR), {"x": rows()}, stress=s) for s in ("on", "off")
-    )
-    assert with_variants.model.graph == without.model.graph
+    stressed, without = (convert(model_of(LINEAR), {"x": rows()}, stress=s) for s in ("on", "off"))
+    assert stressed.model.graph == without.model.graph
 
 
 def test_headroom_is_not_counted_twice(convert):
@@ -70,7 +68,7 @@ def test_headroom_is_not_counted_twice(convert):
     assert not run.kept and not run.report.plan.scales
 
 
-def test_it_says_how_far_the_result_holds_and_what_gives_way(convert):
+def test_it_says_how_far_the_result_passes_and_what_overflows_first(convert):
     feed = {"x": rows(shape=(1, 16, 32))}
     summary = holds(convert(model_of(SUM, t=np.array([1])), feed)).summary
     assert summary.startswith(
@@ -87,18 +85,26 @@ def test_the_profile_sets_the_length_and_a_long_one_is_extrapolated(convert):
     short = convert(model, feed, max_shapes={"x": (1, 100, 32)})
     assert "lengths up to 100;" in holds(short).summary and not short.report.plan.scales
     long = convert(model, feed, max_shapes={"x": (1, 10**7, 32)})
-    assert "lengths up to 10,000,000 (extrapolated from 32)" in holds(long).summary
+    assert (
+        "; no overflow for lengths up to 10,000,000 (extrapolated from 32)" in holds(long).summary
+    )
     assert 10**7 * 2.0 ** long.report.plan.scales["s"] < 65504
 
 
-def test_a_variant_that_fp32_cannot_take_is_left_out(convert):
+def test_an_input_that_was_not_simulated_is_not_called_close(convert):
+    text = "(int64[N] ids) => (float[N,32] y) { e = Gather(W, ids) y = MatMul(e, V) }"
+    summary = holds(convert(model_of(text), {"ids": np.arange(8)})).summary
+    assert summary == "no overflow for the largest rows of tables"
+
+
+def test_a_stress_input_that_fp32_cannot_take_is_left_out(convert):
     text = "(float[N,32] x) => (float[N,32] y) { r = Sqrt(x) y = MatMul(r, W) }"
     run = convert(model_of(text), {"x": abs(rows())})
     assert dict(holds(run).rows)["inputs shifted down"] == "left out: 'y' is NaN in FP32 too"
     assert heavy_types(run.model) == {FP16}
 
 
-def test_validation_data_makes_no_variant(convert):
+def test_validation_data_makes_no_stress_input(convert):
     run = convert(model_of(LINEAR), {"x": rows()}, validation={"x": rows(2, 9000)})
     assert run.model.graph == convert(model_of(LINEAR), {"x": rows()}).model.graph
 
@@ -134,14 +140,14 @@ def test_a_branch_that_nothing_reaches_stays_fp32_and_counts_in_the_share(conver
 
 @pytest.fixture
 def areas(tmp_path, convert):
-    """A model, its data, and its conversions without and with the variants."""
+    """A model, its data, and its conversions without and with the stress test."""
     case = CASES["a level from a box's area"]
     onnx.save(model := model_of(case.text, **case.constants), path := tmp_path / "model.onnx")
     results = [convert(model, case.calibration, stress=s).result.model_path for s in ("off", "on")]
     return path, case.calibration, *results
 
 
-def test_check_warns_of_what_breaks_only_on_a_variant(areas):
+def test_check_warns_of_what_breaks_only_on_a_stress_input(areas):
     model, data, brittle, sound = areas
     report = castguard.check(model, brittle, data, backends=["simulate"])
     assert report.passed
@@ -152,7 +158,9 @@ def test_check_warns_of_what_breaks_only_on_a_variant(areas):
         assert ("to 4 times" in report.holds) == (stress == "on")
 
 
-def test_scan_warns_of_a_cast_that_only_a_variant_overflows_and_run_widens_it(tmp_path, convert):
+def test_scan_warns_of_a_cast_that_only_a_stress_input_overflows_and_run_widens_it(
+    tmp_path, convert
+):
     text = "(float[1,T,32] x) => (float[1,32] y) { r = Abs(x) s = ReduceSum<keepdims=0>(r, t) [down] h = Cast<to=10>(s) y = Cast<to=1>(h) }"
     onnx.save(model := model_of(text, t=np.array([1])), path := tmp_path / "model.onnx")
     feed = {"x": rows(scale=30, shape=(1, 16, 32))}

@@ -160,7 +160,7 @@ class Quantization(Record):
     quantized_share: float | None
     # The relative L2 error with every layer that the quantizer chose, before any was taken out.
     full_error: float | None = None
-    # By output that holds class scores: the share of rows whose largest is the reference's.
+    # By output that has class scores: the share of rows whose largest is the reference's.
     top1_agreement: dict[str, float] = {}
     # The data behind `top1_agreement`, such as "8 validation samples".
     top1_data: str = ""

@@ -47,7 +47,7 @@ def _overview(models: dict[str, ModelHistory]) -> Table:
             ("Run", "number", str(model.latest.run)),
             ("Error", "number", fine_error_text(model.latest.error)),
             ("Baseline", "number", fine_error_text(model.baseline.error) if model.baseline else ""),
-            ("Low share", "number", percent(model.latest.low_precision_share)),
+            ("Low-precision share", "number", percent(model.latest.low_precision_share)),
             ("Latency", "number", _latencies(model.latest)),
             ("Time", "number", f"{model.latest.seconds:.0f} s"),
             ("Task", "text", _task_figure(model.latest)),

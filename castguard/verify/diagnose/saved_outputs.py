@@ -88,7 +88,7 @@ def _groups(samples: Samples, records: int) -> list[list[int]]:
         if len(groups) == records:
             return groups
     cause = (
-        f"--reference-outputs holds {counted(records, 'record')}, "
+        f"--reference-outputs has {counted(records, 'record')}, "
         f"but the data has {counted(len(samples), 'sample')}"
     )
     raise InputError(cause, _SAME_DATA)
