@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
@@ -123,12 +124,14 @@ def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Contex
     sets = [eval_set for eval_set in context.reference.eval_sets if not eval_set.state]
     result.top1_data = counted(len(sets[-1].indices), sets[-1].unit)
     expected = sets[-1].expected.get(0)
-    floats = [t.name for t in graph.outputs if t.dtype in dtypes.FLOATS and len(t.shape or ()) == 2]
-    if scores := [name for name in floats if expected[name].shape[-1] > 1]:
-        comparator = context.evaluator.new_comparator(Options(criteria=[TopK(1)]), 1.0, sets)
+    outputs = context.evaluator.original.outputs
+    floats = [t.name for t in outputs if t.dtype in dtypes.FLOATS and len(t.shape or ()) == 2]
+    if scores := [name for name in floats if np.shape(expected[name])[-1] > 1]:
+        others = [t.name for t in outputs if t.name not in scores]
+        options = Options(criteria=[TopK(1)], ignore_output=others)
+        comparator = context.evaluator.new_comparator(options, 1.0, sets)
         for verdict in context.evaluator.simulate(graph, sets[-1:], comparator)[0].verdicts:
-            outputs = (each for each in verdict.outputs if each.name in scores)
-            result.top1_agreement = {each.name: max(each.measured, default=0) for each in outputs}
+            result.top1_agreement = {o.name: max(o.measured, default=0) for o in verdict.outputs}
 
 
 def _doubt(result: Quantization, context: Context) -> str | None:

@@ -49,6 +49,9 @@ class PassManager:
             raise InputError("--passes is empty for these options", step_text)
         for index, step in enumerate(passes):
             for needed in step.requires:
+                if not isinstance(needed, type):
+                    cause = f"the pass {step.name!r} requires {needed!r}, which is no type"
+                    raise InputError(cause, "List the types of the results that it needs.")
                 if _provider(needed, passes[:index]) is None:
                     every = (*passes, *_builtin_passes(options))
                     known = _provider(needed, [s for s in every if needed not in s.requires])

@@ -163,3 +163,14 @@ def test_the_keywords_are_in_the_signature():
     parameters = inspect.signature(castguard.run).parameters
     assert {field.name for field in dataclasses.fields(Options)} < parameters.keys()
     assert (parameters["headroom"].annotation, parameters["headroom"].default) == (float, 4)
+
+
+def test_a_requirement_that_is_no_type_is_refused(convert):
+    class Needy(castguard.Pass):
+        name, requires = "needy", ("prepare",)
+
+        def run(self, graph, context):
+            pass
+
+    with pytest.raises(castguard.InputError, match="requires 'prepare', which is no type"):
+        convert(model_of(LINEAR), rows(), passes=["prepare", Needy()])
