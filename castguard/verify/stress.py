@@ -60,8 +60,8 @@ class RangeViolation(NamedTuple):
 
 
 def node_at(tensor: gs.Tensor) -> str:
-    """Name the node that makes a tensor or, if that is a Cast, the first other that reads it."""
-    node = min((*tensor.inputs, *tensor.outputs), key=ops.is_float_cast)
+    """Name the node that makes a tensor, or else the first that reads it."""
+    node = (*tensor.inputs, *tensor.outputs)[0]
     return f"{node.op} {node.name!r}"
 
 
