@@ -151,6 +151,9 @@ class Evaluator:
         eval_sets = self.reference.eval_sets if eval_sets is None else eval_sets
         backend = backend or self.backends.simulate
         comparator = comparator or self.comparator_for(graph)
+        if backend.has_narrow_sums:
+            # Their error depends on a tensor's shape, so a sample must not be joined to others.
+            eval_sets = [replace(eval_set, batching=Batching()) for eval_set in eval_sets]
         try:
             if run is not None:
                 found = self._judge(Loaded(run), eval_sets, comparator)
@@ -162,10 +165,9 @@ class Evaluator:
                 found = Evaluation([verdict for found in each for verdict in found.verdicts])
                 key = self.fingerprints.of(graph), simulator
                 return self._with_metric(found, graph, lambda: simulator.load(graph).run, key)
-            # A real backend picks its kernels by shape, so samples are not joined for it.
-            alone = [replace(eval_set, batching=Batching()) for eval_set in eval_sets]
-            with backend.load(graph, (feed for each in alone for feed in each.feeds())) as loaded:
-                found = self._judge(loaded, alone, comparator, timed)
+            feeds = (feed for each in eval_sets for feed in each.feeds())
+            with backend.load(graph, feeds) as loaded:
+                found = self._judge(loaded, eval_sets, comparator, timed)
                 return self._with_metric(found, graph, lambda: loaded.run)
         except GraphError as error:
             return Evaluation.refusal(error)
@@ -181,7 +183,9 @@ class Evaluator:
         simulator = simulator or self.simulator
         question = self.fingerprints.of(graph), simulator, comparator
         load = cache(simulator.load)
-        keys = [(question, each.expected, tuple(each.indices)) for each in eval_sets]
+        keys = [
+            (question, each.expected, tuple(each.indices), each.batching.size) for each in eval_sets
+        ]
         for key, eval_set in zip(keys, eval_sets, strict=True):
             if key not in self._simulated:
                 try:

@@ -7,9 +7,10 @@ import onnx
 import pytest
 
 import castguard
+from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Arithmetic
 from castguard.targets.tensorrt.target import TensorRTTarget
-from graphs import model_of, rows
+from graphs import model_of, rows, weights
 
 CHAIN = "(float[N,32] x) => (float[N,32] y) { [first] h = MatMul(x, W) [second] y = MatMul(h, V) }"
 
@@ -65,3 +66,14 @@ def test_a_simulated_session_uses_that_of_its_target(plain, monkeypatch):
         for name in ("tensorrt", "onnxruntime")
     )
     np.testing.assert_allclose(faulty, 1.5 * sound, rtol=2e-3)
+
+
+def test_a_sample_s_error_does_not_depend_on_the_samples_beside_it(convert, monkeypatch):
+    monkeypatch.setattr(TensorRTTarget, "arithmetic", Fp16Accumulation())
+    text = "(float[N,1024] x) => (float[N,512] y) { y = MatMul(x, W) }"
+    model, x = model_of(text, W=weights(shape=(1024, 512))), rows(shape=(4, 1024))
+    errors = [
+        convert(model, {"x": part}, plain=True, max_error=0.1).report.error
+        for part in (x, *np.split(x, 4))
+    ]
+    assert errors[0] == pytest.approx(max(errors[1:]), rel=1e-5) and errors[0] > 1e-3
