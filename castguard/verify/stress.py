@@ -163,6 +163,8 @@ class StressSummary:
             and tensor.dtype is not None
             and tensor.dtype in dtypes.LOW_PRECISION
         }
+        # A Q/DQ pair saturates far inside FP16's range, so ranges alone prove nothing there.
+        self._saturates = any(node.op == "QuantizeLinear" for node in walk.all_nodes(graph))
         violations = list(range_violations(self._tensors, ranges, masks))
         # By label: the first violation, and the outcome if that input was simulated.
         self._first: dict[str, RangeViolation] = {}
@@ -198,7 +200,8 @@ class StressSummary:
 
     def _result(self, label: str) -> str:
         if (outcome := self._outcomes.get(label)) is None:
-            return "a tensor overflows" if label in self._broken else "every tensor is in range"
+            in_range = "not simulated" if self._saturates else "every tensor is in range"
+            return "a tensor overflows" if label in self._broken else in_range
         return outcome.detail or f"the outputs are {error_text(outcome.error)} from FP32"
 
     def _passes(self, kind: str) -> bool:
@@ -225,7 +228,10 @@ class StressSummary:
         groups: dict[str, list[str]] = {"finite and close to FP32": [], "no overflow": []}
         compared, in_range = groups.values()
         for words, kinds in self._passed_inputs():
-            (compared if ranges_only.isdisjoint(kinds) else in_range).append(words)
+            if ranges_only.isdisjoint(kinds):
+                compared.append(words)
+            elif not self._saturates:
+                in_range.append(words)
         claims = [
             f"{claim} for {' and '.join(filter(None, (', '.join(inputs[:-1]), inputs[-1])))}"
             for claim, inputs in groups.items()
@@ -233,7 +239,7 @@ class StressSummary:
         ]
         if not claims:
             return "only the calibration data is known to pass"
-        return "; ".join([*claims, *self._first_overflows()])
+        return "; ".join(claims if self._saturates else [*claims, *self._first_overflows()])
 
     def _first_overflows(self) -> Iterator[str]:
         """Name the first tensor to overflow as the inputs grow larger, and as they grow longer."""

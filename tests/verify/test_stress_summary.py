@@ -7,7 +7,7 @@ from unseen_cases import CASES
 
 import castguard
 from castguard.analysis.stress.inputs import Inputs, Lengths
-from graphs import FP16, FP32, LINEAR, graph_of, heavy_types, model_of, node_types, rows
+from graphs import FP16, FP32, LINEAR, graph_of, heavy_types, model_of, node_types, rows, weights
 
 F = np.float32
 SUM = "(float[1,T,32] x) => (float[1,32] y) { h = MatMul(x, W) r = Abs(h) [sum] s = ReduceSum<keepdims=0>(r, t) [layer] y = MatMul(s, V) }"
@@ -95,6 +95,19 @@ def test_an_input_that_was_not_simulated_is_not_called_close(convert):
     text = "(int64[N] ids) => (float[N,32] y) { e = Gather(W, ids) y = MatMul(e, V) }"
     summary = holds(convert(model_of(text), {"ids": np.arange(8)})).summary
     assert summary == "no overflow for the largest rows of tables"
+
+
+@pytest.mark.parametrize("simulated_work", [0, 10**12])
+def test_pairs_that_saturate_are_not_said_to_take_larger_inputs(
+    convert, monkeypatch, request, simulated_work
+):
+    monkeypatch.setattr("castguard.verify.stress.SIMULATED_WORK", simulated_work)
+    text = "(float[N,4,32] x) => (float[N,4,32] y) { [first] a = MatMul(x, W) [second] b = MatMul(a, V) [third] y = MatMul(b, U) }"
+    plan = request.path.parents[1] / "formats/plan-3.json"
+    run = convert(model_of(text, U=weights(3)), rows(shape=(6, 4, 32)), plan=plan)
+    summary = holds(run).summary
+    assert run.result.passed and "4 times" not in summary and "overflow" not in summary
+    assert ("silent inputs" in summary) == bool(simulated_work)
 
 
 def test_a_stress_input_that_fp32_cannot_take_is_left_out(convert):
