@@ -88,7 +88,9 @@ def check(
         checks = _checks(prepared.graph, evaluator, warnings)
         explanation = explain(prepared.graph, evaluator, checks, blames_drift=is_faithful)
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
-        if report.passed and settings.stress == "on" and is_reduced(prepared.graph):
+        # Without a reference model, a quantized candidate has no FP32 form to be stressed beside.
+        has_fp32 = source is not None or not quantized_layers(prepared.graph)
+        if report.passed and settings.stress == "on" and has_fp32 and is_reduced(prepared.graph):
             progress("running the stress test")
             summary = stress_candidate(prepared.graph, evaluator)
             report.holds = summary.section().summary

@@ -76,6 +76,8 @@ class Context:
         self._results: dict[type, Any] = {}
         # These are true of the current graph alone.
         self._analyses: dict[type, Any] = {}
+        # Until a pass makes them stale, the ranges and the stress test are the reference's.
+        self._has_references_ranges = True
         self._stress_judge: StressJudge | None = None
         self._may_give: Collection[type] = ()
         if self.reference.ranges is not None:
@@ -110,6 +112,7 @@ class Context:
 
         def compute() -> Ranges:
             self.progress("measuring ranges")
+            self._has_references_ranges = False
             widened = self.reference.widen(self.guards.stripped(graph))
             return measure(widened, [self.reference.samples])
 
@@ -129,7 +132,7 @@ class Context:
         if (test := ranges.stress_test) is None or not test.kinds:
             return None
         if self._stress_judge is None or self._stress_judge.test is not test:
-            self._stress_judge = StressJudge(self.evaluator, test)
+            self._stress_judge = StressJudge(self.evaluator, test, self._has_references_ranges)
         return self._stress_judge
 
     @contextmanager

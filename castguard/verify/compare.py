@@ -20,7 +20,7 @@ from castguard.base.text import listed
 from castguard.runtime.batching import Run
 from castguard.verify.criteria import Criterion, MaxError
 from castguard.verify.error import energy
-from castguard.verify.eval_set import EvalSet
+from castguard.verify.eval_set import DiskCache, EvalSet
 from castguard.verify.meters import (
     Meter,
     Outputs,
@@ -98,6 +98,7 @@ class Comparator:
             taken = {name for each in self._stated_tasks.values() for name in each}
             self._stated_tasks.setdefault(task, []).extend(n for n in chosen if n not in taken)
         self._selections = Selections(graph)
+        self._added: set[DiskCache] = set()
         self.tasks: list[Task] = []
         # What the user should know about how the outputs are judged.
         self.notes: list[str] = []
@@ -126,7 +127,11 @@ class Comparator:
         self.tasks = list(self._choose_tasks(reference, eval_sets[0]))
 
     def add_set(self, eval_set: EvalSet, like: EvalSet, share: float) -> None:
-        """Admit a set whose small outputs are measured against a `share` of those in `like`."""
+        """Admit a set whose small outputs are measured against a `share` of those in `like`.
+
+        Its channels are not judged apart, since that measure has no such floor.
+        """
+        self._added.add(eval_set.expected)
         scales = self._scales[like.expected].items()
         self._scales[eval_set.expected] = {part: power * share**2 for part, power in scales}
 
@@ -217,6 +222,7 @@ class Comparator:
 
     def _meters(self, eval_set: EvalSet) -> list[Meter]:
         unit, scales = eval_set.unit, self._scales[eval_set.expected]
+        pools = eval_set.expected not in self._added
         meters: list[Meter] = [TaskMeter(task, unit) for task in self.tasks]
         factors = {name: task.tensor_factor for task in self.tasks for name in task.outputs}
         if any(task.name == "tokens" for task in self.tasks):
@@ -229,7 +235,7 @@ class Comparator:
             is_asked = name in self._stated_tasks.get("tensor", ())
             decides = factor is not None and (is_asked or self.options.metric is None)
             limit = self.default.limit * (factor or 1)
-            meters.append(TensorMeter(name, eval_set, self._maps, scales, limit, decides))
+            meters.append(TensorMeter(name, eval_set, self._maps, scales, limit, decides, pools))
         return meters
 
 

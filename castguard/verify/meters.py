@@ -176,11 +176,18 @@ class TensorMeter(Meter):
     """Judges each part of an output by its kind. Unless it `decides`, only NaN or Inf fails."""
 
     def __init__(
-        self, name: str, data: EvalSet, maps: PartMaps, scales: Scales, limit: float, decides: bool
+        self,
+        name: str,
+        data: EvalSet,
+        maps: PartMaps,
+        scales: Scales,
+        limit: float,
+        decides: bool,
+        pools_channels: bool,
     ) -> None:
         super().__init__((name,), data.unit)
         self._data, self._maps, self._scales = data, maps, scales
-        self._budget, self._decides = MaxError(limit), decides
+        self._budget, self._decides, self._pools_channels = MaxError(limit), decides, pools_channels
         # The largest budget ratio, its sample and its description.
         self._worst = -1.0, 0, "equal"
         self._error, self._pool = 0.0, ChannelPool()
@@ -207,7 +214,7 @@ class TensorMeter(Meter):
             pooled[index] = kind == "values" and key != SUPPRESSED
         if not self._decides:
             return 0.0
-        if pooled.any():
+        if self._pools_channels and pooled.any():
             # Where the graph tells nothing of a part's inside, channels of unlike scale may.
             self._pool.add(*(x if pooled.all() else x * pooled for x in (first, second)))
         ratio, text = max(figures, default=(0.0, "equal"))

@@ -1,5 +1,6 @@
 """Judge a typed graph on the stress inputs, and say on which it passes and what breaks."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
@@ -17,11 +18,13 @@ from castguard.analysis.stress.results import StressCase, StressRange, StressTes
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
+from castguard.base.errors import GraphError
 from castguard.base.findings import Section
 from castguard.base.options import Options
 from castguard.base.text import error_text, number
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
+from castguard.runtime.session import Session
 from castguard.transforms.masks import find_masks
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
@@ -107,8 +110,11 @@ class Outcome(NamedTuple):
 class StressJudge:
     """Asks of each output whether it is still of use. The user's own budget does not apply."""
 
-    def __init__(self, evaluator: Evaluator, test: StressTest) -> None:
-        self._evaluator, self.test = evaluator, test
+    def __init__(
+        self, evaluator: Evaluator, test: StressTest, is_of_the_reference: bool = True
+    ) -> None:
+        """Unless the `test` ran on the reference, that has to run again for the right outputs."""
+        self._evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
         self._eval_sets: dict[str, EvalSet] = {}
 
     def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
@@ -139,9 +145,16 @@ class StressJudge:
     def _sample(self) -> EvalSet:
         return self._evaluator.reference.eval_sets[0].subset([0])
 
+    @cached_property
+    def _reference(self) -> Session:
+        return Session(self._evaluator.reference.graph)
+
     def _eval_set(self, case: StressCase) -> EvalSet:
         _, label, feed, expected = case
         if label not in self._eval_sets:
+            if not self._is_of_the_reference:
+                with contextlib.suppress(GraphError):
+                    expected = self._reference.run(feed)
             (stored := DiskCache(self._evaluator.scratch)).put(0, expected)
             self._eval_sets[label] = EvalSet(_UNIT, [0], lambda _: [feed], stored)
             self._comparator.add_set(self._eval_sets[label], self._sample, _SMALLEST_OUTPUT)
@@ -207,7 +220,9 @@ class StressSummary:
     def _passes(self, kind: str) -> bool:
         labels = {label for label, each in self._test.kinds.items() if each == kind}
         far = (label for label, outcome in self._outcomes.items() if not outcome.is_close)
-        return bool(labels) and labels.isdisjoint((*self._broken, *far))
+        # An overflow may leave one input's outputs right by luck.
+        overflowing = (label for label, each in self._first.items() if each.overflows)
+        return bool(labels) and labels.isdisjoint((*far, *overflowing))
 
     def _passed_inputs(self) -> Iterator[tuple[str, Collection[str]]]:
         """Yield the words for each group of stress inputs that passed, and its kinds."""
@@ -248,12 +263,12 @@ class StressSummary:
             ("longer", self._test.longest, "a length of {:.3g}"),
         ):
             limits = [
-                (reached * (dtypes.limits(dtype)[1] / e.magnitude) ** (1 / e.power), tensor)
+                (reached * (dtypes.limits(dtype)[1] / e.magnitude) ** (1 / max(e.power, 1)), tensor)
                 for tensor, dtype in self._tensors.items()
                 if tensor.name not in self._masks
                 and (stats := self._ranges.tensors.get(tensor.name))
                 for e in stats.stress_ranges
-                if e.kind == kind and e.power >= 1 and e.magnitude
+                if e.kind == kind and e.magnitude > (0 if e.power >= 1 else dtypes.limits(dtype)[1])
             ]
             if limits:
                 limit, tensor = min(limits, key=lambda pair: pair[0])

@@ -141,7 +141,7 @@ def test_a_plan_with_wide_sums_replays_and_is_checked(convert, tmp_path):
     assert convert(model, data, plan=plan).report.low_precision_share == 0
     content["nodes"]["dot"]["op"] = "Conv"
     plan.write_text(json.dumps(content))
-    with pytest.raises(InputError, match="'dot' has an accumulator, but is no FP16 MatMul"):
+    with pytest.raises(InputError, match="'dot' has an accumulator, but is no MatMul"):
         convert(model, data, plan=plan)
 
 

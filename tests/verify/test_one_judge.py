@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 
 import castguard
@@ -55,10 +56,40 @@ def test_integer_outputs_are_compared_on_the_stress_inputs(convert, tmp_path):
     assert any("'y' is far from FP32" in w and "MatMul 'layer'" in w for w in report.warnings)
 
 
+def test_an_overflow_that_leaves_one_label_right_is_not_claimed(convert, tmp_path):
+    model = model_of(LABELS.replace("N", "1"), W=weights() * 11000)
+    data = {"x": rows(shape=(64, 32))}
+    run = convert(model, data, plain=True, passes="prepare,plan,autocast")
+    summary = stress_section(run.report).summary
+    assert "to 4 times" not in summary and "MatMul 'layer' overflows first" in summary
+
+
+def test_the_stress_inputs_are_compared_with_the_reference_after_a_user_s_pass(convert):
+    class ClipAtSix(castguard.Pass):
+        name = "clip-at-six"
+
+        def run(self, graph, context):
+            (relu,) = (node for node in graph.nodes if node.op == "Relu")
+            relu.op = "Clip"
+            relu.inputs += [gs.Constant(f"end{end}", np.array(end, np.float16)) for end in (0, 6)]
+
+    model = model_of(f"{ROW} {{ h = MatMul(x, W) r = Relu(h) y = MatMul(r, V) }}")
+    run = convert(model, {"x": rows() * 1.5}, passes=["prepare", "plan", "autocast", ClipAtSix()])
+    assert run.result.passed and "2^-10 to 1 times" in stress_section(run.report).summary
+
+
+def test_an_output_that_shrinks_with_the_square_of_its_input_is_lowered(convert):
+    model = model_of("(float[3,4,5] x, float[3,4,5] z) => (float[3,4,5] y) { y = Mul(x, z) }")
+    assert not convert(model, {"x": rows(shape=(3, 4, 5)), "z": rows(2, shape=(3, 4, 5))}).kept
+
+
 def test_an_ignored_output_is_ignored_on_the_stress_inputs(convert):
     text = "(float[N,32] x) => (float[N,32] h, float[N,32] e) { h = MatMul(x, W) e = Exp(h) }"
     run = convert(model_of(text), {"x": rows(scale=2)}, plain=True, ignore_output=["e"])
-    assert "to 4 times" in stress_section(run.report).summary
+    assert dict(stress_section(run.report).rows)["inputs 4 times as large"].startswith(
+        "the outputs are"
+    )
+    assert not [warning for warning in run.report.warnings if warning.startswith("On ")]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +115,11 @@ def test_quantized_layers_that_the_reference_lacks_widen_the_budget(convert, tmp
     run = convert(model, data := rows(shape=(6, 4, 32)), quantize="fp8")
     report = checked(tmp_path, model, run.result.model_path, data)
     assert report.passed and report.error == run.report.error > 1e-2 and report.precision == "fp8"
+    saved = {"y": run_ort(model, {"x": data})[0]}
+    alone = castguard.check(
+        None, run.result.model_path, data, reference_outputs=saved, backends=["simulate"]
+    )
+    assert alone.passed and not alone.holds
 
 
 @pytest.mark.needs("modelopt")

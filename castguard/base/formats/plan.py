@@ -128,8 +128,10 @@ class Plan(BaseModel):
                 raise ValueError(f'node {name!r} is quantized in a plan without "quantize"')
             if decision.type not in ("fp32", self.precision):
                 raise ValueError(f"node {name!r} is {decision.type} in a plan for {self.precision}")
-            if decision.accumulator and (decision.op not in WIDE_SUM_OPS or decision.quantized):
-                raise ValueError(f"node {name!r} has an accumulator, but is no FP16 MatMul or Gemm")
+            if decision.accumulator and decision.op not in WIDE_SUM_OPS:
+                raise ValueError(f"node {name!r} has an accumulator, but is no MatMul or Gemm")
+            if decision.accumulator and decision.quantized:
+                raise ValueError(f'node {name!r} needs "accumulator" or "quantized" deleted')
         return self
 
     @property
