@@ -157,18 +157,20 @@ class Evaluator:
         try:
             if run is not None:
                 found = self._judge(Loaded(run), eval_sets, comparator)
-                return self._with_metric(found, graph, lambda: run)
+                metric = self._metric.verdict(graph, run) if self._metric else None
+                return _with_output(found, metric)
             if (simulator := backend.simulator) is not None:
                 each = self.simulate(graph, eval_sets, comparator, simulator)
                 if refusal := next((found for found in each if found.is_refused), None):
                     return refusal
                 found = Evaluation([verdict for found in each for verdict in found.verdicts])
-                key = self.fingerprints.of(graph), simulator
-                return self._with_metric(found, graph, lambda: simulator.load(graph).run, key)
+                return _with_output(found, self._simulated_metric(graph, simulator))
             feeds = (feed for each in eval_sets for feed in each.feeds())
             with backend.load(graph, feeds) as loaded:
                 found = self._judge(loaded, eval_sets, comparator, timed)
-                return self._with_metric(found, graph, lambda: loaded.run)
+                if self._metric is None or loaded.run is None:
+                    return found
+                return _with_output(found, self._metric.verdict(graph, loaded.run))
         except GraphError as error:
             return Evaluation.refusal(error)
 
@@ -224,23 +226,26 @@ class Evaluator:
             profile_warning=loaded.profile_warning,
         )
 
-    def _with_metric(
-        self, found: Evaluation, graph: gs.Graph, load: Callable[[], Run | None], key: object = None
-    ) -> Evaluation:
-        """Add the user's metric to each verdict. Under a `key`, it is measured only once."""
-        if self._metric is None or not found.verdicts:
-            return found
-        if key is None or key not in self._metrics:
-            run = load()
-            assert run is not None
-            self._metrics[key] = self._metric.verdict(graph, run)
-        verdicts = [replace(v, outputs=[*v.outputs, self._metrics[key]]) for v in found.verdicts]
-        return replace(found, verdicts=verdicts)
+    def _simulated_metric(self, graph: gs.Graph, simulator: Simulator) -> OutputVerdict | None:
+        """Return the user's metric for a graph, if there is one. It is measured only once."""
+        if self._metric is None:
+            return None
+        if (key := (self.fingerprints.of(graph), simulator)) not in self._metrics:
+            self._metrics[key] = self._metric.verdict(graph, simulator.load(graph).run)
+        return self._metrics[key]
 
     def worth_exposing(self, checks: Sequence[Check]) -> list[Backend]:
         """Return the backends worth one more build for probes: those named, or that missed."""
         wanted = {*self.options.backends, *(c.backend for c in checks if c.passed is False)}
         return [backend for backend in self.backends.real if backend.name in wanted]
+
+
+def _with_output(found: Evaluation, output: OutputVerdict | None) -> Evaluation:
+    """Add an output's verdict, if there is one, to that of each set."""
+    if output is None:
+        return found
+    verdicts = [replace(each, outputs=[*each.outputs, output]) for each in found.verdicts]
+    return replace(found, verdicts=verdicts)
 
 
 @contextlib.contextmanager
