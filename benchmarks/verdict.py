@@ -16,7 +16,7 @@ from benchmarks.bench import Bench, Kept, Key, Table
 from benchmarks.damage import DAMAGES, ENDINGS, RUNNING_MEAN, SCALES, WITH_STATE, Change, Ending
 from benchmarks.peers import ort_float16
 from castguard.base.options import Options
-from castguard.data.samples import open_samples
+from castguard.data.samples import open_samples, read_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.runtime.batching import Run
 from castguard.runtime.session import Session
@@ -151,7 +151,10 @@ def state_cases(name: str, scratch: Path) -> Iterator[Case]:
     """The model before a running mean, whose update is in FP32 and then in FP16."""
     files = paths(name)
     graph = ModelFile(files.model).graph
-    feeds, run = list(open_samples(files.test, graph.inputs, scratch, 1, None)), Session(graph).run
+    feeds, run = (
+        list(open_samples(read_inputs(files.test, graph, scratch), graph.inputs, 1, None)),
+        Session(graph).run,
+    )
     mean = np.mean([next(iter(run(feed).values())) for feed in feeds], 0)
     onnx.save(with_ending(onnx.load(files.model), RUNNING_MEAN)[1], path := scratch / "mean.onnx")
     data = [feed | {f"{_PREFIX}mean": mean} for feed in feeds]

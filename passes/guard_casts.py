@@ -9,8 +9,8 @@ from castguard.analysis.casts import CastScan, Risk, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.findings import Finding
-from castguard.base.options import Overflow
-from castguard.base.text import number
+from castguard.base.options import Options
+from castguard.base.text import number, range_text
 from castguard.graph import edit, retype
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context, OwnCasts
@@ -23,7 +23,7 @@ class GuardCasts(Pass):
 
     1. A Cast to FP16 or BF16 that overflows, underflows or lacks headroom goes to FP32, with
        the low-precision nodes that it feeds.
-    2. An integer Cast that wraps goes to 64 bits, with the arithmetic that it feeds.
+    2. An integer Cast that --widen names goes to 64 bits, with the arithmetic that it feeds.
     3. Each narrowing Cast that is left, and is neither proved safe nor far inside its range, gets
        a Clip and an overflow stub.
     """
@@ -51,7 +51,7 @@ class GuardCasts(Pass):
         guards, risky = context.guard_policy.apply(graph, ranges)
         context.give(guards)
         for scan in risky:
-            yield _guarding(scan, context.options.overflow)
+            yield _guarding(scan, context.options)
 
 
 def _lacks_headroom(scan: CastScan, headroom: float) -> bool:
@@ -74,30 +74,27 @@ def _values(scan: CastScan) -> str:
     if scan.stats is None or not scan.stats.count:
         return "no value was seen"
     special = " and Inf or NaN" if scan.stats.infs or scan.stats.nans else ""
-    return f"it meets {number(scan.stats.minimum)} to {number(scan.stats.maximum)}{special}"
+    return f"it meets {range_text(scan.stats.minimum, scan.stats.maximum)}{special}"
 
 
 def _widening(scan: CastScan) -> Finding:
     if scan.marks_the_end:
         return Finding('Widened, so that its INT64_MAX still means "to the end".', scan.node.name)
+    if scan.is_integer_to_integer:
+        return Finding(f"Widened to 64 bits; {_values(scan)}.", scan.node.name)
     fault = f"has {scan.seen[0]}" if scan.seen else "has too little headroom"
     target = dtypes.name_of(scan.target)
     message = f"The Cast to {target} {fault} ({_values(scan)}), so it was widened."
-    if scan.is_integer_to_integer:
-        message += " If the wrap is deliberate, --trust it."
     return Finding(message, scan.node.name, "warning" if scan.seen else "info")
 
 
-def _guarding(scan: CastScan, overflow: Overflow) -> Finding:
+def _guarding(scan: CastScan, options: Options) -> Finding:
     assert scan.threshold is not None and scan.target is not None
     low, high = map(number, scan.threshold)
-    action = f"{'Suggested' if overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
+    action = f"{'Suggested' if options.overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
     if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
         return Finding(f"{action}; {_values(scan)}.", scan.node.name)
-    target = dtypes.name_of(scan.target)
-    message = f"{target} cannot represent its values ({_values(scan)}). {action}"
-    if overflow == "assert":
-        message += ", with no assertion, since the calibration data would trip it"
+    message = f"{dtypes.name_of(scan.target)} cannot represent its values ({_values(scan)})."
     # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.
-    is_serious = not scan.has_room(1) or overflow in ("flag", "assert")
-    return Finding(f"{message}.", scan.node.name, "warning" if is_serious else "info")
+    is_serious = not scan.has_room(1) or options.overflow == "flag"
+    return Finding(f"{message} {action}.", scan.node.name, "warning" if is_serious else "info")

@@ -9,9 +9,9 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base.findings import Finding
-from castguard.base.text import counted, listed
-from castguard.graph import edit, walk
-from castguard.pipeline.base import Pass, warning
+from castguard.base.text import counted
+from castguard.graph import edit
+from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context, OwnCasts
 
 
@@ -44,15 +44,3 @@ class MeasureRanges(Pass):
             context.give(OwnCasts(scan_casts(edit.clone(graph), ranges), own.widened))
         samples = counted(len(context.reference.samples), "sample")
         yield Finding(f"Observed {counted(len(ranges.tensors), 'tensor')} over {samples}.")
-        if ranges.stress_test and ranges.stress_test.reached:
-            effect = "A stress input gave their ranges, but the budget is unchecked there."
-            yield warning(f"No sample reached {listed(ranges.stress_test.reached, 3)}. {effect}")
-        idle = [
-            node.name
-            for body in list(walk.all_graphs(graph))[1:]
-            for node in body.nodes
-            if node.outputs[0].dtype is not None and node.outputs[0].name not in ranges.tensors
-        ]
-        if idle:
-            effect = "Those nodes are unchecked, and stay FP32 unless proved safe."
-            yield warning(f"No sample reached {listed(idle, 3)}. {effect}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.coverage import Coverage, blank_tensors
 from castguard.base import dtypes
 from castguard.base.declare import declarations
 from castguard.base.errors import InputError
@@ -13,11 +14,11 @@ from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.formats.report import Fit
 from castguard.base.options import PlanOptions
 from castguard.base.schemes import Reason
-from castguard.base.text import counted, listed
-from castguard.graph import walk
+from castguard.base.text import counted, listed, peak_text
+from castguard.graph import ops, walk
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Planned, Scales
+from castguard.pipeline.context import Context, Planned, Scales, Unchecked
 from castguard.planning.dla_policy import DlaPolicy
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
@@ -35,12 +36,15 @@ from castguard.transforms.qdq import scales_for, tied_groups
 @dataclass(frozen=True)
 class PlanPrecision(Pass):
     name = "plan"
-    provides = (Fit, Planned)
+    provides = (Fit, Planned, Unchecked)
     only_reads = True
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         lowering, options, limits = context.lowering(graph), context.options, context.limits
         fp32, ranges = lowering.fp32, lowering.ranges
+        blank_ones = blank_tensors(fp32.graph, ranges)
+        unchecked = Coverage(fp32.graph, blank_ones, context.reference.exercise).unchecked()
+        context.give(Unchecked(unchecked))
         if context.replayed_plan is not None:
             _check_replay(context.replayed_plan, fp32, context)
             context.give(Planned(context.replayed_plan, lowering), until_change=True)
@@ -60,6 +64,8 @@ class PlanPrecision(Pass):
         def by_the_rules(target: Target, on_dla: Collection[str] = ()) -> Planner:
             tied = context.target.tied_nodes(lowering.fp32.graph)
             planner = Planner(lowering, blank, overrides, on_dla, tied)
+            kept = (node for node in planner.nodes if node.name in unchecked)
+            planner.promote(Promotion(n, Reason.NOT_CHECKED, unchecked[n.name]) for n in kept)
             planner.promote(rules.promotions(planner.candidates, target))
             if options.converter == "autocast":
                 planner.promote(_nested_nodes(fp32.graph))
@@ -125,12 +131,11 @@ def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator
     fp32, ranges, lowered = lowering.fp32, lowering.ranges, plan.low_precision_nodes
     quantized = {node.name for group in tied_groups(fp32.graph.nodes) for node in group}
     gains = (lowered | quantized) & ranges.flops.keys() if ranges.flops else lowered
-    if not gains:
-        what = "MatMul, Gemm or Conv" if lowered else "node"
-        yield (
-            f"No {what} is in {plan.precision}, so expect no speed-up. "
-            "The report gives each node's reason."
-        )
+    if kept := [
+        n for n, d in plan.nodes.items() if d.reason == Reason.NOT_CHECKED and d.op in ops.HEAVY
+    ]:
+        why = plan.nodes[kept[0]].evidence
+        yield f"Kept in FP32, since {why}: {listed(kept, 3)}. Real data that does more would help."
     reasons = {plan.nodes[name].reason for name in ranges.flops.keys() & plan.nodes.keys()}
     missed = context.need(Fit).missed
     if (missed or Reason.BUDGET in reasons) and gains and context.options.validation is None:
@@ -143,7 +148,7 @@ def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator
     for name, kind in plan.io_types.items():
         peak = stats.magnitude if (stats := ranges.tensors.get(name)) else 0
         if peak > dtypes.limits(dtypes.BY_NAME[kind])[1]:
-            yield f"{name!r} reaches {peak:.4g}, beyond {kind}. Make it fp32 with --io-type."
+            yield f"{name!r} reaches {peak_text(peak)}, beyond {kind}. Make it fp32 with --io-type."
     types = {name: dtypes.name_of(dtype) for name, dtype in fp32.interface.items()} | plan.io_types
     if stuck := [name for name in context.options.state if types[name] == "fp32"]:
         yield f"The state {listed(stuck, 3)} is FP32, since a node that reads or writes it is FP32."

@@ -135,12 +135,7 @@ def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Contex
 
 
 def _doubt(result: Quantization, context: Context) -> str | None:
-    if not result.quantized_share:
-        return (
-            f"No MatMul, Gemm or Conv is in {result.format.upper()}, so expect no gain over FP16. "
-            "The report gives each layer's reason."
-        )
-    if result.full_error is None:
+    if not result.quantized_share or result.full_error is None:
         return None
     if context.reference.samples.is_random:
         return "The scales were calibrated on random inputs, so they will not suit real ones."

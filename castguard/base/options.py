@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FilePath = str | os.PathLike[str]
 Precision = Literal["fp16", "bf16"]
-Overflow = Literal["saturate", "flag", "assert", "none"]
+Overflow = Literal["nan", "saturate", "flag", "assert", "none"]
 TargetName = Literal["tensorrt", "onnxruntime", "webgpu", "dla-orin", "dla-woa"]
 Builder = Literal["tensorrt", "tensorrt-rtx"]
 
@@ -99,6 +99,10 @@ def _without_fp16_sums(usage: Usage) -> str | None:
     return _without_rules(usage) if options.accumulate == "fp32" else None
 
 
+def _with_data(usage: Usage) -> str | None:
+    return "with --calib" if usage.has_data else None
+
+
 def _without_data(usage: Usage) -> str | None:
     return None if usage.has_data or usage.options.validation is not None else "without --calib"
 
@@ -125,6 +129,9 @@ class ReferenceOptions(Group):
     batch_size: int | None = option(None, "feed N rows at a time", least=1, idle=_without_data)
     trust: Sequence[str] = option(
         (), "a Cast of the original model whose wrap or rounding is deliberate", metavar="NODE"
+    )
+    widen: Sequence[str] = option(
+        (), "a Cast between integers whose wrap is a bug: make it 64 bits wide", metavar="NODE"
     )
     op_reference: Mapping[str, str] = option(
         {},
@@ -188,12 +195,8 @@ class BudgetOptions(Group):
     validation: "Data | None" = option(
         None, "more data for the verdict, unseen by the plan", metavar="DATA", is_path=True
     )
-    seed: int = option(
-        0,
-        "for the random inputs",
-        least=0,
-        idle=lambda usage: "with --calib" if usage.has_data else None,
-    )
+    random_inputs: bool = option(False, "in place of --calib; they prove little", idle=_with_data)
+    seed: int = option(0, "for the random inputs", least=0, idle=_with_data)
 
 
 @dataclass(frozen=True)
@@ -307,13 +310,15 @@ class ConversionOptions(Group):
         least=OLDEST_OPSET,
         read_by=("prepare",),
     )
-    overflow: Overflow = option(
-        "saturate", "what a guard does", read_by=("autocast", "guard-casts")
+    overflow: Overflow | None = option(
+        None,
+        "what a guard does (default: assert for --target onnxruntime, and else nan)",
+        read_by=("autocast", "guard-casts"),
     )
     assert_integers: bool | None = option(
         None,
-        "guards of integer Casts assert (default: for --target onnxruntime)",
-        read_by=("specialize",),
+        "guards of integer Casts assert, whatever the others do",
+        read_by=("autocast", "guard-casts"),
     )
     search_time: float = option(
         300.0,
@@ -467,9 +472,6 @@ class Options(
         (among or cls).require_known(keywords)
         if "builder" in keywords and not keywords.get("build"):
             raise InputError("--builder says what --build builds with", "Give both.")
-        # The target's default is not to overrule a stated --overflow.
-        if "overflow" in keywords and keywords.get("assert_integers") is None:
-            keywords = {**keywords, "assert_integers": False}
         return cls(**keywords)
 
     def __post_init__(self) -> None:
@@ -478,7 +480,7 @@ class Options(
             if not hasattr(criterion, "measure"):
                 step = "Give one of castguard's, such as MaxError, or Custom around a function."
                 raise InputError(f"{criterion!r} is not a criterion", step)
-        if self.assert_integers and self.overflow not in ("saturate", "assert"):
+        if self.assert_integers and self.overflow in ("flag", "none"):
             cause = f"--assert-integers contradicts --overflow {self.overflow}"
             raise InputError(cause, "Leave one out.")
         if math.isinf(self.headroom):

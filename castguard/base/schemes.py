@@ -65,6 +65,7 @@ class Reason(StrEnum):
     TOO_LARGE = "too large", "their values could overflow"
     TOO_SMALL = "too small", "their values would round to zero"
     RANGE_UNKNOWN = "range unknown", "no sample reached them"
+    NOT_CHECKED = "not checked", "the data cannot show their errors"
     BUILDS_MASK = "builds a mask", "they build an attention mask from a huge constant"
     DECIDES_SHAPE = "decides a length or shape", "rounding could change a length or shape"
     FEEDS_INDEX = "feeds a rounding or index", "rounding could change an index or a whole number"

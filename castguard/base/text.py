@@ -1,11 +1,14 @@
 """Format names and figures for messages and reports. None becomes the empty string."""
 
+import decimal
 import math
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+
+_TYPE_LIMITS = (127, -128, 255, 32767, -32768, 65504, -65504, 65535, 2**31 - 1, -(2**31), 2**32 - 1)
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
@@ -50,6 +53,32 @@ def number(value: float | None) -> str:
     if value is None:
         return ""
     return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def rounded(value: float, mode: str = decimal.ROUND_HALF_EVEN) -> float:
+    """Round a value of the user's data to two digits, so that no report gives a sample away.
+
+    It never passes a type's limit, so 255 does not seem to overflow a byte.
+    """
+    if not math.isfinite(value):
+        return value
+    digits = 1 if isinstance(value, int) and abs(value) < 100 else 2
+    result = type(value)(decimal.Context(digits, mode).create_decimal(str(value)))
+    passed = (each for each in _TYPE_LIMITS if abs(value) <= abs(each) < abs(result))
+    return type(value)(next((each for each in passed if each * value > 0), result))
+
+
+def outward(low: float, high: float) -> tuple[float, float]:
+    """Return the `rounded` ends of a range that contains this one."""
+    return rounded(low, decimal.ROUND_FLOOR), rounded(high, decimal.ROUND_CEILING)
+
+
+def range_text(low: float, high: float) -> str:
+    return interval(outward(low, high))
+
+
+def peak_text(magnitude: float) -> str:
+    return number(rounded(magnitude, decimal.ROUND_UP))
 
 
 def error_text(error: float | None) -> str:

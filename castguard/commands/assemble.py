@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import metadata
@@ -22,8 +23,9 @@ from castguard.base.formats.report import Check, Report
 from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import Options
 from castguard.base.schemes import Reason, explained
-from castguard.base.text import counted, listed
+from castguard.base.text import counted, listed, outward, rounded
 from castguard.graph import plugins, walk
+from castguard.graph.canonicalize import optional_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.pipeline.context import Context, Lowered, Scales
@@ -60,8 +62,8 @@ def assemble(
     passed, verdict = verdict_of_stages(stages)
     errors = [check.error for check in schema.last_checks(stages) if check.error is not None]
     warnings = []
-    if names := listed(source.weights_listed_as_inputs, 3):
-        warnings.append(f"Weights that were also inputs are now constants: {names}.")
+    if names := listed(optional_inputs(original), 3):
+        warnings.append(f"Inputs with defaults that the data does not feed are constants: {names}.")
     found = [
         finding.message if finding.node is None else f"{finding.node!r}: {finding.message}"
         for stage in stages
@@ -141,7 +143,7 @@ def _cast_rows(original: gs.Graph, graph: gs.Graph, context: Context) -> list[sc
 
 def cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
     stats = scan.stats
-    low, high = (stats.minimum, stats.maximum) if stats and stats.count else scan.bounds
+    low, high = outward(stats.minimum, stats.maximum) if stats and stats.count else scan.bounds
     return schema.CastRow(
         node=scan.node.name,
         op=scan.node.op,
@@ -164,10 +166,10 @@ def _range_rows(original: gs.Graph, ranges: Ranges) -> dict[str, schema.RangeRow
     return {
         tensor.name: schema.RangeRow(
             count=stats.count,
-            minimum=_finite(stats.minimum),
-            maximum=_finite(stats.maximum),
-            smallest_nonzero=_finite(stats.smallest_nonzero),
-            spread=stats.spread,
+            minimum=_finite(outward(stats.minimum, stats.maximum)[0]),
+            maximum=_finite(outward(stats.minimum, stats.maximum)[1]),
+            smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
+            spread=rounded(stats.spread),
             nans=stats.nans,
             infs=stats.infs,
             exponents=stats.histogram(),
@@ -212,32 +214,50 @@ def _plain(value: Any) -> Any:
     return repr(value) if dataclasses.is_dataclass(value) else f"<{type(value).__name__}>"
 
 
-def conclude(report: Report, refusals: Sequence[str], heavy_nodes: Sequence[str]) -> None:
+def conclude(report: Report, refusals: Sequence[str], context: Context) -> None:
     """Complete the report's verdict. `refusals` are other reasons why the model cannot ship."""
-    checks = final_checks(report)
-    if report.passed and refusals:
-        report.passed, report.verdict = False, "; ".join(refusals)
+    checks, ranges, reference = final_checks(report), context.get(Ranges), context.reference
+    if reference.refusals or (report.passed and refusals):
+        report.passed, report.verdict = False, "; ".join(reference.refusals or refusals)
     elif report.passed:
-        report.unseen = _held_out_text(report, checks)
-        if why := _why_nothing_was_gained(report, heavy_nodes):
+        report.unseen = _held_out_text(report, reference.new_validation_samples)
+        if why := _why_nothing_was_gained(report, list(ranges.flops if ranges else ())):
             report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
             report.next_step = _to_gain(report)
     elif checks:
         report.next_step = _to_pass(report, checks)
 
 
+def deny_false_gains(report: Report) -> None:
+    """Say that nothing was gained by a quantization that did not happen, or by a slower engine."""
+    done, speed, why = report.quantization, report.speed, None
+    if not (report.passed and report.gained and report.conversion):
+        return
+    if done and not done.quantized_share:
+        why = f"no MatMul, Gemm or Conv is in {done.format.upper()}"
+        report.next_step = "Leave --quantize out. The report gives each layer's reason."
+    elif speed:
+        gain, how = statistics.fmean(speed.estimated_gain), "estimated"
+        if speed.latency_ms and speed.fp32_latency_ms:
+            gain, how = speed.fp32_latency_ms / speed.latency_ms, "measured"
+        if round(gain, 1) < 1:
+            why = f"it is {how} to be slower than in FP32"
+            report.next_step = "Build the FP32 model, or give --optShapes for larger inputs."
+    if why:
+        report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
+
+
 def _sets(checks: Sequence[Check]) -> list[schema.SetRow]:
     return [row for check in checks for row in check.sets]
 
 
-def _held_out_text(report: Report, checks: Sequence[Check]) -> str | None:
-    """Return what the samples that no search has seen say about new data."""
+def _held_out_text(report: Report, count: int) -> str | None:
+    """Return what the samples that no search has seen say. `count` are for validation."""
     options = report.options
     has_budget = options["max_error"] is not None or options["criteria"] or options["task"]
     # Under a metric alone, a sample has no limit that it could miss.
     if report.data.random or report.plan is None or (options["metric"] and not has_budget):
         return None
-    count = max((row.samples for row in _sets(checks) if row.unit == VALIDATION_UNIT), default=0)
     # Quantization's scales, and a plan from elsewhere, may rest on any calibration sample.
     if report.fit is not None and report.quantization is None:
         count += report.fit.unseen

@@ -1,6 +1,7 @@
 """`castguard.check`: judge anyone's conversion, and name the first node at fault."""
 
 import contextlib
+import copy
 import os
 import shlex
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.coverage import Coverage, blank_tensors, lowered_unchecked
+from castguard.analysis.ranges import measure
 from castguard.base.declare import takes_options
 from castguard.base.errors import InputError
 from castguard.base.formats.audit import CheckReport, Fault, Reproducer
@@ -22,6 +25,8 @@ from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
 from castguard.data.sources import Data, data_files
+from castguard.graph import edit, ir
+from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.planning.overrides import spelled_out
 from castguard.targets.base import target_for
@@ -64,6 +69,7 @@ def check(
         drop_outputs(converted.graph, dropped.intersection(t.name for t in converted.graph.outputs))
     for each in filter(None, (source, converted)):
         each.graph = made_checkable(each.graph, settings)
+    restore_inputs(baseline.graph, {tensor.name for tensor in converted.graph.inputs})
     prepared = prepare_candidate(converted.graph, baseline.graph, converted.stale_tensors)
     settings = spelled_out(prepared.graph, settings)
     # Without a reference model, the candidate's own FP32 form shows where it goes wrong.
@@ -76,6 +82,8 @@ def check(
         places = {Path(p).resolve(): Path(p) for p in (output, reproducer) if p is not None}
         folders = {key: stack.enter_context(AuditFolder(p, inputs)) for key, p in places.items()}
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
+        restore_inputs(prepared.graph, {tensor.name for tensor in original.inputs})
+        edit.show_inner_outputs(prepared.graph, ir.notes_of(original).inner_outputs)
         if source is None:
             # Saved outputs are taken to come from a model that is not quantized.
             evaluator.quantized_in_reference = 0
@@ -90,11 +98,12 @@ def check(
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
         # Without a reference model, a quantized candidate has no FP32 form to be stressed beside.
         has_fp32 = source is not None or not quantized_layers(prepared.graph)
-        if report.passed and settings.stress == "on" and has_fp32 and is_reduced(prepared.graph):
-            progress("running the stress test")
-            summary = stress_candidate(prepared.graph, evaluator)
-            report.holds = summary.section().summary
-            report.warnings += summary.warnings()
+        refusals = evaluator.reference.refusals
+        if report.passed and not refusals and is_reduced(prepared.graph):
+            is_stressed = settings.stress == "on" and has_fp32
+            refusals = _beyond_the_data(prepared.graph, evaluator, report, is_stressed)
+        if refusals:
+            report.passed, report.verdict = False, "; ".join(refusals)
         budget = evaluator.comparator_for(prepared.graph).tightest_error
         report.commands = deployment.commands(converted.path, baseline.path, budget, checks)
         if source is not None:
@@ -110,10 +119,26 @@ def check(
                 folder = folders[Path(reproducer).resolve()]
                 report.reproducer = _write_reproducer(folder, cut, explanation.threshold, settings)
         elif reproducer is not None and not report.passed:
-            report.warnings.append("There is no reproducer: the fault is in the types alone.")
+            report.warnings.append("There is no reproducer: no sample shows the fault.")
         for folder in folders.values():
             folder.publish(report)
     return report
+
+
+def _beyond_the_data(
+    graph: gs.Graph, evaluator: Evaluator, report: CheckReport, is_stressed: bool
+) -> list[str]:
+    """Return why a candidate that is within the budget still cannot pass."""
+    reference, refusals = evaluator.reference, list[str]()
+    ranges = copy.copy(reference.ranges or measure(reference.graph, [reference.samples]))
+    if is_stressed:
+        evaluator.progress("running the stress test")
+        summary = stress_candidate(graph, evaluator, ranges)
+        report.holds = summary.section().summary
+        report.warnings += (f"{fault}." for fault in summary.faults(are_sent=False))
+        refusals += summary.faults(are_sent=True)
+    coverage = Coverage(graph, blank_tensors(reference.graph, ranges), reference.exercise)
+    return [*refusals, *lowered_unchecked(graph, coverage.unchecked())]
 
 
 def _require_a_reference(
@@ -131,7 +156,8 @@ def _require_a_reference(
 
 def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> bool:
     """Judge by the saved outputs from now on. Returns whether the FP32 run matches them."""
-    reference, names = evaluator.reference, list(evaluator.comparator.criteria)
+    reference, inner = evaluator.reference, ir.notes_of(evaluator.original).inner_outputs
+    names = [name for name in evaluator.comparator.criteria if name not in inner]
     own = reference.eval_sets[0]
     eval_set, covered = saved_eval_set(saved, own, reference.samples, names, evaluator.scratch)
     warnings += [

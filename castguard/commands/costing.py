@@ -97,7 +97,7 @@ class Costing(Hook):
             speed.compiled_share = 1 - in_fp32 / flops
         if context.planned is not None:
             speed.choices = list(self._choices(report, graph, engine, fp32, speed.estimated_gain))
-        if report.quantization and self._unquantized:
+        if is_quantized and self._unquantized:
             report.warnings += self._weigh_quantization(speed, engine, *self._unquantized)
 
     def _gpu(self) -> roofline.Gpu:

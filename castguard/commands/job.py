@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.roofline import require_gpu
+from castguard.analysis.coverage import lowered_unchecked
 from castguard.analysis.ranges import Ranges
 from castguard.base.declare import Usage, idle_options
 from castguard.base.errors import GraphError, InputError, explaining_disk_faults
@@ -18,18 +19,18 @@ from castguard.base.formats.report import ModelRow, Report, Stage
 from castguard.base.options import BUILDERS, Options
 from castguard.base.pace import Steps
 from castguard.base.patterns import select
-from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason
 from castguard.base.text import percent
 from castguard.commands import assemble
 from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
 from castguard.commands.probing import Probing
 from castguard.data.sources import Data
-from castguard.graph import edit, plugins
+from castguard.graph import edit, ir, plugins
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weight_bytes, weights_in_memory
 from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context
+from castguard.pipeline.context import Context, Unchecked
 from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
@@ -62,11 +63,14 @@ class Job:
 
     @property
     def passed(self) -> bool:
-        return verdict_of_stages(self.stages)[0] and not self.refusals
+        is_refused = self.refusals or self.context.reference.refusals
+        return verdict_of_stages(self.stages)[0] and not is_refused
 
     def save(self, path: Path, scratch: Path) -> list[Path]:
         """Write the model, and find out whether other tools open that file."""
-        written = save_model(graph := plugins.reattach_plugin_tail(self.graph), path)
+        graph = plugins.reattach_plugin_tail(self.graph)
+        # TensorRT takes an input that has a default for a constant.
+        written = save_model(graph, path, with_defaults=not self.context.target.builds_engines)
         if self.passed:
             self.context.progress("loading the saved model")
             with meanwhile(lambda: self.probing.probe(self.stages, self.graph)):
@@ -86,19 +90,19 @@ class Job:
         report.warnings += [*self.warnings, *self.deployment.warnings(context.guards)]
         report.warnings += filter(None, (c.profile_warning for c in checks))
         report.cache_advice = cache_advice(context.reference.decoder, self.graph, context.options)
-        ranges = context.get(Ranges)
-        assemble.conclude(report, self.refusals, list(ranges.flops if ranges else ()))
+        assemble.conclude(report, self.refusals, context)
         for alert in context.evaluator.backends.alerts:
             report.add_alert(alert)
         if output is not None:
             budget = context.evaluator.comparator_for(self.graph).tightest_error
             report.commands = self.deployment.commands(model_path, source.path, budget, checks)
             if report.passed and context.target.builds_engines:
-                report.build_command = next_command(report.commands, context.target)
+                report.build_command = next_command(report.commands, context.target, self.graph)
         for check in checks:
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)
         self.costing.add_to(report, self.graph, self.deployment.profile)
+        assemble.deny_false_gains(report)
         self.probing.add_to(report, self.graph)
         return report
 
@@ -188,11 +192,15 @@ def converted(
             with contextlib.suppress(GraphError):
                 context.ranges(graph)
             warnings += verify.finish(graph, stages)
+        if ir.notes_of(graph).inner_outputs:
+            edit.show_inner_outputs(graph := edit.clone(graph), ())
+            edit.prune(graph)
         backends = [*evaluator.backends.versions, *(BUILDERS if target.builds_engines else ())]
         usage = Usage(options, [step.name for step in passes], backends, calib is not None)
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))
         warnings += idle_options(usage, {name for step in passes for name in vars(step)})
-        refusals = [] if stages[-1].failure else list(_refusals(graph, stages[-1], context))
+        refusals = verify.refusals
+        refusals += () if stages[-1].failure else _refusals(graph, stages[-1], context)
         # Loading the saved model takes the most memory of all that is left.
         held.close()
         yield Job(source, graph, stages, context, probing, costing, warnings, refusals)
@@ -218,6 +226,12 @@ def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
     if options.min_share is not None and (share or 0) < (least := float(options.min_share)):
         reached = f"{percent(share or 0)} of the FLOPs are in {options.precision.upper()}"
         yield f"Too little was gained: {reached}, and --min-share asks for {percent(least)}"
+    if (unchecked := context.get(Unchecked)) and (planned := context.planned):
+        forced = {
+            name for name, each in planned.plan.nodes.items() if each.reason == Reason.INCLUDED
+        }
+        reasons = {name: why for name, why in unchecked.reasons.items() if name not in forced}
+        yield from lowered_unchecked(graph, reasons)
     # The parser's known limits apply only if no builder ran and the user named no backend.
     was_built = any(c.backend in BUILDERS and c.status != "unavailable" for c in last.checks)
     if not (was_built or options.backends):

@@ -19,7 +19,7 @@ from castguard.base.text import counted
 from castguard.commands.assemble import cast_row, source_row, tool_versions
 from castguard.commands.job import scratch_folder
 from castguard.commands.output import AuditFolder
-from castguard.data.samples import Samples, open_samples
+from castguard.data.samples import Samples, open_samples, read_inputs
 from castguard.data.sources import Data, data_files
 from castguard.graph import edit, walk
 from castguard.graph.model_file import Model, ModelFile
@@ -108,8 +108,9 @@ def _observe(
 
     The Casts are widened, so that an earlier one cannot spoil the input of a later one.
     """
-    widened = ReferenceGraph(graph, trusted)
-    samples = open_samples(data, graph.inputs, scratch, options.batch_size, widened.probe)
+    found = read_inputs(data, graph, scratch)
+    widened = ReferenceGraph(graph, trusted, options.widen)
+    samples = open_samples(found, graph.inputs, options.batch_size, widened.probe)
     with blaming_the_data(samples):
         widened.widen_wraps(samples)
         sources = {node.inputs[0].name for node in cast_nodes(graph)}

@@ -12,6 +12,7 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import InputError, suggest
 from castguard.base.text import listed
 from castguard.data.stored import UNNAMED, AnyArray, DataRecord, Reader
+from castguard.graph import ir
 from castguard.runtime.batching import Feed
 
 Shape = Sequence[int | str | None]
@@ -79,7 +80,9 @@ def fit_record(
     record: DataRecord, inputs: Sequence[gs.Tensor], batch_size: int | None
 ) -> SampleLayout:
     """Return how a record divides into samples. Inputs of a fixed size decide their number."""
-    arrays = _match_names(record, [tensor.name for tensor in inputs])
+    defaults = {t.name: value for t in inputs if (value := ir.notes_of(t).default) is not None}
+    required = [tensor.name for tensor in inputs if tensor.name not in defaults]
+    arrays = {**defaults, **_match_names(record, required)}
     counts: dict[str, int] = {}
     on_batch_axis, on_extra_axis = {}, set()
     for tensor in inputs:

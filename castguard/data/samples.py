@@ -17,16 +17,17 @@ from castguard.base.errors import GraphError, InputError
 from castguard.base.text import counted, listed
 from castguard.data.fit import SampleLayout, fit_record, is_dynamic
 from castguard.data.sources import Data, read_data
-from castguard.data.stored import UNNAMED, Reader
+from castguard.data.stored import UNNAMED, DataSet, Reader
 from castguard.graph import ir, walk
+from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.weights import weight_bytes, weight_of
 from castguard.runtime.batching import Batching, Feed
 from castguard.runtime.kernels import release_memory
 from castguard.runtime.session import Stepper
 
 _RANDOM_WARNING = (
-    "No calibration data was given. Random inputs prove little: real data has other ranges "
-    "and can overflow where these do not. Pass --calib."
+    "Random inputs prove little: real data has other ranges, and can overflow where these do not. "
+    "Give --calib."
 )
 _RANDOM_SAMPLES = 4
 # Long enough to survive the strides of most convolutional networks.
@@ -57,6 +58,8 @@ class Samples:
     batching: Batching = field(default_factory=Batching)
     # How many samples, at the end, castguard derived from the user's data.
     derived: int = 0
+    # For each sample, a hash of each input's values, so that copies count once.
+    digests: Sequence[tuple[int, ...]] = ()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -78,39 +81,70 @@ class Samples:
                 yield from ((layout, reader, index) for layout, index in run)
 
     def subset(self, indices: Iterable[int]) -> "Samples":
-        return replace(self, places=[self.places[index] for index in indices], derived=0)
+        places = [self.places[index] for index in indices]
+        return replace(self, places=places, derived=0, digests=())
+
+
+def read_inputs(data: Data, graph: gs.Graph, scratch: Path) -> DataSet:
+    """Read a model's data. An input with a default becomes an input of `graph` if it is fed."""
+    _require_tensor_inputs(graph.inputs)
+    required = [tensor.name for tensor in graph.inputs if ir.notes_of(tensor).default is None]
+    optional = [info.name for info in ir.notes_of(graph).optional_inputs]
+    found = read_data(data, required, scratch, optional=optional)
+    restore_inputs(graph, found.names)
+    return found
 
 
 def open_samples(
-    data: Data,
+    found: DataSet,
     inputs: Sequence[gs.Tensor],
-    scratch: Path,
     batch_size: int | None,
     graph: gs.Graph | None,
 ) -> Samples:
-    """Return `data` as samples. It is read through once, so that errors come before any work.
+    """Return the data as samples. It is read through once, so that errors come before any work.
 
     Without a `batch_size`, a batch is split if `graph` gives the same results for each row alone.
     """
-    _require_tensor_inputs(inputs)
     names = [tensor.name for tensor in inputs]
-    found = read_data(data, names, scratch)
-    if not (records := found.records):
-        raise InputError("the data has no samples", "Give at least one.")
-    layouts = [fit_record(record, inputs, batch_size) for record in records]
+    layouts = _fitting(found, inputs, batch_size)
     if names and not any(layout.sample_bytes(name) for layout in layouts for name in names):
         raise InputError("every array in the data is empty", "Give at least one sample.")
     layouts, how, batching = _divide(layouts, batch_size, graph)
     _require_within_limits(layouts, names)
     places = [(layout, index) for layout in layouts for index in range(layout.count)]
-    source = records[0].origin if len(records) == 1 else counted(len(records), "record")
-    description = f"{counted(len(places), 'sample')} from {source}, {how}"
-    samples = Samples(inputs, places, description, found.warnings, batching=batching or Batching())
-    unused = {name: None for r in records for name in r.arrays if name not in (*names, UNNAMED)}
-    if unused:
-        samples.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
-    samples.warnings.extend(_check_values(samples))
-    return samples
+    source = layouts[0].origin if len(layouts) == 1 else counted(len(layouts), "record")
+    digests = list(map(_digest, Samples(inputs, places)))
+    copies = "" if len(set(digests)) == len(places) else f" ({len(set(digests)):,} distinct)"
+    description = f"{counted(len(places), 'sample')}{copies} from {source}, {how}"
+    if unused := {n: None for each in layouts for n in each.arrays if n not in (*names, UNNAMED)}:
+        found.warnings.append(f"The model has no input {listed(unused)}; that data is not used.")
+    batching = batching or Batching()
+    return Samples(inputs, places, description, found.warnings, False, batching, digests=digests)
+
+
+def _fitting(
+    found: DataSet, inputs: Sequence[gs.Tensor], batch_size: int | None
+) -> list[SampleLayout]:
+    """Return the records' layouts, less those of labels or answers that lie among the samples."""
+    layouts, misfits = [], dict[str, InputError]()
+    for record in found.records:
+        try:
+            layouts.append(fit_record(record, inputs, batch_size))
+        except InputError as error:
+            if not record.may_be_targets:
+                raise
+            misfits[record.origin] = error
+    if not layouts:
+        empty = InputError("the data has no samples", "Give at least one.")
+        raise next(iter(misfits.values()), empty)
+    if misfits:
+        found.warnings.append(f"Skipped, as labels that fit no input: {listed(misfits, 20)}.")
+    return layouts
+
+
+def _digest(feed: Feed) -> tuple[int, ...]:
+    arrays = (x.astype(str) if x.dtype.hasobject else x for x in feed.values())
+    return tuple(hash((x.shape, x.tobytes())) for x in arrays)
 
 
 def _require_within_limits(layouts: list[SampleLayout], names: list[str]) -> None:
@@ -164,19 +198,6 @@ def _unusable_batch_size(layouts: list[SampleLayout], batch_size: int, fixed: in
     return InputError(cause, "Leave the option out.")
 
 
-def _check_values(samples: Samples) -> list[str]:
-    first_seen: dict[tuple[str, str], int] = {}
-    for index, feed in enumerate(samples):
-        for name, values in feed.items():
-            for kind, test in (("NaN", np.isnan), ("Inf", np.isinf)):
-                if values.dtype in dtypes.FLOATS and test(values).any():
-                    first_seen.setdefault((name, kind), index)
-    return [
-        f"Input {name!r} has {kind}, first in sample {index}. Results there check little."
-        for (name, kind), index in first_seen.items()
-    ]
-
-
 def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Samples:
     """Return random feeds. A size in `shapes` applies to every axis of the same name."""
     _require_tensor_inputs(inputs)
@@ -190,7 +211,8 @@ def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Sa
     feeds = [{t.name: _draw(t, s, generator) for t, s in chosen} for _ in range(_RANDOM_SAMPLES)]
     places = [(SampleLayout("the random data", inputs, feed), 0) for feed in feeds]
     description = f"{_RANDOM_SAMPLES} random samples (seed {seed}), which prove little"
-    return Samples(inputs, places, description, [_RANDOM_WARNING], is_random=True)
+    digests = list(map(_digest, feeds))
+    return Samples(inputs, places, description, [_RANDOM_WARNING], True, digests=digests)
 
 
 def _key_of(tensor: gs.Tensor, axis: int) -> Hashable:

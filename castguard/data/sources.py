@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias
@@ -83,9 +84,13 @@ def data_files(data: Data | None) -> list[Path]:
 
 
 def read_data(
-    data: Data, names: Sequence[str], scratch: Path, side: Literal["input", "output"] = "input"
+    data: Data,
+    names: Sequence[str],
+    scratch: Path,
+    side: Literal["input", "output"] = "input",
+    optional: Sequence[str] = (),
 ) -> DataSet:
-    """Read `data` for a model with these inputs, or these outputs.
+    """Read `data` for a model with these inputs, or these outputs. It may lack the `optional` ones.
 
     What cannot be read piecewise from where it is gets spooled to `scratch`.
     """
@@ -93,7 +98,7 @@ def read_data(
         return _read_object(data, names, scratch)
     path, function = _path_and_function(data)
     if path.is_dir():
-        return _read_folder(path, names, scratch, side)
+        return _read_folder(path, names, scratch, side, optional)
     if function:
         return _read_script(path, function, names, scratch)
     return _read_file(path, names, scratch)
@@ -126,7 +131,9 @@ def _files_in(folder: Path) -> list[Path]:
     raise InputError(cause, _NEXT_STEPS[commonest])
 
 
-def _read_folder(folder: Path, names: Sequence[str], scratch: Path, side: str) -> DataSet:
+def _read_folder(
+    folder: Path, names: Sequence[str], scratch: Path, side: str, optional: Sequence[str]
+) -> DataSet:
     """Read a folder. `names` are the model's inputs, or its outputs if `side` is "output"."""
     if recording := _recording_in(folder):
         return _read_recording(recording)
@@ -139,17 +146,15 @@ def _read_folder(folder: Path, names: Sequence[str], scratch: Path, side: str) -
     for path in files:
         require_file(path, "data file")
     arrays = [path for path in files if path.suffix.lower() == ".npy"]
-    groups = _named_for(arrays, names)
+    groups = _named_for(arrays, names, optional)
     for group in groups:
         origin = folder if len(groups) == 1 else group[names[0]]
         found.records.append(DataRecord(str(origin), {n: index_npy(p) for n, p in group.items()}))
     if groups:
         files = [path for path in files if path.suffix.lower() != ".npy"]
-    if side == "input" and (groups or not all(_TARGET.search(path.stem) for path in files)):
-        files = [path for path in files if not _has_targets(path, names)]
     for path in files:
-        part = _read_file(path, names, scratch)
-        found.records += part.records
+        part, may_be_targets = _read_file(path, names, scratch), bool(_TARGET.search(path.stem))
+        found.records += (replace(each, may_be_targets=may_be_targets) for each in part.records)
         found.warnings += part.warnings
     used = [*files, *(path for group in groups for path in group.values())]
     found.warnings += _skipped([folder], used, side)
@@ -175,30 +180,23 @@ def _natural_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def _has_targets(path: Path, names: Sequence[str]) -> bool:
-    if not _TARGET.search(path.stem):
-        return False
-    # An archive's own names outrank the name of its file.
-    if path.suffix.lower() == ".npz":
-        return not set(names) <= index_npz(path).keys()
-    return path.suffix.lower() in (".npy", ".pb")
-
-
-def _named_for(files: list[Path], names: Sequence[str]) -> list[dict[str, Path]]:
+def _named_for(
+    files: list[Path], names: Sequence[str], optional: Sequence[str]
+) -> list[dict[str, Path]]:
     """Return the files of each record, if they are INPUT.npy, INPUT_7.npy or 7_INPUT.npy."""
     if not names:
         return []
-    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    choices = "|".join(map(re.escape, sorted([*names, *optional], key=len, reverse=True)))
     pattern = re.compile(rf"(\d*?)[-_.]?({choices})(?:[-_.]?(\d+))?")
     groups: dict[tuple[str, str], dict[str, Path]] = defaultdict(dict)
     for path in files:
         if match := pattern.fullmatch(path.stem):
             groups[match[1], match[3] or ""][match[2]] = path
-    if {name for group in groups.values() for name in group} != set(names):
+    if not {name for group in groups.values() for name in group} >= set(names):
         return []
     # A file without a number, such as a fixed mask, serves each sample that lacks its own.
     shared = groups.get(("", ""), {})
-    if len(shared) < len(names):
+    if not shared.keys() >= set(names):
         groups.pop(("", ""), None)
     for group in groups.values():
         if lacking := [name for name in names if name not in group | shared]:

@@ -141,6 +141,8 @@ class DataRecord:
 
     origin: str
     arrays: Mapping[str, AnyArray]
+    # Its file is named like labels or answers, so it is skipped if it does not fit the model.
+    may_be_targets: bool = False
 
 
 @dataclass
@@ -149,3 +151,7 @@ class DataSet:
 
     records: list[DataRecord] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> set[str]:
+        return {name for record in self.records for name in record.arrays}

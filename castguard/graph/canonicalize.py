@@ -4,7 +4,7 @@ A canonical graph is sorted, names each node and tensor once, and has its types 
 ONNX's inference is called only from here.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -16,7 +16,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
 from castguard.graph import ir, protobuf, walk
-from castguard.graph.edit import Names, clone
+from castguard.graph.edit import Names, clone, redirect
 from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.schemas import signature_of
 from castguard.graph.weights import weight_of
@@ -36,6 +36,28 @@ def canonicalize(graph: gs.Graph) -> gs.Graph:
     if _type_from_schemas(canonical):
         _infer_types(canonical)
     return canonical
+
+
+def optional_inputs(graph: gs.Graph) -> list[str]:
+    """Return the declared inputs that have a default, and stand in the graph as constants."""
+    inputs = {tensor.name for tensor in graph.inputs}
+    return [info.name for info in ir.notes_of(graph).optional_inputs if info.name not in inputs]
+
+
+def restore_inputs(graph: gs.Graph, names: Container[str]) -> None:
+    """Make these of the `optional_inputs` inputs again. Their notes keep the defaults."""
+    declared = {i.name: i for i in ir.notes_of(graph).optional_inputs if i.name in names}
+    if not (constants := [c for c in walk.all_constants(graph) if c.name in declared]):
+        return
+    for constant in constants:
+        variable = ir.Variable(constant.name, notes=ir.Notes(default=weight_of(constant).read()))
+        protobuf.read_type(variable, declared[constant.name].type, keep_symbols=True)
+        redirect(constant, variable)
+        graph.inputs.append(variable)
+    # Shapes may have been inferred from the defaults.
+    for tensor in {t for n in walk.all_nodes(graph) for t in n.outputs}.difference(graph.outputs):
+        tensor.shape = None
+    _infer_types(graph)
 
 
 def validate(graph: gs.Graph, with_declared_types: bool = False) -> None:

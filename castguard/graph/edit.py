@@ -1,6 +1,7 @@
 """Small graph edits that keep names unique and def-use links true."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -172,6 +173,15 @@ def _drop_unused(graph: gs.Graph) -> None:
         needed.update(walk.reads(node))
         kept.append(node)
     graph.nodes = kept[::-1]
+
+
+def show_inner_outputs(graph: gs.Graph, names: Sequence[str]) -> None:
+    """Make the main graph's tensors of these names outputs, in place of any shown before."""
+    assert isinstance(graph, ir.Graph)
+    graph.outputs = [t for t in graph.outputs if t.name not in graph.notes.inner_outputs]
+    inner = {t.name: t for node in graph.nodes for t in node.outputs if t not in graph.outputs}
+    graph.notes = replace(graph.notes, inner_outputs=tuple(n for n in names if n in inner))
+    graph.outputs += [inner[name] for name in graph.notes.inner_outputs]
 
 
 def clone(graph: gs.Graph) -> gs.Graph:

@@ -26,6 +26,12 @@ class Notes:
     port_types: tuple[tuple[DType, ...], ...] = ((), ())
     # For a graph: the trailing nodes that no CPU kernel runs, cut off by `plugins.without_tail`.
     tail: gs.Graph | None = None
+    # For a graph: the inner tensors that are outputs only while it is being checked.
+    inner_outputs: tuple[str, ...] = ()
+    # For a graph: the declared inputs that have an initializer, and were read as constants.
+    optional_inputs: tuple[onnx.ValueInfoProto, ...] = ()
+    # For an input: the value that it has where the data gives none.
+    default: Any = None
 
     @classmethod
     def read(cls, proto: Any) -> "Notes":

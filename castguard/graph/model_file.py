@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
@@ -63,8 +64,6 @@ class ModelFile:
         else:
             cause = f"the model is of type {type(source).__name__}"
             raise InputError(cause, "Give the path of an ONNX file, or an onnx.ModelProto.")
-        weights = {tensor.name for tensor in model.graph.initializer}
-        self.weights_listed_as_inputs = [i.name for i in model.graph.input if i.name in weights]
         try:
             _require_a_graph(model)
             if model.functions:
@@ -219,10 +218,14 @@ def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _every_node(attribute.g.node)
 
 
-def save_model(graph: gs.Graph, path: Path) -> list[Path]:
+def save_model(graph: gs.Graph, path: Path, with_defaults: bool = False) -> list[Path]:
     """Write `path`, and `path.data` if the weights do not fit in it. Returns the files."""
     weightless = export_without_weights(graph, typed=True)
     model, constants = weightless.model, list(weightless.set_aside.values())
+    for tensor in graph.inputs if with_defaults else ():
+        if (default := ir.notes_of(tensor).default) is not None:
+            values = np.asarray(default, tensor.dtype)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(values, tensor.name))
     if model.ByteSize() + sum(weight_of(c).nbytes for c in constants) <= SINGLE_FILE_BYTES:
         with atomic_write(path) as draft:
             _write_single_file(model, constants, draft)

@@ -7,6 +7,7 @@ import copy
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,9 @@ def import_model(
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
     outer: Scope = ChainMap({name: copy_constant(c) for name, c in (set_aside or {}).items()})
     graph = _Importer(opsets, read_weight).graph(model.graph, outer, is_main=True)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    optional = tuple(copy.deepcopy(info) for info in model.graph.input if info.name in weights)
+    graph.notes = replace(graph.notes, optional_inputs=optional)
     fields = {field.name: value for field, value in model.ListFields()}
     graph.header = onnx.ModelProto(**{name: fields[name] for name in fields.keys() - _NOT_HEADER})
     return graph

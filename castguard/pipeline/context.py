@@ -42,6 +42,12 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class Unchecked:
+    # By node: why the data cannot show its errors.
+    reasons: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Planned:
     """A plan that waits to be lowered. It is valid only until the graph changes."""
 
@@ -72,7 +78,8 @@ class Context:
         self.replayed_plan = replayed_plan
         dtype = dtypes.BY_NAME[options.precision]
         self.limits = Limits(dtype, options.headroom, options.data_max, options.init_max)
-        self.guard_policy = GuardPolicy(options.overflow, self.reference.trusted_casts)
+        trusted, caches = self.reference.trusted_casts, self.reference.state_outputs
+        self.guard_policy = GuardPolicy(options, trusted, caches)
         self._results: dict[type, Any] = {}
         # These are true of the current graph alone.
         self._analyses: dict[type, Any] = {}

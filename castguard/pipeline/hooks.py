@@ -63,6 +63,8 @@ class Verify(Hook):
 
     def __init__(self, context: Context) -> None:
         self._context, self._checker = context, Checker(context.evaluator)
+        # The failures of the graph that ships on stress inputs of kinds that users send.
+        self.refusals: list[str] = []
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         context = self._context
@@ -96,7 +98,8 @@ class Verify(Hook):
         masks, headroom = set(lowered.planned.plan.masks), context.options.headroom
         summary = StressSummary(graph, judge, ranges, masks, headroom)
         last.sections.append(SectionRow.of(summary.section()))
-        return list(summary.warnings())
+        self.refusals = list(summary.faults(are_sent=True))
+        return [f"{fault}." for fault in summary.faults(are_sent=False)]
 
 
 class Snapshots(Hook):

@@ -1,6 +1,6 @@
 """Promote memory-bound ops where that saves Casts, so that each precision is contiguous."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 
 import onnx_graphsurgeon as gs
 
@@ -70,6 +70,20 @@ class CastMinimizer:
                 lowered.remove(node)
                 promoted.append(node)
         return [*parted, *promoted]
+
+    def sparing_guards(self, lowered_names: Set[str], crowded: Set[gs.Tensor]) -> list[gs.Node]:
+        """Return the nodes whose promotion moves a Cast past the `crowded` tensors."""
+        promoted: dict[gs.Node, None] = {}
+
+        def is_fp32(tensor: gs.Tensor) -> bool:
+            if (node := walk.producer(tensor)) is None:
+                return tensor.name not in self._lowered_io
+            return node in promoted or node.name not in lowered_names
+
+        for node in self._memory_bound if crowded else ():
+            if node.name in lowered_names and any(t in crowded and is_fp32(t) for t in node.inputs):
+                promoted[node] = None
+        return list(promoted)
 
     def _neighbours(self, node: gs.Node) -> list[gs.Node]:
         producers = (other for tensor in activations(node.inputs) for other in tensor.inputs)

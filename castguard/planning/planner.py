@@ -15,6 +15,7 @@ from castguard.graph import walk
 from castguard.graph.schemas import is_planned, unsupported_reason
 from castguard.planning.cast_minimizer import CastMinimizer
 from castguard.planning.overrides import Overrides
+from castguard.transforms.guards import crowded_tensors
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.qdq import QuantizedOperands
 
@@ -76,6 +77,7 @@ class Planner:
             lowered_io.update(overrides.state, overrides.state.values())
             untouchable = {*overrides.included, *on_dla}
             self._cast_minimizer = CastMinimizer(fp32.graph, untouchable, lowered_io)
+            self._crowded = crowded_tensors(fp32.graph, lowering.ranges, start.dtype)
 
     def below(self, rung: Rung) -> list[gs.Node]:
         """Return the nodes whose floor is still below `rung`."""
@@ -100,6 +102,9 @@ class Planner:
             extra = self._cast_minimizer.nodes_to_promote(self._low_precision(floors))
             for node in (each for each in extra if self._rung(each.name, floors) < Rung.FP32):
                 floors[node.name] = Promotion(node, Reason.SAVES_CASTS, SAVES_CASTS)
+            lowered = self._low_precision(floors)
+            for node in self._cast_minimizer.sparing_guards(lowered, self._crowded):
+                floors[node.name] = Promotion(node, Reason.TOO_LARGE, "a Cast would need a guard")
         for group, why in self._tied:
             if any(self._rung(node.name, floors) == Rung.FP32 for node in group):
                 floors = self._raised(

@@ -85,7 +85,7 @@ class Tuner:
             found = self.driver.trial(planner.plan(), self._evaluator.backends.simulate)
             can_ask = set(fp32_accumulator_candidates(planner) if fuses else ())
             planner.promote(
-                _fp32_sums(n, f"a partial sum reaches {peak:.4g}", n in can_ask, Reason.TOO_LARGE)
+                _fp32_sums(n, f"a partial sum reaches {peak:.2g}", n in can_ask, Reason.TOO_LARGE)
                 for n in planner.nodes
                 if _lacks_headroom(n, peak := found.partial_sums.get(n.name, 0), ranges, limits)
             )
@@ -170,7 +170,7 @@ def _long_attentions(planner: Planner, ranges: Ranges) -> Iterator[Promotion]:
             keys = ranges.flops[node.name] / (ranges.elements[node.outputs[0].name] or 1) / 2
             values = ranges.of(node.inputs[1])
             if values and (bound := keys * values.magnitude) > _FP16_MAX:
-                evidence = f"fused, its sum over {keys:.0f} keys may reach {bound:.4g}"
+                evidence = f"fused, its sum over {keys:.0f} keys may reach {bound:.2g}"
                 yield Promotion(node, Reason.FP32_ACCUMULATOR, evidence, Rung.FP32_ACCUMULATOR)
 
 

@@ -11,10 +11,12 @@ from castguard.report import shared_view as shared
 from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
 
 _MOST_CLIPS = 5
-_CLIP_CAUTION = (
-    "A Clip guards against inputs that calibration did not see. "
-    "It turns an obvious Inf or a wrap into a silently wrong value"
-)
+_STUBS = {
+    "nan": "A value outside these turns the outputs into NaN, or their type's extreme",
+    "assert": "At a value outside these, a CPU stops, and a GPU gives NaN",
+    "flag": "An extra output counts the values outside these",
+    "saturate": "Those that only saturate are silent, and can give a wrong value",
+}
 
 
 def run_view(report: Report) -> view.View:
@@ -240,11 +242,9 @@ def _casts(report: Report) -> ViewSection:
 
 
 def _clip_text(report: Report) -> str:
-    if report.flag_output:
-        return f"{_CLIP_CAUTION}; the output {report.flag_output!r} counts such values."
-    if any(guard.stub == "assert" for guard in report.guards):
-        return "With an assertion, ONNX Runtime stops at a value outside these; TensorRT does not."
-    return f"{_CLIP_CAUTION}; --overflow flag counts such values."
+    stubs = {guard.stub for guard in report.guards}
+    text = ". ".join(text for stub, text in _STUBS.items() if stub in stubs)
+    return f"{text}: {report.flag_output!r}." if report.flag_output else f"{text}."
 
 
 def _added_section(added: SectionRow) -> ViewSection:

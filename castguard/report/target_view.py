@@ -52,8 +52,6 @@ def speed_lines(report: Report) -> Iterator[Line]:
     if ours.fp32_heavy_kernels:
         heavy = counted(ours.heavy_kernels, "heavy kernel")
         parts.append(f"{ours.fp32_heavy_kernels} of {heavy} in FP32")
-    if (share := percent(speed.compiled_share)) and share != percent(report.low_precision_share):
-        parts.append(f"{share} of its FLOPs in low precision")
     parts.append(f"{size_text(ours.moved_bytes)} moved ({other}: {size_text(fp32.moved_bytes)})")
     yield "Engine", f"{ours.source}: {', '.join(parts)}"
     if speed.unfused:

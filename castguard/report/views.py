@@ -182,8 +182,8 @@ def _fault_text(fault: Fault) -> str:
     text = _fault_title(fault)
     if fault.role == "follower":
         return f"{text}, from {fault.follows!r}" if fault.follows else text
-    if fault.got is not None:
-        text += f": {number(fault.expected)} becomes {number(fault.got)}"
+    if fault.got != fault.expected:
+        text += f": about {number(fault.expected)} becomes {number(fault.got)}"
     return f"{text}. {fault.effect}" if fault.role == "harmless" else text
 
 

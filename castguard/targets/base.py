@@ -16,7 +16,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.findings import Finding
-from castguard.base.options import Options
+from castguard.base.options import Options, Overflow
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.graph import walk
 from castguard.runtime.batching import Feed
@@ -45,8 +45,8 @@ class Target:
     own_backends: ClassVar[tuple[str, ...]]
     builds_engines: ClassVar[bool] = False
     keeps_fp64: ClassVar[bool] = True
-    # Whether it can stop at a bad value, which the guards of integer Casts then do by default.
-    asserts_integers: ClassVar[bool] = False
+    # What a guard does by default: it asserts where the runtime can stop at a bad value.
+    overflow: ClassVar[Overflow] = "nan"
     # Whether it computes a node on the CPU, in FP32, when it lacks the kernel.
     falls_back_to_cpu: ClassVar[bool] = False
     needs_static_shapes: ClassVar[bool] = False
@@ -56,10 +56,8 @@ class Target:
     opset: ClassVar[int | None] = None
 
     def __init__(self, options: Options) -> None:
-        if options.assert_integers is None:
-            options = replace(options, assert_integers=self.asserts_integers)
         # With the changes that this target needs.
-        self.options = options
+        self.options = replace(options, overflow=options.overflow or self.overflow)
         for path in options.plugins:
             require_file(Path(path), "plugin library")
         self._check_device()

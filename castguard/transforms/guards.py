@@ -1,24 +1,30 @@
 """Put guards in front of Casts, and take them out again while precision is planned.
 
-A guard is a Clip. It may also count the values that the Cast cannot represent.
+A guard is a Clip, and a stub that counts the values which the Cast cannot represent. The count
+turns the outputs into NaN, stops ONNX Runtime, or goes into an output of its own.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import FAR_INSIDE, CastScan, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.base.errors import InputError
-from castguard.base.options import OLDEST_OPSET, Overflow
-from castguard.graph import edit, walk
+from castguard.base.options import OLDEST_OPSET, Options
+from castguard.graph import edit, plugins, walk
 from castguard.graph.edit import Editor
 from castguard.graph.walk import LoopView
+from castguard.transforms.fp32_graph import activations
+from castguard.transforms.masks import ending_in_softmax
 from castguard.transforms.qdq import is_quantizer
 
 FLAG_OUTPUT = "castguard_overflows"
@@ -26,6 +32,10 @@ FLAG_OUTPUT = "castguard_overflows"
 _COMPARED_AS = {np.dtype(name): INT32 for name in ("int8", "uint8", "int16", "uint16")}
 _COMPARED_AS[np.dtype("uint32")] = INT64
 _ROW = (1, 2)
+# Where takes these in every runtime.
+_SELECTABLE = {*dtypes.FLOATS, INT32, INT64}
+
+Stub = Literal["nan", "saturate", "flag", "assert"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Guard:
     # The guard's first node, whose first input is what the Cast read before.
     entry: str
     bounds: tuple[float, float]
-    stub: Literal["saturate", "flag", "assert"]
+    stub: Stub
     # Its row in the flag output.
     row: int | None
 
@@ -46,6 +56,18 @@ def needs_guard(scan: CastScan) -> bool:
     if not (scan.can_overflow and are_numbers) or _is_inside_a_pair(scan.node):
         return False
     return scan.target in dtypes.INTEGERS or not scan.has_room(FAR_INSIDE)
+
+
+def crowded_tensors(graph: gs.Graph, ranges: Ranges, precision: DType) -> set[gs.Tensor]:
+    """Return the FP32 tensors that are too large to be cast down without a stub."""
+    top, bounds, masked = dtypes.limits(precision)[1], Bounds(graph), ending_in_softmax(graph)
+    return {
+        tensor
+        for tensor in activations(walk.all_tensors(graph))
+        if ranges.magnitude(tensor) * FAR_INSIDE > top
+        and bounds.of(tensor).magnitude > top
+        and not masked.issuperset(tensor.outputs)
+    }
 
 
 def _is_inside_a_pair(cast: gs.Node) -> bool:
@@ -62,33 +84,18 @@ class Guards:
     nodes: set[str] = field(default_factory=set)
     flag_output: str | None = None
     _plumbing: set[str] = field(default_factory=set)
-
-    @classmethod
-    def insert(cls, graph: gs.Graph, scans: list[CastScan], overflow: Overflow) -> "Guards":
-        """Guard the Casts of `scans`, in a graph that has no guards."""
-        guards = cls()
-        if overflow == "none" or not scans:
-            return guards
-        editor = Editor(graph)
-        rows: list[gs.Tensor] = []
-        for scan in scans:
-            guards.items.append(_GuardBuilder(editor, scan).build(overflow, rows, guards._plumbing))
-        if rows:
-            output = editor.compute(graph, "Concat", rows, FLAG_OUTPUT, INT32, axis=0)
-            output.shape = (len(rows), 2)
-            graph.outputs.append(output)
-            guards.flag_output = output.name
-            guards._plumbing.add(output.name)
-        guards.nodes = {node.name for node in editor.added}
-        editor.finish()
-        return guards
+    # For each output that shows an overflow: the first and the last node that mark it.
+    _marks: list[tuple[str, str]] = field(default_factory=list)
 
     def stripped(self, graph: gs.Graph) -> gs.Graph:
         """Return a copy of `graph` without these guards."""
         graph = edit.clone(graph)
         if not self.items:
             return graph
-        nodes = {node.name: node for node in walk.all_nodes(graph)}
+        nodes, editor = {node.name: node for node in walk.all_nodes(graph)}, Editor(graph)
+        for first, last in (names for names in self._marks if names[1] in nodes):
+            nodes[last].inputs = [nodes[first].inputs[-1]]
+            editor.bypass(nodes[last])
         for guard in self.items:
             if guard.cast in nodes and guard.entry in nodes:
                 nodes[guard.cast].inputs[0] = nodes[guard.entry].inputs[0]
@@ -103,8 +110,10 @@ class Guards:
 
 @dataclass(frozen=True)
 class GuardPolicy:
-    overflow: Overflow
+    options: Options
     trusted_casts: Collection[str]
+    # Outputs that are too large to copy for a mark, if another output can show it.
+    caches: Collection[str] = ()
 
     def apply(self, graph: gs.Graph, ranges: Ranges) -> tuple[Guards, list[CastScan]]:
         """Guard the Casts that need it, in a graph that has no guards. Return the Casts too."""
@@ -116,7 +125,81 @@ class GuardPolicy:
         if scans and graph.opset < OLDEST_OPSET:
             cause = f"guards need opset {OLDEST_OPSET}"
             raise InputError(cause, "Put `prepare` first in --passes.")
-        return Guards.insert(graph, scans, self.overflow), scans
+        is_idle = self.options.overflow == "none" or not scans
+        return Guards() if is_idle else self._insert(graph, scans), scans
+
+    def _insert(self, graph: gs.Graph, scans: list[CastScan]) -> Guards:
+        guards, editor, rows = Guards(), Editor(graph), list[gs.Tensor]()
+        before_softmax, counted = ending_in_softmax(graph), []
+        for scan in scans:
+            builder, count = _GuardBuilder(editor, scan), len(rows)
+            stub = self._stub(scan)
+            if stub in ("nan", "assert") and scan.node in before_softmax:
+                guards.items.append(builder.build_before_softmax())
+            else:
+                guards.items.append(builder.build(stub, rows, guards._plumbing))
+            counted += [scan.node] * (len(rows) - count)
+        if rows:
+            counts = editor.compute(graph, "Concat", rows, FLAG_OUTPUT, INT32, axis=0)
+            counts.shape = (len(rows), 2)
+            if self.options.overflow == "flag":
+                graph.outputs.append(counts)
+                guards.flag_output = counts.name
+                guards._plumbing.add(counts.name)
+            else:
+                guards._marks = list(_mark(editor, self._outputs_after(graph, counted), counts))
+        guards.nodes = {node.name for node in editor.added}
+        editor.finish()
+        return guards
+
+    def _stub(self, scan: CastScan) -> Stub:
+        overflow, asserts = self.options.overflow, self.options.assert_integers
+        if dtypes.is_integer(scan.target) and asserts is not None:
+            overflow = "assert" if asserts else "nan" if overflow == "assert" else overflow
+        assert overflow is not None and overflow != "none"
+        # What the data does is harmless if the verdict passes, and must not stop the model.
+        is_inf = scan.target in {INT64} and scan.stats and scan.stats.infs
+        is_tripped = is_inf or (scan.overflows and not scan.has_room(1, stressed=False))
+        return "saturate" if is_tripped and overflow != "flag" else overflow
+
+    def _outputs_after(self, graph: gs.Graph, casts: list[gs.Node]) -> list[gs.Tensor]:
+        walk.sort(graph)
+        reached = {t for node in plugins.downstream_nodes(graph, casts) for t in node.outputs}
+        numbers = (t for t in dict.fromkeys(graph.outputs) if t.dtype in dtypes.NUMBERS)
+        outputs = [tensor for tensor in numbers if tensor in reached]
+        return [tensor for tensor in outputs if tensor.name not in self.caches] or outputs
+
+
+def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> Iterator[tuple[str, str]]:
+    """Fill the outputs with NaN, or their type's extreme, if any count is not 0.
+
+    Yields the first and the last node that each output gets.
+    """
+    graph, add = editor.graph, partial(editor.compute, editor.graph)
+    worst = add("ReduceMax", [counts], f"{FLAG_OUTPUT}_worst", INT32, keepdims=0)
+    tripped = add("Greater", [worst, editor.constant("no_overflows", 0, INT32)], "overflowed", BOOL)
+
+    def marked(values: gs.Tensor, output: gs.Tensor) -> gs.Tensor:
+        low, high = dtypes.limits(np.dtype(output.dtype))
+        fill = math.nan if output.dtype in dtypes.FLOATS else low or high
+        if values.dtype not in _SELECTABLE:
+            values = editor.converted(graph, values, INT64)
+        mark = editor.constant(f"{output.name}_mark", min(fill, 2**63 - 1), values.dtype)
+        return add("Where", [tripped, mark, values], f"{output.name}_marked", values.dtype)
+
+    for output in outputs:
+        node, first = output.inputs[0], len(editor.added)
+        # TensorRT takes UINT8 only from a Cast to an output.
+        if output.dtype not in _SELECTABLE and walk.op_of(node) == "Cast" and not output.outputs:
+            node.inputs[0] = marked(node.inputs[0], output)
+        else:
+            index, name = node.outputs.index(output), f"{output.name}_unmarked"
+            edit.redirect(output, source := editor.replace_output(node, index, name, output.dtype))
+            if (result := marked(source, output)).dtype == output.dtype:
+                result.inputs[0].outputs[0] = output
+            else:
+                editor.cast(graph, result, output)
+        yield editor.added[first].name, editor.added[-1].name
 
 
 class _GuardBuilder:
@@ -129,27 +212,38 @@ class _GuardBuilder:
         self._dtype = _COMPARED_AS.get(scan.source, scan.source)
         self._scope, self._name = editor.scope_of[scan.node], f"{scan.node.name}_guard"
 
-    def build(self, overflow: Overflow, rows: list[gs.Tensor], plumbing: set[str]) -> Guard:
-        """Add the guard. A flag's row goes into `rows`. For `plumbing`, see `_lift`."""
+    def build(self, stub: Stub, rows: list[gs.Tensor], plumbing: set[str]) -> Guard:
+        """Add the guard. Its counts go into `rows`. For `plumbing`, see `_lift`."""
         editor, scan, dtype, bounds = self._editor, self._scan, self._dtype, self._bounds
         cast, values, first = scan.node, scan.node.inputs[0], len(editor.added)
         if dtype != scan.source:
             values = self._add("Cast", [values], dtype, "wide", to=dtypes.to_onnx(dtype))
         low, high = self._constant("low", bounds[0]), self._constant("high", bounds[1])
-        stub: Literal["saturate", "flag", "assert"] = "saturate"
-        row = None
-        if overflow == "flag" and _can_lift(editor, self._scope):
-            stub, row = "flag", len(rows)
-            rows.append(_lift(editor, self._scope, self._count_faults(values), plumbing))
-        # An assertion that the calibration data trips would make the model useless.
-        elif overflow == "assert" and not (scan.overflows or (scan.stats and scan.stats.nans)):
-            worst = self._add("ReduceMax", [self._count_faults(values)], INT32, "worst", keepdims=0)
+        row = len(rows) if stub == "flag" else None
+        if stub != "assert" and not _can_lift(editor, self._scope):
+            stub, row = "saturate", None
+        if stub != "saturate":
+            faults = self._count_faults(values, counts_the_usual=stub == "flag")
+            # Also beside an assertion, which only a CPU makes.
+            if _can_lift(editor, self._scope):
+                rows.append(_lift(editor, self._scope, faults, plumbing))
+        if stub == "assert":
+            worst = self._add("ReduceMax", [faults], INT32, "worst", keepdims=0)
             # Any fault indexes past this one-element table, and the error gives the node's name.
             high = self._add("Gather", [self._constant("table", [bounds[1]]), worst], dtype, "high")
             editor.added[-1].name = editor.names.fresh(f"overflow or NaN in Cast {cast.name}")
-            stub = "assert"
         cast.inputs[0] = self._saturate(values, low, high)
         return Guard(cast.name, editor.added[-1].name, editor.added[first].name, bounds, stub, row)
+
+    def build_before_softmax(self) -> Guard:
+        """Add a Clip from below, as for a mask. The Softmax itself makes NaN of an Inf above.
+
+        A count would read the scores a second time, and cost the attention its fused kernel.
+        """
+        cast, bounds = self._scan.node, (self._bounds[0], math.inf)
+        cast.inputs[0] = self._saturate(cast.inputs[0], self._constant("low", bounds[0]))
+        name = self._editor.added[-1].name
+        return Guard(cast.name, name, name, bounds, "nan", None)
 
     def _add(
         self, op: str, inputs: list[gs.Tensor], dtype: DType, role: str = "", **attrs: int
@@ -174,18 +268,27 @@ class _GuardBuilder:
                 return values
         return self._editor.compute(self._scope, "Clip", [values, *ends], self._name, self._dtype)
 
-    def _count_faults(self, values: gs.Tensor) -> gs.Tensor:
-        """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row."""
-        add, dtype = self._add, self._dtype
+    def _count_faults(self, values: gs.Tensor, counts_the_usual: bool) -> gs.Tensor:
+        """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row.
+
+        Inf and NaN are usual if the data has them, as where they mark gaps.
+        """
+        add, dtype, stats = self._add, self._dtype, None if counts_the_usual else self._scan.stats
 
         def total(flags: gs.Tensor) -> gs.Tensor:
             return add("ReduceSum", [add("Cast", [flags], INT32, to=dtypes.to_onnx(INT32))], INT32)
 
+        def outside(ends: tuple[float, float]) -> gs.Tensor:
+            low, high = (self._constant("limit", end) for end in ends)
+            sides = [add("Less", [row, low], BOOL), add("Greater", [row, high], BOOL)]
+            return total(add("Or", sides, BOOL))
+
         row = add("Reshape", [values, self._constant("shape", [1, -1], INT64)], dtype)
-        low, high = (self._constant("limit", n) for n in _valid(dtype, self._target, self._bounds))
-        sides = [add("Less", [row, low], BOOL), add("Greater", [row, high], BOOL)]
-        overflows, nans = total(add("Or", sides, BOOL)), self._constant("no_nans", [[0]], INT32)
-        if dtype in dtypes.FLOATS:
+        overflows = outside(_valid(dtype, self._target, self._bounds))
+        if stats and stats.infs:
+            overflows = add("Sub", [overflows, outside(dtypes.limits(dtype))], INT32)
+        nans = self._constant("no_nans", [[0]], INT32)
+        if dtype in dtypes.FLOATS and not (stats and stats.nans):
             nans = total(add("IsNaN", [row], BOOL))
         faults = add("Concat", [overflows, nans], INT32, axis=1)
         faults.shape = _ROW

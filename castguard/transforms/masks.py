@@ -34,7 +34,7 @@ class Masks:
 def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) -> Masks:
     """Find the masks. `limit` is the largest magnitude of an ordinary low-precision tensor."""
     nodes = walk.all_nodes(graph)
-    possible_consumers = _ending_in_softmax(graph, nodes)
+    possible_consumers = ending_in_softmax(graph)
     if not possible_consumers:
         return Masks(frozenset(), frozenset(), frozenset(), 0.0)
     # For each tensor that contains a mask: how many saturated masks can add up in it.
@@ -101,7 +101,7 @@ def _passed_on(node: gs.Node) -> list[gs.Tensor]:
     return list(node.inputs) if op == "Add" else [node.inputs[i] for i in ops.carried_inputs(node)]
 
 
-def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
+def ending_in_softmax(graph: gs.Graph) -> set[gs.Node]:
     """Return the Softmax nodes, and the nodes whose results go nowhere else."""
     outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
     found: set[gs.Node] = set()
@@ -111,7 +111,7 @@ def _ending_in_softmax(graph: gs.Graph, nodes: list[gs.Node]) -> set[gs.Node]:
         absorbing = [n for n in consumers if n in found and tensor in _passed_on(n)]
         return tensor not in outputs and len(absorbing) == len(consumers)
 
-    for node in reversed(nodes):
+    for node in reversed(walk.all_nodes(graph)):
         if _has_softmax(node) or (
             found and _passed_on(node) and all(map(is_absorbed, node.outputs))
         ):

@@ -48,9 +48,13 @@ class Window(NamedTuple):
         """Return `wanted` if it fits, or else the nearest exponent that is well inside."""
         if self.contains(wanted) or self.low > self.high:
             return wanted
-        spare = max(math.ceil(math.log2(FAR_INSIDE / limits.headroom)), 0)
-        low, high = self.low + _LOW_END_COMFORT, self.high - spare
+        low, high = self.low + _LOW_END_COMFORT, self.high - _spare(limits)
         return min(max(wanted, low), high) if low <= high else (self.low + self.high) // 2
+
+
+def _spare(limits: Limits) -> int:
+    """Return the binades beyond the headroom that spare a Cast its guard."""
+    return max(math.ceil(math.log2(FAR_INSIDE / limits.headroom)), 0)
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,18 @@ class Windows:
     def of(self, tensor: gs.Tensor) -> Window:
         return self._narrowed(self._calibrated([tensor]), [tensor])
 
-    def exponent_for(self, stream: list[gs.Tensor]) -> int:
-        """Return the best exponent for tensors that must share one."""
+    def exponent_for(self, stream: list[gs.Tensor], is_cast: bool) -> int:
+        """Return the best exponent for tensors that must share one.
+
+        If the stream `is_cast` down from FP32, it gets so much room that this needs no guard.
+        """
         operands = [t for t in stream if any(map(ops.is_bilinear, (*t.inputs, *t.outputs)))]
         everywhere, at_products = self._calibrated(stream), self._calibrated(operands)
         least = (everywhere if everywhere.low <= everywhere.high else at_products).low
         everywhere = self._narrowed(everywhere, stream)
         at_products = self._narrowed(at_products, operands)
+        if is_cast and everywhere.low <= (roomy := everywhere.high - _spare(self.limits)) < 0:
+            return roomy
         if at_products.contains(0) and everywhere.high >= 0:
             return 0
         # If no scale suits all, serve the heavy ops; the plan keeps the rest in FP32.
@@ -274,7 +283,10 @@ def choose_scales(
     """
     scales: dict[str, int] = {}
     seen: set[gs.Tensor] = set()
-    for node in walk.all_nodes(graph):
+    nodes = walk.all_nodes(graph)
+    heavy = (node for node in nodes if walk.op_of(node) in ops.HEAVY or walk.bodies(node))
+    computed = {t for node in walk.reachable(heavy, walk.consumers) for t in node.outputs}
+    for node in nodes:
         starts = node.outputs if every_stream else []
         for start in (*node.inputs[:2], *node.outputs) if ops.is_bilinear(node) else starts:
             if start in seen or isinstance(start, gs.Constant) or not _is_fp32(start):
@@ -284,7 +296,7 @@ def choose_scales(
             if any(tensor.name in fixed for tensor in stream):
                 continue
             counted = [tensor for tensor in stream if tensor.name not in ignored]
-            if exponent := windows.exponent_for(counted):
+            if exponent := windows.exponent_for(counted, computed.isdisjoint(stream)):
                 scales.update({tensor.name: exponent for tensor in stream})
     if not scales:
         return scales

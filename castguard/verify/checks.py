@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import Check, Cost, OutputRow, SetRow, Stage
+from castguard.base.options import BUILDERS
 from castguard.graph import plugins, walk
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.worker import meanwhile
@@ -133,8 +134,8 @@ class Checker:
         if name not in self._named and name not in self._refuses_original:
             found = evaluator.evaluate(evaluator.original, eval_sets, backend)
             op, rtx_gaps = found.unparsed_op, support_of("tensorrt").missing_in_rtx.ops
-            # Where the target's parser stops, so will that of the user's build.
-            is_targets_gap = op and not (name == "tensorrt-rtx" and op in rtx_gaps)
+            # Where a builder stops, so will the user's build, unless another is known not to.
+            is_targets_gap = name in BUILDERS and not (name == "tensorrt-rtx" and op in rtx_gaps)
             # A plugin's library may be only on the machine that builds.
             own = {n.op for n in walk.all_nodes(graph) if plugins.is_users_own(n)}
             if op in own and not evaluator.options.plugins:

@@ -3,18 +3,17 @@
 An output is judged by the budgets that the user stated for it, else by its task, else as a tensor.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import Array
 from castguard.base.errors import InputError
 from castguard.base.options import Options
 from castguard.base.patterns import select
-from castguard.base.text import listed
+from castguard.graph import ir
 from castguard.runtime.batching import Run
 from castguard.verify.criteria import Criterion, MaxError
 from castguard.verify.error import is_float_array, is_numeric
@@ -78,7 +77,8 @@ class Comparator:
 
     def __init__(self, graph: gs.Graph, options: Options, max_error: float | None = None) -> None:
         """`max_error` is the default budget, if not that of the options."""
-        every = list(dict.fromkeys(tensor.name for tensor in graph.outputs))
+        self._inner = ir.notes_of(graph).inner_outputs
+        every = list(dict.fromkeys(t.name for t in graph.outputs if t.name not in self._inner))
         ignored = select(options.ignore_output, every, "--ignore-output", "output")
         if not (names := [name for name in every if name not in ignored]):
             raise InputError("--ignore-output leaves no output to judge", "Keep at least one.")
@@ -93,6 +93,11 @@ class Comparator:
             for name in chosen:
                 others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
                 self.criteria[name] = [*others, criterion]
+        # Other criteria and tasks were stated with the real outputs in mind.
+        general = [
+            c for c in (*stated, *options.criteria) if isinstance(c, MaxError) and not c.output
+        ]
+        self.criteria |= {name: [*general[-1:]] for name in self._inner}
         # Under a stated budget, integers must match exactly.
         self._exact = exact if stated or options.criteria else set()
         self.default, self.options = MaxError(max_error or options.default_max_error), options
@@ -120,7 +125,7 @@ class Comparator:
         judged = {name for name, stated in self.criteria.items() if not stated or name in asked}
         data, limits = eval_sets[0], Tolerances(self.default.limit)
         self._maps, self._caches = PartMaps(reference, judged), caches
-        self.notes = list(self._unvarying_outputs(data))
+        self.notes = []
         examples = _examples(data)
         self.tasks = list(self._choose_tasks(reference, data, examples))
         self._near_ties = NearTies(reference, data, self._selections, limits)
@@ -152,23 +157,6 @@ class Comparator:
     def add_set(self, eval_set: EvalSet, share: float) -> None:
         """Admit a set whose small outputs are measured against a `share` of their usual size."""
         self._scales.add_set(eval_set, share)
-
-    def _unvarying_outputs(self, data: EvalSet) -> Iterator[str]:
-        """Yield warnings of the outputs that are empty or constant on all samples."""
-        # By output: its first value, until it has shown that it varies.
-        unvarying: dict[str, Array | None] = dict.fromkeys(self.criteria)
-        for expected in (data.expected.get(index) for index in data.indices if unvarying):
-            for name, first in list(unvarying.items()):
-                if (values := as_array(expected[name]).reshape(-1)).size:
-                    unvarying[name] = first = values[:1] if first is None else first
-                    if (values != first).any() or len(data.indices) * values.size == 1:
-                        del unvarying[name]
-        for how, is_empty in (("empty", True), ("constant", False)):
-            if names := [n for n, first in unvarying.items() if (first is None) == is_empty]:
-                yield (
-                    f"The output {listed(names)} was {how} on every sample, so it was not checked. "
-                    "Add data that fills it, or --ignore-output it."
-                )
 
     def _choose_tasks(
         self, graph: gs.Graph, data: EvalSet, examples: Mapping[int, Outputs]
@@ -205,7 +193,9 @@ class Comparator:
         flips, misses = dict.fromkeys(self._flipping, Flips()), 0
         for index, outputs in zip(eval_set.indices, results, strict=True):
             expected = eval_set.expected.get(index)
-            matched, moved = self._selections.match(expected, outputs)
+            # The model that ships lacks them.
+            inner = {name: expected[name] for name in self._inner}
+            matched, moved = self._selections.match(expected, {**inner, **outputs})
             # A task that matches its own rows needs the reruns only where that fails.
             failing = (t for t in self.tasks if t.followers and not t.passes(expected, matched))
             rows = [n for task in failing for n in task.followers if n in self._may_flip]

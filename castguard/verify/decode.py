@@ -78,8 +78,9 @@ def with_both_branches(
     except ValueError:  # The decode warns of it.
         return samples
     description = f"{samples.description}, and the next step of {len(steps)}"
-    places = [*samples.places, *steps.places]
-    return replace(samples, places=places, description=description, derived=len(steps))
+    places, digests = [*samples.places, *steps.places], [*samples.digests, *steps.digests]
+    joined = replace(samples, places=places, digests=digests)
+    return replace(joined, description=description, derived=len(steps))
 
 
 def record_decode(

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError, ParserRefusal
+from castguard.base.errors import GraphError, InputError, ParserRefusal
 from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES
@@ -266,6 +266,12 @@ def open_evaluator(
     progress: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Evaluator]:
     """Start the backends, and run `original` on the data as the reference."""
+    if calib is None and original.inputs and not target.options.random_inputs:
+        step = (
+            "Give real inputs with --calib; `castguard record -o feeds -- python app.py` saves an "
+            "application's. --random-inputs runs without, and proves little."
+        )
+        raise InputError("there is no data to check the model on", step)
     # An option that names no output is refused before the long work.
     Comparator(original, target.options)
     with contextlib.ExitStack() as stack:

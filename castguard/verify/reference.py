@@ -1,7 +1,7 @@
 """Build the reference's graph, run it on the data, and keep what it computes."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.casts import cast_nodes, scan_casts
+from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
+from castguard.analysis.coverage import Coverage, Exercise, blank_tensors
 from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK, STREAM_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges, measure
 from castguard.analysis.state import find_state, find_updates
@@ -19,10 +20,11 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError, LoadError
 from castguard.base.options import OLDEST_OPSET, Options
 from castguard.base.patterns import select
-from castguard.base.text import counted, listed
+from castguard.base.text import command_line, counted, listed
 from castguard.data.rollout import Decoder, find_decoder
-from castguard.data.samples import Samples, open_samples, random_samples
+from castguard.data.samples import Samples, open_samples, random_samples, read_inputs
 from castguard.data.sources import Data
+from castguard.data.stored import DataSet
 from castguard.graph import edit, retype, walk
 from castguard.graph.opset import convert_opset
 from castguard.graph.protobuf import export_weights_as_inputs
@@ -53,10 +55,15 @@ class Reference:
     eval_sets: list[EvalSet]
     other_data: list[str]
     trusted_casts: frozenset[str]
-    # The integer Casts that wrap on the calibration data.
+    # The integer Casts that wrap on the calibration data, or that --widen names.
     wrapping_casts: frozenset[str]
+    # Why no conversion can pass: each integer Cast that wraps, and that the user has not explained.
+    refusals: list[str]
+    # How many validation samples differ from each other, and from the calibration data.
+    new_validation_samples: int
     differences: list[str]
     warnings: list[str]
+    exercise: Exercise
     # The caches of a recognised decoder, which are judged only through its tokens.
     state_outputs: frozenset[str] = frozenset()
     decoder: Decoder | None = None
@@ -85,24 +92,33 @@ def build_reference(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> Reference:
-    options, trusted = target.options, trusted_casts(original, target.options)
-    widened = ReferenceGraph(original, trusted)
+    """Run `original` on the data.
 
-    def read(source: Data) -> Samples:
-        samples = open_samples(source, original.inputs, scratch, options.batch_size, widened.probe)
+    It gains the inputs with defaults that the data feeds, and any inner outputs.
+    """
+    options, trusted = target.options, trusted_casts(original, target.options)
+    calib = None if data is None else read_inputs(data, original, scratch)
+    unseen = options.validation
+    held_out = None if unseen is None else read_inputs(unseen, original, scratch)
+    widened = ReferenceGraph(original, trusted, options.widen)
+
+    def read(found: DataSet) -> Samples:
+        samples = open_samples(found, original.inputs, options.batch_size, widened.probe)
         # A static graph takes the shape of one sample, and no other.
         return replace(samples, batching=Batching()) if target.needs_static_shapes else samples
 
     shapes = {**options.min_shapes, **options.max_shapes, **options.opt_shapes, **options.shape}
-    samples = random_samples(original.inputs, options.seed, shapes) if data is None else read(data)
+    samples = read(calib) if calib else random_samples(original.inputs, options.seed, shapes)
     # A static graph takes no cache that grows.
     decoder = None if target.needs_static_shapes else find_decoder(original, options.state)
     if decoder and not samples.is_random:
         with blaming_the_data(samples):
-            samples = with_both_branches(decoder, samples, widened.probe, read)
-    validation = None if options.validation is None else read(options.validation)
+            samples = with_both_branches(
+                decoder, samples, widened.probe, lambda f: read(read_inputs(f, original, scratch))
+            )
+    validation = read(held_out) if held_out else None
     with blaming_the_data(samples):
-        wrapping = widened.widen_wraps(samples)
+        wrapping = [*widened.asked, *widened.widen_wraps(samples)]
     if validation is not None:
         # The reference must be right there too, but no pass learns of these Casts.
         with blaming_the_data(validation):
@@ -114,12 +130,25 @@ def build_reference(
         eval_sets = [record_samples("sample", samples, observer.run, scratch)]
         _require_declared_kinds(graph, eval_sets[0].expected.get(0))
         warnings = [*samples.warnings, *not_checked(original)]
-        warnings += _reference_warnings(graph, eval_sets[0])
+        warnings += _random_warnings(graph)
         # Rows that agreed with their batch have already been run twice.
         if not samples.batching.inputs:
             warnings += _unrepeatable(partial(observer.run, watching=False), eval_sets[0])
-    ranges = observer.close()
-    other_data = []
+    ranges, other_data = observer.close(), []
+    state = options.state or (decoder.pairs if decoder else {})
+    if not (state or decoder):
+        state = find_state(graph, list(itertools.islice(samples, 2)), eval_sets[0].expected.get(0))
+    outputs = [tensor.name for tensor in graph.outputs]
+    # A metric checks all outputs, on data of its own.
+    ignored = select(options.ignore_output, outputs, "--ignore-output", "output")
+    exercise = Exercise.of(
+        samples, ranges, {*state.values()}, outputs if options.metric else ignored
+    )
+    if inner := Coverage(graph, blank_tensors(graph, ranges), exercise).inner_outputs():
+        for each in (graph, original):
+            edit.show_inner_outputs(each, inner)
+        eval_sets = [record_samples("sample", samples, Session(graph).run, scratch)]
+        other_data.append(f"{listed(inner, 3)} judged too, since what follows never varies")
     if validation is not None:
         with blaming_the_data(validation):
             validated = record_samples(VALIDATION_UNIT, validation, Session(graph).run, scratch)
@@ -136,7 +165,7 @@ def build_reference(
         eval_sets.append(decode)
         other_data.append(f"a greedy decode of {counted(len(decode.indices) - 1, 'step')}")
     elif (options.state or not decoder) and (
-        stream := _fed_back_steps(graph, samples, eval_sets[0], options, ranges, scratch)
+        stream := _fed_back_steps(graph, samples, state, options, ranges, scratch)
     ):
         eval_sets.append(stream)
         pairs = "" if options.state else f" of {listed(map('='.join, stream.state.items()), 3)}"
@@ -151,8 +180,11 @@ def build_reference(
         other_data,
         frozenset(trusted),
         frozenset(wrapping),
+        widened.unexplained,
+        len(set(validation.digests) - set(samples.digests)) if validation else 0,
         widened.differences,
         warnings,
+        exercise,
         state_outputs=frozenset(decode.decoder.pairs if decode else ()),
         decoder=decoder,
     )
@@ -189,14 +221,12 @@ def _require_declared_kinds(graph: gs.Graph, results: Mapping[str, Any]) -> None
 def _fed_back_steps(
     graph: gs.Graph,
     samples: Samples,
-    data: EvalSet,
+    state: Mapping[str, str],
     options: Options,
     ranges: Ranges,
     scratch: Path,
 ) -> EvalSet | None:
     """Return the steps of the state that is stated, or that is recognised and stays in range."""
-    feeds = list(itertools.islice(samples, 2))
-    state = options.state or find_state(graph, feeds, data.expected.get(0))
     if not (state and options.state_steps):
         return None
     work = (ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()) / len(samples)
@@ -218,18 +248,11 @@ def _fed_back_steps(
     return stream
 
 
-def _reference_warnings(graph: gs.Graph, eval_set: EvalSet) -> Iterator[str]:
-    """Yield warnings of random ops and of NaN in the reference's outputs."""
+def _random_warnings(graph: gs.Graph) -> Iterator[str]:
     if random_nodes := [node.name for node in walk.all_nodes(graph) if is_random(node)]:
         yield (
             f"The model draws random numbers ({listed(random_nodes, 3)}). The simulator gets the "
             "reference's draws; other backends draw their own."
-        )
-    results = (each for index in eval_set.indices for each in eval_set.expected.get(index).items())
-    if broken := {name: None for name, x in results if is_float_array(x) and np.isnan(x).any()}:
-        yield (
-            f"The reference itself gives NaN in {listed(broken)}. "
-            "Those values only have to stay NaN."
         )
 
 
@@ -250,18 +273,22 @@ def _same(first: Any, second: Any) -> bool:
 class ReferenceGraph:
     """The input model with its low precision widened, and the Casts that data shows to wrap."""
 
-    def __init__(self, original: gs.Graph, trusted: Collection[str]) -> None:
+    def __init__(self, original: gs.Graph, trusted: Collection[str], widen: Sequence[str]) -> None:
         _require_comparable_outputs(original)
         self.graph = edit.clone(original)
         retype.widen_floats(self.graph, spared_casts=trusted)
         self.differences = [*_float_differences(original, trusted), *_make_runnable(self.graph)]
-        self._doubtful = [
+        risky = [
             scan.node.name
             for scan in scan_casts(self.graph)
             if scan.is_integer_to_integer
             and (scan.can_overflow or scan.marks_the_end)
             and scan.node.name not in trusted
         ]
+        self.asked = list(select(widen, risky, "--widen", "integer Cast that can wrap"))
+        self.unexplained: list[str] = []
+        self._doubtful = risky
+        self._widen(self.asked)
         # For the first runs. Every doubtful Cast is widened in it, so that no wrap crashes them.
         self.probe = self.graph
         if self._doubtful:
@@ -273,17 +300,29 @@ class ReferenceGraph:
         if not self._doubtful:
             return []
         sources = {n.inputs[0].name for n in cast_nodes(self.graph) if n.name in self._doubtful}
-        wrapping = [
-            scan.node.name
+        scans = [
+            scan
             for scan in scan_casts(self.graph, measure(self.probe, [samples], only=sources))
             if scan.node.name in self._doubtful and (scan.overflows or scan.marks_the_end)
         ]
-        if wrapping:
-            retype.widen_integer_casts(self.graph, wrapping)
-            self._doubtful = [name for name in self._doubtful if name not in wrapping]
-            names = listed(wrapping)
-            self.differences.append(f"Integer Casts that wrap on this data are widened: {names}.")
+        self.unexplained += (_wrap_text(scan) for scan in scans if scan.overflows)
+        self._widen(wrapping := [scan.node.name for scan in scans])
         return wrapping
+
+    def _widen(self, names: list[str]) -> None:
+        if names:
+            retype.widen_integer_casts(self.graph, names)
+            self._doubtful = [name for name in self._doubtful if name not in names]
+            self.differences.append(f"Integer Casts that can wrap are widened: {listed(names)}.")
+
+
+def _wrap_text(scan: CastScan) -> str:
+    name, target = scan.node.name, dtypes.name_of(scan.target).upper()
+    widen, trust = (command_line([flag, name]) for flag in ("--widen", "--trust"))
+    return (
+        f"The Cast {name!r} to {target} wraps on the data. If that is a bug, give {widen}; "
+        f"if it is meant, as in a hash, give {trust}"
+    )
 
 
 def _require_comparable_outputs(graph: gs.Graph) -> None:

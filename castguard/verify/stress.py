@@ -12,18 +12,18 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
 from castguard.analysis.effort import SIMULATED_WORK
-from castguard.analysis.ranges import Ranges, measure
-from castguard.analysis.stress.inputs import SMALLEST_SCALE_EXPONENT
-from castguard.analysis.stress.results import StressCase, StressRange, StressTest
+from castguard.analysis.ranges import RangeObserver, Ranges
+from castguard.analysis.stress.inputs import SMALLEST_SCALE_EXPONENT, scaled
+from castguard.analysis.stress.results import SENT, StressCase, StressRange, StressTest
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.errors import GraphError
 from castguard.base.findings import Section
 from castguard.base.options import Options
-from castguard.base.text import error_text, number
+from castguard.base.text import error_text, peak_text, range_text
 from castguard.data.samples import Samples
-from castguard.graph import ops, walk
+from castguard.graph import edit, ops, retype, walk
 from castguard.runtime.session import Session
 from castguard.transforms.masks import find_masks
 from castguard.verify.compare import Comparator
@@ -37,6 +37,10 @@ _SMALLEST_OUTPUT = 2**-6
 # An error within this many times that of a calibration sample is the model's own nature.
 _BEYOND_USUAL = 10
 _UNIT = "stress input"
+# Their results may seem to stand still on small inputs.
+_EXPLOSIVE = ("Exp", "Sinh", "Cosh", "Tan", "ReduceProd")
+# The first overflow is looked for up to 2 to this power times the size, and found to 15%.
+_MOST_DOUBLINGS, _RESOLUTION = 20.0, 0.2
 
 _OTHER_INPUTS = {
     "silent": "silent inputs",
@@ -59,7 +63,8 @@ class RangeViolation(NamedTuple):
 
     def __str__(self) -> str:
         verb = "reaches" if self.overflows else "shrinks to"
-        return f"{node_at(self.tensor)}: {self.tensor.name!r} {verb} {self.range.magnitude:.4g}"
+        peak = peak_text(self.range.magnitude)
+        return f"{node_at(self.tensor)}: {self.tensor.name!r} {verb} {peak}"
 
 
 def node_at(tensor: gs.Tensor) -> str:
@@ -119,9 +124,23 @@ class StressJudge:
 
     def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
         """Return all cases or, for a large model, those on which a tensor leaves its range."""
-        suspects = {each.range.label for each in violations}
+        suspects = {*self.test.reached, *(each.range.label for each in violations)}
         is_cheap = self.test.work_of_simulating <= SIMULATED_WORK
-        return [case for case in self.test.cases if is_cheap or case.label in suspects]
+        return [c for c in self.test.cases if is_cheap or c.label in suspects or c.kind == "masked"]
+
+    def is_sent(self, label: str) -> bool:
+        """Whether users really send such an input, so that a model must not break on it."""
+        kind = self.test.kinds[label]
+        return kind in SENT or (kind == "longer" and bool(self._evaluator.options.max_shapes))
+
+    def budget_miss(self, graph: gs.Graph, case: StressCase) -> str | None:
+        """Return how a graph misses the user's own budget on an input, if it does."""
+        comparator, data = self._evaluator.comparator_for(graph), self._eval_set(case)
+        comparator.add_set(data, _SMALLEST_OUTPUT)
+        (found,) = self._evaluator.simulate(graph, [data], comparator)
+        if found.budget_ratio <= 1:
+            return None
+        return found.worst.text.partition(", worst in ")[0] if found.worst else found.detail
 
     def outcomes(self, graph: gs.Graph, cases: Sequence[StressCase]) -> list[Outcome]:
         return self._outcomes(graph, list(map(self._eval_set, cases))) if cases else []
@@ -168,6 +187,7 @@ class StressSummary:
         self, graph: gs.Graph, judge: StressJudge, ranges: Ranges, masks: Set[str], headroom: float
     ) -> None:
         self._test, self._ranges, self._masks, self._headroom = judge.test, ranges, masks, headroom
+        self._graph, self._judge = graph, judge
         self._tensors: dict[gs.Tensor, dtypes.DType] = {
             tensor: tensor.dtype
             for node in walk.all_nodes(graph)
@@ -186,25 +206,36 @@ class StressSummary:
         cases = judge.worth_simulating(violations)
         labels = [case.label for case in cases]
         self._outcomes = dict(zip(labels, judge.outcomes(graph, cases), strict=True))
-        # Far with nothing out of range, as among ties, is how the model is and not a fault.
+        # Far with nothing out of range, as among ties, is how the model is. A mask has no ties.
+        kinds = judge.test.kinds
         self._broken = [
             label
             for label, outcome in self._outcomes.items()
             if not outcome.is_close
-            and (outcome.error == math.inf or label in self._first)
+            and (outcome.error == math.inf or label in self._first or kinds[label] == "masked")
             and judge.is_unusual(graph, outcome)
         ]
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]
+        lowered = {node.name for tensor in self._tensors for node in tensor.inputs}
+        self._misses = {
+            case.label: miss
+            for case in cases
+            if lowered.intersection(judge.test.reached.get(case.label, ()))
+            and (miss := judge.budget_miss(graph, case))
+        }
 
-    def warnings(self) -> Iterator[str]:
-        """Yield a warning for each node that fails, with the first stress input that shows it."""
+    def faults(self, are_sent: bool) -> Iterator[str]:
+        """Yield each node's first failure, on the inputs that users send or on the others."""
         blamed: dict[str, str] = {}
-        for label in (each for each in self._broken if self._test.kinds[each] != "extreme"):
-            violation = self._first.get(label)
-            place = f" It fails at {violation}." if violation else ""
-            node = node_at(violation.tensor) if violation else ""
-            blamed.setdefault(node, f"On {label}, {self._result(label)}.{place}")
+        for label in self._broken:
+            if self._test.kinds[label] != "extreme" and self._judge.is_sent(label) == are_sent:
+                violation = self._first.get(label)
+                place = f". It fails at {violation}" if violation else ""
+                node = node_at(violation.tensor) if violation else ""
+                blamed.setdefault(node, f"On {label}, {self._result(label)}{place}")
         yield from blamed.values()
+        for label, miss in [*self._misses.items()][:1] if are_sent and not blamed else ():
+            yield f"Over budget in a branch that only a stress input takes ({label}); {miss}"
 
     def section(self) -> Section:
         rows = [[label, self._result(label)] for label in self._test.kinds]
@@ -226,11 +257,11 @@ class StressSummary:
 
     def _passed_inputs(self) -> Iterator[tuple[str, Collection[str]]]:
         """Yield the words for each group of stress inputs that passed, and its kinds."""
-        test, scaled = self._test, list(filter(self._passes, ("scaled down", "scaled up")))
-        least = f"2^{SMALLEST_SCALE_EXPONENT}" if "scaled down" in scaled else "1"
-        most = f"{self._headroom:g}" if "scaled up" in scaled else "1"
+        test, sizes = self._test, list(filter(self._passes, ("scaled down", "scaled up")))
+        least = f"2^{SMALLEST_SCALE_EXPONENT}" if "scaled down" in sizes else "1"
+        most = f"{self._headroom:g}" if "scaled up" in sizes else "1"
         if least != most:
-            yield f"inputs from {least} to {most} times the calibrated size", scaled
+            yield f"inputs from {least} to {most} times the calibrated size", sizes
         yield from ((words, [kind]) for kind, words in _OTHER_INPUTS.items() if self._passes(kind))
         if self._passes("longer"):
             is_run = test.longest_run >= test.longest
@@ -270,16 +301,42 @@ class StressSummary:
                 for e in stats.stress_ranges
                 if e.kind == kind and e.magnitude > (0 if e.power >= 1 else dtypes.limits(dtype)[1])
             ]
-            if limits:
-                limit, tensor = min(limits, key=lambda pair: pair[0])
-                yield f"{node_at(tensor)} overflows first, at about {unit.format(limit)}"
+            first = min(limits, key=lambda pair: pair[0], default=None)
+            if kind == "scaled up" and self._grows_faster_than_inputs():
+                first = self._measured_overflow()
+            if first:
+                yield f"{node_at(first[1])} overflows first, at about {unit.format(first[0])}"
+
+    def _grows_faster_than_inputs(self) -> bool:
+        every = (self._ranges.tensors.get(tensor.name) for tensor in self._tensors)
+        ranges = (each for stats in every if stats for each in stats.stress_ranges)
+        is_power = any(each.kind == "scaled up" and each.power > 1 for each in ranges)
+        return is_power or any(node.op in _EXPLOSIVE for node in walk.all_nodes(self._graph))
+
+    def _measured_overflow(self) -> tuple[float, gs.Tensor] | None:
+        """Bisect for the size of the inputs at which a tensor overflows, if that is affordable."""
+        test, found = self._test, None
+        case = next((each for each in test.cases if each.kind == "scaled up"), None)
+        if case is None or test.work_of_simulating > SIMULATED_WORK:
+            return None
+        retype.widen_floats(widened := edit.clone(self._graph))
+        observer, low, high = RangeObserver(widened), -math.log2(self._headroom), _MOST_DOUBLINGS
+        tops = {
+            t: dtypes.limits(d)[1] for t, d in self._tensors.items() if t.name not in self._masks
+        }
+        while high - low > _RESOLUTION:
+            middle = (low + high) / 2
+            seen = observer.run_min_max(scaled(case.feed, test.signals, 2**middle), math.inf)
+            over = next((t for t, top in tops.items() if seen.magnitude(t.name) >= top), None)
+            low, high = (low, middle) if over or seen.failure else (middle, high)
+            found = over or found
+        return found and (self._headroom * 2**low, found)
 
 
-def stress_candidate(candidate: gs.Graph, evaluator: Evaluator) -> StressSummary:
-    """Run the stress test for somebody else's conversion of the evaluator's reference."""
+def stress_candidate(candidate: gs.Graph, evaluator: Evaluator, ranges: Ranges) -> StressSummary:
+    """Run the stress test for somebody else's conversion, and add to the reference's `ranges`."""
     reference, options = evaluator.reference, evaluator.options
     fp32, samples = reference.graph, reference.samples
-    ranges = copy.copy(reference.ranges or measure(fp32, [samples]))
     judge = StressJudge(evaluator, run_stress_test(fp32, samples, ranges, options))
     for cast in filter(ops.is_float_cast, walk.all_nodes(candidate)):
         ends = cast.inputs[0].name, cast.outputs[0].name
@@ -303,7 +360,7 @@ def cast_warnings(
         for each in (r for r in scan.stats.stress_ranges if r.kind != "extreme"):
             vanishes = scan.stats.scaled_down_rms and 0 < each.magnitude < floor
             if vanishes or (scan.can_overflow and (each.low < low or each.high > high)):
-                values = f"{number(each.low)} to {number(each.high)}"
+                values = range_text(each.low, each.high)
                 yield (
                     f"On {each.label}, the Cast {scan.node.name!r} meets {values}, "
                     f"which {dtypes.name_of(scan.target).upper()} cannot represent."

@@ -13,9 +13,8 @@ from onnx import numpy_helper
 import castguard
 from castguard import InputError
 from castguard.commands.cli.main import main
-from castguard.data.samples import open_samples
 from castguard.data.sources import data_files
-from graphs import LINEAR, graph_of, model_of, rows, run_ort, weights
+from graphs import LINEAR, graph_of, model_of, rows, run_ort, samples_of, weights
 
 PAIR = "(float[N,32] a, float[N,32] b) => (float[N,32] y) { y = Sub(a, b) }"
 TIMED = "(float[N,32] x, float[1] t) => (float[N,32] y) { a = Add(x, t) y = MatMul(a, W) }"
@@ -29,7 +28,7 @@ def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(data, model=LINEAR):
-        samples = open_samples(data, graph_of(model).inputs, tmp_path, None, None)
+        samples = samples_of(data, graph_of(model), tmp_path)
         joined = {t.name: np.concatenate([f[t.name] for f in samples]) for t in samples.inputs}
         return {name: values.tolist() for name, values in joined.items()}, samples.warnings
 
@@ -185,17 +184,17 @@ def test_a_data_loader_script(workspace, capsys):
 
 @pytest.mark.parametrize("length", [6, 5])
 def test_a_free_batch_beside_an_input_of_size_one(tmp_path, length):
-    data, inputs = {"x": X[:length], "t": np.arange(3.0)}, graph_of(TIMED).inputs
-    feeds = list(open_samples(data, inputs, tmp_path, 2, None))
+    data, graph = {"x": X[:length], "t": np.arange(3.0)}, graph_of(TIMED)
+    feeds = list(samples_of(data, graph, tmp_path, 2))
     assert [feed["t"].tolist() for feed in feeds] == [[0], [1], [2]]
     assert np.array_equal(feeds[1]["x"], X[2:4]) and len(feeds[2]["x"]) == length - 4
     with pytest.raises(InputError, match=f"{length} rows of 'x' for the 3 samples of 't'"):
-        open_samples(data, inputs, tmp_path, 4, None)
+        samples_of(data, graph, tmp_path, 4)
 
 
 def test_a_scalar_input_takes_one_value_for_each_sample(tmp_path):
-    inputs = graph_of("(float t, float[N,32] x) => (float[N,32] y) { y = Mul(x, t) }").inputs
-    feeds = list(open_samples({"t": np.arange(3.0), "x": X[:6]}, inputs, tmp_path, 2, None))
+    graph = graph_of("(float t, float[N,32] x) => (float[N,32] y) { y = Mul(x, t) }")
+    feeds = list(samples_of({"t": np.arange(3.0), "x": X[:6]}, graph, tmp_path, 2))
     assert [feed["t"].tolist() for feed in feeds] == [0, 1, 2]
     assert np.array_equal(feeds[1]["x"], X[2:4])
 

@@ -7,10 +7,20 @@ import pytest
 
 from castguard import InputError
 from castguard.data.rollout import StateRollout
-from castguard.data.samples import open_samples
 from castguard.runtime.session import Session
 from castguard.verify.streams import record_stream
-from graphs import FP16, FP32, LINEAR, graph_of, model_of, nodes_of, rows, types_of, weights
+from graphs import (
+    FP16,
+    FP32,
+    LINEAR,
+    graph_of,
+    model_of,
+    nodes_of,
+    rows,
+    samples_of,
+    types_of,
+    weights,
+)
 
 DECODER = """(int64[N,S] tokens, float[N,T] mask, int64[N,S] positions, float[N,P,32] past_k) => (float[N,S,32] y, float[N,T,32] next_k) {
     e = Gather(E, tokens) p = Gather(Q, positions) x = Add(e, p) k = MatMul(x, W) next_k = Concat<axis=1>(past_k, k)
@@ -102,7 +112,7 @@ def test_lengths_advance_with_the_state():
 def test_recorded_steps_read_back_as_they_were_fed(tmp_path):
     graph = graph_of(DECODER, **TABLES)
     data = [step(4), step(4) | {"tokens": step(4)["tokens"] + 9}]
-    samples = open_samples(data, graph.inputs, tmp_path, None, None)
+    samples = samples_of(data, graph, tmp_path)
     steps = record_stream(graph, samples, {"next_k": "past_k"}, 3, 3, tmp_path)
     for index, feed in enumerate(steps.feeds()):
         assert np.array_equal(Session(graph).run(feed)["y"], steps.expected.get(index)["y"])

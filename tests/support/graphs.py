@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_loop, op_scan
 
+from castguard.data.samples import open_samples, read_inputs
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.protobuf import import_model
 
@@ -150,3 +151,7 @@ def error(expected, got):
     expected, got = np.asarray(expected, np.float64), np.asarray(got, np.float64)
     assert got.shape == expected.shape
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def samples_of(data, graph, scratch, batch_size=None):
+    return open_samples(read_inputs(data, graph, scratch), graph.inputs, batch_size, None)

@@ -22,7 +22,7 @@ from castguard.runtime.batching import Feed
 from castguard.runtime.session import Live, Observer
 
 # A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
-_MOST_SETTINGS = 4
+MOST_SETTINGS = 4
 # A shift moves the values by this many standard deviations, or else by their magnitude.
 _SHIFT = 6
 SMALLEST_SCALE_EXPONENT = -10
@@ -70,14 +70,14 @@ def classify(graph: gs.Graph, samples: Samples) -> Inputs:
     numeric = [t for t in graph.inputs if t.dtype in dtypes.NUMBERS]
     summaries = [{t.name: _summary(feed[t.name]) for t in numeric} for feed in samples]
     signals, masks, integers, switches = {}, {}, [], []
-    has_large_input = any(_fixed_size(tensor) > _MOST_SETTINGS for tensor in numeric)
+    has_large_input = any(_fixed_size(tensor) > MOST_SETTINGS for tensor in numeric)
     for tensor in numeric:
         name, is_float = tensor.name, tensor.dtype in dtypes.FLOATS
         if not (seen := [each[name] for each in summaries if each[name].size]):
             continue
         if not is_float and _fixed_size(tensor) == 1:
             switches.append(name)
-        elif is_float and has_large_input and _fixed_size(tensor) <= _MOST_SETTINGS:
+        elif is_float and has_large_input and _fixed_size(tensor) <= MOST_SETTINGS:
             continue
         elif values := _mask_values(seen):
             masks[name] = values

@@ -1,5 +1,6 @@
 """The stress test's records: its inputs, and what the FP32 model did on them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,8 @@ Kind = Literal[
 ]
 # For these, a compute-heavy op goes to FP32 only if an output is seen to break.
 LENIENT: tuple[Kind, ...] = ("masked", "zeroed", "extreme")
+# Users really send these: silence, an empty row in a batch, and another setting.
+SENT: tuple[Kind, ...] = ("silent", "masked", "zeroed", "switched")
 
 
 class StressInput(NamedTuple):
@@ -69,5 +72,9 @@ class StressTest:
     longest_run: int = 0
     # For all the cases, once, in FLOPs.
     work_of_simulating: float = 0.0
-    # The nodes that only a stress input reached.
-    reached: list[str] = field(default_factory=list)
+    # By label: the nodes that only this input reached.
+    reached: dict[str, set[str]] = field(default_factory=dict)
+    # The products that add more terms on a longer input, with whether their results then grow.
+    longer_sums: dict[str, bool] = field(default_factory=dict)
+    # The inputs that are scaled.
+    signals: Collection[str] = ()

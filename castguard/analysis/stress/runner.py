@@ -54,7 +54,7 @@ class _StressRunner:
         paid_samples = min(effort.SHARE_OF_DATA * len(samples), effort.MOST_SAMPLES)
         self._budget = effort.FREE_WORK + each * paid_samples
         self._observer, self._spent = RangeObserver(graph), 0
-        self._result = StressTest()
+        self._result = StressTest(signals=roles.signals)
         self._readings: list[tuple[StressInput, Reading]] = []
         self._stress_ranges: dict[str, list[StressRange]] = defaultdict(list)
 
@@ -150,6 +150,9 @@ class _StressRunner:
                 return False
         short, doubled = readings
         powers = _length_powers(self._graph, short, doubled)
+        for node in walk.all_nodes(self._graph):
+            if doubled.terms.get(node.name, 0) > short.terms.get(node.name, 0):
+                found.longer_sums[node.name] = node.outputs[0].name in powers
         factor = max(axis.longest / axis.size for axis in axes)
         gains = {name: factor**power for name, power in powers.items()}
         ran = 2 * max(sizes.values())
@@ -217,6 +220,8 @@ class _StressRunner:
         for stress, reading in readings:
             if unknown := reading.extremes.keys() - ranges.tensors.keys():
                 new |= unknown
+                makers = (n for n in walk.all_nodes(self._graph) if n.outputs[0].name in unknown)
+                self._result.reached[stress.label] = {node.name for node in makers}
                 feeds.append(stress.feed)
                 self._count_flops(reading.flops)
         if not feeds:
@@ -231,7 +236,6 @@ class _StressRunner:
             ranges.tensors[name] = more.tensors[name]
             ranges.elements[name] = round(more.elements[name] * times)
         ranges.reduced_length = more.reduced_length | ranges.reduced_length
-        self._result.reached += [n.name for n in nodes if n.outputs[0].name in more.tensors]
 
     def _count_flops(self, flops: dict[str, int]) -> None:
         """Add the FLOPs of a new branch, as if every sample had taken it."""

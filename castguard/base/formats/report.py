@@ -171,7 +171,7 @@ class GuardRow(Record):
     cast: str
     clip: str
     bounds: tuple[Number, Number]
-    stub: Literal["saturate", "flag", "assert"]
+    stub: Literal["nan", "saturate", "flag", "assert"]
     row: int | None = None
 
 

@@ -54,6 +54,10 @@ def _warnings(arguments: argparse.Namespace, config: Config) -> Iterator[str]:
 
 def _run(arguments: argparse.Namespace, config: Config, folder: Folder) -> Nightly:
     entries = config.select(arguments.only)
+    for entry in entries:
+        if not (entry.settings.get("calib") or entry.settings.get("random_inputs")):
+            step = "Give it `calib`, which `castguard record` can make, or `random_inputs = true`."
+            raise InputError(f"{config.path}, model {entry.name!r} has no data", step)
     with contextlib.ExitStack() as stack:
         executor: Executor = functools.partial(run_locally, most=arguments.jobs)
         if arguments.scheduler is not None:

@@ -21,7 +21,7 @@ from castguard.data.fit import dims_text, is_dynamic
 from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
 from castguard.targets import cuda
-from castguard.targets.base import Target
+from castguard.targets.base import Target, support_of
 from castguard.targets.tensorrt import builder_flags
 from castguard.targets.tensorrt import profile as trt_profile
 from castguard.targets.tensorrt.backend import is_installed
@@ -127,7 +127,7 @@ class ShellLines:
     ) -> None:
         self._graph, self._model, self._profiles = graph, model, profiles
         self._options, self._dla = target.options, target.dla_settings(graph)
-        self._builder = _builder_here(target)
+        self._builder = _builder_here(target, graph)
 
     def by_tool(self, original: Path, budget: float) -> dict[str, str]:
         """Return the lines that exist.
@@ -202,25 +202,28 @@ def _spans(graph: gs.Graph, profile: Profile, options: Options) -> _Spans:
     return spans | {name: span for name, span in profile.values.items() if name in given}
 
 
-def next_command(commands: Mapping[str, str], target: Target) -> str:
+def next_command(commands: Mapping[str, str], target: Target, graph: gs.Graph) -> str:
     """Return the line that builds the engine: trtexec's if it is installed or for a DLA."""
     if "trtexec" in commands and (shutil.which("trtexec") or target.needs_static_shapes):
         return commands["trtexec"]
-    if is_installed(builder := _builder_here(target)):
+    if is_installed(builder := _builder_here(target, graph)):
         return commands["castguard"]
     extra = "rtx" if builder == "tensorrt-rtx" else "tensorrt"
     return f"{install_command(f'castguard[{extra}]')} && {commands['castguard']}"
 
 
-def _builder_here(target: Target) -> str:
-    """Return the requested builder, else TensorRT if it can run here, else TensorRT-RTX."""
+def _builder_here(target: Target, graph: gs.Graph) -> str:
+    """Return the requested builder, else TensorRT if it runs here or must, else TensorRT-RTX."""
     options = target.options
     if options.build or target.needs_static_shapes:
         return options.builder
     for name in options.backends:
         if name in BUILDERS:
             return name
-    return "tensorrt" if is_installed("tensorrt") and cuda.find_gpu() else "tensorrt-rtx"
+    must = any(
+        node.op in support_of("tensorrt").missing_in_rtx.ops for node in walk.all_nodes(graph)
+    )
+    return "tensorrt" if must or (is_installed("tensorrt") and cuda.find_gpu()) else "tensorrt-rtx"
 
 
 def _assignments(environment: Mapping[str, str]) -> str:

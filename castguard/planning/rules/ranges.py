@@ -11,6 +11,7 @@ from castguard.analysis.stress.results import LENIENT
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.schemes import Reason
+from castguard.base.text import peak_text
 from castguard.graph import ops, walk
 from castguard.graph.schemas import slots_of
 from castguard.graph.weights import scalar_of, weight_of
@@ -67,12 +68,12 @@ class Rules:
         asked = limits.init_max if is_constant else limits.data_max
         if asked is not None and stats.magnitude > asked:
             reason = Reason.ABOVE_INIT_MAX if is_constant else Reason.ABOVE_DATA_MAX
-            return reason, f"{name} reaches {stats.magnitude:.4g} (limit {asked:g})"
+            return reason, f"{name} reaches {peak_text(stats.magnitude)} (limit {asked:g})"
         # Headroom is for new data, which cannot move a constant or pass a proved bound.
         is_bounded = is_constant or self._bounds.of(tensor).magnitude <= limits.top
         limit = limits.top if is_bounded else limits.largest
         if (magnitude := stats.maximum if is_mask else stats.magnitude) > limit:
-            return Reason.TOO_LARGE, f"{name} reaches {magnitude:.4g} (limit {limit:.5g})"
+            return Reason.TOO_LARGE, f"{name} reaches {peak_text(magnitude)} (limit {limit:.5g})"
         if 0 < (typical := stats.typical) < limits.smallest and not self._is_negligible(tensor):
             return Reason.TOO_SMALL, f"{name} is about {typical:.2g} (limit {limits.smallest:.2g})"
         return None
@@ -94,7 +95,8 @@ class Rules:
         for each in stats.stress_ranges if stats else ():
             peak = each.high if is_mask else each.magnitude
             if peak > top and not (walk.op_of(node) in ops.HEAVY and each.kind in LENIENT):
-                return f"on {each.label}, {tensor.name!r} reaches {peak:.4g} (limit {top:.5g})"
+                reach = f"reaches {peak_text(peak)} (limit {top:.5g})"
+                return f"on {each.label}, {tensor.name!r} {reach}"
         return None
 
     def _dormant_constants(self) -> Iterator[Promotion]:
@@ -132,7 +134,7 @@ class Rules:
             for tensor in (*node.inputs, *node.outputs) if op not in ops.HEAVY else ():
                 stats = self._ranges.of(tensor) if tensor in squares else None
                 if stats and (reach := stats.magnitude * limits.headroom**2) > limits.top:
-                    evidence = f"the headroom, squared, can take {tensor.name!r} to {reach:.4g}"
+                    evidence = f"the headroom, squared, takes {tensor.name!r} to {peak_text(reach)}"
                     yield Promotion(node, Reason.TOO_LARGE, evidence)
 
 

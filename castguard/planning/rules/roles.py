@@ -13,6 +13,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
+from castguard.graph.products import find_attentions
 from castguard.graph.walk import loop_of, value_sources
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
@@ -49,6 +50,7 @@ class Roles:
         yield from self._running_sums()
         yield from self._state_updates()
         yield from self._long_reductions()
+        yield from self._sums_of_products()
 
     def _feeders(self, node: gs.Node, floats_only: bool = True) -> list[gs.Node]:
         """Return the nodes whose values, not just shapes, reach `node`, through bodies too."""
@@ -216,6 +218,17 @@ class Roles:
                 continue
             yield Promotion(node, Reason.LONG_REDUCTION, evidence)
 
+    def _sums_of_products(self) -> Iterator[Promotion]:
+        """Keep in FP32 the other ops that add along a free axis, such as a pooling by MatMul."""
+        free = {size for t in self._graph.inputs for size in t.shape or () if isinstance(size, str)}
+        measured = self._ranges.stress_test.longer_sums if self._ranges.stress_test else {}
+        means = {attention.weighted_sum for attention in find_attentions(self._nodes)}
+        for node in self._nodes:
+            is_product = walk.op_of(node) in ("MatMul", "Gemm", "Einsum") and node not in means
+            grows = is_product and measured.get(node.name, not free.isdisjoint(_summed_sizes(node)))
+            if grows or node.attrs.get("reduction") == "add":
+                yield Promotion(node, Reason.LONG_REDUCTION, "its length is not fixed")
+
     def _can_reach(self, tensor: gs.Tensor) -> float:
         """Return a tensor's proved bound, as of a table, or else its observed magnitude."""
         proved = self._bounds.of(tensor).magnitude
@@ -258,3 +271,17 @@ def _reduces_a_free_axis(node: gs.Node) -> bool:
         axes = weight_of(given).read().tolist()
     reduced = [shape[axis] for axis in axes] if isinstance(axes, list) and axes else shape
     return not all(isinstance(size, int) and size >= 0 for size in reduced)
+
+
+def _summed_sizes(node: gs.Node) -> list[int | str | None]:
+    """Return the declared sizes of the axes that a MatMul, Gemm or Einsum adds along."""
+    shapes = [list(tensor.shape or ()) for tensor in node.inputs]
+    if node.op != "Einsum":
+        first, second = shapes[0][::-1], shapes[1][::-1]
+        at = 0 if node.attrs.get("transB") or len(second) == 1 else 1
+        return [*first[node.attrs.get("transA", 0) :][:1], *second[at:][:1]]
+    terms, _, kept = node.attrs["equation"].replace(" ", "").partition("->")
+    named = (
+        zip(t[::-1], s[::-1], strict=False) for t, s in zip(terms.split(","), shapes, strict=True)
+    )
+    return [size for each in named for label, size in each if kept and label not in kept]

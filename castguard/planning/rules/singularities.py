@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
 from castguard.base.schemes import Reason
+from castguard.base.text import range_text
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.planning.planner import Promotion
@@ -68,7 +69,7 @@ def _exponential(node: gs.Node, ranges: Ranges, limits: Limits) -> Iterator[Prom
     # A Softmax is worth protecting only for a Log that reads it, as in log(softmax(x)).
     is_near = node.op == "Exp" or len(path) <= 3
     if can_overflow or (can_vanish and is_near and any(walk.op_of(n) == "Log" for n in path)):
-        evidence = f"{node.name!r} meets {stats.minimum:.3g} to {stats.maximum:.3g}"
+        evidence = f"{node.name!r} meets {range_text(stats.minimum, stats.maximum)}"
         yield from (Promotion(n, Reason.EXPONENTIAL, evidence) for n in (node, *path))
 
 

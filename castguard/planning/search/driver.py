@@ -81,6 +81,7 @@ class SearchDriver:
         self.trials = 0
         # The calibration samples on which nothing has been decided.
         self._undecided = {(0, index) for index in self._eval_sets[0].indices}
+        self._digests = evaluator.reference.samples.digests
         self._has_searched, self._missed = False, 0
         # A search takes each budget ratio times this, once a plan has missed on held-out samples.
         self._caution = 1.0
@@ -90,7 +91,9 @@ class SearchDriver:
         self._segments: list[Segments] = []
 
     def fit(self, first_miss: str | None) -> Fit:
-        return Fit(unseen=len(self._undecided), missed=self._missed, first_miss=first_miss)
+        seen = {each for at, each in enumerate(self._digests) if (0, at) not in self._undecided}
+        unseen = len(set(self._digests) - seen)
+        return Fit(unseen=unseen, missed=self._missed, first_miss=first_miss)
 
     def trial(
         self, plan: Plan, backend: Backend, samples: Sequence[_Sample] | None = None
@@ -130,9 +133,10 @@ class SearchDriver:
         can_ask = self.evaluator.target.fuses_fp32_accumulators
         ladder = Ladder(self.planner, self.costs, backend.has_narrow_sums, can_ask)
         if not self._has_searched:
-            order = [index for number, index in self.ranked(found) if not number]
-            held_out = hold_out(order if self._policy.has_held_out_samples else [])
-            self._undecided &= {(0, index) for index in held_out}
+            order = {self._digests[i]: i for number, i in self.ranked(found) if not number}
+            chosen = hold_out([*order.values()] if self._policy.has_held_out_samples else [])
+            held_out = {self._digests[index] for index in chosen}
+            self._undecided = {s for s in self._undecided if self._digests[s[1]] in held_out}
             self._has_searched = True
         if backend.simulator is not None:
             self._segments = [Segments(self.planner.fp32, backend.simulator)]

@@ -60,14 +60,33 @@ class StressRepair:
         inside = {node for each in attentions for node in each.between}
         free = [n for n in self._promotable() if is_memory_bound(n) and n not in inside]
         self._repair(_groups(free), self._failing(only_broken=False), _SHARE_FOR_DRIFT)
-        if broken := self._failing(only_broken=True):
-            tensors, nodes = {each.tensor for each in self._violations}, self._promotable()
+        tensors = {each.tensor for each in self._violations}
+        # What users send has to pass, whichever ops that takes.
+        for last_resort in (False, True):
+            broken = self._failing(only_broken=True)
+            broken = [
+                pair for pair in broken if not last_resort or self._judge.is_sent(pair[0].label)
+            ]
+            nodes = self._promotable() if broken else []
             heavy = [
                 [node]
                 for node in nodes
-                if not is_memory_bound(node) and tensors.intersection((*node.inputs, *node.outputs))
+                if not is_memory_bound(node)
+                and (last_resort or tensors.intersection((*node.inputs, *node.outputs)))
             ]
             self._repair([*heavy, *_groups(list(filter(is_memory_bound, nodes)))], broken, 1.0)
+        for case in self._cases:
+            if branch := self._judge.test.reached.get(case.label):
+                self._hold_to_the_budget(case, branch)
+
+    def _hold_to_the_budget(self, case: StressCase, branch: Collection[str]) -> None:
+        """Keep in FP32 a branch that only `case` takes, or its memory-bound ops, if it misses."""
+        for is_wanted in (is_memory_bound, lambda node: True):
+            if miss := self._judge.budget_miss(self._lowering.shipped(self._plan), case):
+                nodes = filter(is_wanted, (n for n in self._planner.candidates if n.name in branch))
+                evidence = f"on {case.label}, {miss}"
+                self._planner.promote(Promotion(n, Reason.BUDGET, evidence) for n in nodes)
+                self._plan = self._planner.plan()
 
     def _promotable(self) -> list[gs.Node]:
         lowered, on_dla = self._plan.low_precision_nodes, self._planner.on_dla
@@ -78,6 +97,7 @@ class StressRepair:
         graph = self._lowering.shipped(self._plan)
         outcomes = self._judge.outcomes(graph, self._cases)
         suspects = {each.range.label for each in self._violations}
+        suspects.update(case.label for case in self._cases if only_broken and case.kind == "masked")
         is_small = not only_broken and self._judge.test.work_of_simulating <= SMALL_WORK
         return [
             (case, outcome)

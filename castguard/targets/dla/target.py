@@ -53,7 +53,7 @@ class DlaTarget(TensorRTTarget):
         self.gpu_fallback = self.device.has_gpu_fallback if asked is None else asked
         if self.gpu_fallback:
             return
-        if options.overflow in ("flag", "assert"):
+        if options.overflow in ("nan", "flag", "assert"):
             cause = f"--overflow {options.overflow} counts in integers, which needs GPU fallback"
             raise InputError(cause, "Leave it out.")
         # A guard's Clip works on FP32 or integers, so it would have nowhere to run.

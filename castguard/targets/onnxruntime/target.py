@@ -19,7 +19,7 @@ class OnnxRuntimeTarget(Target):
     """The CUDA provider. It asks cuBLAS and cuDNN for FP32 accumulators."""
 
     own_backends = ("ort-cuda",)
-    asserts_integers = True
+    overflow = "assert"
     falls_back_to_cpu = True
 
     @property

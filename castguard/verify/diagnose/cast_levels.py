@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import OVERFLOWS, CastScan, Risk
 from castguard.base import dtypes
 from castguard.base.formats.audit import Level
-from castguard.base.text import number
+from castguard.base.text import number, range_text
 from castguard.graph import ops, walk
 
 _ELEMENTWISE = ops.CASTS | ops.REARRANGING | {"Add", "Sub", "Mul", "Div", "Min", "Max", "Clip"}
@@ -79,7 +79,7 @@ def _is_real(scan: CastScan, risk: Risk) -> bool:
 def _values(scan: CastScan) -> str:
     assert scan.stats is not None
     stats = scan.stats
-    finite = f"{number(stats.minimum)} to {number(stats.maximum)}"
+    finite = range_text(stats.minimum, stats.maximum)
     counts = {finite: stats.count, "Inf": stats.infs, "NaN": stats.nans}
     return " and ".join(text for text, count in counts.items() if count) or "only empty tensors"
 

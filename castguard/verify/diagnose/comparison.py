@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.base import dtypes
+from castguard.base import dtypes, text
 from castguard.base.dtypes import Array
 from castguard.base.formats.audit import Fault, Kind
-from castguard.base.text import counted, number
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.runtime.session import IterationPath
@@ -137,10 +136,14 @@ def add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | 
         worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
     fault.index = [int(index) for index in np.unravel_index(worst, got.shape)]
     # The product turns a bool into a number.
-    fault.expected, fault.got = expected.item(worst) * 1, got.item(worst) * 1
+    exact = expected.item(worst) * 1, got.item(worst) * 1
+    fault.expected, fault.got = map(text.rounded, exact)
     fault.affected = int(np.count_nonzero(marks))
-    values = f"{number(fault.expected)} becomes {number(fault.got)}"
-    share = f"{fault.affected:,} of {counted(got.size, 'value')}"
+    change = f"becomes {text.number(fault.got)}"
+    if fault.expected == fault.got:
+        change = f"is off by {text.number(text.rounded(exact[1] - exact[0]))}"
+    values = f"about {text.number(fault.expected)} {change}"
+    share = f"{fault.affected:,} of {text.counted(got.size, 'value')}"
     return f"{values} at {fault.index} ({share})" if got.size > 1 else values
 
 

@@ -27,7 +27,7 @@ from castguard.base.formats.probes import (
     TensorRow,
 )
 from castguard.base.formats.report import Check, KernelRow
-from castguard.base.text import counted, listed, one_line
+from castguard.base.text import counted, listed, one_line, outward
 from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import fused_operands, loses_in
@@ -269,10 +269,11 @@ class CastWatch:
 
 
 def _distribution(stats: Stats) -> Distribution:
+    low, high = outward(stats.minimum, stats.maximum) if stats.count else (None, None)
     return Distribution(
         count=stats.count,
-        minimum=stats.minimum if math.isfinite(stats.minimum) else None,
-        maximum=stats.maximum if math.isfinite(stats.maximum) else None,
+        minimum=low,
+        maximum=high,
         zeros=stats.zeros,
         nans=stats.nans,
         infs=stats.infs,

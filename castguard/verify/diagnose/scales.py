@@ -10,7 +10,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.probes import ScaleFit
-from castguard.base.text import counted, listed
+from castguard.base.text import counted, listed, outward, rounded
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
 from castguard.verify.diagnose.lockstep import Step
@@ -124,8 +124,8 @@ class ScaleWatch:
             scales=scale.size,
             scale=scale[worst],
             representable=(least[worst], most[worst]),
-            observed=(low[worst], high[worst]),
-            fill=fill,
+            observed=outward(float(low[worst]), float(high[worst])),
+            fill=rounded(fill),
             clipped=clipped / values.size,
             fit="clips" if fill > _MOST_FILL else "wastes" if wastes else "fits",
         )
