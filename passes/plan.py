@@ -64,9 +64,9 @@ class PlanPrecision(Pass):
         def by_the_rules(target: Target, on_dla: Collection[str] = ()) -> Planner:
             tied = context.target.tied_nodes(lowering.fp32.graph)
             planner = Planner(lowering, blank, overrides, on_dla, tied)
+            planner.promote(rules.promotions(planner.candidates, target))
             kept = (node for node in planner.nodes if node.name in unchecked)
             planner.promote(Promotion(n, Reason.NOT_CHECKED, unchecked[n.name]) for n in kept)
-            planner.promote(rules.promotions(planner.candidates, target))
             if options.converter == "autocast":
                 planner.promote(_nested_nodes(fp32.graph))
             return planner
@@ -131,11 +131,10 @@ def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator
     fp32, ranges, lowered = lowering.fp32, lowering.ranges, plan.low_precision_nodes
     quantized = {node.name for group in tied_groups(fp32.graph.nodes) for node in group}
     gains = (lowered | quantized) & ranges.flops.keys() if ranges.flops else lowered
-    if kept := [
-        n for n, d in plan.nodes.items() if d.reason == Reason.NOT_CHECKED and d.op in ops.HEAVY
-    ]:
-        why = plan.nodes[kept[0]].evidence
-        yield f"Kept in FP32, since {why}: {listed(kept, 3)}. Real data that does more would help."
+    unchecked = context.need(Unchecked).reasons
+    heavy = (name for name, decision in plan.nodes.items() if decision.op in ops.HEAVY)
+    if kept := [name for name in heavy if name in unchecked and name not in lowered]:
+        yield f"Kept in FP32, since {unchecked[kept[0]]}: {listed(kept, 3)}. More data would help."
     reasons = {plan.nodes[name].reason for name in ranges.flops.keys() & plan.nodes.keys()}
     missed = context.need(Fit).missed
     if (missed or Reason.BUDGET in reasons) and gains and context.options.validation is None:

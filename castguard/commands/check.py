@@ -25,14 +25,19 @@ from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
 from castguard.data.sources import Data, data_files
-from castguard.graph import edit, ir
+from castguard.graph import ir
 from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.planning.overrides import spelled_out
 from castguard.targets.base import target_for
 from castguard.transforms.guards import Guards
 from castguard.verify.checks import Checker, verdict_of
-from castguard.verify.diagnose.candidate import Candidate, is_reduced, prepare_candidate
+from castguard.verify.diagnose.candidate import (
+    Candidate,
+    follow_reference,
+    is_reduced,
+    prepare_candidate,
+)
 from castguard.verify.diagnose.explain import Explanation, explain
 from castguard.verify.diagnose.localize import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
@@ -82,8 +87,7 @@ def check(
         places = {Path(p).resolve(): Path(p) for p in (output, reproducer) if p is not None}
         folders = {key: stack.enter_context(AuditFolder(p, inputs)) for key, p in places.items()}
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
-        restore_inputs(prepared.graph, {tensor.name for tensor in original.inputs})
-        edit.show_inner_outputs(prepared.graph, ir.notes_of(original).inner_outputs)
+        follow_reference(prepared.graph, original)
         if source is None:
             # Saved outputs are taken to come from a model that is not quantized.
             evaluator.quantized_in_reference = 0

@@ -26,7 +26,7 @@ from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
 from castguard.commands.probing import Probing
 from castguard.data.sources import Data
-from castguard.graph import edit, ir, plugins
+from castguard.graph import edit, plugins
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weight_bytes, weights_in_memory
 from castguard.pipeline.base import Hook
@@ -192,9 +192,6 @@ def converted(
             with contextlib.suppress(GraphError):
                 context.ranges(graph)
             warnings += verify.finish(graph, stages)
-        if ir.notes_of(graph).inner_outputs:
-            edit.show_inner_outputs(graph := edit.clone(graph), ())
-            edit.prune(graph)
         backends = [*evaluator.backends.versions, *(BUILDERS if target.builds_engines else ())]
         usage = Usage(options, [step.name for step in passes], backends, calib is not None)
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))

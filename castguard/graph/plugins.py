@@ -47,7 +47,10 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
 
 
 def reattach_plugin_tail(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
-    """Return the model as it ships, with the nodes that `without_tail` cut off."""
+    """Return the model as it ships: with what `without_tail` cut off, and no inner outputs."""
+    if ir.notes_of(graph).inner_outputs and not keeping_outputs:
+        edit.show_inner_outputs(graph := edit.clone(graph), ())
+        edit.prune(graph)
     if (aside := ir.notes_of(graph).tail) is None:
         return graph
     joined, tail = edit.clone(graph), edit.clone(aside)

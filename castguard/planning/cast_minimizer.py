@@ -81,7 +81,9 @@ class CastMinimizer:
             return node in promoted or node.name not in lowered_names
 
         for node in self._memory_bound if crowded else ():
-            if node.name in lowered_names and any(t in crowded and is_fp32(t) for t in node.inputs):
+            # An Identity stands for the author's own Cast.
+            is_movable = node.name in lowered_names and node.op != "Identity"
+            if is_movable and any(tensor in crowded and is_fp32(tensor) for tensor in node.inputs):
                 promoted[node] = None
         return list(promoted)
 

@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import FAR_INSIDE, CastScan, scan_casts
 from castguard.analysis.ranges import Ranges
+from castguard.analysis.stress.results import MASKING
 from castguard.base import dtypes
 from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.base.errors import InputError
@@ -180,11 +181,12 @@ def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> Iterat
     tripped = add("Greater", [worst, editor.constant("no_overflows", 0, INT32)], "overflowed", BOOL)
 
     def marked(values: gs.Tensor, output: gs.Tensor) -> gs.Tensor:
-        low, high = dtypes.limits(np.dtype(output.dtype))
-        fill = math.nan if output.dtype in dtypes.FLOATS else low or high
         if values.dtype not in _SELECTABLE:
             values = editor.converted(graph, values, INT64)
-        mark = editor.constant(f"{output.name}_mark", min(fill, 2**63 - 1), values.dtype)
+        low, high = dtypes.limits(np.dtype(output.dtype))
+        extreme = low or min(high, dtypes.limits(np.dtype(values.dtype))[1])
+        fill = math.nan if output.dtype in dtypes.FLOATS else extreme
+        mark = editor.constant(f"{output.name}_mark", fill, values.dtype)
         return add("Where", [tripped, mark, values], f"{output.name}_marked", values.dtype)
 
     for output in outputs:
@@ -271,7 +273,8 @@ class _GuardBuilder:
     def _count_faults(self, values: gs.Tensor, counts_the_usual: bool) -> gs.Tensor:
         """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row.
 
-        Inf and NaN are usual if the data has them, as where they mark gaps.
+        Inf and NaN are usual if the data has them, as where they mark gaps. So is an overflow in
+        the direction that a mask takes.
         """
         add, dtype, stats = self._add, self._dtype, None if counts_the_usual else self._scan.stats
 
@@ -284,9 +287,12 @@ class _GuardBuilder:
             return total(add("Or", sides, BOOL))
 
         row = add("Reshape", [values, self._constant("shape", [1, -1], INT64)], dtype)
-        overflows = outside(_valid(dtype, self._target, self._bounds))
+        (low, high), (least, most) = _valid(dtype, self._target, self._bounds), dtypes.limits(dtype)
+        for each in (r for r in stats.stress_ranges if r.kind in MASKING) if stats else ():
+            low, high = least if each.low < low else low, most if each.high > high else high
+        overflows = outside((low, high))
         if stats and stats.infs:
-            overflows = add("Sub", [overflows, outside(dtypes.limits(dtype))], INT32)
+            overflows = add("Sub", [overflows, outside((least, most))], INT32)
         nans = self._constant("no_nans", [[0]], INT32)
         if dtype in dtypes.FLOATS and not (stats and stats.nans):
             nans = total(add("IsNaN", [row], BOOL))

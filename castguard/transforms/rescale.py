@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import FAR_INSIDE
 from castguard.analysis.ranges import Limits, Ranges
+from castguard.analysis.stress.results import MASKING
 from castguard.base import dtypes
 from castguard.base.dtypes import FP32
 from castguard.graph import ops, walk
@@ -124,7 +125,7 @@ class Windows:
         producer, stats = walk.producer(result), observed.get(result.name)
         if producer is None or stats is None or not ops.is_bilinear(producer):
             return
-        masked = (each for each in stats.stress_ranges if each.kind in ("masked", "zeroed"))
+        masked = (each for each in stats.stress_ranges if each.kind in MASKING)
         peaks = {each.label: each.magnitude for each in masked}
         for operand in filter(None, (observed.get(t.name) for t in producer.inputs[:2])):
             for each in operand.stress_ranges:

@@ -147,6 +147,9 @@ def build_reference(
     if inner := Coverage(graph, blank_tensors(graph, ranges), exercise).inner_outputs():
         for each in (graph, original):
             edit.show_inner_outputs(each, inner)
+        # Their batch axes are unknown.
+        samples = replace(samples, batching=replace(samples.batching, size=1))
+        validation = validation and replace(validation, batching=Batching())
         eval_sets = [record_samples("sample", samples, Session(graph).run, scratch)]
         other_data.append(f"{listed(inner, 3)} judged too, since what follows never varies")
     if validation is not None:

@@ -122,11 +122,22 @@ class StressJudge:
         self._evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
         self._eval_sets: dict[str, EvalSet] = {}
 
-    def worth_simulating(self, violations: Collection[RangeViolation]) -> list[StressCase]:
-        """Return all cases or, for a large model, those on which a tensor leaves its range."""
+    def worth_simulating(
+        self, graph: gs.Graph, violations: Collection[RangeViolation]
+    ) -> list[StressCase]:
+        """Return all cases or, for a large model, those that ranges alone do not clear."""
         suspects = {*self.test.reached, *(each.range.label for each in violations)}
         is_cheap = self.test.work_of_simulating <= SIMULATED_WORK
-        return [c for c in self.test.cases if is_cheap or c.label in suspects or c.kind == "masked"]
+        suspects |= self.masked(graph)
+        return [case for case in self.test.cases if is_cheap or case.label in suspects]
+
+    def masked(self, graph: gs.Graph) -> set[str]:
+        """Return the inputs on which a rounded mask can spoil a Softmax, with no overflow.
+
+        Inside a fused op, only its kernel knows how a mask is rounded.
+        """
+        has_softmax = any(node.op == "Softmax" for node in walk.all_nodes(graph))
+        return {n for n, kind in self.test.kinds.items() if has_softmax and kind == "masked"}
 
     def is_sent(self, label: str) -> bool:
         """Whether users really send such an input, so that a model must not break on it."""
@@ -203,16 +214,15 @@ class StressSummary:
         self._first: dict[str, RangeViolation] = {}
         for each in sorted(violations, key=lambda each: not each.overflows):
             self._first.setdefault(each.range.label, each)
-        cases = judge.worth_simulating(violations)
+        cases = judge.worth_simulating(graph, violations)
         labels = [case.label for case in cases]
         self._outcomes = dict(zip(labels, judge.outcomes(graph, cases), strict=True))
-        # Far with nothing out of range, as among ties, is how the model is. A mask has no ties.
-        kinds = judge.test.kinds
+        # Far with nothing out of range, as among ties, is how the model is and not a fault.
         self._broken = [
             label
             for label, outcome in self._outcomes.items()
             if not outcome.is_close
-            and (outcome.error == math.inf or label in self._first or kinds[label] == "masked")
+            and (outcome.error == math.inf or label in self._first or label in judge.masked(graph))
             and judge.is_unusual(graph, outcome)
         ]
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]

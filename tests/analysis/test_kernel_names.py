@@ -68,10 +68,10 @@ class Inspected(Backend):
 # A sum of ones stalls at 16384 in an FP16 accumulator.
 STALLING = model_of(
     "(float[N,20000] x) => (float[N,32] y) { [long] h = MatMul(x, L) [act] a = Relu(h) [short] y = MatMul(a, V) }",
-    L=np.ones((20_000, 32), np.float32),
+    L=np.ones((20_000, 32), np.float32) * np.float32([1, 0.5] * 16),
     V=weights(scale=0.1),
 )
-ONES = {"x": np.ones((1, 20_000), np.float32)}
+ONES = {"x": np.float32([[0, 2, *[1] * 19_998]])}
 
 
 @pytest.fixture

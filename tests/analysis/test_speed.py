@@ -118,7 +118,7 @@ def test_each_choice_has_the_verdict_that_its_flag_gives(convert):
 @pytest.mark.needs("modelopt")
 def test_quantization_that_gains_nothing_says_so(convert):
     report = convert(model_of(LINEAR), rows(shape=(16, 32)), quantize="int8", probes=False).report
-    assert any("INT8 gains nothing over FP16" in warning for warning in report.warnings)
+    assert report.passed and not report.gained and report.verdict.startswith("Nothing was gained")
 
 
 @pytest.mark.needs("tensorrt_rtx")

@@ -129,7 +129,7 @@ def test_a_refused_model_names_its_node_and_publishes_nothing(cli):
     with pytest.raises(BuildError, match=r"det.onnx: the parser refused node 'volume' \(Det\)"):
         build(BuildRequest("det.onnx", "bundle", builder="tensorrt-rtx"))
     assert not Path("bundle").exists()
-    assert cli("--build", *RTX, model="det.onnx", calib=None)[0] == 1
+    assert cli("--build", "--random-inputs", *RTX, model="det.onnx", calib=None)[0] == 1
     assert "the pass 'build'" in castguard.load_report("out/report.json").verdict
     assert not Path("out/model.onnx").exists() and not Path("out/bundle").exists()
 
@@ -296,7 +296,7 @@ def test_a_builder_that_starts_too_slowly_is_not_called_missing(pair):
 
 
 @rtx
-def test_the_share_that_gates_is_shown_and_the_engine_has_its_own(cli, monkeypatch):
+def test_the_share_that_gates_is_the_one_that_is_shown(cli, monkeypatch):
     engine_of = costing.engine_of
 
     def compiled_in_fp32(*arguments):
@@ -308,7 +308,7 @@ def test_the_share_that_gates_is_shown_and_the_engine_has_its_own(cli, monkeypat
     status, out, _ = cli("--backend", "tensorrt-rtx", "--min-share", "90%", "--no-probes")
     report = castguard.load_report("out/report.json")
     assert (status, report.low_precision_share, report.speed.compiled_share) == (0, 1, 0)
-    assert "100% of FLOPs in FP16" in out and " 0% of its FLOPs in low precision" in out
+    assert "100% of FLOPs in FP16" in out and " 0% of" not in out
 
 
 @rtx

@@ -52,7 +52,7 @@ def test_a_run_from_the_shell(workspace):
 
 def test_the_summary(cli):
     status, out, err = cli("--exclude", "second")
-    assert status == 0 and out.startswith("PASSED")
+    assert status == 0 and "Within budget" in out.splitlines()[0]
     for expected in (
         "6 samples from calib.npz",
         "50% of FLOPs in FP16",

@@ -103,6 +103,7 @@ def test_a_bad_config_is_refused_with_its_cause(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
+        ([], "model 'a' has no data"),
         (["--only", "aa"], "Did you mean 'a'"),
         (["--jobs", "0"], "1 or more"),
         (["--wait", "0"], "above 0"),
@@ -112,7 +113,7 @@ def test_a_bad_config_is_refused_with_its_cause(tmp_path, text, expected):
     ],
 )
 def test_bad_flags_write_nothing(workspace, capsys, flags, expected):
-    config_of(workspace, MODEL)
+    config_of(workspace, MODEL + ('calib = "calib.npz"' if flags else ""))
     before = set(workspace.iterdir())
     assert main(["nightly", "c.toml", *flags]) == 2
     assert expected in capsys.readouterr().err and set(workspace.iterdir()) == before

@@ -67,7 +67,7 @@ def test_a_request_takes_an_array_as_one_models_data():
 
 
 def test_random_inputs_take_the_least_shape_if_no_other_is_given(convert):
-    warnings = convert(MODEL, None, min_shapes={"x": (8, 32)}).report.warnings
+    warnings = convert(MODEL, None, random_inputs=True, min_shapes={"x": (8, 32)}).report.warnings
     assert not any("outside the profile" in warning for warning in warnings)
 
 

@@ -162,7 +162,7 @@ def test_random_inputs_take_the_given_shape(convert):
         "(float[B,S] x, float[B,S] m) => (float[B,32] y) { a = Add(x, m) y = MatMul(a, L) }",
         L=weights(shape=(7, 32)),
     )
-    assert convert(model, None, shape={"x": (2, 7)}).report.passed
+    assert convert(model, None, random_inputs=True, shape={"x": (2, 7)}).report.passed
 
 
 def test_the_commands_carry_the_profile_and_keep_names_as_text(convert):

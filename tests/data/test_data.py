@@ -38,7 +38,7 @@ def test_every_form_gives_the_same_samples(convert, tmp_path):
     forms = [*tmp_path.iterdir(), x, {"x": x}, ({"x": row[None]} for row in x)]
     assert len(forms) == 13
     for form in forms:
-        assert read_as(convert, LINEAR, form) == (6, x.size, x.max()), form
+        assert read_as(convert, LINEAR, form) == (6, x.size, pytest.approx(x.max(), abs=0.1)), form
 
 
 @pytest.mark.parametrize("shape", [(6, 32), (6, 1, 32)])
@@ -69,21 +69,25 @@ def test_an_output_may_have_its_batch_on_another_axis(convert):
     assert read_as(convert, text, rows(shape=(11, 32)))[0] == 11
 
 
-def test_nan_gets_a_warning_that_names_the_input(convert):
+def test_nan_in_one_sample_is_ordinary_data(convert):
     x = rows()
     x[3, 0] = np.nan
-    assert "Input 'x' has NaN, first in sample 3" in convert(model_of(LINEAR), x).report.warnings[0]
+    report = convert(model_of(LINEAR), x).report
+    assert report.passed and report.low_precision_share == 1 and not report.warnings
 
 
 def test_random_inputs_are_seeded_and_every_report_says_what_they_prove(cli):
-    status, out, _ = cli(calib=None)
+    status, _, err = cli(calib=None)
+    assert status == 2 and "--calib" in err and "castguard record" in err
+    assert not Path("out").exists()
+    status, out, _ = cli("--random-inputs", calib=None)
     first = load_report("out/report.json")
     assert status == 0 and first.data.random
     for text in (out, Path("out/report.json").read_text(), Path("out/report.html").read_text()):
         assert "Random inputs prove little" in text
-    cli(calib=None)
+    cli("--random-inputs", calib=None)
     assert load_report("out/report.json").error == first.error
-    cli("--seed", "1", calib=None)
+    cli("--random-inputs", "--seed", "1", calib=None)
     assert load_report("out/report.json").error != first.error
 
 

@@ -53,15 +53,21 @@ def folder_of(files):
         ({"x.npy": X, "y.npy": Y}, "'y.npy'"),
         ({"x.npy": X, "other.npy": Y, "a.png": "?"}, "'a.png', 'other.npy'"),
         ({"x_9.npy": X[:2], "x_10.npy": X[2:], "z_9.npy": Y}, "'z_9.npy'"),
-        ({"cat.npy": X[:2], "dog.npy": X[2:], "dog_labels.npy": Y}, "'dog_labels.npy'"),
-        ({"input_0.npy": X, "output_0.npy": Y}, "'output_0.npy'"),
-        ({"0.npz": {"x": X}, "outputs.npz": {"arr_0": Y}}, "'outputs.npz'"),
+        ({"cat.npy": X[:2], "dog.npy": X[2:], "dog_labels.npy": Y[:, 0]}, "dog_labels.npy'"),
+        ({"input_0.npy": X, "output_0.npy": Y[:, :10]}, "output_0.npy'"),
+        ({"0.npz": {"x": X}, "outputs.npz": {"logits": Y}}, "outputs.npz'"),
         ({"0.npz": {"x": X[:1]}, "y.npz": {"x": X[1:]}, "more.json": "[]"}, "'more.json'"),
     ],
 )
 def test_a_folder_names_the_files_that_are_not_samples(read, files, skipped):
     values, (warning,) = read(folder_of(files))
-    assert values == {"x": X.tolist()} and warning.endswith(f": {skipped}.")
+    assert values == {"x": X.tolist()} and warning.endswith(f"{skipped}.")
+
+
+@pytest.mark.parametrize("name", ["on_target", "y", "label_printer", "output_3"])
+def test_a_sample_that_fits_is_read_whatever_its_name(read, name):
+    values, warnings = read(folder_of({"a.npy": X, f"{name}.npy": Y}))
+    assert values == {"x": [*X.tolist(), *Y.tolist()]} and not warnings
 
 
 def test_numbered_files_for_each_input(read):

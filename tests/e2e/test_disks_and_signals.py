@@ -222,7 +222,7 @@ def test_a_file_that_declares_too_much_is_refused(cli, kind):
 
 
 def test_random_inputs_are_not_drawn_past_the_limit(cli):
-    status, _, err = cli("--shape", "x:300000000x32", calib=None)
+    status, _, err = cli("--random-inputs", "--shape", "x:300000000x32", calib=None)
     assert status == 2 and "one sample of 'x' takes" in err
 
 

@@ -61,7 +61,7 @@ def test_a_model_without_floats_passes_unchanged_and_says_so(convert, converter)
     model = model_of("(int64[N] k) => (int64[N] y) { y = Add(k, k) }")
     run = convert(model, {"k": np.arange(4)}, converter=converter)
     assert [node.op_type for node in run.model.graph.node] == ["Add"]
-    assert run.report.low_precision_share is None and "expect no speed-up" in run.report.warnings[0]
+    assert run.report.low_precision_share is None and "no float arithmetic" in run.report.verdict
 
 
 def test_strings_go_in_and_come_out(convert):
@@ -84,7 +84,7 @@ def test_a_sequence_input_is_refused_with_the_cause(convert):
         "(seq(float[1,32]) s) => (float[N,32] y) { x = ConcatFromSequence<axis=0>(s) y = MatMul(x, W) }"
     )
     with pytest.raises(InputError, match="input 's' is not a plain tensor"):
-        convert(model, None)
+        convert(model, None, random_inputs=True)
 
 
 def test_the_batched_scan_of_opset_8_is_refused_with_the_cause(convert):
@@ -94,4 +94,4 @@ def test_the_batched_scan_of_opset_8_is_refused_with_the_cause(convert):
         opset=8,
     )
     with pytest.raises(InputError, match="batched Scan of opset 8"):
-        convert(model, None)
+        convert(model, None, random_inputs=True)

@@ -12,7 +12,9 @@ from hard_cases import CASES, assert_right_on_unseen_data
 @pytest.mark.parametrize("name", CASES)
 def test_right_in_fp16(name, converter, convert):
     case = CASES[name]
-    run = convert(model_of(case.text, **case.constants), case.calibration, converter=converter)
+    run = convert(
+        model_of(case.text, **case.constants), case.calibration, **case.options, converter=converter
+    )
     assert heavy_types(run.model) == {FP16}
     assert run.report.low_precision_share == 1
     uses_modelopt = converter == "auto" and "branch" not in name
@@ -24,7 +26,7 @@ def test_right_in_fp16(name, converter, convert):
 def test_right_in_bf16(name, convert):
     case = CASES[name]
     model = model_of(case.text, **case.constants)
-    run = convert(model, case.calibration, precision="bf16", validation=case.unseen)
+    run = convert(model, case.calibration, **case.options, precision="bf16", validation=case.unseen)
     assert heavy_types(run.model) == {BF16}
     assert 0 < run.report.error < 5e-2
     assert_right_on_unseen_data(case, run.model, 5e-2)
@@ -37,6 +39,8 @@ def test_right_in_bf16(name, convert):
 def test_builds_in_tensorrt_rtx(name, convert):
     case = CASES[name]
     model = model_of(case.text, **case.constants)
-    run = convert(model, case.calibration, backends=["tensorrt-rtx"], verify="final")
+    run = convert(
+        model, case.calibration, **case.options, backends=["tensorrt-rtx"], verify="final"
+    )
     assert run.result.passed, run.report.verdict
     assert "heavy layers 1 FP16" in run.report.stages[-1].checks[1].detail

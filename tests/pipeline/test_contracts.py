@@ -91,7 +91,7 @@ def test_validation_data_never_changes_the_model(convert):
     )
     small, wrapping = {"ids": np.arange(6)}, {"ids": 2**33 + 977 * np.arange(6)}
     checked = convert(model, small, validation=wrapping).result
-    assert not checked.passed and "validation sample" in checked.report.verdict
+    assert not checked.passed and "wraps on the data" in checked.report.verdict
     assert onnx.load(checked.folder / "rejected.onnx") == convert(model, small).model
 
 

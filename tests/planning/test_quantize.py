@@ -99,10 +99,10 @@ def test_the_harmful_layer_is_taken_out(convert):
 
 
 @needs_modelopt
-def test_a_budget_that_only_fp16_meets_passes_with_a_warning(convert):
+def test_a_budget_that_only_fp16_meets_is_no_gain(convert):
     run = convert(chain(), X, quantize="int8", max_error=3e-3)
     assert "QuantizeLinear" not in ops_of(run.model)
-    assert any("no gain over FP16" in warning for warning in run.report.warnings)
+    assert not run.report.gained and "no MatMul, Gemm or Conv is in INT8" in run.report.verdict
 
 
 @needs_modelopt

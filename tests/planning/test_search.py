@@ -71,7 +71,7 @@ def test_a_tighter_budget_raises_a_part(convert):
 def test_a_budget_that_only_fp32_meets_says_so(convert):
     run = convert(deep_model(), rows(), max_error=1e-6)
     assert run.result.passed and run.report.low_precision_share == 0
-    assert "expect no speed-up" in run.report.warnings[0]
+    assert not run.report.gained and "FP16 misses the budget" in run.report.verdict
 
 
 def test_running_out_of_time_is_reported(convert):

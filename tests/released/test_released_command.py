@@ -77,7 +77,7 @@ RUN_FLAGS = {
         "--state y=x --state-steps 2 --target onnxruntime --no-assert-integers",
         {"state": {"y": "x"}, "state_steps": 2, "target": "onnxruntime", "assert_integers": False},
     ),
-    "asserts by default": ("--target onnxruntime", {"assert_integers": True}),
+    "asserts by default": ("--target onnxruntime", {"overflow": "assert"}),
     "pipeline": (
         "--passes prepare,plan,autocast --keep-passes --verify final --no-probes",
         {"keep_passes": True, "verify": "final", "probes": False},
@@ -126,7 +126,7 @@ def test_a_trusted_cast_gets_no_guard(document):
         (f"{RUN} --quantize int8 --passes prepare", "quantize"),
         (f"{RUN} --plugin absent.so", "absent.so"),
         (f"{RUN} --shape z:1x32", "'z'"),
-        ("check model.onnx fp16.onnx --trust absent", "absent"),
+        ("check model.onnx fp16.onnx --calib calib.npz --trust absent", "absent"),
         ("check model.onnx fp16.onnx --shapes z:1x32", "'z'"),
         ("build model.onnx -o bundle --shape z:1x32", "'z'"),
         (

@@ -18,7 +18,7 @@ PRODUCT = "(float[N,K] x) => (float[N,M] y) { [dot] y = MatMul(x, W) }"
 # Each result is small, but the first half of its terms alone passes 65504.
 CANCELLING = np.repeat([[4], [-4]], 256, axis=0).astype(np.float32) * np.ones(16, np.float32)
 CANCELLING[0] = 24
-LARGE_ROWS = np.full((2, 512), 200, np.float32)
+LARGE_ROWS = np.float32([[200], [192]]).repeat(512, 1)
 # A sum of so many ones stalls at 2048 if they are added one by one.
 ONES = np.ones((1, 3000), np.float32)
 

@@ -11,9 +11,11 @@ from graphs import BF16, FP16, LINEAR, error, model_of, rows, run_ort, weights
 
 # In an FP16 accumulator, a sum of ones stalls at 2048 times the block.
 TERMS = 40_000
-ONES = {"x": np.ones((1, TERMS), np.float32)}
+# Not quite all ones, which would be a dummy sample.
+ONES = {"x": np.float32([[0, 2, *[1] * (TERMS - 2)]])}
 COUNTING = model_of(
-    "(float[1,40000] x) => (float[1,1] y) { [sum] y = MatMul(x, W) }", W=ONES["x"].T
+    "(float[1,40000] x) => (float[1,1] y) { [sum] y = MatMul(x, W) }",
+    W=np.ones((TERMS, 1), np.float32),
 )
 TOTALS = {"tensorrt": 16384, "webgpu": 2048, "onnxruntime": TERMS}
 PRODUCT = "(float[N,K] x) => (float[N,M] y) { [sum] y = MatMul(x, W) }"
@@ -108,7 +110,7 @@ def test_a_pass_for_tensorrt_must_hold_with_fp32_accumulators_too(convert, judge
     """The weight -4098 rounds to -4096. An FP16 accumulator makes up for it by dropping the ones."""
     matrix = np.zeros((40, 1), np.float32)
     matrix[::8, 0] = 4096, 1, 1, -4098, 8
-    model, data = model_of(PRODUCT, W=matrix), {"x": np.ones((1, 40), np.float32)}
+    model, data = model_of(PRODUCT, W=matrix), {"x": np.float32([[1] * 39 + [0]])}
     assert castguard.SimulatedSession(lowered(model)).run(None, data) == run_ort(model, data)
     assert convert(model, data, plain=True, target="webgpu").report.passed
     assert not convert(model, data, plain=True).report.passed
@@ -123,8 +125,9 @@ def test_the_search_mends_a_miss_that_shows_only_with_fp32_accumulators(convert)
     """The sum of the test above, beside a product that is sound and must keep its FP16."""
     matrix = np.zeros((40, 32), np.float32)
     matrix[::8] = np.float32([4096, 1, 1, -4098, 8])[:, None]
+    matrix[1] = np.arange(32) / 32
     text = "(float[N,40] x) => (float[N,32] y) { [fragile] h = MatMul(x, L) y = MatMul(h, V) }"
-    run = convert(model_of(text, L=matrix), {"x": np.ones((1, 40), np.float32)})
+    run = convert(model_of(text, L=matrix), {"x": np.float32([[1] * 39 + [0]])})
     assert run.result.passed and "fragile" in run.kept and run.report.low_precision_share > 0.4
 
 

@@ -17,6 +17,11 @@ class Case(NamedTuple):
     # What the author meant, where the model's own Casts say otherwise.
     meant: str | None = None
 
+    @property
+    def options(self):
+        """What the user has to say: that a wrap is a bug."""
+        return {"widen": ["Cast_n"]} if "Cast<to=6>(ids)" in self.text else {}
+
 
 def plain(body, scale=1.0, meant=None, **constants):
     return Case(

@@ -9,7 +9,7 @@ import pytest
 import castguard
 from castguard.base.errors import InputError
 from castguard.base.formats.report import KernelRow
-from castguard.base.options import Options
+from castguard.base.options import DEFAULT_PASSES, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.report.target_view import dla_section
 from castguard.report.view import Form
@@ -66,7 +66,7 @@ def test_shape_cuts_the_data_to_its_batch(convert):
 
 
 def test_shape_is_enough_without_data(convert):
-    run = convert(PLAIN, None, target="dla-woa", shape={"x": (1, 4, 5, 7)})
+    run = convert(PLAIN, None, random_inputs=True, target="dla-woa", shape={"x": (1, 4, 5, 7)})
     assert dims(run.model.graph.output[0]) == [1, 4, 5, 7]
 
 
@@ -215,11 +215,12 @@ def test_rescaling_keeps_an_overflowing_model_on_the_dla(convert, body):
 
 
 def test_a_guard_is_listed_on_the_gpu_or_left_out_with_a_warning(convert):
-    orin = convert(PLAIN, IMAGES * 1000, target="dla-orin")
+    unscaled = [name for name in DEFAULT_PASSES if name != "rescale"]
+    orin = convert(PLAIN, IMAGES * 1000, target="dla-orin", overflow="saturate", passes=unscaled)
     (clip,) = [row for row in orin.report.dla.nodes if row.op == "Clip"]
     assert clip.device == "GPU" and "guards" in clip.evidence
     assert set(devices(orin).values()) == {"DLA", "GPU"} and orin.report.dla.totals.dla_nodes == 3
-    woa = convert(PLAIN, IMAGES * 1000, target="dla-woa")
+    woa = convert(PLAIN, IMAGES * 1000, target="dla-woa", passes=unscaled)
     assert "Clip" not in ops_of(woa.model)
     assert any("No Clip guards" in warning for warning in woa.report.warnings)
 

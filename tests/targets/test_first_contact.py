@@ -103,7 +103,7 @@ def test_an_old_driver_is_the_first_warning_and_the_real_builder_still_builds(
     line = "run model.onnx --calib calib.npz --converter builtin --verify final --no-probes -o out"
     assert main(line.split()) == 0
     verdict, warning, *rest = capsys.readouterr().out.splitlines()
-    assert verdict.startswith("PASSED") and warning.startswith("Warning     There is a GPU, but")
+    assert "Within budget" in verdict and warning.startswith("Warning     There is a GPU, but")
     assert not any("There is a GPU" in line for line in rest)
     report = load_report("out/report.json")
     check = report.stages[-1].checks[-1]

@@ -66,9 +66,8 @@ def test_the_parser_then_takes_the_clip_as_one_layer(convert):
 
 @pytest.mark.needs("tensorrt_rtx")
 def test_a_guard_stays_next_to_its_cast_and_its_matmul_and_is_one_layer(convert, converter):
-    run = convert(
-        model_of(LINEAR), {"x": rows(scale=1000)}, converter=converter, backends=["tensorrt-rtx"]
-    )
+    options = {"passes": ["plan", "autocast", "specialize"], "backends": ["tensorrt-rtx"]}
+    run = convert(model_of(LINEAR), {"x": rows(scale=1000)}, converter=converter, **options)
     makers = makers_of(run.model)
     cast = makers[next(node for node in run.model.graph.node if node.name == "first").input[0]]
     assert (makers[cast.input[0]].op_type, cast.op_type) == ("Clip", "Cast")
@@ -92,10 +91,13 @@ def test_for_onnx_runtime_an_integer_overflow_stops_the_model(convert):
         run_ort(model, INDEXES | {"k": np.full((6, 1), 2**31)})
 
 
-@pytest.mark.parametrize("options", [{"overflow": "saturate"}, {"assert_integers": False}])
-def test_the_assertion_can_be_declined(convert, options):
+@pytest.mark.parametrize(
+    ("options", "result"),
+    [({"overflow": "saturate"}, 2**31 - 1), ({"assert_integers": False}, -(2**31))],
+)
+def test_the_assertion_can_be_declined(convert, options, result):
     model = convert(INDEXED, INDEXES, target="onnxruntime", **options).model
-    assert run_ort(model, INDEXES | {"k": np.full((6, 1), 2**31)})[1].max() == 2**31 - 1
+    assert run_ort(model, INDEXES | {"k": np.full((6, 1), 2**31)})[1].max() == result
 
 
 def test_for_onnx_runtime_only_ops_with_a_kernel_are_lowered(convert):

@@ -4,6 +4,7 @@ import pytest
 from castguard.base import dtypes
 from graphs import LINEAR, error, model_of, node_types, ops_of, rows, run_ort, run_truly
 
+UNSCALED = ["scan-casts", "guard-casts", "plan", "autocast", "specialize"]
 NAMES = {
     1: "float",
     2: "uint8",
@@ -119,9 +120,8 @@ def test_new_casts_near_the_limit_get_a_guard_and_share_the_flag_output(convert,
     model = model_of(
         "(float[N,32] x, int64[N] n) => (float[N,32] y, int32[N] m) { y = MatMul(x, W) [own] m = Cast<to=6>(n) }"
     )
-    run = convert(
-        model, {"x": rows(scale=1000), "n": np.arange(6)}, converter=converter, overflow="flag"
-    )
+    data = {"x": rows(scale=1000), "n": np.arange(6)}
+    run = convert(model, data, converter=converter, overflow="flag", passes=UNSCALED)
     assert [output.name for output in run.model.graph.output] == ["y", "m", "castguard_overflows"]
     x = rows()
     x[0, :3] = 1e6
@@ -183,8 +183,18 @@ HASH = "(int64[4] x) => (int32[4] y) { [wrap] a = Cast<to=6>(x) y = Mod(a, k) }"
 BIG_IDS = {"x": np.array([2**33 + 5, 2**35, 7, 2**31])}
 
 
+def test_a_wrap_fails_until_the_user_says_what_it_is(convert, check_pair):
+    model = model_of(HASH, k=np.int32(1000))
+    result = convert(model, BIG_IDS).result
+    for report in (result.report, check_pair(model, model, BIG_IDS)):
+        assert not report.passed
+        assert "--widen wrap" in report.verdict and "--trust wrap" in report.verdict
+    assert not (result.folder / "model.onnx").exists()
+    assert check_pair(model, model, BIG_IDS, trust="wrap").passed
+
+
 def test_a_wrap_is_widened_and_the_output_keeps_its_type(convert):
-    run = convert(model_of(HASH, k=np.int32(1000)), BIG_IDS)
+    run = convert(model_of(HASH, k=np.int32(1000)), BIG_IDS, widen="wrap")
     (got,) = run_ort(run.model, BIG_IDS)
     assert got.dtype == np.int32
     assert got.tolist() == (BIG_IDS["x"] % 1000).tolist()
@@ -207,9 +217,8 @@ def test_a_trusted_float_cast_still_rounds(convert):
 
 
 def test_a_clip_never_passes_a_wrap_that_cannot_be_widened(convert):
-    run = convert(one_cast(7, 6), BIG_IDS)
-    assert not run.result.passed
-    assert any("--trust" in warning for warning in run.report.warnings)
+    run = convert(one_cast(7, 6), BIG_IDS, widen="narrow")
+    assert not run.result.passed and "Over budget" in run.report.verdict
 
 
 def test_int64_max_still_means_to_the_end(convert):
@@ -233,4 +242,83 @@ def test_no_assertion_where_the_calibration_data_would_trip_it(convert):
     feed = {"x": np.float32([0, 1, 10, 100])}
     run = convert(model, feed, overflow="assert")
     assert run_ort(run.model, feed)[0].tolist() == [0, 0, 2, 4]
-    assert any("no assertion" in warning for warning in run.report.warnings)
+    assert [guard.stub for guard in run.report.guards] == ["saturate"]
+
+
+@trips
+def test_by_default_an_overflow_fills_the_outputs(
+    convert, source, target, values, saturated, overflows
+):
+    model = guarded(convert, source, target, None).model
+    assert [output.name for output in model.graph.output] == ["y"]
+    assert run_ort(model, {"x": array(source, [0, 1, 2, 3])})[0].tolist() == [0, 1, 2, 3]
+    (got,) = run_ort(model, {"x": array(source, values)})
+    if target == 10:
+        assert np.isnan(got).all()
+    else:
+        assert len(set(got)) == 1 and got[0] in (
+            np.iinfo(got.dtype).min or 255,
+            2**31 - 1,
+            2**32 - 1,
+        )
+
+
+@pytest.mark.parametrize("op", NESTED)
+def test_an_overflow_in_a_nested_graph_reaches_the_outputs(convert, op):
+    model = model_of(f"(int64[4] x, bool go) => (int32[4] y) {{ {NESTED[op][0]} }}")
+    run = convert(model, {"x": np.arange(4), "go": np.array(True)})
+    (got,) = run_ort(run.model, {"x": np.array([2**40, 1, 2, 3]), "go": np.array(True)})
+    assert got.tolist() == [-(2**31)] * 4
+
+
+LOOKUP = """(int64[N] ids, float[N,32] x) => (float[N,32] y, float[N,32] z, bool[N,32] hit, float[N,32] apart) {
+    [narrow] i = Cast<to=6>(ids) k = Mod(i, size) e = Gather(V, k) y = MatMul(e, W) z = Add(y, x)
+    hit = Greater(z, x) apart = MatMul(x, W) }"""
+
+
+@pytest.mark.parametrize(
+    "backend", ["simulate", pytest.param("tensorrt-rtx", marks=pytest.mark.needs("tensorrt_rtx"))]
+)
+def test_only_the_outputs_after_a_guard_show_its_overflow(convert, backend):
+    data = {"ids": np.arange(6), "x": rows()}
+    run = convert(model_of(LOOKUP, size=np.int32(29)), data, backends=[backend])
+    y, z, hit, apart = run_ort(run.model, data | {"ids": np.arange(6) + 2**32})
+    assert np.isnan(y).all() and np.isnan(z).all() and hit.all()
+    assert np.array_equal(apart, run_ort(run.model, data)[3])
+
+
+def test_a_large_input_is_rescaled_and_needs_no_guard(convert):
+    model, outlier = model_of(LINEAR), rows(scale=3000)
+    outlier[0, 0] = 2e5
+    run = convert(model, {"x": rows(scale=3000)})
+    assert not run.report.guards
+    assert error(run_ort(model, {"x": outlier})[0], run_truly(run.model, {"x": outlier})[0]) < 1e-2
+
+
+def test_a_cast_moves_past_light_ops_that_make_its_values_small(convert):
+    model = model_of("(float[N,32] x) => (float[N,32] y) { [squash] t = Tanh(x) y = MatMul(t, W) }")
+    run = convert(model, {"x": rows(scale=3000)})
+    assert not run.report.guards and run.kept == {"squash": "too large"}
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+def test_a_gap_that_the_data_has_trips_no_guard_and_an_outlier_still_does(convert, gap):
+    model = model_of(
+        "(float[4] x) => (float16[4] y) { [narrow] h = Cast<to=10>(x) a = Abs(x) ok = Less(a, far)"
+        " y = Where(ok, h, zero) }",
+        far=np.float32(1e30),
+        zero=np.float16(0),
+    )
+    run = convert(model, {"x": np.float32([2000, 1, gap, 3])}, passes=["guard-casts"])
+    assert run_ort(run.model, {"x": np.float32([gap, 1, 2, 3])})[0].tolist() == [0, 1, 2, 3]
+    assert np.isnan(run_ort(run.model, {"x": np.float32([gap, 1e6, 2, 3])})[0]).all()
+
+
+def test_before_a_softmax_a_guard_saturates_downward_and_gives_nan_upward(convert):
+    model = model_of(
+        "(float[4] x) => (float16[4] y) { [narrow] h = Cast<to=10>(x) y = Softmax(h) }"
+    )
+    run = convert(model, {"x": np.float32([-10000, 1, 2, 3])}, passes=["guard-casts"])
+    assert ops_of(run.model) == ["Clip", "Cast", "Softmax"]
+    assert run_truly(run.model, {"x": np.float32([-1e9] * 4)})[0].tolist() == [0.25] * 4
+    assert np.isnan(run_truly(run.model, {"x": np.float32([1e6, 2e6, 0, 0])})[0]).all()

@@ -80,7 +80,8 @@ def test_names_the_node_at_fault_whatever_its_name(name, judged, tmp_path):
 def test_castguards_own_result_is_clean(name, judged, convert):
     case = CASES[name]
     model = model_of(case.text, **case.constants)
-    report = judged(model, renumbered(convert(model, case.calibration).model), case.calibration)
+    converted = convert(model, case.calibration, **case.options).model
+    report = judged(model, renumbered(converted), case.calibration, **case.options)
     assert report.passed and set(roles(report).values()) <= {"harmless"}
     assert max(report.probes.errors.columns[0].errors) < 1e-2
 
@@ -95,7 +96,7 @@ def test_gives_the_values_and_the_sample(judged):
     assert (fault.sample, fault.index, fault.expected, fault.got) == (
         "sample 4",
         [0, 7],
-        512**2,
+        260_000,
         np.inf,
     )
     assert (fault.affected, fault.size, fault.type) == (1, 32, "fp16")
@@ -119,7 +120,9 @@ def test_a_mask_is_harmless_even_beside_a_real_fault(judged):
     text = f"{MASKED} {{ [mask] bias = Where(keep, zero, big) [scores] s = MatMul(x, W) [square] q = Mul(s, s) r = Sqrt(q) t = Add(r, bias) [soft] p = Softmax(t) y = MatMul(p, V) }}"
     model = model_of(text, zero=np.float32(0), big=np.float32(-3e38))
     keep = keep_first([3, 5, 9, 20, 31, 32]) > 0
-    small = judged(model, lowered(model), {"x": rows(), "keep": keep})
+    stressed = judged(model, lowered(model), {"x": rows(), "keep": keep})
+    assert not stressed.passed and "On masks that are all 0" in stressed.verdict
+    small = judged(model, lowered(model), {"x": rows(), "keep": keep}, stress="off")
     assert small.passed and roles(small) == {("mask", "overflow"): "harmless"}
     assert "'soft' absorbs it" in small.faults[0].effect
     assert max(small.probes.errors.columns[0].errors) < 1e-2

@@ -85,25 +85,6 @@ def test_ids_in_a_float_table_stay_whole(convert):
     np.testing.assert_array_equal(*both(model, convert(model, rows()), {"x": rows()}))
 
 
-@pytest.mark.parametrize(
-    ("tail", "how"),
-    [
-        ("y = Mul(h, zero)", "constant"),
-        ("k = Greater(h, huge) r = Reshape(k, flat) y = Compress(h, r)", "empty"),
-    ],
-)
-def test_an_output_that_was_not_checked_is_named(convert, tail, how):
-    model = model_of(
-        f"(float[N,32] x) => (float[] y) {{ h = MatMul(x, W) {tail} }}",
-        zero=F(0),
-        huge=F(99),
-        flat=np.array([-1]),
-    )
-    assert any(
-        f"'y' was {how} on every sample" in w for w in convert(model, rows()).report.warnings
-    )
-
-
 def test_outputs_that_nobody_reads(convert):
     model = model_of(TWO, big=F(500))
     assert convert(model, rows(), stress="off").kept

@@ -20,7 +20,9 @@ def unseen_error(convert, name, **options):
 def test_right_with_every_heavy_op_low(convert, name):
     run, found = unseen_error(convert, name)
     assert found < 1e-2
-    assert heavy_types(run.model) == {FP16}
+    kept = {why for node, why in run.kept.items() if node.startswith(("MatMul", "Gemm", "Conv"))}
+    assert kept == ({"long reduction"} if "linear attention" in name else set())
+    assert FP16 in heavy_types(run.model)
     assert not [warning for warning in run.report.warnings if warning.startswith("On ")]
 
 
@@ -29,7 +31,7 @@ def test_a_product_that_no_scale_holds_from_quietest_to_longest_stays_fp32(conve
     assert found < 1e-2
     types = node_types(run.model)
     assert (types["Conv_c"], types["MatMul_g"]) == (FP16, FP32)
-    assert run.kept["MatMul_g"] == "breaks on unseen inputs"
+    assert run.kept["MatMul_g"] == "long reduction"
 
 
 @pytest.mark.parametrize("name", ["a log mel spectrum", "linear attention", "volumes"])

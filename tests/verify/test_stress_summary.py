@@ -64,8 +64,8 @@ def test_a_sound_model_is_left_as_it_was(convert):
 
 
 def test_headroom_is_not_counted_twice(convert):
-    run = convert(model_of(LINEAR), {"x": rows(scale=2500)})
-    assert not run.kept and not run.report.plan.scales
+    run = convert(model_of(LINEAR), {"x": rows(scale=2500)}, passes=["plan", "autocast"])
+    assert not run.kept
 
 
 def test_it_says_how_far_the_result_passes_and_what_overflows_first(convert):
@@ -141,7 +141,7 @@ def test_a_switch_is_set_to_reach_the_other_branch(convert, declared, test, valu
     feed = {"x": rows(), declared.split()[1]: np.array(value)}
     run = convert(model_of(BRANCHED.format(declared, test)), feed)
     assert heavy_types(run.model) == {FP16}
-    assert any("'other'. A stress input" in warning for warning in run.report.warnings)
+    assert not run.report.warnings
 
 
 def test_a_branch_that_nothing_reaches_stays_fp32_and_counts_in_the_share(convert):

@@ -18,10 +18,11 @@ Kind = Literal[
     "switched",
     "extreme",
 ]
+MASKING: tuple[Kind, ...] = ("masked", "zeroed")
 # For these, a compute-heavy op goes to FP32 only if an output is seen to break.
-LENIENT: tuple[Kind, ...] = ("masked", "zeroed", "extreme")
+LENIENT: tuple[Kind, ...] = (*MASKING, "extreme")
 # Users really send these: silence, an empty row in a batch, and another setting.
-SENT: tuple[Kind, ...] = ("silent", "masked", "zeroed", "switched")
+SENT: tuple[Kind, ...] = (*MASKING, "silent", "switched")
 
 
 class StressInput(NamedTuple):

@@ -308,7 +308,7 @@ def _length_powers(graph: gs.Graph, short: Reading, doubled: Reading) -> dict[st
         elif node.outputs[0].dtype in dtypes.FLOATS and op not in ops.CASTS:
             # A shape or an index does not make values larger.
             fed = [tensor for tensor in fed if tensor.dtype in dtypes.FLOATS]
-        is_sum = op in ops.SUMMING or (ops.is_bilinear(node) and node not in means)
+        is_sum = op in ops.SUMMING or (op in (*ops.PRODUCTS, "Einsum") and node not in means)
         has_more_terms = is_sum and doubled.terms.get(node.name, 0) > short.terms.get(node.name, 0)
         follows = op in ops.SHAPE_READERS or any(t.name in powers for t in fed)
         for name in (tensor.name for tensor in node.outputs):

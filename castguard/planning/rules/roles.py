@@ -25,6 +25,7 @@ _COMPRESSING = ("Sqrt", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "Pow"
 # A count mixed with data, such as a grid offset, is followed this many nodes further.
 _COUNT_REACH = 4
 _LONG_REDUCTION = 4096
+_MINOR_SHARE = 0.05
 # From here up, FP16 is off by more than 1/256 of a radian.
 _LARGE_ANGLE = 8
 # A product over so few terms, such as positions times frequencies, is not a learned layer.
@@ -223,10 +224,14 @@ class Roles:
         free = {size for t in self._graph.inputs for size in t.shape or () if isinstance(size, str)}
         measured = self._ranges.stress_test.longer_sums if self._ranges.stress_test else {}
         means = {attention.weighted_sum for attention in find_attentions(self._nodes)}
+        flops, minor = self._ranges.flops, _MINOR_SHARE * self._ranges.flops.total()
         for node in self._nodes:
-            is_product = walk.op_of(node) in ("MatMul", "Gemm", "Einsum") and node not in means
-            grows = is_product and measured.get(node.name, not free.isdisjoint(_summed_sizes(node)))
-            if grows or node.attrs.get("reduction") == "add":
+            is_free = node.attrs.get("reduction") == "add"
+            if walk.op_of(node) in ("MatMul", "Gemm", "Einsum") and node not in means:
+                # A large one whose result does not grow is an attention in another form.
+                is_free = not free.isdisjoint(_summed_sizes(node)) or node.name in measured
+                is_free &= measured.get(node.name, True) or flops[node.name] <= minor
+            if is_free:
                 yield Promotion(node, Reason.LONG_REDUCTION, "its length is not fixed")
 
     def _can_reach(self, tensor: gs.Tensor) -> float:
@@ -274,8 +279,10 @@ def _reduces_a_free_axis(node: gs.Node) -> bool:
 
 
 def _summed_sizes(node: gs.Node) -> list[int | str | None]:
-    """Return the declared sizes of the axes that a MatMul, Gemm or Einsum adds along."""
+    """Return the declared sizes of the axes that a product without a weight adds along."""
     shapes = [list(tensor.shape or ()) for tensor in node.inputs]
+    if any(isinstance(tensor, gs.Constant) for tensor in node.inputs[:2]):
+        return []
     if node.op != "Einsum":
         first, second = shapes[0][::-1], shapes[1][::-1]
         at = 0 if node.attrs.get("transB") or len(second) == 1 else 1

@@ -51,7 +51,7 @@ class StressRepair:
             for tensor in slots_of(node, plan.dtype, planner.fp32.graph.opset).tensors(node)
         }
         self._violations = list(range_violations(tensors, self._lowering.ranges, plan.masks))
-        self._cases = judge.worth_simulating(self._violations)
+        self._cases = judge.worth_simulating(planner.fp32.graph, self._violations)
 
     def run(self) -> None:
         if not self._cases:
@@ -97,7 +97,7 @@ class StressRepair:
         graph = self._lowering.shipped(self._plan)
         outcomes = self._judge.outcomes(graph, self._cases)
         suspects = {each.range.label for each in self._violations}
-        suspects.update(case.label for case in self._cases if only_broken and case.kind == "masked")
+        suspects |= self._judge.masked(graph) if only_broken else set()
         is_small = not only_broken and self._judge.test.work_of_simulating <= SMALL_WORK
         return [
             (case, outcome)

@@ -11,8 +11,8 @@ from castguard.base.errors import GraphError, InputError
 from castguard.base.formats.audit import Fault
 from castguard.base.text import listed
 from castguard.data.fit import is_dynamic
-from castguard.graph import edit, walk
-from castguard.graph.canonicalize import canonicalize, validate_types
+from castguard.graph import edit, ir, walk
+from castguard.graph.canonicalize import canonicalize, restore_inputs, validate_types
 from castguard.runtime.kernels import is_random
 from castguard.verify.diagnose.comparison import fault_at
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
@@ -52,6 +52,19 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
     pairs = zip(graph.outputs, inferred.outputs, strict=True)
     stale = [*stale, *(old.name for old, new in pairs if old.dtype != new.dtype)]
     return Candidate(inferred, warnings, _type_fault(graph, refusal, stale))
+
+
+def follow_reference(graph: gs.Graph, reference: gs.Graph) -> None:
+    """Give the candidate the inputs and the inner outputs that the reference got for its data."""
+    restore_inputs(graph, {tensor.name for tensor in reference.inputs})
+    if not (names := ir.notes_of(reference).inner_outputs):
+        return
+    made = {tensor.name: tensor for node in graph.nodes for tensor in node.outputs}
+    for name, counterpart in Pairing(reference, graph).tensors.items():
+        if name in made and counterpart.name in names and counterpart.name not in made:
+            made[counterpart.name] = made[name]
+            made[name].name = counterpart.name
+    edit.show_inner_outputs(graph, names)
 
 
 def _types_in(graph: gs.Graph) -> set[Any]:
