@@ -48,6 +48,8 @@ class ScanReport(Record):
     warnings: list[str] = []
     versions: dict[str, str] = {}
     files: list[str] = []
+    checksums: dict[str, str] = {}
+    kept: str | None = None
 
 
 class Fault(Record):
@@ -130,6 +132,8 @@ class CheckReport(Record):
     versions: dict[str, str] = {}
     # Every file that the check wrote in its output folder. A later check replaces these alone.
     files: list[str] = []
+    checksums: dict[str, str] = {}
+    kept: str | None = None
 
     @property
     def culprit(self) -> Fault | None:

@@ -246,6 +246,10 @@ class Report(Record):
     versions: dict[str, str]
     # Every file that the run wrote in its output folder. A later run replaces these alone.
     files: list[str] = []
+    # By file: the SHA-256 that shows whether it has been edited since.
+    checksums: dict[str, str] = {}
+    # The folder to which it moved the earlier results that had passed or been edited.
+    kept: str | None = None
     # How to lower a decoder's caches, if they kept their declared type.
     cache_advice: str | None = None
     # Those of the warnings that the summary puts first.
