@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import filecmp
+import hashlib
 import os
 import platform
 import shutil
@@ -19,6 +21,8 @@ from castguard.base.text import listed
 _LFS_POINTER = b"version https://git-lfs"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _ANOTHER_FOLDER = "Choose another folder with -o."
+# The folder, or the ending of its name, that has the files which a command has replaced.
+EARLIER = "earlier"
 
 
 def require_file(path: Path, role: str) -> None:
@@ -99,20 +103,39 @@ def try_lock(path: Path, until: contextlib.ExitStack) -> bool:
     return True
 
 
-class StagedFolder:
-    """An output folder in which castguard replaces only the files that it wrote.
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
-    Inside the `with` block, write the files to `staging`, then call `replace_files`. A fault or
-    an interruption at any point leaves the folder as it was.
+
+def next_numbered(home: Path) -> Path:
+    """Return the path of a new subfolder of `home`: 1, or the number after its highest."""
+    taken = (int(path.name) for path in home.glob("*") if path.name.isdecimal())
+    return home / str(max(taken, default=0) + 1)
+
+
+class StagedFolder:
+    """An output folder in which castguard replaces files without losing any.
+
+    Inside the `with` block, write the files to `staging`, then call `keep` and `replace_files`.
+    A fault or an interruption at any point leaves the folder as it was.
     """
 
     # Whether to swap the whole folder, for one that may contain nothing but castguard's files.
     is_swapped = False
+    # The start of the scratch folder's name, and the mode of new folders.
+    prefix, mode = ".castguard", 0o777
 
-    def __init__(self, path: Path, inputs: Iterable[Path] = ()) -> None:
-        """`inputs` are the files that the command reads, which are never replaced."""
+    def __init__(self, path: Path, inputs: Iterable[Path] = (), of: Path | None = None) -> None:
+        """`inputs` are the files that the command reads, which are never replaced.
+
+        Earlier files are kept inside the folder, or else beside the file or folder `of`.
+        """
         self.path, self._cleanup = path, contextlib.ExitStack()
         self._inputs = {file.resolve() for file in inputs}
+        self._archive = path / EARLIER if of is None else Path(f"{of}.{EARLIER}")
+        self._keeping: dict[str, Path] = {}
+        self.kept: Path | None = None
         if path.exists() and not path.is_dir():
             raise InputError(f"the output folder {path} is a file", _ANOTHER_FOLDER)
 
@@ -120,10 +143,10 @@ class StagedFolder:
         near = (self.path.resolve().parent if self.is_swapped else self.path).absolute()
         home = next(folder for folder in (near, *near.parents) if folder.exists())
         # On the output's file system, so that publishing needs no copy.
-        hidden = _locked_folder(home, ".castguard", 0o777, _ANOTHER_FOLDER)
+        hidden = _locked_folder(home, self.prefix, self.mode, _ANOTHER_FOLDER)
         self.scratch = self._cleanup.enter_context(hidden)
         self.staging = self.scratch / "new"
-        self.staging.mkdir()
+        self.staging.mkdir(self.mode)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -149,21 +172,38 @@ class StagedFolder:
             them = "it" if len(foreign) == 1 else "them"
             raise InputError(cause, f"Move {them} away, or choose another folder with -o.")
 
+    def keep(self, earlier: Iterable[str], disposable: Collection[str] = ()) -> None:
+        """Have `replace_files` move `earlier` files to a new folder, which is then `kept`.
+
+        A subfolder, and a model with its weights, is kept whole, unless its replacement is
+        identical. The `disposable` files are kept only along with others.
+        """
+
+        def unit_of(name: str) -> str:
+            return "" if self.is_swapped else name.partition("/")[0].removesuffix(".data")
+
+        present = [name for name in earlier if (self.path / name).exists()]
+        valuable = {name for name in present if name not in disposable}
+        same, _, _ = filecmp.cmpfiles(self.path, self.staging, valuable, shallow=False)
+        if changed := set(map(unit_of, valuable.difference(same))):
+            self.kept = next_numbered(self._archive)
+            names = (name for name in present if unit_of(name) in changed or name in disposable)
+            self._keeping = {name: self.kept / name for name in names}
+
     def replace_files(self, earlier: Sequence[str], new: Sequence[str]) -> None:
-        """Remove the `earlier` files, then move the `new` ones in from `staging`, each in order."""
+        """Take the `earlier` files out, then move the `new` ones in from `staging`, in order."""
         self.require_free(earlier, new)
         if not self.path.exists():
             _move_all([(self.staging, self.path.resolve())])
-            return
-        if self.is_swapped:
-            swap_folders(self.staging, self.path.resolve())
-            return
-        moves = [(self.path / name, self.scratch / "earlier" / name) for name in earlier]
-        moves += [(self.staging / name, self.path / name) for name in new]
-        _move_all(move for move in moves if move[0].exists())
-        for subfolder in {(self.path / name).parent for name in earlier} - {self.path}:
-            with contextlib.suppress(OSError):
-                subfolder.rmdir()
+        elif self.is_swapped:
+            # The swap leaves the earlier folder where the new one was.
+            _move_all([(self.staging, self.kept)] if self.kept else [])
+            swap_folders(self.kept or self.staging, self.path.resolve())
+        else:
+            discarded = self.scratch / "discarded"
+            moves = [(self.path / n, self._keeping.get(n, discarded / n)) for n in earlier]
+            moves += [(self.staging / name, self.path / name) for name in new]
+            _move_all((move for move in moves if move[0].exists()), self.mode)
 
 
 def temporary_folder() -> contextlib.AbstractContextManager[Path]:
@@ -209,18 +249,24 @@ def remove_folder(staging: Path) -> None:
         _lock_of(staging).unlink()
 
 
-def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
-    """Rename in order. On any fault or interruption, undo what was done."""
+def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
+    """Rename in order, making and removing folders. On any fault, undo what was done."""
+
+    def move(source: Path, target: Path) -> None:
+        target.parent.mkdir(mode, parents=True, exist_ok=True)
+        source.replace(target)
+        with contextlib.suppress(OSError):
+            os.removedirs(source.parent)
+
     begun = []
     try:
         for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
             begun.append((source, target))
-            source.replace(target)
+            move(source, target)
     except BaseException:
         for source, target in reversed(begun):
             if not source.exists():
-                target.replace(source)
+                move(target, source)
         raise
 
 

@@ -125,9 +125,6 @@ def _publish(
         report = job.report(row, folder.path / name)
         for alert in maker.alerts if maker else ():
             report.add_alert(alert)
-        if not report.passed and folder.has_a_model:
-            earlier = folder.path / files.MODEL
-            report.add_alert(f"This run replaced one that passed, so {earlier} is gone.")
         if maker and engine and job.passed:
             about = EngineReport.of_run(engine[0].name, engine[1], report)
             writer.publish([(engine[0], about)], options, maker.version)

@@ -5,7 +5,6 @@ Each returns whether it passed. `castguard.NAME` imports only the command that i
 
 import argparse
 import dataclasses
-import filecmp
 import os
 import re
 import shlex
@@ -18,17 +17,17 @@ from rich.console import Console
 import castguard
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError, explaining_disk_faults, suggest
-from castguard.base.files import check_destination
+from castguard.base.files import StagedFolder, check_destination
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report
 from castguard.base.options import SHAPE_OPTIONS, CheckOptions, Options, ScanOptions, ShapeProfile
 from castguard.base.patterns import matching
-from castguard.base.text import counted, percent, printable
+from castguard.base.text import counted, listed, percent, printable
 from castguard.base.user_code import load_function
 from castguard.commands.cli import report_flags
 from castguard.commands.cli.parser import AUTOCAST_IDLE, AUTOCAST_LISTS, keywords_from
 from castguard.commands.cli.progress import Progress
-from castguard.commands.output import MODEL, PAGE
+from castguard.commands.output import PAGE, default_folder
 from castguard.data.fit import dims_text
 from castguard.data.rollout import find_decoder
 from castguard.graph import walk
@@ -105,7 +104,7 @@ def check(arguments: argparse.Namespace) -> bool:
         reference, candidate = None, reference
     output, reproducer = arguments.output, arguments.reproducer
     if reproducer == "":
-        reproducer = output or f"{Path(candidate).stem}.check"
+        reproducer = output or default_folder(Path(candidate), ".check")
     options = keywords_from(arguments, CheckOptions)
     options["criteria"] = list(_criteria(arguments))
     options |= {"reference_outputs": arguments.reference_outputs, "reproducer": reproducer}
@@ -128,7 +127,13 @@ def _deliver(
     report_flags.write(arguments, report)
     if arguments.json:
         print(report.model_dump_json(indent=1, ensure_ascii=True))
-    print_view(report, Console(stderr=arguments.json or is_piped), last_lines)
+    lines = [*_kept(report.kept), *last_lines]
+    print_view(report, Console(stderr=arguments.json or is_piped), lines)
+
+
+def _kept(folder: Path | str | None) -> Iterator[Line]:
+    if folder:
+        yield "Kept", f"{folder} has what this replaced: {listed(sorted(os.listdir(folder)))}"
 
 
 def _criteria(arguments: argparse.Namespace) -> Iterator[Criterion]:
@@ -215,6 +220,7 @@ def _bundle_lines(bundle: "castguard.Bundle") -> Iterator[Line]:
                 yield "", f"{label}{name}: {' to '.join(dict.fromkeys(map(dims_text, span)))}"
         for warning in about.warnings:
             yield "Warning", warning
+    yield from _kept(bundle.kept)
     yield "Wrote", f"{bundle.path}: manifest.json, {', '.join(manifest.files)}"
 
 
@@ -235,28 +241,18 @@ class _AutoCastHabits:
         is_file = named and named.suffix.lower() == ".onnx"
         self._file: Path | None = named if is_file else None
         beside = named.with_suffix(".castguard") if is_file else named
-        self.folder = Path(arguments.output or beside or f"{model.stem}.castguard")
-        if self._file:
-            self._require_free(self._file)
-        elif arguments.onnx_path and not (named or arguments.output):
-            self._file = self._usual_file()
-
-    def _require_free(self, file: Path) -> None:
-        check_destination(file, "--output_path")
-        if file.exists() and self._model.exists() and file.samefile(self._model):
-            cause = f"the output would replace the input {self._model}"
-            raise InputError(cause, "Give --output_path another name.")
-
-    def _usual_file(self) -> Path | None:
-        """Return AutoCast's default output path, or None if someone else's file is there."""
-        precision = getattr(self._arguments, "precision", Options.precision)
-        file = self._model.parent / f"{self._model.stem}.{precision}.onnx"
-        earlier = self.folder / MODEL
-        is_ours = not file.exists() or (earlier.exists() and filecmp.cmp(file, earlier, False))
-        if is_ours and os.access(file.parent, os.W_OK):
-            return file
-        self.notes.append(f"AutoCast would have written {file}. To do that, give --output_path.")
-        return None
+        self.folder = Path(arguments.output or beside or default_folder(model, ".castguard"))
+        if arguments.onnx_path and not (named or arguments.output):
+            precision = getattr(arguments, "precision", Options.precision)
+            self._file = model.parent / f"{model.stem}.{precision}.onnx"
+            if not (self._file.exists() or os.access(model.parent, os.W_OK)):
+                self.notes.append(f"{self._file} is not written: its folder is read-only.")
+                self._file = None
+        if file := self._file:
+            check_destination(file, "--output_path")
+            self._names = [file.name, f"{file.name}.data"]
+            self._place = StagedFolder(file.parent, ModelFile(model).files, of=file)
+            self._place.require_free(self._names, ())
 
     def add_lists(self, options: dict[str, Any]) -> None:
         """Add AutoCast's node lists to `options`. As there, an unknown name is no error."""
@@ -284,11 +280,13 @@ class _AutoCastHabits:
                 "--low-precision-io does that."
             )
         if file and converted:
-            with explaining_disk_faults(file):
-                file.parent.mkdir(parents=True, exist_ok=True)
+            with explaining_disk_faults(file), self._place as place:
                 # Not a plain copy: the name of external weights follows the model's.
-                written = save_model(ModelFile(converted).graph, file)
-            yield "Wrote", ", ".join(map(str, written))
+                saved = save_model(ModelFile(converted).graph, place.staging / file.name)
+                place.keep(self._names)
+                place.replace_files(self._names, [path.name for path in reversed(saved)])
+            yield from _kept(place.kept)
+            yield "Wrote", ", ".join(str(file.with_name(path.name)) for path in saved)
         elif file and file.exists():
             yield "Warning", f"{file} is from an earlier run; this one did not replace it."
         yield from (("Note", note) for note in self.notes)

@@ -1,6 +1,5 @@
 """Read and write a bundle: a folder of engines with their manifest and report."""
 
-import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from castguard.base.errors import InputError
-from castguard.base.files import StagedFolder
+from castguard.base.files import StagedFolder, checksum
 from castguard.base.formats.bundle import BuildReport, EngineReport, EngineRow, FileRow, Manifest
 from castguard.base.formats.record import load_document
 from castguard.base.formats.report import load_report
@@ -21,9 +20,12 @@ _BUILD_AGAIN = "Copy or build the bundle again."
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle. From `build`, its `report` is whole, and `kept` has the bundle that it replaced."""
+
     path: Path
     manifest: Manifest
     report: BuildReport
+    kept: Path | None = None
 
     @property
     def engines(self) -> dict[str, Path]:
@@ -54,7 +56,7 @@ class BundleWriter(StagedFolder):
     is_swapped = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(Path(path))
+        super().__init__(Path(path), of=Path(path).resolve())
         self.require_free(self._earlier_files(), ())
 
     @staticmethod
@@ -71,7 +73,8 @@ class BundleWriter(StagedFolder):
         builder_version: str,
     ) -> Bundle:
         report = BuildReport(engines=[each for _, each in engines])
-        (self.staging / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
+        shipped = BuildReport(engines=[each.without_the_data() for each in report.engines])
+        (self.staging / REPORT).write_text(shipped.model_dump_json(indent=1), "utf-8")
         names = [*(row.file for row, _ in engines), REPORT]
         manifest = Manifest(
             builder=options.builder,
@@ -83,8 +86,9 @@ class BundleWriter(StagedFolder):
             files={name: _file_row(self.staging / name) for name in names},
         )
         (self.staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
-        self.replace_files(self._earlier_files(), self.staged())
-        return Bundle(self.path, manifest, report)
+        self.keep(earlier := self._earlier_files())
+        self.replace_files(earlier, self.staged())
+        return Bundle(self.path, manifest, report, self.kept)
 
     def _earlier_files(self) -> list[str]:
         """Return the files of the bundle that is there. Raises InputError if it has to stay."""
@@ -108,6 +112,4 @@ def _belongs_to_a_run(bundle: Path) -> bool:
 
 
 def _file_row(path: Path) -> FileRow:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return FileRow(bytes=path.stat().st_size, sha256=digest)
+    return FileRow(bytes=path.stat().st_size, sha256=checksum(path))
