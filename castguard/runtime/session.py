@@ -39,13 +39,13 @@ def has_stand_ins(graph: gs.Graph) -> bool:
 
 
 class Session:
-    """Runs a graph that has no low-precision arithmetic."""
+    """Runs a graph that has no low-precision arithmetic. If it `repeats`, so does its noise."""
 
-    def __init__(self, graph: gs.Graph) -> None:
-        self._stepper = None
+    def __init__(self, graph: gs.Graph, repeats: bool = True) -> None:
+        self._stepper, self._repeats = None, repeats
         if has_stand_ins(graph):
             # No session takes such a graph whole.
-            self._stepper = Stepper(graph)
+            self._stepper = Stepper(graph, repeats=repeats)
             return
         self._random = any(map(is_random, walk.all_nodes(graph)))
         self._model, set_aside = export_weights_as_inputs(_seeded(graph) if self._random else graph)
@@ -60,7 +60,8 @@ class Session:
             return self._stepper.run(feed)
         inputs = {name: as_type(feed[name], dtype) for name, dtype in self._input_types.items()}
         # A generator's state lives in its session; a new one makes runs independent of order.
-        session = kernels.open_session(self._model) if self._random else self._session
+        restarts = self._random and self._repeats
+        session = kernels.open_session(self._model) if restarts else self._session
         try:
             outputs = session.run(self._output_names, self._weights | inputs)
         except Exception as error:
@@ -119,8 +120,9 @@ class Stepper:
         observe: Observer = lambda node, outputs, live: None,
         keeps_weights: bool = True,
         kernels: Kernels | None = None,
+        repeats: bool = True,
     ) -> None:
-        self._random = any(map(is_random, walk.all_nodes(graph)))
+        self._random, self._repeats = any(map(is_random, walk.all_nodes(graph))), repeats
         self._graph = _seeded(graph) if self._random else graph
         # The most that activations took at once.
         self.peak_bytes = self._live_bytes = 0
@@ -154,7 +156,7 @@ class Stepper:
 
     def events(self, feed: Mapping[str, Any], limit: LoopLimit | None = None) -> _StepEvents:
         """Yield after each step. The caller may read `live`, and replace the step's outputs."""
-        if self._random:
+        if self._random and self._repeats:
             # As in a Session, each run starts its generators anew.
             for step in (step for steps in self._steps.values() for step in steps):
                 if step.node and is_random(step.node):
