@@ -249,14 +249,19 @@ def remove_folder(staging: Path) -> None:
         _lock_of(staging).unlink()
 
 
+def remove_if_empty(folder: Path) -> None:
+    """Remove a folder if it is empty, and then each parent that this leaves empty."""
+    with contextlib.suppress(OSError):
+        os.removedirs(folder)
+
+
 def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
     """Rename in order, making and removing folders. On any fault, undo what was done."""
 
     def move(source: Path, target: Path) -> None:
         target.parent.mkdir(mode, parents=True, exist_ok=True)
         source.replace(target)
-        with contextlib.suppress(OSError):
-            os.removedirs(source.parent)
+        remove_if_empty(source.parent)
 
     begun = []
     try:

@@ -58,7 +58,6 @@ def test_an_application_keeps_its_output_and_status_and_the_printed_lines_conver
         Path(name).mkdir()
         onnx.save(model_of(LINEAR), f"{name}/model.onnx")
     Path("site/sitecustomize.py").write_text("print('own site')")
-    monkeypatch.setenv("PYTHONPATH", "site")
     code = """
 one, two, idle = session("first/model.onnx"), session("second dir/model.onnx"), session()
 os.chdir("first")
@@ -68,7 +67,8 @@ for value in (1, 2):
 print(sys.argv[1:], [name for name in sys.modules if name.startswith("castguard")])
 sys.exit(7)
 """
-    with pytest.raises(SystemExit, match="7"):
+    with pytest.raises(SystemExit, match="7"), monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
         main([*application(code), "-o", "--", "--json"])
     out, err = capfd.readouterr()
     assert out == "own site\n['-o', '--', '--json'] []\n"
@@ -144,7 +144,7 @@ def test_the_size_is_bounded_and_a_repeated_feed_is_kept_once(workspace):
     with castguard.record("feeds"):
         for value in (1, 2, 1, 1):
             model.run(None, {"x": np.full((2, 32), value, np.float32)})
-    assert values_of("feeds") == [1, 2] and len(list(Path("feeds").rglob("*.npy"))) == 2
+    assert values_of("feeds") == [1, 2] and len(list(Path("feeds").glob("*/*.npy"))) == 2
 
 
 def test_every_way_to_run_a_session(workspace):

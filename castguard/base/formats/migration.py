@@ -32,6 +32,8 @@ class Migration(BaseModel):
     root: str
     files_read: int
     files: list[FileResult]
+    # The folder with the files that lost pins, as they were.
+    kept: str | None = None
 
     def count(self, status: str) -> int:
         return sum(file.status == status for file in self.files)

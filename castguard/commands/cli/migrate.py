@@ -38,6 +38,8 @@ def _summary_lines(migration: Migration) -> Iterator[str]:
     for file in migration.files:
         if file.status in ("changed", "would change") and not file.diff:
             yield f"{file.path}: {file.status}, but a diff cannot show UTF-16."
+    if migration.kept:
+        yield f"The files that lost pins are kept as they were in {migration.kept}."
     yield _verdict(migration)
 
 

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from castguard.base.errors import CastguardError, InputError, suggest
-from castguard.base.files import atomic_write
+from castguard.base.files import EARLIER, atomic_write, next_numbered
 from castguard.base.formats.migration import BuildLines, FileResult, Leftover, Migration
 from castguard.base.text import one_line
 from castguard.commands.migrate import edits, spellings, views
@@ -53,6 +53,10 @@ _FILE_NAMES = {
 }
 _INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\bmake\b"}
 
+# The ending of a copy that --write keeps, which no compiler or test runner then picks up.
+_ORIGINAL = ".orig"
+# In removed text: a choice for single layers or tensors, which took work to find.
+_PIN = re.compile(r"(?i)precision|type|range|format|calib")
 _SILENCER = "castguard: ignore"
 _BUILDS = re.compile(r"create_?[nN]etwork|Create(Config|Network)|trtexec")
 _USES = re.compile(
@@ -141,20 +145,22 @@ class _Source:
         return self.mark + text.encode(self.encoding, "surrogateescape")
 
 
-def _replace_file(path: Path, old: bytes, new: bytes) -> None:
-    """Replace a file's content atomically, keeping its mode and, where allowed, its owner."""
+def _replace_file(path: Path, old: bytes, new: bytes, original: Path | None) -> None:
+    """Replace a file atomically, with its mode and owner if allowed. `original` gets a copy."""
     if not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")
     if path.read_bytes() != old:
         raise OSError(errno.EAGAIN, "it changed while castguard ran")
-    with atomic_write(path, durable=True) as draft:
-        # The source may be private.
-        draft.touch(0o600, exist_ok=False)
-        draft.write_bytes(new)
-        if hasattr(os, "chown"):
-            with suppress(PermissionError):
-                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-        shutil.copymode(path, draft)
+    for target in filter(None, (original, path)):
+        # The source may be private, or lie in a private folder.
+        target.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with atomic_write(target, durable=True) as draft:
+            draft.touch(0o600, exist_ok=False)
+            draft.write_bytes(new if target == path else old)
+            if hasattr(os, "chown"):
+                with suppress(PermissionError):
+                    os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+            shutil.copymode(path, draft)
 
 
 def _unified_diff(name: str, old: bytes, new: bytes) -> bytes:
@@ -197,8 +203,10 @@ MIGRATIONS: dict[str, Callable[..., Findings]] = {
 
 def _language_of(path: Path, is_named: bool) -> str | None:
     """Return the file's language by its name, or else by its first line. None if it has none."""
+    if path.suffix == _ORIGINAL and not is_named:
+        return None
     for language, pattern in _FILE_NAMES.items():
-        if re.fullmatch(pattern, path.name.lower()):
+        if re.fullmatch(pattern, path.name.lower().removesuffix(_ORIGINAL)):
             return language
     if path.suffix and not is_named:
         return None
@@ -244,16 +252,25 @@ def migrate(
     files = [file for path, named in found.items() if (file := _read_file(path, named, goal))]
     runners = [file for file in files if file.names_trtexec]
     files = [_with_neighbours(file, runners, goal) for file in files]
-    root = _root_of(paths)
+    home = Path(
+        os.path.commonpath([p if p.is_dir() else p.parent for p in map(Path.resolve, paths)])
+    )
+    # The folder in which the diff applies.
+    root = Path.cwd() if home.is_relative_to(Path.cwd()) else home
+    kept = next_numbered(home / f"migrate.{EARLIER}")
+    originals = [kept / f"{file.path.relative_to(home)}{_ORIGINAL}" for file in files]
     try:
-        results = [_finish(file, root, write) for file in files]
+        pairs = zip(files, originals, strict=True)
+        results = [_finish(file, root, original if write else None) for file, original in pairs]
     except KeyboardInterrupt as error:
         if not write:
             raise
         problem = "interrupted while writing; each file is whole. Run again to finish."
         raise CastguardError(problem) from error
     shown = [each for each in results if each.status != "unchanged" or each.builds or each.left]
-    return Migration(trt_version=trt_version, root=str(root), files_read=len(files), files=shown)
+    done = Migration(trt_version=trt_version, root=str(root), files_read=len(files), files=shown)
+    done.kept = kept.relative_to(root).as_posix() if kept.exists() else None
+    return done
 
 
 def _with_neighbours(file: _File, runners: list[_File], goal: Goal) -> _File:
@@ -267,15 +284,8 @@ def _with_neighbours(file: _File, runners: list[_File], goal: Goal) -> _File:
     return (_read_file(file.path, file.is_named, wider) if stems else None) or file
 
 
-def _root_of(paths: Sequence[Path]) -> Path:
-    """Return the folder in which the diff applies: the working folder, if it contains all paths."""
-    folders = [path if path.is_dir() else path.parent for path in map(Path.resolve, paths)]
-    if all(folder.is_relative_to(Path.cwd()) for folder in folders):
-        return Path.cwd()
-    return Path(os.path.commonpath(folders))
-
-
-def _finish(file: _File, root: Path, write: bool) -> FileResult:
+def _finish(file: _File, root: Path, original: Path | None) -> FileResult:
+    """Return a file's result. With a path at which to keep the `original`, write it too."""
     source, findings = file.source, file.findings
     name = file.path.relative_to(root).as_posix()
     result = FileResult(path=name, language=file.language, status="unchanged")
@@ -285,9 +295,10 @@ def _finish(file: _File, root: Path, write: bool) -> FileResult:
         result.status = "would change"
         if not source.encoding.startswith("utf-16"):
             result.diff = _unified_diff(name, source.data, data).decode("utf-8", "surrogateescape")
-        if write:
+        if original:
+            has_pins = any(_PIN.search(source.text, start, end) for start, end, _ in findings.edits)
             try:
-                _replace_file(file.path, source.data, data)
+                _replace_file(file.path, source.data, data, original if has_pins else None)
                 result.status = "changed"
             except OSError as error:
                 problem = f"it cannot be written ({error.strerror})"

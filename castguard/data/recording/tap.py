@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import hashlib
@@ -14,11 +15,11 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .journal import Journal, stamp_of
+from .journal import Journal, Unreadable, stamp_of
 
 # The name of the feed among each method's parameters.
 _RUNS = {
@@ -28,20 +29,26 @@ _RUNS = {
     "run_with_iobinding": "iobinding",
 }
 _BINDS = ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs")
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
-class Unreadable(Exception):
-    """A feed cannot be saved. The message completes "Some feeds were left out, because"."""
+class _Model(NamedTuple):
+    # What the sessions of one model share, in any process.
+    key: str
+    source: Path | bytes
+    weights: str
+    # The type of each input, and the names of those that have a default.
+    types: dict[str, str]
+    optional: set[str]
 
 
 class Tap:
-    """Writes a journal for each process and model, to `folder`/PROCESS/MODEL."""
+    """Writes a journal for each process and model, to `folder`/MODEL-PROCESS, while that exists."""
 
     def __init__(self, folder: str, most: int, most_bytes: float) -> None:
         self._folder, self._bounds = Path(folder), (most, most_bytes)
-        self._models: weakref.WeakKeyDictionary[Any, tuple[str, Path | bytes]]
-        self._models = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
         self._bound: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._undo: list[tuple[type, str, Any]] = []
         self._begin_process()
@@ -49,7 +56,7 @@ class Tap:
             os.register_at_fork(after_in_child=self._begin_process)
 
     def _begin_process(self) -> None:
-        self._home, self._lock = self._folder / uuid.uuid4().hex, threading.RLock()
+        self._process, self._lock = uuid.uuid4().hex, threading.RLock()
         self._journals: dict[str, Journal] = {}
 
     def attach(self, onnxruntime: Any) -> None:
@@ -105,11 +112,10 @@ class Tap:
         with self._harmless(session):
             given = arguments.get(parameter, {})
             if parameter != "iobinding":
-                feed = _arrays(session, given)
+                feed = _arrays(self._model(session), given)
             else:
                 # An output may be bound to an input's memory.
-                feed = _arrays(session, self._bound.get(given, {}))
-                feed = {name: values.copy() for name, values in feed.items()}
+                feed = copy.deepcopy(_arrays(self._model(session), self._bound.get(given, {})))
         # A feed that the model refuses is no sample.
         yield
         with self._harmless(session):
@@ -119,41 +125,56 @@ class Tap:
 
     @contextlib.contextmanager
     def _harmless(self, session: Any) -> Iterator[None]:
-        with self._lock:
+        with self._lock, np.errstate(all="ignore"):
             try:
                 yield
             except Exception as error:
+                # A server may outlive the recording.
+                if not os.path.exists(self._folder):  # noqa: PTH110 (Path.exists may raise.)
+                    self.detach()
                 why = error if isinstance(error, Unreadable) else f"of {error!r}"
                 with contextlib.suppress(Exception):
                     self._journal(session).warn(f"Some feeds were left out, because {why}.")
 
-    def _journal(self, session: Any) -> Journal:
+    def _model(self, session: Any) -> _Model:
         if session not in self._models:
             self._models[session] = _model_of(session)
-        key, model = self._models[session]
+        return self._models[session]
+
+    def _journal(self, session: Any) -> Journal:
+        key, source, weights, _, _ = self._model(session)
         if key not in self._journals:
-            self._journals[key] = Journal(self._home / key, model, *self._bounds)
+            folder = self._folder / f"{key}-{self._process}"
+            self._journals[key] = Journal(folder, source, weights, *self._bounds)
         return self._journals[key]
 
 
-def _model_of(session: Any) -> tuple[str, Path | bytes]:
-    """Return a key that sessions of one model share in any process, and the model."""
-    if not session._model_path:
-        return hashlib.sha256(session._model_bytes).hexdigest()[:24], session._model_bytes
-    path = Path(os.fsdecode(session._model_path)).absolute()
-    identity = os.fsencode(f"{path.resolve()} {stamp_of(path)}")
-    return hashlib.sha256(identity).hexdigest()[:24], path
+def _model_of(session: Any) -> _Model:
+    weights = Path()
+    if session._model_path:
+        source = Path(os.fsdecode(session._model_path)).absolute()
+        identity = os.fsencode(f"{source.resolve()} {stamp_of(source)}")
+    else:
+        source = identity = session._model_bytes
+        weights = Path.cwd()
+        with contextlib.suppress(RuntimeError):  # It is not set.
+            weights /= session.get_session_options().get_session_config_entry(_WEIGHTS_FOLDER)
+    optional = session.get_overridable_initializers()
+    types = {each.name: each.type for each in (*session.get_inputs(), *optional)}
+    key = hashlib.sha256(identity).hexdigest()[:24]
+    return _Model(key, source, str(weights), types, {each.name for each in optional})
 
 
-def _arrays(session: Any, feed: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
-    arrays = {}
-    for declared in session.get_inputs():
-        name, kind = declared.name, declared.type
+def _arrays(model: _Model, feed: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any] | None]:
+    """Return the array of each input, or None where it keeps its default."""
+    arrays: dict[str, np.ndarray[Any, Any] | None] = dict.fromkeys(model.types)
+    for name, kind in model.types.items():
         if not kind.startswith("tensor("):
             raise Unreadable(f"the input {name!r} is not a plain tensor")
-        if name not in feed:
+        if name in feed:
+            arrays[name] = _array(name, feed[name], kind[len("tensor(") : -1])
+        elif name not in model.optional:
             raise Unreadable(f"the input {name!r} was not given while recording")
-        arrays[name] = _array(name, feed[name], kind[len("tensor(") : -1])
     return arrays
 
 

@@ -61,13 +61,16 @@ class Simulator:
 
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
 
-    def load(self, graph: gs.Graph) -> Simulation:
-        """Prepare to run `graph`. Its low-precision outputs come back as FP32 arrays."""
+    def load(self, graph: gs.Graph, repeats: bool = True) -> Simulation:
+        """Prepare to run `graph`. Its low-precision outputs come back as FP32 arrays.
+
+        If it `repeats`, its random ops draw the same values in every run.
+        """
         kernels = self.kernels(graph)
         if not kernels.partial_sums:
             # One session for the whole graph is quicker than one for each node.
-            return Simulation(Session(simulated(graph)).run)
-        return Simulation(_RoundingStepper(graph, kernels).run, kernels.partial_sums)
+            return Simulation(Session(simulated(graph), repeats).run)
+        return Simulation(_RoundingStepper(graph, kernels, repeats).run, kernels.partial_sums)
 
     def kernels(self, graph: gs.Graph, shared: Kernels | None = None) -> "AccumulatingKernels":
         """Return kernels to step through the FP32 form of `graph`. The caller rounds results."""
@@ -100,7 +103,7 @@ class AccumulatingKernels(Kernels):
 class _RoundingStepper:
     """Runs a typed graph node by node, and rounds each result. Threads take turns."""
 
-    def __init__(self, typed: gs.Graph, kernels: Kernels) -> None:
+    def __init__(self, typed: gs.Graph, kernels: Kernels, repeats: bool) -> None:
         from castguard.runtime.simulate.block_sums import round_to_fp16
 
         graph, roundings = unrounded(typed)
@@ -117,7 +120,8 @@ class _RoundingStepper:
                 else:
                     live[tensor] = round_through(live[tensor], dtype)
 
-        self._stepper, self._lock = Stepper(graph, round_results, kernels=kernels), threading.Lock()
+        self._stepper = Stepper(graph, round_results, kernels=kernels, repeats=repeats)
+        self._lock = threading.Lock()
 
     def run(self, feed: Feed) -> Values:
         with self._lock:
