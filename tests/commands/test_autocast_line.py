@@ -34,12 +34,18 @@ def test_short_flags_a_model_file_and_notes(autocast):
     assert all(subject in note for subject, note in zip(subjects, notes, strict=True))
 
 
-def test_the_usual_file_is_written_unless_it_is_anothers(autocast):
+@pytest.mark.parametrize("flags", ["", "--output_path model.fp16.onnx"])
+def test_the_model_file_is_written_and_another_that_was_there_is_kept(autocast, flags):
     for _ in range(2):
-        status, text = autocast("--keep_io_types")
-        assert status == 0 and "Note" not in text and "model.fp16.onnx" in text
-    Path("model.fp16.onnx").write_text("mine")
-    assert "give --output_path" in autocast("")[1] and Path("model.fp16.onnx").read_text() == "mine"
+        status, text = autocast(f"--keep_io_types {flags}")
+        assert status == 0 and "Note" not in text and "Kept" not in text
+    converted = onnx.load("model.fp16.onnx")
+    for name in ("model.fp16.onnx", "model.fp16.onnx.data"):
+        Path(name).write_text("mine")
+    status, text = autocast(flags)
+    assert status == 0 and onnx.load("model.fp16.onnx") == converted
+    kept = Path("model.fp16.onnx.earlier/1")
+    assert str(kept) in text and [path.read_text() for path in kept.iterdir()] == ["mine"] * 2
 
 
 def test_a_failing_run_writes_no_model_file_and_says_that_one_is_stale(autocast):

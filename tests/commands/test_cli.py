@@ -68,7 +68,7 @@ def test_a_miss_replaces_an_earlier_model_but_nobody_elses_files(cli):
     Path("out/notes.txt").write_text("mine")
     status, out, _ = cli(*IMPOSSIBLE)
     assert status == 1 and out.startswith("FAILED")
-    assert sorted(contents("out")) == [
+    assert sorted(name for name in contents("out") if not name.startswith("earlier/")) == [
         "notes.txt",
         "plan.json",
         "rejected.onnx",

@@ -129,11 +129,3 @@ def test_a_killed_runs_temporary_folder_goes_and_a_live_ones_stays(cli, tmp_path
     with temporary_folder() as live:
         assert cli()[0] == 0
         assert {path.stem for path in home.glob("castguard-*")} == {live.name}
-
-
-def test_a_failing_rerun_says_that_the_passing_model_is_gone(cli):
-    failing = ("--include", ".*", "--max-error", "1e-9")
-    assert cli()[0] == 0
-    first, second = (cli(*failing)[1] for _ in range(2))
-    assert re.search(r"\AFAILED.*\nWarning +This run replaced one that passed", first)
-    assert "replaced" not in second

@@ -1,8 +1,10 @@
 """Real applications on real sessions, recorded by the command and by the `with` block."""
 
 import ast
+import contextlib
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +20,7 @@ from castguard import InputError
 from castguard.base.formats.recording import load_recording
 from castguard.commands.cli.main import main
 from castguard.data import recording
+from castguard.data.recording.tap import Tap
 from castguard.data.samples import open_samples
 from castguard.graph.model_file import ModelFile
 from graphs import LINEAR, model_of, rows
@@ -198,6 +201,144 @@ def test_an_earlier_recording_gives_way_only_to_a_new_one(workspace, capsys):
         os.utime("model.onnx", (0, 0))
     assert values_of("feeds") == [2] and Path("feeds/model/notes.txt").read_text() == "mine"
     assert "has changed or gone" in capsys.readouterr().err
+
+
+def record_values(model, values, error=None):
+    with contextlib.suppress(ZeroDivisionError), castguard.record("feeds") as models:
+        opened = session(model)
+        for value in values:
+            opened.run(None, {"x": np.full((1, 32), value, np.float32)})
+        if error:
+            raise error
+    return models[0]
+
+
+def test_a_new_recording_replaces_only_that_of_its_model_and_keeps_it(workspace, capsys):
+    Path("rec").mkdir()
+    onnx.save(model_of(LINEAR), "rec/model.onnx")
+    models = ["model.onnx", "rec/model.onnx", model_of(LINEAR)]
+    folders = [record_values(model, [n]).calib for n, model in enumerate(models)]
+    assert list(map(values_of, folders)) == [[0], [1], [2]] and folders[1].name == "rec"
+    for number, (model, folder) in enumerate(zip(models, folders, strict=True), 1):
+        assert record_values(model, [9]).calib == record_values(model, [9]).calib == folder
+        assert values_of(folder) == [9] and values_of(f"feeds/earlier/{number}") == [number - 1]
+    assert capsys.readouterr().err.count("is kept in feeds") == 3
+
+
+def test_a_crash_does_not_displace_a_fuller_recording(workspace):
+    record_values("model.onnx", [1, 2, 3])
+    crashed = record_values("model.onnx", [4], ZeroDivisionError)
+    assert values_of("feeds") == [1, 2, 3] and values_of(crashed.calib) == [4]
+    record_values("model.onnx", [5, 6, 7, 8], ZeroDivisionError)
+    assert values_of("feeds") == [5, 6, 7, 8]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("in_a_block", [False, True])
+def test_a_terminal_that_closes_loses_nothing(workspace, in_a_block):
+    code = """
+import contextlib, time
+with __import__("castguard").record("feeds") if sys.argv[1:] else contextlib.nullcontext():
+    session().run(None, feed(1))
+    print("serving", flush=True)
+    time.sleep(60)
+"""
+    arguments = ["-m", "castguard", *application(code)]
+    terminal, line = os.openpty()
+
+    def log_in():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.login_tty(line)
+
+    command = [sys.executable, *(["app.py", "block"] if in_a_block else arguments)]
+    with subprocess.Popen(command, preexec_fn=log_in, pass_fds=[line]) as server:
+        os.close(line)
+        with open(terminal, "rb") as screen:  # noqa: PTH123
+            assert any(b"serving" in text for text in screen)
+    assert server.returncode == 129 and values_of("feeds") == [1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes")
+def test_only_their_owner_can_read_the_feeds(workspace):
+    def modes():
+        paths = (path for path in Path("feeds").rglob("*") if path.suffix != ".lock")
+        return {path.stat().st_mode & 0o777 for path in paths}
+
+    with castguard.record("feeds"):
+        session(model_of(LINEAR)).run(None, {"x": rows()})
+        assert modes() == {0o600, 0o700}
+    assert modes() == {0o600, 0o700}
+
+
+def test_a_process_that_outlives_the_recording_writes_nothing_more(workspace):
+    (folder := Path("journals")).mkdir()
+    tap, plain_run = Tap(str(folder), 4, 1e6), onnxruntime.InferenceSession.run
+    tap.attach(onnxruntime)
+    folder.rmdir()
+    session("model.onnx").run(None, {"x": rows()})
+    assert not folder.exists() and onnxruntime.InferenceSession.run is plain_run
+
+
+BITS = np.random.default_rng(1).integers(2**32, size=(2, 32), dtype=np.uint32)
+PLAIN = rows(shape=(2, 32))
+
+
+@pytest.mark.parametrize(
+    ("x", "is_data"),
+    [
+        (BITS.view(np.float32), False),
+        ((0x7F3A_0000_0000 + BITS[:, :16].astype(np.uint64)).view(np.float32), False),
+        ((BITS % 1000).view(np.float32), False),
+        (np.where(PLAIN > 0, PLAIN, np.finfo(np.float32).min), True),
+        (np.where(PLAIN > 0, PLAIN, np.float32("nan")), True),
+        (np.exp(-abs(PLAIN) * 50), True),
+        (PLAIN * 1e30, True),
+    ],
+    ids=["noise", "pointers", "integers", "mask", "gaps", "probabilities", "large"],
+)
+def test_uninitialised_memory_is_not_data(workspace, x, is_data):
+    model = session("model.onnx")
+    with castguard.record("feeds") as models:
+        for values in (x, PLAIN, x):
+            model.run(None, {"x": values})
+    assert models[0].samples == 1 + is_data and bool(models[0].warnings) != is_data
+
+
+def test_a_model_from_memory_is_saved_with_its_external_weights(workspace):
+    Path("weights").mkdir()
+    onnx.save(model_of(LINEAR), "weights/m.onnx", save_as_external_data=True, size_threshold=0)
+    options = onnxruntime.SessionOptions()
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, "weights")
+    with castguard.record("feeds") as models:
+        content = Path("weights/m.onnx").read_bytes()
+        (y,) = onnxruntime.InferenceSession(content, options).run(None, {"x": rows()})
+    shutil.rmtree("weights")
+    assert models[0].command and (session(models[0].model).run(None, {"x": rows()}) == y).all()
+
+
+@pytest.mark.parametrize("kind", ["ort", "ort in memory", "deleted"])
+def test_a_model_that_cannot_be_converted_gets_its_data_and_no_line(workspace, kind):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "model.ort"
+    onnxruntime.InferenceSession("model.onnx", options)
+    models = {"ort": "model.ort", "ort in memory": Path("model.ort").read_bytes()}
+    with castguard.record("feeds") as recorded:
+        session(models.get(kind, shutil.copy("model.onnx", "temp.onnx"))).run(None, {"x": rows()})
+        Path("temp.onnx").unlink()
+    assert recorded[0].command is None and len(feeds_of(recorded[0].calib)) == 1
+    assert ("does not exist" if kind == "deleted" else ".ort format") in recorded[0].warnings[-1]
+
+
+def test_a_default_is_recorded_once_a_feed_overrides_it(workspace):
+    text = "(float[N,32] x, float[1] k, float[1] idle) => (float[N,32] y) { h = Mul(x, k) y = Add(h, idle) }"
+    model = session(model_of(text, k=np.float32([2]), idle=np.float32([0])))
+    with castguard.record("feeds") as models:
+        model.run(None, {"x": rows()})
+        model.run(None, {"x": rows(), "k": np.float32([7])})
+    samples = load_recording(models[0].calib / "recording.json").samples
+    assert [np.load(models[0].calib / each["k"]).item() for each in samples] == [2, 7]
+    assert all(each.keys() == {"x", "k"} for each in samples)
 
 
 @pytest.mark.parametrize(

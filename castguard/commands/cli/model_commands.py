@@ -22,7 +22,7 @@ from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report
 from castguard.base.options import SHAPE_OPTIONS, CheckOptions, Options, ScanOptions, ShapeProfile
 from castguard.base.patterns import matching
-from castguard.base.text import counted, listed, percent, printable
+from castguard.base.text import counted, percent, printable
 from castguard.base.user_code import load_function
 from castguard.commands.cli import report_flags
 from castguard.commands.cli.parser import AUTOCAST_IDLE, AUTOCAST_LISTS, keywords_from
@@ -133,7 +133,8 @@ def _deliver(
 
 def _kept(folder: Path | str | None) -> Iterator[Line]:
     if folder:
-        yield "Kept", f"{folder} has what this replaced: {listed(sorted(os.listdir(folder)))}"
+        names = ", ".join(sorted(path.name for path in Path(folder).iterdir()))
+        yield "Kept", f"what this replaced, in {folder}: {names}"
 
 
 def _criteria(arguments: argparse.Namespace) -> Iterator[Criterion]:

@@ -112,7 +112,7 @@ def _run(commands: Any) -> None:
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the ONNX model")
     parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_RANDOM)
-    text = "the output folder (default: MODEL's name plus .castguard, in this folder)"
+    text = "the output folder (default: MODEL's name plus .castguard, if no other model has it)"
     _add_destinations(parser, text)
     sections = add_options(parser, options.Options)
     _add_criteria(sections[options.BudgetOptions])

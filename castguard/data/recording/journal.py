@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 JOURNAL, CALLS, MODEL, FEED = "journal.json", "calls", "model.onnx", ".feed"
+_DRAFT = "partial"
 _MOST_WARNINGS = 5
 _NO_AXES = (0,) * 8
 # No measurement has magnitudes beyond this and below its inverse in one array.
@@ -37,7 +38,7 @@ class Sample:
     def __init__(
         self, inputs: Sequence[Sequence[Any]], peaks: Sequence[float], time: float, lot: float
     ) -> None:
-        # The name, type, shape and bytes of each input, and its greatest magnitude if it is a float.
+        # The name, type, shape and bytes of each input, and each float's greatest magnitude.
         self.inputs, self.peaks, self.time = inputs, np.array(peaks), time
         # A random draw. Keeping the least gives a fair sample, also when streams are merged.
         self.lot = lot
@@ -51,6 +52,11 @@ class Sample:
             sample = cls(*json.loads(file.readline()))
         sample.file = path
         return sample
+
+    def holds(self, parts: Iterable[bytes]) -> bool:
+        with self.file.open("rb") as file:
+            file.readline()
+            return all(file.read(len(part)) == part for part in parts)
 
     def arrays(self) -> dict[str, np.ndarray[Any, Any]]:
         with self.file.open("rb") as file:
@@ -142,23 +148,22 @@ class Journal:
         chosen = choose([*self._samples, sample], *self._bounds)
         if sample not in chosen:
             return
-        content = b"".join([v.tobytes() for v in feed.values() if v is not None])
-        mark = hash((sample.shapes, sample.peaks.tobytes(), content[:: len(content) >> 12 | 1]))
-        alike = (other for other, its_mark in self._samples.items() if its_mark == mark)
-        if any(other.file.read_bytes().endswith(content) for other in alike):
+        parts = [values.tobytes() for values in feed.values() if values is not None]
+        mark = hash((sample.shapes, *fields[1], *[part[:: len(part) >> 6 | 1] for part in parts]))
+        if any(other.holds(parts) for other, its in self._samples.items() if its == mark):
             return
         # Only magnitudes unlike those so far are worth a closer look.
-        usual = np.max([other.peaks for other in self._samples] or [0], axis=0)
-        is_odd = (sample.peaks > usual) | ((sample.peaks > 0) & (sample.peaks < 1 / _ABSURD))
+        usual = np.max([np.zeros(len(feed)), *(other.peaks for other in self._samples)], axis=0)
+        is_odd = (sample.peaks / 2 > usual) | ((sample.peaks > 0) & (sample.peaks < 1 / _ABSURD))
         for name, values in itertools.compress(feed.items(), is_odd):
             if values is not None and _is_uninitialised(values):
                 raise Unreadable(f"{name!r} held uninitialised memory, as in a warm-up")
-        header = f"{json.dumps(fields)}\n".encode()
-        sample.file = self._write(f"{sample.lot}{FEED}", header, content)
-        self._samples[sample] = mark
         for dropped in self._samples.keys() - chosen:
             del self._samples[dropped]
-            dropped.file.unlink()
+            # Writing over a file costs less than writing a new one.
+            dropped.file.replace(self._folder / _DRAFT)
+        sample.file = self._write(f"{sample.lot}{FEED}", f"{json.dumps(fields)}\n".encode(), *parts)
+        self._samples[sample] = mark
 
     def warn(self, text: str) -> None:
         warnings = self._about["warnings"]
@@ -167,13 +172,14 @@ class Journal:
             self._write(JOURNAL, json.dumps(self._about).encode())
 
     def _write(self, name: str, *parts: bytes) -> Path:
-        with _open_private(draft := self._folder / "partial", "wb") as file:
-            file.writelines(parts)
+        with _open_private(draft := self._folder / _DRAFT, "wb") as file:
+            file.write(b"".join(parts))
+            file.truncate()
         return draft.replace(self._folder / name)
 
 
 def _open_private(path: Path, mode: str) -> Any:
-    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, 0o600))
 
 
 def _type_code(dtype: np.dtype[Any]) -> str:
