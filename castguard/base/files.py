@@ -249,6 +249,12 @@ def remove_folder(staging: Path) -> None:
         _lock_of(staging).unlink()
 
 
+def make_parents(path: Path, mode: int) -> None:
+    """Make the missing folders above `path`. Unlike `mkdir`, give the mode to each of them."""
+    for folder in reversed(path.parents):
+        folder.mkdir(mode, exist_ok=True)
+
+
 def remove_if_empty(folder: Path) -> None:
     """Remove a folder if it is empty, and then each parent that this leaves empty."""
     with contextlib.suppress(OSError):
@@ -259,7 +265,7 @@ def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
     """Rename in order, making and removing folders. On any fault, undo what was done."""
 
     def move(source: Path, target: Path) -> None:
-        target.parent.mkdir(mode, parents=True, exist_ok=True)
+        make_parents(target, mode)
         source.replace(target)
         remove_if_empty(source.parent)
 

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx.shape_inference import InferenceError, infer_shapes
 from onnxruntime import OrtValue
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError, InputError
+from castguard.base.errors import InputError
 from castguard.base.options import Options, TargetName
+from castguard.base.text import one_line
 from castguard.graph import ir
-from castguard.graph.canonicalize import validate_types
 from castguard.graph.model_file import ModelFile
-from castguard.graph.protobuf import write_value_info
+from castguard.graph.protobuf import export_weights_as_inputs, write_value_info
 from castguard.runtime.batching import Run
 from castguard.runtime.kernels import as_type, feedable, open_session
 from castguard.runtime.simulate.rounding_model import prove_roundings_survive
@@ -53,9 +54,10 @@ class SimulatedSession:
         model: Any = onnx.load_from_string(path_or_bytes) if is_serialized else path_or_bytes  # type: ignore[arg-type]
         source = ModelFile(model)
         try:
-            validate_types(source.graph)
-        except GraphError as error:
-            cause = f"ONNX Runtime would refuse the model: {error}"
+            # Not strict, since ONNX Runtime puts up with wrong shapes in subgraphs.
+            infer_shapes(export_weights_as_inputs(source.graph).model, check_type=True)
+        except InferenceError as error:
+            cause = f"ONNX Runtime would refuse the model: {one_line(error)}"
             raise InputError(cause, "`castguard check` names the node at fault.") from error
         simulator = Simulator(target_for(Options(target=target)).arithmetic)
         self._attach(source.graph, simulator.load(source.graph, repeats=False).run, True)

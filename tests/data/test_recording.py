@@ -264,6 +264,7 @@ def test_only_their_owner_can_read_the_feeds(workspace):
         paths = (path for path in Path("feeds").rglob("*") if path.suffix != ".lock")
         return {path.stat().st_mode & 0o777 for path in paths}
 
+    record_values(model_of(LINEAR), [1])
     with castguard.record("feeds"):
         session(model_of(LINEAR)).run(None, {"x": rows()})
         assert modes() == {0o600, 0o700}

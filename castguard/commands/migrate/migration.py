@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from castguard.base.errors import CastguardError, InputError, suggest
-from castguard.base.files import EARLIER, atomic_write, next_numbered
+from castguard.base.files import EARLIER, atomic_write, make_parents, next_numbered
 from castguard.base.formats.migration import BuildLines, FileResult, Leftover, Migration
 from castguard.base.text import one_line
 from castguard.commands.migrate import edits, spellings, views
@@ -153,7 +153,7 @@ def _replace_file(path: Path, old: bytes, new: bytes, original: Path | None) -> 
         raise OSError(errno.EAGAIN, "it changed while castguard ran")
     for target in filter(None, (original, path)):
         # The source may be private, or lie in a private folder.
-        target.parent.mkdir(0o700, parents=True, exist_ok=True)
+        make_parents(target, 0o700)
         with atomic_write(target, durable=True) as draft:
             draft.touch(0o600, exist_ok=False)
             draft.write_bytes(new if target == path else old)
