@@ -40,7 +40,7 @@ _LEAST_GAIN = 0.01
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:
-    graph = plugins.reattach_plugin_tail(graph)
+    graph = plugins.as_shipped(graph)
     nodes, casts = len(walk.all_nodes(graph)), len(cast_nodes(graph))
     return schema.ModelRow(path=path, bytes=size, opset=graph.opset, nodes=nodes, casts=casts)
 

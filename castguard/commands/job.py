@@ -68,7 +68,7 @@ class Job:
 
     def save(self, path: Path, scratch: Path) -> list[Path]:
         """Write the model, and find out whether other tools open that file."""
-        graph = plugins.reattach_plugin_tail(self.graph)
+        graph = plugins.as_shipped(self.graph)
         # TensorRT takes an input that has a default for a constant.
         written = save_model(graph, path, with_defaults=not self.context.target.builds_engines)
         if self.passed:

@@ -46,7 +46,7 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
     return head
 
 
-def reattach_plugin_tail(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
+def as_shipped(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
     """Return the model as it ships: with what `without_tail` cut off, and no inner outputs."""
     if ir.notes_of(graph).inner_outputs and not keeping_outputs:
         edit.show_inner_outputs(graph := edit.clone(graph), ())

@@ -112,4 +112,4 @@ class Snapshots(Hook):
         safe_name = re.sub(r"[^\w.-]", "_", stage.name)
         stage.snapshot = f"passes/{stage.number:02}-{safe_name}.onnx"
         (self._folder / "passes").mkdir(exist_ok=True)
-        save_model(plugins.reattach_plugin_tail(graph), self._folder / stage.snapshot)
+        save_model(plugins.as_shipped(graph), self._folder / stage.snapshot)

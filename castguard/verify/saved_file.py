@@ -32,7 +32,7 @@ def file_faults(
 ) -> Iterator[FileFault]:
     """Yield the faults of the file at `path`, in which `graph`, made from `source`, is saved."""
     if fault := _checker_fault(graph):
-        is_inherited = _checker_fault(plugins.reattach_plugin_tail(source.graph)) is not None
+        is_inherited = _checker_fault(plugins.as_shipped(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
     floats = {t.dtype for t in walk.all_tensors(graph) if dtypes.is_float(t.dtype)}
     if floats - _WITH_CPU_KERNELS or without_kernels(graph):

@@ -15,7 +15,8 @@ from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.options import Options, TargetName
 from castguard.base.text import one_line
-from castguard.graph import ir
+from castguard.graph import edit, ir
+from castguard.graph.canonicalize import optional_inputs, restore_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.graph.protobuf import export_weights_as_inputs, write_value_info
 from castguard.runtime.batching import Run
@@ -59,11 +60,11 @@ class SimulatedSession:
         except InferenceError as error:
             cause = f"ONNX Runtime would refuse the model: {one_line(error)}"
             raise InputError(cause, "`castguard check` names the node at fault.") from error
-        simulator = Simulator(target_for(Options(target=target)).arithmetic)
-        self._attach(source.graph, simulator.load(source.graph, repeats=False).run, True)
-        self._defaults = frozenset(source.weights_listed_as_inputs)
-        self._model: Any = model if self._defaults else None
-        self._target = target
+        self._load(source.graph, Simulator(target_for(Options(target=target)).arithmetic))
+
+    def _load(self, graph: gs.Graph, simulator: Simulator) -> None:
+        self._attach(graph, simulator.load(graph, repeats=False).run, True)
+        self._simulator, self._defaults = simulator, frozenset(optional_inputs(graph))
         self._overriding: dict[frozenset[str], SimulatedSession] = {}
 
     @classmethod
@@ -103,11 +104,9 @@ class SimulatedSession:
     def _with_inputs(self, names: frozenset[str]) -> "SimulatedSession":
         """Return a session in which these inputs have lost their defaults."""
         if names not in self._overriding:
-            is_loaded = isinstance(self._model, onnx.ModelProto)
-            model = copy.deepcopy(self._model) if is_loaded else onnx.load(self._model)
-            for weight in [each for each in model.graph.initializer if each.name in names]:
-                model.graph.initializer.remove(weight)
-            self._overriding[names] = SimulatedSession(model, target=self._target)
+            restore_inputs(graph := edit.clone(self._graph), names)
+            self._overriding[names] = copy.copy(self)
+            self._overriding[names]._load(graph, self._simulator)
         return self._overriding[names]
 
     def get_inputs(self) -> list[NodeArg]:

@@ -21,9 +21,8 @@ from castguard.base.formats.recording import load_recording
 from castguard.commands.cli.main import main
 from castguard.data import recording
 from castguard.data.recording.tap import Tap
-from castguard.data.samples import open_samples
 from castguard.graph.model_file import ModelFile
-from graphs import LINEAR, model_of, rows
+from graphs import LINEAR, model_of, rows, samples_of
 
 SEQUENCE = "(float[B,T] x, float[K] table) => (float[B,T] y) { s = ReduceSum(table) y = Add(x, s) }"
 PRELUDE = """
@@ -41,8 +40,7 @@ def session(model):
 
 
 def feeds_of(calib, model="model.onnx"):
-    inputs = ModelFile(model).graph.inputs
-    return list(open_samples(calib, inputs, Path(), None, None))
+    return list(samples_of(calib, ModelFile(model).graph, Path()))
 
 
 def values_of(calib):

@@ -85,7 +85,7 @@ def _explain(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _interrupted_by_signals() -> Iterator[None]:
-    """Turn SIGTERM into KeyboardInterrupt, so that `kill` cleans up as Ctrl-C does."""
+    """Turn SIGTERM and SIGHUP into KeyboardInterrupt, so that they clean up as Ctrl-C does."""
     received = []
 
     def interrupt(number: int, frame: object) -> None:
@@ -93,7 +93,7 @@ def _interrupted_by_signals() -> Iterator[None]:
         raise KeyboardInterrupt
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    numbers = [n for n in signal.Signals if is_main and n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, interrupt) for number in heeded}
     try:

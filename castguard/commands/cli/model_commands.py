@@ -31,6 +31,7 @@ from castguard.commands.output import PAGE, default_folder
 from castguard.data.fit import dims_text
 from castguard.data.rollout import find_decoder
 from castguard.graph import walk
+from castguard.graph.canonicalize import optional_inputs, restore_inputs
 from castguard.graph.model_file import ModelFile, save_model
 from castguard.pipeline.manager import PassManager
 from castguard.report.shared_view import share_text
@@ -79,8 +80,6 @@ def run(arguments: argparse.Namespace) -> bool:
 def _tf32_note(report: Report) -> Iterator[Line]:
     """Yield a note if the build line turns TF32 off and enough FP32 work would gain from it."""
     share, options = report.low_precision_share, report.options
-    if report.speed and report.speed.compiled_share is not None:
-        share = report.speed.compiled_share
     is_off = report.build_command and options["target"] == "tensorrt" and not options["tf32"]
     if is_off and share is not None and 1 - share >= _WORTH_TF32:
         gain = "--tf32 makes them faster and less exact, which only a run on a GPU can check."
@@ -283,7 +282,8 @@ class _AutoCastHabits:
         if file and converted:
             with explaining_disk_faults(file), self._place as place:
                 # Not a plain copy: the name of external weights follows the model's.
-                saved = save_model(ModelFile(converted).graph, place.staging / file.name)
+                restore_inputs(graph := ModelFile(converted).graph, optional_inputs(graph))
+                saved = save_model(graph, place.staging / file.name, with_defaults=True)
                 place.keep(self._names)
                 place.replace_files(self._names, [path.name for path in reversed(saved)])
             yield from _kept(place.kept)

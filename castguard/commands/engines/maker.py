@@ -13,7 +13,7 @@ from castguard.base.formats.report import Check, Cost
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands.engines.bundle import BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
-from castguard.graph import ops, plugins, walk
+from castguard.graph import ir, ops, plugins, walk
 from castguard.graph.products import fused_operands
 from castguard.runtime.batching import Feed
 from castguard.targets.backend import Backend, Loaded
@@ -47,8 +47,8 @@ class EngineMaker:
         """Build and check one engine. Raises GraphError if it is refused or misses the budget."""
         builder, path = self._builder, writer.engine_path(name)
         # An engine that ends in a plugin has none of the outputs that the reference has.
-        if (whole := plugins.reattach_plugin_tail(graph)) is not graph:
-            evaluator = None
+        whole, has_tail = plugins.as_shipped(graph), ir.notes_of(graph).tail is not None
+        evaluator = None if has_tail else evaluator
         built = builder.build(whole, deployment.profiles, path, transform, not builder.is_portable)
         if evaluator is not None and builder.runs and deployment.takes_the_data:
             shipped = _Shipped(builder, path, built)
@@ -57,7 +57,7 @@ class EngineMaker:
                 raise GraphError(f"the engine does not pass: {check.detail}")
         else:
             why = "no data" if evaluator is None else "no sample fits its profile; see --batch-size"
-            why = why if whole is graph else "it ends in a plugin"
+            why = "it ends in a plugin" if has_tail else why
             why = why if builder.runs else builder.why_not_run
             check = Check(
                 backend=builder.name,

@@ -22,6 +22,7 @@ from castguard.planning.cast_minimizer import connected, is_memory_bound
 from castguard.planning.planner import Promotion
 from castguard.planning.search.driver import SearchDriver
 from castguard.planning.search.tier_search import Regions, TierSearch
+from castguard.transforms.masks import ending_in_softmax
 from castguard.verify.stress import CLOSE, Outcome, StressJudge, range_violations
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,16 @@ class StressRepair:
     def run(self) -> None:
         if not self._cases:
             return
-        attentions = find_attentions(walk.all_nodes(self._planner.fp32.graph))
+        # An empty row drowns its scores in the mask. FP32 does the same, and keeps the fusion.
+        masking = ending_in_softmax(graph := self._planner.fp32.graph)
+        masked = self._judge.masked(graph)
+        if empty := [pair for pair in self._failing(only_broken=True) if pair[0].label in masked]:
+            self._repair(
+                [[n for n in filter(is_memory_bound, self._promotable()) if n in masking]],
+                empty,
+                0.0,
+            )
+        attentions = find_attentions(walk.all_nodes(graph))
         inside = {node for each in attentions for node in each.between}
         free = [n for n in self._promotable() if is_memory_bound(n) and n not in inside]
         self._repair(_groups(free), self._failing(only_broken=False), _SHARE_FOR_DRIFT)
@@ -119,7 +129,7 @@ class StressRepair:
         self, groups: list[_Group], failing: list[tuple[StressCase, Outcome]], share: float
     ) -> None:
         """If promoting all the groups fixes some cases, search for the few that are needed."""
-        if not (groups and failing):
+        if not (any(groups) and failing):
             return
         regions = Regions.of_groups(groups, self._driver.costs)
         every = frozenset(regions.nodes)

@@ -204,7 +204,7 @@ class TensorRTBackend(Backend):
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
         seen = profile_of(feeds)
         if self._plugins:
-            graph = plugins.reattach_plugin_tail(graph, keeping_outputs=True)
+            graph = plugins.as_shipped(graph, keeping_outputs=True)
         profiles = resolve_profiles(graph, self._options, seen)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             engine = Path(folder, "model.engine")
