@@ -35,7 +35,7 @@ demo: $(ZOO) ## Export T5-small's encoder, convert it, and build it in TensorRT
 		--calib build/models/t5-small/calib.npz --validation build/models/t5-small/test.npz \
 		-o build/demo $(ARGS)
 
-run: $(CORE) ## Convert a model: MODEL=model.onnx [CALIB=calib.npz] [OUT=folder] [ARGS="--precision bf16"]
+run: $(CORE) ## Convert a model: MODEL=model.onnx CALIB=calib.npz [OUT=folder] [ARGS="--precision bf16"]
 	@test -n "$$MODEL" || { echo 'Name a model: make run MODEL=model.onnx CALIB=calib.npz' >&2; exit 2; }
 	@$(BIN)/castguard run "$$MODEL" $${CALIB:+--calib "$$CALIB"} $${OUT:+-o "$$OUT"} $(ARGS)
 
