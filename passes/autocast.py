@@ -42,10 +42,11 @@ class AutoCast(Pass):
             floor = number(plan.mask_floor)
             yield Finding(f"The mask {mask!r} saturates at {floor} on its way to a Softmax.")
         own = {scan.node.name for scan in context.own_casts.scans}
-        verb = "Suggested" if context.options.overflow == "none" else "Added"
+        clipped = {guard.cast for guard in lowered.guards.items}
         for scan in lowered.risky_casts:
             if scan.node.name not in own and scan.threshold:
                 clip = f"a Clip to [{', '.join(map(number, scan.threshold))}]"
+                verb = "Added" if scan.node.name in clipped else "Suggested"
                 yield Finding(f"{verb} {clip} for this new Cast.", scan.node.name)
 
 

@@ -9,7 +9,6 @@ from castguard.analysis.casts import CastScan, Risk, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.findings import Finding
-from castguard.base.options import Options
 from castguard.base.text import number, range_text
 from castguard.graph import edit, retype
 from castguard.pipeline.base import Pass
@@ -50,8 +49,9 @@ class GuardCasts(Pass):
         context.give(OwnCasts(own, context.own_casts.widened | widened))
         guards, risky = context.guard_policy.apply(graph, ranges)
         context.give(guards)
+        clipped = {guard.cast for guard in guards.items}
         for scan in risky:
-            yield _guarding(scan, context.options)
+            yield _guarding(scan, scan.node.name in clipped)
 
 
 def _lacks_headroom(scan: CastScan, headroom: float) -> bool:
@@ -88,13 +88,13 @@ def _widening(scan: CastScan) -> Finding:
     return Finding(message, scan.node.name, "warning" if scan.seen else "info")
 
 
-def _guarding(scan: CastScan, options: Options) -> Finding:
+def _guarding(scan: CastScan, is_clipped: bool) -> Finding:
     assert scan.threshold is not None and scan.target is not None
     low, high = map(number, scan.threshold)
-    action = f"{'Suggested' if options.overflow == 'none' else 'Added'} a Clip to [{low}, {high}]"
+    action = f"{'Added' if is_clipped else 'Suggested'} a Clip to [{low}, {high}]"
     if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
         return Finding(f"{action}; {_values(scan)}.", scan.node.name)
     message = f"{dtypes.name_of(scan.target)} cannot represent its values ({_values(scan)})."
     # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.
-    is_serious = not scan.has_room(1) or options.overflow == "flag"
+    is_serious = not scan.has_room(1)
     return Finding(f"{message} {action}.", scan.node.name, "warning" if is_serious else "info")

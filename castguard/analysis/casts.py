@@ -70,7 +70,7 @@ class CastScan:
             return "proved"
         return "unknown" if self.stats is None else "observed"
 
-    def has_room(self, factor: float, stressed: bool = True) -> bool:
+    def has_room(self, factor: float) -> bool:
         """Whether values were observed, and would fit if they were `factor` times as large.
 
         Stress ranges need only fit as they are.
@@ -79,8 +79,8 @@ class CastScan:
             return False
         low, high = dtypes.limits(self.target)
         fits = low <= self.stats.minimum * factor and self.stats.maximum * factor <= high
-        others = self.stats.stress_ranges if stressed else ()
-        return fits and all(low <= each.low and each.high <= high for each in others)
+        stressed = self.stats.stress_ranges
+        return fits and all(low <= each.low and each.high <= high for each in stressed)
 
     @property
     def threshold(self) -> tuple[float, float] | None:

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.analysis.stress.inputs import MOST_SETTINGS
 from castguard.base import dtypes
 from castguard.base.text import listed
-from castguard.data.samples import Samples
+from castguard.data.samples import FLAT, MOST_SETTINGS, Samples
 from castguard.graph import ops, walk
 
 _UNREACHED = "not reached"
@@ -24,11 +23,14 @@ def blank_tensors(graph: gs.Graph, ranges: Ranges) -> dict[str, str]:
     """Return the tensors that tell nothing, each with what it is on every sample."""
     blank = {}
     for name, stats in ranges.tensors.items():
-        kinds = {"constant": stats.count, "NaN": stats.nans, "Inf": stats.infs}
-        if not (found := [kind for kind, count in kinds.items() if count]):
-            blank[name] = "empty"
-        elif len(found) == 1 and stats.count != 1 and stats.minimum >= stats.maximum:
-            blank[name] = found[0]
+        if not stats.count:
+            blank[name] = "NaN" if stats.nans else "Inf" if stats.infs else "empty"
+        elif stats.minimum == stats.maximum and not (stats.nans or stats.infs):
+            # One value alone tells something, unless it is where a Relu or a Softmax ends.
+            if stats.minimum in (0, 1):
+                blank[name] = f"{abs(stats.minimum):g}"
+            elif stats.count > 1:
+                blank[name] = "constant"
     for body in list(walk.all_graphs(graph))[1:]:
         made = [t.name for node in body.nodes for t in node.outputs if t.dtype in dtypes.NUMBERS]
         if ranges.tensors.keys().isdisjoint(made):
@@ -45,23 +47,26 @@ class Exercise:
     settings: Set[str]
     state: Set[str]
     ignored_outputs: Collection[str]
+    # The outputs that different samples all give the same values.
+    fixed_outputs: Collection[str] = ()
 
     @classmethod
     def of(
         cls, samples: Samples, ranges: Ranges, state: Set[str], ignored: Collection[str]
     ) -> "Exercise":
         names = [tensor.name for tensor in samples.inputs]
-        hashes = zip(names, *samples.digests, strict=True)
-        differing = {name for name, *each in hashes if len({*each}) > 1}
+        hashes = {name: {*each} for name, *each in zip(names, *samples.digests, strict=True)}
+        differing = {name for name in names if len(hashes[name]) > 1}
         small = {n for n in names if ranges.elements[n] <= MOST_SETTINGS * len(samples)}
         settings = small - differing if {*names} - small - state else set()
-        return cls({*names} - settings, small, state, ignored)
+        return cls({n for n in names if hashes[n] != {FLAT}} - settings, small, state, ignored)
 
 
 class Coverage:
     """What the data checks of one graph. `blank` may be of a graph with the same tensor names."""
 
     def __init__(self, graph: gs.Graph, blank: Mapping[str, str], exercise: Exercise) -> None:
+        blank = {**dict.fromkeys(exercise.fixed_outputs, "the same"), **blank}
         self._graph, self._blank, self._nodes = graph, blank, walk.all_nodes(graph)
         self._sources = sources = _value_sources(self._nodes)
         users: dict[gs.Tensor, list[gs.Tensor]] = defaultdict(list)
@@ -76,13 +81,21 @@ class Coverage:
 
         self._varies = bool(varying := exercise.varying - blank.keys())
         unreached = {name for name, how in blank.items() if how == _UNREACHED}
-        live = after(varying | exercise.settings, blank) | after(exercise.state, unreached)
+        inputs, stateful = {t.name for t in graph.inputs}, after(exercise.state, unreached)
+        live = after(varying | exercise.settings, blank) | stateful
+        # What follows from settings alone is checked at those settings.
+        live |= after(exercise.settings, unreached) - after(inputs - exercise.settings)
         # These depend on the inputs, and yet no sample moves them.
-        self._still = after([t.name for t in graph.inputs]) - (live if varying else set())
+        self._still = after(inputs) - (live if varying else set())
         self._judged = {t for t in graph.outputs if t.name not in exercise.ignored_outputs}
+        needed, self._unselected = self._before(self._judged), list[gs.Tensor]()
+        for node in (n for n in self._nodes if n.op == "Where" and n.inputs[0] not in stateful):
+            if (how := blank.get(node.inputs[0].name)) in ("0", "1"):
+                self._unselected.append(node.inputs[1 + int(how)])
+                sources[node.outputs[0]].remove(self._unselected[-1])
         shown = self._before(self._judged, self._still) - self._still
         # Their errors reach no output on this data.
-        self._hidden = (self._before(self._judged) - shown) & (live | self._still)
+        self._hidden = (needed - shown) & (live | self._still)
 
     def _before(
         self, ends: Iterable[gs.Tensor], stops: Collection[gs.Tensor] = ()
@@ -93,7 +106,8 @@ class Coverage:
         """Return the last tensors that vary, where judging them checks a compute-heavy op."""
         varying = self._hidden - self._still
         main = [t for node in self._graph.nodes for t in node.outputs if t.dtype in dtypes.PLANNED]
-        last = self._before(self._hidden & self._still, stops := varying.intersection(main)) & stops
+        ends = self._hidden.intersection([*self._still, *self._unselected])
+        last = self._before(ends, stops := varying.intersection(main)) & stops
 
         def checks_a_layer(tensor: gs.Tensor) -> bool:
             before = walk.reachable([tensor], lambda t: varying.intersection(self._sources[t]))

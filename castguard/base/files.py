@@ -256,9 +256,8 @@ def make_parents(path: Path, mode: int) -> None:
 
 
 def remove_if_empty(folder: Path) -> None:
-    """Remove a folder if it is empty, and then each parent that this leaves empty."""
     with contextlib.suppress(OSError):
-        os.removedirs(folder)
+        folder.rmdir()
 
 
 def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:

@@ -62,7 +62,7 @@ def rounded(value: float, mode: str = decimal.ROUND_HALF_EVEN) -> float:
     """
     if not math.isfinite(value):
         return value
-    digits = 1 if isinstance(value, int) and abs(value) < 100 else 2
+    digits = 1 if value % 1 == 0 and abs(value) < 100 else 2
     result = type(value)(decimal.Context(digits, mode).create_decimal(str(value)))
     passed = (each for each in _TYPE_LIMITS if abs(value) <= abs(each) < abs(result))
     return type(value)(next((each for each in passed if each * value > 0), result))

@@ -298,7 +298,9 @@ def _to_gain(report: Report) -> str | None:
 def _to_pass(report: Report, checks: Sequence[Check]) -> str | None:
     failed = [check for check in checks if check.is_failure]
     if any(check.status != "ran" for check in failed):
-        return None
+        is_of_rtx = [check.backend for check in failed] == ["tensorrt-rtx"]
+        step = "If you ship on TensorRT itself, which builds more, give --backend simulate."
+        return step if is_of_rtx else None
     if all(row.passed or row.unit == VALIDATION_UNIT for row in _sets(failed)):
         report.verdict += ". Only the validation data misses"
         return "Move samples like that one into --calib, so that the plan is fitted to them."

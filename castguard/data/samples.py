@@ -30,6 +30,10 @@ _RANDOM_WARNING = (
     "Give --calib."
 )
 _RANDOM_SAMPLES = 4
+# A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
+MOST_SETTINGS = 4
+# The hash of any larger array that has one value throughout, as a dummy input does.
+FLAT = 0
 # Long enough to survive the strides of most convolutional networks.
 _FREE_LENGTH = 32
 
@@ -144,7 +148,11 @@ def _fitting(
 
 def _digest(feed: Feed) -> tuple[int, ...]:
     arrays = (x.astype(str) if x.dtype.hasobject else x for x in feed.values())
-    return tuple(hash((x.shape, x.tobytes())) for x in arrays)
+    return tuple(FLAT if _is_flat(x) else hash((x.shape, x.tobytes())) for x in arrays)
+
+
+def _is_flat(values: Array) -> bool:
+    return values.size > MOST_SETTINGS and bool((values == values.flat[0]).all())
 
 
 def _require_within_limits(layouts: list[SampleLayout], names: list[str]) -> None:

@@ -154,7 +154,7 @@ _declare("Equal Less LessOrEqual Greater GreaterOrEqual", compares=True)
 _declare("RandomNormal RandomUniform RandomNormalLike RandomUniformLike", random=True)
 _declare("Bernoulli Multinomial", random=True)
 _declare("ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum", sums=True)
-_declare("ReduceLogSumExp ReduceProd CumSum GlobalAveragePool", sums=True)
+_declare("ReduceLogSumExp ReduceProd CumSum GlobalAveragePool GlobalLpPool", sums=True)
 
 _SELECTS = {"selects": True, "carries": (0,)}
 _declare("Identity Reshape Flatten Squeeze Unsqueeze Transpose", "", **_SELECTS, rearranges=True)

@@ -192,3 +192,12 @@ def support_of(runtime: str) -> RuntimeSupport:
     folder = "onnxruntime" if runtime == "webgpu" else runtime
     text = resources.files(__package__).joinpath(f"{folder}/{runtime}.toml").read_text("utf-8")
     return RuntimeSupport.model_validate(tomllib.loads(text))
+
+
+def needs_full_tensorrt(graph: gs.Graph) -> bool:
+    """Whether the graph has an op that TensorRT builds, and TensorRT-RTX does not."""
+    ops = (
+        node.op + " with a reduction" * (node.attrs.get("reduction", "none") != "none")
+        for node in walk.all_nodes(graph)
+    )
+    return not support_of("tensorrt").missing_in_rtx.ops.isdisjoint(ops)

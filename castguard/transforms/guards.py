@@ -5,7 +5,7 @@ turns the outputs into NaN, stops ONNX Runtime, or goes into an output of its ow
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -33,8 +33,8 @@ FLAG_OUTPUT = "castguard_overflows"
 _COMPARED_AS = {np.dtype(name): INT32 for name in ("int8", "uint8", "int16", "uint16")}
 _COMPARED_AS[np.dtype("uint32")] = INT64
 _ROW = (1, 2)
-# Where takes these in every runtime.
-_SELECTABLE = {*dtypes.FLOATS, INT32, INT64}
+# What an output is filled with after an overflow. Other types have no value that looks wrong.
+_MARKS = dict.fromkeys(dtypes.FLOATS, math.nan) | {t: dtypes.limits(t)[0] for t in (INT32, INT64)}
 
 Stub = Literal["nan", "saturate", "flag", "assert"]
 
@@ -85,8 +85,8 @@ class Guards:
     nodes: set[str] = field(default_factory=set)
     flag_output: str | None = None
     _plumbing: set[str] = field(default_factory=set)
-    # For each output that shows an overflow: the first and the last node that mark it.
-    _marks: list[tuple[str, str]] = field(default_factory=list)
+    # The Where nodes that show an overflow in the outputs.
+    _marks: list[str] = field(default_factory=list)
 
     def stripped(self, graph: gs.Graph) -> gs.Graph:
         """Return a copy of `graph` without these guards."""
@@ -94,9 +94,9 @@ class Guards:
         if not self.items:
             return graph
         nodes, editor = {node.name: node for node in walk.all_nodes(graph)}, Editor(graph)
-        for first, last in (names for names in self._marks if names[1] in nodes):
-            nodes[last].inputs = [nodes[first].inputs[-1]]
-            editor.bypass(nodes[last])
+        for mark in (nodes[name] for name in self._marks if name in nodes):
+            mark.inputs = mark.inputs[-1:]
+            editor.bypass(mark)
         for guard in self.items:
             if guard.cast in nodes and guard.entry in nodes:
                 nodes[guard.cast].inputs[0] = nodes[guard.entry].inputs[0]
@@ -126,15 +126,15 @@ class GuardPolicy:
         if scans and graph.opset < OLDEST_OPSET:
             cause = f"guards need opset {OLDEST_OPSET}"
             raise InputError(cause, "Put `prepare` first in --passes.")
-        is_idle = self.options.overflow == "none" or not scans
-        return Guards() if is_idle else self._insert(graph, scans), scans
+        shown = _before_marks(graph) if scans else set()
+        guarded = [(scan, stub) for scan in scans if (stub := self._stub(scan, scan.node in shown))]
+        return self._insert(graph, guarded) if guarded else Guards(), scans
 
-    def _insert(self, graph: gs.Graph, scans: list[CastScan]) -> Guards:
+    def _insert(self, graph: gs.Graph, scans: list[tuple[CastScan, Stub]]) -> Guards:
         guards, editor, rows = Guards(), Editor(graph), list[gs.Tensor]()
         before_softmax, counted = ending_in_softmax(graph), []
-        for scan in scans:
+        for scan, stub in scans:
             builder, count = _GuardBuilder(editor, scan), len(rows)
-            stub = self._stub(scan)
             if stub in ("nan", "assert") and scan.node in before_softmax:
                 guards.items.append(builder.build_before_softmax())
             else:
@@ -148,60 +148,51 @@ class GuardPolicy:
                 guards.flag_output = counts.name
                 guards._plumbing.add(counts.name)
             else:
-                guards._marks = list(_mark(editor, self._outputs_after(graph, counted), counts))
+                walk.sort(graph)
+                guards._marks = _mark(editor, self._outputs_after(graph, counted), counts)
         guards.nodes = {node.name for node in editor.added}
         editor.finish()
         return guards
 
-    def _stub(self, scan: CastScan) -> Stub:
-        overflow, asserts = self.options.overflow, self.options.assert_integers
-        if dtypes.is_integer(scan.target) and asserts is not None:
-            overflow = "assert" if asserts else "nan" if overflow == "assert" else overflow
-        assert overflow is not None and overflow != "none"
-        # What the data does is harmless if the verdict passes, and must not stop the model.
-        is_inf = scan.target in {INT64} and scan.stats and scan.stats.infs
-        is_tripped = is_inf or (scan.overflows and not scan.has_room(1, stressed=False))
-        return "saturate" if is_tripped and overflow != "flag" else overflow
+    def _stub(self, scan: CastScan, can_mark: bool) -> Stub | None:
+        """Return a Cast's stub, or None where a Clip could only trip in silence."""
+        stub, asserts = self.options.overflow, self.options.assert_integers
+        if dtypes.is_integer(scan.target) and asserts is not None and stub != "none":
+            stub = "assert" if asserts else "nan" if stub == "assert" else stub
+        if stub not in ("nan", "assert"):
+            return None if stub == "none" else stub
+        # The model lives with what the data makes of it, such as the log of 0 that a Where drops.
+        is_tripped = dtypes.is_integer(scan.target) and scan.overflows
+        return None if is_tripped or (stub == "nan" and not can_mark) else stub
 
     def _outputs_after(self, graph: gs.Graph, casts: list[gs.Node]) -> list[gs.Tensor]:
-        walk.sort(graph)
         reached = {t for node in plugins.downstream_nodes(graph, casts) for t in node.outputs}
-        numbers = (t for t in dict.fromkeys(graph.outputs) if t.dtype in dtypes.NUMBERS)
-        outputs = [tensor for tensor in numbers if tensor in reached]
+        outputs = [t for t in dict.fromkeys(graph.outputs) if t in reached and t.dtype in _MARKS]
         return [tensor for tensor in outputs if tensor.name not in self.caches] or outputs
 
 
-def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> Iterator[tuple[str, str]]:
-    """Fill the outputs with NaN, or their type's extreme, if any count is not 0.
+def _before_marks(graph: gs.Graph) -> set[gs.Node]:
+    """Return the nodes that lead to an output which can show an overflow."""
+    last = (node for tensor in graph.outputs if tensor.dtype in _MARKS for node in tensor.inputs)
+    nodes = walk.reachable(last, lambda node: (n for t in walk.reads(node) for n in t.inputs))
+    return {
+        *nodes,
+        *(n for node in nodes for body in walk.bodies(node) for n in walk.all_nodes(body)),
+    }
 
-    Yields the first and the last node that each output gets.
-    """
-    graph, add = editor.graph, partial(editor.compute, editor.graph)
+
+def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> list[str]:
+    """Fill the outputs with their `_MARKS` if any count is not 0. Returns the nodes that do."""
+    graph, add, marks = editor.graph, partial(editor.compute, editor.graph), []
     worst = add("ReduceMax", [counts], f"{FLAG_OUTPUT}_worst", INT32, keepdims=0)
     tripped = add("Greater", [worst, editor.constant("no_overflows", 0, INT32)], "overflowed", BOOL)
-
-    def marked(values: gs.Tensor, output: gs.Tensor) -> gs.Tensor:
-        if values.dtype not in _SELECTABLE:
-            values = editor.converted(graph, values, INT64)
-        low, high = dtypes.limits(np.dtype(output.dtype))
-        extreme = low or min(high, dtypes.limits(np.dtype(values.dtype))[1])
-        fill = math.nan if output.dtype in dtypes.FLOATS else extreme
-        mark = editor.constant(f"{output.name}_mark", fill, values.dtype)
-        return add("Where", [tripped, mark, values], f"{output.name}_marked", values.dtype)
-
     for output in outputs:
-        node, first = output.inputs[0], len(editor.added)
-        # TensorRT takes UINT8 only from a Cast to an output.
-        if output.dtype not in _SELECTABLE and walk.op_of(node) == "Cast" and not output.outputs:
-            node.inputs[0] = marked(node.inputs[0], output)
-        else:
-            index, name = node.outputs.index(output), f"{output.name}_unmarked"
-            edit.redirect(output, source := editor.replace_output(node, index, name, output.dtype))
-            if (result := marked(source, output)).dtype == output.dtype:
-                result.inputs[0].outputs[0] = output
-            else:
-                editor.cast(graph, result, output)
-        yield editor.added[first].name, editor.added[-1].name
+        node, name, dtype = output.inputs[0], output.name, np.dtype(output.dtype)
+        source = editor.replace_output(node, node.outputs.index(output), f"{name}_unmarked", dtype)
+        edit.redirect(output, source)
+        mark = editor.constant(f"{name}_mark", _MARKS[dtype], dtype)
+        marks.append(editor.connect(graph, "Where", [tripped, mark, source], output).name)
+    return marks
 
 
 class _GuardBuilder:
@@ -273,8 +264,8 @@ class _GuardBuilder:
     def _count_faults(self, values: gs.Tensor, counts_the_usual: bool) -> gs.Tensor:
         """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row.
 
-        Inf and NaN are usual if the data has them, as where they mark gaps. So is an overflow in
-        the direction that a mask takes.
+        Inf and NaN are usual if the data has them or the model tests for them, as where they mark
+        gaps. So is a float's overflow in the direction that the data or a mask takes.
         """
         add, dtype, stats = self._add, self._dtype, None if counts_the_usual else self._scan.stats
 
@@ -288,13 +279,16 @@ class _GuardBuilder:
 
         row = add("Reshape", [values, self._constant("shape", [1, -1], INT64)], dtype)
         (low, high), (least, most) = _valid(dtype, self._target, self._bounds), dtypes.limits(dtype)
-        for each in (r for r in stats.stress_ranges if r.kind in MASKING) if stats else ():
-            low, high = least if each.low < low else low, most if each.high > high else high
+        if stats and dtypes.is_float(self._target):
+            masked = [(r.low, r.high) for r in stats.stress_ranges if r.kind in MASKING]
+            lows, highs = zip((stats.minimum, stats.maximum), *masked, strict=True)
+            low, high = least if min(lows) < low else low, most if max(highs) > high else high
         overflows = outside((low, high))
-        if stats and stats.infs:
+        tests = {node.op for node in self._editor.scope_of.keys() - self._editor.added}
+        if stats and (stats.infs or "IsInf" in tests):
             overflows = add("Sub", [overflows, outside((least, most))], INT32)
         nans = self._constant("no_nans", [[0]], INT32)
-        if dtype in dtypes.FLOATS and not (stats and stats.nans):
+        if dtype in dtypes.FLOATS and not (stats and (stats.nans or "IsNaN" in tests)):
             nans = total(add("IsNaN", [row], BOOL))
         faults = add("Concat", [overflows, nans], INT32, axis=1)
         faults.shape = _ROW

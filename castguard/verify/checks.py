@@ -15,11 +15,11 @@ from castguard.graph import plugins, walk
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, SimulatorBackend
-from castguard.targets.base import support_of
+from castguard.targets.base import needs_full_tensorrt
 from castguard.verify.compare import Verdict
 from castguard.verify.decode import DecodeVerdict
 from castguard.verify.eval_set import EvalSet
-from castguard.verify.evaluator import Evaluator
+from castguard.verify.evaluator import Evaluation, Evaluator
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Checker:
         self._named = evaluator.options.backends
         # The last graph that was checked in full, with its fingerprint at that time.
         self._checked: tuple[gs.Graph, Hashable, list[Check]] | None = None
-        self._refuses_original: dict[str, bool] = {}
+        self._on_original: dict[str, Evaluation] = {}
 
     def check(
         self, graph: gs.Graph, backend: Backend, eval_sets: Sequence[EvalSet] | None = None
@@ -72,9 +72,8 @@ class Checker:
         with meanwhile(lambda: self.check(graph, backends.simulate, eval_sets)) as simulated:
             checks = [self.check(graph, backend, eval_sets) for backend in real]
             for check, backend in zip(checks, real, strict=True):
-                if check.status == "failed" and self._is_unfit(backend, graph, eval_sets):
-                    check.status = "unavailable"
-                    check.detail = f"it refuses the input model too; {check.detail}"
+                if check.status == "failed":
+                    self._explain_refusal(check, backend, graph, eval_sets)
         checks.insert(0, simulated.result())
         if checks[0].is_failure and (as_built := self.simulator_of_engine(checks)):
             checks[0] = self.check(graph, as_built, eval_sets)
@@ -101,7 +100,7 @@ class Checker:
         warnings = [
             f"No engine was built: {check.backend} cannot take this model."
             for check in checks
-            if check.status == "unavailable" and self._refuses_original.get(check.backend)
+            if check.status == "unavailable" and check.backend in self._on_original
         ]
         return checks, warnings
 
@@ -128,20 +127,26 @@ class Checker:
         check.detail = "; ".join(filter(None, (verdict.worst.text, check.detail)))
         check.worst_sample = verdicts[0].worst.worst_sample
 
-    def _is_unfit(self, backend: Backend, graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> bool:
-        """Whether a backend that nobody asked for refuses the input too, for a gap of its own."""
+    def _explain_refusal(
+        self, check: Check, backend: Backend, graph: gs.Graph, eval_sets: Sequence[EvalSet]
+    ) -> None:
+        """Excuse a backend that nobody asked for, if it refuses the input for a gap of its own."""
         evaluator, name = self._evaluator, backend.name
-        if name not in self._named and name not in self._refuses_original:
-            found = evaluator.evaluate(evaluator.original, eval_sets, backend)
-            op, rtx_gaps = found.unparsed_op, support_of("tensorrt").missing_in_rtx.ops
-            # Where a builder stops, so will the user's build, unless another is known not to.
-            is_targets_gap = name in BUILDERS and not (name == "tensorrt-rtx" and op in rtx_gaps)
-            # A plugin's library may be only on the machine that builds.
-            own = {n.op for n in walk.all_nodes(graph) if plugins.is_users_own(n)}
-            if op in own and not evaluator.options.plugins:
-                is_targets_gap = False
-            self._refuses_original[name] = found.is_refused and not is_targets_gap
-        return self._refuses_original.get(name, False)
+        if name in self._named:
+            return
+        if name not in self._on_original:
+            self._on_original[name] = evaluator.evaluate(evaluator.original, eval_sets, backend)
+        if not (found := self._on_original[name]).is_refused:
+            return
+        check.detail = f"it refuses the input model too; {check.detail}"
+        # A plugin's library may be only on the machine that builds.
+        own = {node.op for node in walk.all_nodes(graph) if plugins.is_users_own(node)}
+        lacks_plugin = found.unparsed_op in own and not evaluator.options.plugins
+        # Where a builder stops, so will the user's build, unless another is known not to.
+        is_rtx_gap = name == "tensorrt-rtx" and needs_full_tensorrt(graph)
+        is_parsed = not any(evaluator.target.parse_faults(graph))
+        if name not in BUILDERS or lacks_plugin or (is_rtx_gap and is_parsed):
+            check.status = "unavailable"
 
     def _fp32_cost(self, backend: Backend) -> Cost | None:
         self._evaluator.progress(f"timing FP32 on {backend.name}")

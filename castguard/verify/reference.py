@@ -144,14 +144,19 @@ def build_reference(
     exercise = Exercise.of(
         samples, ranges, {*state.values()}, outputs if options.metric else ignored
     )
-    if inner := Coverage(graph, blank_tensors(graph, ranges), exercise).inner_outputs():
+    inner, blank = list[str](), blank_tensors(graph, ranges)
+    while True:
+        exercise = replace(exercise, fixed_outputs=_fixed_outputs(eval_sets[0], samples))
+        if not (more_inner := Coverage(graph, blank, exercise).inner_outputs()):
+            break
+        inner += more_inner
         for each in (graph, original):
             edit.show_inner_outputs(each, inner)
         # Their batch axes are unknown.
         samples = replace(samples, batching=replace(samples.batching, size=1))
         validation = validation and replace(validation, batching=Batching())
         eval_sets = [record_samples("sample", samples, Session(graph).run, scratch)]
-        other_data.append(f"{listed(inner, 3)} judged too, since what follows never varies")
+        other_data = [f"{listed(inner, 3)} judged too, since no sample shows what follows"]
     if validation is not None:
         with blaming_the_data(validation):
             validated = record_samples(VALIDATION_UNIT, validation, Session(graph).run, scratch)
@@ -268,6 +273,15 @@ def _unrepeatable(run: Run, eval_set: EvalSet) -> Iterator[str]:
         )
 
 
+def _fixed_outputs(data: EvalSet, samples: Samples) -> list[str]:
+    """Return the outputs that are the same on all samples, if those differ."""
+    first = data.expected.get(0)
+    fixed = list(first) if len(set(samples.digests)) > 1 else []
+    for outputs in (data.expected.get(index) for index in data.indices[1:] if fixed):
+        fixed = [name for name in fixed if _same(first[name], outputs[name])]
+    return fixed
+
+
 def _same(first: Any, second: Any) -> bool:
     first, second = as_array(first), as_array(second)
     return np.array_equal(first, second, equal_nan=is_float_array(first))
@@ -288,7 +302,9 @@ class ReferenceGraph:
             and (scan.can_overflow or scan.marks_the_end)
             and scan.node.name not in trusted
         ]
-        self.asked = list(select(widen, risky, "--widen", "integer Cast that can wrap"))
+        self.asked = list(
+            select(widen, risky, "--widen", "integer Cast that can wrap and has no --trust")
+        )
         self.unexplained: list[str] = []
         self._doubtful = risky
         self._widen(self.asked)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
@@ -11,10 +12,10 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import scan_casts
-from castguard.analysis.effort import SIMULATED_WORK
+from castguard.analysis.effort import SIMULATED_WORK, SMALL_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.stress.inputs import SMALLEST_SCALE_EXPONENT, scaled
-from castguard.analysis.stress.results import SENT, StressCase, StressRange, StressTest
+from castguard.analysis.stress.results import MASKING, SENT, StressCase, StressRange, StressTest
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
@@ -24,6 +25,7 @@ from castguard.base.options import Options
 from castguard.base.text import error_text, peak_text, range_text
 from castguard.data.samples import Samples
 from castguard.graph import edit, ops, retype, walk
+from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
 from castguard.transforms.masks import find_masks
 from castguard.verify.compare import Comparator
@@ -37,10 +39,10 @@ _SMALLEST_OUTPUT = 2**-6
 # An error within this many times that of a calibration sample is the model's own nature.
 _BEYOND_USUAL = 10
 _UNIT = "stress input"
-# Their results may seem to stand still on small inputs.
-_EXPLOSIVE = ("Exp", "Sinh", "Cosh", "Tan", "ReduceProd")
-# The first overflow is looked for up to 2 to this power times the size, and found to 15%.
-_MOST_DOUBLINGS, _RESOLUTION = 20.0, 0.2
+# The first overflow is looked for up to this many times the size, and found to this factor.
+_LARGEST_SIZE, _RESOLUTION = 2.0**20, 1.15
+# How many times the size it takes, and the tensor.
+_Overflow = tuple[float, gs.Tensor]
 
 _OTHER_INPUTS = {
     "silent": "silent inputs",
@@ -120,6 +122,7 @@ class StressJudge:
     ) -> None:
         """Unless the `test` ran on the reference, that has to run again for the right outputs."""
         self._evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
+        self.samples = evaluator.reference.samples
         self._eval_sets: dict[str, EvalSet] = {}
 
     def worth_simulating(
@@ -136,8 +139,13 @@ class StressJudge:
 
         Inside a fused op, only its kernel knows how a mask is rounded.
         """
-        has_softmax = any(node.op == "Softmax" for node in walk.all_nodes(graph))
-        return {n for n, kind in self.test.kinds.items() if has_softmax and kind == "masked"}
+        if not any(node.op == "Softmax" for node in walk.all_nodes(graph)):
+            return set()
+        # Integers that are compared, as lengths and padding tokens are, make a mask.
+        integers = (tensor for tensor in graph.inputs if tensor.dtype in dtypes.INTEGERS)
+        readers = (n for t in integers for n in walk.readers(t, ops.CASTS | ops.SELECTING))
+        kinds = MASKING if any(ops.traits_of(node).compares for node in readers) else ("masked",)
+        return {label for label, kind in self.test.kinds.items() if kind in kinds}
 
     def is_sent(self, label: str) -> bool:
         """Whether users really send such an input, so that a model must not break on it."""
@@ -226,12 +234,14 @@ class StressSummary:
             and judge.is_unusual(graph, outcome)
         ]
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]
-        lowered = {node.name for tensor in self._tensors for node in tensor.inputs}
+        # A converter may have renamed the nodes, so a branch counts unless it is seen to be FP32.
+        lowered = {node for tensor in self._tensors for node in tensor.inputs}
+        in_fp32 = {node.name for node in walk.all_nodes(graph) if node not in lowered}
+        branches = {n for n, nodes in judge.test.reached.items() if not nodes <= in_fp32}
         self._misses = {
             case.label: miss
             for case in cases
-            if lowered.intersection(judge.test.reached.get(case.label, ()))
-            and (miss := judge.budget_miss(graph, case))
+            if case.label in branches and (miss := judge.budget_miss(graph, case))
         }
 
     def faults(self, are_sent: bool) -> Iterator[str]:
@@ -312,35 +322,38 @@ class StressSummary:
                 if e.kind == kind and e.magnitude > (0 if e.power >= 1 else dtypes.limits(dtype)[1])
             ]
             first = min(limits, key=lambda pair: pair[0], default=None)
-            if kind == "scaled up" and self._grows_faster_than_inputs():
-                first = self._measured_overflow()
-            if first:
+            if first := self._measured_overflow(first) if kind == "scaled up" else first:
                 yield f"{node_at(first[1])} overflows first, at about {unit.format(first[0])}"
 
-    def _grows_faster_than_inputs(self) -> bool:
-        every = (self._ranges.tensors.get(tensor.name) for tensor in self._tensors)
-        ranges = (each for stats in every if stats for each in stats.stress_ranges)
-        is_power = any(each.kind == "scaled up" and each.power > 1 for each in ranges)
-        return is_power or any(node.op in _EXPLOSIVE for node in walk.all_nodes(self._graph))
-
-    def _measured_overflow(self) -> tuple[float, gs.Tensor] | None:
-        """Bisect for the size of the inputs at which a tensor overflows, if that is affordable."""
-        test, found = self._test, None
-        case = next((each for each in test.cases if each.kind == "scaled up"), None)
-        if case is None or test.work_of_simulating > SIMULATED_WORK:
+    def _measured_overflow(self, first: _Overflow | None) -> _Overflow | None:
+        """Try the size that linear growth gives, and bisect if a tensor overflows sooner."""
+        test, samples = self._test, self._judge.samples
+        if "scaled up" not in test.kinds.values() or test.work_of_simulating > SIMULATED_WORK:
             return None
         retype.widen_floats(widened := edit.clone(self._graph))
-        observer, low, high = RangeObserver(widened), -math.log2(self._headroom), _MOST_DOUBLINGS
+        observer = RangeObserver(widened)
         tops = {
             t: dtypes.limits(d)[1] for t, d in self._tensors.items() if t.name not in self._masks
         }
-        while high - low > _RESOLUTION:
-            middle = (low + high) / 2
-            seen = observer.run_min_max(scaled(case.feed, test.signals, 2**middle), math.inf)
-            over = next((t for t, top in tops.items() if seen.magnitude(t.name) >= top), None)
-            low, high = (low, middle) if over or seen.failure else (middle, high)
-            found = over or found
-        return found and (self._headroom * 2**low, found)
+
+        def overflow(feed: Feed, size: float) -> _Overflow | None:
+            seen = observer.run_min_max(scaled(feed, test.signals, size), math.inf)
+            return next(
+                ((size, t) for t, top in tops.items() if seen.magnitude(t.name) >= top), None
+            )
+
+        more = int(SMALL_WORK / test.work_of_simulating)
+        largest = next(case.feed for case in test.cases if case.kind == "scaled up")
+        feeds = [scaled(largest, test.signals, 1 / self._headroom)]
+        feeds += (feed for feed, _ in itertools.islice(samples.batching.joined(samples), more))
+        for feed in feeds:
+            if found := overflow(feed, (first[0] if first else _LARGEST_SIZE) / _RESOLUTION):
+                low = 1.0
+                while found[0] > _RESOLUTION * low:
+                    sooner = overflow(feed, middle := math.sqrt(low * found[0]))
+                    low, found = (low, sooner) if sooner else (middle, found)
+                first = low, found[1]
+        return first
 
 
 def stress_candidate(candidate: gs.Graph, evaluator: Evaluator, ranges: Ranges) -> StressSummary:

@@ -35,7 +35,14 @@ def test_copies_of_a_sample_count_once(convert):
     assert report.unseen.startswith("12 samples")
 
 
-@pytest.mark.parametrize("growth", ["e = Exp(h)", "s = Mul(h, h) c = Mul(s, h) e = Add(c, h)"])
+@pytest.mark.parametrize(
+    "growth",
+    [
+        "e = Exp(h)",
+        "two = Constant<value_float=2.0>() e = Pow(two, h)",
+        "s = Mul(h, h) c = Mul(s, h) e = Add(c, h)",
+    ],
+)
 def test_the_first_overflow_is_measured_where_growth_is_not_linear(convert, growth):
     model = model_of(
         f"(float[1,32] x) => (float[1,32] y) {{ h = MatMul(x, W) {growth} m = MatMul(e, V) y = MatMul(m, W) }}"
@@ -64,9 +71,19 @@ def test_a_model_that_the_only_builder_refuses_does_not_pass(convert):
 
 
 @pytest.mark.needs("tensorrt_rtx")
-def test_the_build_line_names_tensorrt_for_a_gap_of_tensorrt_rtx(convert):
+@pytest.mark.parametrize(
+    "gap",
+    [
+        "i = NonZero(x)",
+        "b = Reshape(y, boxes) s = ReduceMax<keepdims=0>(b, last) c = Unsqueeze(s, first)"
+        " i = NonMaxSuppression(b, c, most)",
+    ],
+)
+def test_the_build_line_names_tensorrt_for_a_gap_of_tensorrt_rtx(convert, gap):
+    constants = {"boxes": [1, -1, 4], "last": [2], "first": [0], "most": [5]}
     model = model_of(
-        "(float[N,32] x) => (float[N,32] y, int64[2,K] i) { y = MatMul(x, W) i = NonZero(x) }"
+        f"(float[N,32] x) => (float[N,32] y, int64[J,K] i) {{ y = MatMul(x, W) {gap} }}",
+        **{name: np.array(values) for name, values in constants.items()},
     )
     report = convert(model, rows(), backends=[], verify="final").report
     assert report.passed and "--builder=tensorrt " in report.commands["castguard"]
@@ -78,6 +95,7 @@ def test_the_build_line_names_tensorrt_for_a_gap_of_tensorrt_rtx(convert):
         ((4321.25, 8765.5), (4300, 8800)),
         ((-0.012345, -0.00111), (-0.013, -0.0011)),
         ((37, 87), (30, 90)),
+        ((47.0, 83.0), (40, 90)),
         ((0, 255), (0, 255)),
         ((-65300.0, 65510.0), (-65504, 65535)),
         ((-(2**62), 2**31 - 9), (-47 * 10**17, 2**31 - 1)),

@@ -369,3 +369,10 @@ def test_the_code_in_the_application_needs_only_numpy_and_python_3_8():
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 name = getattr(node, "module", node.names[0].name).partition(".")[0]
                 assert name in {*sys.stdlib_module_names, "numpy"}, path
+
+
+def test_a_recording_without_feeds_removes_no_folder_of_the_users(tmp_path):
+    (home := tmp_path / "mine/project").mkdir(parents=True)
+    with castguard.record(home / "feeds") as models:
+        pass
+    assert not models and home.is_dir() and not any(home.iterdir())

@@ -167,3 +167,47 @@ def test_a_sum_along_a_free_axis_stays_fp32_whichever_op_makes_it(convert, op, l
     data = [{"x": rows(n, shape=(length, 32)), "at": np.arange(length)[:, None]} for n in range(4)]
     run = convert(model, data)
     assert "sum" in run.kept and "MatMul_m" not in run.kept
+
+
+HIDING = {
+    "one value of 0": ("(float[N,1] y) {{ {} m = ReduceMax(h) s = Sub(m, limit) y = Relu(s) }}", 1),
+    "a floor": ("(float[N,32] y) {{ {} y = Max(h, floor) }}", 6),
+    "a floor, reshaped": ("(float[K] y) {{ {} f = Max(h, floor) y = Reshape(f, flat) }}", 6),
+    "an arm that is never chosen": (
+        "(float[N,32] y) {{ {} far = Greater(x, limit) y = Where(far, h, x) }}",
+        6,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_other_endings_that_hide_an_error(convert, name):
+    text, count = HIDING[name]
+    floor = np.linspace(7, 8, 32, dtype=F)
+    model = model_of(f"(float[N,32] x) => {text.format(FRAGILE)}", floor=floor, **CONSTANTS)
+    run, unseen = convert(model, rows()[:count], target="onnxruntime"), {"x": rows(5, 6)}
+    assert error(run_ort(model, unseen)[0], run_truly(run.model, unseen)[0]) < 1e-3
+
+
+def test_two_dummy_samples_check_no_more_than_one(convert):
+    data = F([[0], [1]]).repeat(32, 1)
+    assert convert(model_of(LINEAR), data).report.low_precision_share == 0
+
+
+def test_an_empty_row_is_mended_where_the_mask_comes_as_lengths(convert):
+    made = "n = Unsqueeze(length, axes) is_kept = Less(places, n) keep = Cast<to=1>(is_kept) q = "
+    text = PADDED.replace("float[N,1,T] keep", "int64[N] length").replace("q = ", made)
+    constants = {"axes": np.array([1, 2]), "places": np.arange(8), "W": weights(scale=0.3)}
+    model = model_of(text.replace("N,T", "N,8"), one=F(1), far=F(10000), **constants)
+    data = {"x": rows(shape=(4, 8, 32)), "length": np.array([2, 4, 6, 8])}
+    empty = data | {"length": data["length"] * 0}
+    assert error(run_ort(model, empty)[0], run_truly(convert(model, data).model, empty)[0]) < 2e-2
+
+
+def test_a_check_holds_a_branch_to_the_budget_whatever_its_nodes_are_called(check_pair):
+    candidate = lowered(model := branches(FRAGILE))
+    (choice,) = (node for node in candidate.graph.node if node.op_type == "If")
+    for node in (node for attribute in choice.attribute for node in attribute.g.node):
+        node.name = f"other/{node.name}"
+    report = check_pair(model, candidate, {"x": rows(), "c": np.array(True)})
+    assert not report.passed and "'c' = False" in report.verdict

@@ -15,14 +15,12 @@ from castguard.base import dtypes
 from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
 from castguard.data.fit import is_dynamic
-from castguard.data.samples import Samples
+from castguard.data.samples import MOST_SETTINGS, Samples
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Live, Observer
 
-# A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
-MOST_SETTINGS = 4
 # A shift moves the values by this many standard deviations, or else by their magnitude.
 _SHIFT = 6
 SMALLEST_SCALE_EXPONENT = -10
@@ -156,7 +154,7 @@ def _mask_values(summaries: Iterable[_Summary]) -> tuple[float, float] | None:
 
 
 def scaled(feed: Feed, names: Iterable[str], factor: float) -> Feed:
-    return _changed(feed, names, lambda _, values: values * factor)
+    return _changed(feed, names, lambda _, x: np.where(np.isinf(x), x, x * factor))
 
 
 def _scaled_down(feed: Feed, names: Iterable[str], exponent: int) -> StressInput:

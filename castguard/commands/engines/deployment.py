@@ -21,7 +21,7 @@ from castguard.data.fit import dims_text, is_dynamic
 from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
 from castguard.targets import cuda
-from castguard.targets.base import Target, support_of
+from castguard.targets.base import Target, needs_full_tensorrt
 from castguard.targets.tensorrt import builder_flags
 from castguard.targets.tensorrt import profile as trt_profile
 from castguard.targets.tensorrt.backend import is_installed
@@ -220,10 +220,8 @@ def _builder_here(target: Target, graph: gs.Graph) -> str:
     for name in options.backends:
         if name in BUILDERS:
             return name
-    must = any(
-        node.op in support_of("tensorrt").missing_in_rtx.ops for node in walk.all_nodes(graph)
-    )
-    return "tensorrt" if must or (is_installed("tensorrt") and cuda.find_gpu()) else "tensorrt-rtx"
+    is_needed = needs_full_tensorrt(graph) or (is_installed("tensorrt") and cuda.find_gpu())
+    return "tensorrt" if is_needed else "tensorrt-rtx"
 
 
 def _assignments(environment: Mapping[str, str]) -> str:

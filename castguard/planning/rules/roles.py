@@ -227,7 +227,7 @@ class Roles:
         flops, minor = self._ranges.flops, _MINOR_SHARE * self._ranges.flops.total()
         for node in self._nodes:
             is_free = node.attrs.get("reduction") == "add"
-            if walk.op_of(node) in ("MatMul", "Gemm", "Einsum") and node not in means:
+            if walk.op_of(node) in ("MatMul", "Gemm", "Conv", "Einsum") and node not in means:
                 # A large one whose result does not grow is an attention in another form.
                 is_free = not free.isdisjoint(_summed_sizes(node)) or node.name in measured
                 is_free &= measured.get(node.name, True) or flops[node.name] <= minor
@@ -283,6 +283,8 @@ def _summed_sizes(node: gs.Node) -> list[int | str | None]:
     shapes = [list(tensor.shape or ()) for tensor in node.inputs]
     if any(isinstance(tensor, gs.Constant) for tensor in node.inputs[:2]):
         return []
+    if node.op == "Conv":
+        return shapes[1][1:]
     if node.op != "Einsum":
         first, second = shapes[0][::-1], shapes[1][::-1]
         at = 0 if node.attrs.get("transB") or len(second) == 1 else 1
