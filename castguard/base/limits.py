@@ -7,8 +7,6 @@ from castguard.base.errors import InputError
 
 # Graphs within graphs. Protobuf itself stops at about 32.
 MOST_NESTING = 24
-# Brackets within brackets, in source code and in stored documents.
-MOST_BRACKETS = 100
 # After local functions are inlined.
 MOST_NODES = 2_000_000
 # In one tensor of a model. The largest embedding tables have about 2**32.
@@ -23,11 +21,6 @@ MAX_ITERATIONS = 100_000
 def require_at_most(what: str, amount: int, limit: int, unit: str, next_step: str) -> None:
     if amount > limit:
         raise InputError(f"{what} {amount:,} {unit}; the limit is {limit:,}", next_step)
-
-
-def require_shallow(depth: int) -> None:
-    step = "Export it with less nested control flow."
-    require_at_most("the model nests", depth, MOST_NESTING, "graphs or more", step)
 
 
 def require_possible_tensor(name: str, shape: Iterable[int | str | None]) -> None:

@@ -150,21 +150,17 @@ def _require_whole_nodes(graph: gs.Graph) -> None:
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            model = _decode(strip_weights(data))
+            model = onnx.ModelProto.FromString(strip_weights(data))
         _require_a_graph(model)
-    except (ValueError, DecodeError) as error:
+    except DecodeError as error:
+        # Protobuf has a limit of its own, and does not say when that was the cause.
+        cause = f"{path} is damaged, or nests more than {limits.MOST_NESTING} graphs"
+        step = "Download it again, or export it with less nested control flow."
+        raise InputError(cause, step) from error
+    except ValueError as error:
         cause = f"{path} is truncated or is not an ONNX model ({one_line(error)})"
         raise InputError(cause, "Download or export it again.") from error
     return model
-
-
-def _decode(data: bytes) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError:
-        # Protobuf has a limit of its own, and does not say when that was the cause.
-        limits.require_shallow(nesting(data))
-        raise
 
 
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -293,21 +289,6 @@ def strip_weights(data: mmap.mmap) -> bytes:
     return _rewrite(data, 0, len(data), (MODEL_GRAPH, GRAPH_INITIALIZER))
 
 
-def nesting(data: bytes) -> int:
-    """Return how deeply a serialized model's graphs nest, counting to just past the limit."""
-
-    def inner(spans: list[tuple[int, int]], number: int) -> list[tuple[int, int]]:
-        fields = (field for span in spans for field in _fields(data, *span))
-        return [(field.payload, field.end) for field in fields if field.number == number]
-
-    depth, graphs = -1, inner([(0, len(data))], MODEL_GRAPH)
-    while graphs and depth <= limits.MOST_NESTING:
-        nodes = inner(graphs, onnx.GraphProto.NODE_FIELD_NUMBER)
-        attributes = inner(nodes, onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER)
-        depth, graphs = depth + 1, inner(attributes, onnx.AttributeProto.G_FIELD_NUMBER)
-    return depth
-
-
 def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:
     parts = []
     for field in _fields(data, start, end):
@@ -325,7 +306,7 @@ def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> by
     return b"".join(parts)
 
 
-def _fields(data: mmap.mmap | bytes, position: int, end: int) -> Iterator[_Field]:
+def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
     while position < end:
         key, payload = _decode_varint(data, position, end)
         if key & 7 == _VARINT:
@@ -343,7 +324,7 @@ def _fields(data: mmap.mmap | bytes, position: int, end: int) -> Iterator[_Field
         position = stop
 
 
-def _decode_varint(data: mmap.mmap | bytes, position: int, end: int) -> tuple[int, int]:
+def _decode_varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
     value = 0
     for count, index in enumerate(range(position, min(position + 10, end))):
         value |= (data[index] & 0x7F) << 7 * count

@@ -67,7 +67,8 @@ class _Importer:
 
     def graph(self, proto: onnx.GraphProto, outer: Scope, is_main: bool = False) -> ir.Graph:
         scope = outer if is_main else outer.new_child()
-        limits.require_shallow(len(scope.maps) - 1)
+        depth, step = len(scope.maps) - 1, "Export it with less nested control flow."
+        limits.require_at_most("the model nests", depth, limits.MOST_NESTING, "graphs", step)
         local = scope.maps[0]
         for tensor in proto.initializer:
             local[tensor.name] = _constant(tensor.name, self.read_weight(tensor), tensor)

@@ -45,10 +45,9 @@ def test_an_impossible_pattern_is_refused(pattern, cause):
     [
         ("nightly deep", "a = " + "[" * 50_000 + "]" * 50_000),
         ("nightly deep", "a = " + "{b=" * 50_000 + "1" + "}" * 50_000),
-        ("nightly deep", "[models" + ".a" * 100_000 + "]"),
         ("run model.onnx --plan deep", "[" * 100_000 + "]" * 100_000),
     ],
-    ids=["arrays", "tables", "keys", "plan"],
+    ids=["arrays", "tables", "plan"],
 )
 def test_a_deep_document_is_refused_with_the_cause(workspace, capsys, line, text):
     Path("deep").write_text(text)

@@ -197,7 +197,7 @@ def save(text, **constants):
 
 TOO_MUCH = {
     "nesting": (lambda: nested(limits.MOST_NESTING + 1), "nests 25 graphs"),
-    "nesting past protobuf": (lambda: nested(2000), "nests 25 graphs or more; the limit is 24"),
+    "nesting past protobuf": (lambda: nested(2000), "nests more than 24 graphs"),
     "functions that double": (lambda: calling(60, "Relu"), "nodes; the limit is 2,000,000"),
     "a function that calls itself": (lambda: calling(2, "f.f0"), "calls itself"),
     "sparse weight": (lambda: sparse(2**50), "the tensor 'S' declares"),

@@ -9,17 +9,12 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from castguard.base.limits import MOST_BRACKETS
 from castguard.commands.migrate.edits import Span, UnsafeError
 from castguard.commands.migrate.tree import AstNode, Program
 
 _Parts = Iterable[cst.CSTNode | AstNode | None]
 _CONSTANTS = {"True": "true", "False": "false", "None": "none"}
 _FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
-# Comments and strings are matched so as to pass over them.
-_BRACKET = re.compile(
-    r"""#.*|("{3}|'{3})(?s:.*?)\1|"(?:\\.|[^"\n])*+"|'(?:\\.|[^'\n])*+'|[][(){}]"""
-)
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -27,34 +22,29 @@ def parse_python(text: str) -> Program:
     # LibCST refuses bytes that did not decode, and drops form feeds.
     readable = re.sub("[\ud800-\udfff]", "_", re.sub("\f(?=\r?\n)", " ", text))
     lines = [0, *(match.end() for match in _LINE_END.finditer(text))]
-    _require_shallow(readable)
+    # This comes first, since LibCST's native parser would crash on what nests too deeply.
+    refused_line = syntax_error_line(readable)
     try:
         module = cst.parse_module(readable)
     except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
-        line = min(syntax_error_line(readable) or 1, len(lines))
+        line = min(refused_line or 1, len(lines))
         raise UnsafeError("it does not parse as Python", lines[line - 1]) from error
     if module.code.rstrip() != readable.rstrip():
         raise UnsafeError("LibCST does not reproduce its layout")
     return Program(text, _PythonTree(text, module, lines).root(), is_python=True)
 
 
-def _require_shallow(text: str) -> None:
-    """Refuse deeply nested code, on which LibCST's native parser would crash."""
-    depth = 0
-    for found in _BRACKET.finditer(text):
-        depth += {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}.get(found[0], 0)
-        if depth > MOST_BRACKETS:
-            raise UnsafeError(f"it nests more than {MOST_BRACKETS} brackets", found.start())
-    # Other nesting raises RecursionError or MemoryError here.
-    syntax_error_line(text)
-
-
 def syntax_error_line(text: str) -> int | None:
-    """Return the line that Python's own parser refuses, if any. LibCST may know newer syntax."""
+    """Return the line that Python's own parser refuses, if any. LibCST may know newer syntax.
+
+    Code that nests too deeply raises RecursionError or MemoryError.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse(text)
     except (SyntaxError, ValueError) as error:
+        if "too many nested" in str(error):
+            raise RecursionError from error
         return getattr(error, "lineno", None) or 1
     return None
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, TypeAdapter, Validati
 from castguard.base.declare import declarations
 from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
-from castguard.base.limits import MOST_BRACKETS
 from castguard.base.options import Options
 from castguard.base.text import one_line
 from castguard.base.user_code import load_function
@@ -26,8 +24,6 @@ FORMAT_VERSION = 1
 
 _EXAMPLE = 'Give each model a table: [models.NAME], then model = "model.onnx".'
 _NEEDS_GPU = {"tensorrt", "ort-cuda"}
-# tomllib takes quadratic time and memory for such a key.
-_DEEP_KEY = re.compile(rf"""(?:\.[\w"' \t-]++){{{MOST_BRACKETS}}}""")
 _LIKE_A_PERCENTAGE = {"error": 5, "share": 1, "latency": 5}
 
 _PATH = str | os.PathLike[str]
@@ -164,10 +160,7 @@ def load_config(path: Path) -> Config:
 def _parse(path: Path) -> dict[str, Any]:
     require_file(path, "config")
     try:
-        text = path.read_text("utf-8-sig")
-        if _DEEP_KEY.search(text):
-            raise RecursionError
-        return tomllib.loads(text)
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except RecursionError as error:
         raise InputError(f"the config {path} nests too deeply", _EXAMPLE) from error
     except UnicodeDecodeError as error:
