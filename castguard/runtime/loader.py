@@ -3,10 +3,9 @@
 import onnxruntime
 
 
-class Loader:
-    def load(self, path: str) -> None:
-        options = onnxruntime.SessionOptions()
-        # These two only prepare for runs, and take half of the time.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.enable_mem_reuse = False
-        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def load(path: str) -> None:
+    options = onnxruntime.SessionOptions()
+    # These two only prepare for runs, and take half of the time.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.enable_mem_reuse = False
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cache
+from pkgutil import resolve_name
 from typing import IO, Any, TypeVar
 
 from castguard.base import process
@@ -45,16 +46,16 @@ def meanwhile(chore: Callable[[], T]) -> Iterator[Future[T]]:
 
 
 class Worker(contextlib.AbstractContextManager["Worker"]):
-    """Serves `module:Class(*arguments)`. The process starts at a call, and anew after a death."""
+    """Serves `module` or `module:Class(*arguments)`. A call starts it, and anew after a death."""
 
     def __init__(
         self,
-        class_path: str,
+        target: str,
         arguments: Sequence[Any] = (),
         environment: Mapping[str, str] | None = None,
         timeout: float = threading.TIMEOUT_MAX,
     ) -> None:
-        self._recipe = (class_path, tuple(arguments))
+        self._recipe = (target, tuple(arguments))
         self._environment = environment or {}
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._child: subprocess.Popen[bytes] | None = None
@@ -135,9 +136,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 class SharedWorker:
     """A worker shared by all threads and runs, for when starting takes longer than a call."""
 
-    def __init__(self, class_path: str, timeout: float = threading.TIMEOUT_MAX) -> None:
+    def __init__(self, target: str, timeout: float = threading.TIMEOUT_MAX) -> None:
         # A fork must neither use nor end its parent's worker.
-        self._of_process = cache(lambda _: (Worker(class_path, timeout=timeout), threading.Lock()))
+        self._of_process = cache(lambda _: (Worker(target, timeout=timeout), threading.Lock()))
 
     def start(self) -> None:
         worker, lock = self._of_process(os.getpid())
@@ -170,10 +171,11 @@ def _serve() -> None:
     with contextlib.suppress(Exception):
         importlib.import_module(sys.argv[1])
     while True:
-        (class_path, recipe), method, arguments = requests.get()
-        module, name = class_path.split(":")
+        (target, recipe), method, arguments = requests.get()
         try:
-            served = served or getattr(importlib.import_module(module), name)(*recipe)
+            if served is None:
+                served = resolve_name(target)
+                served = served(*recipe) if callable(served) else served
             reply = (True, getattr(served, method)(*arguments))
         except Exception as error:  # Whatever the vendor raises is the answer.
             is_kept = isinstance(error, GraphError) or is_full_disk(error)

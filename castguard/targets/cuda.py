@@ -40,31 +40,30 @@ class LocalGpu:
 def find_gpu() -> LocalGpu | None:
     """Return the first visible GPU, working or not. The driver starts in another process."""
     try:
-        with Worker(f"{__name__}:Driver", timeout=_DRIVER_SECONDS) as worker:
+        with Worker(__name__, timeout=_DRIVER_SECONDS) as worker:
             gpu: LocalGpu | None = worker.call("first_gpu")
     except GraphError as error:
         return LocalGpu(fault=f"the driver does not start: {error}")
     return gpu
 
 
-class Driver:
-    def first_gpu(self) -> LocalGpu | None:
-        try:
-            driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        except OSError:
-            return None
-        if (status := driver.cuInit(0)) in _NO_GPU:
-            return None
-        if status:
-            text = ctypes.c_char_p()
-            driver.cuGetErrorString(status, ctypes.byref(text))
-            reason = (text.value or b"unknown").decode(errors="replace")
-            return LocalGpu(fault=f"the driver does not start: {reason} (CUDA error {status})")
-        version, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-        driver.cuDriverGetVersion(ctypes.byref(version))
-        if driver.cuDeviceGetName(name, len(name), 0):
-            return None
-        return LocalGpu(name.value.decode(errors="replace"), version.value // 1000)
+def first_gpu() -> LocalGpu | None:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    if (status := driver.cuInit(0)) in _NO_GPU:
+        return None
+    if status:
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(text))
+        reason = (text.value or b"unknown").decode(errors="replace")
+        return LocalGpu(fault=f"the driver does not start: {reason} (CUDA error {status})")
+    version, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if driver.cuDeviceGetName(name, len(name), 0):
+        return None
+    return LocalGpu(name.value.decode(errors="replace"), version.value // 1000)
 
 
 def cuda_of_wheel(library: str) -> int | None:

@@ -34,25 +34,22 @@ class _Converter(PrecisionConverter):  # type: ignore[misc]
         """Do nothing: `tidy` removes them after either converter."""
 
 
-class AutoCastWorker:
-    def __init__(self) -> None:
-        logging.disable(logging.CRITICAL)
-
-    def convert(
-        self, model: onnx.ModelProto, kept: list[str], lowered: list[str], dtype: str, opset: int
-    ) -> onnx.ModelProto:
-        """Lower the named nodes. `convert_to_f16` would first fuse and rename nodes of the plan."""
-        try:
-            converted: onnx.ModelProto = _Converter(
-                model,
-                value_info_map={},
-                initializer_map={},
-                node_to_init_map={},
-                keep_io_types=True,
-                low_precision_type=dtype,
-                min_opset=opset,
-                sanitize_model=False,
-            ).convert(kept, lowered)
-        except Exception as error:  # AutoCast raises plain Exception, among others.
-            raise GraphError(f"{type(error).__name__}: {one_line(error)}") from error
-        return converted
+def convert(
+    model: onnx.ModelProto, kept: list[str], lowered: list[str], dtype: str, opset: int
+) -> onnx.ModelProto:
+    """Lower the named nodes. `convert_to_f16` would first fuse and rename nodes of the plan."""
+    logging.disable(logging.CRITICAL)
+    try:
+        converted: onnx.ModelProto = _Converter(
+            model,
+            value_info_map={},
+            initializer_map={},
+            node_to_init_map={},
+            keep_io_types=True,
+            low_precision_type=dtype,
+            min_opset=opset,
+            sanitize_model=False,
+        ).convert(kept, lowered)
+    except Exception as error:  # AutoCast raises plain Exception, among others.
+        raise GraphError(f"{type(error).__name__}: {one_line(error)}") from error
+    return converted

@@ -28,7 +28,7 @@ from castguard.runtime.kernels import as_type
 from castguard.runtime.worker import SharedWorker
 
 INSTALL = install_step("autocast")
-AUTOCAST = SharedWorker("castguard.transforms.autocast_worker:AutoCastWorker")
+AUTOCAST = SharedWorker("castguard.transforms.autocast_worker")
 # The reference run of a model this large hides the worker's start, so it is not kept for the next.
 _OUTLASTS_A_START_BYTES = 2**23
 

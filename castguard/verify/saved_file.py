@@ -15,7 +15,7 @@ from castguard.runtime.kernels import release_memory
 from castguard.runtime.stand_ins import without_kernels
 from castguard.runtime.worker import SharedWorker
 
-LOADER = SharedWorker("castguard.runtime.loader:Loader", timeout=1800)
+LOADER = SharedWorker("castguard.runtime.loader", timeout=1800)
 # The time that the CPU provider takes to load grows with the square of these, and has no switch.
 MOST_LOW_PRECISION_TENSORS = 30_000
 _WITH_CPU_KERNELS = {dtypes.FP16, dtypes.FP32, dtypes.FP64}

@@ -72,7 +72,7 @@ def _modelopt() -> Row:
         problem = "ModelOpt is not installed"
         return Row("converter", "autocast", "unavailable", problem, modelopt.INSTALL)
     try:
-        with Worker("importlib:import_module", ["modelopt.onnx.autocast"]) as worker:
+        with Worker("modelopt.onnx.autocast") as worker:
             worker.call("__repr__")
     except GraphError as error:
         problem = f"ModelOpt {version} does not import: {error}"
