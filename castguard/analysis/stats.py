@@ -77,10 +77,6 @@ class Stats:
         return math.sqrt(self.squared_deviation / self.count) if self.count else 0.0
 
     @property
-    def rms(self) -> float:
-        return math.hypot(self.spread, self.mean)
-
-    @property
     def typical(self) -> float:
         """The root mean square of the non-zero values, or 0 if there are none."""
         nonzero = self.count - self.zeros

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import inspect
 import io
 import logging
 import warnings
@@ -103,7 +102,6 @@ def quantize(graph: gs.Graph, samples: Iterable[Feed], mode: str, for_dla: bool)
         with _contained():
             from modelopt.onnx.quantization import quantize as run_quantizer
 
-            takes_dla = "target_dla" in inspect.signature(run_quantizer).parameters
             run_quantizer(
                 str(source),
                 output_path=str(result),
@@ -114,7 +112,7 @@ def quantize(graph: gs.Graph, samples: Iterable[Feed], mode: str, for_dla: bool)
                 calibration_eps=["cpu"],
                 high_precision_dtype="fp32",
                 use_external_data_format=is_split,
-                **({"target_dla": for_dla} if takes_dla else {}),
+                target_dla=for_dla,
             )
         return onnx.load(result)
 

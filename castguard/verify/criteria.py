@@ -27,9 +27,9 @@ class Criterion(ABC):
     def measure(self, reference: Array, candidate: Array) -> float:
         """Return one sample's figure, from two FP64 arrays of one shape."""
 
-    @abstractmethod
     def budget_ratio(self, figure: float) -> float:
         """Return the share of the budget that a figure uses up. Above 1 fails."""
+        return figure
 
     @abstractmethod
     def describe(self, figure: float) -> str: ...
@@ -77,9 +77,6 @@ class Tolerance(Criterion):
         excess, allowed = np.abs(reference - candidate), self.atol + self.rtol * np.abs(reference)
         with np.errstate(divide="ignore", invalid="ignore"):
             return float(np.where(excess > 0, excess / allowed, 0).max(initial=0))
-
-    def budget_ratio(self, figure: float) -> float:
-        return figure
 
     def describe(self, figure: float) -> str:
         return f"worst element at {figure:.2g} times rtol {self.rtol:g}, atol {self.atol:g}"
@@ -164,9 +161,6 @@ class Custom(Criterion):
     @property
     def _name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
-
-    def budget_ratio(self, figure: float) -> float:
-        return figure
 
     def describe(self, figure: float) -> str:
         return f"{self._name} " + (

@@ -14,7 +14,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from castguard.base.errors import CastguardError, InputError
-from castguard.base.files import remove_folder, write_text
+from castguard.base.files import checksum, remove_folder, write_text
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.base.formats.report import Report, Stage
 from castguard.base.options import DEFAULT_PASSES
@@ -121,10 +121,7 @@ def _model_files(path: Path) -> list[Path]:
 
 def _digest(files: Iterable[Path]) -> str:
     """Return one file's SHA-256, or for several files the SHA-256 of their digests."""
-    digests = []
-    for path in files:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    digests = list(map(checksum, files))
     joined = "".join(digests)
     return joined if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
