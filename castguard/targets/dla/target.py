@@ -24,9 +24,9 @@ from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernels, fed_tensors, is_random
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Arithmetic
-from castguard.targets.dla.arithmetic import DlaArithmetic
 from castguard.targets.dla.building import DEVICES, DlaDevice, DlaSettings
 from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
+from castguard.targets.dla.placement import DlaArithmetic
 from castguard.targets.tensorrt.target import SMALLEST_BLOCK, TensorRTTarget
 
 # A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.
