@@ -102,10 +102,11 @@ class Coverage:
     ) -> set[gs.Tensor]:
         return set(walk.reachable(ends, lambda t: () if t in stops else self._sources[t]))
 
-    def inner_outputs(self) -> list[str]:
+    def inner_outputs(self, ranges: Ranges) -> list[str]:
         """Return the last tensors that vary, where judging them checks a compute-heavy op."""
         varying = self._hidden - self._still
         main = [t for node in self._graph.nodes for t in node.outputs if t.dtype in dtypes.PLANNED]
+        main = [tensor for tensor in main if ranges.elements[tensor.name] > 1]
         ends = self._hidden.intersection([*self._still, *self._unselected])
         last = self._before(ends, stops := varying.intersection(main)) & stops
 

@@ -92,6 +92,8 @@ class Reading:
     # For each sum and product: how many terms went into one result.
     terms: dict[str, float] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
+    # The tensors that reach +Inf. A mask may well be -Inf.
+    infinite: set[str] = field(default_factory=set)
     work: int = 0
     work_by_node: Counter[str] = field(default_factory=Counter)
     # Why the run failed, if it did.
@@ -100,6 +102,9 @@ class Reading:
     def magnitude(self, name: str) -> float:
         low, high = self.extremes.get(name, (0, 0))
         return max(-low, high)
+
+    def overflows(self, name: str, top: float) -> bool:
+        return name in self.infinite or self.magnitude(name) >= top
 
 
 class RangeObserver:
@@ -224,21 +229,18 @@ def _add_extremes(reading: Reading, tensor: gs.Tensor, values: Any, most_work: f
     """Widen a tensor's extremes to cover `values`, and return the work that those stand for."""
     if not _is_array_of(values, dtypes.NUMBERS) or values.dtype.kind == "b" or not values.size:
         return 0
-    if found := _finite_extremes(values):
+    found: tuple[float, float] | None = float(values.min()), float(values.max())
+    if found and not all(map(math.isfinite, found)):
+        reading.infinite.update([tensor.name] if np.isposinf(values).any() else ())
+        finite = values[np.isfinite(values)]
+        found = (float(finite.min()), float(finite.max())) if finite.size else None
+    if found:
         known = reading.extremes.get(tensor.name, found)
         reading.extremes[tensor.name] = min(found[0], known[0]), max(found[1], known[1])
     if values.dtype.kind == "i" and _sizes_a_tensor(tensor):
         # An odd value must not make the next node ask for more memory than there is.
         _require_work(ELEMENT_WORK * float(np.prod(values.clip(1), dtype=np.float64)), most_work)
     return ELEMENT_WORK * int(values.size)
-
-
-def _finite_extremes(values: dtypes.Array) -> tuple[float, float] | None:
-    low, high = float(values.min()), float(values.max())
-    if math.isfinite(low) and math.isfinite(high):
-        return low, high
-    finite = values[np.isfinite(values)]
-    return _finite_extremes(finite) if finite.size else None
 
 
 def _sizes_a_tensor(tensor: gs.Tensor) -> bool:

@@ -264,9 +264,12 @@ def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
     """Rename in order, making and removing folders. On any fault, undo what was done."""
 
     def move(source: Path, target: Path) -> None:
+        source, target = source.absolute(), target.absolute()
         make_parents(target, mode)
         source.replace(target)
-        remove_if_empty(source.parent)
+        # Only below what the two have in common, which is the user's.
+        for folder in (each for each in source.parents if each not in target.parents):
+            remove_if_empty(folder)
 
     begun = []
     try:

@@ -20,7 +20,7 @@ from castguard.base.options import BUILDERS, Options
 from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason
-from castguard.base.text import percent
+from castguard.base.text import listed, percent
 from castguard.commands import assemble
 from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
@@ -39,6 +39,7 @@ from castguard.targets.base import target_for
 from castguard.targets.dla.placement import engine_differences
 from castguard.transforms import modelopt
 from castguard.verify.checks import verdict_of_stages
+from castguard.verify.diagnose.probes import summarize_kernels
 from castguard.verify.evaluator import open_evaluator
 from castguard.verify.plugins import lowered_ends, made_checkable
 from castguard.verify.saved_file import LOADER, file_faults
@@ -229,6 +230,12 @@ def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
         }
         reasons = {name: why for name, why in unchecked.reasons.items() if name not in forced}
         yield from lowered_unchecked(graph, reasons)
+    for check in (each for each in last.checks if each.status == "built"):
+        if narrowed := summarize_kernels(graph, check).narrowed:
+            yield (
+                f"{check.backend} gave the FP32 {listed(narrowed, 3)} low-precision kernels, which "
+                "nothing has checked. Keep the next node in FP32 too, with --exclude"
+            )
     # The parser's known limits apply only if no builder ran and the user named no backend.
     was_built = any(c.backend in BUILDERS and c.status != "unavailable" for c in last.checks)
     if not (was_built or options.backends):

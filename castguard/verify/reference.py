@@ -147,7 +147,7 @@ def build_reference(
     inner, blank = list[str](), blank_tensors(graph, ranges)
     while True:
         exercise = replace(exercise, fixed_outputs=_fixed_outputs(eval_sets[0], samples))
-        if not (more_inner := Coverage(graph, blank, exercise).inner_outputs()):
+        if not (more_inner := Coverage(graph, blank, exercise).inner_outputs(ranges)):
             break
         inner += more_inner
         for each in (graph, original):

@@ -332,15 +332,12 @@ class StressSummary:
             return None
         retype.widen_floats(widened := edit.clone(self._graph))
         observer = RangeObserver(widened)
-        tops = {
-            t: dtypes.limits(d)[1] for t, d in self._tensors.items() if t.name not in self._masks
-        }
+        usual = self._masks | {name for name, stats in self._ranges.tensors.items() if stats.infs}
+        tops = {t: dtypes.limits(d)[1] for t, d in self._tensors.items() if t.name not in usual}
 
         def overflow(feed: Feed, size: float) -> _Overflow | None:
             seen = observer.run_min_max(scaled(feed, test.signals, size), math.inf)
-            return next(
-                ((size, t) for t, top in tops.items() if seen.magnitude(t.name) >= top), None
-            )
+            return next(((size, t) for t, top in tops.items() if seen.overflows(t.name, top)), None)
 
         more = int(SMALL_WORK / test.work_of_simulating)
         largest = next(case.feed for case in test.cases if case.kind == "scaled up")

@@ -112,3 +112,10 @@ def test_a_node_adds_in_fp32_only_if_all_its_kernels_show_it(checked, other):
 def test_an_accumulator_that_the_engine_lacks_is_not_blamed(checked):
     report = checked(layer(FP32, "long", "act"), layer(FP16, "short"))
     assert report.passed and not report.faults
+
+
+def test_a_run_fails_if_an_engine_that_never_ran_narrows_an_fp32_product(monkeypatch, convert):
+    backend = Inspected([layer(FP16, "long", "act"), layer(FP16, "short")])
+    monkeypatch.setattr("castguard.targets.backends.create_backend", lambda *_: backend)
+    report = convert(STALLING, ONES, backends=["tensorrt"], exclude="long").report
+    assert not report.passed and "the FP32 'long' low-precision kernels" in report.verdict

@@ -8,6 +8,7 @@ import pytest
 from castguard import InputError
 from castguard.data.rollout import StateRollout
 from castguard.runtime.session import Session
+from castguard.verify.diagnose.localize import FailingSample
 from castguard.verify.streams import record_stream
 from graphs import (
     FP16,
@@ -245,3 +246,13 @@ def test_a_settled_mean_may_gather_the_errors_of_many_steps(convert):
     mean = np.mean(inputs, 0) @ weights(10)
     report = convert(model, [{"x": x, "a": mean} for x in inputs]).report
     assert report.data.also and report.low_precision_share == 1 and report.fit.first_miss is None
+
+
+def test_a_diagnosis_follows_the_step_that_it_names(tmp_path):
+    graph = graph_of(DECODER, **TABLES)
+    samples = samples_of([step(4)], graph, tmp_path)
+    steps = record_stream(graph, samples, {"next_k": "past_k"}, 3, 3, tmp_path)
+    followed = FailingSample(steps, 2).feed
+    assert (
+        followed["past_k"].shape == [*steps.feeds()][2]["past_k"].shape != step(4)["past_k"].shape
+    )

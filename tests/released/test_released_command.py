@@ -114,7 +114,7 @@ def test_a_plan_is_printed_and_replayed(command):
 
 
 def test_a_trusted_cast_gets_no_guard(document):
-    line = f"run wrapping.onnx --calib ids.npz {QUICK}"
+    line = f"run wrapping.onnx --calib ids.npz {QUICK} --overflow saturate"
     assert document(line)["guards"] and not document(f"{line} --trust narrow")["guards"]
 
 

@@ -19,6 +19,8 @@ PRODUCT = "(float[N,K] x) => (float[N,M] y) { [dot] y = MatMul(x, W) }"
 CANCELLING = np.repeat([[4], [-4]], 256, axis=0).astype(np.float32) * np.ones(16, np.float32)
 CANCELLING[0] = 24
 LARGE_ROWS = np.float32([[200], [192]]).repeat(512, 1)
+# Rows of one value would be dummy samples.
+LARGE_ROWS[:, [1, -1]] = 196
 # A sum of so many ones stalls at 2048 if they are added one by one.
 ONES = np.ones((1, 3000), np.float32)
 

@@ -97,6 +97,7 @@ def test_the_stress_test_uses_it(convert, judged):
         model_of(PRODUCT, W=matrix),
         {"x": np.repeat(np.float32([[1], [0.5]]), 128, axis=1)},
     )
+    data["x"][:, 0] = 0.75
     assert "to 4 times" in judged(model, {"x": data["x"] / 4}).holds
     checked = judged(model, data)
     assert checked.passed and "to 4 times" not in checked.holds

@@ -50,7 +50,7 @@ class FailingSample:
 
     @property
     def feed(self) -> Feed:
-        return next(self.eval_set.subset([self.index]).feeds())
+        return self.eval_set.feed(self.index)
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class Prober:
         """Run all probes. Each of `backends` that ran the graph builds it once more."""
         found = self._found
         with self._noting_failure("The graph"):
-            found.kernels = [_summarize_kernels(graph, check) for check in checks if check.kernels]
+            found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
             lockstep, column = self._start(graph, stage)
             casts, scales = CastWatch(), ScaleWatch(graph, lockstep.pairing, self.ranges)
             try:
@@ -281,7 +281,7 @@ def _distribution(stats: Stats) -> Distribution:
     )
 
 
-def _summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
+def summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
     """Count the kernels that a backend ran, and list the nodes that ran in FP32 or on the CPU."""
     computing = {node.name: node for node in walk.all_nodes(graph) if _computes_floats(node)}
     ran = [
