@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.text import listed
-from castguard.data.samples import FLAT, MOST_SETTINGS, Samples
+from castguard.data.samples import COUNTING, FLAT, MOST_SETTINGS, Samples
 from castguard.graph import ops, walk
 
 _UNREACHED = "not reached"
@@ -59,7 +59,11 @@ class Exercise:
         differing = {name for name in names if len(hashes[name]) > 1}
         small = {n for n in names if ranges.elements[n] <= MOST_SETTINGS * len(samples)}
         settings = small - differing if {*names} - small - state else set()
-        return cls({n for n in names if hashes[n] != {FLAT}} - settings, small, state, ignored)
+        dummies = {name for name in names if hashes[name] == {FLAT}}
+        if any(t.name in dummies - state and t.dtype in dtypes.FLOATS for t in samples.inputs):
+            # Positions cannot stand in for the data that they number.
+            dummies |= {name for name in names if hashes[name] == {COUNTING}}
+        return cls({*names} - dummies - settings, small, state, ignored)
 
 
 class Coverage:

@@ -32,8 +32,8 @@ _RANDOM_WARNING = (
 _RANDOM_SAMPLES = 4
 # A fixed vector of so few numbers, beside larger inputs, is a setting such as a temperature.
 MOST_SETTINGS = 4
-# The hash of any larger array that has one value throughout, as a dummy input does.
-FLAT = 0
+# The hashes of larger arrays that hold one value throughout, as dummies do, or count positions.
+FLAT, COUNTING = 0, 1
 # Long enough to survive the strides of most convolutional networks.
 _FREE_LENGTH = 32
 
@@ -147,12 +147,16 @@ def _fitting(
 
 
 def _digest(feed: Feed) -> tuple[int, ...]:
-    arrays = (x.astype(str) if x.dtype.hasobject else x for x in feed.values())
-    return tuple(FLAT if _is_flat(x) else hash((x.shape, x.tobytes())) for x in arrays)
+    return tuple(_hash(x.astype(str) if x.dtype.hasobject else x) for x in feed.values())
 
 
-def _is_flat(values: Array) -> bool:
-    return values.size > MOST_SETTINGS and bool((values == values.flat[0]).all())
+def _hash(values: Array) -> int:
+    if values.size > MOST_SETTINGS:
+        if (values == values.flat[0]).all():
+            return FLAT
+        if values.dtype.kind == "i" and (values == np.arange(values.shape[-1])).all():
+            return COUNTING
+    return hash((values.shape, values.tobytes()))
 
 
 def _require_within_limits(layouts: list[SampleLayout], names: list[str]) -> None:

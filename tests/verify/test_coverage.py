@@ -211,3 +211,13 @@ def test_a_check_holds_a_branch_to_the_budget_whatever_its_nodes_are_called(chec
         node.name = f"other/{node.name}"
     report = check_pair(model, candidate, {"x": rows(), "c": np.array(True)})
     assert not report.passed and "'c' = False" in report.verdict
+
+
+def test_positions_do_not_make_data_of_a_dummy(convert):
+    model = model_of(
+        "(float[1,8,32] x, int64[1,8] at) => (float[1,8,32] y) {"
+        " p = Gather(V, at) s = Add(x, p) y = MatMul(s, W) }"
+    )
+    at = np.arange(8)[None]
+    assert convert(model, {"x": np.zeros((1, 8, 32), F), "at": at}).report.low_precision_share == 0
+    assert convert(model, {"x": rows(shape=(1, 8, 32)), "at": at}).report.low_precision_share == 1
