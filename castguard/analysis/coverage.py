@@ -15,6 +15,7 @@ from castguard.base import dtypes
 from castguard.base.text import listed
 from castguard.data.samples import COUNTING, FLAT, MOST_SETTINGS, Samples
 from castguard.graph import ops, walk
+from castguard.graph.products import fused_operands
 
 _UNREACHED = "not reached"
 
@@ -67,7 +68,11 @@ class Exercise:
 
 
 class Coverage:
-    """What the data checks of one graph. `blank` may be of a graph with the same tensor names."""
+    """What the data checks of one graph. `blank` may be of a graph with the same tensor names.
+
+    A tensor is live if a varying input reaches it through no blank one, and shown if it reaches an
+    output through live ones. A node is checked if its result is both.
+    """
 
     def __init__(self, graph: gs.Graph, blank: Mapping[str, str], exercise: Exercise) -> None:
         blank = {**dict.fromkeys(exercise.fixed_outputs, "the same"), **blank}
@@ -79,9 +84,8 @@ class Coverage:
 
         def after(names: Collection[str], barred: Collection[str] = ()) -> set[gs.Tensor]:
             starts = (tensor for tensor in graph.inputs if tensor.name in names)
-            return {
-                *walk.reachable(starts, lambda t: (u for u in users[t] if u.name not in barred))
-            }
+            found = walk.reachable(starts, lambda t: (u for u in users[t] if u.name not in barred))
+            return set(found)
 
         self._varies = bool(varying := exercise.varying - blank.keys())
         unreached = {name for name, how in blank.items() if how == _UNREACHED}
@@ -110,7 +114,7 @@ class Coverage:
         """Return the last tensors that vary, where judging them checks a compute-heavy op."""
         varying = self._hidden - self._still
         main = [t for node in self._graph.nodes for t in node.outputs if t.dtype in dtypes.PLANNED]
-        main = [tensor for tensor in main if ranges.elements[tensor.name] > 1]
+        main = [t for t in main if ranges.elements[t.name] > 1 and t not in self._graph.outputs]
         ends = self._hidden.intersection([*self._still, *self._unselected])
         last = self._before(ends, stops := varying.intersection(main)) & stops
 
@@ -167,8 +171,9 @@ def _value_sources(nodes: list[gs.Node]) -> dict[gs.Tensor, list[gs.Tensor]]:
 def lowered_unchecked(graph: gs.Graph, reasons: Mapping[str, str]) -> Iterator[str]:
     """Yield why a typed graph cannot pass, if its work is in low precision where `reasons` says."""
     nodes = walk.all_nodes(graph)
-    work = [node for node in nodes if walk.op_of(node) in ops.HEAVY] or nodes
-    low = (n for n in work if any(t.dtype in dtypes.LOW_PRECISION for t in n.outputs))
+    work = {node: fused_operands(node) for node in nodes if walk.op_of(node) in ops.HEAVY}
+    tensors = (work or {node: node.outputs for node in nodes}).items()
+    low = (node for node, each in tensors if each[0].dtype in dtypes.LOW_PRECISION)
     if names := [node.name for node in low if node.name in reasons]:
         yield (
             f"The data does not check {listed(names, 3)} in low precision, since "

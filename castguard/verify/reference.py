@@ -25,7 +25,7 @@ from castguard.data.rollout import Decoder, find_decoder
 from castguard.data.samples import Samples, open_samples, random_samples, read_inputs
 from castguard.data.sources import Data
 from castguard.data.stored import DataSet
-from castguard.graph import edit, retype, walk
+from castguard.graph import edit, ir, retype, walk
 from castguard.graph.opset import convert_opset
 from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.runtime.batching import Batching, Run
@@ -139,24 +139,17 @@ def build_reference(
     if not (state or decoder):
         state = find_state(graph, list(itertools.islice(samples, 2)), eval_sets[0].expected.get(0))
     outputs = [tensor.name for tensor in graph.outputs]
-    # A metric checks all outputs, on data of its own.
     ignored = select(options.ignore_output, outputs, "--ignore-output", "output")
-    exercise = Exercise.of(
-        samples, ranges, {*state.values()}, outputs if options.metric else ignored
+    # A metric checks all outputs, on data of its own.
+    ignored = outputs if options.metric else ignored
+    exercise = Exercise.of(samples, ranges, {*state.values()}, ignored)
+    exercise, eval_sets[0] = _with_inner_outputs(
+        graph, exercise, samples, eval_sets[0], ranges, scratch
     )
-    inner, blank = list[str](), blank_tensors(graph, ranges)
-    while True:
-        exercise = replace(exercise, fixed_outputs=_fixed_outputs(eval_sets[0], samples))
-        if not (more_inner := Coverage(graph, blank, exercise).inner_outputs(ranges)):
-            break
-        inner += more_inner
-        for each in (graph, original):
-            edit.show_inner_outputs(each, inner)
-        # Their batch axes are unknown.
-        samples = replace(samples, batching=replace(samples.batching, size=1))
+    if inner := ir.notes_of(graph).inner_outputs:
+        edit.show_inner_outputs(original, inner)
         validation = validation and replace(validation, batching=Batching())
-        eval_sets = [record_samples("sample", samples, Session(graph).run, scratch)]
-        other_data = [f"{listed(inner, 3)} judged too, since no sample shows what follows"]
+        other_data.append(f"{listed(inner, 3)} judged too, since no sample shows what follows")
     if validation is not None:
         with blaming_the_data(validation):
             validated = record_samples(VALIDATION_UNIT, validation, Session(graph).run, scratch)
@@ -271,6 +264,26 @@ def _unrepeatable(run: Run, eval_set: EvalSet) -> Iterator[str]:
             "The reference is not repeatable: "
             f"{listed(unstable)} differed between two runs of one sample."
         )
+
+
+def _with_inner_outputs(
+    graph: gs.Graph,
+    exercise: Exercise,
+    samples: Samples,
+    data: EvalSet,
+    ranges: Ranges,
+    scratch: Path,
+) -> tuple[Exercise, EvalSet]:
+    """Make outputs of the tensors whose errors the data would hide, and record those too."""
+    blank = blank_tensors(graph, ranges)
+    while True:
+        exercise = replace(exercise, fixed_outputs=_fixed_outputs(data, samples))
+        if not (inner := Coverage(graph, blank, exercise).inner_outputs(ranges)):
+            return exercise, data
+        edit.show_inner_outputs(graph, [*ir.notes_of(graph).inner_outputs, *inner])
+        # Their batch axes are unknown.
+        alone = replace(samples, batching=Batching())
+        data = record_samples(data.unit, alone, Session(graph).run, scratch)
 
 
 def _fixed_outputs(data: EvalSet, samples: Samples) -> list[str]:

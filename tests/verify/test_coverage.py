@@ -221,3 +221,9 @@ def test_positions_do_not_make_data_of_a_dummy(convert):
     at = np.arange(8)[None]
     assert convert(model, {"x": np.zeros((1, 8, 32), F), "at": at}).report.low_precision_share == 0
     assert convert(model, {"x": rows(shape=(1, 8, 32)), "at": at}).report.low_precision_share == 1
+
+
+def test_an_ignored_output_does_not_stand_in_for_a_constant_one(convert):
+    text = "(float[N,32] x) => (float[N,32] y, float[N,32] s) { h = MatMul(x, W) s = Sub(h, limit) y = Relu(s) }"
+    run = convert(model_of(text, limit=F(7)), rows(), ignore_output="s")
+    assert run.result.passed and run.report.data.also[0].startswith("'h' judged too")
