@@ -176,7 +176,7 @@ def probe_warnings(probes: Probes) -> list[str]:
     for summary in probes.kernels:
         if widened := summary.widened:
             warnings.append(
-                f"{summary.backend} ran {counted(len(widened), 'low-precision node')} in FP32, "
+                f"{summary.backend} has {counted(len(widened), 'low-precision node')} in FP32, "
                 f"so its verdict says little about {listed(widened, 3)}."
             )
         if narrowed := summary.narrowed:
