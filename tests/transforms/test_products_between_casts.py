@@ -245,7 +245,7 @@ def test_without_a_gpu_no_kernel_name_shows_an_accumulator(build):
 
 @rtx
 @pytest.mark.parametrize("is_shielded", [True, False])
-def test_an_excluded_conv_is_fp32_in_the_engine_or_else_is_warned_of(
+def test_an_excluded_conv_is_fp32_in_the_engine_or_else_the_run_fails(
     convert, monkeypatch, is_shielded
 ):
     if not is_shielded:
@@ -254,8 +254,8 @@ def test_an_excluded_conv_is_fp32_in_the_engine_or_else_is_warned_of(
         a = Conv(x, K) [kept] b = Conv(a, K) y = Conv(b, K) }"""
     model, data = model_of(text, K=weights(shape=(32, 32, 3, 3))), rows(shape=(1, 32, 16, 16))
     report = convert(model, data, exclude=["kept"], backends=["tensorrt-rtx"]).report
-    assert report.passed and report.speed.engine.fp32_heavy_kernels == is_shielded
-    assert any("'kept' low-precision kernels" in each for each in report.warnings) != is_shielded
+    assert report.passed == is_shielded == report.speed.engine.fp32_heavy_kernels
+    assert ("'kept' low-precision kernels" in report.verdict) != is_shielded
 
 
 @rtx
