@@ -23,7 +23,7 @@ from castguard.pipeline.context import Context
 from castguard.targets.base import target_for
 from castguard.transforms.qdq import is_quantizer
 from castguard.transforms.unfuse.rewrite import best_opset, fused_nodes, observe_shapes, unfuse
-from castguard.verify.reference import load_error
+from castguard.verify.reference_graph import load_error
 
 # Conv, the pools and many others take BF16 from this opset on.
 _BF16_OPSET = 22

@@ -26,7 +26,8 @@ from castguard.graph.model_file import Model, ModelFile
 from castguard.runtime.kernels import release_memory
 from castguard.verify.diagnose.cast_levels import Rating, rate
 from castguard.verify.plugins import made_checkable, not_checked
-from castguard.verify.reference import ReferenceGraph, blaming_the_data, trusted_casts
+from castguard.verify.reference import blaming_the_data
+from castguard.verify.reference_graph import ReferenceGraph, trusted_casts
 from castguard.verify.stress import cast_warnings
 
 
