@@ -13,7 +13,7 @@ from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style,
 _MOST_CLIPS = 5
 _STUBS = {
     "nan": "A value outside these turns the outputs into NaN, or an integer type's least value",
-    "assert": "At a value outside these, a CPU stops, and a GPU gives NaN",
+    "assert": "At a value outside these, ONNX Runtime's CPU stops; elsewhere, expect NaN",
     "flag": "An extra output counts the values outside these",
     "saturate": "A Clip that only saturates is silent, and can give a wrong value",
 }
