@@ -229,14 +229,15 @@ def _add_extremes(reading: Reading, tensor: gs.Tensor, values: Any, most_work: f
     """Widen a tensor's extremes to cover `values`, and return the work that those stand for."""
     if not _is_array_of(values, dtypes.NUMBERS) or values.dtype.kind == "b" or not values.size:
         return 0
-    found: tuple[float, float] | None = float(values.min()), float(values.max())
-    if found and not all(map(math.isfinite, found)):
-        reading.infinite.update([tensor.name] if np.isposinf(values).any() else ())
+    low, high = float(values.min()), float(values.max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        if np.isposinf(values).any():
+            reading.infinite.add(tensor.name)
         finite = values[np.isfinite(values)]
-        found = (float(finite.min()), float(finite.max())) if finite.size else None
-    if found:
-        known = reading.extremes.get(tensor.name, found)
-        reading.extremes[tensor.name] = min(found[0], known[0]), max(found[1], known[1])
+        low, high = float(finite.min(initial=math.inf)), float(finite.max(initial=-math.inf))
+    if low <= high:
+        known = reading.extremes.get(tensor.name, (low, high))
+        reading.extremes[tensor.name] = min(low, known[0]), max(high, known[1])
     if values.dtype.kind == "i" and _sizes_a_tensor(tensor):
         # An odd value must not make the next node ask for more memory than there is.
         _require_work(ELEMENT_WORK * float(np.prod(values.clip(1), dtype=np.float64)), most_work)

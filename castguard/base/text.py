@@ -58,7 +58,8 @@ def number(value: float | None) -> str:
 def rounded(value: float, mode: str = decimal.ROUND_HALF_EVEN) -> float:
     """Round a value of the user's data to two digits, so that no report gives a sample away.
 
-    It never passes a type's limit, so 255 does not seem to overflow a byte.
+    A whole number below 100 gets one. It never passes a type's limit,
+    so 255 does not seem to overflow a byte.
     """
     if not math.isfinite(value):
         return value

@@ -13,9 +13,10 @@ from typing import Any
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.bounds import Bounds
+from castguard.analysis.bounds import Bounds, Interval
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
+from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.base.declare import declarations
 from castguard.base.formats import report as schema
@@ -164,20 +165,25 @@ def cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
 def _range_rows(original: gs.Graph, ranges: Ranges) -> dict[str, schema.RangeRow]:
     bounds = Bounds(original)
     return {
-        tensor.name: schema.RangeRow(
-            count=stats.count,
-            minimum=_finite(outward(stats.minimum, stats.maximum)[0]),
-            maximum=_finite(outward(stats.minimum, stats.maximum)[1]),
-            smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
-            spread=rounded(stats.spread),
-            nans=stats.nans,
-            infs=stats.infs,
-            exponents=stats.histogram(),
-            proved=proved if math.isfinite((proved := bounds.of(tensor)).magnitude) else None,
-        )
+        tensor.name: _range_row(stats, bounds.of(tensor))
         for tensor in walk.all_tensors(original)
         if (stats := ranges.tensors.get(tensor.name)) is not None
     }
+
+
+def _range_row(stats: Stats, proved: Interval) -> schema.RangeRow:
+    low, high = outward(stats.minimum, stats.maximum)
+    return schema.RangeRow(
+        count=stats.count,
+        minimum=_finite(low),
+        maximum=_finite(high),
+        smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
+        spread=rounded(stats.spread),
+        nans=stats.nans,
+        infs=stats.infs,
+        exponents=stats.histogram(),
+        proved=proved if math.isfinite(proved.magnitude) else None,
+    )
 
 
 def _finite(value: float) -> float | None:
@@ -222,29 +228,31 @@ def conclude(report: Report, refusals: Sequence[str], context: Context) -> None:
     elif report.passed:
         report.unseen = _held_out_text(report, reference.new_validation_samples)
         if why := _why_nothing_was_gained(report, list(ranges.flops if ranges else ())):
-            report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
-            report.next_step = _to_gain(report)
+            _deny_gain(report, why, _to_gain(report))
     elif checks:
         report.next_step = _to_pass(report, checks)
 
 
 def deny_false_gains(report: Report) -> None:
     """Say that nothing was gained by a quantization that did not happen, or by a slower engine."""
-    done, speed, why = report.quantization, report.speed, None
+    done, speed = report.quantization, report.speed
     if not (report.passed and report.gained and report.conversion):
         return
     if done and not done.quantized_share:
-        why = f"no MatMul, Gemm or Conv is in {done.format.upper()}"
-        report.next_step = "Leave --quantize out. The report gives each layer's reason."
+        step = "Leave --quantize out. The report gives each layer's reason."
+        _deny_gain(report, f"no MatMul, Gemm or Conv is in {done.format.upper()}", step)
     elif speed:
         gain, how = statistics.fmean(speed.estimated_gain), "estimated"
         if speed.latency_ms and speed.fp32_latency_ms:
             gain, how = speed.fp32_latency_ms / speed.latency_ms, "measured"
         if round(gain, 1) < 1:
-            why = f"it is {how} to be slower than in FP32"
-            report.next_step = "Build the FP32 model, or give --optShapes for larger inputs."
-    if why:
-        report.gained, report.verdict = False, f"Nothing was gained: {why}. {report.verdict}"
+            step = "Build the FP32 model, or give --optShapes for larger inputs."
+            _deny_gain(report, f"it is {how} to be slower than in FP32", step)
+
+
+def _deny_gain(report: Report, why: str, next_step: str | None) -> None:
+    report.gained, report.next_step = False, next_step
+    report.verdict = f"Nothing was gained: {why}. {report.verdict}"
 
 
 def _sets(checks: Sequence[Check]) -> list[schema.SetRow]:

@@ -197,8 +197,8 @@ def converted(
         usage = Usage(options, [step.name for step in passes], backends, calib is not None)
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))
         warnings += idle_options(usage, {name for step in passes for name in vars(step)})
-        refusals = verify.refusals
-        refusals += () if stages[-1].failure else _refusals(graph, stages[-1], context)
+        last = stages[-1]
+        refusals = [] if last.failure else [*verify.refusals, *_refusals(graph, last, context)]
         # Loading the saved model takes the most memory of all that is left.
         held.close()
         yield Job(source, graph, stages, context, probing, costing, warnings, refusals)

@@ -133,8 +133,9 @@ class GuardPolicy:
     def _insert(self, graph: gs.Graph, scans: list[tuple[CastScan, Stub]]) -> Guards:
         guards, editor, rows = Guards(), Editor(graph), list[gs.Tensor]()
         before_softmax, counted = ending_in_softmax(graph), []
+        model_ops = {node.op for node in editor.scope_of}
         for scan, stub in scans:
-            builder, count = _GuardBuilder(editor, scan), len(rows)
+            builder, count = _GuardBuilder(editor, scan, model_ops), len(rows)
             if stub in ("nan", "assert") and scan.node in before_softmax:
                 guards.items.append(builder.build_before_softmax())
             else:
@@ -198,9 +199,9 @@ def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> list[s
 class _GuardBuilder:
     """Adds the nodes of one Cast's guard."""
 
-    def __init__(self, editor: Editor, scan: CastScan) -> None:
+    def __init__(self, editor: Editor, scan: CastScan, model_ops: Collection[str]) -> None:
         assert scan.threshold is not None and scan.source is not None and scan.target is not None
-        self._editor, self._scan = editor, scan
+        self._editor, self._scan, self._model_ops = editor, scan, model_ops
         self._bounds, self._target = scan.threshold, scan.target
         self._dtype = _COMPARED_AS.get(scan.source, scan.source)
         self._scope, self._name = editor.scope_of[scan.node], f"{scan.node.name}_guard"
@@ -284,11 +285,10 @@ class _GuardBuilder:
             lows, highs = zip((stats.minimum, stats.maximum), *masked, strict=True)
             low, high = least if min(lows) < low else low, most if max(highs) > high else high
         overflows = outside((low, high))
-        tests = {node.op for node in self._editor.scope_of.keys() - self._editor.added}
-        if stats and (stats.infs or "IsInf" in tests):
+        if stats and (stats.infs or "IsInf" in self._model_ops):
             overflows = add("Sub", [overflows, outside((least, most))], INT32)
         nans = self._constant("no_nans", [[0]], INT32)
-        if dtype in dtypes.FLOATS and not (stats and (stats.nans or "IsNaN" in tests)):
+        if dtype in dtypes.FLOATS and not (stats and (stats.nans or "IsNaN" in self._model_ops)):
             nans = total(add("IsNaN", [row], BOOL))
         faults = add("Concat", [overflows, nans], INT32, axis=1)
         faults.shape = _ROW

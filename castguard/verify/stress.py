@@ -225,12 +225,13 @@ class StressSummary:
         cases = judge.worth_simulating(graph, violations)
         labels = [case.label for case in cases]
         self._outcomes = dict(zip(labels, judge.outcomes(graph, cases), strict=True))
+        masked = judge.masked(graph)
         # Far with nothing out of range, as among ties, is how the model is and not a fault.
         self._broken = [
             label
             for label, outcome in self._outcomes.items()
             if not outcome.is_close
-            and (outcome.error == math.inf or label in self._first or label in judge.masked(graph))
+            and (outcome.error == math.inf or label in self._first or label in masked)
             and judge.is_unusual(graph, outcome)
         ]
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]

@@ -6,7 +6,7 @@ A compute-heavy op, or the inside of an attention, is promoted only for an outpu
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 import onnx_graphsurgeon as gs
@@ -52,42 +52,46 @@ class StressRepair:
             for tensor in slots_of(node, plan.dtype, planner.fp32.graph.opset).tensors(node)
         }
         self._violations = list(range_violations(tensors, self._lowering.ranges, plan.masks))
+        self._masked = judge.masked(planner.fp32.graph)
         self._cases = judge.worth_simulating(planner.fp32.graph, self._violations)
 
     def run(self) -> None:
         if not self._cases:
             return
-        # An empty row drowns its scores in the mask. FP32 does the same, and keeps the fusion.
-        masking = ending_in_softmax(graph := self._planner.fp32.graph)
-        masked = self._judge.masked(graph)
-        if empty := [pair for pair in self._failing(only_broken=True) if pair[0].label in masked]:
-            self._repair(
-                [[n for n in filter(is_memory_bound, self._promotable()) if n in masking]],
-                empty,
-                0.0,
-            )
-        attentions = find_attentions(walk.all_nodes(graph))
+        self._mend_empty_rows()
+        attentions = find_attentions(walk.all_nodes(self._planner.fp32.graph))
         inside = {node for each in attentions for node in each.between}
         free = [n for n in self._promotable() if is_memory_bound(n) and n not in inside]
         self._repair(_groups(free), self._failing(only_broken=False), _SHARE_FOR_DRIFT)
-        tensors = {each.tensor for each in self._violations}
-        # What users send has to pass, whichever ops that takes.
-        for last_resort in (False, True):
-            broken = self._failing(only_broken=True)
-            broken = [
-                pair for pair in broken if not last_resort or self._judge.is_sent(pair[0].label)
-            ]
-            nodes = self._promotable() if broken else []
-            heavy = [
-                [node]
-                for node in nodes
-                if not is_memory_bound(node)
-                and (last_resort or tensors.intersection((*node.inputs, *node.outputs)))
-            ]
-            self._repair([*heavy, *_groups(list(filter(is_memory_bound, nodes)))], broken, 1.0)
+        if broken := self._failing(only_broken=True):
+            tensors = {each.tensor for each in self._violations}
+            self._mend(broken, lambda node: not tensors.isdisjoint((*node.inputs, *node.outputs)))
+            # What users send has to pass, whichever ops that takes.
+            left = self._failing(only_broken=True)
+            self._mend(
+                [each for each in left if self._judge.is_sent(each[0].label)], lambda _: True
+            )
         for case in self._cases:
             if branch := self._judge.test.reached.get(case.label):
                 self._hold_to_the_budget(case, branch)
+
+    def _mend_empty_rows(self) -> None:
+        """Keep a mask's way to its Softmax in FP32, where it drowns the scores."""
+        if self._masked:
+            empty = [
+                each for each in self._failing(only_broken=True) if each[0].label in self._masked
+            ]
+            masking = ending_in_softmax(self._planner.fp32.graph)
+            nodes = [n for n in self._promotable() if is_memory_bound(n) and n in masking]
+            self._repair([nodes], empty, 0.0)
+
+    def _mend(
+        self, broken: list[tuple[StressCase, Outcome]], is_suspect: Callable[[gs.Node], bool]
+    ) -> None:
+        """Repair with any memory-bound op, and with the compute-heavy ops that are suspects."""
+        nodes = self._promotable()
+        heavy = [[node] for node in nodes if not is_memory_bound(node) and is_suspect(node)]
+        self._repair([*heavy, *_groups(list(filter(is_memory_bound, nodes)))], broken, 1.0)
 
     def _hold_to_the_budget(self, case: StressCase, branch: Collection[str]) -> None:
         """Keep in FP32 a branch that only `case` takes, or its memory-bound ops, if it misses."""
@@ -107,7 +111,7 @@ class StressRepair:
         graph = self._lowering.shipped(self._plan)
         outcomes = self._judge.outcomes(graph, self._cases)
         suspects = {each.range.label for each in self._violations}
-        suspects |= self._judge.masked(graph) if only_broken else set()
+        suspects |= self._masked if only_broken else set()
         is_small = not only_broken and self._judge.test.work_of_simulating <= SMALL_WORK
         return [
             (case, outcome)
