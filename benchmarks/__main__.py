@@ -23,7 +23,7 @@ log = logging.getLogger("benchmarks")
 
 # In the order in which they run: accuracy judges what time converted.
 SECTIONS = (
-    *("time", "scale", "accuracy", "verdict", "rapidocr", "kernels", "estimate"),
+    *("time", "scale", "accuracy", "quantize", "verdict", "rapidocr", "kernels", "estimate"),
     *("gpu", "gpu-speed", "engines", "peer-engines", "conformance", "decoders", "record"),
 )
 

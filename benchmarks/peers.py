@@ -1,6 +1,8 @@
 """Convert one model with one peer: python -m benchmarks.peers PEER MODEL CALIB OUTPUT."""
 
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -42,11 +44,53 @@ def auto_mixed_precision(model: str, calib: str) -> onnx.ModelProto:
     return converted
 
 
+class _Reader:
+    """The calibration data, one sample at a time, as both quantizers take it."""
+
+    def __init__(self, calib: str) -> None:
+        if Path(calib).is_dir():
+            self._feeds = [dict(np.load(file)) for file in sorted(Path(calib).glob("*.npz"))]
+        else:
+            arrays = dict(np.load(calib))
+            rows = range(len(next(iter(arrays.values()))))
+            self._feeds = [{name: x[i : i + 1] for name, x in arrays.items()} for i in rows]
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._left = iter(self._feeds)
+
+    def get_first(self) -> dict[str, np.ndarray]:
+        return self._feeds[0]
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._left, None)
+
+
+def modelopt_int8(model: str, calib: str) -> onnx.ModelProto:
+    from modelopt.onnx.quantization import quantize
+
+    with tempfile.TemporaryDirectory() as folder:
+        reader, path = _Reader(calib), f"{folder}/model.onnx"
+        quantize(model, calibration_data_reader=reader, calibration_eps=["cpu"], output_path=path)
+        return onnx.load(path)
+
+
+def ort_int8(model: str, calib: str) -> onnx.ModelProto:
+    from onnxruntime.quantization import quantize_static
+
+    with tempfile.TemporaryDirectory() as folder:
+        # It writes a file beside its input.
+        quantize_static(shutil.copy(model, folder), path := f"{folder}/int8.onnx", _Reader(calib))
+        return onnx.load(path)
+
+
 PEERS: dict[str, Callable[[str, str], onnx.ModelProto]] = {
     "autocast": autocast,
     "autocast-65504": partial(autocast, data_max=65504),
     "ort-float16": ort_float16,
     "auto-mixed-precision": auto_mixed_precision,
+    "modelopt-int8": modelopt_int8,
+    "ort-int8": ort_int8,
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
@@ -12,9 +13,11 @@ from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.formats.report import Fit
+from castguard.base.formats.target import Quantization
 from castguard.base.options import PlanOptions
 from castguard.base.schemes import Reason
 from castguard.base.text import counted, listed, peak_text
+from castguard.data.calibration_cache import read_ranges
 from castguard.graph import ops, walk
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.pipeline.base import Pass, warning
@@ -22,6 +25,7 @@ from castguard.pipeline.context import Context, Planned, Scales, Unchecked
 from castguard.planning.dla_policy import DlaPolicy
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
+from castguard.planning.quantize.choice import quantize_plan
 from castguard.planning.rules.ranges import Rules
 from castguard.planning.search.stress import StressRepair
 from castguard.planning.tuner import Tuner
@@ -30,7 +34,7 @@ from castguard.targets.tensorrt.target import TensorRTTarget
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
-from castguard.transforms.qdq import scales_for, tied_groups
+from castguard.transforms.qdq import misfit, tied_groups
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,14 @@ class PlanPrecision(Pass):
         blank_ones = blank_tensors(fp32.graph, ranges)
         unchecked = Coverage(fp32.graph, blank_ones, context.reference.exercise).unchecked()
         context.give(Unchecked(unchecked))
-        if context.replayed_plan is not None:
-            _check_replay(context.replayed_plan, fp32, context)
-            context.give(Planned(context.replayed_plan, lowering), until_change=True)
+        if (replayed := context.replayed_plan) is not None:
+            _check_replay(replayed, fp32, context)
+            planned = Planned(replayed, lowering)
+            if options.quantize not in (None, replayed.quantize):
+                planner = Planner(lowering, replayed.unquantized(), Overrides())
+                how = _quantize(planner, context)
+                planned = Planned(planner.plan(), lowering, quantization=how)
+            context.give(planned, until_change=True)
             yield Finding(f"Replayed {options.plan}.")
             return
         masks = find_masks(fp32.graph, ranges, limits.dtype, limits.largest)
@@ -72,41 +81,59 @@ class PlanPrecision(Pass):
             return planner
 
         if (dla := context.target.dla_settings(graph)) is None:
-            plan = yield from _tune(planner := by_the_rules(context.target), context)
-            context.give(Planned(plan, lowering, plain=planner.plain()), until_change=True)
+            planned = yield from _tune(planner := by_the_rules(context.target), context)
+            context.give(replace(planned, plain=planner.plain()), until_change=True)
             return
         policy = DlaPolicy(lowering, dla)
         on_dla = policy.on_dla(Planner(lowering, blank, overrides))
         planner = by_the_rules(context.target, on_dla)
         planner.promote(policy.stranded(planner.plan()))
         # Without GPU fallback, a node that is promoted for the search's margin would fail the run.
-        plan = yield from _tune(planner, context, needs_margin=dla.gpu_fallback)
+        planned = yield from _tune(planner, context, needs_margin=dla.gpu_fallback)
         promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
         gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
-        compared = policy.side_by_side(plan, by_the_rules(gpu).plan(promoted))
-        context.give(Planned(plan, lowering, compared), until_change=True)
+        compared = policy.side_by_side(planned.plan.unquantized(), by_the_rules(gpu).plan(promoted))
+        context.give(replace(planned, dla=compared), until_change=True)
 
 
 def _tune(
     planner: Planner, context: Context, needs_margin: bool = True
-) -> Generator[Finding, None, Plan]:
+) -> Generator[Finding, None, Planned]:
     options, lowering = context.options, planner.lowering
     tuner = Tuner(planner, context.evaluator)
+    searches = bool(options.search_time) and not options.plain
     if not options.plain:
         tuner.prepare()
-        if options.search_time:
+        if searches and not options.quantize:
             tuner.tune(context.limits, needs_margin)
         if judge := context.stress_judge(lowering.ranges):
             StressRepair(tuner.driver, judge).run()
+    how = _quantize(planner, context) if options.quantize else None
+    # Only a model that stays in FP16 has to meet FP16's budget.
+    if searches and how and not planner.quantized:
+        tuner.tune(context.limits, needs_margin)
     if (seconds := options.search_time) and tuner.driver.effort.ran_out_of_time:
         yield warning(f"The search used up its {seconds:g} s. More --search-time may do better.")
     context.give(tuner.driver.fit(tuner.first_miss))
-    plan = planner.plain() if options.plain else planner.plan()
+    plan = planner.plan()
+    if options.plain:
+        pairs = planner.plain().with_pairs(plan.quantized)
+        plan = pairs.model_copy(update={"quantize": plan.quantize})
     lowered = f"{len(plan.low_precision_nodes):,} of {counted(len(plan.nodes), 'float node')}"
     trials = counted(tuner.driver.trials, "trial")
     yield Finding(f"{lowered} go to {plan.precision}, after {trials}.")
     yield from map(warning, (*planner.warnings, *_plan_warnings(plan, lowering, context)))
-    return plan
+    return Planned(plan, lowering, quantization=how)
+
+
+def _quantize(planner: Planner, context: Context) -> Quantization:
+    ranges, cache = planner.lowering.ranges, {}
+    if (path := context.options.calibration_cache) is not None:
+        # A tensor that is rescaled no longer has the range that the cache knows.
+        scaled = (context.get(Scales) or Scales()).nodes
+        stale = {t.name for n in planner.nodes if n.name in scaled for t in n.outputs}
+        cache = {name: top for name, top in read_ranges(Path(path)).items() if name not in stale}
+    return quantize_plan(planner, context.evaluator, context.sizes(ranges), context.limits, cache)
 
 
 def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> Overrides:
@@ -185,10 +212,4 @@ def _misfit(node: gs.Node, index: int, spec: QuantSpec, fp32: Fp32Graph) -> str 
         return "it has no such FP16 operand"
     if node not in fp32.graph.nodes:
         return "that node is in a nested graph"
-    tensor = node.inputs[index]
-    try:
-        scales_for(spec, tuple(n if isinstance(n, int) else -1 for n in tensor.shape or ()))
-    except ValueError:
-        kind = "weight" if isinstance(tensor, gs.Constant) else "tensor"
-        return f"its scales are for a {kind} of another shape"
-    return None
+    return misfit(node, index, spec)

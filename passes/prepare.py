@@ -13,7 +13,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError
 from castguard.base.findings import Finding, Section
 from castguard.base.options import OLDEST_OPSET, Options
-from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.schemes import QDQ_OPSET
 from castguard.base.text import counted, listed
 from castguard.graph import edit, retype, walk
 from castguard.graph.canonicalize import validate, validate_types
@@ -61,7 +61,7 @@ class Prepare(Pass):
     def _move_opset(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         before, newest = graph.opset, onnx.defs.onnx_opset_version()
         options = context.options
-        needed = QUANTIZATION_SCHEMES[options.quantize].opset if options.quantize else OLDEST_OPSET
+        needed = QDQ_OPSET if options.quantize else OLDEST_OPSET
         least = _BF16_OPSET if options.precision == "bf16" else needed
         if context.target.builds_engines:
             least = max(least, best_opset(graph))

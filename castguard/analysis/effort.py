@@ -40,6 +40,12 @@ _WORK_OF_A_SEARCH, _WORK_OF_ALL_SEARCHES = 40 * SECOND, 80 * SECOND
 _LEAST_WORK = SECOND / 2
 
 
+def ranking_runs(flops: float, elements: float, samples: int, seconds: float) -> int:
+    """Return how many runs of a sample may rank quantized layers. Half of each is cached."""
+    work = min(_WORK_OF_A_SEARCH, seconds * SECOND)
+    return int(2 * work * samples / (flops + ELEMENT_WORK * elements or 1))
+
+
 class Effort:
     """What the trials of one pass have cost. The clock is only a backstop."""
 

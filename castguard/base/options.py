@@ -44,6 +44,8 @@ DEFAULT_PASSES = (
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
 # Guards need Clip on integers and reductions with their axes as inputs.
 OLDEST_OPSET = 13
+# The passes that write a plan into the graph.
+_LOWERING = ("autocast", "quantize")
 
 
 def _mebibytes(size: object) -> float:
@@ -287,10 +289,18 @@ class ConversionOptions(Group):
         "fp16", "the low precision", "--precision", "--low_precision_type", "-t"
     )
     converter: Literal["auto", "autocast", "builtin"] = option(
-        "auto", "auto is ModelOpt's AutoCast where it can serve", read_by=("autocast",)
+        "auto", "auto is ModelOpt's AutoCast where it can serve", read_by=_LOWERING
     )
     quantize: str | None = option(
-        None, "also add Q/DQ pairs, with ModelOpt's quantizer", choices=QUANTIZATION_SCHEMES
+        None,
+        "also add Q/DQ pairs; auto takes the fastest format that --gpu has and that passes",
+        choices=(*QUANTIZATION_SCHEMES, "auto"),
+    )
+    calibration_cache: FilePath | None = option(
+        None,
+        "start from the scales of TensorRT's old INT8 calibrator; implies --quantize int8",
+        metavar="FILE",
+        is_path=True,
     )
     no_quantize: Sequence[str] = option(
         (), "keep these nodes in FP16 under --quantize", metavar="REGEX", idle=_without_quantize
@@ -302,7 +312,7 @@ class ConversionOptions(Group):
         (),
         "a plugin's types, as OP:fp16 or OP:[fp16,fp32]:[fp16] (default: as declared)",
         metavar="OP:TYPE",
-        read_by=("autocast",),
+        read_by=_LOWERING,
     )
     opset: int | None = option(
         None,
@@ -313,19 +323,19 @@ class ConversionOptions(Group):
     overflow: Overflow | None = option(
         None,
         "what a guard does (default: assert for --target onnxruntime, and else nan)",
-        read_by=("autocast", "guard-casts"),
+        read_by=(*_LOWERING, "guard-casts"),
     )
     assert_integers: bool | None = option(
         None,
         "guards of integer Casts assert, whatever the others do",
-        read_by=("autocast", "guard-casts"),
+        read_by=(*_LOWERING, "guard-casts"),
     )
     search_time: float = option(
         300.0,
         "0 turns the search off",
         metavar="SECONDS",
         least=0,
-        read_by=("plan", "quantize"),
+        read_by=("plan",),
         idle=_without_a_search,
     )
     plan: FilePath | None = option(
@@ -472,6 +482,8 @@ class Options(
         (among or cls).require_known(keywords)
         if "builder" in keywords and not keywords.get("build"):
             raise InputError("--builder says what --build builds with", "Give both.")
+        if keywords.get("calibration_cache") and not keywords.get("quantize"):
+            return cls(**{**keywords, "quantize": "int8"})
         return cls(**keywords)
 
     def __post_init__(self) -> None:
@@ -487,13 +499,6 @@ class Options(
             raise InputError("--headroom is infinite", "Give a finite factor.")
         if self.save_as and self.save_outputs is None:
             raise InputError("--save-as renames what --save-outputs saves", "Give both.")
-
-    @property
-    def default_max_error(self) -> float:
-        """The default budget of a model that is converted as these options ask."""
-        if self.quantize:
-            return QUANTIZATION_SCHEMES[self.quantize].max_error
-        return DEFAULT_MAX_ERROR[self.precision]
 
 
 SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")

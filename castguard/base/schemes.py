@@ -3,7 +3,6 @@
 Nothing heavy is imported, since the options are declared from this.
 """
 
-from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Self
 
@@ -17,26 +16,12 @@ class Rung(IntEnum):
     FP32 = 3
 
 
-@dataclass(frozen=True)
-class QuantizationScheme:
-    """A value of --quantize."""
-
-    # NumPy's name for the type that a QuantizeLinear gives.
-    dtype: str
-    # Its key in `planning.quantization.CALIBRATORS`.
-    calibrator: str = "ModelOpt"
-    # The operands of a compute-heavy op that must all be quantized for it to gain.
-    operands: tuple[int, ...] = (0, 1)
-    # Q/DQ takes FP16 scales and FP8 from opset 19 on.
-    opset: int = 19
-    # The default budget of a model that has it.
-    max_error: float = 1e-1
-
-
-QUANTIZATION_SCHEMES = {
-    "int8": QuantizationScheme("int8"),
-    "fp8": QuantizationScheme("float8_e4m3fn"),
-}
+# The formats of --quantize, each with NumPy's name for the type that a QuantizeLinear gives.
+QUANTIZATION_SCHEMES = {"int8": "int8", "fp8": "float8_e4m3fn"}
+# Q/DQ takes FP16 scales and FP8 from this opset on.
+QDQ_OPSET = 19
+# The default budget of a quantized model's outputs that have no task.
+QUANTIZED_MAX_ERROR = 1e-1
 
 
 class Reason(StrEnum):
@@ -86,9 +71,10 @@ class Reason(StrEnum):
     # For FP16 in place of INT8 or FP8.
     NO_QUANTIZE = "excluded from quantization"
     TAKEN_OUT = "taken out for the budget"
-    LEFT_OUT = "left out by ModelOpt"
+    NO_KERNEL = "has no 8-bit form"
+    NO_FASTER = "no faster in 8 bits"
     NESTED = "in a nested graph"
-    READS_MASK = "reads a mask"
+    NO_SCALE = "no scale fits"
 
 
 def explained(reason: str) -> str:

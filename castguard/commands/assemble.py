@@ -238,7 +238,7 @@ def deny_false_gains(report: Report) -> None:
     done, speed = report.quantization, report.speed
     if not (report.passed and report.gained and report.conversion):
         return
-    if done and not done.quantized_share:
+    if done and done.format != report.precision and not done.quantized_share:
         step = "Leave --quantize out. The report gives each layer's reason."
         _deny_gain(report, f"no MatMul, Gemm or Conv is in {done.format.upper()}", step)
     elif speed:
@@ -266,8 +266,10 @@ def _held_out_text(report: Report, count: int) -> str | None:
     # Under a metric alone, a sample has no limit that it could miss.
     if report.data.random or report.plan is None or (options["metric"] and not has_budget):
         return None
+    if (done := report.quantization) and done.held_out:
+        return f"with each sample run on scales from others, {done.held_out}"
     # Quantization's scales, and a plan from elsewhere, may rest on any calibration sample.
-    if report.fit is not None and report.quantization is None:
+    if report.fit is not None and not report.plan.quantize:
         count += report.fit.unseen
     passed = f"{counted(count, 'sample')} that no search has seen passed"
     if count < _FEWEST_HELD_OUT:

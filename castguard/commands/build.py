@@ -14,6 +14,7 @@ from castguard.base.formats.bundle import EngineReport, EngineRow
 from castguard.base.formats.report import Check, Report
 from castguard.base.options import (
     BUILD_PRECISIONS,
+    DEFAULT_MAX_ERROR,
     DEFAULT_PASSES,
     BuilderChoice,
     BuilderOptions,
@@ -27,7 +28,7 @@ from castguard.commands import assemble
 from castguard.commands.engines.bundle import Bundle, BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.engines.maker import EngineMaker, carried_precisions
-from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
+from castguard.commands.job import Job, converted, open_model, scratch_folder
 from castguard.commands.output import MODEL
 from castguard.data.sources import Data
 from castguard.graph.edit import Names
@@ -147,7 +148,6 @@ class _Part:
             options = replace(options, precision=wanted)
         elif wanted in QUANTIZATION_SCHEMES and self._converts:
             options = replace(options, quantize=wanted)
-            require_modelopt(options)
         self.options, self.target = options, target_for(options)
         # Without data, the request alone has to give a whole profile.
         self._deployment = None if has_data else DeploymentProfile(graph, self.target, None)
@@ -218,7 +218,7 @@ class _Part:
         warnings = [*deployment.warnings(Guards()), *filter(None, [check.profile_warning])]
         if self._request.precision is None and carried_precisions(graph) == ["fp32"]:
             warnings.append(_ALL_FP32)
-        commands = deployment.commands(path, path, options.default_max_error, [check])
+        commands = deployment.commands(path, path, DEFAULT_MAX_ERROR[options.precision], [check])
         return EngineReport(
             name=self._name, check=check, warnings=warnings, commands=commands, run=None
         )

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -12,13 +11,20 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost import roofline
 from castguard.analysis.cost.engine import Engine, engine_of
 from castguard.analysis.cost.fusion import predicted_work, why_not_fused
-from castguard.analysis.cost.work import Sizes, Work
+from castguard.analysis.cost.work import Work
 from castguard.analysis.effort import SECOND, Effort
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import Report, Stage
-from castguard.base.formats.target import Choice, Gain, Speed, UnfusedAttention
+from castguard.base.formats.target import (
+    Choice,
+    Gain,
+    Quantization,
+    QuantizedFormat,
+    Speed,
+    UnfusedAttention,
+)
 from castguard.base.schemes import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
@@ -28,16 +34,14 @@ from castguard.pipeline.context import Context, Lowered
 from castguard.report.target_view import gain_figure
 from castguard.targets import cuda
 from castguard.targets.tensorrt.backend import TensorRTBackend
-from castguard.targets.tensorrt.profile import Profile
+from castguard.transforms.lowering import draft
 
-# A smaller speed-up is within the noise of a benchmark.
-_WORTHWHILE = 1.05
 # A choice that gains nothing is simulated only if `Effort` predicts at most this time.
 _QUICK_SECONDS = 0.25
 
 
 class Costing(Hook):
-    """Keeps the FP32 and the unquantized graph, to compare their cost with the final one's."""
+    """Keeps the FP32 graph, to compare its cost with the final one's."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.options
@@ -46,38 +50,32 @@ class Costing(Hook):
         self._builder = max(builders, key=lambda backend: backend.runs, default=None)
         self._builder_name = self._builder.name if self._builder else None
         self._fp32: gs.Graph | None = None
-        self._unquantized: tuple[Stage, gs.Graph] | None = None
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
-        if self._context.get(Lowered) is not None:
-            self._unquantized = self._unquantized or (stage, graph)
-        elif self._fp32 is None and not any(
-            t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph)
-        ):
+        is_fp32 = not any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
+        if self._fp32 is None and is_fp32 and self._context.get(Lowered) is None:
             self._fp32 = graph
 
-    def add_to(self, report: Report, graph: gs.Graph, profile: Profile) -> None:
+    def add_to(self, report: Report, graph: gs.Graph) -> None:
         """Set `report.speed`, if the target is TensorRT on a GPU."""
         context, ranges = self._context, self._context.get(Ranges)
         if report.output is None or ranges is None or self._options.target != "tensorrt":
             return
-        spans = profile.shapes
-        shapes = {t.name: list(spans[t.name].opt) for t in graph.inputs if t.name in spans}
-        observed = [ranges, *filter(None, [context.reference.ranges])]
-        sizes = Sizes(observed, _inferences(ranges, shapes) or len(context.reference.samples))
-        gpu = self._gpu()
+        done, sizes = report.quantization, context.sizes(ranges)
+        gpu, is_quantized = self._gpu(done.format if done else None), bool(done and done.pairs)
         self._roofline, self._sizes = roofline.Roofline(gpu, self._options.tf32), sizes
         engine = self._engine(graph)
         is_compiled = engine.figures.source == "compiled"
-        fp32 = self._engine(self._fp32_graph(is_worth_a_build=is_compiled))
+        fp32 = self._engine(self._fp32_graph(is_worth_a_build=is_compiled and not is_quantized))
         # Without castguard the user would have TensorRT's default, whatever --tf32 says.
         baseline = roofline.Roofline(gpu, tf32=True)
         self._fp32_seconds = baseline.seconds(roofline.demands_of(fp32.kernels, sizes))
-        seconds = self._seconds(engine.kernels)
-        is_quantized = bool(report.quantization and report.quantization.pairs)
+        # TensorRT-RTX splits a quantized layer that TensorRT is documented to fuse.
+        is_split = is_quantized and is_compiled and self._builder_name == "tensorrt-rtx"
+        seconds = self._seconds(predicted_work(graph, sizes) if is_split else engine.kernels)
         report.speed = speed = Speed(
             gpu=gpu.name,
-            shapes=shapes,
+            shapes={name: list(dims) for name, dims in context.opt.items()},
             tf32=self._options.tf32,
             engine=engine.figures,
             fp32_engine=fp32.figures,
@@ -95,12 +93,38 @@ class Costing(Hook):
         if is_compiled and flops:
             in_fp32 = sum(kernel.flops for kernel in engine.kernels if kernel.type == "fp32")
             speed.compiled_share = 1 - in_fp32 / flops
-        if context.planned is not None:
-            speed.choices = list(self._choices(report, graph, engine, fp32, speed.estimated_gain))
-        if is_quantized and self._unquantized:
-            report.warnings += self._weigh_quantization(speed, engine, *self._unquantized)
+        if (planned := context.planned) is None:
+            return
+        fp16 = seconds
+        if done and is_quantized:
+            unquantized = draft(planned.lowering.fp32, planned.plan.unquantized())
+            fp16 = self._seconds(predicted_work(unquantized, sizes))
+            over_fp16 = partial(_gain, fp16, tolerance=roofline.tolerance(gpu, is_quantized))
+            speed.quantization_gain = over_fp16(seconds)
+            if is_split:
+                speed.rtx_quantization_gain = over_fp16(self._seconds(engine.kernels))
+            if fp16 < roofline.WORTHWHILE * seconds:
+                report.warnings.append(
+                    f"{done.format.upper()} gains nothing over FP16 at these shapes (an estimated "
+                    f"{gain_figure(speed.quantization_gain)}). It may at a larger --optShapes."
+                )
+        speed.choices += self._formats(done, fp16) if done else ()
+        speed.choices += self._choices(report, graph, engine, fp32, speed.estimated_gain)
 
-    def _gpu(self) -> roofline.Gpu:
+    def _formats(self, done: Quantization, fp16_seconds: float) -> Iterator[Choice]:
+        """Yield what the formats that were not chosen would give."""
+        fp16 = QuantizedFormat(format="fp16", passed=None, detail="not run", speedup=1)
+        for each in (*done.formats, *[fp16] * bool(done.pairs)):
+            if each.format != done.format:
+                yield Choice(
+                    name=each.format.upper(),
+                    passed=each.passed,
+                    detail=each.detail,
+                    estimated_gain=self._gain_over_fp32(fp16_seconds / each.speedup, each != fp16),
+                    flag="no --quantize" if each is fp16 else f"--quantize {each.format}",
+                )
+
+    def _gpu(self, scheme: str | None) -> roofline.Gpu:
         """Return the GPU that --gpu names, or else this machine's, or else the default."""
         if self._options.gpu is not None:
             return roofline.require_gpu(self._options.gpu)
@@ -109,7 +133,7 @@ class Costing(Hook):
             self._builder.gpu if self._builder else shutil.which("nvidia-smi") and cuda.find_gpu()
         )
         local = roofline.find_gpu(found.name) if found else None
-        return local or roofline.require_gpu(roofline.DEFAULT_GPU)
+        return local or roofline.planned_gpu(None, scheme)
 
     def _engine(self, graph: gs.Graph) -> Engine:
         if built := self._builder and self._builder.built.get(graph):
@@ -157,7 +181,7 @@ class Costing(Hook):
             estimated_gain=gain,
             flag="",
         )
-        if planned.plain is not None:
+        if planned.plain is not None and not planned.plan.quantize:
             name, flag = f"plain {self._options.precision.upper()}", "--plain"
             choice = chosen.model_copy(update={"name": name, "flag": flag})
             plan, is_quick = planned.plan, self._is_quick(graph)
@@ -165,16 +189,15 @@ class Costing(Hook):
                 plan.nodes[n].reason
                 for n in plan.low_precision_nodes ^ planned.plain.low_precision_nodes
             }
-            has_schemes = bool(plan.wide_sums or report.quantization)
-            if differing or has_schemes:
+            if differing or plan.wide_sums:
                 plain = partial(planned.lowering.shipped, planned.plain)
                 seconds = chosen_seconds = self._seconds(engine.kernels)
                 # The planner has found the last memory-bound ops to be free.
-                if has_schemes or differing != {Reason.BEFORE_OUTPUT}:
+                if plan.wide_sums or differing != {Reason.BEFORE_OUTPUT}:
                     seconds *= self._predicted_ratio(plain(), graph, engine)
                     choice.estimated_gain = self._gain_over_fp32(seconds)
                 choice.passed, choice.detail = None, "not run, for --no-probes"
-                if chosen_seconds < _WORTHWHILE * seconds and not is_quick:
+                if chosen_seconds < roofline.WORTHWHILE * seconds and not is_quick:
                     choice.detail = "not run, since it is no faster"
                 elif self._options.probes:
                     self._context.progress(f"simulating {name}")
@@ -203,32 +226,6 @@ class Costing(Hook):
         effort = Effort(ranges.flops.total(), ranges.elements.total(), samples, 0)
         effort.add_trial(graph, samples)
         return effort.spent <= _QUICK_SECONDS * SECOND
-
-    def _weigh_quantization(
-        self, speed: Speed, engine: Engine, stage: Stage, unquantized: gs.Graph
-    ) -> Iterator[str]:
-        costs = (check.cost for check in stage.checks if check.backend == self._builder_name)
-        latency = next((cost.latency_ms for cost in costs if cost), None)
-        if latency and speed.latency_ms:
-            gain, how = _gain(latency, speed.latency_ms, tolerance=0), "measured"
-        else:
-            before, after = (self._seconds(e.kernels) for e in (self._engine(unquantized), engine))
-            tolerance = roofline.tolerance(self._roofline.gpu, is_quantized=True)
-            gain, how = _gain(before, after, tolerance), "an estimate"
-        speed.quantization_gain = gain
-        if statistics.fmean(gain) < _WORTHWHILE:
-            yield (
-                f"{str(self._options.quantize).upper()} gains nothing over FP16 at these shapes "
-                f"({gain_figure(gain)} as fast, {how}). Leave --quantize out, unless size matters."
-            )
-
-
-def _inferences(ranges: Ranges, shapes: dict[str, list[int]]) -> float:
-    """Return how many inferences at these shapes the observed data amounts to."""
-    counts = (
-        ranges.elements[name] / (math.prod(dims) or math.inf) for name, dims in shapes.items()
-    )
-    return next(filter(None, counts), 0.0)
 
 
 def _gain(before: float, after: float, tolerance: float) -> Gain:

@@ -16,17 +16,19 @@ from castguard.base.errors import GraphError, InputError, explaining_disk_faults
 from castguard.base.files import temporary_folder
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import ModelRow, Report, Stage
+from castguard.base.formats.target import Quantization
 from castguard.base.options import BUILDERS, Options
 from castguard.base.pace import Steps
 from castguard.base.patterns import select
-from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason
+from castguard.base.schemes import Reason
 from castguard.base.text import listed, percent
 from castguard.commands import assemble
 from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
 from castguard.commands.probing import Probing
+from castguard.data.calibration_cache import read_ranges
 from castguard.data.sources import Data
-from castguard.graph import edit, plugins
+from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weight_bytes, weights_in_memory
 from castguard.pipeline.base import Hook
@@ -102,7 +104,7 @@ class Job:
         for check in checks:
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)
-        self.costing.add_to(report, self.graph, self.deployment.profile)
+        self.costing.add_to(report, self.graph)
         assemble.deny_false_gains(report)
         self.probing.add_to(report, self.graph)
         return report
@@ -113,6 +115,9 @@ def open_model(model: Model, options: Options, is_run: bool = True) -> tuple[Mod
 
     A model that `is_run` needs a reference for its plugins, unless they are at its end.
     """
+    if options.converter == "autocast" and not modelopt.installed_version():
+        step = f"{modelopt.INSTALL} Or leave --converter autocast out."
+        raise InputError("--converter autocast needs ModelOpt, which is not installed", step)
     source = ModelFile(model)
     drop_outputs(source.graph, options.drop_output)
     options = spelled_out(source.graph, options)
@@ -120,6 +125,11 @@ def open_model(model: Model, options: Options, is_run: bool = True) -> tuple[Mod
     check_overrides(source.graph, options)
     if options.gpu is not None:
         require_gpu(options.gpu)
+    if (cache := options.calibration_cache) is not None:
+        names = {tensor.name for tensor in walk.all_tensors(source.graph)}
+        if names.isdisjoint(read_ranges(Path(cache))):
+            cause = f"the calibration cache {cache} names no tensor of this model"
+            raise InputError(cause, "Give the ONNX file that it was made for, or leave it out.")
     if is_run:
         source.graph = made_checkable(source.graph, options)
     if options.plan is None:
@@ -136,17 +146,6 @@ def drop_outputs(graph: gs.Graph, patterns: Iterable[str]) -> set[str]:
             raise InputError("--drop-output leaves no output", "Keep at least one.")
         edit.prune(graph)
     return names
-
-
-def require_modelopt(options: Options, plan: Plan | None = None) -> None:
-    """Raise InputError if the run needs ModelOpt and lacks it. A plan brings its own scales."""
-    scheme = QUANTIZATION_SCHEMES.get(options.quantize or "")
-    is_replayed = plan is not None and plan.quantize == options.quantize
-    calibrates = scheme is not None and scheme.calibrator == "ModelOpt" and not is_replayed
-    flag = "--quantize" if calibrates else "--converter autocast"
-    if (calibrates or options.converter == "autocast") and not modelopt.installed_version():
-        step = f"{modelopt.INSTALL} Or leave {flag} out."
-        raise InputError(f"{flag} needs ModelOpt, which is not installed", step)
 
 
 @contextlib.contextmanager
@@ -170,7 +169,8 @@ def converted(
     passes = manager.resolve(target.options)
     # Their imports overlap the run of the reference.
     LOADER.start()
-    if options.converter != "builtin" and modelopt.installed_version():
+    may_use_autocast = options.converter == "auto" and not options.quantize
+    if (may_use_autocast or options.converter == "autocast") and modelopt.installed_version():
         modelopt.AUTOCAST.start()
     relay = _ProgressRelay(manager.hooks)
     with contextlib.ExitStack() as stack:
@@ -180,8 +180,9 @@ def converted(
             held.enter_context(weights_in_memory(original))
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
         # A profile that contradicts itself is bad input, and not a failed build later on.
-        DeploymentProfile(original, target, evaluator.reference)
-        context = Context(evaluator, plan)
+        spans = DeploymentProfile(original, target, evaluator.reference).profile.shapes
+        opt = {t.name: spans[t.name].opt for t in original.inputs if t.name in spans}
+        context = Context(evaluator, opt, plan)
         verify, probing, costing = Verify(context), Probing(original, context), Costing(context)
         own_hooks = [Validate(original, context), verify, probing, costing]
         hooks = [relay, *first_hooks, *own_hooks, *manager.hooks]
@@ -224,6 +225,8 @@ def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
     if options.min_share is not None and (share or 0) < (least := float(options.min_share)):
         reached = f"{percent(share or 0)} of the FLOPs are in {options.precision.upper()}"
         yield f"Too little was gained: {reached}, and --min-share asks for {percent(least)}"
+    if (done := context.get(Quantization)) and (done.held_out_ratio or 0) > 1:
+        yield f"Over budget on samples that set no scale; {done.held_out}"
     if (unchecked := context.get(Unchecked)) and (planned := context.planned):
         forced = {
             name for name, each in planned.plan.nodes.items() if each.reason == Reason.INCLUDED

@@ -22,7 +22,7 @@ from castguard.commands import assemble
 from castguard.commands import output as files
 from castguard.commands.engines.bundle import MANIFEST, BundleWriter
 from castguard.commands.engines.maker import EngineMaker
-from castguard.commands.job import Job, converted, open_model, require_modelopt, scratch_folder
+from castguard.commands.job import Job, converted, open_model, scratch_folder
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files
 from castguard.graph.model_file import Model
@@ -72,7 +72,6 @@ def run(
         precision = settings.precision if "precision" in options else plan.precision
         quantize = settings.quantize or plan.quantize
         settings = replace(settings, precision=precision, quantize=quantize)
-    require_modelopt(settings, plan)
     source, settings = open_model(model, settings)
     for option in ("keep_passes", "build"):
         if output is None and getattr(settings, option):

@@ -154,7 +154,8 @@ def _path_to_product(start: gs.Node, step: Callable[[gs.Node], Iterable[gs.Node]
     paths, seen = [[start]], {start}
     for path in paths:
         for node in step(path[-1]):
-            if node in seen or node.outputs[0].dtype not in dtypes.PLANNED:
+            is_float = node.outputs[0].dtype in dtypes.PLANNED or node.op == "QuantizeLinear"
+            if node in seen or not is_float:
                 continue
             seen.add(node)
             if walk.op_of(node) not in ops.HEAVY:

@@ -1,6 +1,7 @@
 """What the passes of one run share, and the results that the built-in ones hand on."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,16 +10,19 @@ from typing import Any, TypeVar
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import CastScan
+from castguard.analysis.cost.work import Sizes
 from castguard.analysis.ranges import Limits, Ranges, measure
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
+from castguard.base.declare import Shapes
 from castguard.base.errors import CastguardError
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Conversion
-from castguard.base.formats.target import Dla
+from castguard.base.formats.target import Dla, Quantization
 from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.lowering import Lowering
+from castguard.transforms.qdq import Storage
 from castguard.verify.evaluator import Evaluator
 from castguard.verify.stress import StressJudge
 
@@ -57,6 +61,8 @@ class Planned:
     dla: Dla | None = None
     # The plan that lowers all it can. The report shows it beside the chosen one.
     plain: Plan | None = None
+    # How its pairs were chosen, unless they are replayed.
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,9 @@ class Context:
     A user's pass may rely on `options`, `progress`, `ranges`, `analysis`, `give` and `get`.
     """
 
-    def __init__(self, evaluator: Evaluator, replayed_plan: Plan | None = None) -> None:
+    def __init__(self, evaluator: Evaluator, opt: Shapes, replayed_plan: Plan | None) -> None:
+        """`opt` has the shapes of the inputs that an engine is tuned for."""
+        self.opt = opt
         self.evaluator, self.reference = evaluator, evaluator.reference
         self.target, self.progress = evaluator.target, evaluator.progress
         self.options = options = evaluator.options
@@ -178,4 +186,14 @@ class Context:
 
     def lowering(self, graph: gs.Graph) -> Lowering:
         ranges = self.stressed_ranges(graph)
-        return Lowering(self.fp32(graph), ranges, self.guard_policy)
+        # Nothing documents that a DLA takes weights that are quantized already.
+        storage: Storage = "paired" if self.target.is_dla else "narrow"
+        return Lowering(self.fp32(graph), ranges, self.guard_policy, storage)
+
+    def sizes(self, ranges: Ranges) -> Sizes:
+        """Return the elements and FLOPs of one inference at the profile's opt shapes."""
+        counts = (
+            ranges.elements[n] / (math.prod(dims) or math.inf) for n, dims in self.opt.items()
+        )
+        inferences = next(filter(None, counts), len(self.reference.samples))
+        return Sizes([ranges, *filter(None, [self.reference.ranges])], inferences)

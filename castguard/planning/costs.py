@@ -5,12 +5,10 @@ from collections.abc import Collection, Iterable
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.fusion import Fusion, predicted_work
-from castguard.analysis.cost.roofline import DEFAULT_GPU, require_gpu
+from castguard.analysis.cost.roofline import planned_gpu
 from castguard.analysis.cost.work import Sizes
-from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.options import Options
-from castguard.base.schemes import Rung
 from castguard.graph import walk
 from castguard.graph.products import find_attentions
 from castguard.graph.weights import weight_of
@@ -20,18 +18,11 @@ _BYTES_PER_UNFUSED_SCORE = 16
 
 
 class Costs:
-    def __init__(
-        self, graph: gs.Graph, ranges: Ranges, samples: int, fuses: bool, options: Options
-    ) -> None:
+    def __init__(self, graph: gs.Graph, sizes: Sizes, fuses: bool, options: Options) -> None:
         """`graph` is the FP32 one. Unless the target `fuses`, every tensor goes through memory."""
-        self.sizes, self._in_memory = Sizes([ranges], samples), None
-        # This machine's GPU is not used, so that a plan is the same everywhere.
-        self._gpu = require_gpu(options.gpu if options.gpu and fuses else DEFAULT_GPU)
+        self.sizes, self._in_memory = sizes, None
+        self._gpu = planned_gpu(options.gpu if fuses else None)
         self._tf32 = options.tf32
-        self._cost_of_a_flop = {
-            Rung.LOW_PRECISION: self._flop_cost(options.precision),
-            Rung.FP32: self._flop_cost("fp32"),
-        }
         self._unfusing: dict[gs.Node, float] = {}
         self._elements_moved = 0.0
         if fuses:
@@ -52,7 +43,7 @@ class Costs:
         rate = max(self._gpu.tensor_peak(kind, self._tf32), self._gpu.peak["fp32"])
         return self._gpu.bandwidth / (1e3 * rate)
 
-    def of_promoting(self, node: gs.Node, rung: Rung) -> float:
+    def of_promoting(self, node: gs.Node) -> float:
         """Return the cost of slower arithmetic, and of wider weights and tensors in memory.
 
         An FP32 accumulator is priced as FP32, which ranks such nodes in the same order.
@@ -63,9 +54,8 @@ class Costs:
             if t.dtype in dtypes.FLOATS
             and (isinstance(t, gs.Constant) or self._in_memory is None or t in self._in_memory)
         )
-        rung, extra_bytes = (rung, 1) if rung == Rung.LOW_PRECISION else (Rung.FP32, 2)
-        arithmetic = self.sizes.flops([node]) * self._cost_of_a_flop[rung]
-        return 1 + arithmetic + extra_bytes * elements + self._unfusing.get(node, 0)
+        arithmetic = self.sizes.flops([node]) * self._flop_cost("fp32")
+        return 1 + arithmetic + 2 * elements + self._unfusing.get(node, 0)
 
     def most_added_by(self, promoted: Iterable[gs.Node]) -> float:
         """Return the most that these nodes in FP32 can add to the bytes moved, as a share."""

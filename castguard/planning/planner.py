@@ -54,8 +54,8 @@ class Planner:
         self.lowering, self.start, self._overrides, self.on_dla = lowering, start, overrides, on_dla
         self.nodes = list(filter(is_planned, walk.all_nodes(fp32.graph)))
         self.floors: dict[str, Promotion] = {}
-        # What calibration proposes. Without an entry here, a node's lowest rung is LOW_PRECISION.
-        self.quantizable: QuantizedOperands = {}
+        # The quantizer's choice. It outranks a floor, which is about floats' sums and roundings.
+        self.quantized: QuantizedOperands = {}
         self.warnings: list[str] = []
         self._cast_minimizer = None
         for node in self.nodes:
@@ -114,18 +114,19 @@ class Planner:
 
     def plain(self) -> Plan:
         """Return the plan of a converter without rules. It too keeps a mask finite."""
-        return self._plan_of({n: f for n, f in self.floors.items() if f.reason in _KEPT_WHEN_PLAIN})
+        kept = {name: f for name, f in self.floors.items() if f.reason in _KEPT_WHEN_PLAIN}
+        return self._plan_of(kept).unquantized()
 
-    def plan_of_only(self, names: Collection[str], others: Rung = Rung.FP32) -> Plan:
-        """Return an experiment, in which every node but the named is at least at `others`."""
-        rest = (node for node in self.below(others) if node.name not in names)
-        raised = {node.name: Promotion(node, Reason.BUDGET, "", others) for node in rest}
+    def plan_of_only(self, names: Collection[str]) -> Plan:
+        """Return an experiment, in which every node but the named is FP32."""
+        rest = (node for node in self.below(Rung.FP32) if node.name not in names)
+        raised = {node.name: Promotion(node, Reason.BUDGET, "") for node in rest}
         return self._plan_of(self.floors | raised)
 
     def _rung(self, name: str, floors: Mapping[str, Promotion]) -> Rung:
-        if name in floors:
-            return floors[name].rung
-        return Rung.QUANTIZED if name in self.quantizable else Rung.LOW_PRECISION
+        if name in self.quantized:
+            return Rung.QUANTIZED
+        return floors[name].rung if name in floors else Rung.LOW_PRECISION
 
     def _raised(
         self, promotions: Iterable[Promotion], floors: Mapping[str, Promotion]
@@ -144,21 +145,23 @@ class Planner:
     def _plan_of(self, floors: Mapping[str, Promotion]) -> Plan:
         nodes = {node.name: self._decision(node, floors) for node in self.nodes}
         io_types = self.start.io_types if self.start.nodes else self._io_types(floors)
-        update = {"format_version": FORMAT_VERSION, "nodes": nodes, "io_types": io_types}
-        return self.start.model_copy(update=update)
+        schemes = (spec.scheme for specs in self.quantized.values() for spec in specs.values())
+        update = {"nodes": nodes, "io_types": io_types, "quantize": next(schemes, None)}
+        return self.start.model_copy(update={"format_version": FORMAT_VERSION, **update})
 
     def _decision(self, node: gs.Node, floors: Mapping[str, Promotion]) -> Decision:
         rung, evidence = self._rung(node.name, floors), self._overrides.included.get(node.name, "")
         reason: str = Reason.INCLUDED if evidence else Reason.ALLOWED
         earlier = self.start.nodes.get(node.name)
         is_still_true = earlier and (earlier.rung == rung or earlier.reason == Reason.INCLUDED)
-        if why := floors.get(node.name) or (earlier if is_still_true else None):
+        floor = None if rung == Rung.QUANTIZED else floors.get(node.name)
+        if why := floor or (earlier if is_still_true else None):
             reason, evidence = why.reason, why.evidence
         return Decision(
             op=node.op,
             type="fp32" if rung == Rung.FP32 else self.start.precision,
             accumulator="fp32" if rung == Rung.FP32_ACCUMULATOR else None,
-            quantized=dict(self.quantizable[node.name]) if rung == Rung.QUANTIZED else {},
+            quantized=dict(self.quantized[node.name]) if rung == Rung.QUANTIZED else {},
             reason=reason,
             evidence=evidence,
         )

@@ -60,7 +60,7 @@ class Tuner:
     def tune(self, limits: Limits, needs_margin: bool = True) -> None:
         """Promote nodes until the budget is met, if it is not already."""
         evaluator, simulate = self._evaluator, self._evaluator.backends.simulate
-        first = self._trial_without_overflows(limits)
+        first = self.trial_without_overflows(limits)
         if first.budget_ratio > 1:
             self.first_miss = first.worst.text if first.worst else first.detail
         if first.budget_ratio <= 1 and not needs_margin:
@@ -69,12 +69,12 @@ class Tuner:
         if not has_margin and (first.budget_ratio <= 1 or self._is_met_in_fp32(simulate, first)):
             self._search(simulate, first)
             # The failure may have hidden an overflow.
-            self._trial_without_overflows(limits)
+            self.trial_without_overflows(limits)
         for backend in evaluator.backends.real:
             if backend.runs:
                 self._tune_on_backend(backend)
 
-    def _trial_without_overflows(self, limits: Limits) -> Evaluation:
+    def trial_without_overflows(self, limits: Limits) -> Evaluation:
         """Simulate the plan, after promoting each product whose partial sums may not fit FP16."""
         planner, ranges = self._planner, self._planner.lowering.ranges
         fuses = self._evaluator.target.fuses_fp32_accumulators

@@ -67,14 +67,14 @@ def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
     lines: list[Line] = [
         ("Result", result),
         *(("Cost", _cost_text(check)) for check in checks),
-        *speed[:1],
+        *speed[:2],
         ("Next", report.next_step),
         ("Build", report.build_command),
         *view.labelled("Task", shared.task_lines(checks)),
         *shared.decode_lines(checks),
         ("Caches", report.cache_advice),
         ("Unseen", report.unseen),
-        *speed[1:],
+        *speed[2:],
         ("Data", shared.data_text(report.data)),
         *(("Reference", difference) for difference in report.reference_differences),
     ]

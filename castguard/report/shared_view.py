@@ -29,9 +29,11 @@ def result_text(check: Check) -> str:
 def share_text(report: Report) -> str:
     if report.low_precision_share is None:
         return "no MatMul, Gemm or Conv ran"
-    quantized = report.options.get("quantize")
-    types = " or ".join(kind.upper() for kind in (report.precision, quantized) if kind)
-    return f"{percent(report.low_precision_share)} of FLOPs in {types}"
+    share, low = report.low_precision_share, report.precision.upper()
+    if (done := report.quantization) and (narrow := done.quantized_share):
+        rest = percent(max(share - narrow, 0))
+        return f"{percent(narrow)} of FLOPs in {done.format.upper()}, and {rest} in {low}"
+    return f"{percent(share)} of FLOPs in {low}"
 
 
 def task_lines(checks: Sequence[Check]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from castguard.base.formats.report import Report
 from castguard.base.formats.target import Dla, EngineFigures, Gain, Quantization, Speed, Totals
-from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
+from castguard.base.text import counted, latency_text, number, percent, size_text
 from castguard.report import shared_view as shared
 from castguard.report.view import Block, Facts, Form, Line, Marked, Row, Table, ViewSection
 
@@ -44,6 +44,7 @@ def speed_lines(report: Report) -> Iterator[Line]:
     if (speed := report.speed) is None:
         return
     yield "Speed", gain_text(report)
+    yield "Over FP16", _gain_over_fp16(speed)
     ours, fp32 = speed.engine, speed.fp32_engine
     other = "FP32" if fp32.source == ours.source else f"FP32, {fp32.source}"
     parts = [f"{counted(ours.kernels, 'kernel')} ({other}: {fp32.kernels:,})"]
@@ -60,6 +61,19 @@ def speed_lines(report: Report) -> Iterator[Line]:
         yield "", f"      not fused: {first.softmax!r}, since {first.why}{rest}"
 
 
+def _gain_over_fp16(speed: Speed) -> str | None:
+    """Return a quantized engine's gain, and whose kernels that rests on."""
+    if not (gain := speed.quantization_gain):
+        return None
+    if speed.latency_ms and len(set(gain)) == 1:
+        return f"measured {gain_figure(gain)}"
+    rtx, text = speed.rtx_quantization_gain, f"an estimated {gain_figure(gain)}"
+    if speed.engine.source == "compiled" and not rtx:
+        return f"{text}, from the kernels that were compiled"
+    text += " if Q/DQ fuse as TensorRT documents"
+    return f"{text}; {gain_figure(rtx)} from TensorRT-RTX's own kernels" if rtx else text
+
+
 def speed_section(speed: Speed) -> ViewSection:
     shapes = ", ".join(f"{name}: {'x'.join(map(str, dims))}" for name, dims in speed.shapes.items())
     facts = [("Shapes", shapes)]
@@ -68,10 +82,6 @@ def speed_section(speed: Speed) -> ViewSection:
             latency_text, (speed.estimated_latency_ms, speed.estimated_fp32_latency_ms)
         )
         facts.append(("Estimate", f"{ours} against {fp32} for {baseline_text(speed)}"))
-    if speed.quantization_gain:
-        is_measured = speed.latency_ms and len(set(speed.quantization_gain)) == 1
-        how = "measured" if is_measured else "estimated"
-        facts.append(("Quantization", f"{gain_figure(speed.quantization_gain)} over FP16, {how}"))
     choices: list[Row] = [
         [
             ("Plan", "text", each.name),
@@ -242,16 +252,18 @@ def quantization_section(done: Quantization) -> ViewSection:
 
 
 def _quantization_lines(done: Quantization) -> Iterator[Line]:
+    if done.format == "fp16":
+        others = (f"{x.format.upper()} {x.speedup:.2f}x" for x in done.formats)
+        yield "Quantized", f"nothing: no format that passes is faster ({', '.join(others)})"
+        return
     left = [layer for layer in done.layers if not layer.quantized]
     parts = [
         f"{len(done.layers) - len(left)} of {counted(len(done.layers), 'heavy layer')} "
         f"in {done.format.upper()}",
         f"{percent(done.quantized_share or 0)} of FLOPs",
         counted(done.pairs, "Q/DQ pair"),
-        f"{done.quantizer}, {done.calibration}",
+        f"{done.quantizer}: {done.calibration}",
     ]
-    if done.trials:
-        parts.append(f"error {error_text(done.full_error)} before layers were taken out")
     yield "Quantized", "; ".join(parts)
     yield from shared.reason_lines(left, _MOST_CAUSES)
     for name, share in done.top1_agreement.items():

@@ -17,7 +17,7 @@ from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.findings import Finding
 from castguard.base.options import Options, Overflow
-from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.schemes import QDQ_OPSET
 from castguard.graph import walk
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
@@ -52,6 +52,7 @@ class Target:
     needs_static_shapes: ClassVar[bool] = False
     # Without FP32, every FP32 node is costly, and no pass builds before the plan is lowered.
     computes_fp32: ClassVar[bool] = True
+    is_dla: ClassVar[bool] = False
     # The opset that it wants, whatever the model's.
     opset: ClassVar[int | None] = None
 
@@ -60,6 +61,9 @@ class Target:
         self.options = replace(options, overflow=options.overflow or self.overflow)
         for path in options.plugins:
             require_file(Path(path), "plugin library")
+        if options.quantize == "auto" and options.target != "tensorrt":
+            cause = f"--quantize auto has no estimate of speed for --target {options.target}"
+            raise InputError(cause, "Name the format, such as --quantize int8.")
         self._check_device()
         if options.build and not self.builds_engines:
             cause = f"an engine cannot be built for --target {options.target}"
@@ -67,10 +71,9 @@ class Target:
         if options.quantize and options.precision != "fp16":
             cause = f"--quantize keeps the rest of the model in FP16, not {options.precision}"
             raise InputError(cause, "Leave --precision out.")
-        least = QUANTIZATION_SCHEMES[options.quantize].opset if options.quantize else 0
-        if options.opset and options.opset < least:
+        if options.quantize and options.opset and options.opset < QDQ_OPSET:
             cause = f"Q/DQ has no FP16 scales in opset {options.opset}"
-            raise InputError(cause, f"Give --opset {least} or more.")
+            raise InputError(cause, f"Give --opset {QDQ_OPSET} or more.")
 
     def _check_device(self) -> None:
         if self.options.dla_core or self.options.gpu_fallback is not None:

@@ -21,7 +21,7 @@ from castguard.transforms.accumulators import accumulate_in_fp32
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
-from castguard.transforms.qdq import FoldedWeights, insert_pairs
+from castguard.transforms.qdq import Storage, insert_pairs
 from castguard.transforms.workarounds import sink_casts, unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], DType], None]
@@ -75,9 +75,12 @@ class LoweredGraph:
 class Lowering:
     """Applies plans to copies of one FP32 graph."""
 
-    def __init__(self, fp32: Fp32Graph, ranges: Ranges, guard_policy: GuardPolicy) -> None:
+    def __init__(
+        self, fp32: Fp32Graph, ranges: Ranges, guard_policy: GuardPolicy, storage: Storage
+    ) -> None:
+        self._storage: Storage = storage
         self.fp32, self.ranges, self._guard_policy = fp32, ranges, guard_policy
-        self._last: tuple[Plan, LoweredGraph] | None = None
+        self._last: tuple[object, LoweredGraph] | None = None
 
     def following(self, ranges: Ranges) -> "Lowering":
         """Return the same lowering, which keeps this later copy of its ranges up to date."""
@@ -99,27 +102,31 @@ class Lowering:
         trusted = {*self._guard_policy.trusted_casts, *after_sums}
         guards, risky = replace(self._guard_policy, trusted_casts=trusted).apply(graph, self.ranges)
         fold_casts_into_sources(graph)
-        insert_pairs(graph, plan.quantized)
+        insert_pairs(graph, plan.quantized, self._storage)
         lowered = LoweredGraph(graph, guards, risky, saturated)
-        self._last = (plan, lowered) if converter is lower else None
+        self._last = (_without_reasons(plan), lowered) if converter is lower else None
         return lowered
 
     def applied(self, plan: Plan) -> LoweredGraph | None:
         """Return the built-in converter's result if this was the last plan. Do not edit it."""
-        return self._last[1] if self._last and self._last[0] == plan else None
+        return self._last[1] if self._last and self._last[0] == _without_reasons(plan) else None
 
     def shipped(self, plan: Plan) -> gs.Graph:
         """Return the graph that this plan would ship as. Do not edit it."""
         return (self.applied(plan) or self.apply(plan)).graph
 
 
-def draft(fp32: Fp32Graph, plan: Plan, folded: FoldedWeights | None = None) -> gs.Graph:
+def _without_reasons(plan: Plan) -> object:
+    return plan.model_dump(exclude={"nodes": {"__all__": {"reason", "evidence"}}})
+
+
+def draft(fp32: Fp32Graph, plan: Plan) -> gs.Graph:
     """Lower a plan quickly, for a trial: without guards, and with needless Casts."""
     graph, _ = _convert(fp32, plan, lower)
     plugins.type_ports(graph)
     accumulate_in_fp32(graph, plan.wide_sums)
     unfuse_mixed_norms(graph)
-    insert_pairs(graph, plan.quantized, folded)
+    insert_pairs(graph, plan.quantized)
     return graph
 
 

@@ -1,29 +1,18 @@
-"""ModelOpt's AutoCast as a converter, and its quantizer."""
+"""ModelOpt's AutoCast as a converter."""
 
-import contextlib
 import importlib.util
-import io
-import logging
-import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from importlib import metadata
-from pathlib import Path
 
-import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.errors import ConversionError, GraphError, install_step
-from castguard.base.files import temporary_folder
-from castguard.base.text import one_line
 from castguard.graph import edit, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
-from castguard.graph.model_file import save_model
 from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
-from castguard.runtime.batching import Feed
-from castguard.runtime.kernels import as_type
 from castguard.runtime.worker import SharedWorker
 
 INSTALL = install_step("autocast")
@@ -73,50 +62,6 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -
     edit.adopt(graph, converted)
 
 
-class DataReader:
-    """The calibration data reader that ModelOpt expects. It keeps one sample in memory."""
-
-    def __init__(self, graph: gs.Graph, samples: Iterable[Feed]) -> None:
-        self._inputs, self._samples = graph.inputs, samples
-        self.rewind()
-
-    def _feeds(self) -> Iterator[Feed]:
-        for feed in self._samples:
-            yield {t.name: as_type(feed[t.name], t.dtype) for t in self._inputs}
-
-    def rewind(self) -> None:
-        self._left = self._feeds()
-
-    def get_first(self) -> Feed:
-        return next(self._feeds())
-
-    def get_next(self) -> Feed | None:
-        return next(self._left, None)
-
-
-def quantize(graph: gs.Graph, samples: Iterable[Feed], mode: str, for_dla: bool) -> onnx.ModelProto:
-    """Return an FP32 graph as a model with Q/DQ pairs, calibrated on the samples."""
-    with temporary_folder() as folder:
-        source, result = Path(folder, "model.onnx"), Path(folder, "quantized.onnx")
-        is_split = len(save_model(graph, source)) > 1
-        with _contained():
-            from modelopt.onnx.quantization import quantize as run_quantizer
-
-            run_quantizer(
-                str(source),
-                output_path=str(result),
-                quantize_mode=mode,
-                calibration_data_reader=DataReader(graph, samples),
-                # ModelOpt's conversion of the scales to FP8 is right only for this method.
-                calibration_method="max",
-                calibration_eps=["cpu"],
-                high_precision_dtype="fp32",
-                use_external_data_format=is_split,
-                target_dla=for_dla,
-            )
-        return onnx.load(result)
-
-
 def _shield_casts(graph: gs.Graph) -> set[str]:
     """Put an Identity after each Cast to FP32, and return their names.
 
@@ -131,36 +76,3 @@ def _shield_casts(graph: gs.Graph) -> set[str]:
             editor.connect(graph, "Identity", [result], copy)
     editor.finish()
     return {node.name for node in editor.added}
-
-
-@contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """Silence ModelOpt's quantizer, undo its global changes, and turn its errors into ours.
-
-    It configures logging when imported, and deletes ops from ONNX Runtime's tables.
-    """
-    from onnxruntime.quantization import registry
-
-    tables = [(table, dict(table)) for table in (registry.QDQRegistry, registry.QLinearOpsRegistry)]
-    root = logging.getLogger()
-    handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # It lets the errors of several libraries through.
-        cause = f"ModelOpt's quantizer failed: {type(error).__name__}: {one_line(error)}"
-        raise ConversionError(cause) from error
-    finally:
-        logging.disable(disabled)
-        root.handlers[:] = handlers
-        root.setLevel(level)
-        for table, entries in tables:
-            table.clear()
-            table.update(entries)

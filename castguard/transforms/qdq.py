@@ -1,22 +1,26 @@
 """Find the Q/DQ pairs that a model arrives with, and write a plan's pairs into a typed graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import FP16, FP32, Array
+from castguard.base.dtypes import FP32, Array, DType
 from castguard.base.formats.plan import QuantSpec
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
+from castguard.graph.layers import Layer
 from castguard.graph.schemas import is_planned
-from castguard.graph.weights import Weight, convert_quickly, weight_of
+from castguard.graph.weights import Weight, weight_of
 
 # By node name, then by the index of the operand.
 QuantizedOperands = Mapping[str, Mapping[int, QuantSpec]]
-# By node name and operand: a weight as its Q/DQ pair returns it.
-FoldedWeights = dict[tuple[str, int], Weight]
+# A layer's weights: in 8 bits behind a DQ, as floats behind a pair, or as what that pair gives.
+# The last is for trials, in which ONNX Runtime would dequantize the same weights in every run.
+Storage = Literal["narrow", "paired", "folded"]
 
 
 def is_quantizer(node: gs.Node) -> bool:
@@ -42,64 +46,142 @@ def tied_groups(nodes: Sequence[gs.Node]) -> list[list[gs.Node]]:
     return groups
 
 
-def insert_pairs(
-    graph: gs.Graph, operands: QuantizedOperands, folded: FoldedWeights | None = None
-) -> None:
-    """Put a Q/DQ pair before each of `operands`, which are FP16 tensors of the main graph.
-
-    With `folded`, a weight is replaced by what its pair gives, which is cached there. That is for
-    trials, in which ONNX Runtime would spend most of its time quantizing the same weights.
-    """
-    if not operands:
-        return
-    editor = Editor(graph)
-    results: dict[tuple[gs.Tensor, QuantSpec], gs.Tensor] = {}
-    for node in list(graph.nodes):
-        for index, spec in operands.get(node.name, {}).items():
-            source, key = node.inputs[index], (node.name, index)
-            if folded is not None and isinstance(source, gs.Constant):
-                if key not in folded:
-                    folded[key] = Weight.of(_quantize_dequantize(weight_of(source).read(), spec))
-                results[source, spec] = editor.constant(f"{source.name}_folded", folded[key])
-            elif (source, spec) not in results:
-                results[source, spec] = _add_pair(editor, source, spec)
-            node.inputs[index] = results[source, spec]
-    editor.finish()
+def insert_pairs(graph: gs.Graph, operands: QuantizedOperands, storage: Storage = "narrow") -> None:
+    """Put a Q/DQ pair before each of `operands`, which are float tensors of the main graph."""
+    if nodes := [node for node in graph.nodes if node.name in operands]:
+        writer = _PairWriter(Editor(graph), storage)
+        for node in nodes:
+            writer.quantize(node, operands[node.name])
+        writer.editor.finish()
 
 
-def scales_for(spec: QuantSpec, shape: tuple[int, ...]) -> Array:
-    """Return the scales as ONNX lays them out for a tensor. Raises ValueError if they misfit."""
-    if spec.axis is None or not shape:
-        return spec.scale_values().reshape(() if spec.axis is None else -1)
-    axis = np.lib.array_utils.normalize_axis_index(spec.axis, len(shape))
-    if spec.block_size is None:
-        return spec.scale_values().reshape(shape[axis])
-    blocks = -(-shape[axis] // spec.block_size)
-    return spec.scale_values().reshape(*shape[:axis], blocks, *shape[axis + 1 :])
+def misfit(node: gs.Node, index: int, spec: QuantSpec) -> str | None:
+    """Return why the arrays of a spec do not suit a node's operand, or None if they do."""
+    layer, tensor, size = Layer.of(node), node.inputs[index], spec.scale_values().size
+    shape = layer.weight.shape if layer and index == 1 else tuple(tensor.shape or ())
+    if spec.axis is not None and (size,) != shape[spec.axis :][:1]:
+        return f"its scales are for a {'weight' if layer and index else 'tensor'} of another shape"
+    for name, values in spec.vectors().items():
+        if layer is None or index or values.size != layer.channels:
+            return f"its {name} are not one for each input channel of a layer"
+        if name == "centres" and layer.pads is None:
+            return "its padding allows no centres"
+    return None
 
 
-def _quantize_dequantize(values: Array, spec: QuantSpec) -> Array:
-    """Return what a Q and then a DQ make of FP16 values."""
-    scale = scales_for(spec, values.shape).astype(FP32)
-    if spec.axis is not None and spec.block_size:
-        scale = scale.take(np.arange(values.shape[spec.axis]) // spec.block_size, spec.axis)
-    elif spec.axis is not None:
-        scale = scale.reshape(-1, *[1] * (values.ndim - 1 - spec.axis % values.ndim))
-    steps = (values / scale).clip(*dtypes.limits(spec.dtype))
-    narrow = (np.rint(steps) if dtypes.is_integer(spec.dtype) else steps).astype(spec.dtype)
-    return convert_quickly(np.asarray(narrow.astype(FP32) * scale), FP16)
+class _PairWriter:
+    def __init__(self, editor: Editor, storage: Storage) -> None:
+        self.editor, self._storage = editor, storage
+        # Readers of one tensor share its pair, unless they pad it differently.
+        self._pairs: dict[tuple[gs.Tensor, QuantSpec, tuple[int, ...]], gs.Tensor] = {}
+
+    def quantize(self, node: gs.Node, specs: Mapping[int, QuantSpec]) -> None:
+        layer = Layer.of(node) if 1 in specs else None
+        vectors = specs[0].vectors() if layer and 0 in specs else {}
+        for index, spec in specs.items():
+            if layer and index == 1:
+                self._quantize_weights(layer, spec, vectors)
+            else:
+                node.inputs[index] = self._activation(node.inputs[index], spec, layer, vectors)
+
+    def _activation(
+        self, source: gs.Tensor, spec: QuantSpec, layer: Layer | None, vectors: Mapping[str, Array]
+    ) -> gs.Tensor:
+        pads: tuple[int, ...] = ()
+        if layer and layer.pads and "centres" in vectors:
+            # The layer's own padding would come after the centring, and so not stand for zero.
+            pads, layer.node.attrs["pads"] = layer.pads, [0] * len(layer.pads)
+        # The means change only a bias.
+        key = source, spec.model_copy(update={"means": None}), pads
+        if key not in self._pairs:
+            x, half = source, len(pads) // 2
+            if pads:
+                x = self._apply(
+                    "Pad", x, "padded", np.array([0, 0, *pads[:half], 0, 0, *pads[half:]], np.int64)
+                )
+            for op, name, result in (("Sub", "centres", "centred"), ("Mul", "factors", "smoothed")):
+                if layer and name in vectors:
+                    x = self._apply(
+                        op, x, result, _by_channel(vectors[name], layer).astype(x.dtype)
+                    )
+            self._pairs[key] = self._pair(x, spec, source.name)
+        return self._pairs[key]
+
+    def _apply(self, op: str, source: gs.Tensor, suffix: str, values: Array) -> gs.Tensor:
+        editor, name = self.editor, f"{source.name}_{suffix}"
+        constant = editor.constant(f"{name}_by", values, values.dtype)
+        return editor.compute(editor.graph, op, [source, constant], name, source.dtype)
+
+    def _pair(
+        self, source: gs.Tensor, spec: QuantSpec, name: str, dtype: DType | None = None
+    ) -> gs.Tensor:
+        """Return `source` behind a Q and a DQ to `dtype`. What is narrow already needs no Q."""
+        editor, dtype = self.editor, dtype or source.dtype
+        scale = spec.scale_values().reshape(() if spec.axis is None else -1)
+        parameters = [
+            editor.constant(f"{name}_scale", scale, dtype),
+            editor.constant(f"{name}_zero_point", np.zeros(scale.shape, spec.dtype), spec.dtype),
+        ]
+        attrs, narrow = spec.model_dump(include={"axis"}), source
+        if source.dtype != spec.dtype:
+            narrow = editor.variable(f"{name}_quantized", spec.dtype, source)
+            editor.connect(editor.graph, "QuantizeLinear", [source, *parameters], narrow, **attrs)
+        wide = editor.variable(f"{name}_dequantized", dtype, source)
+        editor.connect(editor.graph, "DequantizeLinear", [narrow, *parameters], wide, **attrs)
+        return wide
+
+    def _quantize_weights(
+        self, layer: Layer, spec: QuantSpec, vectors: Mapping[str, Array]
+    ) -> None:
+        """Replace a layer's weights, and correct its bias. Neither is computed until it is read."""
+        node, shape, dtype = layer.node, layer.weight.shape, np.dtype(layer.node.inputs[1].dtype)
+        scale = spec.scale_values().astype(FP32)
+        scale = scale.reshape(-1, *[1] * (len(shape) - 1 - (spec.axis or 0) % len(shape)))
+
+        @cache
+        def rounded() -> tuple[Array, Array]:
+            exact = layer.values(vectors.get("factors"))
+            steps = exact / scale
+            steps.clip(*dtypes.limits(spec.dtype), out=steps)
+            narrow = (np.rint(steps) if dtypes.is_integer(spec.dtype) else steps).astype(spec.dtype)
+            return narrow, _bias_correction(layer, exact, narrow.astype(FP32) * scale, vectors)
+
+        name = node.inputs[1].name
+        if self._storage == "narrow":
+            weight = Weight(spec.dtype, shape, lambda: rounded()[0])
+        else:
+            weight = Weight(FP32, shape, lambda: rounded()[0].astype(FP32) * scale).astype(dtype)
+        stored = self.editor.constant(f"{name}_quantized", weight)
+        node.inputs[1] = (
+            stored if self._storage == "folded" else self._pair(stored, spec, name, dtype)
+        )
+        if vectors.keys() - {"factors"} and node.op != "ConvTranspose":
+            self._add_to_bias(layer, lambda: rounded()[1] * node.attrs.get("alpha", 1.0))
+
+    def _add_to_bias(self, layer: Layer, correction: Callable[[], Array]) -> None:
+        node, editor = layer.node, self.editor
+        result, old = node.outputs[0], walk.operand(node, 2)
+        shape, dtype = (layer.weight.shape[layer.out_axis],), np.dtype(result.dtype)
+        name = f"{result.name}_bias"
+        if node.op == "Conv" and not isinstance(old, gs.Variable):
+            before = weight_of(old).read().astype(FP32) if isinstance(old, gs.Constant) else 0
+            bias = Weight(FP32, shape, lambda: correction() + before).astype(dtype)
+            node.inputs = [*node.inputs[:2], editor.constant(name, bias)]
+        else:
+            laid_out = (*shape, *[1] * layer.spatial_axes)
+            bias = Weight(FP32, laid_out, lambda: correction().reshape(laid_out)).astype(dtype)
+            raw = editor.replace_output(node, 0, f"{result.name}_uncorrected", dtype)
+            editor.connect(editor.graph, "Add", [raw, editor.constant(name, bias)], result)
 
 
-def _add_pair(editor: Editor, source: gs.Tensor, spec: QuantSpec) -> gs.Tensor:
-    name = source.name
-    scale = scales_for(spec, weight_of(source).shape if isinstance(source, gs.Constant) else ())
-    parameters = [
-        editor.constant(f"{name}_scale", scale, FP16),
-        editor.constant(f"{name}_zero_point", np.zeros(scale.shape, spec.dtype), spec.dtype),
-    ]
-    attrs = spec.model_dump(include={"axis", "block_size"})
-    narrow = editor.variable(f"{name}_quantized", spec.dtype, source)
-    wide = editor.variable(f"{name}_dequantized", FP16, source)
-    editor.connect(editor.graph, "QuantizeLinear", [source, *parameters], narrow, **attrs)
-    editor.connect(editor.graph, "DequantizeLinear", [narrow, *parameters], wide, **attrs)
-    return wide
+def _by_channel(values: Array, layer: Layer) -> Array:
+    return values.reshape(-1, *[1] * layer.spatial_axes)
+
+
+def _bias_correction(
+    layer: Layer, exact: Array, rounded: Array, vectors: Mapping[str, Array]
+) -> Array:
+    """Return what centring takes from each output, and what rounding does on a mean input."""
+    zeros, factors = np.zeros(layer.channels, FP32), vectors.get("factors", 1)
+    centres, means = (vectors.get(name, zeros) * factors for name in ("centres", "means"))
+    return layer.response(rounded, centres - means) + layer.response(exact, means)

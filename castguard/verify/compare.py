@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import InputError
-from castguard.base.options import Options
+from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.patterns import select
 from castguard.graph import ir
 from castguard.runtime.batching import Run
@@ -31,12 +31,15 @@ from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.scales import Scales
 from castguard.verify.selections import Selections
 from castguard.verify.tasks.base import Evidence, Task, TaskMeter
+from castguard.verify.tasks.pooled import pooled_meter
 from castguard.verify.tasks.select import choose_tasks
 
 # Tasks are chosen from as many samples as these allow, spread over the data.
 _MOST_EXAMPLES, _EXAMPLE_BYTES = 64, 2**26
 # A decoder's caches are read only through its tokens, so they get this many times the budget.
 _CARRIED_FACTOR = 10
+# Beside a pooled task that is in doubt, the worst sample as a tensor may use so many budgets.
+_POOLED_FACTOR = 3
 # Once so many samples have failed, the near-ties of the others are not worth their reruns.
 _ENOUGH_MISSES = 32
 
@@ -75,8 +78,9 @@ class Verdict:
 class Comparator:
     """Judges outputs as the options ask. Raises InputError for an option that names no output."""
 
-    def __init__(self, graph: gs.Graph, options: Options, max_error: float | None = None) -> None:
-        """`max_error` is the default budget, if not that of the options."""
+    def __init__(self, graph: gs.Graph, options: Options, limits: Tolerances | None = None) -> None:
+        """`limits` are the default budget, if not that of the options' precision."""
+        self.tolerances = limits or Tolerances(DEFAULT_MAX_ERROR[options.precision])
         self._inner = ir.notes_of(graph).inner_outputs
         every = list(dict.fromkeys(t.name for t in graph.outputs if t.name not in self._inner))
         ignored = select(options.ignore_output, every, "--ignore-output", "output")
@@ -100,7 +104,7 @@ class Comparator:
         self.criteria |= {name: [*general[-1:]] for name in self._inner}
         # Under a stated budget, integers must match exactly.
         self._exact = exact if stated or options.criteria else set()
-        self.default, self.options = MaxError(max_error or options.default_max_error), options
+        self.default, self.options = MaxError(self.tolerances.error), options
         self._stated_tasks: dict[str, list[str]] = {}
         # A task for some outputs comes before one for all.
         for pattern, _, task in sorted((t.rpartition("=") for t in options.task), reverse=True):
@@ -123,7 +127,7 @@ class Comparator:
         """Learn the outputs' parts, sizes and tasks. Only sizes are taken from the later sets."""
         asked = {name for names in self._stated_tasks.values() for name in names}
         judged = {name for name, stated in self.criteria.items() if not stated or name in asked}
-        data, limits = eval_sets[0], Tolerances(self.default.limit)
+        data, limits = eval_sets[0], self.tolerances
         self._maps, self._caches = PartMaps(reference, judged), caches
         self.notes = []
         examples = _examples(data)
@@ -137,7 +141,10 @@ class Comparator:
         for name in (name for name, stated in self.criteria.items() if not stated):
             is_asked = name in self._stated_tasks.get("tensor", ()) or self.options.metric is None
             factor = factors.get(name, 1) if is_asked else None
-            if factor and name not in caches and self._maps.meanings[name].is_probability:
+            is_probability = name not in caches and self._maps.meanings[name].is_probability
+            if factor and limits.is_pooled and name in factors and name not in caches:
+                factor = None if is_probability else max(factor, _POOLED_FACTOR)
+            elif factor and is_probability:
                 factor = 1
             self._limits[name] = factor and factor * self.default.limit
         first = examples[data.indices[0]]
@@ -174,7 +181,7 @@ class Comparator:
             data.feed(order[0]),
             lambda name: self._maps.numbers(name, examples[order[0]][name], data, order[0]),
             self._selections,
-            Tolerances(self.default.limit),
+            self.tolerances,
         )
         taken = {*self._caches, *(self._exact if any(self.criteria.values()) else ())}
         free = [name for name in names if not self.criteria[name] and name not in taken]
@@ -221,7 +228,10 @@ class Comparator:
         return Verdict(verdicts, list(map(max, zip(*ratios.values(), strict=True))), ratios)
 
     def _meters(self, data: EvalSet) -> list[Meter]:
-        meters: list[Meter] = [TaskMeter(task, data.unit) for task in self.tasks]
+        meters = [
+            pooled_meter(task, data) if self.tolerances.is_pooled else TaskMeter(task, data.unit)
+            for task in self.tasks
+        ]
         for name, criteria in self.criteria.items():
             if criteria:
                 meters.append(StatedMeter(name, criteria, data.unit))
@@ -255,4 +265,4 @@ def _merged(name: str, found: list[OutputVerdict], is_reordered: bool) -> Output
     error = max(each.error for each in verdicts)
     merged = replace(worst, error=error, is_finite=all(each.is_finite for each in verdicts))
     figure = "; ".join(each.figure for each in verdicts if each.figure)
-    return replace(merged, detail=detail, task=task.task, figure=figure)
+    return replace(merged, detail=detail, task=task.task, figure=figure, too_few=task.too_few)

@@ -13,7 +13,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError, ParserRefusal
 from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
-from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.schemes import QUANTIZATION_SCHEMES, QUANTIZED_MAX_ERROR
 from castguard.data.sources import Data
 from castguard.graph import ops, walk
 from castguard.graph.compare import Fingerprints
@@ -28,7 +28,7 @@ from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.criteria import REFUSED
 from castguard.verify.decode import judge
 from castguard.verify.eval_set import EvalSet
-from castguard.verify.meters import OutputVerdict
+from castguard.verify.meters import OutputVerdict, Tolerances
 from castguard.verify.metric import Metric
 from castguard.verify.reference import Reference, build_reference
 
@@ -94,9 +94,9 @@ class Evaluator:
         self.scratch, self.progress = scratch, progress
         # Quantized layers widen the budget only if the reference lacks them.
         self.quantized_in_reference = len(quantized_layers(original))
-        self._comparators: dict[float, Comparator] = {}
+        self._comparators: dict[Tolerances, Comparator] = {}
         # For a graph that is not quantized.
-        self.comparator = self.comparator_with(DEFAULT_MAX_ERROR[self.options.precision])
+        self.comparator = self.comparator_with(default_limits(self.options.precision))
         self._metric = None
         if (function := self.options.metric) is not None:
             progress("running the metric in FP32")
@@ -110,24 +110,24 @@ class Evaluator:
         return self.backends.simulate.simulator
 
     def new_comparator(
-        self, options: Options, max_error: float, eval_sets: Sequence[EvalSet]
+        self, options: Options, limits: Tolerances, eval_sets: Sequence[EvalSet]
     ) -> Comparator:
         """Return a comparator for these sets, which begin with the calibration data."""
-        comparator = Comparator(self.original, options, max_error)
+        comparator = Comparator(self.original, options, limits)
         comparator.learn_outputs(self.reference.graph, eval_sets, self.reference.state_outputs)
         return comparator
 
-    def comparator_with(self, max_error: float) -> Comparator:
+    def comparator_with(self, limits: Tolerances) -> Comparator:
         """Return the comparator of the user's options that has this default budget."""
-        if max_error not in self._comparators:
+        if limits not in self._comparators:
             sets = self.reference.eval_sets
-            self._comparators[max_error] = self.new_comparator(self.options, max_error, sets)
-        return self._comparators[max_error]
+            self._comparators[limits] = self.new_comparator(self.options, limits, sets)
+        return self._comparators[limits]
 
     def comparator_for(self, graph: gs.Graph) -> Comparator:
         """Return the comparator that gives `graph` its verdict."""
-        limit = default_max_error(graph, self.options.precision, self.quantized_in_reference)
-        return self.comparator_with(limit)
+        is_quantized = len(quantized_layers(graph)) > self.quantized_in_reference
+        return self.comparator_with(default_limits(self.options.precision, is_quantized))
 
     def replace_expected(self, eval_set: EvalSet) -> None:
         """Judge by other outputs for the calibration data than the reference's own."""
@@ -203,7 +203,9 @@ class Evaluator:
             return _with_output(found, metric)
 
         found = judged(simulator)
-        if simulator.arithmetic.may_be_fp32 and found.partial_sums and found.budget_ratio <= 1:
+        # Beside the noise of 8 bits, the choice makes no difference.
+        may_differ = simulator.arithmetic.may_be_fp32 and not comparator.tolerances.is_pooled
+        if may_differ and found.partial_sums and found.budget_ratio <= 1:
             in_fp32 = judged(Simulator())
             if in_fp32.budget_ratio > 1:
                 detail = "; ".join(filter(None, (in_fp32.detail, "with FP32 accumulators")))
@@ -287,7 +289,7 @@ def open_evaluator(
 
 def quantized_layers(graph: gs.Graph) -> list[str]:
     """Return the scheme of each compute-heavy op that has a quantized factor."""
-    by_type = {scheme.dtype: name for name, scheme in QUANTIZATION_SCHEMES.items()}
+    by_type = {dtype: name for name, dtype in QUANTIZATION_SCHEMES.items()}
     schemes = []
     for node in walk.all_nodes(graph):
         if node.op.startswith(COMPUTING_IN_INTEGERS):
@@ -308,8 +310,7 @@ def low_precision_of(graph: gs.Graph) -> str:
     return "bf16" if dtypes.BF16 in (computed if dtypes.FP16 in types else types) else "fp16"
 
 
-def default_max_error(graph: gs.Graph, precision: str, layers_in_reference: int) -> float:
-    """Return the budget of `precision`, or a wider one if more layers are quantized than were."""
-    if len(schemes := quantized_layers(graph)) > layers_in_reference:
-        return max(QUANTIZATION_SCHEMES[name].max_error for name in schemes)
-    return DEFAULT_MAX_ERROR[precision]
+def default_limits(precision: str, is_quantized: bool = False) -> Tolerances:
+    """Return the budget of `precision`, or the wider one of a model that has been quantized."""
+    error = QUANTIZED_MAX_ERROR if is_quantized else DEFAULT_MAX_ERROR[precision]
+    return Tolerances(error, is_pooled=is_quantized)

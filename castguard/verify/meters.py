@@ -32,6 +32,8 @@ class Tolerances:
     """The default limits. All follow from the format's limit on the relative error."""
 
     error: float
+    # Whether tasks are judged over the whole set, as a quantized model's are.
+    is_pooled: bool = False
 
     @property
     def slack(self) -> float:
@@ -69,6 +71,8 @@ class OutputVerdict:
     is_finite: bool = True
     # The figure of each criterion that was stated for it, over all samples.
     measured: tuple[float, ...] = ()
+    # What the data has too few of for a pooled figure to be trusted.
+    too_few: str = ""
 
     @property
     def passed(self) -> bool:

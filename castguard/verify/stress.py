@@ -31,6 +31,7 @@ from castguard.transforms.masks import find_masks
 from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
 from castguard.verify.evaluator import Evaluation, Evaluator
+from castguard.verify.meters import Tolerances
 
 # An output is close to FP32 if it passes the verdict with this budget.
 CLOSE = 1e-1
@@ -177,7 +178,7 @@ class StressJudge:
     def _comparator(self) -> Comparator:
         options = replace(self._evaluator.options, max_error=None, criteria=(), metric=None)
         calibration = self._evaluator.reference.eval_sets[:1]
-        return self._evaluator.new_comparator(options, CLOSE, calibration)
+        return self._evaluator.new_comparator(options, Tolerances(CLOSE), calibration)
 
     @cached_property
     def _sample(self) -> EvalSet:

@@ -124,9 +124,9 @@ def test_a_quantized_estimate_has_a_wider_tolerance_than_the_other_choices(conve
     text = "(float[N,32,16,16] x) => (float[N,32,14,14] y) { y = Conv(x, K) }"
     model, x = model_of(text, K=weights(shape=(32, 32, 3, 3))), rows(shape=(4, 32, 16, 16))
     speed = convert(model, x, gpu="A100", quantize="int8", probes=False).report.speed
-    plain, chosen, _ = (each.estimated_gain for each in speed.choices)
-    assert chosen == speed.estimated_gain and gain_figure(plain).endswith("(±25%)")
-    assert all(gain_figure(gain).endswith("(±60%)") for gain in (chosen, speed.quantization_gain))
+    fp16, chosen, _ = (each.estimated_gain for each in speed.choices)
+    assert chosen == speed.estimated_gain and gain_figure(fp16).endswith("(±25%)")
+    assert all(gain_figure(gain).endswith("(±40%)") for gain in (chosen, speed.quantization_gain))
 
 
 def test_without_a_gpu_the_estimate_is_for_the_default_one(wide, monkeypatch):

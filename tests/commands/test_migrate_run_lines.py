@@ -64,3 +64,31 @@ def test_a_line_asks_for_the_nearest_thing_that_exists(tmp_path, flags, wanted):
 def test_a_dla_build_gets_the_shape_that_it_was_tuned_for(tmp_path):
     (options,) = printed_options(tmp_path, [f"--useDLACore=0 --fp16 {RANGE}"])
     assert options.shape == {"x": (4, 32)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "caches"),
+    [
+        ("--int8 --calib=old.cache", ["old.cache"]),
+        ("--best --calib='my scales.txt'", ["my scales.txt"]),
+        ("--int8 --calib=$CACHE", ["CALIBRATION.cache"]),
+        ("--int8", [None]),
+        ("--fp16 --calib=old.cache", [None]),
+    ],
+)
+def test_a_dropped_cache_goes_into_the_int8_line(tmp_path, flags, caches):
+    assert [each.calibration_cache for each in printed_options(tmp_path, [flags])] == caches
+
+
+@pytest.mark.parametrize(
+    ("argument", "cache"),
+    [("'yolo_calib.cache'", "yolo_calib.cache"), ("path", "CALIBRATION.cache")],
+)
+def test_a_calibrator_gives_the_line_its_cache(tmp_path, argument, cache):
+    (script := tmp_path / "build.py").write_text(
+        "import tensorrt as trt\nbuilder = trt.Builder(trt.Logger())\n"
+        "network = builder.create_network(0)\nconfig = builder.create_builder_config()\n"
+        f"config.set_flag(trt.BuilderFlag.INT8)\nconfig.int8_calibrator = Mine({argument})\n"
+    )
+    ((line,),) = (build.run for build in migrate([script], "11.4.1", write=False).files[0].builds)
+    assert line.endswith(f"--quantize int8 --calibration-cache={cache}")

@@ -155,3 +155,10 @@ def error(expected, got):
 
 def samples_of(data, graph, scratch, batch_size=None):
     return open_samples(read_inputs(data, graph, scratch), graph.inputs, batch_size, None)
+
+
+def quantized_layers(model):
+    """The products whose first two inputs come straight from a DQ."""
+    results = {n.output[0] for n in model.graph.node if n.op_type == "DequantizeLinear"}
+    heavy = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+    return {n.name for n in model.graph.node if n.op_type in heavy and {*n.input[:2]} <= results}

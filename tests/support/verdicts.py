@@ -12,7 +12,7 @@ from castguard.verify.compare import Comparator
 from castguard.verify.eval_set import DiskCache, EvalSet
 
 
-def verdict_on(graph, pairs, feeds=None, **options):
+def verdict_on(graph, pairs, feeds=None, limits=None, **options):
     """`pairs` has the reference's and the candidate's outputs for each sample."""
     feeds = feeds or [{}] * len(pairs)
     with tempfile.TemporaryDirectory() as folder:
@@ -22,7 +22,7 @@ def verdict_on(graph, pairs, feeds=None, **options):
         data = EvalSet(
             "sample", range(len(pairs)), lambda chosen: [feeds[i] for i in chosen], expected
         )
-        comparator = Comparator(graph, Options(**options))
+        comparator = Comparator(graph, Options(**options), limits)
         comparator.learn_outputs(graph, [data])
         return comparator.compare_outputs(data, [outputs for _, outputs in pairs])
 

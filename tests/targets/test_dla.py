@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import castguard
-from castguard.base.errors import InputError
 from castguard.base.formats.report import KernelRow
 from castguard.base.options import DEFAULT_PASSES, Options
-from castguard.base.schemes import QUANTIZATION_SCHEMES, QuantizationScheme
 from castguard.report.target_view import dla_section
 from castguard.report.view import Form
 from castguard.targets.base import target_for
@@ -75,8 +73,8 @@ def test_shape_is_enough_without_data(convert):
     [
         ({"precision": "bf16"}, "not BF16"),
         ({"io_type": {"x": "bf16"}}, "not BF16"),
-        ({"quantize": "fp8"}, "not FP8"),
-        ({"target": "dla-woa", "quantize": "int8"}, "storage format"),
+        ({"quantize": "fp8"}, "not FP8.*Use --quantize int8"),
+        ({"target": "dla-woa", "quantize": "int8"}, "storage format.*Leave --quantize out"),
         ({"target": "dla-woa", "gpu_fallback": True}, "no GPU fallback"),
         ({"target": "dla-woa", "overflow": "flag"}, "needs GPU fallback"),
         ({"target": "dla-woa", "shape": {"x": (2, 4, 8, 8)}}, "at most 1"),
@@ -267,15 +265,6 @@ def test_the_uint8_flag_is_set_exactly_when_needed(zero, needed):
 def test_a_builder_without_the_dla_is_refused(target, version, is_rtx, cores, words):
     refusal = target_for(Options(target=target, dla_core=1)).builder_refusal(version, is_rtx, cores)
     assert refusal is None if words is None else words in refusal
-
-
-@pytest.mark.parametrize(
-    ("target", "step"), [("dla-orin", "Use --quantize int8"), ("dla-woa", "Leave --quantize out")]
-)
-def test_a_new_quantization_scheme_is_refused(monkeypatch, target, step):
-    monkeypatch.setitem(QUANTIZATION_SCHEMES, "int4", QuantizationScheme("int4"))
-    with pytest.raises(InputError, match=f"not INT4.*{step}"):
-        target_for(Options(target=target, quantize="int4"))
 
 
 @pytest.mark.parametrize("fallback", [True, False])

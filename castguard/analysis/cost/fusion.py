@@ -7,6 +7,7 @@ The rules follow TensorRT-RTX's kernel lists, and `benchmarks.engines` compares 
   ops after it, for as long as the kernel still has a single result.
 - Other memory-bound ops, such as Casts, join the memory-bound kernel that makes their last input.
 - A product with an odd size pads its operands, or slices its result, in kernels of their own.
+- As TensorRT documents and TensorRT-RTX does not, a Q is elementwise too, and a DQ is free.
 - Views cost nothing. Nor do Casts that undo each other, or what follows from shapes alone.
 """
 
@@ -17,6 +18,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.cost.work import Sizes, Work, weights_read
 from castguard.base import dtypes
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.graph import ops, walk
 from castguard.graph.products import (
     Attention,
@@ -78,6 +80,7 @@ class Fusion:
         self._kernel_of: dict[gs.Node, int] = {}
         self.kernels: list[list[gs.Node]] = []
         self._open: set[int] = set()
+        self._quantized: set[int] = set()
         self._merged: dict[gs.Tensor, int] = {}
         self._attention: dict[gs.Node, Attention] = {}
         self._transposed: set[gs.Node] = set()
@@ -116,17 +119,12 @@ class Fusion:
     def _padded(self, node: gs.Node) -> list[gs.Tensor]:
         if walk.op_of(node) != "MatMul":
             return []
-        operands = self._reads(node) if self._length(node) % 2 == 1 else []
+        operands = self._reads(node) if self._sizes.terms(node) % 2 == 1 else []
         return [*operands, node.outputs[0]] if self._has_odd_rows(node) else operands
-
-    def _length(self, product: gs.Node) -> float:
-        """Return the number of terms in each of a product's sums."""
-        results = self._sizes.elements(product.outputs[0]) or 1
-        return round(self._sizes.flops([product]) / 2 / results, 6)
 
     def _has_odd_rows(self, node: gs.Node) -> bool:
         if node in self._summed_by:
-            return self._length(self._summed_by[node]) % 2 == 1
+            return self._sizes.terms(self._summed_by[node]) % 2 == 1
         width = node.inputs[1].shape[-1] if _has_weights(node) and node.inputs[1].shape else 0
         return isinstance(width, int) and width > 1 and width % 2 == 1
 
@@ -200,15 +198,23 @@ class Fusion:
         if attention := self._attention.get(node):
             if node is attention.weighted_sum:
                 members = (attention.scores, *attention.between, node)
-                self._add(n for n in members if not self._is_free(n) and n not in self._kernel_of)
+                left = (n for n in members if not self._is_free(n) and n not in self._kernel_of)
+                kernel = self._add(left)
+                if operand_type(node) in QUANTIZATION_SCHEMES:
+                    self._quantized.add(kernel)
         elif op in ops.HEAVY:
             self._place_heavy(node)
         else:
             writers = [k for k in map(self._writer, self._reads(node)) if k is not None]
             last = max(writers, default=None)
             is_alone = op in _ALONE or op == "Concat"
-            kernel = self._add([node], last if last in self._open and not is_alone else None)
-            if op not in _ALONE:
+            # An 8-bit pool or attention writes 8 bits itself.
+            is_its_end = op == "QuantizeLinear" and last in self._quantized
+            joins = is_its_end or (last in self._open and not is_alone)
+            kernel = self._add([node], last if joins else None)
+            if op in _ALONE and dequantized_from(node.inputs[0], ops.REARRANGING):
+                self._quantized.add(kernel)
+            if op not in _ALONE and not is_its_end:
                 self._open.add(kernel)
 
     def _place_heavy(self, node: gs.Node) -> None:

@@ -15,12 +15,18 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.work import Sizes, Work
 from castguard.base import dtypes
 from castguard.base.errors import InputError
+from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.graph.products import stored_as
 from castguard.graph.weights import weight_of
 
-DEFAULT_GPU = "A10"
+# The second is for FP8, which the first lacks.
+DEFAULT_GPU, _DEFAULT_FP8_GPU = "A10", "L4"
+# A smaller speed-up is within the noise of a benchmark.
+WORTHWHILE = 1.05
 # Tensor cores read a convolution's input channels in groups of this size.
 _CHANNEL_GROUP = 8
+# An 8-bit convolution pads each group to so many channels, which makes a depthwise one slow.
+_LEAST_8_BIT_CHANNELS = 4
 # A kernel with very few results splits its sums among the SMs, which limits how many are idle.
 _MOST_IDLE_FACTOR = 8
 
@@ -110,9 +116,7 @@ def tolerance(gpu: Gpu, is_quantized: bool) -> float:
 
     Each limit comes from the published speed-ups of its kind, which `benchmarks.estimate` lists.
     """
-    if is_quantized:
-        return 0.6
-    return 0.25 if "tf32" in gpu.peak else 0.4
+    return 0.25 if "tf32" in gpu.peak and not is_quantized else 0.4
 
 
 def demands_of(kernels: Sequence[Work], sizes: Sizes) -> Counter[Demand]:
@@ -140,6 +144,9 @@ def _demand_of(kernel: Work, sizes: Sizes) -> Demand:
     ]
     # Without weights, as in an attention, the length of a sum stands in for the columns.
     columns = sum(each.size for each in weights) / terms if weights and results else terms
+    channels = weights[-1].shape[1] if weights and first.op == "Conv" else math.inf
+    if kernel.type in QUANTIZATION_SCHEMES and first.attrs.get("group", 1) > 1:
+        traffic *= max(_LEAST_8_BIT_CHANNELS / channels, 1)
     return Demand(
         traffic,
         kernel.flops,
@@ -147,7 +154,7 @@ def _demand_of(kernel: Work, sizes: Sizes) -> Demand:
         fp32_sums=any(node.outputs[0].dtype == dtypes.FP32 for node in kernel.heavy),
         results=results,
         columns=columns / first.attrs.get("group", 1),
-        channels=weights[-1].shape[1] if weights and first.op == "Conv" else math.inf,
+        channels=channels,
     )
 
 
@@ -165,6 +172,11 @@ def find_gpu(name: str) -> Gpu | None:
         if re.search(rf"(?<![a-z\d]){words}(?![a-z\d]|.*laptop)", name, re.I):
             return gpu
     return None
+
+
+def planned_gpu(name: str | None, scheme: str | None = None) -> Gpu:
+    """Return the GPU to plan for. It is never this machine's, so a plan is the same anywhere."""
+    return require_gpu(name or (_DEFAULT_FP8_GPU if scheme == "fp8" else DEFAULT_GPU))
 
 
 def require_gpu(name: str) -> Gpu:

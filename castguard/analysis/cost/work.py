@@ -14,7 +14,12 @@ from castguard.graph.weights import weight_of
 
 _MOST_NEIGHBOURS = 16
 # A bias, a scale or a guard on the way keeps the size too.
-_SAME_SIZE = ops.CASTS | ops.QUANTIZING | ops.REARRANGING | {"Clip", "Add", "Mul", "Min", "Where"}
+_SAME_SIZE = (
+    ops.CASTS
+    | ops.QUANTIZING
+    | ops.REARRANGING
+    | {"Clip", "Add", "Sub", "Mul", "Min", "Where", "Pad"}
+)
 
 
 @dataclass
@@ -41,6 +46,10 @@ class Sizes:
             next((r.flops[n.name] for r in self._observed if n.name in r.flops), 0) for n in nodes
         )
         return sum(counts) / self.inferences
+
+    def terms(self, product: gs.Node) -> float:
+        """Return the number of terms in each of a product's sums."""
+        return round(self.flops([product]) / 2 / (self.elements(product.outputs[0]) or 1), 6)
 
     def runs(self, body: gs.Graph) -> float:
         """Return how often a branch, or a Loop's body, runs in one inference."""

@@ -1,6 +1,7 @@
 """A precision plan: a scheme and a reason for each node. It is also the format of plan.json."""
 
 import base64
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -31,35 +32,53 @@ class QuantSpec(BaseModel):
 
     # A key of QUANTIZATION_SCHEMES.
     scheme: str
-    # With an axis there is a scale for each channel, or for each block of that size along it.
+    # With an axis there is a scale for each channel.
     axis: int | None = _optional(default=None)
-    block_size: int | None = _optional(default=None, gt=0)
     # Little-endian FP16 in Base64: exact, and a tenth of the size of a JSON list.
     scales: str
+    # The rest is for each input channel of a layer with weights, stored likewise. Q reads
+    # (x - centres) * factors, and the layer's weights and bias undo that.
+    centres: str | None = _optional(default=None)
+    factors: str | None = _optional(default=None)
+    # The bias also takes off the error that rounded weights have on these.
+    means: str | None = _optional(default=None)
 
     @classmethod
-    def of(cls, scheme: str, scales: dtypes.Array, **layout: int | None) -> Self:
-        encoded = base64.b64encode(scales.astype("<f2").tobytes()).decode()
-        return cls(scheme=scheme, scales=encoded, **layout)
+    def of(
+        cls, scheme: str, scales: dtypes.Array, axis: int | None = None, **vectors: dtypes.Array
+    ) -> Self:
+        arrays = {"scales": scales, **vectors}.items()
+        encoded = {k: base64.b64encode(x.astype("<f2").tobytes()).decode() for k, x in arrays}
+        return cls(scheme=scheme, axis=axis, **encoded)
 
     @property
     def dtype(self) -> dtypes.DType:
-        return np.dtype(QUANTIZATION_SCHEMES[self.scheme].dtype)
+        return np.dtype(QUANTIZATION_SCHEMES[self.scheme])
 
     def scale_values(self) -> dtypes.Array:
         """Return the scales as a flat array."""
-        return np.frombuffer(base64.b64decode(self.scales, validate=True), "<f2")
+        return _decoded(self.scales)
+
+    def vectors(self) -> dict[str, dtypes.Array]:
+        """Return those of `centres`, `factors` and `means` that it has, in FP32."""
+        given = self.model_dump(include={"centres", "factors", "means"})
+        return {name: _decoded(text).astype(np.float32) for name, text in given.items()}
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         if self.scheme not in QUANTIZATION_SCHEMES:
             raise ValueError(f"there is no quantization scheme {self.scheme!r}")
-        values = self.scale_values()
-        if not (values.size and (np.isfinite(values) & (values > 0)).all()):
-            raise ValueError("its scales must be finite and above 0")
-        if self.axis is None and (values.size > 1 or self.block_size):
+        for name, values in {"scales": self.scale_values(), **self.vectors()}.items():
+            least, bound = (0, " and above 0") if name in ("scales", "factors") else (-np.inf, "")
+            if not (values.size and (np.isfinite(values) & (values > least)).all()):
+                raise ValueError(f"its {name} must be finite{bound}")
+        if self.axis is None and self.scale_values().size > 1:
             raise ValueError("more than one scale needs an axis")
         return self
+
+
+def _decoded(text: str) -> dtypes.Array:
+    return np.frombuffer(base64.b64decode(text, validate=True), "<f2")
 
 
 class Decision(BaseModel):
@@ -152,6 +171,14 @@ class Plan(BaseModel):
     def quantized(self) -> dict[str, dict[int, QuantSpec]]:
         """The quantized operands of each node that has any."""
         return {n: d.quantized for n, d in self.nodes.items() if d.quantized and d.type != "fp32"}
+
+    def with_pairs(self, specs: Mapping[str, Mapping[int, QuantSpec]]) -> Self:
+        """Return the same plan with these operands quantized, for a trial."""
+        changed = {
+            name: self.nodes[name].model_copy(update={"accumulator": None, "quantized": operands})
+            for name, operands in specs.items()
+        }
+        return self.model_copy(update={"nodes": self.nodes | changed})
 
     def unquantized(self) -> Self:
         """Return the same plan without Q/DQ pairs."""

@@ -61,6 +61,8 @@ class Speed(Record):
     fp32_latency_ms: float | None = None
     # With --quantize: over the same model without Q/DQ. One value twice, if it was measured.
     quantization_gain: Gain | None = None
+    # The same from TensorRT-RTX's kernels, where the estimates assume TensorRT's fusion of Q/DQ.
+    rtx_quantization_gain: Gain | None = None
     # The low-precision share of the compiled kernels' FLOPs. The verdict uses the graph's share.
     compiled_share: float | None = None
     unfused: list[UnfusedAttention] = []
@@ -153,17 +155,27 @@ class QuantizedLayer(Record):
     evidence: str = ""
 
 
-class Quantization(Record):
-    # A value of --quantize.
+class QuantizedFormat(Record):
+    """What a format would give. `passed` is None where it was not run."""
+
     format: str
-    # Such as "ModelOpt 0.49.0".
+    passed: bool | None
+    detail: str
+    # The estimate over FP16.
+    speedup: float
+
+
+class Quantization(Record):
+    # "int8" or "fp8", or "fp16" where --quantize auto chose that.
+    format: str
+    # "castguard", or the plan that was replayed. Older reports name ModelOpt.
     quantizer: str
     # How the activations' scales were chosen.
     calibration: str
-    # The number of QuantizeLinear nodes in the result.
-    pairs: int
+    # The number of DequantizeLinear nodes in the result.
+    pairs: int = 0
     # From 0 to 1: the heavy ops' FLOPs whose two factors are quantized. None if there are none.
-    quantized_share: float | None
+    quantized_share: float | None = None
     # The relative L2 error with every layer that the quantizer chose, before any was taken out.
     full_error: float | None = None
     # By output that has class scores: the share of rows whose largest is the reference's.
@@ -172,4 +184,12 @@ class Quantization(Record):
     top1_data: str = ""
     # The number of candidate graphs that the search for harmful layers ran.
     trials: int = 0
-    layers: list[QuantizedLayer]
+    layers: list[QuantizedLayer] = []
+    # The worst output with each sample run on scales from other samples, and its budget ratio.
+    held_out: str | None = None
+    held_out_ratio: float | None = None
+    # What the calibration data has too few of for that figure to be close.
+    too_few: list[str] = []
+    # With --calibration-cache: the quantized tensors that it has no scale for.
+    not_in_cache: list[str] = []
+    formats: list[QuantizedFormat] = []

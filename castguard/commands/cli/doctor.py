@@ -77,4 +77,4 @@ def _modelopt() -> Row:
     except GraphError as error:
         problem = f"ModelOpt {version} does not import: {error}"
         return Row("converter", "autocast", "unavailable", problem, modelopt.INSTALL)
-    return Row("converter", "autocast", "works", f"ModelOpt {version}, which --quantize uses too")
+    return Row("converter", "autocast", "works", f"ModelOpt {version}")

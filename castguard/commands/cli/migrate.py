@@ -8,7 +8,7 @@ from pathlib import Path
 
 from castguard.base.formats.migration import Migration
 from castguard.base.text import counted, printable
-from castguard.commands.migrate.findings import DATA, UNKNOWN_MODEL
+from castguard.commands.migrate.findings import DATA, UNKNOWN_CACHE, UNKNOWN_MODEL
 from castguard.commands.migrate.migration import migrate
 
 
@@ -56,6 +56,8 @@ def _build_lines(migration: Migration) -> Iterator[str]:
     lines = " ".join(line for _, build in builds for line in build.run)
     model = f", and {UNKNOWN_MODEL} for the model" if UNKNOWN_MODEL in lines else ""
     yield f"  {DATA} stands for sample inputs{model}."
+    if UNKNOWN_CACHE in lines:
+        yield f"  {UNKNOWN_CACHE} stands for the calibrator's cache. Without one, leave that out."
     if "--quantize" in lines:
         yield "  Leave out --quantize for a model that already has Q/DQ pairs."
 

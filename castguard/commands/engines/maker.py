@@ -92,7 +92,7 @@ class EngineMaker:
 def carried_precisions(graph: gs.Graph) -> list[str]:
     """Return the precisions of the compute-heavy ops, or else of all ops, narrowest first."""
     nodes = walk.all_nodes(graph)
-    schemes = {scheme.dtype: name for name, scheme in QUANTIZATION_SCHEMES.items()}
+    schemes = {dtype: name for name, dtype in QUANTIZATION_SCHEMES.items()}
     # Another tool's types count as the nearest scheme.
     quantized = {
         schemes.get(name, "fp8" if "float8" in name else name.removeprefix("u"))

@@ -2,7 +2,7 @@
 
 CALIBRATOR = (
     "Delete it, and give its calibration data to `castguard run --quantize int8`, "
-    "which writes the scales into the graph as Q/DQ pairs."
+    "which writes the scales into the graph as Q/DQ pairs. Its cache goes in --calibration-cache."
 )
 DYNAMIC_RANGE = (
     "Delete it, and put Q/DQ pairs in the graph: with `castguard run --quantize int8`, "

@@ -13,7 +13,7 @@ FLOAT_TYPES = ("fp16", "bf16")
 QUANTIZED = ("int8", "fp8")
 FOUR_BITS = ("int4", "fp4")
 EVERY_NODE = ".*"
-UNKNOWN_MODEL, DATA = "MODEL.onnx", "calib.npz"
+UNKNOWN_MODEL, UNKNOWN_CACHE, DATA = "MODEL.onnx", "CALIBRATION.cache", "calib.npz"
 
 
 class Request(NamedTuple):
@@ -41,6 +41,7 @@ class Build:
     shapes: dict[str, str] = field(default_factory=dict)
     has_fp16_io: bool = False
     uses_dla: bool = False
+    calibration_cache: str | None = None
 
     def run_lines(self) -> list[str]:
         """Return a `castguard run` line for each precision that the build could end up with."""
@@ -52,6 +53,8 @@ class Build:
             # `run --quantize` keeps the rest of the model in FP16, never in BF16.
             types = ["fp16", "--quantize", request] if is_quantized else [request]
             flags = [*self._pin_flags(is_quantized), *self._target_flags(request)]
+            if request == "int8" and self.calibration_cache:
+                flags.append(f"--calibration-cache={self.calibration_cache}")
             lines.append(shlex.join([*start, "--precision", *types, *flags]))
         return list(dict.fromkeys(lines))
 

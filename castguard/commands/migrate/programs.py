@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from castguard.commands.migrate import advice, flags, spellings
 from castguard.commands.migrate.api import FOREIGN, OWN, Use
 from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
-from castguard.commands.migrate.findings import Findings, Note, Request
+from castguard.commands.migrate.findings import UNKNOWN_CACHE, Findings, Note, Request
 from castguard.commands.migrate.flags import ENUM, STRONG, removed_flag
 from castguard.commands.migrate.names import TENSORRT
 from castguard.commands.migrate.pins import PIN_NAMES, Pins, is_surely_layer, pin_advice
@@ -33,6 +33,8 @@ _REMOVED_TYPES = {
     spellings.LAYER_PRECISIONS: advice.PIN,
 }
 # These name TensorRT's members even in a file that does not import it.
+_CALIBRATOR = re.compile(r"int8_calibrator|Int8\w*Calibrator|\bcalibrator *=")
+_CACHE_FILE = re.compile(r"""(?i)["']([\w./-]*(?:calib|int8)[\w./-]*\.(?:cache|table|bin))["']""")
 _UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
 _TAKES_PROSE = re.compile(
     r"(?i)^(?!.*(run|exec|call)).*(print|log|info|warn|debug|error|add_argument|option)"
@@ -83,7 +85,10 @@ def _collect_builds(rewrite: Rewrite) -> None:
     for sign in builds.dla.values():
         if builds.is_frozen(sign):
             findings.note(sign.start, advice.DLA_PROBLEM, advice.DLA)
+    caches = set(_CACHE_FILE.findall(rewrite.program.text))
     for network, build in builds.found.items():
+        if _CALIBRATOR.search(rewrite.program.text):
+            build.calibration_cache = min(caches) if len(caches) == 1 else UNKNOWN_CACHE
         wanted = list(dict.fromkeys(request.precision.upper() for request in build.requests))
         if builds.is_hand_built(network) and wanted:
             means = "casts" if {*wanted} <= {"FP16", "BF16"} else "casts and Q/DQ"

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from castguard.commands.migrate import advice, edits, spellings
 from castguard.commands.migrate.edits import Edit, UnsafeError
-from castguard.commands.migrate.findings import Build, Findings, Request, pins_of
+from castguard.commands.migrate.findings import UNKNOWN_CACHE, Build, Findings, Request, pins_of
 from castguard.commands.migrate.shell import Assignment, Script, Word, may_run_trtexec
 from castguard.commands.migrate.spellings import REMOVED_FLAG, REMOVED_FLAGS, STRONG_FLAG
 from castguard.commands.migrate.versions import Goal, older_shell_arms
@@ -192,6 +192,9 @@ class _Migration:
                 build.requests += [Request(name, branches) for name in precisions]
             elif flag == "--onnx" and word.is_whole:
                 build.model = value.strip('"')
+            elif flag == "--calib":
+                is_known = word.is_whole and not _VARIABLE.search(value)
+                build.calibration_cache = value.strip("\"'") if is_known else UNKNOWN_CACHE
             elif flag in spellings.PIN_FLAGS and _VARIABLE.search(value):
                 problem = f"the layers of {flag} are only known at run time"
                 self._findings.note(word.start, problem, advice.EXCLUDE)

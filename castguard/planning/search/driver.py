@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial
 from itertools import groupby
-from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.work import Sizes
 from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
@@ -45,21 +45,8 @@ _ONE_IN, _ALWAYS_SEEN = 3, 2
 _TAIL = 2.33
 # A few samples say little of the tail, so it is put no further than this beyond their worst.
 _FURTHEST_TAIL = 2.0
-
-
-class _Policy(NamedTuple):
-    # Each round adds this many of the worst samples to those on which choices are decided.
-    deciding_samples: int
-    # Regions are ranked on the worst so many of those, or on all.
-    ranking_samples: int | None
-    # The budget ratio on all samples that ends the search.
-    good_enough: float
-    has_held_out_samples: bool
-
-
-_FOR_FLOATS = _Policy(2, None, GOOD_ENOUGH, True)
-# Quantization's error varies more between samples, and its scales have seen them all.
-_FOR_QUANTIZATION = _Policy(16, 2, 1.0, False)
+# Each round adds this many of the worst samples to those on which choices are decided.
+_DECIDING_SAMPLES = 2
 
 
 class SearchDriver:
@@ -67,17 +54,12 @@ class SearchDriver:
 
     def __init__(self, planner: Planner, evaluator: Evaluator) -> None:
         self.planner, self.evaluator, ranges = planner, evaluator, planner.lowering.ranges
-        self._eval_sets, self._comparator = evaluator.reference.tuning_sets, evaluator.comparator
-        self._policy, options = _FOR_FLOATS, evaluator.options
-        if planner.quantizable:
-            # One budget for all trials, though some of them quantize nothing.
-            self._comparator = evaluator.comparator_with(options.default_max_error)
-            self._policy = _FOR_QUANTIZATION
+        self._eval_sets, options = evaluator.reference.tuning_sets, evaluator.options
         samples = len(evaluator.reference.samples)
         flops, elements = ranges.flops.total(), ranges.elements.total()
         self.effort = Effort(flops, elements, samples, options.search_time)
-        self.fuses = evaluator.target.builds_engines and not (planner.on_dla or planner.quantizable)
-        self.costs = Costs(planner.fp32.graph, ranges, samples, self.fuses, options)
+        self.fuses = evaluator.target.builds_engines and not planner.on_dla
+        self.costs = Costs(planner.fp32.graph, Sizes([ranges], samples), self.fuses, options)
         self.trials = 0
         # The calibration samples on which nothing has been decided.
         self._undecided = {(0, index) for index in self._eval_sets[0].indices}
@@ -118,7 +100,7 @@ class SearchDriver:
             if list(self.evaluator.target.legalize(graph, self.planner.lowering.ranges)):
                 walk.sort(graph)
         self.effort.add_trial(graph, sum(len(each.indices) for each in eval_sets))
-        judge = partial(self.evaluator.evaluate, graph, eval_sets, backend, self._comparator)
+        judge = partial(self.evaluator.evaluate, graph, eval_sets, backend, None)
         found = max(map(judge, runs), key=lambda each: each.budget_ratio)
         log.info("trial %d on %s: budget ratio %.3g", self.trials, backend.name, found.budget_ratio)
         return found
@@ -134,7 +116,7 @@ class SearchDriver:
         ladder = Ladder(self.planner, self.costs, backend.has_narrow_sums, can_ask)
         if not self._has_searched:
             order = {self._digests[i]: i for number, i in self.ranked(found) if not number}
-            chosen = hold_out([*order.values()] if self._policy.has_held_out_samples else [])
+            chosen = hold_out([*order.values()])
             held_out = {self._digests[index] for index in chosen}
             self._undecided = {s for s in self._undecided if self._digests[s[1]] in held_out}
             self._has_searched = True
@@ -158,7 +140,7 @@ class SearchDriver:
             new = [sample for sample in ranked if sample not in chosen]
             # An error that shows only when samples are pooled needs them all.
             is_pooled = max(self._ratios(found).values()) < found.budget_ratio
-            chosen.update(new if is_pooled else new[: self._policy.deciding_samples])
+            chosen.update(new if is_pooled else new[:_DECIDING_SAMPLES])
             deciding = [sample for sample in ranked if sample in chosen]
             # Held-out samples show whether a margin is needed. Without them it is assumed to be.
             buys_margin = self._is_at_risk or is_pooled or not self._undecided
@@ -170,7 +152,7 @@ class SearchDriver:
             promotions += more
             found = self.trial(ladder.plan_with(_moves(promotions)), backend)
             is_late = self.effort.ran_out_of_time
-            is_met = found.budget_ratio <= (1 if is_late else self._policy.good_enough)
+            is_met = found.budget_ratio <= (1 if is_late else GOOD_ENOUGH)
             if (self._passes_held_out_samples(found) or is_late) and is_met:
                 break
         return promotions, found
@@ -202,16 +184,10 @@ class SearchDriver:
 
         Unless it `buys_margin`, a plan that is good enough gets only what is nearly free.
         """
-        tiers, policy = ladder.tiers(made), self._policy
-        errors: dict[frozenset[gs.Node], float] = {}
+        tiers = ladder.tiers(made)
 
         def ratio_alone(nodes: frozenset[gs.Node]) -> float:
-            ranking = samples[: policy.ranking_samples]
-            found = self.trial(ladder.plan_of_only(nodes), backend, ranking)
-            errors[nodes] = found.error
-            if ladder.is_quantized and 0 < start.error < math.inf:
-                # A criterion that counts, such as top-k, cannot rank small errors.
-                return min(start.budget_ratio, 2) * found.error / start.error
+            found = self.trial(self.planner.plan_of_only({n.name for n in nodes}), backend, samples)
             return self._caution * found.budget_ratio
 
         @cache
@@ -228,10 +204,10 @@ class SearchDriver:
         below = [frozenset[Move]()]
         for tier in tiers:
             ratio = ratio_with(below[-1])
-            if ratio <= policy.good_enough and is_too_dear(below[-1], tier):
+            if ratio <= GOOD_ENOUGH and is_too_dear(below[-1], tier):
                 break
             # Caution is for a choice that was fitted to a few samples, and whole tiers were not.
-            if below[1:] and ratio <= policy.good_enough * (self._caution if tier.is_heavy else 1):
+            if below[1:] and ratio <= GOOD_ENOUGH * (self._caution if tier.is_heavy else 1):
                 break
             below.append(below[-1] | tier.moves())
         promotions: list[Promotion] = []
@@ -240,8 +216,8 @@ class SearchDriver:
         for index in reversed(range(len(below) - 1)):
             tier, fixed = tiers[index], below[index] | _moves(promotions)
             floor = ratio_with(fixed | tier.moves())
-            least = policy.good_enough if is_too_dear(below[index], tier) else MARGIN
-            aim = max(least, min(_SLACK * floor, policy.good_enough))
+            least = GOOD_ENOUGH if is_too_dear(below[index], tier) else MARGIN
+            aim = max(least, min(_SLACK * floor, GOOD_ENOUGH))
             if ratio_with(fixed) <= aim:
                 continue
             is_last = index == len(tiers) - 1
@@ -256,9 +232,7 @@ class SearchDriver:
                 is_last,
             )
             for nodes, ratio in search.run(ratio_with(fixed)):
-                error = errors.get(frozenset(nodes), start.error)
-                ratio /= self._caution
-                promotions += promotions_of(nodes, tier.rung, backend.name, ratio, error)
+                promotions += promotions_of(nodes, tier.rung, backend.name, ratio / self._caution)
                 first, last = nodes[0].name, nodes[-1].name
                 log.info("promoted %r to %r: %s", first, last, promotions[-1].evidence)
         return promotions

@@ -47,8 +47,6 @@ class Tier(NamedTuple):
 class Ladder:
     """Sorts a planner's nodes into tiers. A search uses a tier only if all before it fall short.
 
-    Quantized nodes have one tier, up to FP16. Otherwise:
-
     1. Products outside attention get FP32 accumulators, if their sums are narrow.
     2. So do an attention's, which some versions of TensorRT then no longer fuse.
     3. Convolutions cannot ask for one, so they go to FP32, if they are few and cheap.
@@ -65,7 +63,6 @@ class Ladder:
         """`can_ask` is whether the target gives an FP32 accumulator to a product that asks."""
         self._planner, self._costs = planner, costs
         self._engine_costs: dict[frozenset[Move], tuple[float, float]] = {}
-        self.is_quantized = bool(planner.quantizable)
         nodes, on_dla = planner.candidates, planner.on_dla
         copying = [node for node in nodes if is_memory_bound(node) and copies_values(node)]
         self._copying = [] if on_dla or len(copying) == len(nodes) else copying
@@ -86,21 +83,19 @@ class Ladder:
             ([n for n in heavy if n not in convolutions], Rung.FP32),
             ([n for n in nodes if n in attention], Rung.FP32),
         ]
-        if self.is_quantized:
-            self._kinds = [(planner.below(Rung.LOW_PRECISION), Rung.LOW_PRECISION)]
-        elif on_dla:
+        if on_dla:
             # There any FP32 node costs two transitions, so no kind of op comes before another.
             self._kinds = [(products, Rung.FP32_ACCUMULATOR), (nodes, Rung.FP32)]
 
     def _fp32_cost(self, nodes: Iterable[gs.Node]) -> float:
-        return sum(self._costs.of_promoting(node, Rung.FP32) for node in nodes)
+        return sum(self._costs.of_promoting(node) for node in nodes)
 
     def tiers(self, made: Collection[Move]) -> list[Tier]:
         """Return the tiers that are left after these promotions."""
         tiers = []
         for kind, rung in self._kinds:
             if nodes := [n for n in kind if (n, rung) not in made and (n, Rung.FP32) not in made]:
-                tiers.append(Tier(Regions(nodes, self._costs, rung, self._planner.on_dla), rung))
+                tiers.append(Tier(Regions(nodes, self._costs, self._planner.on_dla), rung))
         return tiers
 
     def search_budget_share(self, made: Collection[Move], tier: Tier) -> float:
@@ -110,7 +105,7 @@ class Ladder:
         """
         if tier.rung == Rung.FP32_ACCUMULATOR:
             return _SEARCH_SHARE_OF_ACCUMULATORS
-        if self._planner.on_dla or self.is_quantized or tier.is_heavy:
+        if self._planner.on_dla or tier.is_heavy:
             return 1.0
         return min(2 * self._added_cost(made, tier), 1) ** 2
 
@@ -134,11 +129,6 @@ class Ladder:
         tried = [Promotion(node, Reason.BUDGET, "", rung) for node, rung in moves]
         return self._planner.plan(self.with_followers(tried))
 
-    def plan_of_only(self, nodes: Collection[gs.Node]) -> Plan:
-        """Return the experiment that shows the error of these nodes alone."""
-        others = Rung.LOW_PRECISION if self.is_quantized else Rung.FP32
-        return self._planner.plan_of_only({node.name for node in nodes}, others)
-
     def with_followers(self, promotions: list[Promotion]) -> list[Promotion]:
         """Return these promotions, and those of the nodes that would cost more if left behind."""
         promotions = promotions + [
@@ -161,17 +151,13 @@ def _sharing_an_input(products: list[gs.Node]) -> dict[gs.Node, list[gs.Node]]:
 
 
 def promotions_of(
-    nodes: list[gs.Node], rung: Rung, backend: str, budget_ratio: float, error: float
+    nodes: list[gs.Node], rung: Rung, backend: str, budget_ratio: float
 ) -> list[Promotion]:
     """Return a region's promotions, with what it did alone as the evidence."""
     region, is_broken = f"its region of {counted(len(nodes), 'node')}", budget_ratio >= REFUSED
-    if rung == Rung.LOW_PRECISION:
-        effect = f"gives an error of {error:.2g}" if error < REFUSED else "breaks an output"
-        reason, evidence = Reason.TAKEN_OUT, f"quantizing only {region} {effect}"
-    else:
-        effect = "breaks an output" if is_broken else f"uses {budget_ratio:.0%} of the budget"
-        reason = Reason.BUDGET if rung == Rung.FP32 else Reason.FP32_ACCUMULATOR
-        evidence = f"on {backend}, lowering {region} {effect}"
+    effect = "breaks an output" if is_broken else f"uses {budget_ratio:.0%} of the budget"
+    reason = Reason.BUDGET if rung == Rung.FP32 else Reason.FP32_ACCUMULATOR
+    evidence = f"on {backend}, lowering {region} {effect}"
     return [Promotion(node, reason, evidence, rung) for node in nodes]
 
 

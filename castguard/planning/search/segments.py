@@ -8,34 +8,48 @@ import hashlib
 import itertools
 import pickle
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.formats.plan import Plan
-from castguard.base.schemes import Rung
 from castguard.graph import edit, ir, retype, walk
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.kernels import Values
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import draft
-from castguard.transforms.qdq import FoldedWeights
 
 _MOST_SEGMENTS, _LEAST_NODES = 16, 24
-_SESSIONS_PER_SEGMENT = 3
 _CACHED_BYTES, _BYTES_PER_ENTRY = 2**28, 2**12
+
+
+class _Key(tuple[Hashable, ...]):
+    """A segment's part of a plan. It is hashed for each sample and each later segment."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Segments:
     """Runs drafts of plans in a simulator, with a cache of sessions and results by segment."""
 
-    def __init__(self, fp32: Fp32Graph, simulator: Simulator) -> None:
-        self._graph, self._simulator = fp32.graph, simulator
-        self._folded: FoldedWeights = {}
+    def __init__(
+        self,
+        fp32: Fp32Graph,
+        simulator: Simulator,
+        lower: Callable[[Fp32Graph, Plan], gs.Graph] = draft,
+        sessions_per_segment: float = 3,
+    ) -> None:
+        self._sessions_per_segment = sessions_per_segment
+        self._graph, self._simulator, self._lower = fp32.graph, simulator, lower
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
         self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
         # Both have the least recently used first.
@@ -44,17 +58,17 @@ class Segments:
         self._cached_bytes = 0
 
     def runner(self, plan: Plan) -> Run:
-        """Return a function that runs the plan. All plans must share their Q/DQ scales."""
-        rungs = {name: decision.rung for name, decision in plan.nodes.items()}
+        """Return a function that runs the plan."""
+        schemes = {name: (each.rung, *each.quantized.items()) for name, each in plan.nodes.items()}
         io_types = tuple(plan.io_types.items())
         keys: list[Hashable] = [
-            (index, bytes(rungs.get(name, Rung.FP32) for name in names), io_types)
+            (index, _Key(map(schemes.get, names)), io_types)
             for index, names in enumerate(self._names)
         ]
         return partial(self._run, plan, keys)
 
     def _run(self, plan: Plan, keys: list[Hashable], feed: Feed) -> Values:
-        live, digest = dict(feed), hashlib.sha256(pickle.dumps(feed)).digest()
+        live, digest = dict(feed), digest_of(feed)
         for index, part in enumerate(self._parts):
             if (history := (digest, *keys[: index + 1])) not in self._results:
                 self._results[history] = self._session(part, plan, keys[index])(live)
@@ -67,11 +81,15 @@ class Segments:
 
     def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Run:
         if key not in self._sessions:
-            self._sessions[key] = self._simulator.load(draft(part, plan, self._folded)).run
+            self._sessions[key] = self._simulator.load(self._lower(part, plan)).run
         self._sessions.move_to_end(key)
-        if len(self._sessions) > _SESSIONS_PER_SEGMENT * len(self._parts):
+        if len(self._sessions) > self._sessions_per_segment * len(self._parts):
             self._sessions.popitem(last=False)
         return self._sessions[key]
+
+
+def digest_of(feed: Feed) -> bytes:
+    return hashlib.sha256(pickle.dumps(sorted(feed.items()))).digest()
 
 
 def _cut(graph: gs.Graph) -> list[slice]:

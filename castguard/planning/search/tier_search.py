@@ -17,7 +17,6 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.effort import Effort
 from castguard.base import dtypes
-from castguard.base.schemes import Rung
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions
 from castguard.planning.costs import Costs
@@ -45,13 +44,13 @@ class Regions:
     """What runs of `nodes` cost, and where to cut them. A region is a `range` of positions."""
 
     def __init__(
-        self, nodes: Sequence[gs.Node], costs: Costs, rung: Rung, on_dla: Collection[str] = ()
+        self, nodes: Sequence[gs.Node], costs: Costs, on_dla: Collection[str] = ()
     ) -> None:
-        """The nodes, in execution order, would go to `rung`. Those in `on_dla` leave the DLA."""
+        """The nodes are in execution order. Those in `on_dla` would leave the DLA."""
         self.nodes = nodes
         self._cuts: Sequence[int] = range(1, len(nodes))
         place = {node: index for index, node in enumerate(nodes)}
-        self._cost_before = [0.0, *itertools.accumulate(costs.of_promoting(n, rung) for n in nodes)]
+        self._cost_before = [0.0, *itertools.accumulate(costs.of_promoting(n) for n in nodes)]
         # At position i: what crosses the cut between nodes i - 1 and i.
         crossing, elements, attention = ([0] * (len(nodes) + 1) for _ in range(3))
         for index, node in enumerate(nodes):
@@ -74,8 +73,8 @@ class Regions:
 
     @classmethod
     def of_groups(cls, groups: Sequence[Sequence[gs.Node]], costs: Costs) -> Self:
-        """Return regions that go to FP32, and that are never cut inside a group."""
-        regions = cls([node for group in groups for node in group], costs, Rung.FP32)
+        """Return regions that are never cut inside a group."""
+        regions = cls([node for group in groups for node in group], costs)
         regions._cuts = list(itertools.accumulate(map(len, groups)))
         return regions
 

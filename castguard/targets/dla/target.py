@@ -40,6 +40,7 @@ class DlaTarget(TensorRTTarget):
 
     needs_static_shapes = True
     computes_fp32 = False
+    is_dla = True
     opset = 20
     runtimes = ("tensorrt",)
 

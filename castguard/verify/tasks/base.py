@@ -143,7 +143,8 @@ class Task(ABC):
     def overall_ratio(self, total: Score) -> float:
         return total.ratio
 
-    def _pair(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
+    def pair(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
+        """Return both sides' first output in FP32. Raises Mismatch."""
         return comparable(reference[self.outputs[0]], candidate[self.outputs[0]], dtypes.FP32)
 
 

@@ -28,7 +28,7 @@ _LEAST_CONFIDENCE = 0.1
 
 
 @dataclass(frozen=True)
-class _Choice(Task):
+class Choice(Task):
     """A choice may change only between classes whose probabilities were within `tie`."""
 
     # What is chosen, and what `limit` bounds.
@@ -74,16 +74,16 @@ class _Choice(Task):
             return softmax(values)
         return np.exp(values.clip(max=1)) if self.form == "logarithms" else values
 
-    def _both(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
+    def probabilities(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
         """Return both sides' probabilities. A logit of -Inf is a class that is ruled out."""
-        self._pair(reference, candidate)
+        self.pair(reference, candidate)
         sides = (as_array(side[self.outputs[0]]) for side in (reference, candidate))
         first, second = (np.nan_to_num(dtypes.convert(s, dtypes.FP32), neginf=-1e30) for s in sides)
         return self._shares(first), self._shares(second)
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = self._both(reference, candidate)
-        gaps, slack = _gaps(first, second), self.tolerances.slack
+        first, second = self.probabilities(reference, candidate)
+        gaps, slack = gaps_of(first, second), self.tolerances.slack
         changed = first.argmax(-1) != second.argmax(-1)
         off = float(np.abs(first - second).max(initial=0))
         counts = Counter(all=gaps.size, same=int((~changed).sum()))
@@ -96,7 +96,7 @@ class _Choice(Task):
         return f"{total.agreeing(self.noun)}, {within(self.bounded, off, limit)}"
 
 
-def _gaps(first: Array, second: Array) -> Array:
+def gaps_of(first: Array, second: Array) -> Array:
     """Return how far the candidate's choice is behind the best class in the reference."""
     gaps: Array = (
         first.max(-1) - np.take_along_axis(first, second.argmax(-1)[..., None], -1)[..., 0]
@@ -104,7 +104,7 @@ def _gaps(first: Array, second: Array) -> Array:
     return gaps
 
 
-class Classify(_Choice):
+class Classify(Choice):
     name, noun, tie, limit = "classify", "top-1 label", 0.1, 0.05
 
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
@@ -118,7 +118,7 @@ class Classify(_Choice):
         return bool(is_small and stands_out and (is_many or evidence.takes_ids))
 
 
-class Tokens(_Choice):
+class Tokens(Choice):
     name, noun, tie, limit = "tokens", "token", 0.1, 0.1
 
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
@@ -130,7 +130,7 @@ class Tokens(_Choice):
 
 
 @dataclass(frozen=True)
-class Ctc(_Choice):
+class Ctc(Choice):
     """Frames along the last axis but one, in which a line of text is spelled between blanks."""
 
     name, noun, tie, limit = "ctc", "line", 0.3, 0.03
@@ -158,7 +158,7 @@ class Ctc(_Choice):
         task = replace(task, blank=blank, is_time_major=is_time_major, keeps_time=not stated)
         if stated:
             return task
-        letters = sum(len(task._text(line.argmax(-1))) for a in arrays for line in task._lines(a))
+        letters = sum(len(task.text(line.argmax(-1))) for a in arrays for line in task.lines(a))
         if votes.sum() - votes[blank] > _LONGEST_LETTER * letters:
             return None
         return replace(task, tensor_factor=_RAW_LINES_FACTOR) if task.form == "logits" else task
@@ -179,12 +179,14 @@ class Ctc(_Choice):
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         total, slack = Score(), self.tolerances.slack
-        for first, second in zip(*map(self._lines, self._both(reference, candidate)), strict=True):
-            best, chosen, gaps = first.argmax(-1), second.argmax(-1), _gaps(first, second)
-            text, gap = self._text(best), 0.0
-            if is_changed := self._text(chosen) != text:
+        for first, second in zip(
+            *map(self.lines, self.probabilities(reference, candidate)), strict=True
+        ):
+            best, chosen, gaps = first.argmax(-1), second.argmax(-1), gaps_of(first, second)
+            text, gap = self.text(best), 0.0
+            if is_changed := self.text(chosen) != text:
                 is_tie = gaps <= self.tie * slack
-                is_clear = self._text(np.where(is_tie, best, chosen)) != text
+                is_clear = self.text(np.where(is_tie, best, chosen)) != text
                 gap = float(gaps.max() if is_clear else gaps[is_tie].max() / 2)
             far = gaps[(chosen != np.roll(best, 1)) & (chosen != np.roll(best, -1))].max(initial=0)
             if self.keeps_time and far > self.tie * slack:
@@ -198,12 +200,12 @@ class Ctc(_Choice):
             total.add(Score(ratio, counts, {"off": off}))
         return total
 
-    def _lines(self, shares: Array) -> Array:
+    def lines(self, shares: Array) -> Array:
         """Return the probabilities as [line, frame, class]."""
         shares = shares.swapaxes(0, 1) if self.is_time_major else shares
         return shares.reshape(-1, *shares.shape[-2:])
 
-    def _text(self, frames: Array) -> list[int]:
+    def text(self, frames: Array) -> list[int]:
         return [label for label, _ in itertools.groupby(frames.tolist()) if label != self.blank]
 
 

@@ -28,7 +28,7 @@ _BOX_SHARE, _PIXELS = 0.01, (1.5, 5.0)
 # Smaller coordinates are not pixels.
 _SMALLEST_IMAGE = 32
 # A head with this many rows has anchors, and is counted after an NMS of this overlap.
-_ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
+ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
 # After the graph's own NMS, a box may yield to a rival that overlaps it, but only now and then.
 _RIVAL_OVERLAP, _RIVAL_SHARE = 0.3, 0.1
 # What comes with a box, such as a mask's coefficients, may have this many times a tensor's error.
@@ -96,6 +96,8 @@ class Detect(Task):
     box_limit: float
     is_in_pixels: bool
     has_corners: bool
+    # Whether the boxes are decoded, so that their overlaps mean something.
+    has_real_boxes: bool
     # For each other field, its limit if it is a position or a probability, and else Inf.
     field_limits: Array
     # The other fields by their output, each with its limit on the root mean square.
@@ -135,6 +137,7 @@ class Detect(Task):
             limit,
             is_in_pixels,
             has_corners=bool((boxes[:, 2:] >= boxes[:, :2]).all()),
+            has_real_boxes=bool(layout.boxes and (boxes[:, 2:] > 0).all()),
             field_limits=limits,
             groups=[(g, _allowed(others[:, g], every.others[:, g], evidence)) for g in groups],
             selection=selection_of(layout, evidence, float(scores[scores > 0].min())),
@@ -204,7 +207,7 @@ class Detect(Task):
         # The reference's detections come first, so that only the candidate's new ones are added.
         ranks = np.where(old[judged] >= THRESHOLD, 1 + old[judged], new[judged])
         peaks = judged[np.argsort(-ranks, kind="stable")]
-        if len(old) >= _ANCHORS or not self.layout.boxes:
+        if len(old) >= ANCHORS or not self.layout.boxes:
             peaks = self._suppress(first.boxes, peaks[:_MOST_COUNTED])
         is_found = old[peaks] >= THRESHOLD
         is_close = self._distances(first, second, peaks, peaks) <= 1
@@ -223,7 +226,7 @@ class Detect(Task):
                 distances = self._distances(ours, theirs, [row], ...)
                 is_matched = distances.min(initial=np.inf) <= 1
                 score.counts.update(all=int(ours is first), same=int(ours is first and is_matched))
-                overlaps = self._overlaps(ours.boxes[row], theirs.boxes) >= _RIVAL_OVERLAP
+                overlaps = self.overlaps(ours.boxes[row], theirs.boxes) >= _RIVAL_OVERLAP
                 # A class with well over half of the score has no rival.
                 if best[row] > 0.5 + limit:
                     overlaps &= (ours.labels[row] == theirs.labels).all(1)
@@ -262,14 +265,25 @@ class Detect(Task):
         ratio = float(self._distances(first, second, ours, theirs).max(initial=0))
         return Score(max(ratio, worst["others"]), Counter(), worst)
 
+    def detections(self, rows: Rows, least_score: float) -> tuple[Array, Array]:
+        """Return the rows that an NMS within each class leaves, best first, and their classes."""
+        best = rows.scores.max(1, initial=0)
+        order = np.argsort(-best, kind="stable")[: min((best >= least_score).sum(), _MOST_COUNTED)]
+        classes = rows.labels[:, 0] if self.layout.labels else rows.scores.argmax(1)
+        if len(best) >= ANCHORS:
+            alike = (order[classes[order] == label] for label in np.unique(classes[order]))
+            kept = [row for each in alike for row in self._suppress(rows.boxes, each)]
+            order = order[np.isin(order, kept)]
+        return order, classes[order]
+
     def _suppress(self, boxes: Array, order: Array) -> Array:
         kept = []
         while len(order):
             kept.append(order[0])
-            order = order[1:][self._overlaps(boxes[order[0]], boxes[order[1:]]) < _NMS_OVERLAP]
+            order = order[1:][self.overlaps(boxes[order[0]], boxes[order[1:]]) < _NMS_OVERLAP]
         return np.array(kept, int)
 
-    def _overlaps(self, box: Array, others: Array) -> Array:
+    def overlaps(self, box: Array, others: Array) -> Array:
         """Return the intersection over union of a box with each of the others."""
         both = np.vstack([box, others]).astype(float)
         low, high = both[:, :2], both[:, 2:]

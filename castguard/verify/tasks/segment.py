@@ -27,7 +27,7 @@ _FEWEST_PIXELS = 64
 # The side of a patch, and how much of one may change: about what a small object covers.
 _PATCH, _PATCH_LIMIT = 8, 0.5
 # A class counts as having at least this many pixels, so that a speck may fray.
-_SMALL_AREA = 256
+SMALL_AREA = 256
 _DECIDING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -98,11 +98,22 @@ class Segment(Task):
         return shares.argmax(-3) if self.is_exclusive else shares > 0.5
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        total, sides = Score(), self._pair(reference, candidate)
-        images = (_images(np.moveaxis(s, -1, -3) if self.has_channels_last else s) for s in sides)
-        for first, second in zip(*images, strict=True):
-            total.add(self._image_score(self._shares(first), self._shares(second)))
+        total = Score()
+        for first, second in self._share_pairs(reference, candidate):
+            total.add(self._image_score(first, second))
         return total
+
+    def label_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
+        """Yield both sides' classes for each image. Masks that may overlap get a number each."""
+        for pair in self._share_pairs(reference, candidate):
+            old, new = map(self._labels, pair)
+            numbers = np.arange(1, len(old) + 1)[:, None, None] if old.ndim == 3 else 1
+            yield (old, new) if self.has_labels else (old * numbers, new * numbers)
+
+    def _share_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
+        sides = self.pair(reference, candidate)
+        images = (_images(np.moveaxis(s, -1, -3) if self.has_channels_last else s) for s in sides)
+        return zip(*(map(self._shares, side) for side in images), strict=True)
 
     @property
     def has_labels(self) -> bool:
@@ -112,9 +123,7 @@ class Segment(Task):
         old, new = self._labels(first), self._labels(second)
         off = old != new if self.form == "labels" else np.abs(first - second)
         # Each class counts against its own area too, so that a thin one cannot vanish.
-        shares = [
-            each.sum() / max(each.size, _SMALL_AREA) for each in self._by_class(old, new, off)
-        ]
+        shares = [each.sum() / max(each.size, SMALL_AREA) for each in self._by_class(old, new, off)]
         area = int(np.count_nonzero(old))
         if self.is_exclusive:
             off, area = off.sum(-3) / 2, old.size

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.text import counted
-from castguard.graph import walk
+from castguard.graph import ops, walk
 from castguard.verify.criteria import Cosine
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within
@@ -24,6 +25,7 @@ _LIMIT_DB = 0.5
 # A filter's waveform must pass as a tensor too, at this many budgets.
 _FILTER_FACTOR = 10
 _PCM = np.dtype(np.int16)
+_NARROWEST_HIDDEN_STATE = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Embed(Task):
         first = evidence.arrays(name)[0]
         if first.dtype not in dtypes.FLOATS or not first.ndim or first.shape[-1] < 2:
             return None
+        head = evidence.meanings[name].head
+        is_wide = first.shape[-1] >= _NARROWEST_HIDDEN_STATE and first.ndim <= 3
+        if evidence.tolerances.is_pooled and is_wide and head and _ends_a_norm(head):
+            return cls((name,), evidence.tolerances)
         has_unit_length = first.size and np.allclose(np.linalg.norm(first, axis=-1), 1, atol=1e-4)
         if not stated and not (has_unit_length and first.shape[-1] >= 16 and first.min() < 0):
             return None
@@ -47,7 +53,7 @@ class Embed(Task):
         return 1 - 1e-3 * self.tolerances.slack**2
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = (side.astype(float) for side in self._pair(reference, candidate))
+        first, second = (side.astype(float) for side in self.pair(reference, candidate))
         distance = 1 - Cosine(0).measure(first, second)
         ratio = math.sqrt(max(distance, 0) / (1 - self._least_cosine))
         return Score(ratio, Counter(all=math.prod(first.shape[:-1])), {"distance": distance})
@@ -56,6 +62,18 @@ class Embed(Task):
         text = f"{counted(total.counts['all'], 'embedding')}, cosine at least"
         text += f" {1 - total.worst.get('distance', 0):.6f}"
         return f"{text} (limit {self._least_cosine:g})" if total.ratio > 1 else text
+
+
+def _ends_a_norm(head: gs.Node) -> bool:
+    """Whether a node is a layer norm, or the scale or bias of one that is written out."""
+    while head.op in ("Add", "Mul", "Cast") and len(before := [*walk.producers(head)]) == 1:
+        head = before[0]
+    if norm := ops.traits_of(head).normalization:
+        return not norm.statistics
+    divisors = (walk.source(t, frozenset({"Reciprocal", "Cast"})) for t in head.inputs)
+    inverses = (n.inputs[1] for n in walk.producers(head) if n.op == "Div")
+    is_root = any(walk.producer_if(each, "Sqrt") for each in (*divisors, *inverses))
+    return head.op in ("Div", "Mul") and is_root
 
 
 @dataclass(frozen=True)
@@ -87,9 +105,7 @@ class Audio(Task):
         return cls((name,), evidence.tolerances, full_scale, tensor_factor=factor)
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = (
-            _band_powers(x / self.full_scale) for x in self._pair(reference, candidate)
-        )
+        first, second = (_band_powers(x / self.full_scale) for x in self.pair(reference, candidate))
         floor = max(first.max(initial=0) * 10 ** (-_AUDIBLE_DB / 10), 1e-8)
         off = np.abs(10 * np.log10((second + floor) / (first + floor)))
         heard = np.maximum(first, second) > floor
