@@ -30,7 +30,7 @@ CHANGED_LABELS, COSINE, AP, IOU = 0.01, 0.99, 0.95, 0.95
 # A mean over tokens can be right while the tokens are not.
 _TOKEN_COSINE = 0.97
 # AP does not see all scores sink together, which an application's threshold does.
-_SCORE_ERROR = 0.08
+_SCORE_ERROR = 0.05
 # A winner is clear if it leads by this probability, or is twice as likely as the second.
 _CLEAR_LEAD, _CLEAR_LOGITS = 0.1, math.log(2)
 # Fewer labels than this are judged by their noise too, as if one of them led by only so much.
@@ -195,8 +195,7 @@ class BoxMeter(PooledMeter[Detect]):
         for first, second in zip(*map(task.layout.images, (reference, candidate)), strict=True):
             self._match(first, second)
             errors += self._errors(first, second)
-        self._score_errors += [error for error, _ in errors]
-        shares = np.reshape(errors, (-1, 2)) / (_SCORE_ERROR, 1 - AP)
+        shares = np.reshape(errors, (-1, 2)) / (2 * _SCORE_ERROR, 1 - AP)
         return math.sqrt(energy(shares) / max(len(errors), _FEWEST_MARGINS))
 
     def _match(self, first: Rows, second: Rows) -> None:
@@ -210,6 +209,9 @@ class BoxMeter(PooledMeter[Detect]):
             hits = offers.max(1, initial=0) >= _OVERLAPS
             if hits.any():
                 is_free[hits, offers[hits].argmax(1)] = False
+            if hits[0]:
+                old = first.scores[truth[offers[0].argmax()]].max()
+                self._score_errors.append(abs(float(second.scores[row].max() - old)))
             self._rows.append(np.append(second.scores[row].max(), hits))
 
     def _errors(self, first: Rows, second: Rows) -> Iterator[tuple[float, float]]:
@@ -232,7 +234,7 @@ class BoxMeter(PooledMeter[Detect]):
         precision = hits.cumsum(0) / np.arange(1, len(hits) + 1)[:, None]
         area = (np.maximum.accumulate(precision[::-1])[::-1] * hits).sum() / len(_OVERLAPS)
         found = area / count if count else 1.0
-        off = math.sqrt(energy(np.array(self._score_errors)) / max(len(self._score_errors), 1))
+        off = sum(self._score_errors) / max(len(self._score_errors), 1)
         others = float(np.mean(self._other_fields))
         figure = f"AP {found:.3f} on {counted(count, 'detection')} (at least {AP})"
         figure += f", scores off by {off:.2g} on average (limit {_SCORE_ERROR})"
