@@ -18,6 +18,8 @@ from castguard.transforms.fp32_graph import activations
 
 # TensorRT documents fused 8-bit attention for these sizes of a head, and up to this many keys.
 _HEAD_SIZES, _MOST_KEYS = (16, 32, 64), 512
+# TensorRT-RTX 1.7 has fused it for 64 keys, and not for 100 or 225. In FP16 it fuses those too.
+_KEYS = range(16, _MOST_KEYS + 1, 16)
 # On a DLA these run in the pass of the layer before them, so they read no tensor of their own.
 _FUSED_ON_A_DLA = ("Relu", "Clip", "BatchNormalization")
 # A Q moves back through what only copies values. ONNX Runtime cannot load pairs around a Concat.
@@ -118,5 +120,5 @@ def _attention_sites(graph: gs.Graph, allowed: Collection[gs.Node], sizes: Sizes
         products = each.products
         head, keys = (sizes.terms(node) for node in products)
         is_usual = each.is_p_times_v and each.scores.op == "MatMul"
-        if is_usual and head in _HEAD_SIZES and keys <= _MOST_KEYS and {*products} <= {*allowed}:
+        if is_usual and head in _HEAD_SIZES and keys in _KEYS and {*products} <= {*allowed}:
             yield Site([], [Operand(n, i, n.inputs[i]) for n in products for i in (0, 1)])
