@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 # The estimate cannot tell times apart that differ by less. Within the first, a layer gets the
 # format that was asked for. Within the second, the more accurate plan wins.
 _SLOWER_LAYER, ABOUT_AS_FAST = 1.1, 1.03
-# Where the data is too little, the search aims at MARGIN, and for labels lower: the next set's
-# closest calls are not among a few.
-_AIMS_WITH_LITTLE_DATA = {"classify": 0.5, "tokens": 0.5}
+# Where the data is too little, the search aims at MARGIN, and for labels and detections lower:
+# the next set's closest calls are not among a few.
+_AIMS_WITH_LITTLE_DATA = {"classify": 0.5, "tokens": 0.5, "detect": 0.5}
 # A step asks for at least and, on the word of a count alone, at most so many times less noise.
 _SHORTEST_STEP, _LONGEST_STEP = 1.15, 1.6
 # A step went too far if it ends below this share of the aim.
