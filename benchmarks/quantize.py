@@ -20,7 +20,7 @@ from benchmarks.usage import compile_castguard, usage_of
 from castguard.base.errors import CastguardError
 from castguard.base.options import Options
 from castguard.commands.output import MODEL, REJECTED_MODEL
-from castguard.graph import walk
+from castguard.graph import ops, walk
 from castguard.graph.layers import Layer
 from castguard.graph.model_file import ModelFile
 from castguard.graph.products import dequantized_from
@@ -39,9 +39,7 @@ _METHODS = {
     "no-widening": "without widened ranges",
 }
 _FOR_METHODS = ("minilm", "resnet-50", "vit", "yolo", "ocr-det", "ocr-rec")
-_THROUGH = frozenset(
-    {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast"}
-)
+_THROUGH = ops.CASTS | ops.REARRANGING
 
 
 def rows(bench: Bench) -> list[Key]:

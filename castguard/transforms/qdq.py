@@ -91,7 +91,7 @@ class _PairWriter:
         if layer and layer.pads and "centres" in vectors:
             # The layer's own padding would come after the centring, and so not stand for zero.
             pads, layer.node.attrs["pads"] = layer.pads, [0] * len(layer.pads)
-        # The means change only a bias.
+        # The means change only a bias, so a residual Add, which has none, shares its layer's pair.
         key = source, spec.model_copy(update={"means": None}), pads
         if key not in self._pairs:
             x, half = source, len(pads) // 2
