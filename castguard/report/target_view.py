@@ -65,7 +65,8 @@ def _gain_over_fp16(speed: Speed) -> str | None:
     """Return a quantized engine's gain, and whose kernels that rests on."""
     if not (gain := speed.quantization_gain):
         return None
-    if speed.latency_ms and len(set(gain)) == 1:
+    # Only older reports have a measured gain. An estimate of equal times has equal ends too.
+    if speed.latency_ms and gain[0] == gain[1] != 1:
         return f"measured {gain_figure(gain)}"
     rtx, text = speed.rtx_quantization_gain, f"an estimated {gain_figure(gain)}"
     if speed.engine.source == "compiled" and not rtx:
@@ -254,7 +255,10 @@ def quantization_section(done: Quantization) -> ViewSection:
 def _quantization_lines(done: Quantization) -> Iterator[Line]:
     if done.format == "fp16":
         others = (f"{x.format.upper()} {x.speedup:.2f}x" for x in done.formats)
-        yield "Quantized", f"nothing: no format that passes is faster ({', '.join(others)})"
+        yield (
+            "Quantized",
+            f"nothing: no format that passes is estimated faster ({', '.join(others)})",
+        )
         return
     left = [layer for layer in done.layers if not layer.quantized]
     parts = [
