@@ -101,6 +101,7 @@ class Job:
             report.commands = self.deployment.commands(model_path, source.path, budget, checks)
             if report.passed and context.target.builds_engines:
                 report.build_command = next_command(report.commands, context.target, self.graph)
+                report.profile = self.deployment.rows(checks)
         for check in checks:
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)

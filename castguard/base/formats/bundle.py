@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from castguard.base.formats.record import Record
-from castguard.base.formats.report import Check, DataRow, Report
+from castguard.base.formats.report import Check, DataRow, Report, SpanRow
 
 # All that a bundle tells of a check and of a run that had data. A new field is left out.
 _SHIPPED_CHECK = {"backend", "status", "passed", "error", "tf32", "cost", "profile_warning"}
@@ -19,14 +19,6 @@ class PortRow(Record):
     type: str
     # -1 where a size is free.
     shape: list[int]
-
-
-class SpanRow(Record):
-    min: list[int]
-    opt: list[int]
-    max: list[int]
-    # The input is itself a shape, and these are its values.
-    by_value: bool = False
 
 
 class EngineRow(Record):

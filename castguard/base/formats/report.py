@@ -214,6 +214,16 @@ class Fit(Record):
     first_miss: str | None = None
 
 
+class SpanRow(Record):
+    """The shapes that an optimization profile gives one input."""
+
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+    # The input is itself a shape, and these are its values.
+    by_value: bool = False
+
+
 class Conversion(Record):
     converter: Literal["autocast", "builtin"]
     reason: str
@@ -258,6 +268,8 @@ class Report(Record):
     commands: dict[str, str] = {}
     # What to type next, where the model passed and its target needs an engine.
     build_command: str | None = None
+    # By input with a free size: the shapes that such an engine takes.
+    profile: dict[str, SpanRow] = {}
     # False where it passed only because nearly all of the work stayed in FP32.
     gained: bool = True
     # What to try, where it did not pass or gained nothing.

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.growth import faults_of_growth
 from castguard.base import dtypes
 from castguard.base.errors import install_command
-from castguard.base.formats.report import Check
+from castguard.base.formats.report import Check, SpanRow
 from castguard.base.options import BUILDERS, SHAPE_OPTIONS, Options
 from castguard.base.text import command_line, path_argument
 from castguard.data.fit import dims_text, is_dynamic
@@ -68,10 +68,21 @@ class DeploymentProfile:
     def commands(
         self, model: Path, original: Path, budget: float, checks: Sequence[Check]
     ) -> dict[str, str]:
-        """Return the shell lines by tool. They pin the shape if a builder refused the range."""
+        """Return the shell lines by tool."""
+        lines = ShellLines(self._graph, model, self._accepted(checks), self._target)
+        return lines.by_tool(original, budget)
+
+    def rows(self, checks: Sequence[Check]) -> dict[str, SpanRow]:
+        """Return the range of each input with a free size, over all the profiles."""
+        profile = reduce(Profile.joined, self._accepted(checks))
+        free = _spans(self._graph, profile, self._target.options)
+        values = {name: span for name, span in profile.values.items() if span == free.get(name)}
+        return Profile(dict(free), values).rows()
+
+    def _accepted(self, checks: Sequence[Check]) -> list[Profile]:
+        """Return the profiles, or one of a single shape if a builder refused the range."""
         is_refused = any(check.profile_warning for check in checks)
-        profiles = [self.profiles[-1].pinned()] if is_refused else self.profiles
-        return ShellLines(self._graph, model, profiles, self._target).by_tool(original, budget)
+        return [self.profiles[-1].pinned()] if is_refused else self.profiles
 
     def warnings(self, guards: Guards) -> Iterator[str]:
         options, profile = self._target.options, self.profile

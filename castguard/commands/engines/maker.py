@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.base.formats.bundle import EngineRow, PortRow, SpanRow
+from castguard.base.formats.bundle import EngineRow, PortRow
 from castguard.base.formats.report import Check, Cost
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands.engines.bundle import BundleWriter
@@ -21,7 +21,6 @@ from castguard.targets.backends import gpu_alerts, start_or_refuse
 from castguard.targets.base import Target
 from castguard.targets.tensorrt.backend import TensorRTBackend, describe
 from castguard.targets.tensorrt.builder import Built, Transform
-from castguard.targets.tensorrt.profile import ShapeRange
 from castguard.verify.checks import Checker
 from castguard.verify.evaluator import Evaluator
 
@@ -70,10 +69,7 @@ class EngineMaker:
             )
         if builder.name == "tensorrt-rtx" and not builder.is_portable:
             check.detail += "; built for this GPU alone, which the portable engine leaves out"
-        first, *others = [
-            {name: _span_row(span, name in values) for name, span in (shapes | values).items()}
-            for shapes, values in built.profiles
-        ]
+        first, *others = (profile.rows() for profile in built.profiles)
         row = EngineRow(
             name=name,
             file=path.name,
@@ -104,10 +100,6 @@ def carried_precisions(graph: gs.Graph) -> list[str]:
     floats = {tensor.dtype for node in working for tensor in (*fused_operands(node), *node.outputs)}
     reduced = sorted(map(dtypes.name_of, floats & dtypes.LOW_PRECISION))
     return [*sorted(quantized), *reduced] or ["fp32"]
-
-
-def _span_row(span: ShapeRange, by_value: bool) -> SpanRow:
-    return SpanRow(min=list(span.min), opt=list(span.opt), max=list(span.max), by_value=by_value)
 
 
 class _Shipped(Backend):

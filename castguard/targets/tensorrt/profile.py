@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError, suggest
+from castguard.base.formats.report import SpanRow
 from castguard.base.options import DEFAULTS, SHAPE_OPTIONS, Options
 from castguard.base.text import listed
 from castguard.data.fit import dims_text, fits, is_dynamic
@@ -68,6 +69,12 @@ class Profile(NamedTuple):
     def pinned(self) -> "Profile":
         """Return the profile that takes only the opt shapes."""
         return Profile(*({n: ShapeRange.only(s.opt) for n, s in part.items()} for part in self))
+
+    def rows(self) -> dict[str, SpanRow]:
+        return {
+            name: SpanRow(**span._asdict(), by_value=name in self.values)
+            for name, span in (self.shapes | self.values).items()
+        }
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
