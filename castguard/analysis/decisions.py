@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.levels import has_learned_layer
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
@@ -89,7 +88,7 @@ Move = Callable[[Decision, Array], Array]
 
 def find_decisions(graph: gs.Graph) -> list[Decision]:
     """Return the decisions that no learned layer follows, or whose result is an output."""
-    layers = set(filter(has_learned_layer, graph.nodes))
+    layers = set(filter(ops.has_heavy_op, graph.nodes))
     before_a_layer = set(walk.reachable(layers, walk.producers))
     learned, found, outputs = set[gs.Tensor](), [], set(graph.outputs)
     for node in graph.nodes:
@@ -149,11 +148,8 @@ class Reruns:
                 node.inputs = [copy if t is each.operand else t for t in node.inputs]
             self._copies[copy.inputs[0].name] = each
         editor.finish()
-        tail, made = [], set[gs.Tensor]()
-        for node in graph.nodes:
-            if node.name in self._copies or not made.isdisjoint(walk.reads(node)):
-                tail.append(node)
-                made.update(node.outputs)
+        tail = walk.downstream(graph, editor.added)
+        made = {tensor for node in tail for tensor in node.outputs}
         read = dict.fromkeys(tensor for node in tail for tensor in walk.reads(node))
         inputs = [t for t in read if isinstance(t, gs.Variable) and t not in made]
         outputs = [tensor for tensor in graph.outputs if tensor in made]

@@ -17,12 +17,6 @@ FEWEST_VALUES = 4
 _REACH = 8
 
 
-def has_learned_layer(node: gs.Node) -> bool:
-    """Whether a node is compute-heavy, or has such a node in a body."""
-    inner = (each for body in walk.bodies(node) for each in walk.all_nodes(body))
-    return any(walk.op_of(each) in ops.HEAVY for each in (node, *inner))
-
-
 def without_last_layers(graph: gs.Graph, name: str, least: float = 0.0) -> gs.Graph | None:
     """Return a graph of what a tensor would be if the layers before it gave only their biases.
 
@@ -31,7 +25,7 @@ def without_last_layers(graph: gs.Graph, name: str, least: float = 0.0) -> gs.Gr
     """
     learned = set[gs.Tensor]()
     for node in graph.nodes:
-        if has_learned_layer(node) or not learned.isdisjoint(node.inputs):
+        if ops.has_heavy_op(node) or not learned.isdisjoint(node.inputs):
             learned.update(tensor for tensor in node.outputs if tensor.dtype in dtypes.FLOATS)
     # The inputs to zero, as a node's name and an index, and the other operands on the way.
     cuts, terms = dict[tuple[str, int], None](), list[gs.Tensor]()
@@ -63,7 +57,7 @@ def without_last_layers(graph: gs.Graph, name: str, least: float = 0.0) -> gs.Gr
 
 
 def _is_transparent(node: gs.Node) -> bool:
-    return walk.op_of(node) in ops.PRODUCTS or not (has_learned_layer(node) or walk.bodies(node))
+    return walk.op_of(node) in ops.PRODUCTS or not (ops.has_heavy_op(node) or walk.bodies(node))
 
 
 def variations(arrays: Iterable[Array]) -> Iterator[float]:

@@ -164,7 +164,7 @@ def _drop_unused(graph: gs.Graph) -> None:
     kept = []
     for node in reversed(graph.nodes):
         if needed.isdisjoint(node.outputs):
-            for dead in (node, *(n for body in walk.bodies(node) for n in walk.all_nodes(body))):
+            for dead in walk.with_nested(node):
                 dead.inputs.clear()
                 dead.outputs.clear()
             continue

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.graph.walk import op_of
+from castguard.graph.walk import op_of, with_nested
 
 Shape = tuple[int, ...]
 
@@ -238,6 +238,11 @@ SHAPING = {op: traits.shape_inputs for op, traits in REGISTRY.items() if traits.
 def is_bilinear(node: gs.Node) -> bool:
     """Whether a heavy op is linear in each of its first two inputs."""
     return op_of(node) in PRODUCTS or (op_of(node) == "Einsum" and len(node.inputs) == 2)
+
+
+def has_heavy_op(node: gs.Node) -> bool:
+    """Whether a node is compute-heavy, or has such a node in a body."""
+    return any(op_of(each) in HEAVY for each in with_nested(node))
 
 
 def is_float_cast(node: gs.Node) -> bool:

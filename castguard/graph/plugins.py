@@ -1,6 +1,6 @@
 """Handle plugin nodes: cut them off the end of a graph, reattach them, and set their types."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx
@@ -17,18 +17,6 @@ def is_users_own(node: gs.Node) -> bool:
     """Whether this is a custom op with a reference from the user, and so a kernel of theirs."""
     is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op, node.domain or "")
     return ir.notes_of(node).stand_in is not None and not is_known
-
-
-def downstream_nodes(graph: gs.Graph, starts: Collection[gs.Node]) -> list[gs.Node]:
-    """Return the main graph's nodes that are, contain or depend on one of `starts`."""
-    nodes: list[gs.Node] = []
-    results: set[gs.Tensor] = set()
-    for node in graph.nodes:
-        inner = [each for body in walk.bodies(node) for each in walk.all_nodes(body)]
-        if any(each in starts for each in (node, *inner)) or results.intersection(walk.reads(node)):
-            nodes.append(node)
-            results.update(node.outputs)
-    return nodes
 
 
 def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:

@@ -49,6 +49,11 @@ def all_nodes(graph: gs.Graph) -> list[gs.Node]:
     return [node for _, node in scoped_nodes(graph)] if owners(graph.nodes) else list(graph.nodes)
 
 
+def with_nested(node: gs.Node) -> list[gs.Node]:
+    """Return the node and all the nodes in its bodies."""
+    return [node, *(each for body in bodies(node) for each in all_nodes(body))]
+
+
 def all_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     found: list[gs.Tensor] = []
     for scope in all_graphs(graph):
@@ -125,6 +130,20 @@ def consumers(node: gs.Node) -> list[gs.Node]:
 
 def producers(node: gs.Node) -> list[gs.Node]:
     return [each for tensor in node.inputs for each in tensor.inputs]
+
+
+def dependencies(node: gs.Node) -> list[gs.Node]:
+    """Return the producers of a node's inputs, and of the tensors that its bodies capture."""
+    return [each for tensor in reads(node) for each in tensor.inputs]
+
+
+def downstream(graph: gs.Graph, starts: Iterable[gs.Node]) -> list[gs.Node]:
+    """Return, in order, the main graph's nodes that are, contain or depend on one of `starts`."""
+    reached = set(starts)
+    for node in graph.nodes if reached else ():
+        if not reached.isdisjoint((*with_nested(node), *dependencies(node))):
+            reached.add(node)
+    return [node for node in graph.nodes if node in reached]
 
 
 def sort(graph: gs.Graph) -> None:

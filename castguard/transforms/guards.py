@@ -21,7 +21,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import BOOL, INT32, INT64, DType
 from castguard.base.errors import InputError
 from castguard.base.options import OLDEST_OPSET, Options
-from castguard.graph import edit, plugins, walk
+from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
 from castguard.graph.walk import LoopView
 from castguard.transforms.fp32_graph import activations
@@ -167,7 +167,7 @@ class GuardPolicy:
         return None if is_tripped or (stub == "nan" and not can_mark) else stub
 
     def _outputs_after(self, graph: gs.Graph, casts: list[gs.Node]) -> list[gs.Tensor]:
-        reached = {t for node in plugins.downstream_nodes(graph, casts) for t in node.outputs}
+        reached = {t for node in walk.downstream(graph, casts) for t in node.outputs}
         outputs = [t for t in dict.fromkeys(graph.outputs) if t in reached and t.dtype in _MARKS]
         return [tensor for tensor in outputs if tensor.name not in self.caches] or outputs
 
@@ -175,11 +175,7 @@ class GuardPolicy:
 def _before_marks(graph: gs.Graph) -> set[gs.Node]:
     """Return the nodes that lead to an output which can show an overflow."""
     last = (node for tensor in graph.outputs if tensor.dtype in _MARKS for node in tensor.inputs)
-    nodes = walk.reachable(last, lambda node: (n for t in walk.reads(node) for n in t.inputs))
-    return {
-        *nodes,
-        *(n for node in nodes for body in walk.bodies(node) for n in walk.all_nodes(body)),
-    }
+    return {n for node in walk.reachable(last, walk.dependencies) for n in walk.with_nested(node)}
 
 
 def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> list[str]:

@@ -46,10 +46,9 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
     names = {node.name for node in nodes if ir.notes_of(node).stand_in is None}
     if not (unknown := [node for node in walk.all_nodes(graph) if node.name in names]):
         return graph
-    tail = plugins.downstream_nodes(graph, unknown)
-    inside = [each for node in tail for body in walk.bodies(node) for each in walk.all_nodes(body)]
+    tail = walk.downstream(graph, unknown)
     head = plugins.without_tail(graph, tail)
-    if not head.nodes or any(walk.op_of(node) in ops.HEAVY for node in (*tail, *inside)):
+    if not head.nodes or any(map(ops.has_heavy_op, tail)):
         op = unknown[0].op
         raise InputError(
             f"ONNX Runtime has no CPU kernel for {_described(unknown)}, and the model's work "

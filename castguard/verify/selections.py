@@ -52,17 +52,12 @@ class Selections:
 
     def __init__(self, graph: gs.Graph) -> None:
         selectors = list(filter(_selects, walk.all_nodes(graph)))
-        selected: set[gs.Tensor] = set()
-        if selectors:
-            for node in graph.nodes:
-                inner = (n for body in walk.bodies(node) for n in walk.all_nodes(body))
-                if any(map(_selects, (node, *inner))) or not selected.isdisjoint(walk.reads(node)):
-                    selected.update(node.outputs)
+        selected = {t for node in walk.downstream(graph, selectors) for t in node.outputs}
         self.names = [tensor.name for tensor in graph.outputs if tensor in selected]
-        self._has_nms = any(node.op != "TopK" for node in selectors)
+        nms = [node for node in selectors if node.op != "TopK"]
+        self._has_nms = bool(nms)
         # The row counts that a selection can have. None stands for any.
         self._lengths = {_k_of(node) for node in selectors}
-        nms = [node for node in selectors if node.op != "TopK"]
         # The most rows that a selection lets through, and the scores that rows are compared with.
         self.caps = self._lengths | {scalar_of(walk.operand(node, 2)) for node in nms}
         tests = [node for node in walk.all_nodes(graph) if selectors and node.op in _COMPARING]

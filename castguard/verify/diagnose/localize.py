@@ -236,19 +236,15 @@ def smallest_failing(finding: LocalizedFault, diagnosis: Diagnosis) -> Cut | Non
 def _growing_parts(start: gs.Tensor, end: gs.Tensor) -> Iterator[tuple[set[gs.Node], gs.Tensor]]:
     if start.inputs:
         yield set(start.inputs), start
-    before = set(walk.reachable(end.inputs, _producers))
+    before = set(walk.reachable(end.inputs, walk.dependencies))
     after = set(walk.reachable(start.inputs or start.outputs, walk.consumers))
     nodes = (before & after) | set(end.inputs)
     for _ in range(_MOST_STEPS_BACK):
         if nodes != before:
             yield nodes, end
-        nodes = nodes | {producer for node in nodes for producer in _producers(node)}
+        nodes = nodes | {producer for node in nodes for producer in walk.dependencies(node)}
     if before:
         yield before, end
-
-
-def _producers(node: gs.Node) -> list[gs.Node]:
-    return [producer for tensor in walk.reads(node) for producer in tensor.inputs]
 
 
 def _frontier(nodes: set[gs.Node]) -> list[gs.Tensor]:
