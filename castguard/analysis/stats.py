@@ -1,33 +1,24 @@
 """Running statistics of a tensor, in constant memory."""
 
 import math
-import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import numpy as np
 
 from castguard.analysis.stress.results import StressRange
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
+from castguard.base.threads import in_parts
 
 # Small enough that the several sweeps over a chunk stay in the processor's cache.
 _CHUNK = 2**17
 _WORTH_A_THREAD = 2**17
-_THREADS = min(os.cpu_count() or 1, 8)
 _WORTH_PAIRS = 2**15
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
 # Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
 _SAFE_TO_SQUARE = (1e-12, 1e15)
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Return this process's thread pool. A fork does not inherit its parent's threads."""
-    return ThreadPoolExecutor(_THREADS)
 
 
 class _Scratch(threading.local):
@@ -108,13 +99,15 @@ class Stats:
 
     def add(self, values: Array) -> None:
         flat = values.reshape(-1)
-        parts = min(flat.size // _WORTH_A_THREAD, _THREADS)
-        if parts < 2:
+        if flat.size < 2 * _WORTH_A_THREAD:
             self._add_flat(flat)
             return
-        partial = [Stats() for _ in range(parts)]
-        list(_pool(os.getpid()).map(Stats._add_flat, partial, np.array_split(flat, parts)))
-        for other in partial:
+
+        def of_part(part: slice) -> Stats:
+            (stats := Stats())._add_flat(flat[part])
+            return stats
+
+        for other in in_parts(of_part, flat.size, flat.size // _WORTH_A_THREAD):
             self._merge(other)
 
     def _add_flat(self, flat: Array) -> None:

@@ -1,17 +1,21 @@
 """The compiled loops that add as an FP16 accumulator does, against plain NumPy."""
 
 import os
-import subprocess
-import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
-from castguard.runtime.simulate import block_sums
+from castguard.runtime.simulate import block_kernel, block_sums
 from castguard.runtime.simulate.block_sums import add_products, round_to_fp16
 from graphs import error, rows
 
 each_block = pytest.mark.parametrize("block", [1, 8, 16])
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["this-cpu", "any-cpu"])
+def cpu(request, monkeypatch):
+    monkeypatch.setattr(block_sums, "compiled", partial(block_kernel.compiled, request.param))
 
 
 def eighths(seed, shape):
@@ -64,12 +68,12 @@ def test_values_beyond_fp16_become_infinite_or_zero_and_nan_stays():
 @each_block
 @pytest.mark.parametrize(
     ("height", "depth", "width"),
-    # A tile is 256 by 64, and 128 deep. A narrow result is computed transposed.
+    # A tile is 6 by 16, and a strip has 384 rows. A narrow result is computed transposed.
     [
         (1, 1, 1),
         (3, 7, 5),
-        (256, 128, 64),
-        (257, 129, 65),
+        (384, 128, 64),
+        (385, 129, 65),
         (255, 263, 130),
         (70, 41, 3),
         (300, 9, 1),
@@ -162,13 +166,8 @@ def test_operands_that_do_not_fit_the_sums_are_refused_before_the_loops(left, ri
         add_products(np.zeros((2, 4, 3), np.float32), eighths(1, left), eighths(2, right), 8)
 
 
-STALLS = """import numpy as np
-from castguard.runtime.simulate.block_sums import add_products
-ones = np.ones((1, 40_000), np.float32)
-for block in 16, 1, 8:
-    print(int(add_products(np.zeros((1, 1), np.float32), ones, ones.T, block)))"""
-
-
-def test_another_process_finds_the_cached_loops_of_each_block():
-    stalls = subprocess.check_output([sys.executable, "-c", STALLS], text=True)
-    assert stalls.split() == ["32768", "2048", "16384"]
+def test_operands_of_another_type_are_refused():
+    with pytest.raises(ValueError):
+        add_products(
+            np.zeros((2, 2), np.float32), np.ones((2, 2), np.float16), eighths(1, (2, 2)), 8
+        )

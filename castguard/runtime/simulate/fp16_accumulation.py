@@ -16,6 +16,7 @@ from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions, folded_scale
 from castguard.runtime.simulate import products
+from castguard.runtime.simulate.block_sums import add_products
 from castguard.runtime.simulate.simulator import Accumulator, Arithmetic
 
 _FP16_MAX = dtypes.limits(FP16)[1]
@@ -96,8 +97,6 @@ class Fp16Accumulation(Arithmetic):
 
     def _sums(self, node: gs.Node, left: Array, right: Array) -> tuple[Array, float]:
         """Return the sums, and the largest that any was on its way, even if that overflowed."""
-        # Numba takes half a second to load, which a run without FP16 accumulators is spared.
-        from castguard.runtime.simulate.block_sums import add_products
 
         def add(sums: Array, a: Array, b: Array) -> None:
             peaks.append(add_products(sums, a, b, self._block_of(node)))

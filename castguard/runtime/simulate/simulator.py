@@ -13,6 +13,7 @@ from castguard.graph.weights import round_through
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.kernels import Kernel, Kernels, Values, fed_tensors
 from castguard.runtime.session import Live, Session, Stepper
+from castguard.runtime.simulate.block_sums import round_to_fp16
 from castguard.runtime.simulate.rounding_model import simulated, unrounded
 
 # Computes a node in FP32 arrays, from its operands or from the FP32 kernel's result, which the last
@@ -104,8 +105,6 @@ class _RoundingStepper:
     """Runs a typed graph node by node, and rounds each result. Threads take turns."""
 
     def __init__(self, typed: gs.Graph, kernels: Kernels, repeats: bool) -> None:
-        from castguard.runtime.simulate.block_sums import round_to_fp16
-
         graph, roundings = unrounded(typed)
         types = {tensor.name: dtype for tensor, dtype in roundings.items()}
 
