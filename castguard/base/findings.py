@@ -20,7 +20,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Section:
-    """A part of the report. `summary` also gets a line in the terminal. All of it is plain text."""
+    """A part of the report. `--verbose` prints its `summary` too. All of it is plain text."""
 
     title: str
     summary: str = ""

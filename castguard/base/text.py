@@ -22,6 +22,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def joined(items: Iterable[str]) -> str:
+    """Return the items as in "a, b and c"."""
+    *others, last = list(items) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def where(backend: str) -> str:
+    """Return where a result comes from, as in "in simulation" or "on tensorrt"."""
+    return "in simulation" if backend == "simulate" else f"on {backend}"
+
+
 def one_line(error: BaseException | str, most: int = 600) -> str:
     """Return an error or a text on one line, cut off after `most` characters."""
     text = " ".join(str(error).split()) or type(error).__name__

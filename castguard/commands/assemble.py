@@ -1,12 +1,10 @@
-"""Gather what a run learned into its report, and conclude: can it ship, and what to try next."""
+"""Gather what a run learned into the rows of its report."""
 
 import dataclasses
 import math
 import os
 import re
-import statistics
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
@@ -20,24 +18,17 @@ from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.base.declare import declarations
 from castguard.base.formats import report as schema
-from castguard.base.formats.report import Check, Report
+from castguard.base.formats.report import Report
 from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import Options
-from castguard.base.schemes import Reason, explained
-from castguard.base.text import counted, listed, outward, rounded
+from castguard.base.text import listed, outward, rounded
 from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import optional_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.pipeline.context import Context, Lowered, Scales
-from castguard.report.shared_view import final_checks
 from castguard.verify.checks import verdict_of_stages
-from castguard.verify.reference import VALIDATION_UNIT, Reference
-
-# Fewer held-out samples cannot rule out a miss rate of one half.
-_FEWEST_HELD_OUT = 5
-_CONFIDENCE = 0.95
-_LEAST_GAIN = 0.01
+from castguard.verify.reference import Reference
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:
@@ -218,103 +209,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping) and all(isinstance(item, str | tuple) for item in value.values()):
         return {name: _plain(item) for name, item in value.items()}
     return repr(value) if dataclasses.is_dataclass(value) else f"<{type(value).__name__}>"
-
-
-def conclude(report: Report, refusals: Sequence[str], context: Context) -> None:
-    """Complete the report's verdict. `refusals` are other reasons why the model cannot ship."""
-    checks, ranges, reference = final_checks(report), context.get(Ranges), context.reference
-    if reference.refusals or (report.passed and refusals):
-        report.passed, report.verdict = False, "; ".join(reference.refusals or refusals)
-    elif report.passed:
-        report.unseen = _held_out_text(report, reference.new_validation_samples)
-        if why := _why_nothing_was_gained(report, list(ranges.flops if ranges else ())):
-            _deny_gain(report, why, _to_gain(report))
-    elif checks:
-        report.next_step = _to_pass(report, checks)
-
-
-def deny_false_gains(report: Report) -> None:
-    """Say that nothing was gained by a quantization that did not happen, or by a slower engine."""
-    done, speed = report.quantization, report.speed
-    if not (report.passed and report.gained and report.conversion):
-        return
-    if done and done.format != report.precision and not done.quantized_share:
-        step = "Leave --quantize out. The report gives each layer's reason."
-        _deny_gain(report, f"no MatMul, Gemm or Conv is in {done.format.upper()}", step)
-    elif speed:
-        gain, how = statistics.fmean(speed.estimated_gain), "estimated"
-        if speed.latency_ms and speed.fp32_latency_ms:
-            gain, how = speed.fp32_latency_ms / speed.latency_ms, "measured"
-        if round(gain, 1) < 1:
-            step = "Build the FP32 model, or give --optShapes for larger inputs."
-            _deny_gain(report, f"it is {how} to be slower than in FP32", step)
-
-
-def _deny_gain(report: Report, why: str, next_step: str | None) -> None:
-    report.gained, report.next_step = False, next_step
-    report.verdict = f"Nothing was gained: {why}. {report.verdict}"
-
-
-def _sets(checks: Sequence[Check]) -> list[schema.SetRow]:
-    return [row for check in checks for row in check.sets]
-
-
-def _held_out_text(report: Report, count: int) -> str | None:
-    """Return what the samples that no search has seen say. `count` are for validation."""
-    options = report.options
-    has_budget = options["max_error"] is not None or options["criteria"] or options["task"]
-    # Under a metric alone, a sample has no limit that it could miss.
-    if report.data.random or report.plan is None or (options["metric"] and not has_budget):
-        return None
-    if (done := report.quantization) and done.held_out:
-        return f"with each sample run on scales from others, {done.held_out}"
-    # Quantization's scales, and a plan from elsewhere, may rest on any calibration sample.
-    if report.fit is not None and not report.plan.quantize:
-        count += report.fit.unseen
-    passed = f"{counted(count, 'sample')} that no search has seen passed"
-    if count < _FEWEST_HELD_OUT:
-        return f"{passed}: too few to tell how other data will do. Add some with --validation"
-    rate = 1 - (1 - _CONFIDENCE) ** (1 / count)
-    return f"{passed}, which rules out a miss rate above {rate:.0%} on such data (95% confidence)"
-
-
-def _why_nothing_was_gained(report: Report, heavy_nodes: Sequence[str]) -> str | None:
-    plan, share = report.plan, report.low_precision_share
-    if plan is None or report.conversion is None:
-        return None
-    if plan.low_precision_nodes if share is None else share >= _LEAST_GAIN:
-        return None
-    decisions = [plan.nodes[name] for name in heavy_nodes if name in plan.nodes]
-    reasons = Counter(d.reason for d in decisions or plan.nodes.values() if d.type == "fp32")
-    if not reasons:
-        return "the model has no float arithmetic"
-    reason = reasons.most_common(1)[0][0]
-    if reason in (Reason.ALREADY_QUANTIZED, Reason.SCALE_BEYOND_FP16):
-        return None
-    if report.fit is not None and report.fit.first_miss:
-        return f"{plan.precision.upper()} misses the budget at {report.fit.first_miss}"
-    return f"its work stays in FP32 ({explained(reason)})"
-
-
-def _to_gain(report: Report) -> str | None:
-    if report.fit is None or not report.fit.first_miss:
-        return None
-    return (
-        "If that error is harmless, say what matters with --task, --max-error, --metric or "
-        "--ignore-output. --min-share makes this result a failure."
-    )
-
-
-def _to_pass(report: Report, checks: Sequence[Check]) -> str | None:
-    failed = [check for check in checks if check.is_failure]
-    if any(check.status != "ran" for check in failed):
-        is_of_rtx = [check.backend for check in failed] == ["tensorrt-rtx"]
-        step = "If you ship on TensorRT itself, which builds more, give --backend simulate."
-        return step if is_of_rtx else None
-    if all(row.passed or row.unit == VALIDATION_UNIT for row in _sets(failed)):
-        report.verdict += ". Only the validation data misses"
-        return "Move samples like that one into --calib, so that the plan is fitted to them."
-    return (
-        "The report shows where the error starts. Allow more with --max-error, or leave out "
-        "the options that force nodes or ends into low precision."
-    )

@@ -262,6 +262,5 @@ def _name_of(saved: Data) -> str:
 def _verdict(checks: list[Check], culprit: Fault | None) -> tuple[bool, str]:
     if culprit is None:
         return verdict_of(checks)
-    place = f"{culprit.op} {culprit.node!r}" if culprit.node else f"tensor {culprit.tensor!r}"
-    passed, verdict = verdict_of(checks, blame := f", first by {culprit.kind} at {place}")
+    passed, verdict = verdict_of(checks, blame := f", first by {culprit.kind} at {culprit.place}")
     return False, f"Not strongly typed{blame}" if passed else verdict

@@ -22,7 +22,7 @@ from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import Reason
 from castguard.base.text import listed, percent
-from castguard.commands import assemble
+from castguard.commands import assemble, conclusion
 from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
 from castguard.commands.probing import Probing
@@ -93,7 +93,7 @@ class Job:
         report.warnings += [*self.warnings, *self.deployment.warnings(context.guards)]
         report.warnings += filter(None, (c.profile_warning for c in checks))
         report.cache_advice = cache_advice(context.reference.decoder, self.graph, context.options)
-        assemble.conclude(report, self.refusals, context)
+        conclusion.conclude(report, self.graph, self.refusals, context)
         for alert in context.evaluator.backends.alerts:
             report.add_alert(alert)
         if output is not None:
@@ -106,7 +106,7 @@ class Job:
             if report.dla and check.kernels and check.backend == "tensorrt":
                 report.dla.engine_differences = engine_differences(report.dla, check.kernels)
         self.costing.add_to(report, self.graph)
-        assemble.deny_false_gains(report)
+        conclusion.deny_false_gains(report)
         self.probing.add_to(report, self.graph)
         return report
 
@@ -200,6 +200,8 @@ def converted(
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))
         warnings += idle_options(usage, {name for step in passes for name in vars(step)})
         last = stages[-1]
+        if verify.refusals:
+            verify.refusals[-1] += f". {conclusion.to_keep_fp32(options).removesuffix('.')}"
         refusals = [] if last.failure else [*verify.refusals, *_refusals(graph, last, context)]
         # Loading the saved model takes the most memory of all that is left.
         held.close()
@@ -225,9 +227,11 @@ def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
     options, share = context.options, assemble.low_precision_share_of(graph, context.get(Ranges))
     if options.min_share is not None and (share or 0) < (least := float(options.min_share)):
         reached = f"{percent(share or 0)} of the FLOPs are in {options.precision.upper()}"
-        yield f"Too little was gained: {reached}, and --min-share asks for {percent(least)}"
+        step = "--verbose says why nodes stay in FP32, and --include lowers them"
+        yield f"Too little was gained: {reached}, and --min-share asks for {percent(least)}. {step}"
     if (done := context.get(Quantization)) and (done.held_out_ratio or 0) > 1:
-        yield f"Over budget on samples that set no scale; {done.held_out}"
+        step = "Give more data to --calib, or leave out --quantize"
+        yield f"Over budget on samples that set no scale; {done.held_out}. {step}"
     if (unchecked := context.get(Unchecked)) and (planned := context.planned):
         forced = {
             name for name, each in planned.plan.nodes.items() if each.reason == Reason.INCLUDED

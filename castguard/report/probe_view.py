@@ -88,9 +88,9 @@ def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> ViewSecti
         for count in summary.counts
     ]
     surprises = [
-        (f"{summary.backend} {what}", listed(nodes))
+        (f"{what} on {summary.backend}", listed(nodes))
         for summary in summaries
-        for what, nodes in (("ran in FP32", summary.widened), ("ran on the CPU", summary.elsewhere))
+        for what, nodes in (("In FP32", summary.widened), ("Left to the CPU", summary.elsewhere))
         if nodes
     ]
     kernels = [
@@ -109,7 +109,7 @@ def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> ViewSecti
         Table({"Backend": "label", **where, "Kernels": "number"}, counts),
         Table(each_kernel | where, kernels, "Each kernel"),
     ]
-    return ViewSection("Kernels", blocks, "What really ran, and in which type.")
+    return ViewSection("Kernels", blocks, "The kernels that a real backend chose, and their types.")
 
 
 def ranges_section(report: Report) -> ViewSection:

@@ -1,16 +1,19 @@
 """The content of the report of `castguard run`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from castguard.base.formats.plan import Decision, Plan
-from castguard.base.formats.report import Check, Report, SectionRow, Stage, last_checks
+from castguard.base.formats.report import Check, Report, SectionRow, SpanRow, Stage, last_checks
+from castguard.base.options import SHAPE_OPTIONS
 from castguard.base.schemes import explained
-from castguard.base.text import counted, error_text, latency_text, number, percent, size_text
+from castguard.base.text import counted, error_text, latency_text, number, percent, size_text, where
 from castguard.report import probe_view, target_view, view
 from castguard.report import shared_view as shared
 from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
 
 _MOST_CLIPS = 5
+_MOST_SHAPES = 4
 _STUBS = {
     "nan": "A value outside these turns the outputs into NaN, or an integer type's least value",
     "assert": "At a value outside these, ONNX Runtime's CPU stops; elsewhere, expect NaN",
@@ -30,6 +33,7 @@ def run_view(report: Report) -> view.View:
         verdict=report.verdict,
         warnings=report.warnings,
         alerts=report.alerts,
+        summary=_short_summary(report, checks),
         figures=_figures(report, checks),
         sections=list(_sections(report, checks)),
         cases=[shared.verdict_case(report, seconds), *shared.check_cases(checks)],
@@ -58,27 +62,77 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
     yield _about(report)
 
 
+def _short_summary(report: Report, checks: Sequence[Check]) -> list[Line]:
+    """Return the few lines that the terminal shows: the evidence, the gain and the next step."""
+    checked = ("Checked", shared.checked_text(checks, report.data))
+    if not report.passed:
+        return [*_advice(report), checked]
+    return [
+        *shared.other_task_lines(checks, report.verdict),
+        *list(shared.decode_lines(checks))[-1:],
+        checked,
+        ("Result", _result_text(report)),
+        ("Speed", target_view.gain_text(report)),
+        ("DLA", target_view.placement_text(report.dla)),
+        ("Next", report.next_step),
+        ("Shapes", _shapes_text(report)),
+        ("Build", report.build_command),
+    ]
+
+
 def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
     """Return the answers: what was gained, what to type next, and what the verdict rests on."""
-    result, speed = None, list(target_view.speed_lines(report))
-    if report.output is not None:
-        sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
-        result = f"{shared.share_text(report)}; {sizes}"
     lines: list[Line] = [
-        ("Result", result),
+        *_advice(report),
+        ("Checked", shared.checked_text(checks, report.data)),
+        ("Result", _result_text(report)),
         *(("Cost", _cost_text(check)) for check in checks),
-        *speed[:2],
-        ("Next", report.next_step),
+        ("Speed", target_view.gain_text(report)),
+        ("Shapes", _shapes_text(report)),
         ("Build", report.build_command),
         *view.labelled("Task", shared.task_lines(checks)),
         *shared.decode_lines(checks),
         ("Caches", report.cache_advice),
         ("Unseen", report.unseen),
-        *speed[2:],
+        *target_view.engine_lines(report.speed),
         ("Data", shared.data_text(report.data)),
         *(("Reference", difference) for difference in report.reference_differences),
     ]
     return ViewSection("Summary", [Facts(lines, Form.ALL)])
+
+
+def _advice(report: Report) -> list[Line]:
+    return [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step)]
+
+
+def _result_text(report: Report) -> str | None:
+    if report.output is None:
+        return None
+    sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
+    return f"{shared.share_text(report)}; {sizes}"
+
+
+def _shapes_text(report: Report) -> str | None:
+    """Return the shapes that the engine takes. Inputs with the same range share an entry."""
+    if report.build_command is None:
+        return None
+    target = report.speed or report.dla
+    fixed = {n: SpanRow(min=d, opt=d, max=d) for n, d in (target.shapes if target else {}).items()}
+    groups = defaultdict(list)
+    for name, span in (report.profile or fixed).items():
+        ends = dict.fromkeys("x".join(map(str, end)) or "scalar" for end in (span.min, span.max))
+        groups[("values " if span.by_value else "") + " to ".join(ends)].append(name)
+    entries = [
+        f"{names[0]} and {len(names) - 1} more: {text}"
+        if len(names) > 3
+        else f"{', '.join(names)}: {text}"
+        for text, names in groups.items()
+    ]
+    if len(entries) > _MOST_SHAPES:
+        entries[_MOST_SHAPES:] = ["the report has the others"]
+    is_given = any(report.options.get(name) for name in (*SHAPE_OPTIONS, "max_length"))
+    hint = " (--minShapes and --maxShapes set others)" if report.profile and not is_given else ""
+    return "; ".join(entries) + hint
 
 
 def _cost_text(check: Check) -> str | None:
@@ -110,7 +164,7 @@ def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
     for check in checks:
         if check.cost and check.cost.latency_ms is not None:
             before = latency_text(check.fp32_cost.latency_ms if check.fp32_cost else None)
-            note = f"on {check.backend}" + (f"; {before} in FP32" if before else "")
+            note = where(check.backend) + (f"; {before} in FP32" if before else "")
             figures.append(Figure("Latency", latency_text(check.cost.latency_ms), note))
     if (speed := report.speed) and not speed.latency_ms:
         note = f"over {target_view.baseline_text(speed)}"

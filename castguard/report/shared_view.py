@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 from castguard.base.findings import by_reason
 from castguard.base.formats.audit import CheckReport, ScanReport
-from castguard.base.formats.report import Check, Cost, DataRow, ModelRow, Report, last_checks
+from castguard.base.formats.report import (
+    Check,
+    Cost,
+    DataRow,
+    ModelRow,
+    Report,
+    SetRow,
+    last_checks,
+)
 from castguard.base.formats.target import NodePlacement, QuantizedLayer
-from castguard.base.text import counted, error_text, latency_text, percent, size_text
+from castguard.base.text import counted, error_text, joined, latency_text, percent, size_text, where
 from castguard.report import view
 from castguard.report.view import Case, Facts, Figure, Form, Line, Marked, Row, Table, ViewSection
 
@@ -28,7 +36,7 @@ def result_text(check: Check) -> str:
 
 def share_text(report: Report) -> str:
     if report.low_precision_share is None:
-        return "no MatMul, Gemm or Conv ran"
+        return "no MatMul, Gemm or Conv to count FLOPs of"
     share, low = report.low_precision_share, report.precision.upper()
     if (done := report.quantization) and (narrow := done.quantized_share):
         rest = percent(max(share - narrow, 0))
@@ -38,14 +46,43 @@ def share_text(report: Report) -> str:
 
 def task_lines(checks: Sequence[Check]) -> list[str]:
     """Return each task's result on each set of data, from the last backend that ran."""
-    sets = next((check.sets for check in reversed(checks) if check.sets), [])
     # A metric reads its own data, and says so itself.
     lines = (
         text if text.startswith("metric: ") else f"{text}, on {counted(row.samples, row.unit)}"
-        for row in sets
+        for row in _last_sets(checks)
         for text in row.figures
     )
     return list(dict.fromkeys(lines))
+
+
+def other_task_lines(checks: Sequence[Check], verdict: str) -> list[Line]:
+    """Return a line for each task's worst output, unless the verdict gives its result."""
+    rows = [row for check in checks for row in check.outputs if row.task]
+    worst = {row.task: row for row in sorted(rows, key=lambda row: row.budget_ratio or 0)}
+    told = {row.task for row in rows if row.text in verdict}
+    return [("Task", row.text) for task, row in worst.items() if task not in told]
+
+
+def _last_sets(checks: Sequence[Check]) -> list[SetRow]:
+    return next((check.sets for check in reversed(checks) if check.sets), [])
+
+
+def checked_text(checks: Sequence[Check], data: DataRow) -> str | None:
+    """Say what the verdict rests on: which data, and what was simulated, built or run."""
+    if not (sets := _last_sets(checks)):
+        return None
+    counts = [counted(row.samples, row.unit) for row in sets]
+    if data.random:
+        counts[0] = counted(sets[0].samples, "random sample")
+    if any(row.task == "metric" for check in checks for row in check.outputs):
+        counts.insert(0, "your metric")
+    real = [check for check in checks if check.backend != "simulate"]
+    ran = [f"run on {check.backend}" for check in real if check.status == "ran"]
+    built = joined(check.backend for check in real if check.status == "built")
+    text = f"{joined(counts)} against FP32, {joined(['simulated on the CPU', *ran])}"
+    if built:
+        return f"{text}; {built} built an engine, which was not run"
+    return text if ran else f"{text}; no engine was built or run"
 
 
 def status(word: str) -> Marked:
@@ -68,7 +105,7 @@ def decode_lines(checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
                     f"A greedy decode parts from FP32's at step {row.first_difference}, "
                     f"where the two tokens' logits were {row.lead:.2g} apart"
                 )
-            count = f"{row.agreeing} of {row.tokens} agree on {check.backend}"
+            count = f"{row.agreeing} of {row.tokens} agree {where(check.backend)}"
             yield "Decode", f"{text}: {count}; the cache reached {row.longest_cache} tokens"
 
 
@@ -95,8 +132,8 @@ def samples_figure(data: DataRow) -> Figure:
 
 
 def error_figure(error: float | None, checks: Sequence[Check]) -> list[Figure]:
-    ran = ", ".join(check.backend for check in checks if check.status == "ran")
-    return [] if error is None else [Figure("Error", error_text(error), f"on {ran}")]
+    ran = joined(where(check.backend) for check in checks if check.status == "ran")
+    return [] if error is None else [Figure("Error", error_text(error), ran)]
 
 
 def backend_table(checks: Sequence[Check]) -> Table:

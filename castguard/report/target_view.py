@@ -31,6 +31,8 @@ def gain_text(report: Report) -> str | None:
         is_flattering = speed.baseline_tf32 and not speed.tf32
         return f"{text} (--tf32 compares with TensorRT's default)" if is_flattering else text
     text = f"an estimated {gain_figure(speed.estimated_gain)} as fast as {baseline_text(speed)}"
+    if speed.quantization_gain:
+        return f"{text}, and {gain_figure(speed.quantization_gain)} as fast as FP16"
     return text if report.options.get("gpu") else f"{text} (--gpu names another)"
 
 
@@ -39,11 +41,14 @@ def baseline_text(speed: Speed) -> str:
     return f"{'FP32 with TF32' if speed.baseline_tf32 else 'FP32'}, on {speed.gpu}"
 
 
-def speed_lines(report: Report) -> Iterator[Line]:
-    """Yield the speed-up, the engine's figures beside FP32's, and its first unfused attention."""
-    if (speed := report.speed) is None:
+def placement_text(dla: Dla | None) -> str | None:
+    return f"predicted: {_totals_text(dla.totals)}" if dla else None
+
+
+def engine_lines(speed: Speed | None) -> Iterator[Line]:
+    """Yield the gain over FP16, the engine beside FP32's, and its first unfused attention."""
+    if speed is None:
         return
-    yield "Speed", gain_text(report)
     yield "Over FP16", _gain_over_fp16(speed)
     ours, fp32 = speed.engine, speed.fp32_engine
     other = "FP32" if fp32.source == ours.source else f"FP32, {fp32.source}"

@@ -1,33 +1,63 @@
 """Print a report's summary in the terminal."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 import rich.box
 import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from castguard.base.text import printable
-from castguard.report.view import Facts, Form, Line, Marked, Table, Tone, marked
+from castguard.base.text import one_line, printable
+from castguard.report.view import Facts, Form, Line, Marked, Table, Tone, View, marked
 from castguard.report.views import Document, view_of
 
 COLOURS: dict[Tone, str] = {"": "", "good": "green", "warn": "yellow", "bad": "red"}
+# The length of the summary of a model that passed.
+MOST_LINES = 10
+# Where lines with these labels would pass that length, the last ones share a line, in brief.
+_REMARKS = ("Warning", "Kept", "Note", "Task")
+_MOST_IN_BRIEF = 8
 
 
-def print_view(document: Document, console: Console, last_lines: Iterable[Line] = ()) -> None:
-    """Print the verdict, the alerts, the blocks for the terminal, and the other warnings."""
+def print_view(
+    document: Document, console: Console, last_lines: Sequence[Line] = (), verbose: bool = True
+) -> None:
+    """Print the verdict and the warnings, with every block for the terminal or the summary."""
     view = view_of(document)
-    verdict = Marked(view.headline.upper(), "good" if view.gained else "warn")
-    verdict = verdict if view.passed else verdict._replace(tone="bad")
-    print_lines(console, [(verdict, view.verdict), *(("Warning", text) for text in view.alerts)])
+    tone: Tone = "bad" if not view.passed else "good" if view.gained else "warn"
+    print_lines(console, [(Marked(view.headline.upper(), tone), view.verdict)])
+    if not verbose:
+        print_lines(console, _summary(view, last_lines))
+        return
+    print_lines(console, _warning_lines(view.alerts))
     for section in view.sections_in(Form.TERMINAL):
         for block in section.blocks:
             if isinstance(block, Table):
                 console.print(_table(block))
             elif isinstance(block, Facts):
                 print_lines(console, block.items)
-    print_lines(console, (("Warning", text) for text in view.warnings if text not in view.alerts))
+    print_lines(console, _warning_lines(text for text in view.warnings if text not in view.alerts))
     print_lines(console, last_lines)
+
+
+def _summary(view: View, last_lines: Sequence[Line]) -> list[Line]:
+    """Return the lines that follow the verdict. A pass has `MOST_LINES` at most, with it."""
+    others = (text for text in view.warnings if text not in view.alerts)
+    every = [*_warning_lines(view.alerts), *view.summary, *_warning_lines(others), *last_lines]
+    lines = [line for line in every if line[1]]
+    excess = 1 + len(lines) - MOST_LINES
+    remarks = [line for label in _REMARKS for line in lines if line[0] == label][-excess - 1 :]
+    if not (view.passed and excess > 0 and remarks):
+        return lines
+    texts = (text if label == remarks[0][0] else f"{label}: {text}" for label, text in remarks)
+    starts = [one_line(re.split(r"\.(?: |$)", text or "")[0], 120) for text in texts]
+    brief = f"{'; '.join(starts[:_MOST_IN_BRIEF])} (--verbose has all {len(remarks)} in full)"
+    return [*(line for line in lines if line not in remarks), (remarks[0][0], brief)]
+
+
+def _warning_lines(texts: Iterable[str]) -> list[Line]:
+    return [("Warning", text) for text in texts]
 
 
 def print_lines(console: Console, lines: Iterable[Line]) -> None:

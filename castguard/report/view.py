@@ -22,6 +22,7 @@ _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 class Form(Flag):
     """The outputs in which a block appears."""
 
+    # With --verbose.
     TERMINAL = auto()
     # Markdown, and the text of a JUnit file.
     SHORT = auto()
@@ -144,6 +145,8 @@ class View:
     gained: bool = True
     # The warnings that the terminal prints first. The others come last.
     alerts: Sequence[str] = ()
+    # What the terminal prints after the verdict, in place of the sections, without --verbose.
+    summary: Sequence[Line] = ()
 
     @property
     def headline(self) -> str:

@@ -23,6 +23,7 @@ _ROLES: dict[str, Tone] = {"cause": "bad", "follower": "warn", "harmless": ""}
 _EVIDENCE = {"proved": "by proof", "observed": "on this data", "unknown": "for ordinary values"}
 # The terminal lists this many Casts, and under each label this many faults of a role.
 _MOST_CASTS = 20
+_MOST_CAUSES = 3
 _FAULT_LISTS = (("cause", "Also", 12), ("follower", "Follows", 3), ("harmless", "Harmless", 3))
 
 
@@ -58,6 +59,10 @@ def scan_view(report: ScanReport) -> view.View:
         ("Safe", ", ".join(f"{safe[key]:,} {how}" for key, how in _EVIDENCE.items() if safe[key])),
         ("Not checked", "The results. `castguard check FP32 CONVERTED` compares them."),
     ]
+    # A pass has only notes, which --verbose lists.
+    failing = [cast for cast in unsafe if cast.level != "note"]
+    notes = f"{counted(len(unsafe) - len(failing), 'Cast')} worth a look: --verbose lists them"
+    short = [("Data", data), *_cast_lines(failing), ("Note", notes if unsafe != failing else None)]
     summary = [
         Facts([("Data", data)], Form.ALL),
         Facts(list(_cast_lines(unsafe)), Form.TERMINAL),
@@ -82,6 +87,7 @@ def scan_view(report: ScanReport) -> view.View:
             shared.about_section("About this scan", model, report.versions, {}),
         ],
         cases=cases,
+        summary=[*short, *coverage],
     )
 
 
@@ -118,10 +124,25 @@ def check_view(report: CheckReport) -> view.View:
         verdict=report.verdict,
         warnings=report.warnings,
         alerts=report.alerts,
+        summary=list(_short_check(report)),
         figures=figures,
         sections=list(_check_sections(report)),
         cases=[*cases, *shared.check_cases(report.checks)],
     )
+
+
+def _short_check(report: CheckReport) -> Iterator[Line]:
+    """Yield the few lines that the terminal shows: the first fault, and the evidence."""
+    if report.culprit:
+        yield from _story(report.culprit)
+        others = [fault for fault in report.faults if fault.role == "cause"][1:]
+        yield from view.labelled("Also", [_fault_text(fault) for fault in others[:_MOST_CAUSES]])
+        yield "", _rest(len(others) - _MOST_CAUSES)
+    if report.passed:
+        yield from shared.other_task_lines(report.checks, report.verdict)
+    yield from list(shared.decode_lines(report.checks))[-1:]
+    yield "Checked", shared.checked_text(report.checks, report.data)
+    yield "Reproducer", report.reproducer.command if report.reproducer else None
 
 
 def _check_sections(report: CheckReport) -> Iterator[ViewSection]:
@@ -161,21 +182,25 @@ def _check_summary(report: CheckReport) -> ViewSection:
     return ViewSection("Summary", [Facts(lines, Form.ALL)])
 
 
-def _culprit(fault: Fault) -> ViewSection:
-    story: list[Line] = [
+def _story(fault: Fault) -> list[Line]:
+    return [
         (Marked("Cause", "bad"), f"{_fault_title(fault)}, {fault.sample}"),
         ("", fault.detail),
         ("", fault.effect),
         ("To do", fault.advice),
     ]
+
+
+def _culprit(fault: Fault) -> ViewSection:
     names = [("Tensor", f"{fault.tensor} ({fault.type})"), ("Backend", fault.backend)]
-    return ViewSection("First fault", [Facts(story, Form.ALL), Facts(names, Form.BRIEF, "name")])
+    blocks = [Facts(_story(fault), Form.ALL), Facts(names, Form.BRIEF, "name")]
+    return ViewSection("First fault", blocks)
 
 
 def _fault_title(fault: Fault) -> str:
-    place = f"{fault.op} {fault.node!r}" if fault.node else f"tensor {fault.tensor!r}"
     alias = f" (in the reference, {fault.reference_node!r})" if fault.reference_node else ""
-    return f"{fault.kind} at {place}{alias}" + "".join(f" in {each}" for each in fault.inside[::-1])
+    inside = "".join(f" in {each}" for each in fault.inside[::-1])
+    return f"{fault.kind} at {fault.place}{alias}{inside}"
 
 
 def _fault_text(fault: Fault) -> str:

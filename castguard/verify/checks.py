@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.errors import GraphError
 from castguard.base.formats.report import Check, Cost, OutputRow, SetRow, Stage
 from castguard.base.options import BUILDERS
+from castguard.base.text import joined, listed, where
 from castguard.graph import plugins, walk
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.worker import meanwhile
@@ -38,7 +39,7 @@ class Checker:
         self, graph: gs.Graph, backend: Backend, eval_sets: Sequence[EvalSet] | None = None
     ) -> Check:
         """Return one backend's row, by default for all the data."""
-        self._evaluator.progress(f"checking on {backend.name}")
+        self._evaluator.progress(f"checking {where(backend.name)}")
         start, eval_sets = time.perf_counter(), eval_sets or self._evaluator.reference.eval_sets
         found = self._evaluator.evaluate(graph, eval_sets, backend, timed=True)
         check = Check(
@@ -157,14 +158,21 @@ class Checker:
 
 
 def _set_row(eval_set: EvalSet, verdict: Verdict) -> SetRow:
-    figures = (f"{o.task or repr(o.name)}: {o.figure}" for o in verdict.outputs if o.figure)
+    # The outputs of one task, such as boxes and scores, share their result.
+    names: dict[tuple[str, str], list[str]] = {}
+    for output in (each for each in verdict.outputs if each.figure):
+        names.setdefault((output.task or "tensor", output.figure), []).append(output.name)
+    figures = [
+        f"{task}: {figure}" if task == "metric" else f"{listed(outputs, 3)} ({task}): {figure}"
+        for (task, figure), outputs in names.items()
+    ]
     return SetRow(
         unit=eval_set.unit,
         samples=len(eval_set.indices),
         passed=verdict.passed,
         budget_ratio=verdict.budget_ratio,
         detail=verdict.worst.text,
-        figures=list(dict.fromkeys(figures)),
+        figures=figures,
     )
 
 
@@ -172,10 +180,13 @@ def verdict_of(checks: Sequence[Check], blame: str = "") -> tuple[bool, str]:
     """Return whether the checks pass, and the sentence. `blame` follows the backend's name."""
     if failure := next((check for check in checks if check.is_failure), None):
         what = "Over budget" if failure.status == "ran" else "Refused"
-        return False, f"{what} on {failure.backend}{blame}; {failure.detail}"
+        return False, f"{what} {where(failure.backend)}{blame}; {failure.detail}"
     ran = [check for check in checks if check.status == "ran"]
-    worst = max(ran, key=lambda check: check.error or 0)
-    return True, f"Within budget on {' and '.join(check.backend for check in ran)}; {worst.detail}"
+    # A task's result says more to a user than a tensor's, even one that is nearer to its limit.
+    tasks = [row for check in ran for row in check.outputs if row.task]
+    task = max(tasks, key=lambda row: row.budget_ratio or 0, default=None)
+    detail = task.text if task else max(ran, key=lambda check: check.error or 0).detail
+    return True, f"Within budget {joined(where(check.backend) for check in ran)}; {detail}"
 
 
 def verdict_of_stages(stages: Sequence[Stage]) -> tuple[bool, str]:

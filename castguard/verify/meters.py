@@ -149,7 +149,9 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
         return first, second
     same = (first == second) | (np.isnan(first) & np.isnan(second))
     if wrong := int(np.count_nonzero(special & ~same)):
-        detail = f"{wrong:,} of {first.size:,} values turned NaN or Inf, or stopped being so"
+        is_new = (special & np.isfinite(first)).any()
+        what = "are NaN or Inf" if is_new else "differ where the reference has NaN or Inf"
+        detail = f"{wrong:,} of {first.size:,} values {what}"
         raise Mismatch(detail, wrong / first.size, is_finite=False)
     return np.where(special, 0, first), np.where(special, 0, second)
 

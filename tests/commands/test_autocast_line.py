@@ -21,7 +21,7 @@ def autocast(workspace, capsys):
 def test_short_flags_a_model_file_and_notes(autocast):
     status, text = autocast(
         "--output_path new/half.onnx -ne first absent -ope Resize -opi Relu -ni second -t fp16 "
-        "--tf32 --providers cuda:0 cpu --max_depth_of_reduction 64 --calibrate_per_node --log_level CRITICAL"
+        "--tf32 --providers cuda:0 cpu --max_depth_of_reduction 64 --calibrate_per_node --log_level CRITICAL -v"
     )
     assert status == 0
     assert onnx.load("new/half.onnx") == onnx.load("new/half.castguard/model.onnx")

@@ -50,19 +50,6 @@ def test_a_run_from_the_shell(workspace):
     assert all(Path(name).read_bytes() == content for name, content in before.items())
 
 
-def test_the_summary(cli):
-    status, out, err = cli("--exclude", "second")
-    assert status == 0 and "Within budget" in out.splitlines()[0]
-    for expected in (
-        "6 samples from calib.npz",
-        "50% of FLOPs in FP16",
-        "1 excluded ('second': --exclude second)",
-        "simulate",
-    ):
-        assert expected in out
-    assert "autocast:" in err
-
-
 def test_a_miss_replaces_an_earlier_model_but_nobody_elses_files(cli):
     cli("--keep-passes")
     Path("out/notes.txt").write_text("mine")
@@ -179,7 +166,7 @@ def test_names_stay_text(cli):
     model = model_of(LINEAR)
     model.graph.node[0].name = name = "</script><b>[/red]\x1b[2Jé"
     onnx.save(model, "model.onnx")
-    _, out, _ = cli("--exclude", name)
+    _, out, _ = cli("--exclude", name, "--verbose")
     page = Path("out/report.html").read_text("utf-8")
     assert "&lt;/script&gt;&lt;b&gt;" in page and "</script><b>" not in page
     assert "</script><b>[/red]" in out and "\x1b" not in out

@@ -78,7 +78,15 @@ def test_no_stream_gets_a_names_control_codes(workspace):
     for node in model.graph.node:
         node.name += "\x1b]0;title\x07\r"
     onnx.save(model, "model.onnx")
-    flags = [*QUICK.split(), "--exclude", "first", "--log-level", "debug", "--print-exclusions"]
+    flags = [
+        *QUICK.split(),
+        "--exclude",
+        "first",
+        "--log-level",
+        "debug",
+        "--print-exclusions",
+        "-v",
+    ]
     done = subprocess.run([*COMMAND, "run", "model.onnx", *flags], capture_output=True)
     assert done.returncode == 0 and not re.search(rb"[\x1b\x07\r]", done.stdout + done.stderr)
     assert rb"first\x1b" in done.stderr

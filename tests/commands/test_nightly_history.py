@@ -67,10 +67,10 @@ def query(sql):
     ("later", "expected"),
     [
         (outcome(error=1.2e-3, share=0.995, latency=11), []),
-        (outcome(error=2e-3, latency=10), ["error on simulate rose from 1.00e-03 to 2.00e-03"]),
+        (outcome(error=2e-3, latency=10), ["error in simulation rose from 1.00e-03 to 2.00e-03"]),
         (outcome(share=0.8, latency=10), ["FP16 share fell from 100% to 80%"]),
-        (outcome(latency=13), ["latency on simulate rose from 10 ms to 13 ms"]),
-        (outcome(backend="other"), ["it no longer runs on simulate"]),
+        (outcome(latency=13), ["latency in simulation rose from 10 ms to 13 ms"]),
+        (outcome(backend="other"), ["it no longer runs in simulation"]),
         (outcome(backend="other", settings={"backends": ["other"]}), []),
     ],
 )

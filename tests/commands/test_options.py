@@ -93,7 +93,7 @@ def test_passes_and_progress_may_be_given_by_position():
     steps = []
     assert castguard.scan(MODEL, X, None, steps.append).passed and steps
     assert castguard.check(MODEL, MODEL, X, None, None, None, steps.append).passed
-    assert "checking on simulate" in steps
+    assert "checking in simulation" in steps
 
 
 @pytest.mark.parametrize("function", [castguard.run, castguard.check, castguard.scan])

@@ -51,7 +51,7 @@ def test_a_detector(follow):
     for seed, name in enumerate(("calib", "test")):
         np.savez(name, images=rows(seed, shape=(2, 3, 320, 320)))
     plain, batched = follow("A detector")
-    assert re.search(r"^Task .* detections", plain, re.MULTILINE)
+    assert re.search(r"^(PASSED|NO GAIN) .* detections", plain, re.MULTILINE)
     assert re.search(r"^Build .*images:8x3x320x320", batched, re.MULTILINE)
 
 
@@ -73,8 +73,8 @@ for width in (32, 48, 64):
     recorded, detector, recognizer = follow("An OCR pair")
     for name in ("det", "rec"):
         assert f"castguard run {name}.onnx --calib feeds/{name}" in recorded
-    assert re.search(r"^Task .*masks", detector, re.MULTILINE)
-    assert re.search(r"^Task .* of 3 lines", recognizer, re.MULTILINE)
+    assert re.search(r"^(PASSED|NO GAIN) .*masks", detector, re.MULTILINE)
+    assert re.search(r"^(PASSED|NO GAIN) .* of 3 lines", recognizer, re.MULTILINE)
 
 
 def test_a_decoder(follow):
@@ -94,7 +94,7 @@ for _ in range(4):
     steps = follow("A decoder")
     assert "castguard run decoder.onnx" in next(steps)
     for cache_type, summary in zip((FP32, FP16), steps, strict=True):
-        assert re.search(r"^Decode .* agree on simulate", summary, re.MULTILINE)
+        assert re.search(r"^Decode .* agree in simulation", summary, re.MULTILINE)
         cache = onnx.load("decoder.castguard/model.onnx").graph.input[1]
         assert cache.type.tensor_type.elem_type == cache_type
 

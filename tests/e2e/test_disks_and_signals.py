@@ -23,6 +23,7 @@ from graphs import LINEAR, model_of
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 RUN = [
     "run",
+    "--verbose",
     "model.onnx",
     "--calib",
     "calib.npz",

@@ -180,7 +180,7 @@ def test_a_pass_is_found_by_entry_point_and_gets_its_options(cli, workspace, mon
     (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[castguard.passes]\ngreet = plugin:Greet\n")
     monkeypatch.syspath_prepend(workspace)
-    status, out, _ = cli("--passes", "greet,plan,autocast", "--headroom", "8")
+    status, out, _ = cli("--passes", "greet,plan,autocast", "--headroom", "8", "-v")
     assert status == 0 and "headroom 8.0" in out
 
 

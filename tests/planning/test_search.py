@@ -50,7 +50,7 @@ def test_only_the_culprit_is_raised_and_the_plan_is_repeatable(convert):
     run = convert(model, rows())
     assert run.report.low_precision_share == 1
     assert {"up", "down"} <= run.kept.keys() and len(run.kept) <= 4
-    assert "of the budget" in run.report.plan.nodes["up"].evidence
+    assert "the error that is allowed" in run.report.plan.nodes["up"].evidence
     assert error(run_truly(model, unseen)[0], run_truly(run.model, unseen)[0]) < 1e-2
     assert convert(model, rows()).report.plan == run.report.plan
 

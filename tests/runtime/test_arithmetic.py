@@ -60,7 +60,7 @@ def test_a_gpu_that_is_not_in_the_table_is_refused(convert):
 
 
 def test_the_summary_names_the_arithmetic(cli):
-    status, out, _ = cli("--gpu", "H100")
+    status, out, _ = cli("--gpu", "H100", "--verbose")
     assert status == 0 and "FP16 accumulators that add 16 products" in out
 
 

@@ -48,7 +48,7 @@ def test_each_pass_is_built_and_reported_as_not_run(convert, no_gpu, precision, 
         and f"heavy layers {layers}" in last.detail
         and "not run" in last.detail
     )
-    assert "Within budget on simulate;" in report.verdict
+    assert "Within budget in simulation;" in report.verdict
 
 
 @pytest.mark.needs("tensorrt_rtx")

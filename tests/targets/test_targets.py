@@ -46,4 +46,4 @@ def test_webgpu_keeps_its_broken_kernel_in_fp32_and_needs_no_engine(convert):
 @pytest.mark.runs_on("ort-webgpu")
 def test_webgpu_is_checked_on_its_own_kernels_by_default(convert):
     report = convert(model_of(LINEAR), {"x": rows()}, target="webgpu", backends=[]).report
-    assert report.passed and "on simulate and ort-webgpu" in report.verdict
+    assert report.passed and "in simulation and on ort-webgpu" in report.verdict

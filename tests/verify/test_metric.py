@@ -65,7 +65,7 @@ def test_the_summary_claims_only_the_data_that_the_metric_read(cli, workspace):
         "import numpy as np\n"
         "def size(session): return session.run(None, {'x': np.eye(32, dtype='f')})[0].std()"
     )
-    status, summary, _ = cli("--metric", "app.py:size")
+    status, summary, _ = cli("--metric", "app.py:size", "--verbose")
     summary = " ".join(summary.split())
     assert status == 0 and "on 1 feed of its own" in summary and "on 6 samples" not in summary
     assert "as --metric reads its own data" in summary

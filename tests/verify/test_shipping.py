@@ -135,7 +135,9 @@ def test_a_metric_decides_and_guides_the_search(cli, workspace, drop, is_searche
         "    first.extend(z := session.run(['z'], {'x': X}))\n"
         "    return 1 - abs(z[0] - first[0]).mean()\n"
     )
-    status, out, _ = cli("--metric", "mine.py:closeness", "--metric-drop", drop, "--stress", "off")
+    status, out, _ = cli(
+        "--metric", "mine.py:closeness", "--metric-drop", drop, "--stress=off", "-v"
+    )
     assert (
         status == 0 and "against 1 in FP32" in out and ("add too much error" in out) == is_searched
     )
@@ -159,10 +161,12 @@ def test_the_summary_says_what_unseen_samples_show(cli):
     np.savez("many.npz", x=rows(shape=(59, 32)))
     assert (
         "59 samples that no search has seen passed, which rules out a miss rate above 5%"
-        in cli(calib="many.npz")[1]
+        in cli("-v", calib="many.npz")[1]
     )
     onnx.save(model_of(TWO, big=F(500)), "model.onnx")
-    assert "2 samples that no search has seen passed: too few to tell" in cli("--stress", "off")[1]
+    assert (
+        "2 samples that no search has seen passed: too few to tell" in cli("--stress=off", "-v")[1]
+    )
 
 
 def test_held_out_samples_are_never_the_worst_and_a_wide_spread_is_feared():

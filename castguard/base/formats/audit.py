@@ -85,6 +85,10 @@ class Fault(Record):
     # For a follower: the node of the cause that it follows.
     follows: str | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{self.op} {self.node!r}" if self.node else f"tensor {self.tensor!r}"
+
 
 class Reproducer(Record):
     """The smallest part of the candidate that still fails. Paths are in `folder`."""

@@ -47,6 +47,10 @@ class OutputRow(Record):
     task: str | None = None
     budget_ratio: float | None = None
 
+    @property
+    def text(self) -> str:
+        return self.detail if self.task == "metric" else f"output {self.name!r}: {self.detail}"
+
 
 class SetRow(Record):
     """The result on the calibration data, the validation data or the fed-back steps."""
@@ -272,6 +276,8 @@ class Report(Record):
     profile: dict[str, SpanRow] = {}
     # False where it passed only because nearly all of the work stayed in FP32.
     gained: bool = True
+    # Where it missed the budget: the first node at fault, and what happens there.
+    cause: str | None = None
     # What to try, where it did not pass or gained nothing.
     next_step: str | None = None
     fit: Fit | None = None

@@ -61,13 +61,16 @@ def run(arguments: argparse.Namespace) -> bool:
     habits.add_lists(options)
 
     report_flags.check(arguments)
-    with Progress(arguments.debug) as progress:
+    with Progress(arguments) as progress:
         passes = PassManager(arguments.passes, [progress])
         result = castguard.run(model, arguments.calib, output, passes, **options)
     report = result.report
     names = dict.fromkeys(re.sub("/.*", "/", name) for name in report.files)
-    wrote = ("Wrote", f"{result.folder}: {', '.join(names)}")
-    last_lines = [wrote, *habits.finish(result.model_path), *_tf32_note(report)]
+    last_lines = [*habits.finish(result.model_path), *_tf32_note(report)]
+    wrote = [f"{result.folder}: {', '.join(names)}", *habits.written]
+    last_lines.insert(0, ("Wrote", "; ".join(wrote)))
+    if result.model_path and report.gained and not report.build_command:
+        last_lines.insert(0, ("Next", f"Load {result.model_path} in place of {model}."))
     _deliver(arguments, report, last_lines, is_piped=arguments.print_exclusions)
     if arguments.print_exclusions:
         # A regular expression reads an escape such as \x1b as that character.
@@ -90,7 +93,7 @@ def scan(arguments: argparse.Namespace) -> bool:
     report_flags.check(arguments)
     model, output = arguments.model, arguments.output
     options = keywords_from(arguments, ScanOptions)
-    with Progress(arguments.debug) as display:
+    with Progress(arguments) as display:
         report = castguard.scan(model, arguments.calib, output, display.progress, **options)
     _deliver(arguments, report, [] if output is None else [("Wrote", str(Path(output, PAGE)))])
     return report.passed
@@ -107,7 +110,7 @@ def check(arguments: argparse.Namespace) -> bool:
     options = keywords_from(arguments, CheckOptions)
     options["criteria"] = list(_criteria(arguments))
     options |= {"reference_outputs": arguments.reference_outputs, "reproducer": reproducer}
-    with Progress(arguments.debug) as display:
+    with Progress(arguments) as display:
         report = castguard.check(
             reference, candidate, arguments.calib, output, progress=display.progress, **options
         )
@@ -126,8 +129,8 @@ def _deliver(
     report_flags.write(arguments, report)
     if arguments.json:
         print(report.model_dump_json(indent=1, ensure_ascii=True))
-    lines = [*_kept(report.kept), *last_lines]
-    print_view(report, Console(stderr=arguments.json or is_piped), lines)
+    console = Console(stderr=arguments.json or is_piped, quiet=arguments.quiet and report.passed)
+    print_view(report, console, [*_kept(report.kept), *last_lines], arguments.verbose)
 
 
 def _kept(folder: Path | str | None) -> Iterator[Line]:
@@ -175,11 +178,11 @@ def build(arguments: argparse.Namespace) -> bool:
     if len(fields.get("calib", ())) == 1:
         fields["calib"] *= len(arguments.models)
     request = castguard.BuildRequest(**fields, profiles=_profiles(arguments))
-    with Progress(arguments.debug) as progress:
+    with Progress(arguments) as progress:
         bundle = castguard.build(request, [progress])
     if arguments.json:
         print(bundle.report.model_dump_json(indent=1, ensure_ascii=True))
-    print_lines(Console(stderr=arguments.json), _bundle_lines(bundle))
+    print_lines(Console(stderr=arguments.json, quiet=arguments.quiet), _bundle_lines(bundle))
     return True
 
 
@@ -232,6 +235,7 @@ class _AutoCastHabits:
 
     def __init__(self, arguments: argparse.Namespace, model: Path) -> None:
         self._arguments, self._model = arguments, model
+        self.written: list[str] = []
         self.notes = [
             f"{flag} has no effect: {reason}."
             for flag, (_, reason) in AUTOCAST_IDLE.items()
@@ -287,7 +291,7 @@ class _AutoCastHabits:
                 place.keep(self._names)
                 place.replace_files(self._names, [path.name for path in reversed(saved)])
             yield from _kept(place.kept)
-            yield "Wrote", ", ".join(str(file.with_name(path.name)) for path in saved)
+            self.written = [str(file.with_name(path.name)) for path in saved]
         elif file and file.exists():
             yield "Warning", f"{file} is from an earlier run; this one did not replace it."
         yield from (("Note", note) for note in self.notes)

@@ -65,6 +65,10 @@ def build_parser() -> argparse.ArgumentParser:
         # A recorded application keeps standard output to itself.
         if name != "record":
             command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name in ("run", "scan", "check", "build"):
+            amount = command.add_mutually_exclusive_group().add_argument
+            amount("-v", "--verbose", action="store_true", help="print each pass and every detail")
+            amount("-q", "--quiet", action="store_true", help="print no summary, unless it fails")
         command.add_argument("--debug", action="store_true", help="show tracebacks")
         command.add_argument(
             "--log-level",

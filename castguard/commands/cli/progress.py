@@ -1,5 +1,6 @@
 """The progress display, on standard error."""
 
+import argparse
 import threading
 import time
 import traceback
@@ -19,10 +20,11 @@ QUIET_SECONDS = 15.0
 
 
 class Progress(Hook):
-    """A spinner in a terminal; in a log, one line for each pass, and signs of life in between."""
+    """A spinner in a terminal, and signs of life in a log. --verbose logs each pass too."""
 
-    def __init__(self, debug: bool) -> None:
-        self._console, self._debug = Console(stderr=True), debug
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._console = Console(stderr=True, quiet=arguments.quiet)
+        self._debug, self._verbose = arguments.debug, arguments.verbose
         self._prefix, self._text = "", "reading the model"
         self._last_line = time.monotonic()
         self._spinner = Status(self._text, console=self._console)
@@ -62,11 +64,11 @@ class Progress(Hook):
 
     def after(self, stage: Stage) -> None:
         self._prefix = ""
-        if not self._console.is_terminal:
+        if self._verbose and not self._console.is_terminal:
             checks = [f"{check.backend} {result_text(check)}" for check in stage.checks]
             self._line(", ".join([f"{stage.name}: {stage.seconds:.1f} s", *checks]))
 
     def failed(self, stage: Stage, error: Exception) -> None:
         if self._debug:
             text = printable_lines("".join(traceback.format_exception(error)))
-            self._console.print(Text(text), soft_wrap=True)
+            Console(stderr=True).print(Text(text), soft_wrap=True)

@@ -9,7 +9,7 @@ from castguard.base import text
 from castguard.base.errors import InputError
 from castguard.base.files import write_text
 from castguard.base.formats.nightly import VERDICTS, HistoryRow, JobOutcome, ModelHistory, Nightly
-from castguard.base.text import counted, fine_error_text, latency_text, percent
+from castguard.base.text import counted, fine_error_text, latency_text, percent, where
 from castguard.commands.nightly.config import Config, Entry, RegressionLimits
 from castguard.commands.nightly.history import Folder, History, now, open_history
 from castguard.commands.nightly.job import Executor, NightlyJob
@@ -163,18 +163,18 @@ def _regressions(baseline: JobOutcome, now: JobOutcome, allowed: RegressionLimit
     for name, old in baseline.backends.items():
         if (new := now.backends.get(name)) is None:
             if _backends_asked(baseline) == _backends_asked(now):
-                yield f"it no longer runs on {name}"
+                yield f"it no longer runs {where(name)}"
             continue
         if old.task_ratio is not None and new.task_ratio is not None:
             if _rose(old.task_ratio, new.task_ratio, allowed.error, _LEAST_RATIO_RISE):
                 before, after = percent(old.task_ratio), percent(new.task_ratio)
-                yield f"on {name} it uses {after} of its task's limits, up from {before}"
+                yield f"{where(name)} it uses {after} of its task's limits, up from {before}"
         elif _rose(old.error, new.error, allowed.error, _LEAST_ERROR_RISE):
             before, after = fine_error_text(old.error), fine_error_text(new.error)
-            yield f"error on {name} rose from {before} to {after}"
+            yield f"error {where(name)} rose from {before} to {after}"
         if _rose(old.latency_ms, new.latency_ms, allowed.latency, _LEAST_LATENCY_RISE_MS):
             before, after = latency_text(old.latency_ms), latency_text(new.latency_ms)
-            yield f"latency on {name} rose from {before} to {after}"
+            yield f"latency {where(name)} rose from {before} to {after}"
     old_share, new_share = baseline.low_precision_share, now.low_precision_share
     if old_share is not None and new_share is not None and old_share - new_share > allowed.share:
         before, after = percent(old_share), percent(new_share)

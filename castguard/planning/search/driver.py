@@ -13,6 +13,7 @@ from castguard.analysis.cost.work import Sizes
 from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
+from castguard.base.text import where
 from castguard.graph import edit, walk
 from castguard.graph.weights import weights_in_memory
 from castguard.planning.costs import Costs
@@ -84,7 +85,7 @@ class SearchDriver:
         self.trials += 1
         left = self.effort.seconds_left()
         estimate = f" (this search has up to {left:.0f} s left)" if left >= 1 else ""
-        self.evaluator.progress(f"trying plans on {backend.name}, trial {self.trials}{estimate}")
+        self.evaluator.progress(f"trying plan {self.trials} {where(backend.name)}{estimate}")
         eval_sets = self._eval_sets if samples is None else self._subsets(samples)
         runs: Sequence[Run | None] = [None]
         self._undecided.difference_update(samples or ())

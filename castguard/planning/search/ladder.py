@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base.formats.plan import WIDE_SUM_OPS, Plan
 from castguard.base.schemes import Reason, Rung
-from castguard.base.text import counted
+from castguard.base.text import counted, where
 from castguard.graph import ops, walk
 from castguard.graph.products import CONVOLUTIONS, stored_as
 from castguard.planning.cast_minimizer import copies_values, followers, is_memory_bound
@@ -155,9 +155,10 @@ def promotions_of(
 ) -> list[Promotion]:
     """Return a region's promotions, with what it did alone as the evidence."""
     region, is_broken = f"its region of {counted(len(nodes), 'node')}", budget_ratio >= REFUSED
-    effect = "breaks an output" if is_broken else f"uses {budget_ratio:.0%} of the budget"
+    size = f"{budget_ratio:.1f} times" if budget_ratio > 1 else f"{budget_ratio:.0%} of"
+    effect = "breaks an output" if is_broken else f"gives {size} the error that is allowed"
     reason = Reason.BUDGET if rung == Rung.FP32 else Reason.FP32_ACCUMULATOR
-    evidence = f"on {backend}, lowering {region} {effect}"
+    evidence = f"{where(backend)}, lowering {region} {effect}"
     return [Promotion(node, reason, evidence, rung) for node in nodes]
 
 

@@ -35,7 +35,11 @@ _FEW_PAIRED = 0.5
 
 
 def explain(
-    graph: gs.Graph, evaluator: Evaluator, checks: Sequence[Check], blames_drift: bool
+    graph: gs.Graph,
+    evaluator: Evaluator,
+    checks: Sequence[Check],
+    blames_drift: bool,
+    with_probes: bool = True,
 ) -> "Explanation":
     """Explain the checks. Without `blames_drift`, an output may fail with no node at fault."""
     explanation = Explanation(graph, evaluator, checks)
@@ -46,7 +50,7 @@ def explain(
     except Exception as error:  # The verdict stands without its explanation.
         reason = f"{type(error).__name__}: {one_line(error)}"
         explanation.warnings.append(f"The search for the node at fault failed: {reason}")
-    if evaluator.options.probes:
+    if with_probes and evaluator.options.probes:
         explanation.add_probes()
     return explanation
 

@@ -177,7 +177,7 @@ def probe_warnings(probes: Probes) -> list[str]:
         if widened := summary.widened:
             warnings.append(
                 f"{summary.backend} has {counted(len(widened), 'low-precision node')} in FP32, "
-                f"so its verdict says little about {listed(widened, 3)}."
+                f"so only the simulator checks their rounding: {listed(widened, 3)}."
             )
         if narrowed := summary.narrowed:
             warnings.append(
