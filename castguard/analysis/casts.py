@@ -1,6 +1,7 @@
 """Find what can go wrong in each Cast, and what did go wrong on the data."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -97,11 +98,13 @@ def cast_nodes(graph: gs.Graph) -> list[gs.Node]:
 def scan_casts(graph: gs.Graph, ranges: Ranges | None = None) -> list[CastScan]:
     if not (nodes := cast_nodes(graph)):
         return []
-    bounds = Bounds(graph)
-    return [_scan(node, bounds.of(node.inputs[0]), ranges) for node in nodes]
+    bounds, outputs = Bounds(graph), walk.all_outputs(graph)
+    return [_scan(node, bounds.of(node.inputs[0]), ranges, outputs) for node in nodes]
 
 
-def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
+def _scan(
+    node: gs.Node, bounds: Interval, ranges: Ranges | None, outputs: Set[gs.Tensor]
+) -> CastScan:
     source, target = node.inputs[0].dtype, node.outputs[0].dtype
     stats = ranges.of(node.inputs[0]) if ranges else None
     are_numbers = all(dtypes.is_float(each) or dtypes.is_integer(each) for each in (source, target))
@@ -128,7 +131,8 @@ def _scan(node: gs.Node, bounds: Interval, ranges: Ranges | None) -> CastScan:
     extreme = stats.magnitude if stats is not None else 0
     if stats is None and isinstance(node.inputs[0], gs.Constant):
         extreme = bounds.magnitude
-    if source == dtypes.INT64 and extreme >= _NEARLY_INT64_MAX and _only_bounds_slices(node):
+    is_int64_max = source == dtypes.INT64 and extreme >= _NEARLY_INT64_MAX
+    if is_int64_max and only_feeds(node, "Slice", _COPYING, outputs):
         return CastScan(node, source, target, (), (), bounds, stats, marks_the_end=bool(possible))
     seen_in_order = tuple(risk for risk in possible if risk in seen)
     return CastScan(node, source, target, tuple(possible), seen_in_order, bounds, stats)
@@ -161,12 +165,12 @@ def _same_binades(source: DType, target: DType) -> bool:
     return dtypes.is_float(source) and len(exponents) == 1
 
 
-def _only_bounds_slices(cast: gs.Node) -> bool:
-    """Whether the Cast's result is used only as the starts, ends or steps of Slices."""
-    readers = walk.readers(cast.outputs[0], _COPYING)
-    copies = [node for node in readers if walk.op_of(node) in _COPYING]
-    for tensor in (node.outputs[0] for node in (cast, *copies)):
-        ends = [consumer for consumer in tensor.outputs if walk.op_of(consumer) not in _COPYING]
-        if not tensor.outputs or any(n.op != "Slice" or n.inputs[0] is tensor for n in ends):
+def only_feeds(cast: gs.Node, op: str, through: Set[str], outputs: Set[gs.Tensor]) -> bool:
+    """Whether a Cast's values, passed on by `through`, end only in the later inputs of `op`."""
+    route = (n for n in walk.readers(cast.outputs[0], through) if walk.op_of(n) in through)
+    for tensor in (node.outputs[0] for node in (cast, *route)):
+        ends = [n for n in tensor.outputs if walk.op_of(n) not in through | ops.SHAPE_READERS]
+        is_output = tensor in outputs or not tensor.outputs
+        if is_output or any(end.op != op or end.inputs[0] is tensor for end in ends):
             return False
     return True

@@ -69,6 +69,11 @@ def all_constants(graph: gs.Graph) -> list[gs.Constant]:
     return [tensor for tensor in all_tensors(graph) if isinstance(tensor, gs.Constant)]
 
 
+def all_outputs(graph: gs.Graph) -> set[gs.Tensor]:
+    """Return the outputs of a graph and of its bodies."""
+    return {tensor for scope in all_graphs(graph) for tensor in scope.outputs}
+
+
 def producer(tensor: gs.Tensor) -> gs.Node | None:
     return tensor.inputs[0] if tensor.inputs else None
 

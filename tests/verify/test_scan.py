@@ -150,3 +150,13 @@ def test_parsed_strings_are_not_proved_to_fit(scanned):
 
 def test_a_batch_size_without_data_gets_a_warning(scanned):
     assert "--calib" in scanned(TO_FP16, batch_size=2).warnings[0]
+
+
+@pytest.mark.parametrize(
+    "outputs, level", [("float[K] y", "note"), ("float[K] y, int32[1] e", "fault")]
+)
+def test_int64_max_may_wrap_only_if_it_just_ends_a_slice(tmp_path, outputs, level):
+    text = f"(float[5] x) => ({outputs}) {{ e = Cast<to=6>(end) y = Slice(x, start, e) }}"
+    model = model_of(text, start=np.int32([1]), end=np.array([2**63 - 1]))
+    onnx.save(model, tmp_path / "model.onnx")
+    assert [cast.level for cast in scan(tmp_path / "model.onnx").casts] == [level]
