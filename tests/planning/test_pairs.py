@@ -5,9 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from castguard.planning.quantize.calibration import ChannelObserver, merged, rounded_up, specs_of
+from castguard.planning.quantize.calibration import merged, observe, rounded_up, specs_of
 from castguard.planning.quantize.placement import Method, dla_sites
-from castguard.runtime.session import Session
+from castguard.runtime.session import Session, Stepper
 from castguard.transforms.qdq import insert_pairs
 from graphs import (
     error,
@@ -46,7 +46,7 @@ def lowered(call, method, storage):
         {"x": x.astype("f")},
     )
     exact, (site,) = Session(graph).run(feed)["y"], dla_sites(graph, set(graph.nodes))
-    seen = ChannelObserver(graph, [site]).observe([feed])
+    seen = observe(Stepper(graph), [site], [feed])
     insert_pairs(graph, specs_of(site, seen, "int8", method, {}), storage)
     return exact, Session(graph).run(feed)["y"]
 
@@ -75,10 +75,10 @@ def test_scales_never_round_down_or_to_zero():
 
 def test_calibration_needs_no_more_memory_for_more_samples():
     graph = graph_of("(float[256,32] x) => (float[256,32] y) { y = MatMul(x, W) }")
-    observer, peaks = ChannelObserver(graph, dla_sites(graph, set(graph.nodes))), []
+    stepper, sites, peaks = Stepper(graph), dla_sites(graph, set(graph.nodes)), []
     for count in (1, 4, 200):
         tracemalloc.start()
-        seen = observer.observe({"x": rows(seed, shape=(256, 32))} for seed in range(count))
+        seen = observe(stepper, sites, ({"x": rows(n, shape=(256, 32))} for n in range(count)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1] and next(iter(merged(seen, {}).values())).rows == 200 * 256

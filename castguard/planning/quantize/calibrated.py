@@ -10,15 +10,10 @@ from castguard.base.schemes import Reason, Rung
 from castguard.graph import ops, walk
 from castguard.planning.overrides import chosen_nodes
 from castguard.planning.planner import Planner, Promotion
-from castguard.planning.quantize.calibration import (
-    ChannelObserver,
-    Observed,
-    Specs,
-    merged,
-    specs_of,
-)
+from castguard.planning.quantize.calibration import Observed, Specs, merged, observe, specs_of
 from castguard.planning.quantize.placement import Methods, Site, dla_sites, gpu_sites
 from castguard.planning.search.segments import digest_of
+from castguard.runtime.session import Stepper
 from castguard.verify.evaluator import Evaluator
 
 # In place of a fold's number: the scales from all the data.
@@ -82,22 +77,22 @@ class CalibratedGraph:
         """Observe each fold, and drop the sites to which some fold gives no finite range."""
         self.evaluator.progress("calibrating")
         data, *steps = self.evaluator.reference.tuning_sets
-        observer = ChannelObserver(self.fp32.graph, self.sites)
+        stepper = Stepper(self.fp32.graph)
         parts = enumerate(map(data.subset, self.folds))
         # By the digest of a feed.
         self.fold_of = {digest_of(feed): fold for fold, part in parts for feed in part.feeds()}
 
-        def observe(samples: list[int]) -> Observed:
-            feeds = data.subset(samples).feeds() if samples and self.sites else ()
-            return observer.observe(feed for feed, _ in data.batching.joined(feeds))
+        def seen_in(samples: list[int]) -> Observed:
+            batches = data.batching.joined(data.subset(samples).feeds() if samples else ())
+            return observe(stepper, self.sites, (feed for feed, _ in batches))
 
         # A stream's later steps reach values that no single sample does.
-        later = observer.observe(feed for each in steps if self.sites for feed in each.feeds())
-        seen = [merged(*map(observe, self._halves(fold))) for fold in self.folds]
+        later = observe(stepper, self.sites, (feed for each in steps for feed in each.feeds()))
+        seen = [merged(*map(seen_in, self._halves(fold))) for fold in self.folds]
         self._seen = [merged(each, later) for each in (*seen[::-1], merged(seen[0], seen[-1]))]
-        lost = (node for site in self.sites if not self._has_ranges(site) for node in site.heavy)
-        self.floors += left_out(lost, Reason.NO_SCALE, "its input is empty, NaN or Inf")
-        self.sites = list(filter(self._has_ranges, self.sites))
+        for site in [each for each in self.sites if not self._has_ranges(each)]:
+            self.floors += left_out(site.heavy, Reason.NO_SCALE, "its input is empty, NaN or Inf")
+            self.sites.remove(site)
 
     def _halves(self, samples: Sequence[int]) -> list[list[int]]:
         """Cut samples in the middle, since neighbours are often alike. Copies stay together."""

@@ -23,7 +23,7 @@ _STRENGTHS, _LARGEST_FACTOR = (0.35, 0.5, 0.65, 0.8, 1.0), 64
 # Each end of a channel's range moves out by half its span, or by this quantile of all spans,
 _TYPICAL_SPAN = 0.75
 # and by this quantile of what one half of the data shows that to fall short for the other,
-_SURPRISE = 0.98
+_OVERSHOOT = 0.98
 # but no further than this many times the end of the whole tensor's range.
 _ROOM = 1.25
 # The strength is chosen on about so many of a layer's output channels.
@@ -39,7 +39,7 @@ class Channels(NamedTuple):
     squares: Array
     rows: int
     # How far one half of the data went beyond the widened ranges of the other.
-    surprise: float = 0.0
+    overshoot: float = 0.0
 
     @classmethod
     def of(cls, values: Array, spatial_axes: int | None) -> Self:
@@ -55,6 +55,11 @@ class Channels(NamedTuple):
         sums = self.total + other.total, self.squares + other.squares
         return Channels(low, high, *sums, self.rows + other.rows)
 
+    def beyond(self, known: "Channels") -> Array:
+        """Return how far each channel goes beyond the widened range of `known`."""
+        low, high = _widened(known.low, known.high)
+        return np.asarray(np.maximum(self.high - high, low - self.low))
+
     @property
     def magnitude(self) -> float:
         return float(np.maximum(-self.low, self.high).max())
@@ -63,31 +68,23 @@ class Channels(NamedTuple):
 Observed = dict[gs.Tensor, Channels]
 
 
-class ChannelObserver:
-    """Runs an FP32 graph, and keeps four numbers for each channel of the sites' tensors."""
+def observe(stepper: Stepper, sites: Sequence[Site], feeds: Iterable[Feed]) -> Observed:
+    """Run an FP32 graph, and return the statistics of each channel of the sites' tensors."""
+    # A stepper may run a copy of the graph, so these go by name.
+    tensors = {each.like.name: each.like for site in sites for each in site.operands}
+    firsts = (site.layers[0] for site in sites if site.layers)
+    axes = {layer.node.inputs[0].name: layer.spatial_axes for layer in firsts}
+    seen: Observed = {}
 
-    def __init__(self, graph: gs.Graph, sites: Sequence[Site]) -> None:
-        self._stepper = Stepper(graph)
-        # A stepper may run a copy of the graph, so these go by name.
-        self._tensors = {each.like.name: each.like for site in sites for each in site.operands}
-        firsts = (site.layers[0] for site in sites if site.layers)
-        self._axes = {layer.node.inputs[0].name: layer.spatial_axes for layer in firsts}
+    def add(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
+        for each in (t for t in outputs if t.name in tensors and live[t].size):
+            tensor, new = tensors[each.name], Channels.of(live[each], axes.get(each.name))
+            seen[tensor] = seen[tensor].joined(new) if tensor in seen else new
 
-    def observe(self, feeds: Iterable[Feed]) -> Observed:
-        seen: Observed = {}
-
-        def add(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
-            for each in (t for t in outputs if t.name in self._tensors and live[t].size):
-                tensor, new = (
-                    self._tensors[each.name],
-                    Channels.of(live[each], self._axes.get(each.name)),
-                )
-                seen[tensor] = seen[tensor].joined(new) if tensor in seen else new
-
-        with np.errstate(all="ignore"):
-            for feed in feeds:
-                self._stepper.run(feed, add)
-        return seen
+    with np.errstate(all="ignore"):
+        for feed in feeds if sites else ():
+            stepper.run(feed, add)
+    return seen
 
 
 def merged(first: Observed, second: Observed) -> Observed:
@@ -96,16 +93,10 @@ def merged(first: Observed, second: Observed) -> Observed:
     for tensor in first.keys() & second.keys():
         halves = first[tensor], second[tensor]
         with np.errstate(invalid="ignore"):
-            beyond = np.maximum(_beyond(*halves), _beyond(*halves[::-1]))
-            surprise = max(float(np.quantile(beyond, _SURPRISE)), 0)
-        both[tensor] = Channels.joined(*halves)._replace(surprise=surprise)
+            beyond = np.maximum(halves[0].beyond(halves[1]), halves[1].beyond(halves[0]))
+            overshoot = max(float(np.quantile(beyond, _OVERSHOOT)), 0)
+        both[tensor] = Channels.joined(*halves)._replace(overshoot=overshoot)
     return both
-
-
-def _beyond(known: Channels, new: Channels) -> Array:
-    low, high = _widened(known.low, known.high)
-    excess: Array = np.maximum(new.high - high, low - new.low)
-    return excess
 
 
 def specs_of(
@@ -149,7 +140,7 @@ def _conditioned(
     pads = {layer.pads for layer in layers}
     is_centred = None not in pads
     low, high = (seen.low.clip(max=0), seen.high.clip(min=0)) if any(pads) else seen[:2]
-    low, high = _widened(low, high, seen.surprise)
+    low, high = _widened(low, high, seen.overshoot)
     centres = (low + high) / 2 * is_centred
     reach = np.maximum(high - centres, centres - low)
     vectors = {}
@@ -169,9 +160,9 @@ def _conditioned(
     return scale, vectors
 
 
-def _widened(low: Array, high: Array, surprise: float = 0) -> tuple[Array, Array]:
+def _widened(low: Array, high: Array, overshoot: float = 0) -> tuple[Array, Array]:
     """Return ranges that new data should fit. A few samples understate those of quiet channels."""
-    more = np.maximum((high - low) / 2, np.quantile(high - low, _TYPICAL_SPAN)) + surprise
+    more = np.maximum((high - low) / 2, np.quantile(high - low, _TYPICAL_SPAN)) + overshoot
     least, most = low.min(), high.max()
     least, most = min(least, _ROOM * least), max(most, _ROOM * most)
     return (low - more).clip(min=least), (high + more).clip(max=most)

@@ -1,12 +1,12 @@
-"""Try pairs on samples that did not set their scales.
+"""Try pairs on samples that did not set their scales, and rank the sites by their noise.
 
 Each sample runs with the scales from the other half of the calibration data. So all of them count,
 and the model that ships can still be calibrated on both halves.
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,7 +15,7 @@ from castguard.base.dtypes import Array
 from castguard.base.formats.plan import Plan
 from castguard.graph import edit
 from castguard.planning.quantize.calibrated import CalibratedGraph
-from castguard.planning.quantize.placement import Methods
+from castguard.planning.quantize.placement import Methods, Site
 from castguard.planning.search.segments import Segments, digest_of
 from castguard.runtime.batching import Batching, Feed, Run
 from castguard.runtime.kernels import Values
@@ -23,6 +23,15 @@ from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.qdq import insert_pairs
 from castguard.verify.evaluator import Evaluation, default_limits
+
+# Sites are compared on so many noisy samples, and at first so many at a time.
+_SAMPLES, _GROUP = 3, 4
+# A sample with this many times their noise has it from other sites.
+_OTHER_CAUSE = 1.5
+# The careful method costs about this share of the time that leaving a site in FP16 does.
+_COST_OF_CARE = 0.15
+# Beyond this, noise says only that something broke.
+_BROKEN = 1e6
 
 
 class HeldOutTrials:
@@ -74,3 +83,86 @@ class HeldOutTrials:
 def _with_pairs(part: Fp32Graph, plan: Plan) -> gs.Graph:
     insert_pairs(graph := edit.clone(part.graph), plan.quantized, "folded")
     return graph
+
+
+@dataclass(eq=False)
+class _Group:
+    """Sites that move together: from the plain method to the careful one, and then to FP16."""
+
+    methods: Methods
+    # With only these quantized.
+    noise: float
+    # Their time in FP16, which stands for what they can gain.
+    seconds: float
+    # The same sites by the careful method, unless that has been tried or is no option.
+    careful: Methods | None
+
+    @property
+    def urgency(self) -> float:
+        return self.noise**2 / (self.seconds * (_COST_OF_CARE if self.careful else 1))
+
+
+class Ranking:
+    """Decides which sites give up speed first: those with the most noise for their time."""
+
+    def __init__(
+        self, trials: HeldOutTrials, careful: Methods, seconds: Mapping[Site, float], runs: int
+    ) -> None:
+        """After `runs` runs of a sample, groups are no longer cut into single sites."""
+        self._trials, self._careful = trials, careful
+        self._seconds, self._most_trials = seconds, max(runs // _SAMPLES, 2)
+        self._samples: list[int] = []
+        # For each site that has moved.
+        self.evidence: dict[Site, str] = {}
+
+    def follow(self, methods: Methods) -> None:
+        """Rank these sites anew, unless the samples of the last ranking still show their noise."""
+        noises = self._trials.sample_noises(methods)
+        if self._samples and noises.max() <= _OTHER_CAUSE * noises[self._samples].max():
+            return
+        # Neighbours are often alike, and each kind of sample may have a culprit of its own.
+        parts = filter(len, np.array_split(np.arange(len(noises)), _SAMPLES))
+        self._samples = [int(part[noises[part].argmax()]) for part in parts]
+        self._trials_left = self._most_trials
+        # Each later ranking may take half as much.
+        self._most_trials = max(self._most_trials // 2, 2)
+        items, size = [*methods.items()], math.ceil(2 * len(methods) / self._trials_left)
+        size = max(size, _GROUP)
+        self._groups = [self._group(dict(items[i : i + size])) for i in range(0, len(items), size)]
+
+    def moves(self, times: float) -> Iterator[Methods]:
+        """Move sites until there should be so many times less noise, and yield each plan."""
+        groups, times = self._groups, min(times, _BROKEN)
+        while groups and times >= 1:
+            group, before = max(groups, key=lambda each: each.urgency), self._total()
+            if len(group.methods) > 1 and self._trials_left > 0:
+                place = groups.index(group)
+                groups[place : place + 1] = [self._group(dict([x])) for x in group.methods.items()]
+                continue
+            why = f"it made {(group.noise / (before or 1)) ** 2:.0%} of the squared error left"
+            self.evidence |= dict.fromkeys(group.methods, why)
+            if not group.careful:
+                groups.remove(group)
+            elif (noise := self._noise(group.careful)) < group.noise:
+                group.methods, group.noise = group.careful, noise
+            group.careful = None
+            # Where these samples show no noise at all, each step takes out one group.
+            times *= self._total() / before if before else 0
+            yield {site: method for group in groups for site, method in group.methods.items()}
+
+    def _total(self) -> float:
+        """Independent errors add in squares."""
+        return math.hypot(*(group.noise for group in self._groups))
+
+    def _group(self, methods: Methods) -> _Group:
+        careful = {site: self._careful[site] for site in methods if site in self._careful}
+        # A site without a layer has no time of its own.
+        least = sum(self._seconds.values()) / len(self._seconds) / 10 or 1
+        seconds = sum(least + self._seconds[site] for site in methods)
+        return _Group(
+            methods, self._noise(methods), seconds, None if careful == methods else careful
+        )
+
+    def _noise(self, methods: Methods) -> float:
+        self._trials_left -= 1
+        return min(self._trials.noise(methods, self._samples), _BROKEN)
