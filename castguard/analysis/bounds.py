@@ -26,7 +26,6 @@ class Interval(NamedTuple):
 
 
 UNBOUNDED = Interval(-math.inf, math.inf)
-_WITHIN_INPUT = ("ReduceMax", "ReduceMin")
 _MONOTONIC: dict[str, Callable[[float], float]] = {
     "Relu": lambda x: max(x, 0),
     "Floor": lambda x: float(np.floor(x)),
@@ -95,7 +94,7 @@ class Bounds:
             return _hull(*map(_MONOTONIC[op], self.of(node.inputs[0])))
         if op == "Abs":
             return Interval(0, self.of(node.inputs[0]).magnitude)
-        if op in ops.CASTS or op in _WITHIN_INPUT:
+        if op in ops.CASTS or op in ("ReduceMax", "ReduceMin"):
             return self.of(node.inputs[0])
         if op in ("Add", "Sub", "Mul", "Div", "Mod"):
             return _arithmetic(node, self.of(node.inputs[0]), self.of(node.inputs[1]))
@@ -139,9 +138,7 @@ def _of_type(dtype: dtypes.DType | None) -> Interval:
 
 def _of_constant(constant: gs.Constant) -> Interval:
     weight = weight_of(constant)
-    if weight.dtype not in dtypes.NUMBERS:
-        return _of_type(weight.dtype)
-    return _hull(*weight.extent())
+    return _hull(*weight.extent()) if weight.dtype in dtypes.NUMBERS else _of_type(weight.dtype)
 
 
 def _of_shape(node: gs.Node) -> Interval | None:

@@ -156,9 +156,5 @@ def _is_probability(tensor: gs.Tensor, reach: int) -> bool:
     read = moved_inputs(node) or ops.carried_inputs(node) or [0]
     operands = node.inputs if op == "Mul" else [node.inputs[index] for index in read]
     if op in _CHOOSING:
-        operands = [operand for operand in operands if not 0 <= _fixed(operand) <= 1]
+        operands = [t for t in operands if (value := scalar_of(t)) is None or not 0 <= value <= 1]
     return bool(operands) and all(_is_probability(operand, reach - 1) for operand in operands)
-
-
-def _fixed(tensor: gs.Tensor) -> float:
-    return np.nan if (value := scalar_of(tensor)) is None else value

@@ -15,13 +15,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.decisions import Decision, Reruns, decided_outputs, find_decisions
-from castguard.analysis.levels import finite, without_last_layers
 from castguard.analysis.masks import masks_in
 from castguard.analysis.meaning import meaning_of
 from castguard.base.dtypes import Array
 from castguard.runtime.session import Session
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import Outputs, OutputVerdict, Tolerances
+from castguard.verify.scales import finite, without_last_layers
 from castguard.verify.selections import (
     MOST_ROWS,
     Selections,

@@ -1,4 +1,7 @@
-"""Learn from the reference what an output's error counts against: its size and its variation."""
+"""Learn from the reference what an output's error is measured against: its size and variation.
+
+The variation is what is left once the output's level, such as its mean, is taken off.
+"""
 
 import itertools
 import math
@@ -10,10 +13,11 @@ from functools import cache, partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.levels import FEWEST_VALUES, finite, variations, without_last_layers
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
+from castguard.graph import edit, ops, walk
+from castguard.graph.weights import weight_of
 from castguard.runtime.session import Session
 from castguard.verify.error import energy
 from castguard.verify.eval_set import DiskCache, EvalSet
@@ -36,6 +40,10 @@ _LEAST_VARIATION, _SMOOTHING, _FEEDS = 1 / 32, 10, 8
 Level = Callable[[Array, EvalSet, int], Array | None]
 # By part: its mean square in each sample.
 _Powers = dict[int, list[float]]
+# A mean over fewer values is no level.
+_FEWEST_VALUES = 4
+# How many nodes before a tensor a level may be added.
+_REACH = 8
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,7 @@ class Scales:
         least, is_small = self._inputs(tuple(arrays)[:_FEEDS])
         axes = range(max(map(len, shapes), default=0))
         levels: list[tuple[Level, float]] = [(partial(_mean_along, axis), least) for axis in axes]
-        if len(shapes) == 1 and len(arrays) >= FEWEST_VALUES and is_small:
+        if len(shapes) == 1 and len(arrays) >= _FEWEST_VALUES and is_small:
             mean = np.mean(list(arrays.values()), 0, float)
             levels.append((lambda values, *_: mean if mean.shape == values.shape else None, 0))
 
@@ -140,7 +148,7 @@ class Scales:
                         is_few = part.ndim > 1 and part.shape[-1] <= _MOST_EVENTS
                         rows = part.reshape(-1, part.shape[-1] if is_few else 1)
                         # Once for each row, up to as many as `_highest` can ask for.
-                        count = min(len(rows), FEWEST_VALUES * _MOST_EVENTS)
+                        count = min(len(rows), _FEWEST_VALUES * _MOST_EVENTS)
                         tops[name] += [np.stack([rows.max(0), 1 - rows.min(0)])] * count
         return powers, tops
 
@@ -148,8 +156,13 @@ class Scales:
 def _about_inputs(data: EvalSet, samples: Sequence[int]) -> tuple[float, bool]:
     """Return the least variation that these feeds make credible, and whether they are small."""
     inputs = [values for feed in data.read_feeds(samples) for values in feed.values()]
-    # Along an axis that varies far less than any input does, values are merely repeated.
-    least = min([_LEAST_VARIATION, *(x / _SMOOTHING for x in variations(inputs))])
+    # An output that varies along an axis far less than any input does only repeats its values.
+    least = _LEAST_VARIATION
+    for values in (finite(each) for each in inputs if each.dtype in dtypes.FLOATS and each.size):
+        for axis in (a for a, length in enumerate(values.shape) if length >= _FEWEST_VALUES):
+            if variance := float(values.var(axis, float).mean()):
+                share = math.sqrt(variance / np.square(values, dtype=float).mean())
+                least = min(least, share / _SMOOTHING)
     return least, all(values.size <= _MOST_FEATURES for values in inputs)
 
 
@@ -163,13 +176,13 @@ def _typical(figures: Sequence[float]) -> float:
 
 def _highest(tops: list[Array]) -> Array:
     """Join samples' highest probabilities and complements: by column, if each has been seen."""
-    if len({top.shape for top in tops}) == 1 and len(tops) >= FEWEST_VALUES * tops[0].shape[1]:
+    if len({top.shape for top in tops}) == 1 and len(tops) >= _FEWEST_VALUES * tops[0].shape[1]:
         return np.asarray(np.max(tops, 0))
     return np.hstack(tops).max(1, keepdims=True) if tops else np.ones((2, 1))
 
 
 def _mean_along(axis: int, values: Array, data: EvalSet, sample: int) -> Array | None:
-    is_long = axis < values.ndim and values.shape[axis] >= FEWEST_VALUES
+    is_long = axis < values.ndim and values.shape[axis] >= _FEWEST_VALUES
     return values.mean(axis, keepdims=True) if is_long else None
 
 
@@ -186,3 +199,51 @@ def _computed(
             return None
     level = data.expected.get(key)[name]
     return finite(level) if level.shape == values.shape else None
+
+
+def without_last_layers(graph: gs.Graph, name: str, least: float = 0.0) -> gs.Graph | None:
+    """Return a graph of what a tensor would be if the layers before it gave only their biases.
+
+    That is its level, such as the position that a path starts from. There is none unless a part
+    of the input, or a constant that reaches `least`, comes in after those layers.
+    """
+    learned = set[gs.Tensor]()
+    for node in graph.nodes:
+        if ops.has_heavy_op(node) or not learned.isdisjoint(node.inputs):
+            learned.update(tensor for tensor in node.outputs if tensor.dtype in dtypes.FLOATS)
+    # The inputs to zero, as a node's name and an index, and the other operands on the way.
+    cuts, terms = dict[tuple[str, int], None](), list[gs.Tensor]()
+    nodes = [t.inputs[0] for t in learned if t.name == name and _is_transparent(t.inputs[0])]
+    for depth in range(_REACH):
+        reads = [(n, i, t) for n in dict.fromkeys(nodes) for i, t in enumerate(n.inputs)]
+        nodes = []
+        for node, index, tensor in reads:
+            if node.op in ops.PRODUCTS and index < 2:
+                cuts[node.name, 0] = None
+            elif tensor not in learned:
+                terms += [tensor] if tensor.dtype in dtypes.FLOATS else []
+            elif depth + 1 < _REACH and _is_transparent(tensor.inputs[0]):
+                nodes.append(tensor.inputs[0])
+            else:
+                cuts[node.name, index] = None
+    sizes = (weight_of(t).extent() if isinstance(t, gs.Constant) else (0, math.inf) for t in terms)
+    if not any(max(-low, high) > least for low, high in sizes):
+        return None
+    graph = edit.clone(graph)
+    editor, named = edit.Editor(graph), {node.name: node for node in graph.nodes}
+    graph.outputs = [t for node in graph.nodes for t in node.outputs if t.name == name]
+    for node, index in ((named[each], index) for each, index in cuts):
+        tensor = node.inputs[index]
+        zero = editor.constant("zero", 0, tensor.dtype)
+        node.inputs[index] = editor.compute(graph, "Mul", [tensor, zero], "zeroed", tensor.dtype)
+    editor.finish()
+    return graph
+
+
+def _is_transparent(node: gs.Node) -> bool:
+    return walk.op_of(node) in ops.PRODUCTS or not (ops.has_heavy_op(node) or walk.bodies(node))
+
+
+def finite(values: Array) -> Array:
+    """Return the values with zeros in place of NaN and Inf."""
+    return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))

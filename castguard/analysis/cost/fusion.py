@@ -51,14 +51,15 @@ def why_not_fused(attention: Attention, graph: gs.Graph) -> str | None:
     for node in attention.products:
         if operand_type(node) == "fp32":
             return f"{node.name!r} is FP32"
-    return _leak(attention, graph)
+    return _outside_use(attention, graph)
 
 
-def _leak(attention: Attention, graph: gs.Graph) -> str | None:
+def _outside_use(attention: Attention, graph: gs.Graph) -> str | None:
+    """Describe the first inner tensor of an attention that is needed outside it, if any is."""
     path = (attention.scores, *attention.between)
     inside = {*path, attention.weighted_sum}
     for tensor in (node.outputs[0] for node in path):
-        if any(tensor is output for output in graph.outputs):
+        if tensor in graph.outputs:
             return f"{tensor.name!r} is an output"
         for reader in tensor.outputs:
             is_detour = inside.issuperset(walk.consumers(reader)) and walk.consumers(reader)
@@ -73,7 +74,7 @@ class Fusion:
     def __init__(self, graph: gs.Graph, sizes: Sizes, as_if_low_precision: bool = False) -> None:
         self._graph, self._sizes = graph, sizes
         self._nodes = [node for node in walk.all_nodes(graph) if not walk.bodies(node)]
-        self._outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
+        self._outputs = walk.all_outputs(graph)
         self._constant: set[gs.Tensor] = set()
         # For a view: the tensor that is really in memory.
         self._storage: dict[gs.Tensor, gs.Tensor] = {}
@@ -86,7 +87,7 @@ class Fusion:
         self._transposed: set[gs.Node] = set()
         self._summed_by: dict[gs.Node, gs.Node] = {}
         for each in find_attentions(self._nodes):
-            if (_leak if as_if_low_precision else why_not_fused)(each, graph):
+            if (_outside_use if as_if_low_precision else why_not_fused)(each, graph):
                 self._summed_by[each.scores] = each.weighted_sum
                 self._transposed.update(walk.consumers(each.weighted_sum))
             else:
@@ -142,12 +143,8 @@ class Fusion:
         return [list(tensors) for tensors in traffic]
 
     def _find_views(self) -> None:
-        widening = {
-            producer
-            for node in self._nodes
-            if fused_operands(node) is not node.inputs
-            for producer in walk.producers(node)
-        }
+        fused = (node for node in self._nodes if fused_operands(node) is not node.inputs)
+        widening = {cast for node in fused for cast in walk.producers(node)}
         for node in self._nodes:
             op = walk.op_of(node)
             is_folded = op in ops.SHAPE_READERS or not self._reads(node)

@@ -17,6 +17,7 @@ _TYPES = {
 }
 # They order streams or compute shapes on the host.
 _NOT_KERNELS = ("signal", "wait", "shape_call", "reshape", "cast", "NoOp", "Constant")
+_SIDES = ("Inputs", "Constants", "Outputs")
 _LAYER = re.compile(
     r"Name: (?P<Name>.*?), LayerType: (?P<LayerType>[^,]*), Inputs: (?P<Inputs>\[.*?\])"
     r"(?:, Constants: (?P<Constants>\[.*?\]))?, Outputs: (?P<Outputs>\[\]|\[ \{.*?\}\])"
@@ -79,23 +80,15 @@ def parse_log(messages: Iterable[str]) -> EngineLayout | None:
 
 def kernels_of(layers: Iterable[Mapping[str, Any]]) -> list[Kernel]:
     """Read the kernels from the "Layers" of the engine inspector's JSON."""
-    return [
-        Kernel(
-            layer["Name"],
-            layer.get("LayerType", ""),
-            list(map(_operand, layer.get("Inputs", ()))),
-            list(map(_operand, layer.get("Constants", ()))),
-            list(map(_operand, layer.get("Outputs", ()))),
-            list(dict.fromkeys(_NODE.findall(layer.get("Metadata") or ""))),
-            _accumulator(layer.get("TacticName") or ""),
-        )
-        for layer in layers
-        if layer.get("LayerType") not in _NOT_KERNELS
-    ]
+    return [_kernel(layer) for layer in layers if layer.get("LayerType") not in _NOT_KERNELS]
 
 
-def _accumulator(tactic: str) -> Accumulator | None:
-    return next((kind for kind, pattern in _ACCUMULATORS.items() if pattern.search(tactic)), None)
+def _kernel(layer: Mapping[str, Any]) -> Kernel:
+    inputs, constants, outputs = (list(map(_operand, layer.get(side, ()))) for side in _SIDES)
+    nodes = list(dict.fromkeys(_NODE.findall(layer.get("Metadata") or "")))
+    name, kind, tactic = layer["Name"], layer.get("LayerType", ""), layer.get("TacticName") or ""
+    sums = next((each for each, pattern in _ACCUMULATORS.items() if pattern.search(tactic)), None)
+    return Kernel(name, kind, inputs, constants, outputs, nodes, sums)
 
 
 def _operand(tensor: Mapping[str, Any]) -> KernelTensor:
@@ -106,7 +99,7 @@ def _operand(tensor: Mapping[str, Any]) -> KernelTensor:
 
 def _as_inspected(match: re.Match[str]) -> dict[str, Any]:
     layer: dict[str, Any] = match.groupdict("")
-    for side in ("Inputs", "Constants", "Outputs"):
+    for side in _SIDES:
         layer[side] = [
             {"Name": name, "Dimensions": map(int, re.findall(r"-?\d+", dims)), "Datatype": kind}
             for name, dims, kind in _TENSOR.findall(layer[side])

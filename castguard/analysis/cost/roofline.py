@@ -121,12 +121,9 @@ def tolerance(gpu: Gpu, is_quantized: bool) -> float:
 
 def demands_of(kernels: Sequence[Work], sizes: Sizes) -> Counter[Demand]:
     """Count the kernels by their demands, leaving out those of a branch that is never taken."""
-    return Counter(_demand_of(each, sizes) for each in kernels if _runs(each))
-
-
-def _runs(kernel: Work) -> bool:
     # A branch's first product has an input in memory even if the branch is not taken.
-    return (kernel.flops if kernel.heavy else kernel.moved) > 0
+    running = (each for each in kernels if (each.flops if each.heavy else each.moved) > 0)
+    return Counter(_demand_of(each, sizes) for each in running)
 
 
 def _demand_of(kernel: Work, sizes: Sizes) -> Demand:
@@ -136,12 +133,8 @@ def _demand_of(kernel: Work, sizes: Sizes) -> Demand:
     first = kernel.heavy[0]
     results = sum(sizes.elements(node.outputs[0]) for node in kernel.heavy)
     terms = kernel.flops / 2 / (results or 1)
-    weights = [
-        weight_of(stored)
-        for node in kernel.heavy
-        for stored in map(stored_as, node.inputs[:2])
-        if isinstance(stored, gs.Constant)
-    ]
+    operands = (stored_as(tensor) for node in kernel.heavy for tensor in node.inputs[:2])
+    weights = [weight_of(each) for each in operands if isinstance(each, gs.Constant)]
     # Without weights, as in an attention, the length of a sum stands in for the columns.
     columns = sum(each.size for each in weights) / terms if weights and results else terms
     channels = weights[-1].shape[1] if weights and first.op == "Conv" else math.inf

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_graphsurgeon as gs
 
@@ -10,7 +10,7 @@ from castguard.analysis.bounds import Bounds
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.state import find_updates, may_be_state
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
+from castguard.base.dtypes import INTEGERS, PLANNED, DType
 from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions
@@ -19,6 +19,7 @@ from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
 from castguard.transforms.fp32_graph import activations
 
+_ADDING = ("Add", "Sub", "Sum", "Identity")
 _ROUNDINGS = ("Floor", "Ceil", "Round", "Mod")
 # After these, a count is an ordinary small number.
 _COMPRESSING = ("Sqrt", "Log", "Sin", "Cos", "Tanh", "Sigmoid", "Softmax", "Pow")
@@ -39,7 +40,7 @@ class Roles:
         self._graph, self._ranges, self._bounds, self._dtype = graph, ranges, bounds, dtype
         self._nodes = walk.all_nodes(graph)
         self._aliases: dict[gs.Tensor, list[gs.Tensor]] = {}
-        for owner in filter(walk.bodies, self._nodes):
+        for owner in walk.owners(self._nodes):
             self._aliases |= value_sources(owner)
 
     def protections(self) -> Iterator[Promotion]:
@@ -55,18 +56,13 @@ class Roles:
 
     def _feeders(self, node: gs.Node, floats_only: bool = True) -> list[gs.Node]:
         """Return the nodes whose values, not just shapes, reach `node`, through bodies too."""
-        found: list[gs.Node] = []
-        pending = [] if walk.op_of(node) in ops.SHAPE_READERS else list(node.inputs)
-        seen = set(pending)
-        while pending:
-            tensor = pending.pop()
-            if floats_only and tensor.dtype not in dtypes.PLANNED:
-                continue
-            sources = [t for t in self._aliases.get(tensor, ()) if t not in seen]
-            seen.update(sources)
-            pending += sources
-            found += [producer for producer in tensor.inputs if not walk.bodies(producer)]
-        return found
+
+        def kept(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
+            return [t for t in tensors if not floats_only or t.dtype in PLANNED]
+
+        inputs = [] if walk.op_of(node) in ops.SHAPE_READERS else kept(node.inputs)
+        tensors = walk.reachable(inputs, lambda tensor: kept(self._aliases.get(tensor, ())))
+        return [each for tensor in tensors[::-1] for each in tensor.inputs if not walk.bodies(each)]
 
     def _is_learned_layer(self, node: gs.Node) -> bool:
         if walk.op_of(node) not in ops.HEAVY:
@@ -102,7 +98,8 @@ class Roles:
         return route if sum(self._ranges.flops[node.name] for node in route) <= total / 2 else []
 
     def _discrete(self) -> Iterator[Promotion]:
-        rounding = [n for n in self._nodes if walk.op_of(n) in _ROUNDINGS or _truncates(n)]
+        """Keep in FP32 what leads to a rounding or to the coordinates of a sampler."""
+        rounding = [n for n in self._nodes if n.op in _ROUNDINGS or _casts(n, PLANNED, INTEGERS)]
         for node, sink in self._since_last_layer(rounding).items():
             yield Promotion(node, Reason.FEEDS_INDEX, f"{sink.op} {sink.name!r}")
         for sink in self._nodes:
@@ -114,10 +111,10 @@ class Roles:
 
     def _angles(self) -> Iterator[Promotion]:
         """Keep in FP32 angles that are large, or come from a position, a time or a running sum."""
-        inputs = {tensor for tensor in self._graph.inputs if tensor.dtype in dtypes.PLANNED}
+        inputs = {tensor for tensor in self._graph.inputs if tensor.dtype in PLANNED}
         growing: set[gs.Node] = set()
         for node in self._nodes:
-            starts = walk.op_of(node) in ("Range", "CumSum") or _reads_integers(node)
+            starts = walk.op_of(node) in ("Range", "CumSum") or _casts(node, INTEGERS, PLANNED)
             from_outside = any(t in inputs or t in self._aliases for t in node.inputs)
             follows = from_outside or not growing.isdisjoint(self._feeders(node))
             if starts or (follows and not self._is_learned_layer(node)):
@@ -143,8 +140,8 @@ class Roles:
         # The tensors that may grow large, and for how many more mixed nodes that counts.
         reach: dict[gs.Tensor, int] = {}
         for node in self._nodes:
-            op, results = walk.op_of(node), [t for t in node.outputs if t.dtype in dtypes.PLANNED]
-            if _reads_integers(node) or op == "Range":
+            op, results = walk.op_of(node), [t for t in node.outputs if t.dtype in PLANNED]
+            if _casts(node, INTEGERS, PLANNED) or op == "Range":
                 if results and self._bounds.of(results[0]).magnitude > exact_up_to:
                     origin[results[0]] = node
                     # Zeros and ones are a mask, until they are summed.
@@ -246,24 +243,13 @@ def _producers_at(node: gs.Node, indices: tuple[int, ...]) -> list[gs.Node]:
 
 def _adding(starts: list[gs.Node], step: Callable[[gs.Node], list[gs.Node]]) -> list[gs.Node]:
     """Return the additions that `step` reaches from `starts` through additions alone."""
-    return walk.reachable(filter(_adds, starts), lambda node: filter(_adds, step(node)))
-
-
-def _adds(node: gs.Node) -> bool:
-    return walk.op_of(node) in ("Add", "Sub", "Sum", "Identity")
+    adding = (node for node in starts if node.op in _ADDING)
+    return walk.reachable(adding, lambda node: (n for n in step(node) if n.op in _ADDING))
 
 
 def _casts(node: gs.Node, sources: frozenset[DType], targets: frozenset[DType]) -> bool:
     is_cast = walk.op_of(node) in ops.CASTS
     return is_cast and node.inputs[0].dtype in sources and node.outputs[0].dtype in targets
-
-
-def _truncates(node: gs.Node) -> bool:
-    return _casts(node, dtypes.PLANNED, dtypes.INTEGERS)
-
-
-def _reads_integers(node: gs.Node) -> bool:
-    return _casts(node, dtypes.INTEGERS, dtypes.PLANNED)
 
 
 def _reduces_a_free_axis(node: gs.Node) -> bool:
