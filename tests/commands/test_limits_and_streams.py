@@ -136,3 +136,10 @@ def test_a_killed_runs_temporary_folder_goes_and_a_live_ones_stays(cli, tmp_path
     with temporary_folder() as live:
         assert cli()[0] == 0
         assert {path.stem for path in home.glob("castguard-*")} == {live.name}
+
+
+@pytest.mark.needs("modelopt")
+def test_a_process_that_calls_main_ends_in_silence(workspace):
+    code = "import lief\nfrom castguard.commands.cli.main import main\nmain(['scan', '-q', 'model.onnx'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -31,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Graphs are many small linked objects, which the default threshold scans over and over.
     gc.set_threshold(1_000_000, 2, 2)
-    # Nor is there any point in collecting them as the process ends.
-    atexit.register(gc.freeze)
+    if argv is None:
+        # Nor is there any point in collecting them as the process ends. A caller's process is left
+        # alone: its extension modules, such as ModelOpt's LIEF, would print pages of leaks.
+        atexit.register(gc.freeze)
     with _forgiving_streams():
         return _status_of(argv)
 
