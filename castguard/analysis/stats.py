@@ -1,35 +1,21 @@
 """Running statistics of a tensor, in constant memory."""
 
 import math
-import threading
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from castguard.analysis.stress.results import StressRange
+from castguard.analysis.sweep import sweep
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.threads import in_parts
 
-# Small enough that the several sweeps over a chunk stay in the processor's cache.
-_CHUNK = 2**17
-_WORTH_A_THREAD = 2**17
-_WORTH_PAIRS = 2**15
+# It bounds the copies that other types, NaN and Inf need.
+_CHUNK = 2**20
+_WORTH_A_THREAD = 2**18
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
-# Squares of magnitudes in this interval neither overflow nor vanish in an FP32 sum.
-_SAFE_TO_SQUARE = (1e-12, 1e15)
-
-
-class _Scratch(threading.local):
-    """Reused buffers. New ones of this size cost more in page faults than the arithmetic."""
-
-    def __init__(self) -> None:
-        self.words = np.empty(_CHUNK, np.uint32)
-        self.fields = np.empty(_CHUNK, np.uint8)
-
-
-_SCRATCH = _Scratch()
 
 
 @dataclass
@@ -98,21 +84,16 @@ class Stats:
         )
 
     def add(self, values: Array) -> None:
-        flat = values.reshape(-1)
-        if flat.size < 2 * _WORTH_A_THREAD:
-            self._add_flat(flat)
-            return
+        flat = values.ravel()
 
         def of_part(part: slice) -> Stats:
-            (stats := Stats())._add_flat(flat[part])
+            stats = Stats()
+            for start in range(part.start, part.stop, _CHUNK):
+                stats._add_chunk(flat[start : min(start + _CHUNK, part.stop)])
             return stats
 
         for other in in_parts(of_part, flat.size, flat.size // _WORTH_A_THREAD):
             self._merge(other)
-
-    def _add_flat(self, flat: Array) -> None:
-        for start in range(0, flat.size, _CHUNK):
-            self._add_chunk(flat[start : start + _CHUNK])
 
     def _merge(self, other: "Stats") -> None:
         self.minimum = min(self.minimum, other.minimum)
@@ -126,41 +107,25 @@ class Stats:
             self._add_moments(other.count, other.mean, other.squared_deviation)
 
     def _add_chunk(self, chunk: Array) -> None:
-        if chunk.dtype in dtypes.LOW_PRECISION or chunk.dtype.kind == "b":
-            chunk = chunk.astype(np.float32)
-        low, high = chunk.min().item(), chunk.max().item()
-        if not (math.isfinite(low) and math.isfinite(high)):
+        is_exact = chunk.dtype in dtypes.PLANNED or chunk.dtype.kind == "b"
+        found = sweep(chunk.astype(np.float32, copy=False) if is_exact else _nearest_fp32(chunk))
+        if found.exponents[_NOT_FINITE]:
             finite, nans = chunk[np.isfinite(chunk)], int(np.isnan(chunk).sum())
             self.nans += nans
             self.infs += chunk.size - finite.size - nans
-            self._add_flat(finite)
+            self.add(finite)
             return
+        low, high = found[:2] if is_exact else (chunk.min().item(), chunk.max().item())
         self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
-        if chunk.dtype == dtypes.FP32:
-            self._add_magnitudes(chunk)
-        else:
-            limit = dtypes.limits(dtypes.FP32)[1]
-            self._add_magnitudes(chunk.astype(np.float64).clip(-limit, limit).astype(np.float32))
-        is_safe = _SAFE_TO_SQUARE[0] < max(-low, high) < _SAFE_TO_SQUARE[1]
-        exact = chunk if is_safe and chunk.dtype == dtypes.FP32 else chunk.astype(float)
-        mean = float(np.einsum("i->", exact)) / chunk.size
-        room = _SCRATCH.words[: chunk.size].view(np.float32) if exact is chunk else exact
-        deviations = np.subtract(exact, mean, out=room)
-        self._add_moments(chunk.size, mean, float(np.einsum("i,i->", deviations, deviations)))
-
-    def _add_magnitudes(self, chunk: Array) -> None:
-        bits, fields = _SCRATCH.words[: chunk.size], _SCRATCH.fields[: chunk.size]
-        np.bitwise_and(chunk.view(np.uint32), np.uint32(0x7FFFFFFF), out=bits)
-        np.right_shift(bits, np.uint32(23), out=fields, casting="unsafe")
-        zeros = bits.size - int(np.count_nonzero(bits))
-        self.exponents += _count_bytes(fields)
-        self.exponents[0] -= zeros
-        self.zeros += zeros
-        if zeros < bits.size:
-            # Subtracting one wraps zero to the top, out of the minimum's way.
-            bits -= np.uint32(1)
-            least = np.uint32(bits.min() + 1).view(np.float32)
-            self.smallest_nonzero = min(self.smallest_nonzero, float(least))
+        self.smallest_nonzero = min(self.smallest_nonzero, found.smallest_nonzero)
+        self.exponents += found.exponents
+        self.exponents[0] -= int(found.zeros)
+        self.zeros += int(found.zeros)
+        shift = found.total / chunk.size
+        mean, squares = float(chunk[0]) + shift, max(found.squares - shift * found.total, 0)
+        if not is_exact:
+            mean, squares = float(chunk.mean()), float(chunk.var()) * chunk.size
+        self._add_moments(chunk.size, mean, squares)
 
     def _add_moments(self, count: int, mean: float, squared_deviation: float) -> None:
         total, shift = self.count + count, mean - self.mean
@@ -169,13 +134,7 @@ class Stats:
         self.count = total
 
 
-def _count_bytes(values: Array) -> Array:
-    """Count how often each byte occurs. This is the slowest step, so it counts pairs."""
-    if values.size < _WORTH_PAIRS or values.size % 2:
-        return np.bincount(values, minlength=256)
-    highest = int(values.max())
-    pairs = np.bincount(values.view(np.uint16), minlength=256 * (highest + 1)).reshape(-1, 256)
-    by_row = np.einsum("ij->i", pairs[:, : highest + 1])
-    counts: Array = pairs[np.flatnonzero(by_row)].sum(0)
-    counts[: highest + 1] += by_row
-    return counts
+def _nearest_fp32(values: Array) -> Array:
+    """Convert integers or FP64. What is finite stays so."""
+    wide, limit = values.astype(np.float64), dtypes.limits(dtypes.FP32)[1]
+    return np.where(np.isinf(wide), wide, wide.clip(-limit, limit)).astype(np.float32)

@@ -49,3 +49,8 @@ def paced(items: Iterable[_Item], total: int, unit: str) -> Iterator[_Item]:
         left = (time.monotonic() - start) / done * (total - done)
         advance(f"{unit} {done} of {total}" + (f", about {left:.0f} s left" if left >= 1 else ""))
         yield item
+
+
+def current_step() -> str:
+    """Return the step that a command last reported, or nothing."""
+    return steps.current if (steps := _active.get()) else ""

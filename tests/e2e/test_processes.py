@@ -1,14 +1,18 @@
 """No child process outlives its use, or its parent."""
 
+import platform
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 from castguard.base.errors import GraphError, Hang
 from castguard.runtime.worker import Worker
+from graphs import model_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -88,3 +92,16 @@ def test_a_request_that_the_worker_cannot_read_is_reported():
 class Unreadable:
     def __reduce__(self):
         return int, ("no number",)
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "m.onnx"], ["scan", "m.onnx"], ["check", "m.onnx", "m.onnx"]]
+)
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others do not trap in a division")
+def test_a_crash_of_a_cpu_kernel_names_the_node(command):
+    text = "(float[1,32] x, int64[1] n, int64[1] d) => (float[1,32] y, int64[1] q) { y = MatMul(x, W) [share] q = Div(n, d) }"
+    onnx.save(model_of(text), "m.onnx")
+    np.savez("c.npz", x=np.ones((1, 32), "f"), n=[-(2**63)], d=[-1])
+    line = [sys.executable, "-m", "castguard", *command, "--calib", "c.npz"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 1 and "node 'share' (Div) crashed with SIGFPE" in done.stderr

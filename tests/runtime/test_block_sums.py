@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from castguard.runtime.simulate import block_kernel, block_sums
+from castguard.runtime.simulate import block_sums
 from castguard.runtime.simulate.block_sums import add_products, round_to_fp16
 from graphs import error, rows
 
@@ -15,7 +15,9 @@ each_block = pytest.mark.parametrize("block", [1, 8, 16])
 
 @pytest.fixture(autouse=True, params=[True, False], ids=["this-cpu", "any-cpu"])
 def cpu(request, monkeypatch):
-    monkeypatch.setattr(block_sums, "compiled", partial(block_kernel.compiled, request.param))
+    monkeypatch.setattr(
+        block_sums, "compiled", partial(block_sums.compiled, uses_extensions=request.param)
+    )
 
 
 def eighths(seed, shape):

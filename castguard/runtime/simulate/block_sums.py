@@ -11,7 +11,8 @@ import numpy as np
 
 from castguard.base.dtypes import FP32, Array
 from castguard.base.threads import in_parts
-from castguard.runtime.simulate.block_kernel import COLUMNS, STRIP_ROWS, Product, compiled
+from castguard.runtime.machine_code import compiled
+from castguard.runtime.simulate.block_kernel import COLUMNS, STRIP_ROWS, AddStrips, RoundValues
 
 # Fewer products than this do not pay for waking a thread.
 _WORTH_A_THREAD = 2**23
@@ -50,13 +51,11 @@ def add_products(sums: Array, left: Array, right: Array, block: int) -> float:
         padded = np.empty((len(stack), height, width + -width % COLUMNS), FP32)
         padded[..., :width], padded[..., width:] = stack, stack[..., -1:]
     addresses = [each.ctypes.data for each in (padded, left, *a, right, *b)]
-    sizes, add_strips = (height, len(b.rows), width, block), compiled().add_strips
+    sizes, add_strips = (height, len(b.rows), width, block), compiled(AddStrips)
 
     def add(strips: slice) -> float:
         panel = np.empty((len(b.rows), COLUMNS), FP32)
-        return add_strips(
-            *Product._make([*addresses, panel.ctypes.data, *sizes, strips.start, strips.stop])
-        )
+        return add_strips(*addresses, panel.ctypes.data, *sizes, strips.start, strips.stop)
 
     strips = len(stack) * -(-height // STRIP_ROWS) * -(-width // COLUMNS)
     peak = max(in_parts(add, strips, sums.size * len(b.rows) // _WORTH_A_THREAD))
@@ -67,7 +66,7 @@ def add_products(sums: Array, left: Array, right: Array, block: int) -> float:
 
 def round_to_fp16(flat: Array) -> None:
     """Round contiguous FP32 values in place."""
-    compiled().round_values(flat.ctypes.data, flat.size)
+    compiled(RoundValues)(flat.ctypes.data, flat.size)
 
 
 @lru_cache(maxsize=16)
