@@ -124,7 +124,8 @@ class Stats:
         shift = found.total / chunk.size
         mean, squares = float(chunk[0]) + shift, max(found.squares - shift * found.total, 0)
         if not is_exact:
-            mean, squares = float(chunk.mean()), float(chunk.var()) * chunk.size
+            with np.errstate(over="ignore"):
+                mean, squares = float(chunk.mean()), float(chunk.var()) * chunk.size
         self._add_moments(chunk.size, mean, squares)
 
     def _add_moments(self, count: int, mean: float, squared_deviation: float) -> None:

@@ -36,6 +36,7 @@ from castguard.pipeline.context import Context, Unchecked
 from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
+from castguard.runtime.crashes import explaining_crashes
 from castguard.runtime.worker import meanwhile
 from castguard.targets.base import target_for
 from castguard.targets.dla.placement import engine_differences
@@ -151,7 +152,8 @@ def drop_outputs(graph: gs.Graph, patterns: Iterable[str]) -> set[str]:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with explaining_disk_faults(), temporary_folder() as folder:
+    """Yield a command's temporary folder. In the block, disk faults and crashes are explained."""
+    with explaining_crashes(), explaining_disk_faults(), temporary_folder() as folder:
         yield folder
 
 
