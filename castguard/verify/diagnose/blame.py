@@ -1,8 +1,8 @@
 """Find why a node's result is wrong, by trying other inputs, and put that into words."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -11,23 +11,24 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.base.formats.audit import Kind
-from castguard.base.text import error_text, number
+from castguard.base.formats.audit import Fault, Kind
+from castguard.base.text import counted, error_text, number
+from castguard.base.text import rounded as two_digits
 from castguard.graph import ops, walk
+from castguard.graph.weights import weight_of
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.comparison import (
-    ConstantOperand,
     Event,
     LatentFaults,
-    NodeComparison,
     State,
-    add_worst_element,
     fault_at,
     ideal_inputs,
+    patched_inputs,
 )
-from castguard.verify.diagnose.pairing import DEQUANTIZE, GUARDING
+from castguard.verify.diagnose.lockstep import Step
+from castguard.verify.diagnose.pairing import BOUNDING, DEQUANTIZE, Pairing
 from castguard.verify.diagnose.scales import per_element, representable
-from castguard.verify.error import TensorError, error_between
+from castguard.verify.error import TensorError, energy, error_between, fit_scale, is_numeric, scaled
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ _LARGEST_COUNT = 2**22
 _OUTGROWN = 8
 _MOST_SATURATED = 8
 _FP32_NOISE = 1e-6
+# Of an element's magnitude, for it to count among those affected.
+_NOTICEABLE = 0.01
 # The headroom that a suggested scale leaves.
 _HEADROOM = 4
 _PICKING = ops.SELECTING | {"If", "Loop", "Scan"}
@@ -53,8 +56,89 @@ _FLAWS = {
 }
 
 
-class Suspect(NodeComparison):
-    """A node's result, with a method to test for each cause and describe it as an event."""
+@dataclass(frozen=True)
+class ConstantOperand:
+    """A constant input of a node, and what the reference has in its place."""
+
+    tensor: gs.Tensor
+    got: Array
+    expected: Array
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One result of a node in the patched run, with a method that tests for each cause of error."""
+
+    step: Step
+    index: int
+    # Of the tensors that the result is made from, by name.
+    sources: Mapping[str, State]
+    pairing: Pairing
+    expected: Array
+    # The result in FP32, and as the simulator has it.
+    exact: Array
+    got: Array
+
+    @property
+    def node(self) -> gs.Node | None:
+        return self.step.node
+
+    @property
+    def tensor(self) -> gs.Tensor:
+        return self.step.outputs[self.index].tensor
+
+    @property
+    def input_error(self) -> float:
+        return max(map(self.error_from, self.sources.values()), default=0.0)
+
+    def error_from(self, source: State) -> float:
+        """Return an input's error. In a sum, it is weighted by that term's share."""
+        is_sum = self.node is not None and self.node.op in ("Add", "Sub", "Sum")
+        if not (is_sum and source.patched_error and source.expected is not None):
+            return source.patched_error
+        with np.errstate(all="ignore"):
+            term, total = (energy(x) / max(x.size, 1) for x in (source.expected, self.expected))
+        return source.patched_error * (math.sqrt(term / total) if term < total < math.inf else 1)
+
+    @property
+    def is_low_precision(self) -> bool:
+        tensors = (*self.node.inputs, self.tensor) if self.node else (self.tensor,)
+        return any(tensor.dtype in dtypes.LOW_PRECISION for tensor in tensors)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it reads quantized values that cannot be compared, or quantized weights."""
+        producers = walk.producers(self.node) if self.node else []
+        return any(state.expected is None for state in self.sources.values()) or any(
+            producer.op == DEQUANTIZE and isinstance(producer.inputs[0], gs.Constant)
+            for producer in producers
+        )
+
+    def error_with(self, changed: Mapping[str, Array]) -> float:
+        """Return the error before rounding, with these inputs changed."""
+        results = self.step.rerun(patched_inputs(self.sources) | dict(changed))
+        if results is None:
+            return math.inf
+        return error_between(self.expected, results[self.index]).error
+
+    def is_helped_by(self, changed: Mapping[str, Array]) -> bool:
+        """Whether these other inputs would halve the error before rounding."""
+        before = error_between(self.expected, self.exact).error
+        return bool(changed) and self.error_with(changed) < before / 2
+
+    def constants(self, most: float = math.inf) -> Iterator[ConstantOperand]:
+        """Yield the float constants among the inputs that have at most `most` elements."""
+        if (node := self.node) is None:
+            return
+        for index, tensor in enumerate(node.inputs):
+            got = self.step.inputs.get(tensor.name)
+            counterpart = self.pairing.constant_for(node, index)
+            if counterpart is None or got is None or not is_numeric(got) or got.size > most:
+                continue
+            expected = weight_of(counterpart).read()
+            if expected.size == got.size and got.dtype in dtypes.FLOATS:
+                expected, got = expected.reshape(got.shape), got.astype(expected.dtype, copy=False)
+                yield ConstantOperand(tensor, got, scaled(expected, fit_scale(expected, got)[0]))
 
     def causes(self, error: float, threshold: float) -> list[Event]:
         """Return the events, here or earlier, that put this result over `threshold`."""
@@ -63,13 +147,14 @@ class Suspect(NodeComparison):
         underflows = self._underflows(error)
         if self._is_accumulators_error(error):
             # Partial sums among the subnormals lose more still, but the scale is the cause.
-            is_tiny = self._is_subnormal()
-            return [self._underflow(None) if is_tiny else self._added_error(error, is_minor=True)]
+            floor = dtypes.smallest_normal(self.tensor.dtype or dtypes.FP32)
+            is_tiny = float(np.abs(self.exact).max(initial=0)) < floor
+            return [self._underflow() if is_tiny else self._added_error(error, is_minor=True)]
         for operand in self.constants():
-            # A constant that a Cast has spoilt on its way here is that Cast's fault.
+            # A constant that a Cast has damaged on its way here is that Cast's fault.
             source = self.sources.get(name := operand.tensor.name)
-            is_spoilt = source and (source.latent.saturated or source.latent.vanished)
-            if not is_spoilt and self.is_helped_by({name: operand.expected}):
+            is_damaged = source and (source.latent.saturated or source.latent.vanished)
+            if not is_damaged and self.is_helped_by({name: operand.expected}):
                 kind, marks = _flaw(operand)
                 # Beside a result that underflows, the rounding of a weight is nothing.
                 if not (underflows and kind == "lost-resolution"):
@@ -83,7 +168,7 @@ class Suspect(NodeComparison):
         if self.is_helped_by(_restored(vanished, _vanished)):
             return [state.latent.vanished for state in vanished.values() if state.latent.vanished]
         if underflows:
-            return [self._underflow(None)]
+            return [self._underflow()]
         return [self._quantization() or self._added_bound(None) or self._drift(error, threshold)]
 
     def latent_faults(self, diff: TensorError, rescaled: Event | None) -> LatentFaults:
@@ -153,10 +238,6 @@ class Suspect(NodeComparison):
             return False
         return error_between(self.expected, rounded(self.exact, self.tensor)).error < error / 2
 
-    def _is_subnormal(self) -> bool:
-        floor = dtypes.smallest_normal(self.tensor.dtype or dtypes.FP32)
-        return float(np.abs(self.exact).max(initial=0)) < floor
-
     def _underflows(self, error: float) -> bool:
         """Whether rounding alone loses more than the last bit, as it does only among subnormals."""
         if self.got is self.exact or self.tensor.dtype is None:
@@ -164,12 +245,13 @@ class Suspect(NodeComparison):
         loss = error_between(self.exact, rounded(self.exact, self.tensor)).error
         return loss > max(dtypes.epsilon(self.tensor.dtype), min(error, 1) / 2)
 
-    def _underflow(self, marks: Array | None, is_minor: bool = False) -> Event:
+    def _underflow(self, marks: Array | None = None) -> Event:
+        """Describe the underflow of a result. That of only the marked elements is minor."""
         floor = dtypes.smallest_normal(self.tensor.dtype or dtypes.FP32)
         below = f"falls below {_type_of(self.tensor)}'s smallest normal value, {number(floor)}"
         text = f"{self._subject} {below}"
         advice = f"{self._in_fp32}, or scale the values up by a power of two. {_RUN_DOES_IT}"
-        return self._event("underflow", text, advice, marks, self.exact, is_minor=is_minor)
+        return self._event("underflow", text, advice, marks, self.exact, is_minor=marks is not None)
 
     def _vanishing(self, marks: Array) -> Event | None:
         for operand in self.constants(_SMALL_CONSTANT):
@@ -178,7 +260,7 @@ class Suspect(NodeComparison):
         # A narrow accumulator can also reach zero by cancellation.
         result = rounded(self.exact, self.tensor) if self.step.narrow_kernel else self.got
         marks = np.asarray(marks & _vanished(self.exact, result))
-        return self._underflow(marks, is_minor=True) if marks.any() else self._quantization()
+        return self._underflow(marks) if marks.any() else self._quantization()
 
     def _lost_resolution(self, error: float) -> Event | None:
         exact, got, dtype = self.exact, self.got, self.tensor.dtype
@@ -251,13 +333,7 @@ class Suspect(NodeComparison):
 
     def _added_bound(self, marks: Array | None) -> Event | None:
         """Blame a Clip or the like that the reference lacks."""
-        node = self.node
-        if (
-            not node
-            or node.op not in GUARDING
-            or node.op == "Mul"
-            or node.name in self.pairing.nodes
-        ):
+        if not (node := self.node) or node.op not in BOUNDING or node.name in self.pairing.nodes:
             return None
         if marks is None and not self.error_with(ideal_inputs(self.sources)) > self.input_error:
             return None
@@ -367,7 +443,7 @@ class Suspect(NodeComparison):
         shapes = f"Its shape is {list(got.shape)} where the reference has {list(expected.shape)}."
         fault = fault_at(at or self.tensor, kind, shapes, advice, role="harmless", size=got.size)
         if expected.shape == got.shape and got.size:
-            fault.detail = f"{text}: {add_worst_element(fault, expected, got, marks)}."
+            fault.detail = f"{text}: {_add_worst_element(fault, expected, got, marks)}."
         event = Event(fault, is_minor, shown_in=self.tensor.name, shown_at=self.step.iterations)
         if kind in ("overflow", "saturation") and marks is not None:
             event.is_mask = is_mask_constant(expected[marks])
@@ -379,6 +455,7 @@ def _first(items: Iterable[T | None]) -> T | None:
 
 
 def _lost(expected: Array, got: Array) -> Array:
+    """Mark the finite values that became NaN or Inf."""
     return np.asarray(~np.isfinite(got) & np.isfinite(expected))
 
 
@@ -411,6 +488,7 @@ def _restored(
 
 
 def _flaw(operand: ConstantOperand) -> tuple[Kind, Array | None]:
+    """Return how a constant differs from the reference's, and in which elements."""
     expected, got, dtype = operand.expected, operand.got, operand.tensor.dtype
     if (marks := np.asarray(np.isinf(got) & np.isfinite(expected))).any():
         return "overflow", marks
@@ -426,3 +504,30 @@ def _flaw(operand: ConstantOperand) -> tuple[Kind, Array | None]:
         if np.array_equal(dtypes.convert(expected, dtype).astype(got.dtype), got):
             return "lost-resolution", None
     return "divergence", None
+
+
+def _add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | None) -> str:
+    """Record in `fault` the worst of the marked elements, and return it in words."""
+    with np.errstate(all="ignore"):
+        wanted, came = expected.astype(float), got.astype(float)
+        distance = np.nan_to_num(np.abs(came - wanted), nan=math.inf, posinf=math.inf)
+        differs = (expected != got) & ~(np.isnan(wanted) & np.isnan(came))
+        if marks is None:
+            slack = _NOTICEABLE * np.abs(wanted) if got.dtype in dtypes.FLOATS else -1
+            marks = differs & ~(distance <= slack)
+        if not marks.any():
+            marks = differs
+        # Among infinite distances, the largest value says the most.
+        farthest = marks & (distance == np.where(marks, distance, 0).max())
+        worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
+    fault.index = [int(index) for index in np.unravel_index(worst, got.shape)]
+    # The product turns a bool into a number.
+    exact = expected.item(worst) * 1, got.item(worst) * 1
+    fault.expected, fault.got = map(two_digits, exact)
+    fault.affected = int(np.count_nonzero(marks))
+    change = f"becomes {number(fault.got)}"
+    if fault.expected == fault.got:
+        change = f"is off by {number(two_digits(exact[1] - exact[0]))}"
+    values = f"about {number(fault.expected)} {change}"
+    share = f"{fault.affected:,} of {counted(got.size, 'value')}"
+    return f"{values} at {fault.index} ({share})" if got.size > 1 else values

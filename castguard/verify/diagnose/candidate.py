@@ -27,13 +27,11 @@ class Candidate:
     type_fault: Fault | None = None
 
 
-def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str] = ()) -> Candidate:
+def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]) -> Candidate:
     """Copy the candidate with the reference's I/O names, and narrow the reference's shapes."""
     is_compared, graph, warnings = graph is not reference, edit.clone(graph), []
-    renamed = [
-        *_match(graph.inputs, reference.inputs, "input", every_ours=True),
-        *_match(graph.outputs, reference.outputs, "output", every_ours=False),
-    ]
+    renamed = _match(graph.inputs, reference.inputs, "input")
+    renamed += _match(graph.outputs, reference.outputs, "output")
     if renamed:
         warnings.append(f"Inputs and outputs are matched by their order: {', '.join(renamed)}.")
         graph = canonicalize(graph)
@@ -42,7 +40,7 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
     elif is_compared and not is_reduced(graph) and _types_in(graph) <= _types_in(reference):
         warnings.append("The candidate has no low precision. Is it the converted model?")
     _narrow_shapes(reference.inputs, graph.inputs)
-    _draw_alike(graph, reference)
+    _align_seeds(graph, reference)
     if (refusal := _type_error(graph)) is None:
         return Candidate(graph, warnings, _type_fault(graph, "", stale) if stale else None)
     if (inferred := _retyped(graph)) is None:
@@ -71,29 +69,27 @@ def _types_in(graph: gs.Graph) -> set[Any]:
     return {tensor.dtype for tensor in walk.all_tensors(graph)}
 
 
-def _match(
-    ours: Sequence[gs.Tensor], theirs: Sequence[gs.Tensor], side: str, every_ours: bool
-) -> list[str]:
+def _match(ours: Sequence[gs.Tensor], theirs: Sequence[gs.Tensor], side: str) -> list[str]:
     """Rename inputs or outputs by order. The candidate may lack inputs or have more outputs."""
-    strange, missing = (
+    extra, missing = (
         [tensor for tensor in dict.fromkeys(these) if tensor.name not in {t.name for t in those}]
         for these, those in ((ours, theirs), (theirs, ours))
     )
-    if not (unmatched := strange if every_ours else missing):
+    if not (unmatched := extra if side == "input" else missing):
         return []
-    if len(strange) > len(missing) and not every_ours:
+    if len(extra) > len(missing) and side == "output":
         # Among extra outputs, only its place tells which one was renamed.
         places = zip(ours, theirs, strict=False)
-        strange = [own for own, other in places if own in strange and other in missing]
-    if len(strange) != len(missing):
-        has, lacks = ("candidate", "reference") if every_ours else ("reference", "candidate")
+        extra = [own for own, other in places if own in extra and other in missing]
+    if len(extra) != len(missing):
+        has, lacks = ("candidate", "reference") if side == "input" else ("reference", "candidate")
         names = listed(tensor.name for tensor in unmatched)
         raise InputError(
             f"the {has} has the {side} {names}, and the {lacks} does not",
             "Name the FP32 model first, and then a conversion of that same model.",
         )
     renamed = []
-    for own, counterpart in zip(strange, missing, strict=True):
+    for own, counterpart in zip(extra, missing, strict=True):
         renamed.append(f"{own.name!r} is {counterpart.name!r}")
         own.name = counterpart.name
     return renamed
@@ -110,7 +106,7 @@ def _narrow_shapes(wide: Sequence[gs.Tensor], narrow: Sequence[gs.Tensor]) -> No
             ]
 
 
-def _draw_alike(graph: gs.Graph, reference: gs.Graph) -> None:
+def _align_seeds(graph: gs.Graph, reference: gs.Graph) -> None:
     """Give random ops the reference's names, from which their seeds come."""
     if random_nodes := list(filter(is_random, walk.all_nodes(graph))):
         counterparts = Pairing(reference, graph).nodes

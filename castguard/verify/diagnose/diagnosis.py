@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import ops, walk
@@ -22,25 +23,24 @@ from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.blame import Suspect
 from castguard.verify.diagnose.comparison import (
     Event,
+    InsertedNode,
     LatentFaults,
     State,
     can_stand_in,
-    counterpart_of,
-    exceeds_type,
     fault_at,
     ideal_inputs,
-    inserted_node_of,
     merged,
     patched_inputs,
 )
 from castguard.verify.diagnose.lockstep import Lockstep, Step, as_input
-from castguard.verify.diagnose.pairing import DEQUANTIZE
-from castguard.verify.error import TensorError, error_between, fit_scale, scaled
+from castguard.verify.diagnose.pairing import DEQUANTIZE, keeps_values
+from castguard.verify.error import TensorError, error_between, fit_scale, is_numeric, scaled
 
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10
 _MOST_INPUTS_TRIED = 4
 _LONGEST_ROUTE = 8
+_QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
 
 class Diagnosis:
@@ -105,7 +105,7 @@ class Diagnosis:
             sources = shared if step.kernel else self._around_a_body(step, name)
             state = self._state(step, index, sources, results and results[index])
             self.states[name] = state
-            state.inserted = inserted_node_of(step, index, sources)
+            state.inserted = _inserted_node_of(step, index, sources)
             if name in self._body_outputs:
                 earlier = self._collected.get(name, state)
                 latent = earlier.latent if earlier.latent.saturated else state.latent
@@ -129,13 +129,13 @@ class Diagnosis:
         exact = output.exact if exact is None else exact
         # An overflow that patching has undone must not happen again at each later node.
         reads_wide = any(state.is_wide for state in sources.values())
-        is_wide, patched = reads_wide and exceeds_type(exact, output.tensor), output.value
+        is_wide, patched = reads_wide and _exceeds_type(exact, output.tensor), output.value
         if exact is not output.exact:
             is_narrow = step.narrow_kernel and not reads_wide
             narrow = step.rerun(patched_inputs(sources), step.narrow_kernel) if is_narrow else None
             result = narrow[index] if narrow else exact
             patched = exact if is_wide else rounded(result, output.tensor)
-        counterpart = counterpart_of(step, index, sources)
+        counterpart = _counterpart_of(step, index, sources)
         if counterpart is None or not isinstance(exact, np.ndarray):
             state = State(output.value, patched, is_sound=is_sound)
             state.inherit(step, sources.values())
@@ -180,7 +180,7 @@ class Diagnosis:
             state.patched = np.where(diff.saturated, suspect.got, state.patched)
             saturated = self._latent_faults(suspect, diff, None).saturated
             state.latent = replace(state.latent, saturated=saturated)
-        state.patched_error, state.is_wide = 0.0, exceeds_type(state.patched, suspect.tensor)
+        state.patched_error, state.is_wide = 0.0, _exceeds_type(state.patched, suspect.tensor)
 
     def _exponent(
         self, step: Step, index: int, sources: Mapping[str, State], counterpart: Array, exact: Array
@@ -307,3 +307,44 @@ def _extend_route(event: Event, suspect: Suspect) -> None:
     is_open = not event.has_shown and len(route) < _LONGEST_ROUTE
     if is_open and node and node.name != event.fault.node and node.name not in route:
         route.append(node.name)
+
+
+def _counterpart_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | None:
+    """Return a tensor's right value: the reference's, or its node's result on right inputs."""
+    output, node = step.outputs[index], step.node
+    if not is_numeric(output.value):
+        return None
+    if output.counterpart is not None:
+        was_float, is_float = (x.dtype in dtypes.FLOATS for x in (output.counterpart, output.value))
+        return None if was_float and not is_float else output.counterpart
+    if node is None or step.kernel is None or output.value.dtype in _QUANTIZED:
+        return None
+    if any(state.expected is None for state in sources.values()) and node.op != DEQUANTIZE:
+        return None
+    if walk.op_of(node) in ops.CASTS and keeps_values(node):
+        source = sources.get(node.inputs[0].name)
+        given = source.expected if source else step.inputs.get(node.inputs[0].name)
+        return given if is_numeric(given) else None
+    ideal = step.rerun(ideal_inputs(sources))
+    return ideal[index] if ideal else None
+
+
+def _inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> InsertedNode | None:
+    """Return the node behind this output that the reference lacks, if there is one."""
+    if step.outputs[index].counterpart is not None or step.node is None or len(sources) != 1:
+        return None
+    (source,) = sources.values()
+    value = step.outputs[index].value
+    if not is_numeric(value) or source.expected is None or source.expected.size != value.size:
+        return None
+    if source.inserted is not None or keeps_values(step.node):
+        return source.inserted
+    is_float = source.expected.dtype in dtypes.FLOATS
+    return InsertedNode(step.node, source.expected) if is_float else None
+
+
+def _exceeds_type(values: Any, tensor: gs.Tensor) -> bool:
+    """Whether finite values are too large for a low-precision tensor."""
+    if tensor.dtype is None or tensor.dtype not in dtypes.LOW_PRECISION or not is_numeric(values):
+        return False
+    return bool(dtypes.limits(tensor.dtype)[1] < np.abs(values).max(initial=0) < math.inf)

@@ -136,7 +136,7 @@ class FaultLocalizer:
         """Yield samples that overflow earlier in the graph than those that were followed."""
         pending = iter(samples)
         for _ in range(_MOST_SAMPLES if samples else 0):
-            limits = dict(itertools.islice(self._passed_limits(), _MOST_WATCHED))
+            limits = dict(itertools.islice(self._exceeded_limits(), _MOST_WATCHED))
             if not limits:
                 return
             part = edit.clone(self._reference.graph)
@@ -147,13 +147,14 @@ class FaultLocalizer:
             session = Session(part) if len(part.outputs) == len(limits) else None
             for sample in pending:
                 results = session.run(sample.feed) if session else {}
-                if not results or any(_passes(results[n], most) for n, most in limits.items()):
+                peaks = {n: np.abs(x[np.isfinite(x)]).max(initial=0) for n, x in results.items()}
+                if not results or any(peaks[name] > most for name, most in limits.items()):
                     yield sample
                     break
             else:
                 return
 
-    def _passed_limits(self) -> Iterator[tuple[str, float]]:
+    def _exceeded_limits(self) -> Iterator[tuple[str, float]]:
         """Yield each tensor before the first cause that other samples overflow, with its limit."""
         causes = (f.event.fault.tensor for f in self._in_order() if f.event.fault.role == "cause")
         ranges, first = self._reference.ranges, next(causes, None)
@@ -194,10 +195,6 @@ class FaultLocalizer:
             members = [finding for finding in found if finding.event.fault.role == role]
             members.sort(key=lambda f: f.is_rounding and f.harm * _MUCH_LESS < worst)
             yield from members[:_MOST_OF_A_ROLE]
-
-
-def _passes(values: Array, most: float) -> bool:
-    return bool((np.abs(values[np.isfinite(values)]) > most).any())
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from castguard.graph.weights import scalar_of, weight_of
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 # What a converter puts in a value's way to bound or scale it.
-GUARDING = ("Clip", "Min", "Max", "Where", "Mul")
+BOUNDING = ("Clip", "Min", "Max", "Where")
+_GUARDING = (*BOUNDING, "Mul")
 _ACTIVATIONS = ("Relu", "Clip")
 # Names are believed if this share of those in both graphs belong to the same op.
 _AGREEING_NAMES = 0.8
@@ -31,19 +32,11 @@ def keeps_values(node: gs.Node) -> bool:
     op = walk.op_of(node)
     if op in ops.CASTS:
         source, target = node.inputs[0].dtype, node.outputs[0].dtype
-        return dtypes.is_float(target) or (
-            dtypes.is_integer(target) and not dtypes.is_float(source)
-        )
+        is_between_integers = dtypes.is_integer(target) and not dtypes.is_float(source)
+        return dtypes.is_float(target) or is_between_integers
     if op == "Mul":
         return math.frexp(scalar_of(node.inputs[1]) or 0)[0] == 0.5
     return op == "Identity" or node.op in (QUANTIZE, DEQUANTIZE)
-
-
-def _roots(graph: gs.Graph) -> dict[gs.Tensor, gs.Tensor]:
-    roots: dict[gs.Tensor, gs.Tensor] = {}
-    for node in filter(keeps_values, walk.all_nodes(graph)):
-        roots[node.outputs[0]] = roots.get(node.inputs[0], node.inputs[0])
-    return roots
 
 
 class Pairing:
@@ -54,7 +47,10 @@ class Pairing:
         self.tensors: dict[str, gs.Tensor] = {}
         self.nodes: dict[str, gs.Node] = {}
         self._reference = reference
-        self._roots = _roots(reference) | _roots(candidate)
+        # For a converted or scaled tensor: the one that it started as.
+        self._roots: dict[gs.Tensor, gs.Tensor] = {}
+        for node in filter(keeps_values, (*walk.all_nodes(reference), *walk.all_nodes(candidate))):
+            self._roots[node.outputs[0]] = self._root(node.inputs[0])
         self._named_nodes = {node.name: node for node in walk.all_nodes(reference)}
         self._named = {t.name: t for n in self._named_nodes.values() for t in n.outputs if t.name}
         if not self._names_agree(candidate):
@@ -63,12 +59,9 @@ class Pairing:
         self._keys_of: dict[gs.Node, list[Hashable]] = {}
         self._samples: dict[gs.Tensor, Array] = {}
         self._taken: set[gs.Node] = set()
-        for ours, theirs in (
-            (candidate.inputs, reference.inputs),
-            (candidate.outputs, reference.outputs),
-        ):
-            by_name = {tensor.name: tensor for tensor in theirs}
-            self.tensors |= {t.name: by_name[t.name] for t in ours if t.name in by_name}
+        ends = {tensor.name for tensor in (*candidate.inputs, *candidate.outputs)}
+        theirs = (*reference.inputs, *reference.outputs)
+        self.tensors |= {tensor.name: tensor for tensor in theirs if tensor.name in ends}
         self._pair_scope(candidate, reference)
 
     def constant_for(self, node: gs.Node, index: int) -> gs.Constant | None:
@@ -138,7 +131,7 @@ class Pairing:
         """Pair an added node's result like its input, if the node only converts or guards."""
         if keeps_values(node):
             sources = node.inputs[:1]
-        elif walk.op_of(node) in GUARDING:
+        elif walk.op_of(node) in _GUARDING:
             operands = node.inputs[1:] if node.op == "Where" else node.inputs
             sources = [t for t in operands if t.name and not isinstance(self._root(t), gs.Constant)]
         else:
@@ -170,7 +163,7 @@ class Pairing:
         sources = [self._in_reference(tensor) for tensor in node.inputs]
         exact, *loose, anchor = self._keys(node, reference_scope, sources)
         # A converter's own guard must not be taken for a like node that reads the same tensor.
-        may_be_added = (node.op in GUARDING or keeps_values(node)) and None not in sources
+        may_be_added = (node.op in _GUARDING or keeps_values(node)) and None not in sources
         for key in (exact,) if may_be_added else (exact, *loose, anchor):
             options = list(itertools.islice(self._free.get(key, ()), _WINDOW))
             if len(options) == 1 and key != anchor:

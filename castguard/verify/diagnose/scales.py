@@ -17,7 +17,7 @@ from castguard.verify.diagnose.lockstep import Step
 from castguard.verify.diagnose.pairing import DEQUANTIZE, QUANTIZE, Pairing
 from castguard.verify.error import fit_scale, is_float_array, scaled
 
-MOST_SHIFT = 0.05
+_MOST_SHIFT = 0.05
 _MOST_FILL = 1.05
 # An integer type then wastes two bits. A float type only loses its smallest values.
 _LEAST_FILL = {False: 2.0**-2, True: 2.0**-8}
@@ -71,10 +71,8 @@ class ScaleWatch:
 
     def __init__(self, graph: gs.Graph, pairing: Pairing, ranges: Ranges | None) -> None:
         self._pairing, self._ranges = pairing, ranges
-        self._casts_beside = {
-            node: list(_casts_beside(node)) for node in walk.all_nodes(graph) if node.op == QUANTIZE
-        }
-        self._shifts = {cast: 0.0 for casts in self._casts_beside.values() for cast in casts}
+        quantizers = (node for node in walk.all_nodes(graph) if node.op == QUANTIZE)
+        self._shifts = {cast: 0.0 for node in quantizers for cast in _casts_beside(node)}
         self._fits: dict[gs.Node, ScaleFit] = {}
         self._scales: dict[gs.Node, Array] = {}
 
@@ -92,17 +90,17 @@ class ScaleWatch:
         for node, fit in self._fits.items():
             shifts = [
                 (max(self._shifts[cast], _rounding_of(self._scales[node], cast)), cast.name)
-                for cast in self._casts_beside[node]
+                for cast in _casts_beside(node)
             ]
             if shifts:
                 fit.cast_shift, fit.cast = max(shifts)
-                fit.shifted = fit.cast_shift > MOST_SHIFT
+                fit.shifted = fit.cast_shift > _MOST_SHIFT
         return list(self._fits.values())
 
     def _fit(self, node: gs.Node, step: Step) -> ScaleFit:
         scale, least, most = representable(step)
         self._scales[node] = scale
-        values, widest = self._meant(node, step)
+        values, widest = self._expected(node, step)
         floor, ceiling = (per_element(node, end, values.shape) for end in (least, most))
         slack = per_element(node, scale, values.shape) / 2
         clipped = np.count_nonzero((values < floor - slack) | (values > ceiling + slack))
@@ -130,7 +128,7 @@ class ScaleWatch:
             fit="clips" if fill > _MOST_FILL else "wastes" if wastes else "fits",
         )
 
-    def _meant(self, node: gs.Node, step: Step) -> tuple[Array, tuple[float, float] | None]:
+    def _expected(self, node: gs.Node, step: Step) -> tuple[Array, tuple[float, float] | None]:
         """Return the reference's values where it has them, and their extent over all samples.
 
         A Q may stand in for a Relu, whose negative inputs it is meant to clip.
@@ -162,10 +160,8 @@ def _casts_beside(quantize: gs.Node) -> Iterator[gs.Node]:
     """Yield the float Casts before a Q, after its DQs, and on the way of their scales."""
     after = _dequantizers(quantize)
     before = [quantize.inputs[0], *(node.inputs[1] for node in (quantize, *after))]
-    near = [
-        *(n for t in before for n in t.inputs),
-        *(n for dq in after for n in walk.consumers(dq)),
-    ]
+    near = [node for tensor in before for node in tensor.inputs]
+    near += (node for dequantize in after for node in walk.consumers(dequantize))
     return filter(ops.is_float_cast, dict.fromkeys(near))
 
 
@@ -194,14 +190,12 @@ def _largest_change(before: Array, after: Array) -> float:
 
 
 def scale_warnings(fits: list[ScaleFit]) -> Iterator[str]:
+    clipping = [fit for fit in fits if fit.fit == "clips" and fit.clipped > _WORTH_A_WARNING]
+    shifted = [fit for fit in fits if fit.shifted]
     groups = {
-        "clipped, since the scale is too small": [
-            fit for fit in fits if fit.fit == "clips" and fit.clipped > _WORTH_A_WARNING
-        ],
+        "clipped, since the scale is too small": clipping,
         "coarse, since the scale is too large": [fit for fit in fits if fit.fit == "wastes"],
-        f"off, since a Cast shifts the scale by more than {MOST_SHIFT:.0%}": [
-            fit for fit in fits if fit.shifted
-        ],
+        f"off, since a Cast shifts the scale by more than {_MOST_SHIFT:.0%}": shifted,
     }
     for trouble, members in groups.items():
         if members:
