@@ -1,9 +1,11 @@
 """Judge a stream of candidate outputs against the reference's, one sample at a time.
 
 An output is judged by the budgets that the user stated for it, else by its task, else as a tensor.
+Its task is chosen from the graph and the data, and never from a name.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,9 +32,14 @@ from castguard.verify.near_ties import Flips, NearTies
 from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.scales import Scales
 from castguard.verify.selections import Selections
-from castguard.verify.tasks.base import Evidence, Task, TaskMeter
+from castguard.verify.tasks.base import Evidence, Task, TaskMeter, TooLittleData
+from castguard.verify.tasks.choices import Classify, Ctc, Tokens
+from castguard.verify.tasks.detect import Detect
 from castguard.verify.tasks.pooled import pooled_meter
-from castguard.verify.tasks.select import choose_tasks
+from castguard.verify.tasks.segment import Segment
+from castguard.verify.tasks.signals import Audio, Embed
+
+log = logging.getLogger(__name__)
 
 # Tasks are chosen from as many samples as these allow, spread over the data.
 _MOST_EXAMPLES, _EXAMPLE_BYTES = 64, 2**26
@@ -42,6 +49,8 @@ _CARRIED_FACTOR = 10
 _POOLED_FACTOR = 3
 # Once so many samples have failed, the near-ties of the others are not worth their reruns.
 _ENOUGH_MISSES = 32
+# Tasks are tried in this order, the more particular first.
+_TASKS: tuple[type[Task], ...] = (Detect, Tokens, Segment, Ctc, Classify, Audio, Embed)
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,7 @@ class Comparator:
         self._maps, self._caches = PartMaps(reference, judged), caches
         self.notes = []
         examples = _examples(data)
-        self.tasks = list(self._choose_tasks(reference, data, examples))
+        self.tasks = list(self._tasks_for(reference, data, examples))
         self._near_ties = NearTies(reference, data, self._selections, limits)
         # By output that is judged as a tensor: its limit, or None if that does not decide.
         factors = {name: task.tensor_factor for task in self.tasks for name in task.outputs}
@@ -165,7 +174,7 @@ class Comparator:
         """Admit a set whose small outputs are measured against a `share` of their usual size."""
         self._scales.add_set(eval_set, share)
 
-    def _choose_tasks(
+    def _tasks_for(
         self, graph: gs.Graph, data: EvalSet, examples: Mapping[int, Outputs]
     ) -> Iterable[Task]:
         if self.options.metric is not None and not self._stated_tasks:
@@ -185,10 +194,8 @@ class Comparator:
         )
         taken = {*self._caches, *(self._exact if any(self.criteria.values()) else ())}
         free = [name for name in names if not self.criteria[name] and name not in taken]
-        stated = {
-            task: [n for n in each if n in names] for task, each in self._stated_tasks.items()
-        }
-        return choose_tasks(evidence, free, stated, self.notes)
+        stated = {k: [n for n in each if n in names] for k, each in self._stated_tasks.items()}
+        return _choose_tasks(evidence, free, stated, self.notes)
 
     def compare(self, eval_set: EvalSet, run: Run) -> Verdict:
         """Run the candidate on each sample of the set, and judge its outputs."""
@@ -266,3 +273,33 @@ def _merged(name: str, found: list[OutputVerdict], is_reordered: bool) -> Output
     merged = replace(worst, error=error, is_finite=all(each.is_finite for each in verdicts))
     figure = "; ".join(each.figure for each in verdicts if each.figure)
     return replace(merged, detail=detail, task=task.task, figure=figure, too_few=task.too_few)
+
+
+def _choose_tasks(
+    evidence: Evidence, free: Sequence[str], stated: Mapping[str, Sequence[str]], notes: list[str]
+) -> Iterator[Task]:
+    """Yield a task for each output that suits one. Each fallback is added to `notes`.
+
+    `stated` gives the outputs that each stated task may take, and `free` those left to castguard.
+    """
+    taken = set(stated.get("tensor", ()))
+    for is_stated in (True, False):
+        for kind in _TASKS:
+            names = stated.get(kind.name, ()) if is_stated else free
+            before = len(taken)
+            for name in names:
+                left = [other for other in dict.fromkeys([*names, *free]) if other not in taken]
+                try:
+                    task = kind.fit(name, left, evidence, is_stated) if name in left else None
+                except TooLittleData as reason:
+                    taken.add(name)
+                    notes.append(f"{name!r} is judged as a tensor, not by {kind.name}: {reason}.")
+                    continue
+                if task is not None:
+                    log.info("%s is judged by %s", ", ".join(task.outputs), task.name)
+                    taken.update(task.outputs)
+                    yield task
+            if is_stated and names and len(taken) == before:
+                shapes = (f"{n!r} is {list(evidence.examples[0][n].shape)}" for n in names[:4])
+                cause = f"--task {kind.name} suits no output ({', '.join(shapes)})"
+                raise InputError(cause, "Name another task, or state a budget such as --max-error.")

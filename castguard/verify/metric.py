@@ -21,7 +21,7 @@ from castguard.verify.simulated_session import SimulatedSession
 
 
 class Metric:
-    """A metric that may fall only so far, and rise no further unless ruined outputs only lower it.
+    """A metric that may move by `drop`. It may rise by more if damaged outputs only ever lower it.
 
     Raises InputError unless it gives a number for FP32, and another for outputs that are noise.
     """
@@ -33,9 +33,9 @@ class Metric:
             load_function(function, "--metric") if isinstance(function, str) else function
         )
         self._name = getattr(self._function, "__name__", type(self._function).__name__)
-        ruins = _Ruins(Session(reference).run)
+        damage = _Damage(Session(reference).run)
         try:
-            self._fp32 = self._measure(reference, ruins.watch)
+            self._fp32 = self._measure(reference, damage.watch)
             if not math.isfinite(self._fp32):
                 raise ValueError(f"it gave {self._fp32}")
         except Exception as error:  # The user's code may raise anything.
@@ -43,17 +43,17 @@ class Metric:
             raise InputError(cause, "It must take a session and return one number.") from error
         is_share = str(drop).endswith("%")
         self._allowed = float(str(drop).rstrip("%")) * (abs(self._fp32) / 100 if is_share else 1)
-        self._runs, ruined = ruins.runs, [math.nan, math.nan]
+        self._runs, damaged = damage.runs, [math.nan, math.nan]
         if not self._runs:
             cause = f"the metric {self._name} never runs the session that it is given"
             raise InputError(cause, "Call that session's run(), and not one of your own.")
         for spread in (0, 1):
-            with contextlib.suppress(Exception):  # The user's code may refuse a ruin in any way.
-                ruined[spread] = self._measure(reference, partial(ruins.run, spread))
-        falls = any(value < self._fp32 for value in ruined)
-        self._is_more_better = falls and not any(value > self._fp32 for value in ruined)
-        if set(ruined) == {self._fp32} or (self._fp32 == 0 and not falls):
-            figures = f"{self._fp32:.5g} in FP32, and {ruined[1]:.5g} when the outputs are noise"
+            with contextlib.suppress(Exception):  # The user's code may refuse them in any way.
+                damaged[spread] = self._measure(reference, partial(damage.run, spread))
+        falls = any(value < self._fp32 for value in damaged)
+        self._is_more_better = falls and not any(value > self._fp32 for value in damaged)
+        if set(damaged) == {self._fp32} or (self._fp32 == 0 and not falls):
+            figures = f"{self._fp32:.5g} in FP32, and {damaged[1]:.5g} when the outputs are noise"
             cause = f"the metric {self._name} cannot show damage: it gives {figures}"
             raise InputError(cause, "Check its data and labels. If less is better, negate it.")
 
@@ -71,18 +71,17 @@ class Metric:
             detail = f"{self._name} raised {type(error).__name__}: {one_line(error)}"
             return OutputVerdict(name, 0.0, REFUSED, 0, detail, "metric", detail)
         drop = self._fp32 - value if self._is_more_better else abs(self._fp32 - value)
-        ratio = (
-            0.0 if drop <= 0 else drop / self._allowed if self._allowed and drop > 0 else REFUSED
-        )
+        ratio = 0.0 if drop <= 0 else REFUSED
+        if self._allowed and drop > 0:
+            ratio = min(drop / self._allowed, REFUSED)
         figure = f"{self._name} {value:.5g} against {self._fp32:.5g} in FP32"
         figure += f", on {counted(self._runs, 'feed')} of its own"
-        detail = (
-            f"{figure} (it may {'drop' if self._is_more_better else 'move'} by {self._allowed:.3g})"
-        )
-        return OutputVerdict(name, 0.0, min(ratio, REFUSED), 0, detail, "metric", figure)
+        verb = "drop" if self._is_more_better else "move"
+        detail = f"{figure} (it may {verb} by {self._allowed:.3g})"
+        return OutputVerdict(name, 0.0, ratio, 0, detail, "metric", figure)
 
 
-class _Ruins:
+class _Damage:
     """Watches a model's outputs, and then gives their lowest value, or noise, in their place."""
 
     def __init__(self, run: Run) -> None:
@@ -100,9 +99,8 @@ class _Ruins:
         outputs = self._run(feed)
         for name, ends in self._ends.items():
             # A lone value has no range.
-            low, high = (
-                (min(ends), max(ends)) if min(ends) < max(ends) else sorted((0, ends[0] or 1))
-            )
+            span = ends if min(ends) < max(ends) else (0, ends[0] or 1)
+            low, high = min(span), max(span)
             values = self._random.uniform(low, low + spread * (high - low), outputs[name].shape)
             kind = outputs[name].dtype
             outputs[name] = np.asarray(values if kind.kind == "f" else np.rint(values), kind)

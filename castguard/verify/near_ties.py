@@ -116,14 +116,11 @@ class NearTies:
                 continue
             where, undone[name] = self._flipped(reference[name], got[name]), got[name].copy()
             pairs = ((lead, outputs[name][where]) for lead, outputs in reruns)
-            own = _leads(
-                expected := reference[name][where], got[name][where], pairs, self._limits.error
-            )
-            undone[name][where] = np.where(np.isfinite(own), expected, got[name][where])
-            leads[name], is_all = (
-                (own[np.isfinite(own)], where.size),
-                is_all and np.isfinite(own).all(),
-            )
+            expected, flipped = reference[name][where], got[name][where]
+            own = _leads(expected, flipped, pairs, self._limits.error)
+            undone[name][where] = np.where(is_tie := np.isfinite(own), expected, flipped)
+            leads[name] = own[is_tie], where.size
+            is_all &= bool(is_tie.all())
         return undone, leads, is_all
 
     def verdict(self, name: str, flips: Flips, is_wrong: bool) -> OutputVerdict:
@@ -165,12 +162,10 @@ class NearTies:
             values = self._reruns.values(feed)[name]
             kept, values = np.isfinite(values), finite(values)
             kept &= ~masks[0] if (masks := masks_in(values)) and not masks[0].all() else True
-            counts = kept.sum(decision.axis, keepdims=True).clip(1)
-            mean = (
-                (values * kept).sum(decision.axis, keepdims=True) / counts
-                if decision.axis is not None
-                else 0
-            )
+            mean = 0
+            if (axis := decision.axis) is not None:
+                counts = kept.sum(axis, keepdims=True).clip(1)
+                mean = (values * kept).sum(axis, keepdims=True) / counts
             level = finite(baseline.run(feed)[name]) if baseline else values
             forms = values, values - mean, values - (level if level.shape == values.shape else 0)
             if (seen := np.hstack([seen, [x[kept] for x in forms]])).shape[1] >= _ENOUGH_VALUES:
@@ -223,7 +218,6 @@ def _matched(
     is_found, order = gaps < _SAME_ROW, np.full(len(pool), -1)
     order[places[is_found]] = np.flatnonzero(is_found)
     came, order = comes[(order >= 0) & (comes > 0)], order[: len(expected)]
-    strays = (
-        int((~is_found).sum()) - len(expected) // _ROWS_PER_STRAY - len(came) // _GAINS_PER_STRAY
-    )
+    excused = len(expected) // _ROWS_PER_STRAY + len(came) // _GAINS_PER_STRAY
+    strays = int((~is_found).sum()) - excused
     return order, np.concatenate([came, goes[order < 0], [np.inf] * strays])

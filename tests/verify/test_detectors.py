@@ -208,3 +208,12 @@ def test_a_regression_beside_a_confidence_is_no_detector(tail, outputs, why):
     graph.inputs = graph.inputs[: len(feeds[0])]
     verdict = judged(graph, feeds, times(1.03, where=np.s_[..., :4]))
     assert not verdict.passed and not any(each.task for each in verdict.outputs)
+
+
+def test_nan_among_fewer_detections_is_reported_as_nan():
+    def damage(outputs):
+        fewer = {name: values[:-1] for name, values in outputs.items()}
+        return fewer | {"kept": fewer["kept"] * np.nan}
+
+    verdict = judged(detector(NMS, "float[] kept, float[] sure"), FEEDS, damage)
+    assert not verdict.passed and not verdict.worst.is_finite

@@ -62,16 +62,15 @@ class Evidence:
         if values.ndim < 4:
             return False
         is_like_the_image = self.image is not None and self.image.shape[-1] <= 4
-        return is_like_the_image or min(*values.shape[-3:-1], SMALLEST_IMAGE) > int(
-            values.shape[-1]
-        )
+        height, width, channels = values.shape[-3:]
+        return bool(is_like_the_image or channels < min(height, width, SMALLEST_IMAGE))
 
     @property
     def takes_ids(self) -> bool:
         return any(dtypes.is_integer(values.dtype) and values.ndim for values in self.feed.values())
 
 
-class TooLittle(Exception):
+class TooLittleData(Exception):
     """The output suits the task, but the data gives it too little to judge."""
 
 
@@ -109,7 +108,7 @@ class Task(ABC):
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
         """Return the task of the output `name`, and of any others of `free` that belong with it.
 
-        Returns None if it does not fit, or is doubtful and was not `stated`. Raises TooLittle.
+        Returns None if it does not fit, or is doubtful and was not `stated`. Raises TooLittleData.
         """
 
     @abstractmethod

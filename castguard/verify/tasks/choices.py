@@ -14,7 +14,7 @@ from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.verify.meters import Outputs
 from castguard.verify.parts import as_array
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, softmax, within
+from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, softmax, within
 
 # Larger values are no logits of a classifier, but coordinates or the like.
 _LARGEST_LOGIT = 50
@@ -37,7 +37,7 @@ class Choice(Task):
     tie: ClassVar[float]
     limit: ClassVar[float]
 
-    form: Literal["shares", "logarithms", "logits"]
+    form: Literal["probabilities", "logarithms", "logits"]
 
     @classmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
@@ -50,26 +50,28 @@ class Choice(Task):
         sums_to_one = first.min() >= 0 and np.allclose(first.sum(-1), 1, atol=1e-2)
         task = cls((name,), evidence.tolerances, "logits")
         if sums_to_one or meaning.is_probability:
-            task = replace(task, form="shares")
+            task = replace(task, form="probabilities")
         elif first.max() <= 0 and np.allclose(np.exp(first).sum(-1), 1, atol=1e-2):
             task = replace(task, form="logarithms")
         head = meaning.head
         if head is not None and head.op == "Add":
             head = next((node for node in walk.producers(head) if node.op in ops.HEAVY), None)
         is_raw = head is not None and walk.op_of(head) in ops.HEAVY
-        is_sound = is_raw if task.form == "logits" else sums_to_one or task.form != "shares"
+        is_sound = is_raw if task.form == "logits" else sums_to_one or task.form != "probabilities"
         if not stated and not (is_sound and task._is_clear(evidence, arrays)):
             return None
-        best = np.concatenate([task._shares(values).max(-1).reshape(-1) for values in arrays])
+        best = np.concatenate(
+            [task._probabilities(values).max(-1).reshape(-1) for values in arrays]
+        )
         if not best.mean() >= _LEAST_CONFIDENCE:
-            raise TooLittle("no class stands out on this data")
+            raise TooLittleData("no class stands out on this data")
         return task if stated or cls is not Classify else replace(task, tensor_factor=1)
 
     @abstractmethod
     def _is_clear(self, evidence: Evidence, arrays: list[Array]) -> bool:
         """Whether scores of these shapes, in this model, can only serve this task."""
 
-    def _shares(self, values: Array) -> Array:
+    def _probabilities(self, values: Array) -> Array:
         if self.form == "logits":
             return softmax(values)
         return np.exp(values.clip(max=1)) if self.form == "logarithms" else values
@@ -79,7 +81,7 @@ class Choice(Task):
         self.pair(reference, candidate)
         sides = (as_array(side[self.outputs[0]]) for side in (reference, candidate))
         first, second = (np.nan_to_num(dtypes.convert(s, dtypes.FP32), neginf=-1e30) for s in sides)
-        return self._shares(first), self._shares(second)
+        return self._probabilities(first), self._probabilities(second)
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         first, second = self.probabilities(reference, candidate)
@@ -98,10 +100,8 @@ class Choice(Task):
 
 def gaps_of(first: Array, second: Array) -> Array:
     """Return how far the candidate's choice is behind the best class in the reference."""
-    gaps: Array = (
-        first.max(-1) - np.take_along_axis(first, second.argmax(-1)[..., None], -1)[..., 0]
-    )
-    return gaps
+    chosen = np.take_along_axis(first, second.argmax(-1, keepdims=True), -1)
+    return np.asarray(first.max(-1) - chosen[..., 0])
 
 
 class Classify(Choice):
@@ -149,7 +149,7 @@ class Ctc(Choice):
         votes = _votes(arrays)
         blank = max((0, len(votes) - 1), key=votes.__getitem__)
         if votes[blank] == votes.sum():
-            raise TooLittle("every line is empty on this data")
+            raise TooLittleData("every line is empty on this data")
         # PyTorch's CTC puts the frames first.
         batches = [len(values) for values in evidence.feed.values() if values.ndim > 1]
         first, second = arrays[0].shape[:2]
@@ -192,11 +192,11 @@ class Ctc(Choice):
             if self.keeps_time and far > self.tie * slack:
                 gap, is_changed = max(gap, float(far)), True
             off = abs(float(first.max(-1).mean() - second.max(-1).mean()))
-            # It never fails a line, but shows a search which nodes do harm.
-            unrest = min(2 * float(np.abs(first - second).max()), 0.6)
+            # This never fails a line, but lets a search rank the nodes by their error.
+            noise = min(2 * float(np.abs(first - second).max()), 0.6)
             counts = Counter(all=1, same=int(not is_changed))
             counts["ties"] = int(is_changed and gap <= self.tie * slack)
-            ratio = max(off / self.limit / slack, gap / self.tie / slack, unrest)
+            ratio = max(off / self.limit / slack, gap / self.tie / slack, noise)
             total.add(Score(ratio, counts, {"off": off}))
         return total
 

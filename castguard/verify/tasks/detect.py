@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.verify.error import energy
 from castguard.verify.meters import Mismatch, Outputs
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within
+from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, within
 from castguard.verify.tasks.detect_layout import (
     FEWEST_DETECTIONS,
     THRESHOLD,
@@ -54,10 +54,6 @@ class Selection:
         return max(THRESHOLD, self.threshold, float(rivals.min()) if is_full else 0)
 
 
-def _filled(rows: Rows) -> int:
-    return int((rows.scores.max(1, initial=0) > 0).sum())
-
-
 def _allowed(found: Array, every: Array, evidence: Evidence) -> float:
     """Return the error that some fields may have, from their values in detections and anywhere."""
     limits, size = evidence.tolerances, math.sqrt(energy(found) / found.size) or 1.0
@@ -65,7 +61,7 @@ def _allowed(found: Array, every: Array, evidence: Evidence) -> float:
     return min(_OTHERS_FACTOR * limits.error * size, limits.variation * variation)
 
 
-def selection_of(
+def _selection_of(
     layout: DetectorLayout, evidence: Evidence, lowest_score: float
 ) -> Selection | None:
     """Return the selection that a detector's rows pass, or None if they keep their places."""
@@ -113,7 +109,9 @@ class Detect(Task):
         scores = every.scores.max(1, initial=0)
         boxes, others = every.boxes[scores >= THRESHOLD], every.others[scores >= THRESHOLD]
         if len(boxes) < FEWEST_DETECTIONS or not np.isfinite(boxes).all():
-            raise TooLittle(f"fewer than {FEWEST_DETECTIONS} rows score {THRESHOLD} on this data")
+            raise TooLittleData(
+                f"fewer than {FEWEST_DETECTIONS} rows score {THRESHOLD} on this data"
+            )
         extent = float(np.abs(boxes).max())
         is_in_pixels = extent >= _SMALLEST_IMAGE
         # Offsets from anchors, and distances in strides, can be well over 1.
@@ -140,7 +138,7 @@ class Detect(Task):
             has_real_boxes=bool(layout.boxes and (boxes[:, 2:] > 0).all()),
             field_limits=limits,
             groups=[(g, _allowed(others[:, g], every.others[:, g], evidence)) for g in groups],
-            selection=selection_of(layout, evidence, float(scores[scores > 0].min())),
+            selection=_selection_of(layout, evidence, float(scores[scores > 0].min())),
             tensor_factor=_ELSEWHERE_FACTOR if is_guess else None,
         )
 
@@ -153,7 +151,7 @@ class Detect(Task):
                 raise Mismatch(f"shape {shapes}")
             if np.isfinite(expected).all() and (wrong := np.count_nonzero(~np.isfinite(got))):
                 detail = f"{wrong:,} of {got.size:,} values turned NaN or Inf"
-                raise Mismatch(detail, wrong / got.size)
+                raise Mismatch(detail, wrong / got.size, is_finite=False)
         total, compare = Score(), self._in_place if self.selection is None else self._as_sets
         try:
             pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
@@ -181,10 +179,13 @@ class Detect(Task):
             pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
             for image, (first, second) in enumerate(pairs):
                 batch = (image,) if self.layout.is_batched else ()
-                for row, place in self._places(first, second):
-                    for name, ours in aligned.items():
-                        ours[*batch, row] = candidate[name][*batch, place]
-            gained = np.array([_filled(second) - _filled(first) for first, second in pairs])
+                for row in np.flatnonzero(first.scores.max(1, initial=0) >= THRESHOLD):
+                    distances = self._distances(first, second, [row], ...)
+                    if distances.min(initial=np.inf) <= 1:
+                        for name, ours in aligned.items():
+                            ours[*batch, row] = candidate[name][*batch, distances.argmin()]
+            filled = [[(rows.scores > 0).any(1).sum() for rows in pair] for pair in pairs]
+            gained = np.array([new - old for old, new in filled])
             for name in self.selection.counts:
                 if np.array_equal(np.ravel(candidate[name]), reference[name].ravel() + gained):
                     aligned[name] = reference[name]
@@ -192,13 +193,6 @@ class Detect(Task):
             # Each output's own meter reports its shape.
             return {}
         return aligned
-
-    def _places(self, first: Rows, second: Rows) -> Iterator[tuple[int, int]]:
-        """Yield the row of each of the reference's detections, and the candidate's row for it."""
-        for row in np.flatnonzero(first.scores.max(1, initial=0) >= THRESHOLD).tolist():
-            distances = self._distances(first, second, [row], ...)
-            if distances.min(initial=np.inf) <= 1:
-                yield row, int(distances.argmin())
 
     def _in_place(self, first: Rows, second: Rows) -> Score:
         old, new = first.scores.max(1), second.scores.max(1)

@@ -86,8 +86,8 @@ def find_layout(
     if first.dtype not in dtypes.FLOATS or first.ndim < 2:
         return None
     is_boxes = _width(name, -1, evidence) == 4
-    layout = _apart(name, free, evidence, stated) if is_boxes else None
-    if (layout := layout or _together(name, evidence, stated)) is None:
+    layout = _separate_outputs(name, free, evidence, stated) if is_boxes else None
+    if (layout := layout or _single_output(name, evidence, stated)) is None:
         return _undecoded(name, free, evidence, stated)
     layout = _with_classes(layout, _stacked(layout, evidence)[:, layout.scores])
     if stated or name in evidence.selections.names:
@@ -105,8 +105,8 @@ def _undecoded(
     if name in evidence.selections.names or not (stated or evidence.takes_maps):
         return None
     is_last = {3: first.shape[2:] <= first.shape[1:2], 4: evidence.has_channels_last(first)}
-    axes = _sharing(name, -1 if is_last.get(first.ndim, True) else 1, free, evidence)
-    axes = max(axes, _sharing(name, None, free, evidence) if first.ndim < 4 else {}, key=len)
+    axes = _same_rows(name, -1 if is_last.get(first.ndim, True) else 1, free, evidence)
+    axes = max(axes, _same_rows(name, None, free, evidence) if first.ndim < 4 else {}, key=len)
     axes = {other: axis for other, axis in axes.items() if not _is_whole(other, evidence)}
     if name not in axes:
         return None
@@ -146,7 +146,7 @@ def _grid(values: Array, axis: int | None) -> list[int]:
     return list(values.shape if axis is None else np.delete(values.shape, axis))
 
 
-def _sharing(
+def _same_rows(
     name: str, axis: int | None, free: Sequence[str], evidence: Evidence
 ) -> dict[str, int | None]:
     """Return the outputs with the same rows as `name`, itself first, and their fields' axes."""
@@ -168,7 +168,7 @@ def _is_probability(name: str, axis: int | None, evidence: Evidence) -> Array:
     return np.isin(np.array(meaning.kinds)[_line(numbers, axis)], ["probability", "distribution"])
 
 
-def _together(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | None:
+def _single_output(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | None:
     """Return the layout of one output that has all fields along one axis."""
     first, numbers = evidence.arrays(name)[0], evidence.numbers(name)
     is_selected, kinds = name in evidence.selections.names, np.array(evidence.meanings[name].kinds)
@@ -197,8 +197,11 @@ def _together(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | N
         is_label |= is_whole & (is_after | (np.arange(len(is_whole)) < start))
         if not is_score.any():
             is_score = ((fields >= 0) & (fields <= 1)).all(0) & ~is_label & is_after
-        if not stated and parts is None and not _are_corners(fields[:, start : start + 4]):
-            return None
+        if not stated and parts is None:
+            # Only pairs of corners, in pixels, can be told from other fields.
+            boxes = fields[:, start : start + 4]
+            if not (boxes.max(initial=0) > 2 and (boxes[:, 2:] >= boxes[:, :2]).mean() > 0.95):
+                return None
     # Later probabilities belong to keypoints and the like.
     is_score &= np.cumsum(np.diff(is_score, prepend=False)) < 2
     rest = np.flatnonzero(~is_score & ~is_label).tolist()
@@ -211,8 +214,7 @@ def _together(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | N
 
 def _field_axis(numbers: Array, kinds: Array) -> int | None:
     """Return the axis of the fields. With several heads, the parts change along the rows too."""
-    axes = [a for a in range(numbers.ndim) if _varies(kinds[numbers], a)]
-    axes = axes or [a for a in range(numbers.ndim) if _varies(numbers, a)]
+    axes = _varying_axes(kinds[numbers]) or _varying_axes(numbers)
     if len(axes) > 1:
         axes = [axis for axis in axes if _starts_with_a_box(_line(numbers, axis))]
     return axes[0] if len(axes) == 1 else None
@@ -236,16 +238,11 @@ def _starts_with_a_box(parts: Array) -> bool:
     return bool(len(parts) > 4 and (parts[:4] == parts[0]).all() and parts[0] not in parts[4:])
 
 
-def _are_corners(boxes: Array) -> bool:
-    """Whether boxes are pairs of corners, in pixels."""
-    return bool(boxes.max(initial=0) > 2 and (boxes[:, 2:] >= boxes[:, :2]).mean() > 0.95)
+def _varying_axes(values: Array) -> list[int]:
+    return [axis for axis in range(values.ndim) if (values != values.take([0], axis)).any()]
 
 
-def _varies(values: Array, axis: int) -> bool:
-    return bool((values != values.take([0], axis)).any())
-
-
-def _apart(
+def _separate_outputs(
     name: str, free: Sequence[str], evidence: Evidence, stated: bool
 ) -> DetectorLayout | None:
     """Return the layout of boxes of [..., rows, 4] whose scores and labels are other outputs."""
@@ -254,7 +251,7 @@ def _apart(
     if not (stated or is_selected or (len(rows) == 2 and rows[1] >= _FEWEST_ROWS)):
         return None
     free = [other for other in free if not is_selected or other in evidence.selections.names]
-    axes = _sharing(name, -1, free, evidence)
+    axes = _same_rows(name, -1, free, evidence)
     del axes[name]
     floats = [other for other in axes if not _is_whole(other, evidence)]
     scoring = (

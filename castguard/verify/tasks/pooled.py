@@ -40,6 +40,7 @@ _RIVALS, _CLASSES, _FEWEST_MARGINS = 4, 64, 16
 _OVERLAPS, _LEAST_SCORE = np.linspace(0.5, 0.95, 10), 0.05
 
 T = TypeVar("T", bound=Task)
+C = TypeVar("C", bound=Choice)
 
 
 class Pooled(NamedTuple):
@@ -82,7 +83,7 @@ class PooledMeter(Meter, Generic[T]):
         return OutputVerdict(name, 0.0, ratio, sample, figure, task, figure, too_few=few)
 
 
-class LabelMeter(PooledMeter[Choice]):
+class LabelMeter(PooledMeter[C]):
     noun, enough = "clear label", round(1 / CHANGED_LABELS)
 
     def _add(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
@@ -130,15 +131,11 @@ def _noise_limit(margins: Array) -> float:
     return float(noises[expected <= CHANGED_LABELS].max(initial=noises[0]))
 
 
-class LineMeter(LabelMeter):
+class LineMeter(LabelMeter[Ctc]):
     """The characters of CTC's lines. Unless the task is stated, each frame's class counts too."""
 
-    def __init__(self, task: Ctc, data: EvalSet) -> None:
-        super().__init__(task, data)
-        self._ctc = task
-
     def _count(self, first: Array, second: Array) -> float:
-        task = self._ctc
+        task = self._task
         first, second = task.lines(first), task.lines(second)
         best = first.argmax(-1)
         chosen = np.where(gaps_of(first, second) <= task.tie, best, second.argmax(-1))
@@ -152,7 +149,7 @@ class LineMeter(LabelMeter):
         count, edits = self._counts["all"], self._counts["edits"]
         ratio = math.sqrt(edits / max(count, 1) / CHANGED_LABELS)
         figure = f"{edits:,} of {counted(count, 'character')} changed (limit {CHANGED_LABELS:.0%})"
-        if self._ctc.keeps_time and (frames := super()._pooled()).ratio > ratio:
+        if self._task.keeps_time and (frames := super()._pooled()).ratio > ratio:
             ratio, figure = frames.ratio, f"{figure}; {frames.figure}"
         return Pooled(ratio, figure, count)
 

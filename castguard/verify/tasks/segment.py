@@ -18,7 +18,7 @@ from castguard.verify.tasks.base import (
     Evidence,
     Score,
     Task,
-    TooLittle,
+    TooLittleData,
     sigmoid,
     softmax,
 )
@@ -37,7 +37,7 @@ class Segment(Task):
 
     name = "segment"
 
-    form: Literal["labels", "shares", "logits"]
+    form: Literal["labels", "probabilities", "logits"]
     # Whether the classes exclude each other.
     is_exclusive: bool
     has_channels_last: bool
@@ -57,36 +57,30 @@ class Segment(Task):
             return None
         first = arrays[0]
         decides = meaning.head is not None and _ends_in_a_decision(meaning.head)
-        form: Literal["labels", "shares", "logits"] = "logits"
+        form: Literal["labels", "probabilities", "logits"] = "logits"
         if first.dtype not in dtypes.FLOATS or meaning.kinds == ["whole"] or decides:
             form = "labels"
         elif all(values.min() >= 0 and values.max() <= 1 for values in arrays):
-            form = "shares"
+            form = "probabilities"
         has_classes = form != "labels" and first.ndim > 3 and first.shape[-3] > 1
         is_exclusive = has_classes and (
             form == "logits" or np.allclose(first.sum(-3), 1, atol=0.01)
         )
         if not stated:
-            # An image that ends in a Sigmoid is mostly grey, and a mask is black or white.
             is_mask = meaning.is_probability and (
-                is_exclusive
-                or (
-                    "distribution" not in meaning.kinds
-                    and np.mean([(np.abs(a - 0.5) > 0.4).mean() for a in arrays]) > 0.9
-                    and _has_regions(arrays)
-                )
+                is_exclusive or ("distribution" not in meaning.kinds and _are_masks(arrays))
             )
             if not (evidence.takes_images and first.ndim > 2 and (is_mask or decides)):
                 return None
         task = cls((name,), evidence.tolerances, form, bool(is_exclusive), is_last)
-        labels = (task._labels(task._shares(image)) for a in arrays for image in _images(a))
+        labels = (task._labels(task._probabilities(image)) for a in arrays for image in _images(a))
         areas = [int(np.count_nonzero(each)) for each in labels]
         if max(areas) < _FEWEST_PIXELS:
-            raise TooLittle("its masks are empty on this data")
+            raise TooLittleData("its masks are empty on this data")
         typical = float(np.median([area for area in areas if area >= _FEWEST_PIXELS]))
         return replace(task, typical_area=typical)
 
-    def _shares(self, values: Array) -> Array:
+    def _probabilities(self, values: Array) -> Array:
         if self.form != "logits":
             return values
         return softmax(values, -3) if self.is_exclusive else sigmoid(values)
@@ -99,21 +93,21 @@ class Segment(Task):
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         total = Score()
-        for first, second in self._share_pairs(reference, candidate):
+        for first, second in self._image_pairs(reference, candidate):
             total.add(self._image_score(first, second))
         return total
 
     def label_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
         """Yield both sides' classes for each image. Masks that may overlap get a number each."""
-        for pair in self._share_pairs(reference, candidate):
+        for pair in self._image_pairs(reference, candidate):
             old, new = map(self._labels, pair)
             numbers = np.arange(1, len(old) + 1)[:, None, None] if old.ndim == 3 else 1
             yield (old, new) if self.has_labels else (old * numbers, new * numbers)
 
-    def _share_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
+    def _image_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
         sides = self.pair(reference, candidate)
         images = (_images(np.moveaxis(s, -1, -3) if self.has_channels_last else s) for s in sides)
-        return zip(*(map(self._shares, side) for side in images), strict=True)
+        return zip(*(map(self._probabilities, side) for side in images), strict=True)
 
     @property
     def has_labels(self) -> bool:
@@ -156,11 +150,12 @@ def _images(values: Array) -> Array:
     return values if values.ndim > 2 else values[None]
 
 
-def _has_regions(arrays: list[Array]) -> bool:
-    """Whether the white pixels form regions. In a map of peaks, they stand alone."""
+def _are_masks(arrays: list[Array]) -> bool:
+    """Whether maps are black and white, unlike an image, and have regions, unlike a heat map."""
+    is_two_tone = np.mean([(np.abs(values - 0.5) > 0.4).mean() for values in arrays]) > 0.9
     masks = [values > 0.5 for values in arrays]
     inner = sum((m[..., 1:, 1:] & m[..., :-1, 1:] & m[..., 1:, :-1]).sum() for m in masks)
-    return bool(inner >= sum(mask.sum() for mask in masks) / 2)
+    return bool(is_two_tone and inner >= sum(mask.sum() for mask in masks) / 2)
 
 
 def _ends_in_a_decision(head: gs.Node) -> bool:
@@ -176,7 +171,6 @@ def _ends_in_a_decision(head: gs.Node) -> bool:
 def _worst_patch(off: Array) -> float:
     """Return the largest mean over a square of pixels."""
     rows, columns = (size // _PATCH for size in off.shape[-2:])
-    patches = off[..., : rows * _PATCH, : columns * _PATCH].reshape(
-        *off.shape[:-2], rows, _PATCH, columns, _PATCH
-    )
+    cropped = off[..., : rows * _PATCH, : columns * _PATCH]
+    patches = cropped.reshape(*off.shape[:-2], rows, _PATCH, columns, _PATCH)
     return float(patches.mean((-3, -1)).max(initial=0))

@@ -15,7 +15,7 @@ from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.verify.criteria import Cosine
 from castguard.verify.meters import Outputs
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittle, within
+from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, within
 
 _FRAME, _BANDS, _SHORTEST_SOUND = 1024, 24, 4096
 # What is this far below the strongest band is not heard.
@@ -96,7 +96,7 @@ class Audio(Task):
             if not (upsamples and all(_looks_like_sound(each / full_scale) for each in arrays)):
                 return None
         if not any(max(values.shape) >= _FRAME and values.any() for values in arrays):
-            raise TooLittle("it is silent or too short on this data")
+            raise TooLittleData("it is silent or too short on this data")
         # A filter's input is as long as its output, and its phase may matter.
         is_filter = any(
             2 * max(x.shape, default=0) > max(arrays[0].shape) for x in evidence.feed.values()
