@@ -58,10 +58,11 @@ webgpu: $(CORE) ## Give WebGPU a software adapter, for real FP16 kernels without
 conformance: $(CORE) ## Convert ONNX's own operator tests: [ARGS="--converter builtin 'test_conv*'"]
 	$(BIN)/python -m benchmarks.conformance $(ARGS)
 
-lint: $(CORE) ## Run ruff, mypy and the import linter
+lint: $(CORE) ## Run ruff, mypy (for Windows too) and the import linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 castguard passes
 	$(BIN)/lint-imports --no-cache
 
 models: $(ZOO) ## Fetch or export the zoo into build/models: [NAMES="minilm resnet-50"]

@@ -5,6 +5,7 @@ import pickle
 import platform
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -100,7 +101,8 @@ def _without_answer(status: int | None, timeout: float, log: bytes) -> JobOutcom
     if status is None:
         return JobOutcome(status="timed out", detail=f"Stopped after {timeout:g} s, {where}")
     if status < 0:
-        hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+        is_killed = sys.platform != "win32" and -status == signal.SIGKILL
+        hint = ", as happens when memory runs out" if is_killed else ""
         detail = f"Ended by signal {-status} ({signal.strsignal(-status)}) {where}{hint}"
         return JobOutcome(status="crashed", detail=detail)
     has_message = lines and not lines[-1].startswith("pass ")
