@@ -287,7 +287,12 @@ for (int i = 0; i < n->getNbLayers(); ++i) {{
 
 
 @pytest.mark.parametrize(
-    "body", [f"FOR_EACH(c) {CPP_FP16}", f"if (a) {CPP_FP16}\n#if X\nelse if (b) {{ }}\n#endif", "{"]
+    "body",
+    [
+        f"FOR_EACH(c) {CPP_FP16}",
+        f"if (a) {CPP_FP16}\n#if X\nelse if (b) {{ }}\n#endif",
+        f"{{ {CPP_FP16}",
+    ],
 )
 def test_cpp_whose_structure_is_hidden_is_refused(body):
     with pytest.raises(UnsafeError):
@@ -340,3 +345,45 @@ def test_indirect_uses_are_listed(text):
 def test_the_strong_bit_is_not_added_twice(addition):
     text = f"{HEAD}f = {BATCH}\nif s: {addition.format('+', STRONG)}\nbuilder.create_network(f)\n"
     assert addition.format("|", STRONG) in Migrated(text).text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "void release(void* data) { delete[] (float*) data; }",
+        "struct A { ~A() { delete[] (char*) p; } bool ok() { return e.operator bool(); } void* p; };",
+        "void f(int n) { auto p = new float*[n]; (o.*m)(1); (q->*m)(); auto x = R\"a(})a\"; }",
+        "__global__ void k(float* __restrict__ x) { extern __shared__ float s[]; }\nvoid g() { k<<<1, 2>>>(x); }",
+        "#if A\nint f(int a) {\n#else\nint f(long a) {\n#endif\n  return a;\n}",
+        "int t[] = {\n#ifdef A\n  1,\n#endif\n  2};",
+        "void f() { g(1,\n#if A\n 2\n#else\n 3\n#endif\n); }",
+        "#if __has_include(<a/b.h>)\n#include <a/b.h>\n#endif",
+        "class W : public QObject {\n  Q_OBJECT\npublic slots:\n  void f();\nsignals:\n  void g();\n};",
+        "enum class E { kA OLD = 1, kDLA = 2 };",
+        "template <class T> A(T) -> A<T>;\nextern template class B<int>;\nexport module m;",
+        'extern "C" __declspec(dllexport) int __stdcall f(int (*cb)(void), ...) try { return va_arg(a, unsigned int); } catch (...) { return 1\'000; }',
+        "REGISTER (a, 1)\nDEFINE(b)",
+        "namespace a {\nvoid f() { switch (x) { case 1 ... 5: goto *p; } }\nEXPORT(f)\n}",
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize(
+    "form", ["{code}\n{build}", "{build}{code}\n", "#ifndef H\n{code}\n{build}#endif\n"]
+)
+def test_cpp_that_the_parser_refuses_does_not_stop_a_build_beside_it(code, form):
+    before, after = (
+        form.format(code=code, build=in_function(each)) for each in (f"a(); {CPP_FP16}", "a();")
+    )
+    assert Migrated(before, "c++").text == after
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (f"if (h) {{\n  BAD\n  {CPP_FP16}\n}}", "if (h) {\n  BAD\n}"),
+        (f"bool data = builder->platformHasFastFp16();\nif (data) {CPP_FP16}\nBAD", "bool data = true;\nBAD"),
+        ("auto data = 1U << int(BuilderFlag::kFP16);\nBAD\nconfig->setFlags(data);",) * 2,
+    ],
+)  # fmt: skip
+def test_an_unreadable_statement_keeps_its_branch_and_its_variables(before, after):
+    before, after = (text.replace("BAD", "delete[] (float*) data;") for text in (before, after))
+    assert Migrated(in_function(before), "c++").text == in_function(after)

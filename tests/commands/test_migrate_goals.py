@@ -109,7 +109,8 @@ def test_a_hand_built_path_beside_a_parsed_one_keeps_a_note(migrated, paths):
     ],
 )  # fmt: skip
 def test_an_arm_for_an_older_tensorrt_is_left_alone(migrated, name, text):
-    assert migrated({name: text}) == (text, {})
+    after, left = migrated({name: text})
+    assert after == text and list(left.values()) == ["only an older TensorRT gets this precision"]
 
 
 @pytest.mark.parametrize(
@@ -140,8 +141,10 @@ def test_only_the_newer_arm_of_a_mask_becomes_strong(migrated):
         "if (a) g();\n#if USE_A\nelse h();\n#endif",
     ],
 )
-def test_the_directive_that_keeps_cpp_from_parsing_is_named(migrated, body):
+def test_a_directive_stops_a_file_only_where_it_splits_build_code(migrated, body):
     text = f"#ifdef OTHER\nint x;\n#endif\nvoid f() {{\n{body}\n{CPP_FP16}\n}}\n"
+    assert migrated({"a.cpp": text}) == (text.replace(f"{CPP_FP16}\n", ""), {})
+    text = text.replace("g();", CPP_FP16)
     line = text.split("\n").index("#if USE_A") + 1
     assert "`#if USE_A`" in migrated({"a.cpp": text})[1][line]
 

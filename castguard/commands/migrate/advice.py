@@ -28,6 +28,19 @@ DLA = (
     "DLA on Orin takes a strongly typed network only from TensorRT 11.4.1, and 10.8 to 11.3 have "
     "no DLA. Stay on 10.7, or pass --trt-version 11.4.1."
 )
+GUARDED = (
+    "The code can stay. Convert the model with the `castguard run` line, and build from the result."
+)
+POLYGRAPHY = "Drop the precision flags, add --strongly-typed, and give it the converted model."
+ORT = "Serve the converted model. Keep the setting while ONNX Runtime is built for TensorRT 10."
+DEEPSTREAM = (
+    "Point it at the converted model and delete the old engine. In nvinfer, set strongly-typed=1."
+)
+TORCH = (
+    "Compile with enable_autocast=True and autocast_low_precision_type, or cast the module. "
+    "Or export it to ONNX for the `castguard run` line."
+)
+GUARDED_PROBLEM = "only an older TensorRT gets this precision"
 DLA_PROBLEM = "this build can use DLA, so it is left alone"
 
 

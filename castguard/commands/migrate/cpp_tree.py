@@ -1,14 +1,11 @@
-"""Parse C++ with tree-sitter, without a preprocessor, into the shared tree."""
+"""Convert tree-sitter's tree of C++ into the shared tree."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-import tree_sitter
-import tree_sitter_cpp
 from tree_sitter import Node as Syntax
 
-from castguard.base.text import one_line
-from castguard.commands.migrate.edits import Span, UnsafeError
+from castguard.commands.migrate.cpp_syntax import syntax_tree
 from castguard.commands.migrate.tree import AstNode, Program
 
 _Parts = Iterable[Syntax | AstNode | None]
@@ -16,35 +13,11 @@ _OPERATORS = {"&&": "and", "||": "or", "!": "not"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "none"}
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier", "this")
 _CASTS = re.compile(r"(static|reinterpret|dynamic|const)_cast|(std::)?(u?int\d*(_t)?|unsigned)")
-_PARSER = tree_sitter.Parser(tree_sitter.Language(tree_sitter_cpp.language()))
-_CUDA = re.compile(rb"<<<[^;]*?>>>|\b__(global|device|host|shared|constant|forceinline)__\b")
-_CLASS_MACRO = re.compile(rb"(?:\bclass|\bstruct) +([A-Z][A-Z_0-9]+) +(?!final\b)\w+\s*[:{]")
-_MACRO = re.compile(rb"\b_*[A-Z][A-Z_0-9]{2,}\b(\([^()]*(\([^()]*\)[^()]*)*\))?")
-# A check that is a block needs no semicolon, and does not govern the statement after it.
-_OPEN_CHECK = re.compile(
-    rb"(?<!\\\n)(?<!\\\r\n)^([ \t]*[A-Z_]*(?:CHECK|ASSERT)[A-Z_]*\(.*\))\s(?=(?:\s|//.*\n)*[\w}])",
-    re.MULTILINE,
-)
-# The grammar does not join these to the string before them.
-_FORMAT_MACRO = re.compile(rb"\b(PRI|SCN)[diouxX](8|16|32|64|PTR|MAX)\b")
-_C_LINKAGE = re.compile(rb'#if.*__cplusplus.*\s+(extern "C"\s*\{|\}.*)\s+#endif')
-_CONDITIONAL = re.compile(rb"^[ \t]*#[ \t]*(if|el|endif)(?:.*\\\r?\n)*.*", re.MULTILINE)
-_MOST_SUSPECTS = 20
-_BUILD_WORDS = re.compile(
-    rb"Flag|createNetwork|platformHas|Precision|OutputType|setType|Calibrat|DynamicRange|DLA"
-)
 
 
 def parse_cpp(text: str) -> Program:
-    """Return the program's tree. Raises UnsafeError if the text does not parse."""
-    # One byte for each character, so that tree-sitter's offsets are those of the text.
-    code = re.sub(r"[^\x01-\x7f]", "_", text).encode()
-    # Compilers allow spaces after a continuation's backslash, and the grammar does not.
-    code = re.sub(rb"\\([ \t]+)(?=\r?\n)", rb"\1\\", code)
-    for harmless in (_CUDA, _C_LINKAGE, _FORMAT_MACRO):
-        code = harmless.sub(lambda found: _blank(found[0]), code)
-    code = _CLASS_MACRO.sub(lambda found: found[0].replace(found[1], _blank(found[1]), 1), code)
-    return Program(text, _CppTree(text).convert(_parse(code)), is_python=False)
+    """Return the program's tree. Raises UnsafeError if its build code does not parse."""
+    return Program(text, _CppTree(text).convert(syntax_tree(text)), is_python=False)
 
 
 def _named(node: Syntax) -> list[Syntax]:
@@ -72,9 +45,8 @@ class _CppTree:
         operator = self._source(part("operator"))
         match node.type:
             case kind if kind in _NAMES:
-                if self._source(node) == "else":
-                    raise _parted_else(self._text, node.start_byte)
-                return self._node("name", node, self._source(node))
+                # Not the text's name, which differs where a statement is unreadable.
+                return self._node("name", node, (node.text or b"").decode())
             case kind if kind in _CONSTANTS:
                 return self._node("constant", node, _CONSTANTS[kind])
             case "number_literal":
@@ -131,8 +103,6 @@ class _CppTree:
         match node.type:
             case "declaration" | "field_declaration":
                 kind, declarators = part("type"), node.children_by_field_name("declarator")
-                if self._source(kind) == "else":
-                    raise _parted_else(self._text, node.start_byte)
                 default = part("default_value") or part("value")
                 parts = [self._declared(d, kind, "=", default) for d in declarators]
                 defined_type = kind if kind and kind.child_by_field_name("body") else None
@@ -242,106 +212,3 @@ class _CppTree:
             arms.append(self._node("arm", node, "", [self._node("block", node, "free", inside)]))
             node = following
         return arms
-
-
-def _blank(code: bytes) -> bytes:
-    return re.sub(rb"[^\n]", b" ", code)
-
-
-def _without(code: bytes, spans: list[Span]) -> bytes:
-    for start, end in spans:
-        code = code[:start] + _blank(code[start:end]) + code[end:]
-    return code
-
-
-def _closed(check: re.Match[bytes]) -> bytes:
-    code = re.sub(rb'"(\\.|[^"])*"', b"", check[1])
-    is_whole = code.count(b"(") == code.count(b")") and not re.search(rb";|//", code)
-    return check[1] + b";" if is_whole else check[0]
-
-
-def _parse(code: bytes) -> Syntax:
-    """Parse, and blank out macros that cause errors, except in a function that builds an engine."""
-    root = _PARSER.parse(code).root_node
-    if root.has_error:
-        code = _OPEN_CHECK.sub(_closed, code)
-        root = _PARSER.parse(code).root_node
-    while errors := list(_errors(root)):
-        for hidden in _suspects(code, errors[0]):
-            trial = _without(code, hidden)
-            tried = _PARSER.parse(trial).root_node
-            # There, a macro may be an `if` or a loop around a statement that is to go.
-            bodies = [_body_around(tried.descendant_for_byte_range(*span)) for span in hidden]
-            is_safe = not any(_BUILD_WORDS.search(code, *b.byte_range) for b in bodies if b)
-            if is_safe and len(list(_errors(tried))) < len(errors):
-                code, root = trial, tried
-                break
-        else:
-            raise _refusal(code, errors)
-    return root
-
-
-def _refusal(code: bytes, errors: list[Syntax]) -> UnsafeError:
-    """Return the error to report. It names the nearest `#if` that breaks the syntax, if any."""
-    place = errors[0].start_byte
-    groups = sorted(_conditionals(code), key=lambda group: abs(group[0].start() - place))
-    for first, *others in groups[:_MOST_SUSPECTS]:
-        trial = _without(code, [first.span(), (others[0].start(), others[-1].end())])
-        if len(list(_errors(_PARSER.parse(trial).root_node))) < len(errors):
-            return _split_by(first, "splits a statement")
-    return UnsafeError("it does not parse as C++", place)
-
-
-def _conditionals(code: bytes) -> Iterator[list[re.Match[bytes]]]:
-    """Yield the directives of each `#if`, up to its `#endif`."""
-    opened: list[list[re.Match[bytes]]] = []
-    for directive in _CONDITIONAL.finditer(code):
-        if directive[1] == b"if":
-            opened.append([])
-        if opened:
-            opened[-1].append(directive)
-            if directive[1] == b"endif":
-                yield opened.pop()
-
-
-def _split_by(directive: re.Match[bytes], harm: str) -> UnsafeError:
-    line = one_line(directive[0].decode(), 70)
-    return UnsafeError(f"`{line}` {harm}, and castguard has no preprocessor", directive.start())
-
-
-def _suspects(code: bytes, error: Syntax) -> Iterator[list[Span]]:
-    """Yield spans to blank out: each macro near an error, all of them, then the function's body."""
-    line = code.rfind(b"\n", 0, error.start_byte)
-    nearby = code.rfind(b"\n", 0, max(line, 0)) + 1, code.find(b"\n", line + 1) + 1 or len(code)
-    if macros := [macro.span() for macro in _MACRO.finditer(code, *nearby)]:
-        yield from ([macro] for macro in macros)
-        yield macros
-        if body := _body_around(error):
-            yield [(body.start_byte + 1, body.end_byte - 1)]
-
-
-def _errors(node: Syntax) -> Iterator[Syntax]:
-    # The grammar invents a missing name for valid code, such as a default argument `= {}`.
-    if node.is_error or (node.is_missing and not node.is_named):
-        yield node
-    else:
-        for child in node.children:
-            if child.has_error:
-                yield from _errors(child)
-
-
-def _body_around(node: Syntax | None) -> Syntax | None:
-    body = None
-    while node:
-        body = node if node.type == "compound_statement" else body
-        node = node.parent
-    return body
-
-
-def _parted_else(text: str, offset: int) -> UnsafeError:
-    """Return the error for an `else` that the grammar took for a name."""
-    code = text.encode("ascii", "replace")
-    earlier = [group[0] for group in _conditionals(code) if group[0].start() < offset]
-    if not earlier:
-        return UnsafeError("it does not parse as C++", offset)
-    return _split_by(max(earlier, key=re.Match.start), "parts an `else` from its `if`")

@@ -68,6 +68,11 @@ def inverse(edits: Iterable[Edit]) -> list[Edit]:
     return result
 
 
+def blanked(text: str, pattern: str) -> str:
+    """Return the text with spaces over each match, so that offsets and line ends stay."""
+    return re.sub(pattern, lambda found: re.sub(r"[^\r\n]", " ", found[0]), text)
+
+
 def line_number(text: str, offset: int) -> int:
     return text.count("\n", 0, offset) + 1
 

@@ -43,6 +43,11 @@ class Build:
     uses_dla: bool = False
     calibration_cache: str | None = None
 
+    @property
+    def is_converted(self) -> bool:
+        """Whether its model is one that `castguard run` wrote."""
+        return bool(re.search(r"\.castguard[/\\]", self.model or ""))
+
     def run_lines(self) -> list[str]:
         """Return a `castguard run` line for each precision that the build could end up with."""
         model = self.model or UNKNOWN_MODEL
@@ -106,6 +111,8 @@ class Note(NamedTuple):
     offset: int
     problem: str
     advice: str
+    # The build that stays as it is, and whose `run` lines are printed while the note is.
+    build: Build | None = None
 
 
 @dataclass
@@ -121,6 +128,11 @@ class Findings:
 
     def note(self, offset: int, problem: str, next_step: str) -> None:
         self.notes.append(Note(offset, problem, next_step))
+
+    def note_guarded(self, offset: int, build: Build) -> None:
+        """List a precision that a version guard keeps from TensorRT 11."""
+        if not build.is_converted:
+            self.notes.append(Note(offset, advice.GUARDED_PROBLEM, advice.GUARDED, build))
 
     def note_mentions(self, mentions: Iterable[re.Match[str]]) -> None:
         """List removed names and flags that were found by their spelling alone."""

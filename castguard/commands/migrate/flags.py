@@ -60,7 +60,7 @@ class BuilderFlags:
 
     def _record(self, node: AstNode, sink: AstNode, branches: set[AstNode], depth: int = 6) -> None:
         """Record the precisions that an expression can turn on."""
-        if node.matches("unary", "~") or not depth:
+        if node.matches("unary", "~") or self._rewrite.builds.is_frozen(node) or not depth:
             return
         if node.kind == "choice":
             for arm in node.children[1:]:
@@ -99,7 +99,7 @@ class BuilderFlags:
     def _is_removed(self, node: AstNode) -> bool:
         """Whether an expression consists only of removed flags."""
         leaves = self._leaves(node, set())
-        if any(map(self._is_variable, leaves)):
+        if any(self._is_variable(leaf) or self._rewrite.builds.is_frozen(leaf) for leaf in leaves):
             return False
         flags = [leaf for leaf in leaves if not (leaf.is_zero or leaf.matches("constant", "none"))]
         return bool(flags) and all(removed_flag(self._names, flag) for flag in flags)

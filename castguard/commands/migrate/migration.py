@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import tokenize
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from castguard.base.errors import CastguardError, InputError, suggest
 from castguard.base.files import EARLIER, atomic_write, make_parents, next_numbered
 from castguard.base.formats.migration import BuildLines, FileResult, Leftover, Migration
 from castguard.base.text import one_line
-from castguard.commands.migrate import edits, spellings, views
+from castguard.commands.migrate import edits, frontends, spellings, views
 from castguard.commands.migrate.cpp_tree import parse_cpp
 from castguard.commands.migrate.edits import UnsafeError, line_number
 from castguard.commands.migrate.findings import Findings
@@ -38,7 +39,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 
-PYTHON, OTHER = "python", "other"
+PYTHON, OTHER, SETTINGS = "python", "other", "settings"
 _FILE_NAMES = {
     PYTHON: r".*\.pyw?",
     "c++": r".*\.(cc|cp|cpp|cxx|c\+\+|cu|cuh|h|hh|hpp|hxx|inl|ipp|tpp)",
@@ -50,6 +51,9 @@ _FILE_NAMES = {
     "docker": r"(docker|container)file([._-].*)?|.*\.(docker|container)file",
     # Build code that is listed, but not rewritten.
     OTHER: r".*\.(ipynb|cmake|pyx|rst|toml|env|bzl)|cmakelists\.txt|(jenkins|just|earth)file",
+    # Searched only for the settings of `frontends`.
+    SETTINGS: r".*\.(pbtxt|txt|json|ini|cfg|conf|config|properties|service|envrc|j2|jinja2?|tmpl"
+    r"|template|in|c|cs|go|java|js|rs|ts)|\.env\..*",
 }
 _INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\bmake\b"}
 
@@ -57,6 +61,8 @@ _INTERPRETERS = {PYTHON: r"python", "shell": r"\b(ba|z|da|k)?sh\b", "make": r"\b
 _ORIGINAL = ".orig"
 # In removed text: a choice for single layers or tensors, which took work to find.
 _PIN = re.compile(r"(?i)precision|type|range|format|calib")
+# A larger text or JSON file is data.
+_MOST_SETTINGS_BYTES = 2**20
 _SILENCER = "castguard: ignore"
 _BUILDS = re.compile(r"create_?[nN]etwork|Create(Config|Network)|trtexec")
 _USES = re.compile(
@@ -207,7 +213,10 @@ def _language_of(path: Path, is_named: bool) -> str | None:
         return None
     for language, pattern in _FILE_NAMES.items():
         if re.fullmatch(pattern, path.name.lower().removesuffix(_ORIGINAL)):
-            return language
+            if language == SETTINGS and is_named:
+                return OTHER
+            is_data = language == SETTINGS and path.stat().st_size > _MOST_SETTINGS_BYTES
+            return None if is_data else language
     if path.suffix and not is_named:
         return None
     try:
@@ -312,15 +321,18 @@ def _finish(file: _File, root: Path, original: Path | None) -> FileResult:
             return line_number(text, edits.moved(offset, findings.edits))
         return line_number(source.text, offset)
 
-    for build in sorted(findings.builds, key=lambda build: build.offset):
-        if lines := build.run_lines():
-            result.builds.append(BuildLines(line=line_of(build.offset), run=lines))
     left: dict[tuple[int, str], Leftover] = {}
+    builds = list(findings.builds)
     for note in sorted(findings.notes, key=lambda note: note.offset):
         line = edits.after_on_line(source.text, edits.line_start(source.text, note.offset))
         if _SILENCER not in line:
             item = Leftover(line=line_of(note.offset), problem=note.problem, advice=note.advice)
             left.setdefault((item.line, item.advice), item)
+            builds += filter(None, [note.build])
+    runs: dict[int, dict[str, None]] = defaultdict(dict)
+    for build in sorted(builds, key=lambda build: build.offset):
+        runs[line_of(build.offset)] |= dict.fromkeys(build.run_lines())
+    result.builds = [BuildLines(line=at, run=list(lines)) for at, lines in runs.items() if lines]
     result.left = list(left.values())
     return result
 
@@ -336,6 +348,16 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
         return file
+    if language != SETTINGS:
+        _find_weak_typing(file, source, goal)
+    if frontends.SIGN.search(source.text):
+        file.source = source
+        file.findings.notes += frontends.lost_settings(source.text, language, path, goal)
+    return file
+
+
+def _find_weak_typing(file: _File, source: _Source, goal: Goal) -> None:
+    language = file.language
     file.names_trtexec = language != "markdown" and bool(SIGN_OF_TRTEXEC.search(source.text))
     file.has_flags = bool(spellings.REMOVED_FLAG.search(source.text))
     if file.names_trtexec or file.has_flags:
@@ -345,10 +367,9 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
             file.source = source
             file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
             file.findings.note_mentions(found)
-    elif is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(source.text):
+    elif file.is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(source.text):
         file.source = source
         _find_edits(file, goal)
-    return file
 
 
 def _find_edits(file: _File, goal: Goal) -> None:

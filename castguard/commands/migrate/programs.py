@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from castguard.commands.migrate import advice, flags, spellings
 from castguard.commands.migrate.api import FOREIGN, OWN, Use
-from castguard.commands.migrate.edits import UnsafeError, applied, inverse, moved
+from castguard.commands.migrate.edits import UnsafeError, applied, before_on_line, inverse, moved
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Findings, Note, Request
 from castguard.commands.migrate.flags import ENUM, STRONG, removed_flag
 from castguard.commands.migrate.names import TENSORRT
@@ -48,6 +48,9 @@ _STARTS_A_PROCESS = re.compile(r"run|call|check_(call|output)|[Pp]open|system|ex
 _ANOTHER_PROGRAM = re.compile(r"""["']?(sys\.executable|python|torchrun|polygraphy|\S*\.py\b)""")
 _NAMES_A_TYPE = re.compile(r"(?i)prec|dtype|--(fp|bf|int)")
 _COMPARES = ("==", "!=", "in", "not in", "strcmp", "strncmp", "startswith", "compare")
+_PRECISION = re.compile(r"fp16|bf16|int8|fp8")
+_FOR_FLAGS = (advice.FLAG, advice.TRTEXEC, advice.UNKNOWN_USE)
+_CLEARS = re.compile(r"(?i)(clear|get)_?flag\(|~")
 _STRINGS = ("FormattedStringText", "raw_string_literal")
 
 
@@ -60,14 +63,10 @@ def migrate_python(text: str, goal: Goal) -> Findings:
 
 
 def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Findings:
-    rewrite = Rewrite(parse(text), goal)
+    rewrite = _rewritten(Rewrite(parse(text), goal))
     findings = rewrite.findings
-    flags.NetworkFlags(rewrite).run()
-    flags.BuilderFlags(rewrite).run()
-    Pins(rewrite).run()
-    flags.rewrite_polygraphy(rewrite)
-    _collect_builds(rewrite)
     findings.edits = pruned_edits(rewrite)
+    _note_guarded(rewrite)
     # What is left is read from the result, so a second run lists the same.
     result, back = rewrite, inverse(findings.edits)
     if findings.edits:
@@ -78,6 +77,35 @@ def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Find
     for note in _leftovers(result):
         findings.note(moved(note.offset, back), note.problem, note.advice)
     return findings
+
+
+def _rewritten(rewrite: Rewrite) -> Rewrite:
+    flags.NetworkFlags(rewrite).run()
+    flags.BuilderFlags(rewrite).run()
+    Pins(rewrite).run()
+    flags.rewrite_polygraphy(rewrite)
+    _collect_builds(rewrite)
+    return rewrite
+
+
+def _note_guarded(rewrite: Rewrite) -> None:
+    """List the precisions that only an older TensorRT gets, unless the file converts its model."""
+    names = rewrite.names
+    older = {node.start: node for node in names.nodes if rewrite.builds.is_older(node)}
+    called = (".".join(names.path(call.children[0])) for call in names.calls)
+    if not older or any(map(spellings.CONVERTER.search, called)):
+        return
+    # What the older arms ask for is what a migration of them would find.
+    whole = _rewritten(Rewrite(rewrite.program, rewrite.goal, spares_older=False))
+    for note in _leftovers(whole):
+        asked = _PRECISION.findall(note.problem.lower())
+        # A flag that is picked at run time is most likely FP16.
+        asked = asked or ([] if note.advice == advice.UNKNOWN_USE else ["fp16"])
+        is_cleared = _CLEARS.search(before_on_line(rewrite.program.text, note.offset))
+        if note.offset in older and note.advice in _FOR_FLAGS and asked and not is_cleared:
+            for build in whole.builds.served_by(older[note.offset]):
+                build.requests = build.requests or list(map(Request, asked))
+                rewrite.findings.note_guarded(note.offset, build)
 
 
 def _collect_builds(rewrite: Rewrite) -> None:

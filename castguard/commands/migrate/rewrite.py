@@ -35,7 +35,8 @@ class Builds:
     unit of its own. The rest of the file is one more unit, which the others may use.
     """
 
-    def __init__(self, api: Api, goal: Goal) -> None:
+    def __init__(self, api: Api, goal: Goal, spares_older: bool) -> None:
+        self._spares_older = spares_older
         self._api, self._names, self._root, self._goal = api, api.names, api.program.root, goal
         self._older = older_code(api.names, goal.version)
         self._networks = [call for call in api.names.calls if self._product(call) == "network"]
@@ -131,7 +132,7 @@ class Builds:
 
     def is_frozen(self, node: AstNode) -> bool:
         """Whether this code stays as it is, for an older TensorRT or for a DLA build."""
-        if self.is_older(node):
+        if self._spares_older and self.is_older(node):
             return True
         if not (self._goal.keeps_dla and self.dla):
             return False
@@ -235,11 +236,12 @@ def _is_returned(node: AstNode) -> bool:
 
 
 class Rewrite:
-    def __init__(self, program: Program, goal: Goal) -> None:
+    def __init__(self, program: Program, goal: Goal, spares_older: bool = True) -> None:
+        """Without `spares_older`, the code for an older TensorRT is rewritten like any other."""
         self.program, self.goal = program, goal
         self.names = NameResolver(program)
         self.api = Api(self.names)
-        self.builds = Builds(self.api, goal)
+        self.builds = Builds(self.api, goal, spares_older)
         self.findings = Findings()
         self.to_delete: set[AstNode] = set()
 

@@ -33,6 +33,11 @@ REMOVED_API = re.compile(
     r"|(?<=Flag\.)EXPLICIT_BATCH|kEXPLICIT_BATCH|platform_has_(fast_\w+|tf32)|platformHas(Fast\w+|Tf32)"
     r"|IInt8\w*Calibrator\w*|(->set(Compute)?Precision|->setOutputType|\.set_output_type)(?=\()"
 )
+# The functions and commands that put a precision in a graph.
+CONVERTER = re.compile(
+    r"\bcastguard[. ](run|convert)\b|\bmodelopt\.onnx\.(autocast|quantization)"
+    r"|convert_float_to_float16|auto_convert_mixed_precision|--fp-to-fp16"
+)
 # A file with none of these words is not worth parsing.
 RELEVANT = re.compile(
     r"(?i:tensorrt|trt_?exec|nvinfer|polygraphy)|\btrt\b|BuilderFlag|createNetworkV2|platform_?[hH]as"

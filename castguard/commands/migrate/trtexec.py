@@ -33,13 +33,18 @@ _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
 
 
 def migrate_commands(text: str, view_of: Callable[[str], str], goal: Goal) -> Findings:
-    view, guards_flags = view_of(text), False
-    for start, end in older_shell_arms(view, goal.version):
-        guards_flags |= bool(REMOVED_FLAG.search(view, start, end))
+    whole = view = view_of(text)
+    is_make = view_of is make_view
+    for start, end in older_shell_arms(whole, goal.version):
         view = view[:start] + re.sub(r"[^\n\0]", " ", view[start:end]) + view[end:]
+    guarded = [flag for flag in REMOVED_FLAG.finditer(whole) if view[flag.start()] == " "]
     # The strong flag would clash with an older arm's flags, and TensorRT 11 does without it.
-    adds_strong_flag = goal.has_weak_typing or not guards_flags
-    findings = _Migration(text, Script(view, view_of is make_view), goal, adds_strong_flag).run()
+    adds_strong_flag = goal.has_weak_typing or not guarded
+    script = Script(view, is_make)
+    findings = _Migration(text, script, goal, adds_strong_flag).run()
+    commands = (" ".join(word.text for word in words) for words in script.commands)
+    if guarded and not any(map(spellings.CONVERTER.search, commands)):
+        _Migration(text, Script(whole, is_make), goal, False).note_guarded(guarded, findings)
     try:
         view_of(edits.applied(text, findings.edits))
     except UnsafeError as error:
@@ -62,11 +67,24 @@ class _Migration:
         while skipped := [words for words in self._open if self._must_skip(words)]:
             self._open = [words for words in self._open if words not in skipped]
         for words in self._invocations:
-            self._record_intent(words)
+            if build := self._build_of(words):
+                self._findings.add_build(build)
         for words in self._open:
             self._rewrite(words)
         self._note_unreached()
         return self._findings
+
+    def note_guarded(self, flags: list[re.Match[str]], findings: Findings) -> None:
+        """Add to `findings` the precision flags, among these, that reach a trtexec command."""
+        for words in self._invocations:
+            arguments = self._script.expanded(words)
+            may_get_any = bool(self._outside_words(arguments))
+            for flag in (each for each in flags if each[0] in spellings.PRECISION_FLAGS):
+                is_given = may_get_any or any(a.start <= flag.start() < a.end for a in arguments)
+                if is_given and (build := self._build_of(words)):
+                    asked = map(Request, spellings.PRECISION_FLAGS[flag[0]])
+                    build.requests = build.requests or list(asked)
+                    findings.note_guarded(flag.start(), build)
 
     def _is_dla(self, arguments: list[Word]) -> bool:
         literal = self._script.literal
@@ -179,11 +197,11 @@ class _Migration:
             return False
         return all(any(w.start <= at < w.end for w in harmless) for at in script.reads(name))
 
-    def _record_intent(self, words: list[Word]) -> None:
+    def _build_of(self, words: list[Word]) -> Build | None:
         arguments, literal = self._script.expanded(words), self._script.literal
         build = Build(words[0].start, uses_dla=self._is_dla(arguments))
         if (build.uses_dla and self._goal.keeps_dla) or _loads_engine(arguments):
-            return
+            return None
         for word in arguments:
             flag, value = literal(word.flag), literal(word.value)
             # Each assignment to a variable may be the only one that runs.
@@ -204,7 +222,7 @@ class _Migration:
                 build.shapes[flag] = value
         in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
         build.has_fp16_io = in_fp16 == set(spellings.FORMAT_FLAGS)
-        self._findings.add_build(build)
+        return build
 
     def _io_types(self, word: Word) -> set[str]:
         return {found[1] for found in self._type_prefixes(word)}

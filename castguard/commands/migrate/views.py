@@ -95,6 +95,13 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
                 yield escape.start(), escape[0]
 
 
+def markdown_code(text: str) -> str:
+    """Return the text with only its code blocks, and its code spans that have a command."""
+    spans = (span for span in _CODE_SPAN.finditer(text) if " --" in span["code"])
+    blocks = [*spans, *_FENCE.finditer(text), *re.finditer(r"(?m)^( {4}|\t)(?![-*] ).*\n?", text)]
+    return _only(text, ((each.start(), each[0]) for each in blocks)).replace(BARRIER, "\n")
+
+
 def program_fences(text: str) -> list[Span]:
     """Return the spans of a Markdown file's Python and C++ code blocks."""
     return [f.span("body") for f in _FENCE.finditer(text) if _PROGRAMS.fullmatch(f["language"])]
