@@ -6,7 +6,7 @@ from typing import Literal
 
 from castguard.base.formats.probes import Probes
 from castguard.base.formats.record import Number, Record, load_document
-from castguard.base.formats.report import CastRow, Check, DataRow, ModelRow
+from castguard.base.formats.report import CastRow, Check, CommandReport, DataRow, ModelRow
 
 # fault: it goes wrong on the data, or must. risk: it may, and neither proof nor data says
 # otherwise. Both fail the scan. note: worth a look. safe: proved, or seen with room to spare.
@@ -35,21 +35,13 @@ class AuditedCast(CastRow):
     advice: str = ""
 
 
-class ScanReport(Record):
+class ScanReport(CommandReport):
     format: Literal["castguard-scan"] = "castguard-scan"
-    format_version: int = 1
-    passed: bool
-    verdict: str
     model: ModelRow
     # None without --calib.
     data: DataRow | None
     # The worst level first, and in the graph's order within a level.
     casts: list[AuditedCast]
-    warnings: list[str] = []
-    versions: dict[str, str] = {}
-    files: list[str] = []
-    checksums: dict[str, str] = {}
-    kept: str | None = None
 
 
 class Fault(Record):
@@ -102,11 +94,8 @@ class Reproducer(Record):
     command: str
 
 
-class CheckReport(Record):
+class CheckReport(CommandReport):
     format: Literal["castguard-check"] = "castguard-check"
-    format_version: int = 1
-    passed: bool
-    verdict: str
     # The worst relative L2 error, over outputs and the backends that ran.
     error: float | None
     # The candidate's narrowest format: fp32, fp16, bf16, int8 or fp8. It sets the default budget.
@@ -130,14 +119,8 @@ class CheckReport(Record):
     reproducer: Reproducer | None = None
     # The trtexec and Polygraphy lines for the candidate.
     commands: dict[str, str] = {}
-    warnings: list[str] = []
     # Those of the warnings that the summary puts first.
     alerts: list[str] = []
-    versions: dict[str, str] = {}
-    # Every file that the check wrote in its output folder. A later check replaces these alone.
-    files: list[str] = []
-    checksums: dict[str, str] = {}
-    kept: str | None = None
 
     @property
     def culprit(self) -> Fault | None:

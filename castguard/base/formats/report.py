@@ -233,17 +233,30 @@ class Conversion(Record):
     reason: str
 
 
-class Report(Record):
-    format: Literal["castguard-report"] = "castguard-report"
+class CommandReport(Record):
+    """What the reports of `run`, `check` and `scan` have in common."""
+
+    format: str
     format_version: int = 1
     passed: bool
     verdict: str
+    warnings: list[str] = []
+    versions: dict[str, str] = {}
+    # Every file that the command wrote in its output folder. A later one replaces these alone.
+    files: list[str] = []
+    # By file: the SHA-256 that shows whether it has been edited since.
+    checksums: dict[str, str] = {}
+    # The folder to which it moved the earlier results that had passed or been edited.
+    kept: str | None = None
+
+
+class Report(CommandReport):
+    format: Literal["castguard-report"] = "castguard-report"
     # The worst relative L2 error of the final graph, over outputs and the backends that ran.
     error: float | None
     precision: str
     # The graph's low-precision share of the compute-heavy ops' FLOPs. None if there are none.
     low_precision_share: float | None
-    warnings: list[str]
     input: ModelRow
     output: ModelRow | None
     data: DataRow
@@ -257,13 +270,6 @@ class Report(Record):
     autocast_exclusions: list[str]
     ranges: dict[str, RangeRow]
     options: dict[str, Any]
-    versions: dict[str, str]
-    # Every file that the run wrote in its output folder. A later run replaces these alone.
-    files: list[str] = []
-    # By file: the SHA-256 that shows whether it has been edited since.
-    checksums: dict[str, str] = {}
-    # The folder to which it moved the earlier results that had passed or been edited.
-    kept: str | None = None
     # How to lower a decoder's caches, if they kept their declared type.
     cache_advice: str | None = None
     # Those of the warnings that the summary puts first.
