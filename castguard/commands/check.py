@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +14,11 @@ from castguard.analysis.coverage import Coverage, blank_tensors, lowered_uncheck
 from castguard.analysis.ranges import measure
 from castguard.base.declare import takes_options
 from castguard.base.errors import InputError
-from castguard.base.formats.audit import CheckReport, Fault, Reproducer
+from castguard.base.formats.audit import CheckReport, Reproducer
 from castguard.base.formats.report import Check, ModelRow
 from castguard.base.options import DEFAULTS, CheckOptions, FilePath, Options
 from castguard.base.pace import Steps
-from castguard.base.text import listed
+from castguard.base.text import command_line, listed, path_argument
 from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
@@ -38,7 +37,7 @@ from castguard.verify.diagnose.candidate import (
     is_reduced,
     prepare_candidate,
 )
-from castguard.verify.diagnose.explain import Explanation, explain
+from castguard.verify.diagnose.explain import Explanation
 from castguard.verify.diagnose.localize import Cut
 from castguard.verify.diagnose.saved_outputs import saved_eval_set
 from castguard.verify.evaluator import Evaluator, low_precision_of, open_evaluator, quantized_layers
@@ -91,14 +90,17 @@ def check(
         if source is None:
             # Saved outputs are taken to come from a model that is not quantized.
             evaluator.quantized_in_reference = 0
-        warnings, is_faithful = [*prepared.warnings, *evaluator.reference.warnings], True
+        warnings, fp32_matches = [*prepared.warnings, *evaluator.reference.warnings], True
         if reference_outputs is not None:
-            is_faithful = _use_saved(reference_outputs, prepared.graph, evaluator, warnings)
+            fp32_matches = _use_saved(reference_outputs, prepared.graph, evaluator, warnings)
         warnings += evaluator.comparator.notes
         deployment = DeploymentProfile(prepared.graph, target, evaluator.reference)
         warnings += deployment.warnings(Guards())
         checks = _checks(prepared.graph, evaluator, warnings)
-        explanation = explain(prepared.graph, evaluator, checks, blames_drift=is_faithful)
+        explanation = Explanation(prepared.graph, evaluator, checks)
+        explanation.add_faults(blames_drift=fp32_matches)
+        if evaluator.options.probes:
+            explanation.add_probes()
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
         # Without a reference model, a quantized candidate has no FP32 form to be stressed beside.
         has_fp32 = source is not None or not quantized_layers(prepared.graph)
@@ -113,8 +115,10 @@ def check(
         if source is not None:
             report.reference = source_row(source)
             report.reference_differences = evaluator.reference.differences
-        if reference_outputs is not None:
-            report.reference_outputs = _name_of(reference_outputs)
+        if isinstance(reference_outputs, str | os.PathLike):
+            report.reference_outputs = os.fspath(reference_outputs)
+        elif reference_outputs is not None:
+            report.reference_outputs = "the given arrays"
         if reproducer is not None and any(each.is_failure for each in checks):
             progress("cutting out a reproducer")
             if (cut := explanation.reproducer()) is None:
@@ -212,7 +216,11 @@ def _report(
     faults = explanation.faults
     if candidate.type_fault is not None:
         faults.insert(sum(fault.role == "cause" for fault in faults), candidate.type_fault)
-    passed, verdict = _verdict(checks, next((f for f in faults if f.role == "cause"), None))
+    culprit = next((fault for fault in faults if fault.role == "cause"), None)
+    blame = f", first by {culprit.kind} at {culprit.place}" if culprit else ""
+    passed, verdict = verdict_of(checks, blame)
+    if passed and culprit:
+        passed, verdict = False, f"Not strongly typed{blame}"
     narrowest: Any = min(quantized_layers(candidate.graph), default=evaluator.options.precision)
     return CheckReport(
         passed=passed,
@@ -240,8 +248,9 @@ def _write_reproducer(
     save_model(cut.graph, folder.staging / model)
     write_npz(folder.staging / inputs, cut.inputs)
     write_npz(folder.staging / expected, cut.expected)
-    words = ["castguard", "check", folder.path / model, "--calib", folder.path / inputs]
-    words += ["--reference-outputs", folder.path / expected, "--max-error", f"{max_error:g}"]
+    paths = [path_argument(folder.path / name) for name in REPRODUCER]
+    words = ["castguard", "check", paths[0], "--calib", paths[1], "--reference-outputs", paths[2]]
+    words += ["--max-error", f"{max_error:g}"]
     # These decide the arithmetic.
     words += ["--target", options.target] if options.target != DEFAULTS.target else []
     words += ["--gpu", options.gpu] if options.gpu else []
@@ -251,16 +260,5 @@ def _write_reproducer(
         inputs=inputs,
         expected=expected,
         nodes=[node.name for node in cut.graph.nodes],
-        command=shlex.join(map(str, words)),
+        command=command_line(words),
     )
-
-
-def _name_of(saved: Data) -> str:
-    return os.fspath(saved) if isinstance(saved, str | os.PathLike) else "the given arrays"
-
-
-def _verdict(checks: list[Check], culprit: Fault | None) -> tuple[bool, str]:
-    if culprit is None:
-        return verdict_of(checks)
-    passed, verdict = verdict_of(checks, blame := f", first by {culprit.kind} at {culprit.place}")
-    return False, f"Not strongly typed{blame}" if passed else verdict

@@ -15,7 +15,7 @@ from castguard.base.schemes import Reason, explained
 from castguard.base.text import counted, joined
 from castguard.pipeline.context import Context
 from castguard.report.shared_view import final_checks
-from castguard.verify.diagnose.explain import explain
+from castguard.verify.diagnose.explain import Explanation
 from castguard.verify.reference import VALIDATION_UNIT
 
 # Fewer held-out samples cannot rule out a miss rate of one half.
@@ -115,7 +115,9 @@ def _first_fault(graph: gs.Graph, checks: Sequence[Check], context: Context) -> 
     """Return the first node that goes wrong in the simulator and how, as `check` finds it."""
     if not (context.options.probes and checks[0].is_failure):
         return None
-    faults = explain(graph, context.evaluator, checks, blames_drift=True, with_probes=False).faults
+    explanation = Explanation(graph, context.evaluator, checks)
+    explanation.add_faults()
+    faults = explanation.faults
     return next((f"{each.place}: {each.detail}" for each in faults if each.role == "cause"), None)
 
 

@@ -193,3 +193,11 @@ def test_a_report_of_format_1_still_opens():
     report = load_check(Path(__file__).parents[1] / "formats" / "check-1.json")
     assert (report.culprit.node, report.culprit.kind) == ("square", "overflow")
     assert report.probes.casts and report.reproducer.nodes == ["square"]
+
+
+def test_the_command_of_a_reproducer_runs_when_its_folder_starts_with_a_dash(check, capsys):
+    check("-o", "./-out", "--reproducer", calib="large.npz")
+    capsys.readouterr()
+    words = shlex.split(load_check("-out/report.json").reproducer.command)
+    assert main([*words[1:], "--backend", "simulate"]) == 1
+    assert "overflow at Mul 'square'" in capsys.readouterr().out

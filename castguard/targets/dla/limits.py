@@ -53,6 +53,11 @@ class Limit(_Entry, frozen=True):
         low, high = self.range
         return tuple(found) in self.also or all(low <= float(value) <= high for value in found)
 
+    def evidence(self, found: list[Value]) -> str:
+        """Describe the values that break the limit. A boolean would only repeat the limit."""
+        words = ", ".join(f"{x:g}" if isinstance(x, float) else str(x) for x in found)
+        return "" if isinstance(found[0], bool) else f"{self.measure.replace('_', ' ')} {words}"
+
 
 class LimitTable(BaseModel, frozen=True, extra="forbid"):
     """One DLA's ops and limits. `loadables` and `weight_bytes` are None where unconfirmed."""
@@ -83,19 +88,11 @@ class LimitTable(BaseModel, frozen=True, extra="forbid"):
                 continue
             found = getattr(measures, limit.measure)()
             if not limit.allows(found):
-                source, evidence = self.sources.get(limit.source, ""), _evidence(limit, found)
+                source, evidence = self.sources.get(limit.source, ""), limit.evidence(found)
                 yield row(device=limit.outside, reason=limit.says, source=source, evidence=evidence)
                 # The later limits are in terms of shapes.
                 if limit.measure == "static":
                     return
-
-
-def _evidence(limit: Limit, found: list[Value]) -> str:
-    """Describe the values that break a limit. A boolean would only repeat the limit."""
-    if isinstance(found[0], bool):
-        return ""
-    words = (f"{value:g}" if isinstance(value, float) else str(value) for value in found)
-    return f"{limit.measure.replace('_', ' ')} {', '.join(words)}"
 
 
 @cache
@@ -204,9 +201,8 @@ class Measures:
             return list(map(max, pads[: len(pads) // 2], pads[len(pads) // 2 :]))
         if self.node.op == "ConvTranspose":
             wide, narrow = narrow, wide
-        axes = zip(
-            wide[2:], narrow[2:], self.kernel(), self.strides(), self.dilations(), strict=True
-        )
+        window = self.kernel(), self.strides(), self.dilations()
+        axes = zip(wide[2:], narrow[2:], *window, strict=True)
         totals = [(n - 1) * stride + (k - 1) * gap + 1 - w for w, n, k, stride, gap in axes]
         return [max(math.ceil(total / 2), 0) for total in totals]
 

@@ -121,11 +121,12 @@ class Placement:
             Transition(tensor=t.name, source=old.device, destination=new.device, bytes=bytes_of(t))
             for t, old, new in self.crossings()
         ]
+        planned = filter(is_planned, self.rows)
         totals = Totals(
             dla_nodes=len(on["DLA"]),
             gpu_nodes=len(on["GPU"]),
             unknown_nodes=len(on["unknown"]),
-            fp32_nodes=sum(map(_computes_in_fp32, self.rows)),
+            fp32_nodes=sum(float_tensors(node)[0].dtype == dtypes.FP32 for node in planned),
             clips=len(self._guards.items),
             loadables=len(self.subgraphs),
             transitions=len(transitions),
@@ -180,10 +181,6 @@ class DlaArithmetic(Arithmetic):
             if table.place(limits.Measures(node, live, interface)).device == "DLA":
                 del on_gpu[node.name]
         return on_gpu
-
-
-def _computes_in_fp32(node: gs.Node) -> bool:
-    return is_planned(node) and float_tensors(node)[0].dtype == dtypes.FP32
 
 
 def engine_differences(prediction: Dla, kernels: Sequence[KernelRow]) -> list[str]:

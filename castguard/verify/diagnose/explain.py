@@ -34,27 +34,6 @@ from castguard.verify.evaluator import COMPUTING_IN_INTEGERS, Evaluator
 _FEW_PAIRED = 0.5
 
 
-def explain(
-    graph: gs.Graph,
-    evaluator: Evaluator,
-    checks: Sequence[Check],
-    blames_drift: bool,
-    with_probes: bool = True,
-) -> "Explanation":
-    """Explain the checks. Without `blames_drift`, an output may fail with no node at fault."""
-    explanation = Explanation(graph, evaluator, checks)
-    try:
-        explanation.add_faults(blames_drift)
-    except (InputError, OSError):
-        raise
-    except Exception as error:  # The verdict stands without its explanation.
-        reason = f"{type(error).__name__}: {one_line(error)}"
-        explanation.warnings.append(f"The search for the node at fault failed: {reason}")
-    if with_probes and evaluator.options.probes:
-        explanation.add_probes()
-    return explanation
-
-
 class Explanation:
     """What the diagnosis and the probes found in a candidate. The simulator's check comes first."""
 
@@ -62,7 +41,7 @@ class Explanation:
         self._graph, self._evaluator, self._checks = graph, evaluator, checks
         self._reference = evaluator.reference
         # The sample that shows the most.
-        self._lead = FailingSample(self._reference.eval_sets[0], 0)
+        self._sample = FailingSample(self._reference.eval_sets[0], 0)
         # The relative error from which a tensor counts as wrong.
         self.threshold = _threshold(evaluator.comparator_for(graph), checks)
         self.paired_tensors = self.total_tensors = 0
@@ -71,7 +50,17 @@ class Explanation:
         self.warnings: list[str] = []
         self.reproducer: Callable[[], Cut | None] = lambda: None
 
-    def add_faults(self, blames_drift: bool) -> None:
+    def add_faults(self, blames_drift: bool = True) -> None:
+        """Find the nodes at fault. Without `blames_drift`, an output may fail with none."""
+        try:
+            self._localize(blames_drift)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # The verdict stands without its explanation.
+            reason = f"{type(error).__name__}: {one_line(error)}"
+            self.warnings.append(f"The search for the node at fault failed: {reason}")
+
+    def _localize(self, blames_drift: bool) -> None:
         graph, evaluator, sets = self._graph, self._evaluator, self._reference.eval_sets
         lockstep = Lockstep(self._reference.graph, graph, evaluator.simulator)
         made = [t.name for node in walk.all_nodes(graph) for t in node.outputs if t.name]
@@ -85,14 +74,14 @@ class Explanation:
         diagnosis = Diagnosis(lockstep, self.threshold)
         localizer = FaultLocalizer(self._reference, diagnosis, blames_drift)
         findings = localizer.localize(worst, others, evaluator.progress)
-        self.faults, self._lead = [finding.row() for finding in findings], worst[0]
+        self.faults, self._sample = [finding.row() for finding in findings], worst[0]
         culprit = next((fault for fault in self.faults if fault.role == "cause"), None)
         if self._checks[0].is_failure and (at_the_ends := list(self._interface_faults(culprit))):
             # The node that was named only follows from these.
             rest = self.faults[culprit is not None :]
             self.faults = at_the_ends + [fault for fault in rest if fault.role != "follower"]
         elif culprit is not None:
-            self._lead = findings[0].sample
+            self._sample = findings[0].sample
             self.reproducer = partial(smallest_failing, findings[0], diagnosis)
             if paired < _FEW_PAIRED * len(made):
                 self.warnings.append(
@@ -106,14 +95,14 @@ class Explanation:
                 )
         elif self._checks[0].is_failure and blames_drift:
             self.warnings.append(
-                f"No node went wrong when {self._lead.name} ran alone. Its rows may depend on "
+                f"No node went wrong when {self._sample.name} ran alone. Its rows may depend on "
                 "others that ran with it; --batch-size says how many belong together."
             )
 
     def _interface_faults(self, culprit: Fault | None) -> Iterator[Fault]:
         """Yield the faults of inputs and outputs, which no comparison of nodes can show."""
-        feed, has_run = self._lead.feed, self._checks[0].status == "ran"
-        fault = partial(fault_at, sample=self._lead.name)
+        feed, has_run = self._sample.feed, self._checks[0].status == "ran"
+        fault = partial(fault_at, sample=self._sample.name)
         for tensor in self._graph.inputs:
             if not isinstance(values := feed.get(tensor.name), np.ndarray):
                 continue
@@ -135,7 +124,7 @@ class Explanation:
                 advice = "Make this input a float. If it is quantized, start with a QuantizeLinear."
                 yield fault(tensor, "lost-resolution", detail, advice)
         floats = {t.name for t in self._reference.graph.outputs if dtypes.is_float(t.dtype)}
-        failed = floats.intersection(self._lead.failed if culprit is None else ())
+        failed = floats.intersection(self._sample.failed if culprit is None else ())
         for tensor in self._graph.outputs:
             if tensor.name in failed and dtypes.is_integer(tensor.dtype):
                 detail = (
@@ -153,8 +142,8 @@ class Explanation:
         # A real backend that misses what the simulator passes has only the probes to explain it.
         missed = next((each for each in checks if each.passed is False and checks[0].passed), None)
         if missed is not None:
-            self._lead = FailingSample(reference.eval_sets[0], missed.worst_sample or 0)
-        feed, sample = self._lead.feed, self._lead.name
+            self._sample = FailingSample(reference.eval_sets[0], missed.worst_sample or 0)
+        feed, sample = self._sample.feed, self._sample.name
         prober = Prober(reference.graph, reference.ranges, feed, sample, evaluator.simulator)
         prober.add_final(self._graph, None, checks, evaluator.worth_exposing(checks))
         self.probes = prober.probes()
@@ -190,7 +179,7 @@ class Explanation:
             "The kernel may sum or square in low precision. Keep this node in FP32.",
             effect="This was seen with tensors exposed, which changes what is fused.",
             backend=check.backend,
-            sample=self._lead.name,
+            sample=self._sample.name,
         )
         self.faults.insert(0, fault)
 

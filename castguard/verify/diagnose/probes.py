@@ -85,9 +85,8 @@ class Column:
             if (name := output.tensor.name) in values and output.counterpart is not None:
                 other = output.value
                 if self.against == "reference":
-                    other = scaled(
-                        output.counterpart, fit_scale(output.counterpart, output.exact)[0]
-                    )
+                    exponent, _ = fit_scale(output.counterpart, output.exact)
+                    other = scaled(output.counterpart, exponent)
                 self._add(name, _shown(other, values[name], error_between(other, values[name])))
 
     def _add(self, name: str, error: float) -> None:
@@ -210,9 +209,15 @@ def _exposed_values(
     """
     copy = edit.clone(graph)
     editor = Editor(copy)
-    wanted = [t for node in copy.nodes for t in node.outputs if sizes.get(t.name, 0) > 0]
     outputs = {tensor.name: tensor for tensor in copy.outputs if tensor.name in sizes}
-    for tensor in _spread([t for t in wanted if t.name not in outputs], sizes):
+    inner = [
+        t for n in copy.nodes for t in n.outputs if sizes.get(t.name) and t not in copy.outputs
+    ]
+    stride = math.ceil(len(inner) / _MOST_TENSORS) or 1
+    chosen = sorted(inner[::stride], key=lambda tensor: sizes[tensor.name])
+    # The largest are left out: a network's small tensors are spread all through it.
+    totals = np.cumsum([sizes[tensor.name] for tensor in chosen])
+    for tensor in chosen[: np.count_nonzero(totals <= _MOST_ELEMENTS)]:
         # NumPy has no BF16 that a backend could return.
         output = editor.converted(copy, tensor, FP32) if tensor.dtype == dtypes.BF16 else tensor
         outputs[tensor.name] = output
@@ -223,14 +228,6 @@ def _exposed_values(
             raise GraphError(loaded.detail or "it only builds")
         results = loaded.run(feed)
     return {name: dtypes.convert(results[output.name], FP32) for name, output in outputs.items()}
-
-
-def _spread(tensors: list[gs.Tensor], sizes: Mapping[str, int]) -> list[gs.Tensor]:
-    stride = math.ceil(len(tensors) / _MOST_TENSORS) or 1
-    chosen = sorted(tensors[::stride], key=lambda tensor: sizes[tensor.name])
-    # The largest are left out: a network's small tensors are spread all through it.
-    totals = np.cumsum([sizes[tensor.name] for tensor in chosen])
-    return chosen[: np.count_nonzero(totals <= _MOST_ELEMENTS)]
 
 
 class CastWatch:
@@ -284,12 +281,8 @@ def _distribution(stats: Stats) -> Distribution:
 def summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
     """Count the kernels that a backend ran, and list the nodes that ran in FP32 or on the CPU."""
     computing = {node.name: node for node in walk.all_nodes(graph) if _computes_floats(node)}
-    ran = [
-        (computing[name], row)
-        for row in check.kernels
-        for name in row.nodes or [row.node]
-        if name in computing
-    ]
+    named = ((name, row) for row in check.kernels for name in row.nodes or [row.node])
+    ran = [(computing[name], row) for name, row in named if name in computing]
     counts = Counter((row.provider, row.type) for row in check.kernels)
     widened = []
     for node, row in ran:
@@ -311,10 +304,8 @@ def _is_narrowed(node: gs.Node, row: KernelRow) -> bool:
     """Whether an FP32 product's kernel adds in FP16, or loses by low-precision operands."""
     if walk.op_of(node) not in ops.HEAVY or node.outputs[0].dtype != FP32:
         return False
-    has_low_operands = row.type in ("fp16", "bf16")
-    return row.accumulator == "fp16" or (
-        has_low_operands and loses_in(node, dtypes.BY_NAME[row.type])
-    )
+    rounds_operands = row.type in ("fp16", "bf16") and loses_in(node, dtypes.BY_NAME[row.type])
+    return rounds_operands or row.accumulator == "fp16"
 
 
 def _computes_floats(node: gs.Node) -> bool:
