@@ -22,7 +22,7 @@ from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context
 from castguard.targets.base import target_for
 from castguard.transforms.qdq import is_quantizer
-from castguard.transforms.unfuse.rewrite import best_opset, fused_nodes, observe_shapes, unfuse
+from castguard.transforms.unfuse.rewrite import best_opset, fused_nodes, refused_nodes, unfuse
 from castguard.verify.reference_graph import load_error
 
 # Conv, the pools and many others take BF16 from this opset on.
@@ -135,18 +135,17 @@ class Unfuse(Pass):
         return target_for(options).builds_engines
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding | Section]:
-        if not (names := [node.name for node in fused_nodes(graph)]):
+        if not fused_nodes(graph):
             return
         if graph.opset < OLDEST_OPSET:
             step = "Put the pass 'prepare' before this one."
             yield warning(f"Fused ops stay in opset {graph.opset}. {step}")
             return
-        reference = context.reference
-        feeds = (feed for eval_set in reference.tuning_sets for feed in eval_set.feeds())
-        result = unfuse(graph, observe_shapes(reference.graph, feeds, names))
+        seen = (context.reference.ranges or context.ranges(graph)).input_shapes
+        result = unfuse(graph, refused_nodes(graph, seen), seen)
         if counts := Counter(result.replaced.values()):
             nodes = counted(counts.total(), "node")
-            summary = f"{nodes} of ONNX Runtime's own, rewritten in standard ops for TensorRT"
+            summary = f"{nodes} that TensorRT refuses, rewritten in ops that it takes"
             rows = [(op, str(count)) for op, count in counts.most_common()]
             yield Section("Fused ops", summary, ("Op", "Nodes"), rows)
         for reason in dict.fromkeys(result.left.values()):

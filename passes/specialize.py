@@ -9,7 +9,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.base.findings import Finding
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context
-from castguard.transforms.workarounds import match_ranks_beside_transposes
+from castguard.transforms.workarounds import separate_transposes
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,6 @@ class Specialize(Pass):
     is_listed_when_idle = False
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        for node in match_ranks_beside_transposes(graph):
-            yield Finding("Its operands now have one rank, or ONNX Runtime would crash.", node.name)
+        for node in separate_transposes(graph):
+            yield Finding("It is now apart from its Transpose, or ONNX Runtime crashes.", node.name)
         yield from context.target.legalize(graph, context.ranges(graph))

@@ -38,6 +38,8 @@ class Ranges:
     feeds: int = 0
     # For each reduction: the most inputs that went into one output.
     reduced_length: dict[str, int] = field(default_factory=dict)
+    # For each node: the shapes of its inputs when it first ran. None for what is no array.
+    input_shapes: dict[str, list[ops.Shape | None]] = field(default_factory=dict)
     # None until the stress test has run.
     stress_test: StressTest | None = None
     _weights: dict[Weight, Stats] = field(default_factory=dict)
@@ -170,6 +172,10 @@ class RangeObserver:
                 ranges.tensors[tensor.name] = Stats.of(values)
         if node is not None and outputs:
             ranges.runs[node.name] += 1
+            if node.name not in ranges.input_shapes:
+                operands = (live.get(tensor) for tensor in node.inputs)
+                shapes = [x.shape if isinstance(x, np.ndarray) else None for x in operands]
+                ranges.input_shapes[node.name] = shapes
             flops, terms = _flops_and_terms(node, live, live[outputs[0]])
             if flops is not None:
                 ranges.flops[node.name] += flops

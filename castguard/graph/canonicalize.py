@@ -16,7 +16,7 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
 from castguard.graph import ir, protobuf, walk
-from castguard.graph.edit import Names, clone, redirect
+from castguard.graph.edit import Names, clone, editing, redirect
 from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.schemas import signature_of
 from castguard.graph.weights import weight_of
@@ -35,7 +35,18 @@ def canonicalize(graph: gs.Graph) -> gs.Graph:
     _infer_types(canonical)
     if _type_from_schemas(canonical):
         _infer_types(canonical)
+    _add_attention_biases(canonical)
     return canonical
+
+
+def _add_attention_biases(graph: gs.Graph) -> None:
+    """Give com.microsoft's Attention zeros for a missing bias, or its CPU kernel crashes."""
+    attentions = (n for n in walk.all_nodes(graph) if walk.op_of(n) == "com.microsoft::Attention")
+    for editor, node in editing(graph, (n for n in attentions if not walk.operand(n, 2))):
+        weights = walk.operand(node, 1)
+        if weights and weights.shape and isinstance(width := weights.shape[-1], int):
+            bias = editor.constant(f"{node.name}_bias", np.zeros(width), weights.dtype)
+            node.inputs = [*node.inputs[:2], bias, *node.inputs[3:]]
 
 
 def optional_inputs(graph: gs.Graph) -> list[str]:

@@ -13,7 +13,7 @@ from castguard.base.dtypes import FP32, INT64
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, protobuf, walk
-from castguard.graph.canonicalize import canonicalize
+from castguard.graph.canonicalize import canonicalize, infer
 from castguard.graph.edit import Editor
 from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_of
@@ -37,17 +37,47 @@ def convert_opset(graph: gs.Graph, version: int) -> None:
         for node in walk.all_nodes(explicit):
             if not node.domain and not onnx.defs.has(node.op):
                 node.domain = _PLUGINS
-        weightless = export_weights_as_inputs(explicit, typed=True)
-        model = onnx.version_converter.convert_version(weightless.model, version)
+        try:
+            converted = _converted(explicit, version)
+        except _CONVERTER_ERRORS:
+            # The converter stops at a wrong declared shape, which runtimes forgive.
+            for tensor in walk.all_tensors(explicit):
+                if isinstance(tensor, gs.Variable) and tensor not in explicit.inputs:
+                    tensor.shape = None
+            converted = _converted(explicit, version)
     except _CONVERTER_ERRORS as error:
         raise GraphError(one_line(str(error).rpartition("failed: ")[2])) from error
-    converted = canonicalize(protobuf.import_model(model, weightless.set_aside))
     for node in walk.all_nodes(converted):
         if node.domain == _PLUGINS:
             node.domain = None
     if graph.opset < 11 <= version:
         _keep_old_resize_meaning(converted)
     edit.adopt(graph, converted)
+    _correct_output_shapes(graph)
+
+
+def _correct_output_shapes(graph: gs.Graph) -> None:
+    """Replace each declared shape that inference contradicts, as a later opset's may."""
+    outputs = (tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs)
+    declared = {
+        tensor: tensor.shape for tensor in outputs if tensor.inputs and tensor.shape is not None
+    }
+    for tensor in declared:
+        tensor.shape = None
+    infer(graph, declared)
+    for tensor, shape in declared.items():
+        found = shape if tensor.shape is None else tensor.shape
+        fixed = (
+            sizes for sizes in zip(shape, found, strict=False) if set(map(type, sizes)) == {int}
+        )
+        if len(shape) == len(found) and all(size in (other, -1) for size, other in fixed):
+            tensor.shape = shape
+
+
+def _converted(graph: gs.Graph, version: int) -> gs.Graph:
+    weightless = export_weights_as_inputs(graph, typed=True)
+    model = onnx.version_converter.convert_version(weightless.model, version)
+    return canonicalize(protobuf.import_model(model, weightless.set_aside))
 
 
 def _spell_out_old_meanings(graph: gs.Graph, version: int) -> None:

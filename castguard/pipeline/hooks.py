@@ -35,11 +35,13 @@ class Validate(Hook):
                 raise GraphError(f"it left an invalid graph: {fault}")
         lowered, flag = self._context.get(Lowered), self._context.guards.flag_output
         retyped = lowered.planned.plan.io_types if lowered else {}
-        with_shapes = not self._context.target.needs_static_shapes
+        # For the inputs and the outputs. A change of opset corrects an output's wrong shape.
+        is_free = not self._context.target.needs_static_shapes
+        shaped = is_free, is_free and graph.opset == self._original.opset
 
         def outline(*sides: list[gs.Tensor]) -> set[tuple[str, int, int, Hashable, Hashable]]:
             return {
-                (t.name, side, at, t.name in retyped or str(t.dtype), with_shapes and str(t.shape))
+                (t.name, side, at, t.name in retyped or str(t.dtype), shaped[side] and str(t.shape))
                 for side, tensors in enumerate(sides)
                 for at, t in enumerate(tensors)
             }

@@ -81,6 +81,8 @@ def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[P
         except Exception as error:
             cause = f"the custom-op library {path} does not load: {runtime_message(error)}"
             raise InputError(cause, "Build it for the installed ONNX Runtime.") from error
+    if any(entry.domain == "com.microsoft" for entry in model.opset_import):
+        _drop_accuracy_levels(model.graph)
     model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
     try:
         return ort.InferenceSession(
@@ -88,6 +90,16 @@ def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[P
         )
     except Exception as error:  # ONNX Runtime's errors share no other base.
         raise LoadError(f"ONNX Runtime cannot load the graph: {runtime_message(error)}") from error
+
+
+def _drop_accuracy_levels(graph: onnx.GraphProto) -> None:
+    """Keep MatMulNBits from rounding its input to 8 bits, which would swamp what is measured."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_accuracy_levels(attribute.g)
+            elif (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
 
 
 def runtime_message(error: Exception) -> str:
@@ -191,6 +203,9 @@ def model_of_node(
         bare.container_type = ir.container_type_of(tensor)
         edit.redirect(tensor, bare)
         alone.inputs[index] = bare
+    if node.op == "MatMulNBits" and (bias := walk.operand(alone.nodes[0], 5)):
+        # ONNX Runtime does not load it without this shape.
+        bias.shape = [node.attrs.get("N")]
     model, set_aside = export_without_weights(alone)
     model.graph.initializer.extend(map(tensor_proto, set_aside.values()))
     del model.graph.output[:]

@@ -30,11 +30,21 @@ def without_kernels(graph: gs.Graph) -> list[gs.Node]:
     for node in walk.all_nodes(graph):
         if (op := walk.op_of(node)) not in by_op:
             by_op[op] = _is_unknown(node, graph) or _is_not_implemented(node, graph)
-        # The CPU's kernel of this op lacks only the form in which one input packs several.
-        is_packed = op == "com.microsoft::MultiHeadAttention" and walk.operand(node, 2) is None
-        if by_op[op] or is_packed:
+        if by_op[op] or _is_missing_form(node):
             found.append(node)
     return found
+
+
+def _is_missing_form(node: gs.Node) -> bool:
+    """Whether this is a valid form of attention that its op's CPU kernel does not run."""
+    op = walk.op_of(node)
+    if op == "Attention" and (mask := walk.operand(node, 3)) and mask.shape is not None:
+        # One row of a mask for all queries.
+        rows, queries = [1, *mask.shape][-2:][0], (node.inputs[0].shape or [None] * 2)[-2]
+        return rows == 1 and queries != 1
+    # Packed inputs; and no bias, beside weights of unknown width.
+    is_contrib = op in ("com.microsoft::MultiHeadAttention", "com.microsoft::Attention")
+    return is_contrib and walk.operand(node, 2) is None
 
 
 def _is_unknown(node: gs.Node, graph: gs.Graph) -> bool:

@@ -27,6 +27,16 @@ def is_quantizer(node: gs.Node) -> bool:
     return walk.op_of(node) in ops.QUANTIZING
 
 
+def has_zero_point(node: gs.Node) -> bool:
+    """Whether a Q or DQ has a zero point that is not known to be 0."""
+    zero = walk.operand(node, 2) if is_quantizer(node) else None
+    # Exporters pass a constant through an Identity, or a Cast to the quantized type.
+    zero = zero and walk.source(zero, ("Identity", "Cast"))
+    if isinstance(zero, gs.Constant):
+        return bool(weight_of(zero).read().astype(FP32).any())
+    return zero is not None
+
+
 def tied_groups(nodes: Sequence[gs.Node]) -> list[list[gs.Node]]:
     """Return the sets of nodes that must share a type: a Q, its DQs, and what reads those.
 

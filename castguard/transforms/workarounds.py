@@ -11,7 +11,7 @@ from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor, editing
-from castguard.graph.weights import Weight, scalar_of, weight_of
+from castguard.graph.weights import scalar_of
 from castguard.runtime.kernels import is_random
 from castguard.runtime.simulate.simulator import Simulator
 
@@ -159,60 +159,49 @@ def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
     return value
 
 
-def match_ranks_beside_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
-    """Add leading axes to a MatMul's operand of lower rank, and yield each node that changed.
+def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
+    """Put an Unsqueeze and a Squeeze between some Transposes and MatMuls, and yield the MatMuls.
 
-    ONNX Runtime 1.30's MatmulTransposeFusion crashes on a MatMul behind an FP16 Transpose of its
-    batch axes if the operands differ in rank, as after PyTorch's batch-first LSTM.
+    ONNX Runtime 1.30's MatmulTransposeFusion crashes on an FP16 Transpose of a MatMul's batch axes,
+    as after PyTorch's batch-first LSTM, unless both operands are known to have the same rank.
     """
     found = [
-        (scope, node, 1 - side, rank)
-        for scope, node in walk.scoped_nodes(graph)
+        (node, side)
+        for node in walk.all_nodes(graph)
         if walk.op_of(node) == "MatMul"
         for side in (0, 1)
-        if 2 <= len(node.inputs[1 - side].shape or ()) < (rank := _fused_rank(node.inputs[side]))
+        if _has_moved_batch(node.inputs[side]) and not _have_one_rank(*node.inputs)
     ]
-    for editor, (scope, node, index, rank) in editing(graph, found):
-        other, reader = node.inputs[index], node
+    for editor, (node, side) in editing(graph, found):
+        operand, reader, index = node.inputs[side], node, side
         # The Cast of an FP32 accumulator must stay next to its MatMul.
-        if (cast := walk.producer_if(other, "Cast")) and list(other.outputs) == [node]:
-            other.shape = [1] * (rank - len(other.shape or ())) + list(other.shape or ())
-            other, reader, index = cast.inputs[0], cast, 0
-        name, added = f"{other.name}_{rank}d", rank - len(other.shape or ())
-        if isinstance(other, gs.Constant):
-            values = weight_of(other).read()
-            shaped = Weight.of(values.reshape((1,) * added + values.shape))
-            reader.inputs[index] = editor.constant(name, shaped)
-        else:
-            axes = editor.constant(f"{name}_axes", range(added), dtypes.INT64)
-            reader.inputs[index] = editor.compute(
-                scope, "Unsqueeze", [other, axes], name, other.dtype
-            )
+        if (cast := walk.producer_if(operand, "Cast")) and len(operand.outputs) == 1:
+            operand, reader, index = cast.inputs[0], cast, 0
+        scope, name = editor.scope_of[reader], f"{operand.name}_separated"
+        axes = editor.constant(f"{name}_axes", [0], INT64)
+        for op in ("Unsqueeze", "Squeeze"):
+            operand = editor.compute(scope, op, [operand, axes], name, operand.dtype)
+        reader.inputs[index] = operand
         yield node
 
 
-def _fused_rank(operand: gs.Tensor) -> int:
-    """Return the operand's rank if it is transposed in that way beside a Cast, or else 0."""
-    transpose = _real_producer(operand)
-    is_cast_up = False
-    if transpose is not None and transpose.op == "Cast" and operand.dtype == FP32:
-        is_cast_up, transpose = True, _real_producer(operand := transpose.inputs[0])
-    if transpose is None or walk.op_of(transpose) != "Transpose" or operand.dtype != dtypes.FP16:
-        return 0
-    order, source = transpose.attrs.get("perm", ()), _real_producer(transpose.inputs[0])
-    moves_batch = len(order) > 2 and list(order[:-2]) == list(range(1, len(order) - 1))
-    has_cast = is_cast_up or source is None or source.op in ops.CASTS
-    return len(order) if moves_batch and has_cast else 0
+def _has_moved_batch(operand: gs.Tensor) -> bool:
+    """Whether this is such a Transpose's result, behind nodes that ONNX Runtime may remove."""
+    copies = ("Identity", "Dropout", "Reshape", "Expand", "Cast")
+    source = walk.source(
+        operand, copies, lambda n: _have_one_rank(n.inputs[0], n.outputs[0]) or n.op != "Reshape"
+    )
+    transpose = walk.producer_if(source, "Transpose")
+    if transpose is None or dtypes.FP16 not in {source.dtype, operand.dtype}:
+        return False
+    order = list(transpose.attrs.get("perm", ()))
+    return len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
 
 
-def _real_producer(tensor: gs.Tensor) -> gs.Node | None:
-    """Return a tensor's producer after ONNX Runtime has removed the nodes that change nothing."""
-
-    def keeps_rank(node: gs.Node) -> bool:
-        return len(node.inputs[0].shape or ()) == len(node.outputs[0].shape or ())
-
-    copies = ("Identity", "Dropout", "Reshape", "Expand")
-    return walk.producer(walk.source(tensor, copies, keeps_rank))
+def _have_one_rank(first: gs.Tensor, second: gs.Tensor) -> bool:
+    return None not in (first.shape, second.shape) and len(first.shape or ()) == len(
+        second.shape or ()
+    )
 
 
 def unfuse_mixed_norms(graph: gs.Graph) -> None:

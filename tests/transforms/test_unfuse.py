@@ -9,10 +9,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import castguard
+from castguard.analysis.ranges import RangeObserver
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.model_file import ModelFile
 from castguard.graph.protobuf import export_without_weights, tensor_proto
-from castguard.transforms.unfuse.rewrite import fused_nodes, observe_shapes, unfuse
+from castguard.runtime.kernels import open_session
+from castguard.transforms.unfuse.rewrite import fused_nodes, unfuse
 from graphs import error, model_of, ops_of, run_ort
 
 ORT = ', "com.microsoft": 1'
@@ -42,7 +44,7 @@ def flags(*shape):
 def one_node(op, inputs, outputs, opset, constant, attributes):
     """Inputs are arrays, or None where they are left out. Only their ranks are declared."""
     names = [f"x{i}" if each is not None else "" for i, each in enumerate(inputs)]
-    domain = "" if op == "SimplifiedLayerNormalization" else "com.microsoft"
+    domain = "" if op == "SimplifiedLayerNormalization" or opset >= 23 else "com.microsoft"
     node = helper.make_node(op, names, outputs.split(","), "fused", domain=domain, **attributes)
     kind = helper.np_dtype_to_tensor_dtype
     given = {name: each for name, each in zip(names, inputs, strict=True) if name}
@@ -61,7 +63,10 @@ def one_node(op, inputs, outputs, opset, constant, attributes):
 
 def rewritten(model, feeds):
     graph = ModelFile(model).graph
-    result = unfuse(graph, observe_shapes(graph, feeds, [n.name for n in fused_nodes(graph)]))
+    observer = RangeObserver(graph)
+    for feed in feeds:
+        observer.run(feed)
+    result = unfuse(graph, fused_nodes(graph), observer.ranges.input_shapes)
     exported = export_without_weights(canonicalize(graph))
     exported.model.graph.initializer.extend(map(tensor_proto, exported.set_aside.values()))
     return exported.model, result
@@ -81,7 +86,9 @@ def assert_exact(op, make, outputs="y", opset=17, constant=(), sizes=SIZES, with
     assert [entry.domain for entry in standard.opset_import] == [""]
     onnx.shape_inference.infer_shapes(standard, check_type=True, strict_mode=True)
     for feed in feeds:
-        for expected, got in zip(run_ort(model, feed), run_ort(standard, feed), strict=True):
+        # Without the optimizer, which would fuse the rewrite again.
+        results = open_session(standard, threads=1).run(None, feed)
+        for expected, got in zip(run_ort(model, feed), results, strict=True):
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
             np.testing.assert_allclose(got, expected, rtol=within, atol=within)
 
@@ -167,6 +174,7 @@ GROUPED = [
         ("positions", {"do_rotary": 1}),
         ("", {"local_window_size": 2}),
         ("bias", {"softcap": 1.5}),
+        ("", {"softcap": -1.5}),
         ("", {"smooth_softmax": 1}),
         ("sink", {"smooth_softmax": -1}),
     ],
@@ -196,9 +204,80 @@ def test_group_query_attention(parts, attributes):
     assert_exact("GroupQueryAttention", make, "y,k,v", constant=(7, 8), sizes=GROUPED, **attributes)
 
 
+@pytest.mark.parametrize("attributes", [{}, {"do_rotary": 1}, {"local_window_size": 2}])
+def test_group_query_attention_on_the_cache_of_another_layer(attributes):
+    def make(b, s, p, totals):
+        qkv = draw(b, s, WIDTH), *draw(2, b, 0, 2 * SIZE)
+        rotary = tables(8) if "do_rotary" in attributes else []
+        return [*qkv, *draw(2, b, 2, p, SIZE), ints(totals) - 1, ints(max(totals)), *rotary]
+
+    sizes = [(1, 1, 6, [6]), (2, 1, 6, [6, 3]), (2, 4, 4, [4, 4]), (1, 3, 7, [7]), (1, 1, 9, [5])]
+    heads = {"num_heads": HEADS, "kv_num_heads": 2}
+    assert_exact("GroupQueryAttention", make, "y,k,v", sizes=sizes, **heads, **attributes)
+
+
+def hidden(b, s, t):
+    """Whether each query may attend to each key. The last of several may attend to none."""
+    return (flags(b, 1, s, t) > 0) & (np.arange(s)[:, None] < max(s - 1, 1))
+
+
+STANDARD_MASKS = {
+    "none": lambda b, s, t: None,
+    "bool": hidden,
+    "bias": lambda b, s, t: draw(HEADS, s, t),
+    "lowest": lambda b, s, t: np.where(hidden(b, s, t), draw(s, t), np.finfo("f").min),
+    "infinite": lambda b, s, t: np.where(hidden(b, s, t), draw(s, t), -np.inf),
+}
+
+
+@pytest.mark.parametrize("mask", STANDARD_MASKS)
+@pytest.mark.parametrize("cache", ["none", "past", "lengths"])
+@pytest.mark.parametrize(("is_flat", "causal"), [(0, 0), (0, 1), (1, 1)])
+def test_standard_attention(mask, cache, is_flat, causal):
+    def make(b, s, p):
+        new = s if cache == "past" else s + p
+        parts = [(HEADS, s, SIZE), (2, new, SIZE), (2, new, 6)]
+        qkv = [draw(b, t, n * size) if is_flat else draw(b, n, t, size) for n, t, size in parts]
+        past = [draw(b, 2, p, size) if cache == "past" else None for size in (SIZE, 6)]
+        lengths = ints([new - 1, new, 0][:b], np.int64) if cache == "lengths" else None
+        return [*qkv, STANDARD_MASKS[mask](b, s, s + p), *past, lengths]
+
+    heads = {"q_num_heads": HEADS, "kv_num_heads": 2} if is_flat else {}
+    outputs = "y,key,value" if cache == "past" else "y"
+    assert_exact("Attention", make, outputs, 24, is_causal=causal, **heads)
+
+
+@pytest.mark.parametrize("mode", range(4))
+def test_the_scores_of_a_standard_attention(mode):
+    def make(b, s, _):
+        return [*draw(3, b, HEADS, s, SIZE), hidden(b, s, s)]
+
+    attributes = {"softcap": 1.5, "scale": 0.4, "softmax_precision": 1}
+    assert_exact("Attention", make, "y,k,v,scores", 23, qk_matmul_output_mode=mode, **attributes)
+
+
+@pytest.mark.parametrize("rows", [64, 72])
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(4, "none"), (4, "packed"), (4, "floats"), (8, "none"), (8, "packed")]
+)
+def test_matmul_n_bits(bits, rows, zeros):
+    blocks, integers = -(-rows // 32), np.random.default_rng(0).integers
+    weights = integers(256, size=(6, blocks, 4 * bits), dtype="u1"), draw(6, blocks) / 2**bits
+    packed = integers(256, size=(6, -(-blocks * bits // 8)), dtype="u1")
+    given = {"none": None, "packed": packed, "floats": 8 + draw(6, blocks)}[zeros], None, draw(6)
+    attributes = {"K": rows, "N": 6, "bits": bits, "block_size": 32}
+
+    def make(b, s, _):
+        return [draw(b, s, rows), *weights, *given]
+
+    assert_exact("MatMulNBits", make, opset=21, constant=range(1, 6), **attributes)
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize("is_flat", [True, False])
-@pytest.mark.parametrize(("width", "half", "is_offset"), [(0, 8, 0), (0, 8, 1), (8, 4, 0)])
+@pytest.mark.parametrize(
+    ("width", "half", "is_offset"), [(0, 8, 0), (0, 8, 1), (8, 4, 0), (8, 8, 0)]
+)
 def test_rotary_embedding(interleaved, is_flat, width, half, is_offset):
     def make(b, s, p):
         positions = ints([p] if is_offset else np.arange(b * s).reshape(b, s) * 2, np.int64)

@@ -148,25 +148,31 @@ def _protect_pairs(nodes: Sequence[gs.Node], dtype: DType, may_round: bool) -> I
     """Keep a group in FP32, with the nodes that feed it, if `dtype` would spoil its scales.
 
     A rounded scale moves the grid that the author calibrated or trained for. So the scales must be
-    exact, unless `may_round`.
+    exact, unless `may_round`. Where only weights are quantized, they round as any weights do.
     """
     for group in tied_groups(nodes):
         quantizers = list(filter(is_quantizer, group))
-        if faults := [f for node in quantizers if (f := _scale_fault(node, dtype, may_round))]:
+        only_weights = all(isinstance(node.inputs[0], gs.Constant) for node in quantizers)
+        found = (_scale_fault(node, dtype, may_round, only_weights) for node in quantizers)
+        if faults := list(filter(None, found)):
             fault = min(faults, key=lambda fault: fault[0] == Reason.ALREADY_QUANTIZED)
             feeders = [producer for node in quantizers for producer in walk.producers(node)]
             yield from (Promotion(node, *fault) for node in (*group, *feeders))
 
 
-def _scale_fault(node: gs.Node, dtype: DType, may_round: bool) -> tuple[str, str] | None:
+def _scale_fault(
+    node: gs.Node, dtype: DType, may_round: bool, only_weights: bool
+) -> tuple[str, str] | None:
     scale, kind = walk.operand(node, 1), dtypes.name_of(dtype)
     if not isinstance(scale, gs.Constant):
         return Reason.ALREADY_QUANTIZED, f"the scale of {node.name!r} is computed"
     exact = weight_of(scale).read().astype(np.float64).reshape(-1)
     shift = np.abs(dtypes.convert(exact, dtype).astype(np.float64) - exact)
-    if (lost := exact[shift > dtypes.epsilon(dtype) * np.abs(exact)]).size:
+    size = np.abs(exact).max() if only_weights else np.abs(exact)
+    # TensorRT refuses a scale that has rounded to zero.
+    if (lost := exact[shift > np.minimum(dtypes.epsilon(dtype) * size, np.abs(exact) / 2)]).size:
         reason = Reason.SCALE_BEYOND_FP16 if kind == "fp16" else Reason.SCALE_BEYOND_BF16
         return reason, f"{node.name!r} has a scale of {lost[0]:.3g}, which {kind} cannot represent"
-    if shift.any() and not may_round:
+    if shift.any() and not (may_round or only_weights):
         return Reason.ALREADY_QUANTIZED, f"{kind} would round the scale of {node.name!r}"
     return None

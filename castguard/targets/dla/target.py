@@ -28,6 +28,7 @@ from castguard.targets.dla.building import DEVICES, DlaDevice, DlaSettings
 from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
 from castguard.targets.dla.placement import DlaArithmetic
 from castguard.targets.tensorrt.target import SMALLEST_BLOCK, TensorRTTarget
+from castguard.transforms.qdq import has_zero_point
 
 # A result larger than this and than its inputs would bloat the file. TensorRT folds it itself.
 _MOST_ELEMENTS = 2**20
@@ -129,7 +130,7 @@ class DlaTarget(TensorRTTarget):
 
     def dla_settings(self, graph: gs.Graph) -> DlaSettings:
         has_uint8 = any(tensor.dtype in {np.dtype(np.uint8)} for tensor in walk.all_tensors(graph))
-        needs_flag = has_uint8 or any(map(_may_be_asymmetric, walk.all_nodes(graph)))
+        needs_flag = has_uint8 or any(map(has_zero_point, walk.all_nodes(graph)))
         options = self.options
         return DlaSettings(options.target, options.dla_core, self.gpu_fallback, needs_flag)
 
@@ -147,15 +148,6 @@ class DlaTarget(TensorRTTarget):
         else:
             return None
         return f"{cause}; --target {self.options.target} needs {device.needs}"
-
-
-def _may_be_asymmetric(node: gs.Node) -> bool:
-    zero = walk.operand(node, 2) if walk.op_of(node) in ops.QUANTIZING else None
-    # Exporters pass a constant through an Identity, or a Cast to the quantized type.
-    zero = zero and walk.source(zero, ("Identity", "Cast"))
-    if isinstance(zero, gs.Constant):
-        return bool(weight_of(zero).read().astype(np.float32).any())
-    return zero is not None
 
 
 def _remove_copies(graph: gs.Graph) -> None:

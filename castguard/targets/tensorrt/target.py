@@ -1,5 +1,6 @@
 """TensorRT on a GPU."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -20,10 +21,16 @@ from castguard.runtime.simulate.simulator import Arithmetic
 from castguard.targets.base import Target, support_of
 from castguard.transforms import workarounds
 from castguard.transforms.accumulators import shield_fp32_products
+from castguard.transforms.qdq import has_zero_point
+from castguard.transforms.unfuse.expansion import origin_of
+from castguard.transforms.unfuse.rewrite import unfuse
 
 # The products that a tensor core adds at once, on the GPUs that round most often.
 SMALLEST_BLOCK = 8
-_TAKING_UINT8 = ops.CASTS | ops.QUANTIZING | ops.SHAPE_READERS | {"Identity"}
+_TAKING_UINT8 = ops.CASTS | ops.SHAPE_READERS | {"Identity"}
+_QUANTIZED_OP = re.compile("[Qq]uantize|Integer|QLinear|QGemm|QAttention|NBits|Bnb4")
+_REQUANTIZE = "Give castguard the FP32 export instead, with --quantize int8 for 8 bits"
+_OTHER_TARGET = "For ONNX Runtime, use --target onnxruntime"
 
 
 class TensorRTTarget(Target):
@@ -55,6 +62,7 @@ class TensorRTTarget(Target):
                 yield [node for nodes in sharing for node in nodes], why
 
     def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
+        yield from _unfuse_fp32_attentions(graph, ranges)
         if any(node.op == "Clip" for node in walk.all_nodes(graph)):
             yield from _rewrite_clips(graph, ranges)
         yield from _separate_casts_from_scans(graph)
@@ -69,28 +77,49 @@ class TensorRTTarget(Target):
             yield Finding(f"{text} Export it with its shape.", severity="warning")
 
     def parse_faults(self, graph: gs.Graph) -> Iterator[str]:
-        for gap, names in _gaps(graph, bool(self.options.plugins)).items():
-            step = "For ONNX Runtime, use --target onnxruntime"
+        nodes, gaps = walk.all_nodes(graph), defaultdict(list)
+        dynamic = [node.name for node in nodes if node.op.startswith("DynamicQuantize")]
+        if dynamic and not self.options.plugins:
+            yield f"TensorRT has no dynamic INT8 quantization: {listed(dynamic, 3)}. {_REQUANTIZE}"
+            return
+        for node in nodes:
+            step = _REQUANTIZE if _QUANTIZED_OP.search(node.op) else _OTHER_TARGET
+            for gap in self._gaps(node):
+                gaps[gap, step].append(node.name)
+        for (gap, step), names in gaps.items():
             yield f"TensorRT {gap}: {listed(names, 3)}. {step}"
 
-
-def _gaps(graph: gs.Graph, has_plugins: bool) -> dict[str, list[str]]:
-    """Return the names of the nodes that TensorRT cannot parse, by cause."""
-    missing, gaps = support_of("tensorrt").missing, defaultdict(list)
-    lacked_ops = {op for each in missing for op in each.ops}
-    lacked_types = {name for each in missing for name in each.types}
-    for node in walk.all_nodes(graph):
-        op = walk.op_of(node)
+    def _gaps(self, node: gs.Node) -> Iterator[str]:
+        """Yield each reason why TensorRT cannot parse a node."""
+        op, missing = walk.op_of(node), support_of("tensorrt").missing
         is_custom = node.domain and "trt" not in node.domain and not plugins.is_users_own(node)
-        if (op in lacked_ops or is_custom) and not has_plugins:
-            gaps[f"has no {op} without a plugin"].append(node.name)
+        if (is_custom or any(op in each.ops for each in missing)) and not self.options.plugins:
+            yield f"has no {op} without a plugin"
+            return
+        if has_zero_point(node) and not self.is_dla:
+            yield "takes no zero point but 0 on a GPU"
+            return
         types = {t.dtype for t in (*node.inputs, *node.outputs) if isinstance(t, gs.Variable)}
+        takes_uint8 = op in _TAKING_UINT8 or (self.is_dla and op in ops.QUANTIZING)
         for name in sorted(map(dtypes.name_of, types)):
-            if name in lacked_types:
-                gaps[f"has no type {name}"].append(node.name)
-            elif name == "uint8" and op not in _TAKING_UINT8:
-                gaps["takes uint8 only in a Cast at an input or output"].append(node.name)
-    return gaps
+            if any(name in each.types for each in missing):
+                yield f"has no type {name}"
+            elif name == "uint8" and not takes_uint8:
+                yield "takes uint8 only in a Cast at an input or output"
+
+
+def _unfuse_fp32_attentions(graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
+    """Spell out each Attention that the plan left in FP32, for which TensorRT has no kernel."""
+    attentions = (node for node in walk.all_nodes(graph) if walk.op_of(node) == "Attention")
+    if not (nodes := [node for node in attentions if node.outputs[0].dtype == dtypes.FP32]):
+        return
+    result = unfuse(graph, nodes, ranges.input_shapes)
+    for node in walk.all_nodes(graph):
+        if node.op == "MatMul" and (origin := origin_of(node)) and origin[0] in result.replaced:
+            ranges.flops[node.name] = ranges.flops[origin[0]] // 2
+    for name in result.replaced:
+        del ranges.flops[name]
+        yield Finding("It is FP32, and so is now spelled out in other ops, which build.", name)
 
 
 def _rewrite_clips(graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:

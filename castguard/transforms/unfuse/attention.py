@@ -1,97 +1,228 @@
 """Attention ops and rotary embeddings. Heads are laid out as [batch, head, token, head size]."""
 
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results
 
 _MASK, _MULTI_HEAD_MASK = 3, 4
+# Swaps the axes of heads and tokens.
+_SWAP = [0, 2, 1, 3]
 
 
-def projected(e: Expansion) -> Results:
-    e.require(do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0)
-    heads, bias = e.attribute("num_heads"), e.optional(2)
-    widths = e.attribute("qkv_hidden_sizes", []) or [e.size(1, -1) // 3] * 3
-    biases = [None] * 3 if bias is None else e.parts(bias, widths)
-    query, key, value = (
-        _split_heads(e, e.plus(e.op("MatMul", e.input(0), weight), bias), heads, width // heads)
-        for weight, bias, width in zip(e.parts(e.input(1), widths), biases, widths, strict=True)
-    )
-    if (past := e.optional(4)) is not None:
-        key, value = (
-            e.op("Concat", e.op("Gather", past, index), new, axis=2)
-            for index, new in enumerate((key, value))
-        )
-    scores = _masked_scores(e, query, key, widths[0] // heads, past, _MASK)
-    present = e.op("Concat", *(e.op("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
-    return [_weighted_sum(e, e.op("Softmax", scores, axis=-1), value, widths[2]), present]
+class _Layout(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        """The number and size of the heads of the query, the key and the value."""
+        heads, kv_heads, key_size, value_size = self
+        return [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
+
+    @property
+    def widths(self) -> list[int]:
+        return [count * size for count, size in self.parts]
+
+    def split(self, e: Expansion, x: gs.Tensor, part: int) -> gs.Tensor:
+        """Split the heads of a query, key or value (`part` 0, 1 or 2) of [batch, token, width]."""
+        return e.op("Transpose", e.op("Reshape", x, [0, 0, *self.parts[part]]), perm=_SWAP)
+
+    def join(self, e: Expansion, result: gs.Tensor) -> gs.Tensor:
+        width = self.heads * self.value_size
+        return e.op("Reshape", e.op("Transpose", result, perm=_SWAP), [0, 0, width])
+
+    def repeat(self, e: Expansion, x: gs.Tensor, size: int) -> gs.Tensor:
+        """Repeat each head of a key or value for the query heads that share it."""
+        if self.heads == self.kv_heads:
+            return x
+        repeats = [1, 1, self.heads // self.kv_heads, 1, 1]
+        groups = e.op("Expand", e.op("Unsqueeze", x, [2]), repeats)
+        return e.op("Reshape", groups, [0, self.heads, -1, size])
 
 
-def multi_head(e: Expansion) -> Results:
-    heads, bias, past = e.attribute("num_heads"), e.optional(3), e.optional(6)
-    if e.optional(2) is None:
-        return _packed(e, heads, bias, past)
-    # The keys and values of a cross-attention may come from a cache, with their biases in them.
-    is_cached = len(e.shape(1)) == 4
-    widths = [e.size(0, -1), e.size(0, -1), e.size(2, -1) * (heads if is_cached else 1)]
-    biases = [None] * 3 if bias is None else e.parts(bias, widths)
-    query, key, value = (
-        e.input(index)
-        if index and is_cached
-        else _split_heads(e, e.plus(e.input(index), biases[index]), heads, widths[index] // heads)
-        for index in range(3)
-    )
-    if past is not None:
-        if is_cached or not (e.uses_output(1) and e.uses_output(2)):
-            raise Inexact("it has a past that does not go into its present")
-        key = e.op("Concat", past, key, axis=2)
-        value = e.op("Concat", e.input(7), value, axis=2)
-    scores = _masked_scores(e, query, key, widths[0] // heads, past, _MULTI_HEAD_MASK)
-    y = _weighted_sum(e, e.op("Softmax", scores, axis=-1), value, widths[2])
-    return [y] if is_cached else [y, key, value, scores]
+class _Stages(NamedTuple):
+    """An attention's tensors. The first four are in the order of `qk_matmul_output_mode`."""
+
+    scores: gs.Tensor
+    capped: gs.Tensor
+    masked: gs.Tensor
+    weights: gs.Tensor
+    result: gs.Tensor
 
 
-def _packed(e: Expansion, heads: int, *others: gs.Tensor | None) -> Results:
-    """Rewrite a packed input, [batch, token, head, part, head size], of Q, K and V or K and V."""
-    if any(others):
-        raise Inexact("it has packed inputs beside a bias or a past")
-    index = 0 if e.optional(1) is None else 1
-    head_size = e.size(index, -1)
-    parts = [e.op("Gather", e.input(index), part, axis=3) for part in range(3 - index)]
-    *_, key, value = parts = [e.op("Transpose", x, perm=[0, 2, 1, 3]) for x in parts]
-    query = _split_heads(e, e.input(0), heads, head_size) if index else parts[0]
-    scores = _masked_scores(e, query, key, head_size, None, _MULTI_HEAD_MASK)
-    return [_weighted_sum(e, e.op("Softmax", scores, axis=-1), value, heads * head_size)]
+def _attend(
+    e: Expansion,
+    layout: _Layout,
+    operands: Sequence[gs.Tensor],
+    biases: Sequence[gs.Tensor | None],
+    sinks: gs.Tensor | None = None,
+) -> _Stages:
+    """Compute Softmax(cap(scale * Q K) + biases) V. Every attention op is written with this.
 
-
-def _split_heads(e: Expansion, x: gs.Tensor, heads: int, head_size: int) -> gs.Tensor:
-    return e.op("Transpose", e.op("Reshape", x, [0, 0, heads, head_size]), perm=[0, 2, 1, 3])
-
-
-def _scaled_scores(e: Expansion, query: gs.Tensor, key: gs.Tensor, head_size: int) -> gs.Tensor:
-    scale = e.attribute("scale", 0.0) or head_size**-0.5
-    scores = e.op("MatMul", query, e.op("Transpose", key, perm=[0, 1, 3, 2]))
-    return scores if scale == 1 else e.op("Mul", scores, scale)
-
-
-def _weighted_sum(e: Expansion, weights: gs.Tensor, value: gs.Tensor, width: int) -> gs.Tensor:
-    """Return the result of attention, with its heads joined again."""
-    heads = e.op("Transpose", e.op("MatMul", weights, value), perm=[0, 2, 1, 3])
-    return e.op("Reshape", heads, [0, 0, width])
+    A sink is one more score for each head, whose share is dropped.
+    """
+    query, key, value = operands
+    # NVIDIA asks for the scale before the product.
+    query = e.times(query, e.attribute("scale", 0.0) or layout.key_size**-0.5)
+    key = e.op("Transpose", layout.repeat(e, key, layout.key_size), perm=[0, 1, 3, 2])
+    capped = scores = e.op("MatMul", query, key)
+    if (softcap := e.attribute("softcap", 0.0)) > 0:
+        capped = e.op("Mul", e.op("Tanh", e.op("Div", scores, softcap)), softcap)
+    masked = reduce(e.plus, biases, capped)
+    if sinks is None:
+        weights = e.op("Softmax", masked, axis=-1)
+    else:
+        column = e.op("Concat", e.op("Slice", e.op("Shape", masked), [0], [3]), [1], axis=0)
+        sinks = e.op("Expand", e.op("Reshape", sinks, [-1, 1, 1]), column)
+        shares = e.op("Softmax", e.op("Concat", masked, sinks, axis=-1), axis=-1)
+        weights = e.op("Slice", shares, [0], [-1], [-1])
+    result = e.op("MatMul", weights, layout.repeat(e, value, layout.value_size))
+    return _Stages(scores, capped, masked, weights, result)
 
 
 def _lowest(e: Expansion) -> float:
     return dtypes.limits(e.dtype)[0]
 
 
-def _masked_scores(
-    e: Expansion, query: gs.Tensor, key: gs.Tensor, size: int, past: gs.Tensor | None, mask_at: int
-) -> gs.Tensor:
-    """Return the scores for heads of this size, with the bias and the mask in input `mask_at`.
+def _standard_layout(e: Expansion) -> _Layout:
+    given = e.attributes("q_num_heads", "kv_num_heads")
+    if len(e.shape(0)) == 4:
+        return _Layout(e.size(0, 1), e.size(1, 1), e.size(1, -1), e.size(2, -1))
+    heads, kv_heads = given["q_num_heads"], given["kv_num_heads"]
+    return _Layout(heads, kv_heads, e.size(1, -1) // kv_heads, e.size(2, -1) // kv_heads)
+
+
+def has_tensorrt_kernel(e: Expansion) -> bool:
+    """Whether TensorRT-RTX 1.7 builds this standard Attention in FP16 or BF16, as it is.
+
+    The limits are from real builds. Its parser takes `nonpad_kv_seqlen`, but does not read it.
+    """
+    heads, _, size, value_size = _standard_layout(e)
+    has_cache = len(e.node.outputs) > 1 or any(map(e.optional, (4, 5, 6)))
+    has_two_masks = e.optional(_MASK) and e.attribute("is_causal", 0)
+    if has_cache or has_two_masks or e.attribute("softcap", 0) or e.attributes("softmax_precision"):
+        return False
+    least_heads = 4 if e.shape(0)[-2] == 1 else 2
+    return heads >= least_heads and size in range(16, 257, 8) and size == value_size
+
+
+def standard(e: Expansion) -> Results:
+    """Rewrite ONNX's own Attention. A query that may attend to no key gives zeros."""
+    # The plan decides the Softmax's type.
+    e.attributes("softmax_precision")
+    layout, is_flat = _standard_layout(e), len(e.shape(0)) == 3
+    query, key, value = (
+        layout.split(e, e.input(i), i) if is_flat else e.input(i) for i in range(3)
+    )
+    if (past := e.optional(4)) is not None:
+        key, value = e.op("Concat", past, key, axis=2), e.op("Concat", e.input(5), value, axis=2)
+    mask, is_seen = _standard_mask(e, query, key)
+    stages = _attend(e, layout, (query, key, value), [mask])
+    if is_seen and (e.optional(_MASK) or e.optional(6)):
+        sees = e.cast(e.op("ReduceMax", e.cast(is_seen, dtypes.INT32), [-1]), dtypes.BOOL)
+        weights, result = (e.op("Where", sees, x, 0.0) for x in (stages.weights, stages.result))
+        stages = stages._replace(weights=weights, result=result)
+    y = layout.join(e, stages.result) if is_flat else stages.result
+    return [y, key, value, stages[e.attribute("qk_matmul_output_mode", 0)]]
+
+
+def _standard_mask(e: Expansion, query: gs.Tensor, key: gs.Tensor) -> Results:
+    """Return what a standard Attention adds to its scores, and whether a query sees each key."""
+    keys, bias = e.count_to(e.length(key, 2)), e.optional(_MASK)
+    conditions = []
+    if bias is not None and bias.dtype == dtypes.BOOL:
+        conditions, bias = [bias], None
+    elif bias is not None:
+        # The reference runs in FP32, and takes that type's lowest number for -Inf.
+        floor = dtypes.convert(np.array(dtypes.limits(dtypes.FP32)[0]), e.dtype)
+        conditions = [e.op("Greater", bias, e.constant(floor))]
+    start = (past := e.optional(4)) and e.length(past, 2)
+    if (lengths := e.optional(6)) is not None:
+        ends = e.op("Reshape", lengths, [-1, 1, 1, 1])
+        conditions.append(e.op("Less", keys, ends))
+        start = e.op("Sub", ends, e.length(query, 2))
+    if e.attribute("is_causal", 0):
+        queries = e.op("Unsqueeze", e.count_to(e.length(query, 2)), [1])
+        conditions.append(e.op("LessOrEqual", keys, e.plus(queries, start)))
+    if not conditions:
+        return None, None
+    is_seen = reduce(lambda one, other: e.op("And", one, other), conditions)
+    return e.op("Where", is_seen, bias or 0.0, _lowest(e)), is_seen
+
+
+def projected(e: Expansion) -> Results:
+    """Rewrite com.microsoft's Attention, which has the projection to Q, K and V inside."""
+    e.require(do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0)
+    heads = e.attribute("num_heads")
+    widths = e.attribute("qkv_hidden_sizes", []) or [e.size(1, -1) // 3] * 3
+    layout = _Layout(heads, heads, widths[0] // heads, widths[2] // heads)
+    products = (e.op("MatMul", e.input(0), weight) for weight in e.parts(e.input(1), widths))
+    sums = map(e.plus, products, _biases(e, 2, layout))
+    query, key, value = (layout.split(e, x, part) for part, x in enumerate(sums))
+    if (past := e.optional(4)) is not None:
+        key, value = (
+            e.op("Concat", e.op("Gather", past, index), new, axis=2)
+            for index, new in enumerate((key, value))
+        )
+    stages = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MASK))
+    present = e.op("Concat", *(e.op("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
+    return [layout.join(e, stages.result), present]
+
+
+def multi_head(e: Expansion) -> Results:
+    heads, past = e.attribute("num_heads"), e.optional(6)
+    if e.optional(2) is None:
+        return _packed(e, heads)
+    # The keys and values of a cross-attention may come from a cache, with their biases in them.
+    is_cached = len(e.shape(1)) == 4
+    value_size = e.size(2, -1) // (1 if is_cached else heads)
+    layout = _Layout(heads, heads, e.size(0, -1) // heads, value_size)
+    query, key, value = (
+        e.input(part) if part and is_cached else layout.split(e, e.plus(e.input(part), bias), part)
+        for part, bias in enumerate(_biases(e, 3, layout))
+    )
+    if past is not None:
+        if is_cached or not (e.uses_output(1) and e.uses_output(2)):
+            raise Inexact("it has a past that does not go into its present")
+        key, value = e.op("Concat", past, key, axis=2), e.op("Concat", e.input(7), value, axis=2)
+    stages = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MULTI_HEAD_MASK))
+    y = layout.join(e, stages.result)
+    return [y] if is_cached else [y, key, value, stages.masked]
+
+
+def _packed(e: Expansion, heads: int) -> Results:
+    """Rewrite a packed input, [batch, token, head, part, head size], of Q, K and V or K and V."""
+    if e.optional(3) or e.optional(6):
+        raise Inexact("it has packed inputs beside a bias or a past")
+    index = 0 if e.optional(1) is None else 1
+    layout = _Layout(heads, heads, e.size(index, -1), e.size(index, -1))
+    parts = [e.op("Gather", e.input(index), part, axis=3) for part in range(3 - index)]
+    *_, key, value = parts = [e.op("Transpose", x, perm=_SWAP) for x in parts]
+    query = layout.split(e, e.input(0), 0) if index else parts[0]
+    masks = _masks(e, query, key, None, _MULTI_HEAD_MASK)
+    return [layout.join(e, _attend(e, layout, (query, key, value), masks).result)]
+
+
+def _biases(e: Expansion, index: int, layout: _Layout) -> Results:
+    bias = e.optional(index)
+    return [None] * 3 if bias is None else e.parts(bias, layout.widths)
+
+
+def _masks(
+    e: Expansion, query: gs.Tensor, key: gs.Tensor, past: gs.Tensor | None, mask_at: int
+) -> Results:
+    """Return what to add to the scores: the attention bias, and the mask in input `mask_at`.
 
     Padding and the future get one mask, since a fused kernel takes only one.
     """
-    scores = e.plus(_scaled_scores(e, query, key, size), e.optional(5))
     keys, filler = e.count_to(e.length(key, 2)), e.attribute("mask_filter_value", -10000.0)
     mask = None
     if e.optional(mask_at) is not None:
@@ -104,7 +235,7 @@ def _masked_scores(
         is_last = e.op("Equal", queries, e.op("Sub", length, 1))
         is_seen = e.op("Or", e.op("LessOrEqual", keys, own), is_last)
         mask = e.op("Where", is_seen, 0.0 if mask is None else mask, _lowest(e))
-    return e.plus(scores, mask)
+    return e.optional(5), mask
 
 
 def _attended(e: Expansion, index: int, keys: gs.Tensor) -> gs.Tensor:
@@ -129,15 +260,11 @@ def group_query(e: Expansion) -> Results:
     e.require(causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
     e.require(k_quant_type="NONE", v_quant_type="NONE")
     heads, kv_heads = e.attribute("num_heads"), e.attribute("kv_num_heads")
-    counts = (heads, kv_heads, kv_heads)
-    if e.optional(1) is None:
-        head_size = e.size(0, -1) // sum(counts)
-        flat = e.parts(e.input(0), [count * head_size for count in counts])
-    else:
-        head_size, flat = e.size(0, -1) // heads, [e.input(index) for index in range(3)]
-    query, key, value = (
-        _split_heads(e, x, n, head_size) for x, n in zip(flat, counts, strict=True)
-    )
+    is_packed = e.optional(1) is None
+    size = e.size(0, -1) // (heads + 2 * kv_heads if is_packed else heads)
+    layout = _Layout(heads, kv_heads, size, size)
+    flat = e.parts(e.input(0), layout.widths) if is_packed else map(e.input, range(3))
+    query, key, value = (layout.split(e, x, part) for part, x in enumerate(flat))
     tokens = _Tokens(e)
     is_interleaved, given = e.attribute("rotary_interleaved", 0), e.optional(9)
     tables = [table for table in (e.optional(7), e.optional(8)) if table]
@@ -149,16 +276,17 @@ def group_query(e: Expansion) -> Results:
             offset = e.op("Sub", e.op("Add", first, tokens.positions), positions)
             positions = e.plus(positions, e.op("Where", tokens.is_prompt, offset, 0))
         rotation = _Rotation(e, tables, positions, e.size(7, -1), is_interleaved)
-        query, key = (rotation.apply(x, head_size) for x in (query, key))
-    key = tokens.cached(e.optional(3), key, kv_heads, head_size)
-    value = tokens.cached(e.optional(4), value, kv_heads, head_size)
-    keys, values = (_repeated(e, x, heads, kv_heads, head_size) for x in (key, value))
-    scores = _scaled_scores(e, query, keys, head_size)
-    if softcap := e.attribute("softcap", 0.0):
-        scores = e.op("Mul", e.op("Tanh", e.op("Div", scores, softcap)), softcap)
-    scores = e.op("Add", e.plus(scores, tokens.fitted(e.optional(10))), tokens.mask())
-    y = _weighted_sum(e, _softmax(e, scores), values, heads * head_size)
-    return [tokens.zeroed_where_blind(y), key, value]
+        query, key = (rotation.apply(x, size) for x in (query, key))
+    if not is_packed and e.shape(1)[1] == 0:
+        # Without keys of its own, it reads the whole cache of another layer.
+        key, value = (tokens.shared(e.input(index)) for index in (3, 4))
+    else:
+        key = tokens.cached(e.optional(3), key, kv_heads, size)
+        value = tokens.cached(e.optional(4), value, kv_heads, size)
+    smooth = e.constant(0, e.dtype) if e.attribute("smooth_softmax", 0) == 1 else None
+    masks = tokens.fitted(e.optional(10)), tokens.mask()
+    stages = _attend(e, layout, (query, key, value), masks, e.optional(11) or smooth)
+    return [tokens.zeroed_where_blind(layout.join(e, stages.result)), key, value]
 
 
 class _Tokens:
@@ -170,7 +298,7 @@ class _Tokens:
         self.is_prompt = e.op("Equal", total, self._new)
         last = e.op("Reshape", e.cast(e.input(5), dtypes.INT64), [-1, 1, 1])
         # For each row: the tokens that count in all, and those of them that are in the past.
-        ends = e.op("Add", last, 1)
+        self._ends = ends = e.op("Add", last, 1)
         self._starts = e.op("Where", self.is_prompt, 0, e.op("Sub", ends, self._new))
         # [batch, 1, token]
         self.positions = e.op("Add", self._starts, e.count_to(self._new))
@@ -195,6 +323,13 @@ class _Tokens:
         sources = e.op("Expand", sources, [1, heads, 1, size])
         joined = e.op("GatherElements", e.op("Concat", past, new, axis=2), sources, axis=2)
         return e.op("Where", e.op("Unsqueeze", is_filled, [-1]), joined, 0.0)
+
+    def shared(self, past: gs.Tensor) -> gs.Tensor:
+        """Return a cache that has all the tokens already, with zeros after each row's."""
+        e = self._e
+        return e.op(
+            "Where", e.op("Unsqueeze", e.op("Less", self._slots, self._ends), [-1]), past, 0.0
+        )
 
     def fitted(self, bias: gs.Tensor | None) -> gs.Tensor | None:
         """Extend a bias to one column for each slot of the cache. The mask hides the extra ones."""
@@ -221,24 +356,6 @@ class _Tokens:
         return e.op("Where", sees, y, 0.0)
 
 
-def _repeated(e: Expansion, x: gs.Tensor, heads: int, kv_heads: int, head_size: int) -> gs.Tensor:
-    if heads == kv_heads:
-        return x
-    groups = e.op("Expand", e.op("Unsqueeze", x, [2]), [1, 1, heads // kv_heads, 1, 1])
-    return e.op("Reshape", groups, [0, heads, -1, head_size])
-
-
-def _softmax(e: Expansion, scores: gs.Tensor) -> gs.Tensor:
-    """Apply Softmax. A sink is one more score for each head, whose share is dropped."""
-    sink = e.optional(11)
-    if e.attribute("smooth_softmax", 0) != 1 and sink is None:
-        return e.op("Softmax", scores, axis=-1)
-    column = e.op("Concat", e.op("Slice", e.op("Shape", scores), [0], [3]), [1], axis=0)
-    sinks = e.op("Expand", 0.0 if sink is None else e.op("Reshape", sink, [-1, 1, 1]), column)
-    shares = e.op("Softmax", e.op("Concat", scores, sinks, axis=-1), axis=-1)
-    return e.op("Slice", shares, [0], [-1], [-1])
-
-
 def rotary_embedding(e: Expansion) -> Results:
     e.require(is_packed_batching=0, scale=1.0)
     x, positions, is_flat = e.input(0), e.input(1), len(e.shape(0)) == 3
@@ -255,7 +372,10 @@ def rotary_embedding(e: Expansion) -> Results:
     half = (width or head_size) // 2
     tables = [e.input(2), e.input(3)]
     if half < e.size(2, -1):
-        tables = [e.parts(table, [half])[0] for table in tables]
+        # The kernel reads a wider table flat, in rows of the width that it rotates.
+        if e.size(2, 0) * e.size(2, -1) % half:
+            raise Inexact("its tables do not divide into rows of the width that it rotates")
+        tables = [e.op("Reshape", table, [-1, half]) for table in tables]
     rotation = _Rotation(e, tables, positions, half, e.attribute("interleaved", 0))
     y = rotation.apply(x, head_size)
     return [e.op("Reshape", y, [0, 0, e.size(0, -1)]) if is_flat else y]

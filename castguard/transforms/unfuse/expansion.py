@@ -37,8 +37,12 @@ class Expansion:
     So an input or attribute that a later ONNX Runtime adds is never dropped in silence.
     """
 
-    def __init__(self, editor: edit.Editor, node: gs.Node, shapes: Sequence[Shape | None]) -> None:
-        self._editor, self._node, self._shapes = editor, node, shapes
+    def __init__(
+        self, editor: edit.Editor, node: gs.Node, seen: Sequence[Shape | None] | None
+    ) -> None:
+        """`seen` has the shapes of the node's inputs in one run, if the data ran it."""
+        self._editor, self.node = editor, node
+        self._shapes = seen or [tensor.shape for tensor in node.inputs]
         self._scope, self.opset = editor.scope_of[node], editor.graph.opset
         given = ((index, tensor.name) for index, tensor in enumerate(node.inputs) if tensor.name)
         self._unread: dict[int | str, str] = {i: f"its input {name!r}" for i, name in given}
@@ -52,7 +56,7 @@ class Expansion:
 
     def optional(self, index: int) -> gs.Tensor | None:
         self._unread.pop(index, None)
-        return walk.operand(self._node, index)
+        return walk.operand(self.node, index)
 
     def input(self, index: int) -> gs.Tensor:
         if (tensor := self.optional(index)) is None:
@@ -62,13 +66,13 @@ class Expansion:
     def attribute(self, name: str, default: Any = None) -> Any:
         """Return an attribute. Without a default, it is required."""
         self._unread.pop(name, None)
-        if default is None and name not in self._node.attrs:
+        if default is None and name not in self.node.attrs:
             raise Inexact(f"it lacks the attribute {name}")
-        return self._node.attrs.get(name, default)
+        return self.node.attrs.get(name, default)
 
     def attributes(self, *names: str) -> dict[str, Any]:
         """Return those of these attributes that the node has."""
-        return {name: self.attribute(name) for name in names if name in self._node.attrs}
+        return {name: self.attribute(name) for name in names if name in self.node.attrs}
 
     def require(self, **values: Any) -> None:
         """Raise Inexact unless these attributes are absent or have these values."""
@@ -86,21 +90,26 @@ class Expansion:
             raise self._unknown(index)
         return size
 
+    def weight(self, index: int) -> Weight:
+        if not isinstance(tensor := walk.source(self.input(index), ["Identity"]), gs.Constant):
+            raise Inexact(f"its input {tensor.name!r} is not constant")
+        return weight_of(tensor)
+
     def _unknown(self, index: int) -> Inexact:
-        name = self._node.inputs[index].name
+        name = self.node.inputs[index].name
         return Inexact(f"the data never runs it, and the shape of {name!r} is not declared")
 
     def uses_output(self, index: int) -> bool:
-        outputs = self._node.outputs[index : index + 1]
+        outputs = self.node.outputs[index : index + 1]
         return any(t.name and (t.outputs or t in self._editor.interface) for t in outputs)
 
     def constant(self, values: Any, dtype: dtypes.DType | None = None) -> gs.Tensor:
-        return self._editor.constant(f"{self._node.name}/constant", values, dtype)
+        return self._editor.constant(f"{self.node.name}/constant", values, dtype)
 
     def op(self, op: str, *operands: Operand, **attributes: Any) -> gs.Tensor:
         """Add a node, and return its output."""
         inputs = [self._tensor(operand) for operand in operands]
-        name = self._editor.names.fresh(f"{self._node.name}/{op}")
+        name = self._editor.names.fresh(f"{self.node.name}/{op}")
         output = self._editor.variable(f"{name}_output", None)
         node = self._editor.connect(self._scope, op, inputs, output, **attributes)
         assert isinstance(node, ir.Node)
@@ -121,6 +130,9 @@ class Expansion:
 
     def plus(self, tensor: gs.Tensor, other: gs.Tensor | None) -> gs.Tensor:
         return tensor if other is None else self.op("Add", tensor, other)
+
+    def times(self, tensor: gs.Tensor, factor: float) -> gs.Tensor:
+        return tensor if factor == 1 else self.op("Mul", tensor, float(factor))
 
     def mean(self, tensor: gs.Tensor, axes: list[int]) -> gs.Tensor:
         if self.opset >= _AXES_AS_INPUT_OPSET:
@@ -160,13 +172,16 @@ class Expansion:
         if self._unread:
             raise Inexact(f"{next(iter(self._unread.values()))} has no rewrite")
         pairs = []
-        for index, output in enumerate(self._node.outputs):
+        for index, output in enumerate(self.node.outputs):
             if self.uses_output(index):
                 if index >= len(results) or (result := results[index]) is None:
                     raise Inexact(f"its output {output.name!r} has no rewrite")
+                if isinstance(result, gs.Constant) and output not in self._editor.interface:
+                    edit.redirect(output, result)
+                    continue
                 is_new = walk.producer(result) in self._added
                 pairs.append((output, result if is_new else self.op("Identity", result)))
-        self._editor.remove(self._node)
+        self._editor.remove(self.node)
         for output, result in pairs:
             result.inputs[0].outputs[0] = output
             edit.redirect(result, output)

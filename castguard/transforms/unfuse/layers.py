@@ -53,7 +53,7 @@ def _gated(e: Expansion, x: gs.Tensor, gate: gs.Tensor) -> gs.Tensor:
 
 def quick_gelu(e: Expansion) -> Results:
     x = e.input(0)
-    return [e.op("Mul", x, e.op("Sigmoid", _scaled(e, x, e.attribute("alpha", 1.702))))]
+    return [e.op("Mul", x, e.op("Sigmoid", e.times(x, e.attribute("alpha", 1.702))))]
 
 
 def fused_conv(e: Expansion) -> Results:
@@ -84,7 +84,7 @@ def _activated(e: Expansion, x: gs.Tensor, parameters: Sequence[float]) -> gs.Te
 
 def fused_matmul(e: Expansion) -> Results:
     product = e.op("MatMul", _transposed(e, 0, "A"), _transposed(e, 1, "B"))
-    return [_scaled(e, product, e.attribute("alpha", 1.0))]
+    return [e.times(product, e.attribute("alpha", 1.0))]
 
 
 def _transposed(e: Expansion, index: int, letter: str) -> gs.Tensor:
@@ -97,10 +97,6 @@ def _transposed(e: Expansion, index: int, letter: str) -> gs.Tensor:
     if swaps:
         axes[-2:] = axes[-1], axes[-2]
     return e.transposed(e.input(index), axes)
-
-
-def _scaled(e: Expansion, x: gs.Tensor, factor: float) -> gs.Tensor:
-    return x if factor == 1 else e.op("Mul", x, float(factor))
 
 
 def skip_layer_norm(e: Expansion) -> Results:

@@ -1,10 +1,11 @@
-"""Spell out ONNX Runtime's fused ops in standard ones, in the forms that exporters write.
+"""Spell out, in the standard ops that exporters write, the nodes that TensorRT refuses.
 
 Each rewrite follows ONNX Runtime's CPU kernel, where there is one. TensorRT's compiler knows these
 forms, and fuses them again.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,20 +15,22 @@ import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError
 from castguard.base.options import OLDEST_OPSET
-from castguard.graph import walk
+from castguard.graph import ir, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.edit import Editor
 from castguard.graph.opset import convert_opset
 from castguard.graph.protobuf import import_model
-from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernel
-from castguard.runtime.session import Session, Stepper
+from castguard.runtime.session import Session
 from castguard.runtime.stand_ins import StandIn
-from castguard.transforms.unfuse import attention, layers
+from castguard.transforms.unfuse import attention, layers, quantized
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
 
 _ORT = "com.microsoft::"
 _REWRITES: dict[str, Callable[[Expansion], Results]] = {
+    "Attention": attention.standard,
+    "DequantizeLinear": quantized.int32_bias,
+    f"{_ORT}MatMulNBits": quantized.matmul_n_bits,
     f"{_ORT}Attention": attention.projected,
     f"{_ORT}MultiHeadAttention": attention.multi_head,
     f"{_ORT}GroupQueryAttention": attention.group_query,
@@ -52,11 +55,15 @@ _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     f"{_ORT}FusedMatMul": layers.fused_matmul,
     f"{_ORT}TransposeMatMul": layers.fused_matmul,
 }
-# These come out as one LayerNormalization from this opset on, and else as several ops.
-_LAYER_NORMS = (f"{_ORT}SkipLayerNormalization", f"{_ORT}EmbedLayerNormalization")
+# The opsets that these rewrites want. Below its own, a layer norm comes out as several ops.
+_OPSETS = {
+    f"{_ORT}SkipLayerNormalization": layers.LAYER_NORM_OPSET,
+    f"{_ORT}EmbedLayerNormalization": layers.LAYER_NORM_OPSET,
+    f"{_ORT}MatMulNBits": quantized.BLOCKS_OPSET,
+}
 
-# For each node, the shapes of its inputs in one run.
-SeenShapes = Mapping[str, list[Shape | None]]
+# For each node, the shapes of its inputs in one run. ONNX infers none past a fused op.
+SeenShapes = Mapping[str, Sequence[Shape | None]]
 
 
 class Unfused(NamedTuple):
@@ -66,7 +73,8 @@ class Unfused(NamedTuple):
 
 
 def has_rewrite(node: gs.Node) -> bool:
-    return walk.op_of(node) in _REWRITES
+    op = walk.op_of(node)
+    return quantized.is_int32_bias(node) if op == "DequantizeLinear" else op in _REWRITES
 
 
 def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
@@ -76,37 +84,34 @@ def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
 
 def best_opset(graph: gs.Graph) -> int:
     """Return the least opset, not below its own, in which `graph` is rewritten best."""
-    has_norms = any(walk.op_of(node) in _LAYER_NORMS for node in walk.all_nodes(graph))
-    return max(graph.opset, layers.LAYER_NORM_OPSET if has_norms else 0)
+    return max([graph.opset, *(_OPSETS.get(walk.op_of(n), 0) for n in walk.all_nodes(graph))])
 
 
-def observe_shapes(graph: gs.Graph, feeds: Iterable[Feed], names: Collection[str]) -> SeenShapes:
-    """Run `graph` to find these nodes' input shapes. ONNX infers none past a fused op."""
-    seen: dict[str, list[Shape | None]] = {}
-    wanted = {node.name for node in walk.all_nodes(graph)}.intersection(names)
+def refused_nodes(graph: gs.Graph, seen: SeenShapes) -> list[gs.Node]:
+    """Return the `fused_nodes`, less each Attention that TensorRT builds in low precision."""
+    if not (nodes := fused_nodes(graph)):
+        return []
+    editor = Editor(graph)
 
-    def observe(node: gs.Node | None, _: object, live: Mapping[gs.Tensor, Any]) -> None:
-        if node is not None and node.name in wanted and node.name not in seen:
-            seen[node.name] = [np.shape(live[t]) if t.name else None for t in node.inputs]
+    def builds(node: gs.Node) -> bool:
+        with suppress(Inexact):
+            return attention.has_tensorrt_kernel(Expansion(editor, node, seen.get(node.name)))
+        # Without its shapes, it has no rewrite either.
+        return True
 
-    stepper = Stepper(graph, observe)
-    for feed in feeds:
-        if len(seen) == len(wanted):
-            break
-        stepper.run(feed)
-    return seen
+    kept = {n for n in nodes if walk.op_of(n) == "Attention" and not ir.notes_of(n).stand_in}
+    return [node for node in nodes if not (node in kept and builds(node))]
 
 
-def unfuse(graph: gs.Graph, seen: SeenShapes) -> Unfused:
-    """Rewrite each fused node that has an exact form. The graph's opset must be 13 or more.
+def unfuse(graph: gs.Graph, nodes: Iterable[gs.Node], seen: SeenShapes) -> Unfused:
+    """Rewrite each of these nodes that has an exact form. The graph's opset must be 13 or more.
 
     Ranks and head sizes come from `seen`, or else from the declared shapes.
     """
     editor, result = Editor(graph), Unfused({}, {})
-    for node in fused_nodes(graph):
-        shapes = seen.get(node.name) or [tensor.shape for tensor in node.inputs]
+    for node in nodes:
         try:
-            expansion = Expansion(editor, node, shapes)
+            expansion = Expansion(editor, node, seen.get(node.name))
             expansion.replace_node(_REWRITES[walk.op_of(node)](expansion))
             result.replaced[node.name] = node.op
         except Inexact as reason:
@@ -133,7 +138,7 @@ def _kernel(node: gs.Node, model: onnx.ModelProto) -> Kernel:
             convert_opset(graph, OLDEST_OPSET)
         for tensor, shape in zip(graph.inputs, shapes, strict=True):
             tensor.shape = shape
-        for reason in unfuse(graph, {}).left.values():
+        for reason in unfuse(graph, fused_nodes(graph), {}).left.values():
             raise GraphError(f"{node.name!r} stays fused, since {reason}")
         return Session(canonicalize(graph))
 
