@@ -1,6 +1,6 @@
 """Find the decisions behind a graph's outputs, such as an ArgMax, and rerun them on moved values.
 
-An output that changes when the deciding values move a little hangs on a near-tie.
+An output that changes when the deciding values move a little depends on a near-tie.
 """
 
 import contextlib
@@ -173,7 +173,7 @@ class Reruns:
         return found
 
     def _rerun(self, known: Values, move: Move, share: float, sign: int) -> Values:
-        """With a `sign` of 0, all close rivals of a peak tie with it."""
+        """Run the tail on moved operands. With a `sign` of 0, a peak ties with close rivals."""
         unmoved: dict[str, tuple[Decision, Array]] = {}
 
         def observe(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:

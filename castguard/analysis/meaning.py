@@ -65,6 +65,7 @@ class Meaning:
 
 
 def meaning_of(output: gs.Tensor) -> Meaning:
+    """Trace an output back through copies and masks, and classify the tensors found there."""
     route = route_to(output)
     moved = {tensor for node in route for tensor in node.outputs}
     read = [node.inputs[index] for node in route for index in moved_inputs(node)]

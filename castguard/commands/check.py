@@ -136,7 +136,7 @@ def check(
 def _beyond_the_data(
     graph: gs.Graph, evaluator: Evaluator, report: CheckReport, is_stressed: bool
 ) -> list[str]:
-    """Return why a candidate that is within the budget still cannot pass."""
+    """Run the stress test and the coverage check, and return their reasons to fail."""
     reference, refusals = evaluator.reference, list[str]()
     ranges = copy.copy(reference.ranges or measure(reference.graph, [reference.samples]))
     if is_stressed:

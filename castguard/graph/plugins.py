@@ -14,7 +14,7 @@ from castguard.graph.opset import convert_opset
 
 
 def is_users_own(node: gs.Node) -> bool:
-    """Whether this is a custom op with a reference from the user, and so a kernel of theirs."""
+    """Whether this is a custom op for which the user gave a reference, and so has a plugin."""
     is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op, node.domain or "")
     return ir.notes_of(node).stand_in is not None and not is_known
 

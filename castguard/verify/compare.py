@@ -47,7 +47,7 @@ _MOST_EXAMPLES, _EXAMPLE_BYTES = 64, 2**26
 _CARRIED_FACTOR = 10
 # Beside a pooled task that is in doubt, the worst sample as a tensor may use so many budgets.
 _POOLED_FACTOR = 3
-# Once so many samples have failed, the near-ties of the others are not worth their reruns.
+# After this many failed samples, near-ties are no longer looked for, since that takes reruns.
 _ENOUGH_MISSES = 32
 # Tasks are tried in this order, the more particular first.
 _TASKS: tuple[type[Task], ...] = (Detect, Tokens, Segment, Ctc, Classify, Audio, Embed)
@@ -171,7 +171,7 @@ class Comparator:
                 self._scales.add_level(reference, tensor.name, arrays)
 
     def add_set(self, eval_set: EvalSet, share: float) -> None:
-        """Admit a set whose small outputs are measured against a `share` of their usual size."""
+        """Register a set whose small outputs are measured against a `share` of their usual size."""
         self._scales.add_set(eval_set, share)
 
     def _tasks_for(

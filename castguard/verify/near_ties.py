@@ -38,8 +38,8 @@ _PEAK = 3
 _MOST_SAMPLES, _ENOUGH_VALUES = 32, 2**12
 # A row that differs by a whole step, or by a field's whole range, is another row.
 _SAME_ROW = 0.9
-# Several near-ties at once can add a row that no rerun has. One in so many rows may be such, and
-# one for so many rows that came on near-ties.
+# Several near-ties at once can add a row that no rerun has. One such row is allowed for this many
+# rows of the reference, and one for this many rows that near-ties have added.
 _ROWS_PER_STRAY, _GAINS_PER_STRAY = 100, 4
 
 # The reference's outputs after moves of its deciding values, each with its lead.
@@ -66,7 +66,7 @@ class Flips(NamedTuple):
 
 
 class NearTies:
-    """The outputs that follow a decision. The reruns are made when a sample first has a flip."""
+    """Undoes the flips that near-ties explain. A sample is rerun when it first has a flip."""
 
     def __init__(
         self, graph: gs.Graph, data: EvalSet, selections: Selections, limits: Tolerances

@@ -33,7 +33,8 @@ _MOST_EVENTS = 16
 _LEAST_PROBABILITIES = (1e-5, 4e-3)
 # A variation below this share of the values is FP32's own rounding.
 _ROUNDING = 1e-6
-# Any output may vary by this little of its size, or by so many times less than so many feeds do.
+# A variation is credible from this share of the output's size on, or from the inputs' own variation
+# over _SMOOTHING if that is less. The inputs are measured on _FEEDS feeds.
 _LEAST_VARIATION, _SMOOTHING, _FEEDS = 1 / 32, 10, 8
 
 # Returns what a sample's values vary around, or None if that is unknown for them.

@@ -1,4 +1,4 @@
-"""Steps of a model whose state is fed back. They go on for as long as the error keeps growing."""
+"""Judge a model whose state is fed back, on more steps for as long as its error grows."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from castguard.verify.compare import Comparator, Verdict
 from castguard.verify.error import energy
 from castguard.verify.eval_set import EvalSet, record_rollout
 
-# A state is taken to live for so many steps. Sums and counters start at a quarter of that.
+# The assumed length of a stream, in steps. Sums and counters start at a quarter of that.
 _LIFE = 2**14
 # An error rises if two doublings of the steps add this much, and steadily if each of them does.
 _GROWTH, _FEWEST_STEPS = 1.2, 16
@@ -55,7 +55,7 @@ class Stream(EvalSet):
             )
         if latest is verdict:
             return verdict
-        # The last of these steps answers for all later ones.
+        # The last of these steps takes the budget ratio of all later ones.
         outputs = [replace(o, worst_sample=min(o.worst_sample, self.steps)) for o in latest.outputs]
         return Verdict(outputs, [*verdict.sample_ratios[:-1], latest.budget_ratio])
 

@@ -1,19 +1,25 @@
-"""Observe each channel of the tensors to quantize, and turn that into scales."""
+"""Observe each channel of the tensors to quantize, and turn that into scales in any format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.work import Sizes
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array
 from castguard.base.formats.plan import QuantSpec
-from castguard.base.schemes import QUANTIZATION_SCHEMES
+from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason, Rung
+from castguard.graph import ops, walk
 from castguard.graph.layers import Layer
-from castguard.planning.quantize.placement import Method, Site
+from castguard.planning.overrides import chosen_nodes
+from castguard.planning.planner import Planner, Promotion
+from castguard.planning.quantize.placement import Method, Methods, Site, dla_sites, gpu_sites
+from castguard.planning.search.segments import digest_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Live, Stepper
+from castguard.verify.evaluator import Evaluator
 
 # By node name, then by the index of the operand.
 Specs = dict[str, dict[int, QuantSpec]]
@@ -28,6 +34,8 @@ _OVERSHOOT = 0.98
 _ROOM = 1.25
 # The strength is chosen on about so many of a layer's output channels.
 _SAMPLED_OUTPUTS = 32
+# In place of a fold's number: the scales from all the data.
+ALL_SAMPLES = -1
 
 
 class Channels(NamedTuple):
@@ -43,7 +51,7 @@ class Channels(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, spatial_axes: int | None) -> Self:
-        """So many `spatial_axes` follow the channels. With None, the tensor is one channel."""
+        """Measure values with `spatial_axes` axes after the channels. None means one channel."""
         count = 1 if spatial_axes is None else values.shape[-1 - spatial_axes]
         inner = values.size if spatial_axes is None else values.shape[values.ndim - spatial_axes :]
         x = values.reshape(-1, count, int(np.prod(inner)))
@@ -88,7 +96,7 @@ def observe(stepper: Stepper, sites: Sequence[Site], feeds: Iterable[Feed]) -> O
 
 
 def merged(first: Observed, second: Observed) -> Observed:
-    """Return what two halves of some data show together."""
+    """Join the statistics of two halves of the data, and note how far each exceeds the other."""
     both = first | second
     for tensor in first.keys() & second.keys():
         halves = first[tensor], second[tensor]
@@ -161,7 +169,7 @@ def _conditioned(
 
 
 def _widened(low: Array, high: Array, overshoot: float = 0) -> tuple[Array, Array]:
-    """Return ranges that new data should fit. A few samples understate those of quiet channels."""
+    """Widen ranges for new data, since a few samples understate those of small channels."""
     more = np.maximum((high - low) / 2, np.quantile(high - low, _TYPICAL_SPAN)) + overshoot
     least, most = low.min(), high.max()
     least, most = min(least, _ROOM * least), max(most, _ROOM * most)
@@ -196,3 +204,89 @@ def rounded_up(scale: Array) -> Array:
     rounded = dtypes.convert(np.minimum(scale, dtypes.limits(FP16)[1]), FP16)
     is_short = (rounded < scale) | (rounded == 0)
     return np.where(is_short, np.nextafter(rounded, np.finfo(FP16).max), rounded)
+
+
+def left_out(nodes: Iterable[gs.Node], reason: Reason, evidence: str = "") -> list[Promotion]:
+    """Return the promotions that keep these nodes unquantized."""
+    return [Promotion(node, reason, evidence, Rung.LOW_PRECISION) for node in nodes]
+
+
+class CalibratedGraph:
+    """Observes the calibration data once, in two folds, so that each can be held out in turn."""
+
+    def __init__(
+        self, planner: Planner, evaluator: Evaluator, sizes: Sizes, cached: Mapping[str, float]
+    ) -> None:
+        """`sizes` are those at the opt shapes. `cached` has an old calibrator's ranges."""
+        self.fp32, self.ranges, self.plan = planner.fp32, planner.lowering.ranges, planner.plan()
+        self.evaluator, self.sizes, self.cached = evaluator, sizes, cached
+        # Why each node that no method may quantize is left out.
+        self.floors = list(self._refusals(planner.nodes))
+        graph, is_dla = self.fp32.graph, evaluator.target.is_dla
+        lowered = self.plan.low_precision_nodes - {each.node.name for each in self.floors}
+        allowed = {node for node in graph.nodes if node.name in lowered}
+        self.sites = dla_sites(graph, allowed) if is_dla else gpu_sites(graph, allowed, sizes)
+        self._digests = digests = evaluator.reference.samples.digests
+        self.folds = [fold for fold in self._halves(range(len(digests))) if fold]
+        self._observe()
+        self._specs: dict[Hashable, Specs] = {}
+
+    def specs(self, scheme: str, fold: int, methods: Methods) -> Specs:
+        """Return the pairs of these sites, with scales that the samples of `fold` did not set."""
+        result = Specs()
+        for site, method in methods.items():
+            if (key := (scheme, method, fold, site)) not in self._specs:
+                self._specs[key] = specs_of(site, self._seen[fold], scheme, method, self.cached)
+            # On a DLA, a node has an operand in each of several sites.
+            result |= {name: result.get(name, {}) | x for name, x in self._specs[key].items()}
+        return result
+
+    def _refusals(self, nodes: Iterable[gs.Node]) -> Iterator[Promotion]:
+        options, sizes, graph = self.evaluator.options, self.sizes, self.fp32.graph
+        masks, main, is_dla = set(self.plan.masks), set(graph.nodes), self.evaluator.target.is_dla
+        patterns = options.no_quantize, options.no_quantize_op
+        excluded = chosen_nodes(walk.all_nodes(graph), "--no-quantize", *patterns)
+        for node in nodes:
+            is_heavy = walk.op_of(node) in ops.HEAVY
+            if node.name in excluded:
+                yield from left_out([node], Reason.NO_QUANTIZE, excluded[node.name])
+            elif is_heavy and node not in main:
+                yield from left_out([node], Reason.NESTED)
+            elif not masks.isdisjoint(t.name for t in (*node.inputs, *node.outputs)):
+                yield from left_out([node] * (is_heavy or is_dla), Reason.NO_SCALE, "it has a mask")
+            # A product with one row uses each weight once, and no tensor cores.
+            elif (
+                is_heavy and not is_dla and sizes.flops([node]) < 3 * sizes.elements(node.inputs[1])
+            ):
+                yield from left_out([node], Reason.NO_FASTER, "it has one row at the opt shapes")
+
+    def _observe(self) -> None:
+        """Observe each fold, and drop the sites to which some fold gives no finite range."""
+        self.evaluator.progress("calibrating")
+        data, *steps = self.evaluator.reference.tuning_sets
+        stepper = Stepper(self.fp32.graph)
+        parts = enumerate(map(data.subset, self.folds))
+        # By the digest of a feed.
+        self.fold_of = {digest_of(feed): fold for fold, part in parts for feed in part.feeds()}
+
+        def seen_in(samples: list[int]) -> Observed:
+            batches = data.batching.joined(data.subset(samples).feeds() if samples else ())
+            return observe(stepper, self.sites, (feed for feed, _ in batches))
+
+        # A stream's later steps reach values that no single sample does.
+        later = observe(stepper, self.sites, (feed for each in steps for feed in each.feeds()))
+        seen = [merged(*map(seen_in, self._halves(fold))) for fold in self.folds]
+        self._seen = [merged(each, later) for each in (*seen[::-1], merged(seen[0], seen[-1]))]
+        for site in [each for each in self.sites if not self._has_ranges(each)]:
+            self.floors += left_out(site.heavy, Reason.NO_SCALE, "its input is empty, NaN or Inf")
+            self.sites.remove(site)
+
+    def _halves(self, samples: Sequence[int]) -> list[list[int]]:
+        """Cut samples in the middle, since neighbours are often alike. Copies stay together."""
+        distinct = dict.fromkeys(self._digests[index] for index in samples)
+        half_of = {digest: 2 * number // len(distinct) for number, digest in enumerate(distinct)}
+        return [[i for i in samples if half_of[self._digests[i]] == half] for half in (0, 1)]
+
+    def _has_ranges(self, site: Site) -> bool:
+        found = (seen.get(each.like) for seen in self._seen for each in site.operands)
+        return all(each and each.magnitude <= dtypes.limits(dtypes.FP16)[1] for each in found)

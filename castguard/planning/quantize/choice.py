@@ -10,7 +10,7 @@ from castguard.base.formats.target import Quantization, QuantizedFormat
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.base.text import counted
 from castguard.planning.planner import Planner
-from castguard.planning.quantize.calibrated import CalibratedGraph
+from castguard.planning.quantize.calibration import CalibratedGraph
 from castguard.planning.quantize.placement import Method
 from castguard.planning.quantize.search import ABOUT_AS_FAST, Candidate, FormatSearch
 from castguard.planning.tuner import Tuner
@@ -88,7 +88,7 @@ def _best(candidates: Collection[Candidate]) -> Candidate:
 
 
 def _fp16_is_to_blame(planner: Planner, evaluator: Evaluator, missed: Evaluation) -> bool:
-    """Whether the plan without pairs is well off, on the sample on which the one with them is."""
+    """Whether the plan without pairs already has a large error on the worst sample."""
     data = evaluator.reference.eval_sets[0]
     ratios = missed.verdicts[0].sample_ratios if missed.verdicts else [0.0]
     sets = [data.subset([ratios.index(max(ratios))]), *evaluator.reference.tuning_sets[1:]]

@@ -15,8 +15,7 @@ from castguard.analysis.effort import ranking_runs
 from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.planning.planner import Promotion
-from castguard.planning.quantize.calibrated import ALL_SAMPLES, CalibratedGraph, left_out
-from castguard.planning.quantize.calibration import Specs
+from castguard.planning.quantize.calibration import ALL_SAMPLES, CalibratedGraph, Specs, left_out
 from castguard.planning.quantize.placement import Method, Methods, Site
 from castguard.planning.quantize.trials import HeldOutTrials, Ranking
 from castguard.planning.search.driver import GOOD_ENOUGH
@@ -32,7 +31,7 @@ _SLOWER_LAYER, ABOUT_AS_FAST = 1.1, 1.03
 # Where the data is too little, the search aims at MARGIN, and for labels and detections lower:
 # the next set's closest calls are not among a few.
 _AIMS_WITH_LITTLE_DATA = {"classify": 0.5, "tokens": 0.5, "detect": 0.5}
-# A step asks for at least and, on the word of a count alone, at most so many times less noise.
+# The least factor by which a step cuts the noise, and the greatest that a count alone justifies.
 _SHORTEST_STEP, _LONGEST_STEP = 1.15, 1.6
 # A step went too far if it ends below this share of the aim.
 _OVERSHOT = 0.8

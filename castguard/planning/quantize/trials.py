@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from castguard.base.dtypes import Array
 from castguard.base.formats.plan import Plan
 from castguard.graph import edit
-from castguard.planning.quantize.calibrated import CalibratedGraph
+from castguard.planning.quantize.calibration import CalibratedGraph
 from castguard.planning.quantize.placement import Methods, Site
 from castguard.planning.search.segments import Segments, digest_of
 from castguard.runtime.batching import Batching, Feed, Run
@@ -24,7 +24,7 @@ from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.qdq import insert_pairs
 from castguard.verify.evaluator import Evaluation, default_limits
 
-# Sites are compared on so many noisy samples, and at first so many at a time.
+# The number of noisy samples that sites are compared on, and the size of their first groups.
 _SAMPLES, _GROUP = 3, 4
 # A sample with this many times their noise has it from other sites.
 _OTHER_CAUSE = 1.5
@@ -131,7 +131,7 @@ class Ranking:
         self._groups = [self._group(dict(items[i : i + size])) for i in range(0, len(items), size)]
 
     def moves(self, times: float) -> Iterator[Methods]:
-        """Move sites until there should be so many times less noise, and yield each plan."""
+        """Move sites until the noise should have fallen by the factor `times`. Yield each plan."""
         groups, times = self._groups, min(times, _BROKEN)
         while groups and times >= 1:
             group, before = max(groups, key=lambda each: each.urgency), self._total()
@@ -151,7 +151,7 @@ class Ranking:
             yield {site: method for group in groups for site, method in group.methods.items()}
 
     def _total(self) -> float:
-        """Independent errors add in squares."""
+        """Return the noise of all groups together. Independent errors add in squares."""
         return math.hypot(*(group.noise for group in self._groups))
 
     def _group(self, methods: Methods) -> _Group:

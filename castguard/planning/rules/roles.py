@@ -203,6 +203,7 @@ class Roles:
             yield from (Promotion(node, Reason.UPDATES_STATE, evidence) for node in nodes)
 
     def _long_reductions(self) -> Iterator[Promotion]:
+        """Keep in FP32 the reductions over many terms, or over an axis without a fixed length."""
         for node in self._nodes:
             if walk.op_of(node) not in ops.SUMMING:
                 continue

@@ -153,7 +153,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class DlaArithmetic(Arithmetic):
-    """The open NVDLA adds in a float of 44 bits or more. Nothing confirms that for other DLAs."""
+    """FP32 accumulators on the DLA. The open NVDLA's have 44 bits or more; others are unknown."""
 
     target: str
     # That of the nodes which fall back to the GPU, if any may.

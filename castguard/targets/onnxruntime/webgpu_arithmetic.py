@@ -24,7 +24,7 @@ _TERMS_OF_A_TREE, _RESULTS_OF_A_TREE = 128, 3000
 
 @dataclass(frozen=True)
 class WebGpuArithmetic(Fp16Accumulation):
-    """Most sums are rounded after each term, and a reduction's once."""
+    """Rounds most sums to FP16 after each term, and a reduction's sum once."""
 
     block: int = 1
 

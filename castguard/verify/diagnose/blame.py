@@ -1,4 +1,4 @@
-"""Find why a node's result is wrong, by trying other inputs, and put that into words."""
+"""Find why a node's result is wrong, by rerunning it on other inputs, and describe the cause."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping

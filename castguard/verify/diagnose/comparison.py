@@ -88,14 +88,14 @@ class State:
     inserted: InsertedNode | None = None
 
     def rejoin(self, sources: Collection["State"]) -> None:
-        """Make the two runs one again. Error that has only shrunk still counts."""
+        """Reset the patched value to the candidate's own, keeping the source of the error left."""
         drift = [event for each in sources for event in each.causes if event.is_minor]
         if drift and (left := self.error - self.patched_error) > self.latent.largest_share:
             self.latent = replace(self.latent, largest=drift[0], largest_share=left)
         self.patched, self.patched_error, self.is_wide = self.value, self.error, False
 
     def inherit(self, step: Step, sources: Collection["State"]) -> None:
-        """Take a sequence or a quantized tensor to be as right or wrong as its sources."""
+        """Copy the sources' errors to a sequence or quantized tensor, which cannot be compared."""
         worst = max(sources, key=lambda each: each.patched_error, default=self)
         saturated = tuple(event for each in sources for event in each.latent.saturated)
         self.error = max((each.error for each in sources), default=0.0)

@@ -165,7 +165,7 @@ class Prober:
     def _noting_failure(self, what: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # A verdict that stands is worth more than any probe.
+        except Exception as error:  # A failed probe must not lose the verdict.
             kind = "" if isinstance(error, CastguardError) else f"{type(error).__name__}: "
             self._found.notes.append(f"{what} was not probed to its end: {kind}{one_line(error)}")
 

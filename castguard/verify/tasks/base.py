@@ -126,7 +126,7 @@ class Task(ABC):
 
     @property
     def followers(self) -> Sequence[str]:
-        """The outputs whose rows it matches itself."""
+        """The outputs whose rows this task matches with the reference's, in any order."""
         return ()
 
     def passes(self, reference: Outputs, candidate: Outputs) -> bool:

@@ -29,7 +29,7 @@ _LEAST_CONFIDENCE = 0.1
 
 @dataclass(frozen=True)
 class Choice(Task):
-    """A choice may change only between classes whose probabilities were within `tie`."""
+    """Judges the best class, which may change only to one within `tie` of its probability."""
 
     # What is chosen, and what `limit` bounds.
     noun: ClassVar[str]
@@ -131,7 +131,7 @@ class Tokens(Choice):
 
 @dataclass(frozen=True)
 class Ctc(Choice):
-    """Frames along the last axis but one, in which a line of text is spelled between blanks."""
+    """Judges the text that CTC decodes from frames, which are along the last axis but one."""
 
     name, noun, tie, limit = "ctc", "line", 0.3, 0.03
     bounded = "confidence"

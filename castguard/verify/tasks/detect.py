@@ -29,7 +29,7 @@ _BOX_SHARE, _PIXELS = 0.01, (1.5, 5.0)
 _SMALLEST_IMAGE = 32
 # A head with this many rows has anchors, and is counted after an NMS of this overlap.
 ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
-# After the graph's own NMS, a box may yield to a rival that overlaps it, but only now and then.
+# After the graph's own NMS, this share of boxes may be replaced by one with this much overlap.
 _RIVAL_OVERLAP, _RIVAL_SHARE = 0.3, 0.1
 # What comes with a box, such as a mask's coefficients, may have this many times a tensor's error.
 _OTHERS_FACTOR = 3
@@ -39,7 +39,7 @@ _ELSEWHERE_FACTOR = 10
 
 @dataclass(frozen=True)
 class Selection:
-    """A detector's own TopK or NMS: where it cuts, and what moves with its rows."""
+    """A detector's own TopK or NMS: its limits, and the outputs that follow its rows."""
 
     # The least score that the graph lets through, and the most rows.
     threshold: float

@@ -33,7 +33,7 @@ _DECIDING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqu
 
 @dataclass(frozen=True)
 class Segment(Task):
-    """Maps of [..., height, width], with any classes on the axis before or after those."""
+    """Judges masks of [..., height, width], with any classes on the axis before or after those."""
 
     name = "segment"
 

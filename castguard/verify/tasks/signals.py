@@ -30,7 +30,7 @@ _NARROWEST_HIDDEN_STATE = 64
 
 @dataclass(frozen=True)
 class Embed(Task):
-    """Vectors along the last axis, of which only the direction counts."""
+    """Judges the vectors along the last axis by their cosine with the reference's."""
 
     name = "embed"
 
@@ -78,7 +78,7 @@ def _ends_a_norm(head: gs.Node) -> bool:
 
 @dataclass(frozen=True)
 class Audio(Task):
-    """A waveform along its longest axis, by its level in bands of pitch. Phase is not heard."""
+    """Judges a waveform along its longest axis by its level in frequency bands, ignoring phase."""
 
     name = "audio"
 
