@@ -16,7 +16,6 @@ from castguard.graph.products import CONVOLUTIONS, is_bare, leads_to_a_cast_down
 
 # The compiler finds a product's Casts through these.
 _TRANSPARENT = ops.REARRANGING | {"Expand", "Pad"}
-_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> set[str]:
@@ -76,9 +75,9 @@ def shield_fp32_products(graph: gs.Graph) -> list[gs.Node]:
 def _foldable_cast(node: gs.Node) -> gs.Node | None:
     """Return the Cast up of an activation that the compiler would fold into `node`, to its harm."""
     op = walk.op_of(node)
-    operands = node.inputs[:1] if op in _RECURRENT else node.inputs[:2]
+    operands = node.inputs[:1] if op in ops.RECURRENT else node.inputs[:2]
     cast = next(filter(None, map(_cast_up, operands)), None)
-    if cast is None or op in _RECURRENT:
+    if cast is None or op in ops.RECURRENT:
         return cast
     if op in CONVOLUTIONS:
         is_folded = leads_to_a_cast_down(node, _TRANSPARENT | {"Add", "Sub"})

@@ -132,6 +132,17 @@ def test_onnx_runtime_loads_a_product_of_a_transposed_batch(convert, before, acc
     assert run.report.passed and run.report.low_precision_share == 1
 
 
+@rtx
+@pytest.mark.parametrize(("lengths", "precision"), [("n", "fp16"), ('""', "bf16")])
+def test_a_recurrent_op_that_builds_only_in_fp32_stays_so(convert, lengths, precision):
+    text = f"""(float[5,2,32] x, int32[2] n) => (float[5,1,2,32] y) {{ h = MatMul(x, W)
+        [gru] s = GRU<hidden_size=32>(h, R, R, "", {lengths}) y = MatMul(s, V) }}"""
+    feed = {"x": rows(shape=(5, 2, 32)), "n": np.int32([5, 3])}
+    model = model_of(text, R=rows(1, 0.2, (1, 96, 32)))
+    run = convert(model, [feed], precision=precision, **BUILT)
+    assert run.report.passed and run.kept.keys() == {"gru"}
+
+
 @pytest.mark.parametrize("declared", ["1,T", "1,B,7", "B"])
 @pytest.mark.parametrize("opset", [11, 13, 17])
 def test_a_wrong_declared_shape_does_not_stop_an_upgrade(convert, declared, opset):

@@ -287,6 +287,16 @@ def test_rotary_embedding(interleaved, is_flat, width, half, is_offset):
     assert_exact("RotaryEmbedding", make, constant=(2, 3), interleaved=interleaved, **attributes)
 
 
+@pytest.mark.parametrize(("is_flat", "width", "interleaved"), [(0, 0, 0), (1, 8, 0), (0, 8, 1)])
+def test_standard_rotary_embedding(is_flat, width, interleaved):
+    def make(b, s, _):
+        x = draw(b, s, WIDTH) if is_flat else draw(b, HEADS, s, SIZE)
+        return [x, *draw(2, b, s, (width or SIZE) // 2)]
+
+    attributes = {"rotary_embedding_dim": width, "num_heads": HEADS, "interleaved": interleaved}
+    assert_exact("RotaryEmbedding", make, opset=23, **attributes)
+
+
 @pytest.mark.parametrize("opset", [13, 18])
 @pytest.mark.parametrize(
     ("op", "vectors"),

@@ -49,6 +49,11 @@ class TensorRTTarget(Target):
     def fuses_fp32_accumulators(self) -> bool:
         return self.options.precision == "fp16"
 
+    def unsupported_reason(self, node: gs.Node, opset: int) -> str | None:
+        if walk.op_of(node) in ops.RECURRENT and walk.operand(node, 4):
+            return "the parser of TensorRT-RTX 1.7 takes sequence_lens only beside FP32"
+        return super().unsupported_reason(node, opset)
+
     def tied_nodes(self, graph: gs.Graph) -> Iterator[tuple[list[gs.Node], str]]:
         """Tie the attentions that add one bias and then a mask to their scores, as T5's do."""
         by_bias = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Attention ops and rotary embeddings. Heads are laid out as [batch, head, token, head size]."""
+"""Attention ops. Heads are laid out as [batch, head, token, head size]."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results
+from castguard.transforms.unfuse.rotary import rotated
 
 _MASK, _MULTI_HEAD_MASK = 3, 4
 # Swaps the axes of heads and tokens.
@@ -275,8 +276,8 @@ def group_query(e: Expansion) -> Results:
             first = e.op("Gather", e.op("Reshape", given, [-1]), 0)
             offset = e.op("Sub", e.op("Add", first, tokens.positions), positions)
             positions = e.plus(positions, e.op("Where", tokens.is_prompt, offset, 0))
-        rotation = _Rotation(e, tables, positions, e.size(7, -1), is_interleaved)
-        query, key = (rotation.apply(x, size) for x in (query, key))
+        cos, sin = (e.op("Gather", table, positions) for table in tables)
+        query, key = rotated(e, (query, key), size, (cos, sin), e.size(7, -1), is_interleaved)
     if not is_packed and e.shape(1)[1] == 0:
         # Without keys of its own, it reads the whole cache of another layer.
         key, value = (tokens.shared(e.input(index)) for index in (3, 4))
@@ -354,63 +355,3 @@ class _Tokens:
         e = self._e
         sees = e.op("Transpose", e.op("Less", self._before_window, self._newest), perm=[0, 2, 1])
         return e.op("Where", sees, y, 0.0)
-
-
-def rotary_embedding(e: Expansion) -> Results:
-    e.require(is_packed_batching=0, scale=1.0)
-    x, positions, is_flat = e.input(0), e.input(1), len(e.shape(0)) == 3
-    heads, width = e.attribute("num_heads", 0), e.attribute("rotary_embedding_dim", 0)
-    if not is_flat:
-        head_size = e.size(0, -1)
-    else:
-        head_size = e.size(0, -1) // heads if width and heads else 2 * e.size(2, -1)
-        x = e.op("Reshape", x, [0, 0, e.size(0, -1) // head_size, head_size])
-    if len(e.shape(1)) < 2:
-        steps = e.count_to(e.length(e.input(0), -2))
-        positions = e.op("Unsqueeze", e.op("Add", positions, steps), [0])
-    positions = e.op("Unsqueeze", positions, [2 if is_flat else 1])
-    half = (width or head_size) // 2
-    tables = [e.input(2), e.input(3)]
-    if half < e.size(2, -1):
-        # The kernel reads a wider table flat, in rows of the width that it rotates.
-        if e.size(2, 0) * e.size(2, -1) % half:
-            raise Inexact("its tables do not divide into rows of the width that it rotates")
-        tables = [e.op("Reshape", table, [-1, half]) for table in tables]
-    rotation = _Rotation(e, tables, positions, half, e.attribute("interleaved", 0))
-    y = rotation.apply(x, head_size)
-    return [e.op("Reshape", y, [0, 0, e.size(0, -1)]) if is_flat else y]
-
-
-class _Rotation:
-    """Rotates the first `half` pairs of each head. `positions` broadcasts to the other axes."""
-
-    def __init__(
-        self,
-        e: Expansion,
-        tables: list[gs.Tensor],
-        positions: gs.Tensor,
-        half: int,
-        is_interleaved: bool,
-    ) -> None:
-        self._e, self._half, self._is_interleaved = e, half, is_interleaved
-        rows = [e.op("Gather", table, positions) for table in tables]
-        self._cos, self._sin = (self._paired(row, row) for row in rows)
-
-    def apply(self, x: gs.Tensor, head_size: int) -> gs.Tensor:
-        e, width, rest = self._e, 2 * self._half, None
-        if width < head_size:
-            x, rest = e.parts(x, [width, head_size - width])
-        if self._is_interleaved:
-            first, second = (e.op("Slice", x, [start], [width], [-1], [2]) for start in (0, 1))
-        else:
-            first, second = e.parts(x, [self._half] * 2)
-        turned = self._paired(e.op("Neg", second), first)
-        y = e.op("Add", e.op("Mul", x, self._cos), e.op("Mul", turned, self._sin))
-        return y if rest is None else e.op("Concat", y, rest, axis=-1)
-
-    def _paired(self, first: gs.Tensor, second: gs.Tensor) -> gs.Tensor:
-        e = self._e
-        if not self._is_interleaved:
-            return e.op("Concat", first, second, axis=-1)
-        pairs = e.op("Concat", *(e.op("Unsqueeze", x, [-1]) for x in (first, second)), axis=-1)
-        return e.op("Reshape", pairs, [0, 0, 0, 2 * self._half])

@@ -23,18 +23,19 @@ from castguard.graph.protobuf import import_model
 from castguard.runtime.kernels import Kernel
 from castguard.runtime.session import Session
 from castguard.runtime.stand_ins import StandIn
-from castguard.transforms.unfuse import attention, layers, quantized
+from castguard.transforms.unfuse import attention, layers, quantized, rotary
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
 
 _ORT = "com.microsoft::"
 _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     "Attention": attention.standard,
+    "RotaryEmbedding": rotary.with_angles,
     "DequantizeLinear": quantized.int32_bias,
     f"{_ORT}MatMulNBits": quantized.matmul_n_bits,
     f"{_ORT}Attention": attention.projected,
     f"{_ORT}MultiHeadAttention": attention.multi_head,
     f"{_ORT}GroupQueryAttention": attention.group_query,
-    f"{_ORT}RotaryEmbedding": attention.rotary_embedding,
+    f"{_ORT}RotaryEmbedding": rotary.with_positions,
     f"{_ORT}SkipLayerNormalization": layers.skip_layer_norm,
     f"{_ORT}SkipSimplifiedLayerNormalization": layers.skip_rms_norm,
     # ONNX Runtime registers this one in ONNX's own domain.
@@ -73,7 +74,8 @@ class Unfused(NamedTuple):
 
 
 def has_rewrite(node: gs.Node) -> bool:
-    op = walk.op_of(node)
+    if (op := walk.op_of(node)) == "RotaryEmbedding":
+        return walk.operand(node, 3) is None
     return quantized.is_int32_bias(node) if op == "DequantizeLinear" else op in _REWRITES
 
 
