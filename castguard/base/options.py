@@ -128,7 +128,7 @@ def _without_rules(usage: Usage) -> str | None:
 class ReferenceOptions(Group):
     """reference"""
 
-    batch_size: int | None = option(None, "feed N rows at a time", least=1, idle=_without_data)
+    batch_size: int | None = option(None, "feed N rows as one sample", least=1, idle=_without_data)
     trust: Sequence[str] = option(
         (), "a Cast of the original model whose wrap or rounding is deliberate", metavar="NODE"
     )
@@ -155,7 +155,7 @@ class RangeOptions(Group):
 
     headroom: float = option(
         4.0,
-        "require room for values X times those seen",
+        "leave room for activations X times the largest seen",
         least=1,
         read_by=("plan", "rescale", "guard-casts"),
     )
@@ -198,7 +198,7 @@ class BudgetOptions(Group):
         None, "more data for the verdict, unseen by the plan", metavar="DATA", is_path=True
     )
     random_inputs: bool = option(False, "in place of --calib; they prove little", idle=_with_data)
-    seed: int = option(0, "for the random inputs", least=0, idle=_with_data)
+    seed: int = option(0, "the seed of the random inputs", least=0, idle=_with_data)
 
 
 @dataclass(frozen=True)
@@ -206,12 +206,12 @@ class ShapeProfile(Group):
     """shapes, by input name"""
 
     min_shapes: Shapes = option(
-        {}, "the least of a profile (default: from the data)", "--min-shapes", "--minShapes"
+        {}, "an engine's least shapes (default: the data's)", "--min-shapes", "--minShapes"
     )
     opt_shapes: Shapes = option(
         {}, "the shapes that an engine is tuned for", "--opt-shapes", "--optShapes"
     )
-    max_shapes: Shapes = option({}, "the greatest of a profile", "--max-shapes", "--maxShapes")
+    max_shapes: Shapes = option({}, "the greatest that it takes", "--max-shapes", "--maxShapes")
     shape: Shapes = option({}, "the one shape that an input will have", "--shape", "--shapes")
     max_length: int | None = option(
         None, "a decoder's most tokens: gives a profile for the prompt and one for steps", least=2
@@ -236,7 +236,7 @@ class BuilderOptions(Group):
         None, "let layers leave the DLA (default: where the target allows it)"
     )
     backend_timeout: float = option(
-        1800.0, "for one build or one run", metavar="SECONDS", least=0.001
+        1800.0, "the time limit of one build or one run", metavar="SECONDS", least=0.001
     )
     workspace_size: float | str | None = option(
         None,
@@ -254,14 +254,16 @@ class BackendOptions(Group):
 
     backends: Sequence[str] = option(
         (),
-        "repeatable; simulate always runs (default: also the target's own, if it is installed)",
+        "where to check, besides simulate; repeatable (default: the target's own, if installed)",
         "--backend",
         choices=BACKENDS,
     )
-    probes: bool = option(True, "skip the per-tensor measurements", "--no-probes")
+    probes: bool = option(
+        True, "skip the diagnosis and the speed report's extra runs", "--no-probes"
+    )
     gpu: str | None = option(
         None,
-        "the GPU to plan and estimate the speed-up for, such as L4",
+        "the GPU to plan and estimate for, such as L4 (the estimate's default: this one, or A10)",
         metavar="NAME",
         idle=_without_a_cost_model,
     )
@@ -289,7 +291,7 @@ class ConversionOptions(Group):
         "fp16", "the low precision", "--precision", "--low_precision_type", "-t"
     )
     converter: Literal["auto", "autocast", "builtin"] = option(
-        "auto", "auto is ModelOpt's AutoCast where it can serve", read_by=_LOWERING
+        "auto", "what lowers the plan; auto prefers ModelOpt's AutoCast", read_by=_LOWERING
     )
     quantize: str | None = option(
         None,
@@ -316,13 +318,13 @@ class ConversionOptions(Group):
     )
     opset: int | None = option(
         None,
-        "default: the model's, but at least 13 (bf16: 22)",
+        "the result's opset (default: the model's, but at least 13, or 22 for bf16)",
         least=OLDEST_OPSET,
         read_by=("prepare",),
     )
     overflow: Overflow | None = option(
         None,
-        "what a guard does (default: assert for --target onnxruntime, and else nan)",
+        "what a Cast does on overflow (default: assert for --target onnxruntime, and else nan)",
         read_by=(*_LOWERING, "guard-casts"),
     )
     assert_integers: bool | None = option(
@@ -332,7 +334,7 @@ class ConversionOptions(Group):
     )
     search_time: float = option(
         300.0,
-        "0 turns the search off",
+        "the time limit of the search, which may overrun by a few trials; 0 turns it off",
         metavar="SECONDS",
         least=0,
         read_by=("plan",),
@@ -340,7 +342,7 @@ class ConversionOptions(Group):
     )
     plan: FilePath | None = option(
         None,
-        "replay an earlier plan.json, with no search",
+        "replay an earlier plan.json, with its quantization and with no search",
         metavar="FILE",
         is_path=True,
         read_by=("plan",),
@@ -358,14 +360,12 @@ class PlanOptions(Group):
     exclude: Sequence[str] = _for_the_plan((), "keep these nodes in FP32", metavar="REGEX")
     exclude_op: Sequence[str] = _for_the_plan((), "keep this op type in FP32", metavar="OP")
     include: Sequence[str] = _for_the_plan(
-        (), "lower these nodes, whatever else says", metavar="REGEX"
+        (), "lower these nodes, whatever the exclusions, rules and search say", metavar="REGEX"
     )
-    include_op: Sequence[str] = _for_the_plan(
-        (), "lower this op type, whatever else says", metavar="OP"
-    )
+    include_op: Sequence[str] = _for_the_plan((), "lower this op type likewise", metavar="OP")
     io_type: Mapping[str, str] = _for_the_plan(
         {},
-        "the type of some inputs and outputs",
+        "the type of some inputs and outputs: fp32, fp16 or bf16",
         metavar="REGEX=TYPE",
         example="logits=fp16",
         choices=("fp32", "fp16", "bf16"),
@@ -373,7 +373,7 @@ class PlanOptions(Group):
     plain: bool = _for_the_plan(False, "lower all that can be, with no rules and no search")
     accumulate: Literal["fp32", "fp16"] | None = _for_the_plan(
         None,
-        "fp32 asks for FP32 accumulators; fp16 assumes the worst, which round after each product",
+        "ask for FP32 accumulators, or assume the worst FP16 ones, which round after each product",
         idle=_without_fp16_sums,
     )
     low_precision_io: bool = _for_the_plan(False, "lower all float inputs and outputs")

@@ -29,24 +29,24 @@ class Reason(StrEnum):
 
     explanation: str
 
-    def __new__(cls, text: str, explanation: str = "") -> Self:
+    def __new__(cls, text: str, explanation: str) -> Self:
         member = str.__new__(cls, text)
         member._value_, member.explanation = text, explanation
         return member
 
-    ALLOWED = "allowed"
-    INCLUDED = "included"
-    FP32_ACCUMULATOR = "accumulates in FP32"
+    ALLOWED = "allowed", "nothing speaks against low precision"
+    INCLUDED = "included", "--include or --include-op lowers them"
+    FP32_ACCUMULATOR = "accumulates in FP32", "their operands are FP16, and their sums FP32"
 
     # For FP32.
-    EXCLUDED = "excluded"
-    ABOVE_DATA_MAX = "above --data-max"
-    ABOVE_INIT_MAX = "above --init-max"
+    EXCLUDED = "excluded", "an option names them"
+    ABOVE_DATA_MAX = "above --data-max", "an activation passes that limit"
+    ABOVE_INIT_MAX = "above --init-max", "a weight passes that limit"
     NOT_SUPPORTED = "not supported", "the op has no low-precision form here"
     ISLAND = "author's FP32 island", "the model's author Cast these to FP32 on purpose"
     ALREADY_QUANTIZED = "already quantized", "rounding would move the scales of their Q/DQ pairs"
-    SCALE_BEYOND_FP16 = "scale beyond fp16"
-    SCALE_BEYOND_BF16 = "scale beyond bf16"
+    SCALE_BEYOND_FP16 = "scale beyond fp16", "FP16 cannot represent their Q/DQ pair's scale"
+    SCALE_BEYOND_BF16 = "scale beyond bf16", "BF16 cannot represent their Q/DQ pair's scale"
     TOO_LARGE = "too large", "their values could overflow"
     TOO_SMALL = "too small", "their values would round to zero"
     RANGE_UNKNOWN = "range unknown", "no sample reached them"
@@ -69,15 +69,15 @@ class Reason(StrEnum):
     SAVES_TRANSITIONS = "saves DLA transitions", "on the DLA they would cost more than they save"
 
     # For FP16 in place of INT8 or FP8.
-    NO_QUANTIZE = "excluded from quantization"
-    TAKEN_OUT = "taken out for the budget"
-    NO_KERNEL = "has no 8-bit form"
-    NO_FASTER = "no faster in 8 bits"
-    NESTED = "in a nested graph"
-    NO_SCALE = "no scale fits"
+    NO_QUANTIZE = "excluded from quantization", "--no-quantize or --no-quantize-op names them"
+    TAKEN_OUT = "taken out for the budget", "in 8 bits they add too much error"
+    NO_KERNEL = "has no 8-bit form", "there is no 8-bit kernel for such operands"
+    NO_FASTER = "no faster in 8 bits", "the estimate finds no gain over FP16"
+    NESTED = "in a nested graph", "only the main graph is quantized"
+    NO_SCALE = "no scale fits", "their input has a mask, NaN or Inf"
 
 
 def explained(reason: str) -> str:
-    """Return a reason with its explanation, if it has one."""
+    """Return a reason with its explanation. A pass of the user's may give one that has none."""
     explanation = next((each.explanation for each in Reason if each == reason), "")
     return f"{reason}: {explanation}" if explanation else reason

@@ -100,7 +100,7 @@ def error_text(error: float | None) -> str:
 
 
 def size_text(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def latency_text(milliseconds: float | None) -> str:

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.ranges import Limits, Ranges
 from castguard.base import dtypes
 from castguard.base.schemes import Reason, Rung
-from castguard.base.text import listed
+from castguard.base.text import listed, where
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions
 from castguard.planning.cast_minimizer import tail
@@ -107,7 +107,7 @@ class Tuner:
         safest = planner.plan(Promotion(node, Reason.BUDGET, "") for node in planner.candidates)
         if driver.trial(safest, backend, driver.ranked(missed)[:1]).budget_ratio <= 1:
             return True
-        miss = f"{backend.name} misses the budget in FP32 too"
+        miss = f"The model misses the budget {where(backend.name)} in FP32 too"
         if safest.low_precision_nodes or safest.io_types:
             miss += ", with only what the options ask for lowered"
         planner.warnings.append(f"{miss}; no plan helps.")

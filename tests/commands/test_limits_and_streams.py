@@ -102,7 +102,9 @@ def test_a_long_loop_shows_its_progress(cli, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
     monkeypatch.setattr(pace, "INTERVAL_SECONDS", 0)
     status, _, err = cli("--passes", "ranges", "--no-probes")
-    assert status == 0 and re.search(r"still at .*,000 of at most 4,000 of the Loop 'long'", err)
+    assert status == 0 and re.search(
+        r"still working: .*,000 of at most 4,000 of the Loop 'long'", err
+    )
 
 
 def test_samples_are_counted_with_the_time_left_but_not_too_often(monkeypatch):

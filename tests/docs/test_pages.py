@@ -1,15 +1,18 @@
 """The manual names only what exists."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import castguard
+from benchmarks import pages
 from castguard.base.formats.plan import Decision, Plan, QuantSpec
 from castguard.base.formats.report import Check, Report
 from castguard.base.formats.target import Speed
 from castguard.base.schemes import Reason
+from docs import tables
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,11 +64,16 @@ def test_a_page_covers_its_subject(page, names):
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
 
 
-def test_the_tables_of_reasons_have_each_reason_that_a_plan_can_give():
-    pages = ((ROOT / f"docs/{page}.md").read_text() for page in ("rules", "quantization"))
-    cells = re.findall(r"^\| ([^|]+) \|", "\n".join(pages), re.MULTILINE)
-    documented = {reason for cell in cells for reason in cell.split(", ")}
-    assert set(Reason) - documented == {Reason.ALLOWED, Reason.INCLUDED}
+@pytest.mark.parametrize("page", tables.blocks(), ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page, tmp_path):
+    pages.write(copy := Path(shutil.copy(page, tmp_path)), tables.blocks()[page])
+    assert copy.read_text() == page.read_text(), "Run `python -m docs.tables`."
+
+
+def test_the_conditions_are_of_reasons_that_exist():
+    table = (ROOT / "docs/rules.md").read_text().split("| Reason | When |")[1].split("\n\n")[0]
+    cells = re.findall(r"^\| ([a-z][^|]*) \|", table, re.MULTILINE)
+    assert cells and {reason for cell in cells for reason in cell.split(", ")} <= set(Reason)
 
 
 def test_the_architecture_names_only_files_that_exist():

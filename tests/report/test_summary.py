@@ -64,7 +64,7 @@ def test_many_warnings_keep_to_ten_lines_and_none_is_hidden(cli):
 def test_verbose_has_the_rest(cli):
     _, out, err = cli("--verbose", "--exclude", "second")
     assert {"Checked", "Shapes", "Unseen", "In FP32", "Holds"} <= lines_by_label(out).keys()
-    assert "1 excluded ('second': --exclude second)" in out and "autocast:" in err
+    assert "('second': --exclude second)" in out and "autocast:" in err
 
 
 def test_quiet_prints_only_a_failure(cli, overflowing):

@@ -9,15 +9,16 @@ from typing import Any
 from castguard.base import options
 from castguard.base.declare import Declaration, Group, declarations
 from castguard.base.errors import InputError
+from castguard.base.schemes import QUANTIZED_MAX_ERROR
 
 DEFAULT_WAIT = 60
 _CALIB = ("--calib", "--data-loader-script")
 _DATA = "an .npz, an .npy, Polygraphy's .json, a folder of them, a recording, or LOADER.py"
-_RANDOM = f"{_DATA} (default: random inputs, which prove little)"
+_ERRORS = ", ".join(f"{limit} for {name}" for name, limit in options.DEFAULT_MAX_ERROR.items())
 _CRITERIA = {
     "--max-error": (
         "E",
-        "relative L2 error (default: 1e-2 for fp16, 5e-2 for bf16, 0.1 quantized)",
+        f"relative L2 error (default: {_ERRORS}, {QUANTIZED_MAX_ERROR} quantized)",
     ),
     "--rtol": ("R", "relative tolerance of each element"),
     "--atol": ("A", "absolute tolerance of each element"),
@@ -115,7 +116,7 @@ def _run(commands: Any) -> None:
         epilog="AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, and so on.",
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the ONNX model")
-    parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_RANDOM)
+    parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_DATA)
     text = "the output folder (default: MODEL's name plus .castguard, if no other model has it)"
     _add_destinations(parser, text)
     sections = add_options(parser, options.Options)
@@ -124,7 +125,7 @@ def _run(commands: Any) -> None:
         "--passes",
         default=",".join(options.DEFAULT_PASSES),
         metavar="A,B,...",
-        help="default: %(default)s",
+        help="the passes and their order (default: %(default)s)",
     )
     text = "print the plan as flags for plain AutoCast"
     parser.add_argument("--print-exclusions", action="store_true", help=text)
@@ -174,7 +175,7 @@ def _check(commands: Any) -> None:
     parser.add_argument("reference", metavar="REFERENCE", help="the FP32 model")
     # With nargs="?", argparse would refuse a flag between the two models.
     parser.add_argument("candidate", metavar="CANDIDATE", help="its conversion").required = False
-    parser.add_argument(*_CALIB, metavar="DATA", help=_RANDOM)
+    parser.add_argument(*_CALIB, metavar="DATA", help=_DATA)
     text = "compare with these saved outputs instead: an .npz, or Polygraphy's .json"
     parser.add_argument("--reference-outputs", metavar="FILE", help=text)
     text = "write the smallest failing subgraph with its data (default: in the output folder)"

@@ -49,7 +49,7 @@ class Progress(Hook):
         start = time.monotonic()
         while not self._console.is_terminal and not self._done.wait(QUIET_SECONDS / 10):
             if (now := time.monotonic()) - self._last_line >= QUIET_SECONDS:
-                self._line(f"after {now - start:.0f} s, still at {self._text}")
+                self._line(f"after {now - start:.0f} s, still working: {self._text}")
 
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()
