@@ -41,7 +41,7 @@ from castguard.transforms.guards import Guards
 from castguard.transforms.unfuse.rewrite import fused_nodes
 from castguard.verify.evaluator import Evaluator
 
-_UNFUSE = ". With --calib, castguard rewrites the fused ops of ONNX Runtime in standard ones."
+_UNFUSE = ". With --calib, castguard rewrites the fused ops that TensorRT refuses."
 _ALL_FP32 = (
     "The model carries no low precision, so this is a slow FP32 engine. "
     "Give --calib to convert it first."
@@ -196,8 +196,9 @@ class _Part:
     def _passes(self) -> Sequence[str]:
         if self._converts:
             return DEFAULT_PASSES
-        is_dla = self.target.needs_static_shapes
-        rewrites = ("prepare", "unfuse") if is_dla or fused_nodes(self._source.graph) else ()
+        rewrites = ["prepare", "unfuse"] if self.target.needs_static_shapes else []
+        if fused_nodes(self._source.graph):
+            rewrites = ["prepare", "unfuse", "specialize"]
         # The scan lists the model's Casts in the report. `place` runs only for a DLA.
         return (*rewrites, "scan-casts", "place")
 

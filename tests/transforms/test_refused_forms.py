@@ -53,6 +53,16 @@ def test_an_attention_that_is_left_in_fp32_builds_and_counts(convert):
     assert error(run_ort(model, feed)[0], run_ort(run.model, feed)[0]) < 2e-3
 
 
+@rtx
+def test_build_spells_out_the_attention_of_an_fp32_engine(tmp_path):
+    model, feed = attention()
+    options = {"precision": "fp32", "builder": "tensorrt-rtx", "calib": feed}
+    (engine,) = castguard.build(
+        castguard.BuildRequest(model, tmp_path / "b", **options)
+    ).report.engines
+    assert engine.run.error < 1e-5
+
+
 def test_an_attention_without_a_bias_gets_zeros(convert, check_pair):
     text = (
         "(float[B,S,32] x) => (float[B,S,32] y) { y = com.microsoft.Attention<num_heads=2>(x, Q) }"

@@ -1,5 +1,6 @@
 """Search the ladder's tiers for the cheapest promotions that meet the budget on new data too."""
 
+import copy
 import logging
 import math
 import statistics
@@ -98,7 +99,7 @@ class SearchDriver:
         if backend.simulator is None:
             # Without the target's workarounds, real kernels are not those that will ship.
             graph = edit.clone(graph)
-            if list(self.evaluator.target.legalize(graph, self.planner.lowering.ranges)):
+            if list(self.evaluator.target.legalize(graph, copy.copy(self.planner.lowering.ranges))):
                 walk.sort(graph)
         self.effort.add_trial(graph, sum(len(each.indices) for each in eval_sets))
         judge = partial(self.evaluator.evaluate, graph, eval_sets, backend, None)
