@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
 from castguard.base import dtypes
-from castguard.graph import edit, walk
-from castguard.graph.canonicalize import infer
+from castguard.graph import walk
+from castguard.graph.input_sizes import at_shapes
 from castguard.graph.ops import LONGEST_DIMENSION
 from castguard.graph.weights import scalar_of, weight_of
 
@@ -20,19 +20,8 @@ def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> di
     """Return, by node name, the faults that are possible at `largest` but not at `known_good`."""
     if largest == known_good:
         return {}
-    already = dict(_faults(_at_shapes(graph, known_good)))
-    return {n: why for n, why in _faults(_at_shapes(graph, largest)) if n not in already}
-
-
-def _at_shapes(graph: gs.Graph, shapes: Shapes) -> gs.Graph:
-    graph = edit.clone(graph)
-    for tensor in graph.inputs:
-        tensor.shape = list(shapes[tensor.name])
-    for tensor in graph.outputs:
-        if isinstance(tensor, gs.Variable) and tensor not in graph.inputs:
-            tensor.shape = None
-    infer(graph, (tensor for node in graph.nodes for tensor in node.outputs), data_prop=True)
-    return graph
+    already = dict(_faults(at_shapes(graph, known_good)))
+    return {n: why for n, why in _faults(at_shapes(graph, largest)) if n not in already}
 
 
 def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:

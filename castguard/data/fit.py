@@ -76,6 +76,11 @@ def is_dynamic(dimension: int | str | None) -> bool:
     return not isinstance(dimension, int) or dimension < 0
 
 
+def stated_size(dimension: int | str | None) -> int | None:
+    """Return an axis's fixed size, or the number that it is named by, as Transformers writes it."""
+    return int(text) if (text := str(dimension)).isdecimal() and dimension != "0" else None
+
+
 def fit_record(
     record: DataRecord, inputs: Sequence[gs.Tensor], batch_size: int | None
 ) -> SampleLayout:

@@ -11,7 +11,8 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.data.fit import is_dynamic
+from castguard.data.caches import find_caches, gives_caches
+from castguard.data.fit import is_dynamic, stated_size
 from castguard.runtime.batching import Feed, Run
 
 # What a free axis counts: sequences, this step's tokens, cached tokens, both of those together,
@@ -19,8 +20,6 @@ from castguard.runtime.batching import Feed, Run
 Role = Literal["batch", "new", "past", "total", "encoder"]
 Length = Literal["past", "total", "last"]
 
-_CACHE = re.compile(r"(?:past|present)(?:_key_values?)?[._]?(.+)")
-_OF_THE_ENCODER = re.compile("encoder|cross")
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
 _FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
@@ -187,15 +186,11 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
     """
     inputs = {tensor.name: tensor for tensor in graph.inputs}
     tokens = next((n for n in _TOKENS if n in inputs and len(inputs[n].shape or ()) > 1), None)
-    pasts = _caches(graph.inputs, "past")
-    presents = _caches(graph.outputs, "present")
     if tokens is None or all(tensor.name != "logits" for tensor in graph.outputs):
         return None
-    pairs = {name: pasts[key] for key, name in presents.items() if key in pasts} | dict(state)
-    of_encoder = set(filter(_OF_THE_ENCODER.search, [*pasts.values(), *pairs.values()]))
-    caches = {output: name for output, name in pairs.items() if name not in of_encoder}
+    caches, kept, of_encoder = find_caches(graph, tokens, state)
     roles = dict(_roles(inputs, tokens, [*caches.values()], of_encoder))
-    if not ("past" in roles.values() or (presents and not pasts and not pairs)):
+    if not ("past" in roles.values() or (not caches and gives_caches(graph))):
         return None
     flags = (tensor for tensor in graph.inputs if tensor.dtype == dtypes.BOOL)
     tested = {tensor.name for tensor in flags if any(node.op == "If" for node in tensor.outputs)}
@@ -205,14 +200,7 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
         for name, tensor in inputs.items()
         if tensor.dtype in dtypes.INTEGERS and _LENGTH.search(name)
     }
-    kept = {output: name for output, name in pairs.items() if name in of_encoder}
     return Decoder(tokens, caches, kept, branch, lengths, roles)
-
-
-def _caches(tensors: list[gs.Tensor], prefix: str) -> dict[str, str]:
-    """Return the names of the cache tensors, keyed by what follows the prefix."""
-    names = (t.name for t in tensors if t.name.startswith(prefix) and len(t.shape or ()) > 2)
-    return {match[1]: name for name in names if (match := _CACHE.fullmatch(name))}
 
 
 def _roles(
@@ -230,7 +218,7 @@ def _roles(
     }
     for name, tensor in inputs.items():
         shape = tensor.shape or ()
-        free = [axis for axis, size in enumerate(shape) if is_dynamic(size)]
+        free = [axis for axis, size in enumerate(shape) if stated_size(size) is None]
         if name not in named or not shape:
             continue
         # Before a cache's length stand the batch and the heads, and at times keys beside values.

@@ -15,7 +15,7 @@ from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError, InputError
 from castguard.base.text import counted, listed
-from castguard.data.fit import SampleLayout, fit_record, is_dynamic
+from castguard.data.fit import SampleLayout, fit_record, stated_size
 from castguard.data.sources import Data, read_data
 from castguard.data.stored import UNNAMED, DataSet, Reader
 from castguard.graph import ir, walk
@@ -46,8 +46,8 @@ _AGREEMENT = 1e-3
 # Running samples together saves reading the weights for each. It may cost this share of their size.
 _BATCH_MEMORY = 1 / 6
 _LARGEST_BATCH = 8
-# With these, two rows say too little about the rest to run them together.
-_DATA_DEPENDENT = ("If", "Loop", "NonZero", "NonMaxSuppression", "Compress", "Unique")
+# The values decide what these compute, or how much of it.
+DATA_DEPENDENT = ("If", "Loop", "NonZero", "NonMaxSuppression", "Compress", "Unique")
 
 
 @dataclass(frozen=True)
@@ -237,8 +237,8 @@ def _shape_of(tensor: gs.Tensor, sizes: Mapping[Hashable, int], rank: int) -> li
     declared = [None] * rank if tensor.shape is None else tensor.shape
     return [
         sizes.get(_key_of(tensor, axis), 1 if axis == 0 and len(declared) > 1 else _FREE_LENGTH)
-        if is_dynamic(size)
-        else int(size or 0)
+        if (stated := stated_size(size)) is None
+        else sizes.get(size, stated)
         for axis, size in enumerate(declared)
     ]
 
@@ -294,7 +294,8 @@ def _try_splitting(graph: gs.Graph, layout: SampleLayout) -> Batching | None:
         if differing := _differing_axes(whole, alone[0][name]):
             axes[name] = axis = differing[0]
             is_regular &= whole.shape[axis] == len(rows) * alone[0][name].shape[axis]
-    if not is_regular or any(node.op in _DATA_DEPENDENT for node in walk.all_nodes(graph)):
+    # With such ops, two rows say too little about the rest to run them together.
+    if not is_regular or any(node.op in DATA_DEPENDENT for node in walk.all_nodes(graph)):
         return Batching()
     return Batching(min(max(affordable, 1), _LARGEST_BATCH), batched, axes)
 

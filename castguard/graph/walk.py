@@ -1,13 +1,13 @@
 """Visit graphs and their If, Loop and Scan bodies, in time linear in their size."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 import onnx_graphsurgeon as gs
 
 from castguard.base.errors import GraphError
 
-T = TypeVar("T", bound=gs.Node | gs.Tensor)
+T = TypeVar("T", bound=Hashable)
 LOOPS = ("Loop", "Scan")
 BRANCHES = ("then_branch", "else_branch")
 

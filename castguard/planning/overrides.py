@@ -12,7 +12,7 @@ from castguard.base.patterns import matching, select
 from castguard.base.text import listed
 from castguard.data.rollout import Decoder
 from castguard.graph import walk
-from castguard.targets.tensorrt.profile import with_shapes_spelled_out
+from castguard.targets.tensorrt.profile import override_fixed_sizes, with_shapes_spelled_out
 from castguard.transforms.unfuse.expansion import origin_of
 
 
@@ -27,8 +27,12 @@ class Overrides:
 
 
 def spelled_out(graph: gs.Graph, options: Options) -> Options:
-    """Return the options with names in place of patterns for shapes and state."""
+    """Return the options with names in place of patterns for shapes and state.
+
+    The graph takes the sizes of `--shape` in place of fixed ones.
+    """
     options = with_shapes_spelled_out(graph.inputs, options)
+    override_fixed_sizes(graph, options)
     options = replace(options, state=expand_state(graph, options.state))
     ends = {"output": graph.outputs, "input": graph.inputs}
     for pair in options.state.items():

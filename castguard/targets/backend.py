@@ -85,6 +85,8 @@ class Backend(ABC):
     runs = True
     # Why it only builds, though there is a GPU. Known once it has started.
     gpu_fault: Unavailable | None = None
+    # The reference's own list of the feeds, shorter than the data, that an engine should take too.
+    shortest: list[Feed] | None = None
 
     @property
     def has_narrow_sums(self) -> bool:

@@ -284,6 +284,8 @@ def open_evaluator(
             backend.expect_work()
         progress("reading the data")
         reference = build_reference(original, calib, target, scratch, progress)
+        for backend in backends.real:
+            backend.shortest = reference.shortest
         yield Evaluator(original, target, reference, backends, scratch, progress)
 
 

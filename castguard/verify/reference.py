@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.coverage import Coverage, Exercise, blank_tensors
 from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK, STREAM_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges
+from castguard.analysis.shortest import shortest_feed
 from castguard.analysis.state import find_state, find_updates
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError, LoadError
@@ -25,7 +26,7 @@ from castguard.data.samples import Samples, open_samples, random_samples, read_i
 from castguard.data.sources import Data
 from castguard.data.stored import DataSet
 from castguard.graph import edit, ir, retype, walk
-from castguard.runtime.batching import Batching, Run
+from castguard.runtime.batching import Batching, Feed, Run
 from castguard.runtime.kernels import is_random
 from castguard.runtime.session import Session
 from castguard.targets.base import Target
@@ -62,6 +63,8 @@ class Reference:
     # The caches of a recognised decoder, which are judged only through its tokens.
     state_outputs: frozenset[str] = frozenset()
     decoder: Decoder | None = None
+    # The shortest feed that runs, if the data has none so short. A builder may drop it.
+    shortest: list[Feed] = field(default_factory=list)
 
     @property
     def tuning_sets(self) -> list[EvalSet]:
@@ -125,6 +128,7 @@ def build_reference(
         # Rows that agreed with their batch have already been run twice.
         if not samples.batching.inputs:
             warnings += _unrepeatable(partial(observer.run, watching=False), eval_sets[0])
+    shortest = _shortest(graph, samples, observer, decoder, target)
     ranges, other_data = observer.close(), []
     state = options.state or (decoder.pairs if decoder else {})
     if not (state or decoder):
@@ -179,7 +183,28 @@ def build_reference(
         exercise,
         state_outputs=frozenset(decode.decoder.pairs if decode else ()),
         decoder=decoder,
+        shortest=shortest,
     )
+
+
+def _shortest(
+    graph: gs.Graph,
+    samples: Samples,
+    observer: RangeObserver,
+    decoder: Decoder | None,
+    target: Target,
+) -> list[Feed]:
+    """Return the shortest feed that runs, where that is to be the low end of a profile."""
+    given = {*target.options.shape, *target.options.min_shapes}
+    if not target.builds_engines or target.needs_static_shapes:
+        return []
+
+    def may_cut(name: str, axis: int) -> bool:
+        # The lengths of a decoder's own tokens and caches are known to start at one token.
+        is_known = decoder and decoder.caches and decoder.roles.get((name, axis)) != "encoder"
+        return name not in given and not is_known
+
+    return list(filter(None, [shortest_feed(graph, samples, observer, may_cut)]))
 
 
 @contextmanager

@@ -264,3 +264,97 @@ def test_a_refused_range_that_castguard_inferred_is_only_a_warning(convert, monk
     assert report.passed and any("castguard inferred" in text for text in report.warnings)
     assert "--maxShapes=x:2x32" in report.commands["trtexec"]
     assert not convert(model_of(LINEAR), data, max_shapes={"x": (5, 32)}, **options).report.passed
+
+
+def profile_for(convert, text, feeds, constants=None, **options):
+    report = convert(model_of(text, **constants or {}), feeds, stress="off", **options).report
+    assert report.passed
+    return {name: (row.min, row.opt, row.max) for name, row in report.profile.items()}
+
+
+def clips(*lengths):
+    return [{"x": rows(seed=n, shape=(1, length, 32))} for n, length in enumerate(lengths)]
+
+
+SEQUENCE = "(float[1,S,32] x) => (float[1,T,32] y) {{ {} y = MatMul(h, W) }}"
+WINDOWED = "t = Transpose<perm=[0,2,1]>(x) c = {} h = Transpose<perm=[0,2,1]>(c)"
+
+
+@pytest.mark.parametrize(
+    ("body", "constants", "least"),
+    [
+        ("h = Relu(x)", {}, 1),
+        (WINDOWED.format("Conv<strides=[4]>(t, K)"), {"K": weights(shape=(32, 32, 11))}, 11),
+        (WINDOWED.format("MaxPool<kernel_shape=[5],strides=[5]>(t)"), {}, 5),
+        ("h = Slice(x, a, b, c)", {"a": np.array([3]), "b": np.array([99]), "c": np.array([1])}, 4),
+        # It also runs on a single position, which is broadcast, but on no length in between.
+        ("h = Add(x, P)", {"P": weights(shape=(1, 40, 32))}, 40),
+    ],
+    ids=["any", "conv", "pool", "slice", "table"],
+)
+def test_a_free_length_starts_at_the_least_that_runs(convert, body, constants, least):
+    found = profile_for(convert, SEQUENCE.format(body), clips(40, 40), constants)
+    assert found["x"] == ([1, least, 32], [1, 40, 32], [1, 40, 32])
+
+
+@pytest.mark.parametrize("lengths", [(90, 20, 20, 10), (90, 20, 10), (90, 20)])
+def test_opt_is_the_commonest_shape_and_not_a_warm_up(convert, lengths):
+    found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(*lengths))
+    assert found["x"] == ([1, 1, 32], [1, 20, 32], [1, 90, 32])
+
+
+def test_tied_axes_are_cut_together_and_others_as_far_as_each_goes(convert):
+    text = """(float[1,S,32] x, float[1,L,32] m, float[1,F,32] z) => (float[1,T,32] y) {
+        a = Add(x, m) b = Slice(a, three, end, one) h = Concat<axis=1>(b, z) y = MatMul(h, W) }"""
+    constants = {"three": np.array([3]), "end": np.array([99]), "one": np.array([1])}
+    feed = {name: rows(shape=(1, size, 32)) for name, size in {"x": 9, "m": 9, "z": 7}.items()}
+    found = profile_for(convert, text, [feed], constants)
+    assert [found[name][0][1] for name in "xmz"] == [4, 4, 1]
+
+
+def test_a_given_least_length_stands(convert):
+    given = {"min_shapes": {"x": (1, 6, 32)}}
+    assert profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(9), **given)["x"][0][1] == 6
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_builder_that_refuses_the_least_length_still_gets_the_datas_range(convert, monkeypatch):
+    build = TensorRTBackend._build
+
+    def refusing_short_inputs(self, graph, profiles, *rest):
+        if profiles[0].shapes["x"].min[1] < 5:
+            raise GraphError("the build failed: kMIN values violate shape constraints")
+        return build(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False}
+    found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(5, 9), **options)
+    assert found["x"] == ([1, 5, 32], [1, 5, 32], [1, 9, 32])
+
+
+FIXED = "(float[1,4,32] x) => (float[1,4,32] y) {{ a = MatMul(x, W) {} }}"
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 32), (1, 9, 32)])
+def test_a_shape_overrides_a_fixed_size(convert, shape):
+    model = model_of(FIXED.format("b = Reshape(a, s) y = Relu(b)"), s=np.array([0, -1, 32]))
+    run = convert(model, {"x": rows(shape=shape)}, shape={"x": shape})
+    assert run.report.passed
+    for port in (*run.model.graph.input, *run.model.graph.output):
+        assert tuple(size.dim_value for size in port.type.tensor_type.shape.dim) == shape
+
+
+@pytest.mark.parametrize(
+    ("body", "target", "shape", "message"),
+    [
+        ("[view] y = Reshape(a, s)", [1, 4, 32], (3, 4, 32), "'view' reshapes to the constant"),
+        # This would run, with the rows of the batch joined into one sequence.
+        ("[view] y = Reshape(a, s)", [1, -1, 32], (3, 4, 32), "'view' reshapes to the constant"),
+        ("[view] y = Reshape(a, s)", [-1, 4, 32], (1, 8, 32), "'view' reshapes to the constant"),
+        ("y = Reshape(a, s)", [0, 0, 0], (1, 4, 16), "cannot change the fixed size of 'x'.*MatMul"),
+    ],
+)
+def test_a_fixed_size_that_a_node_needs_is_not_overridden(convert, body, target, shape, message):
+    model = model_of(FIXED.format(body), s=np.array(target))
+    with pytest.raises(InputError, match=message):
+        convert(model, {"x": rows(shape=shape)}, shape={"x": shape})

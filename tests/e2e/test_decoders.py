@@ -1,5 +1,6 @@
 """Small decoders with the inputs and outputs of Optimum's exports."""
 
+import functools
 import shlex
 
 import numpy as np
@@ -91,7 +92,7 @@ def decode_of(report):
 def test_a_step_takes_the_chosen_token_and_advances_all_that_counts():
     text = """(int64[B,S] input_ids, int64[B,T] attention_mask, int64[B,S] position_ids, int32[B] seqlens_k, int32 total_sequence_length,
         int32 past_sequence_length, float[B,1,P,2] past_key_0) => (float[B,S,3] logits, float[B,1,T,2] present_key_0) {
-        logits = Identity(past_key_0) present_key_0 = Identity(past_key_0) }"""
+        logits = Identity(past_key_0) present_key_0 = Concat<axis=2>(past_key_0, past_key_0) }"""
     graph = graph_of(text.replace("logits = Identity(past_key_0)", "logits = Gather(W, input_ids)"), W=rows(shape=(9, 3)))  # fmt: skip
     feed = {
         "input_ids": np.array([[4, 5]]),
@@ -221,3 +222,58 @@ def test_a_merged_decoder_builds_for_a_prompt_and_for_steps_by_the_printed_line(
     (engine,) = castguard.read_bundle("model.bundle").manifest.engines
     assert engine.profile["input_ids"].max == [1, 48]
     assert engine.other_profiles[0]["past_key_values.0.decoder.key"].max == [1, 1, 47, 32]
+
+
+def with_names(model, rename):
+    """Return the model and a function for its feeds, with its tensors renamed."""
+    for graph in [model.graph, *(a.g for node in nodes_of(model.graph) for a in node.attribute)]:
+        for info in (*graph.input, *graph.output):
+            info.name = rename(info.name)
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = map(rename, names)
+    return model, lambda feed: {rename(name): values for name, values in feed.items()}
+
+
+@pytest.mark.parametrize(
+    "names", [("past_key_values.layers.0.keys", "cache.layers.0.keys"), ("memory", "grown")]
+)
+def test_caches_are_found_whatever_their_names(convert, names):
+    new = dict(zip(("past_key_values.0.key", "present.0.key"), names, strict=True))
+    model, feed = with_names(decoder_only(), lambda name: new.get(name, name))
+    report = convert(model, [feed(prompt())], max_length=8).report
+    assert decode_of(report).longest_cache == 8 and report.profile[names[0]].max == [1, 1, 7, 32]
+
+
+def test_the_encoders_caches_are_told_from_the_decoders_by_the_graph():
+    def rename(name):
+        words = {"past_key_values": "in", "present": "out", "decoder.": "p.", "encoder.": "q."}
+        return functools.reduce(lambda text, pair: text.replace(*pair), words.items(), name)
+
+    decoder = find_decoder(ModelFile(with_names(merged(), rename)[0]).graph, {})
+    assert decoder.caches == {"out.0.p.key": "in.0.p.key"}
+    assert decoder.encoder_caches == {"out.0.q.key": "in.0.q.key"}
+
+
+def test_a_fused_attention_pairs_its_caches_in_order():
+    text = """(int64[B,S] input_ids, float[B,1,S,T] bias, float[B,1,P,32] a, float[B,1,P,32] b)
+        => (float[B,1,S,32] logits, float[B,1,T,32] d, float[B,1,T,32] c) {
+        e = Gather(E, input_ids) h = Unsqueeze(e, one) logits, c, d = Attention(h, h, h, bias, a, b) }"""
+    decoder = find_decoder(ModelFile(model_of(text, opset=23, **TABLES)).graph, {})
+    assert decoder.pairs == {"c": "a", "d": "b"} and decoder.axes("encoder") == []
+
+
+@pytest.mark.parametrize(("op", "is_decoder"), [("Identity", True), ("Softmax", False)])
+def test_a_model_that_only_reads_a_prompt_gives_caches_and_not_attention_weights(op, is_decoder):
+    text = f"""(int64[B,S] input_ids) => (float[B,S,300] logits, float[B,1,S,32] extra) {{
+        e = Gather(E, input_ids) h = Unsqueeze(e, one) extra = {op}(h) logits = MatMul(e, U) }}"""
+    assert (find_decoder(ModelFile(model_of(text, **TABLES)).graph, {}) is not None) == is_decoder
+
+
+@pytest.mark.parametrize("head_size", ["32", "kv_cache_dim"])
+def test_an_axis_that_cannot_vary_is_not_called_pinned(convert, head_size):
+    dims = (model := decoder_only()).graph.input[3].type.tensor_type.shape.dim
+    dims[1].dim_param, dims[3].dim_param = "1", head_size
+    report = convert(model, [prompt()], max_length=8).report
+    (warning,) = (text for text in report.warnings if "pins" in text)
+    assert "pins 'B=1', which" in warning

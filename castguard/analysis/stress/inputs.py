@@ -14,7 +14,7 @@ from castguard.analysis.stress.results import StressInput
 from castguard.base import dtypes
 from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
-from castguard.data.fit import is_dynamic
+from castguard.data.fit import is_dynamic, stated_size
 from castguard.data.samples import MOST_SETTINGS, Samples
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
@@ -307,6 +307,7 @@ class Lengths:
             shape = seed[tensor.name].shape
             declared = [None] * len(shape) if tensor.shape is None else tensor.shape
             free = [i for i, size in enumerate(declared) if is_dynamic(size) and i >= is_batched]
+            free = [i for i in free if stated_size(declared[i]) != shape[i]]
             is_image = len(shape) >= _IMAGE_RANK and sum(shape[i] > 1 for i in free) > 1
             least, times = _IMAGE_SIDE if is_image else _SEQUENCE
             for index in free:

@@ -51,9 +51,12 @@ class DeploymentProfile:
         batches = {
             name: (1, min(rows, _LARGEST_DEFAULT_BATCH)) for name, rows in self._split.items()
         }
-        self._seen = profile_of(self._feeds())
+        # Fed-back steps repeat one sample's shapes, so they have no say in which are usual.
+        usual = profile_of(feed for s in self._eval_sets if not s.state for feed in s.feeds())
+        self._seen = usual.joined(profile_of(self._feeds()))
+        runnable = self._seen.joined(profile_of(reference.shortest if reference else ()))
         # A decoder may have two: for the prompt, and for the steps after it.
-        self.profiles = resolve_profiles(graph, options, _with_batches(self._seen, batches))
+        self.profiles = resolve_profiles(graph, options, _with_batches(runnable, batches))
         # The union of their ranges.
         self.profile = reduce(Profile.joined, self.profiles)
 
@@ -90,7 +93,7 @@ class DeploymentProfile:
             options.build or options.max_length or any(getattr(options, o) for o in SHAPE_OPTIONS)
         ):
             return
-        yield from trt_profile.pinned_axes(self._graph.inputs, profile)
+        yield from trt_profile.pinned_axes(self._graph, options, profile)
         # Rows that proved independent stand for a batch of any size.
         spans = {name: profile.shapes[name] for name in self._split}
         batches = {name: (span.min[0], span.max[0]) for name, span in spans.items()}

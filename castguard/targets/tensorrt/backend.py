@@ -200,18 +200,28 @@ class TensorRTBackend(Backend):
                     cause = f"{flag_of(option)} gives {name!r} {dims_text(dims)}, but it is fixed"
                     raise InputError(f"{cause} at {dims_text(fixed[name])}", "Leave it out.")
 
+    def _build_for(self, graph: gs.Graph, seen: Profile, engine: Path) -> Built:
+        """Build for the data and the shortest feed, or for the data alone if that is refused."""
+        profiles = resolve_profiles(
+            graph, self._options, seen.joined(profile_of(self.shortest or ()))
+        )
+        # An engine that is to run has to take the data, whatever the user's profile says.
+        if self.runs:
+            profiles = fitted_to_data(profiles, graph, seen)
+        built = self.build(graph, profiles, engine, for_this_gpu=self.runs)
+        if built.profile_warning and self.shortest:
+            self.shortest.clear()
+            return self._build_for(graph, seen, engine)
+        return built
+
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
         seen = profile_of(feeds)
         if self._plugins:
             graph = plugins.as_shipped(graph, keeping_outputs=True)
-        profiles = resolve_profiles(graph, self._options, seen)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             engine = Path(folder, "model.engine")
-            # An engine that is to run has to take the data, whatever the user's profile says.
-            if self.runs:
-                profiles = fitted_to_data(profiles, graph, seen)
-            built = self.build(graph, profiles, engine, for_this_gpu=self.runs)
+            built = self._build_for(graph, seen, engine)
             with self.open(graph, engine, built) as loaded:
                 yield loaded
         self.expect_work()

@@ -1,12 +1,15 @@
 """Optimization profiles: the user's shapes, completed from the data and a decoder's lengths."""
 
 import fnmatch
+import itertools
 import math
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -19,9 +22,10 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.formats.report import SpanRow
 from castguard.base.options import DEFAULTS, SHAPE_OPTIONS, Options
 from castguard.base.text import listed
-from castguard.data.fit import dims_text, fits, is_dynamic
+from castguard.data.fit import dims_text, fits, is_dynamic, stated_size
 from castguard.data.rollout import Decoder, Role, find_decoder
 from castguard.graph import ir
+from castguard.graph.input_sizes import override_sizes
 from castguard.runtime.batching import Feed
 
 # TensorRT's limit. A Pad of five axes already takes ten.
@@ -78,8 +82,11 @@ class Profile(NamedTuple):
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
-    """Return the profile that spans these feeds. Its opt shapes are the first feed's."""
-    profile = Profile({}, {})
+    """Return the profile that spans these feeds, with their commonest shapes as opt.
+
+    Of equally common ones it takes the median, since a warm-up call is often the longest.
+    """
+    points: dict[str, list[Profile]] = defaultdict(list)
     for feed in feeds:
         point = Profile({}, {})
         for name, array in feed.items():
@@ -87,8 +94,12 @@ def profile_of(feeds: Iterable[Feed]) -> Profile:
                 point.shapes[name] = ShapeRange.only(array.shape)
                 if _may_be_a_shape(array.dtype, array.shape):
                     point.values[name] = ShapeRange.only(tuple(array.ravel().tolist()))
-        profile = profile.joined(point)
-    return profile
+        points[str(point.shapes)].append(point)
+    most = max(map(len, points.values()), default=0)
+    commonest = [alike[0] for alike in points.values() if len(alike) == most]
+    commonest.sort(key=lambda point: sum(math.prod(span.opt) for span in point.shapes.values()))
+    usual = commonest[(len(commonest) - 1) // 2] if commonest else Profile({}, {})
+    return reduce(Profile.joined, itertools.chain(*points.values()), usual)
 
 
 def resolve_profile(
@@ -141,6 +152,12 @@ def inputs_matching(pattern: str, names: Sequence[str]) -> list[str]:
     return []
 
 
+def override_fixed_sizes(graph: gs.Graph, options: Options) -> None:
+    """Give the inputs the sizes of `--shape`, where the export fixed others."""
+    given = [(t, options.shape[t.name]) for t in graph.inputs if t.name in options.shape]
+    override_sizes(graph, {t.name: dims for t, dims in given if not _is_given_by_value(t, dims)})
+
+
 def with_shapes_spelled_out(inputs: Sequence[gs.Tensor], options: Options) -> Options:
     """Replace the patterns in the shape options by names. Raises InputError on a misfit.
 
@@ -180,24 +197,28 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
             if option != "shape" and name in options.shape:
                 raise InputError(f"--shape and {flag_of(option)} both give {name!r}", "Keep one.")
             declared = tensors[name].shape
-            if declared is not None and not (
-                fits(dims, declared) or _is_given_by_value(tensors[name], dims)
-            ):
+            if declared is None or _is_given_by_value(tensors[name], dims):
+                continue
+            if len(dims) != len(declared) or not (option == "shape" or fits(dims, declared)):
                 given = f"{flag_of(option)} gives {name!r} {dims_text(dims)}"
                 cause = f"{given}, but it is {dims_text(declared)}"
-                raise InputError(cause, "Change only the free dimensions.")
+                raise InputError(cause, "Keep its rank. Only --shape overrides a fixed size.")
     ends = (options.min_shapes, options.opt_shapes, options.max_shapes)
     return [{n: tuple(dims) for n, dims in {**options.shape, **end}.items()} for end in ends]
 
 
-def pinned_axes(inputs: Sequence[gs.Tensor], profile: Profile) -> Iterator[str]:
-    """Yield a warning if the profile gives a free axis only one size."""
+def pinned_axes(graph: gs.Graph, options: Options, profile: Profile) -> Iterator[str]:
+    """Yield a warning if the profile gives only one size to an axis that could vary."""
+    decoder = find_decoder(graph, options.state)
+    # Of a cache's axes, the heads and their size are constant, whatever the export calls them.
+    caches, varying = (decoder.pairs.values(), decoder.roles) if decoder else ((), {})
     pinned = {
         str(size) if _is_a_name(size) else f"{tensor.name}[{axis}]": span.max[axis]
-        for tensor in inputs
+        for tensor in graph.inputs
         for span in [profile.shapes[tensor.name]]
         for axis, size in enumerate(tensor.shape or ())
-        if is_dynamic(size) and span.min[axis] == span.max[axis]
+        if span.min[axis] == span.max[axis] != stated_size(size)
+        and (tensor.name not in caches or (tensor.name, axis) in varying)
     }
     if pinned:
         yield (
@@ -262,7 +283,8 @@ def _span(
     for axis, size in enumerate(declared):
         pairs = zip(ends, by_symbol, strict=True)
         given = [end[axis] if end else sizes.get(size) for end, sizes in pairs]
-        data = [end[axis] for end in span] if is_dynamic(size) else [int(size or 0)] * 3
+        data = [end[axis] for end in span] if is_dynamic(size) else []
+        data = data or ([] if (stated := stated_size(size)) is None else [stated] * 3)
         axes.append(settled.get((name, axis)) or complete_axis(name, axis, given, data))
     return ShapeRange(*(tuple(sizes[end] for sizes in axes) for end in range(3)))
 
@@ -293,7 +315,7 @@ def resolve_profiles(graph: gs.Graph, options: Options, seen: Profile) -> list[P
         return _Lengths(decoder, graph.inputs, options, seen).profiles()
     if options.max_length is not None:
         raise InputError(
-            "--max-length is for a decoder that takes input_ids, and gives logits and present.*",
+            "--max-length is for a decoder that takes input_ids, and gives logits and a KV cache",
             "Give --minShapes and --maxShapes for this model.",
         )
     return [resolve_profile(graph.inputs, options, seen)]
@@ -322,7 +344,7 @@ class _Lengths:
         self._sizes = {(name, axis): shapes[name][axis] for name, axis in decoder.roles}
         # One half of an encoder-decoder's export needs caches that only the other half fills.
         is_second_half = not decoder.encoder_caches and any(
-            name.startswith("past") for name, _ in decoder.axes("encoder")
+            len(shapes[name]) > 3 for name, _ in decoder.axes("encoder")
         )
         self._takes_a_prompt = (decoder.tokens, 1) in self._free and not is_second_half
 
