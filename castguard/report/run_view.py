@@ -12,7 +12,6 @@ from castguard.report import probe_view, target_view, view
 from castguard.report import shared_view as shared
 from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
 
-_MOST_CLIPS = 5
 _MOST_SHAPES = 4
 _STUBS = {
     "nan": "A value outside these turns the outputs into NaN, or an integer type's least value",
@@ -33,7 +32,7 @@ def run_view(report: Report) -> view.View:
         verdict=report.verdict,
         warnings=report.warnings,
         alerts=report.alerts,
-        summary=_short_summary(report, checks),
+        summary=[*shared.result_lines(report, checks), *_answers(report, checks)],
         figures=_figures(report, checks),
         sections=list(_sections(report, checks)),
         cases=[shared.verdict_case(report, seconds), *shared.check_cases(checks)],
@@ -62,34 +61,42 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
     yield _about(report)
 
 
-def _short_summary(report: Report, checks: Sequence[Check]) -> list[Line]:
-    """Return the few lines that the terminal shows: the evidence, the gain and the next step."""
+def _answers(report: Report, checks: Sequence[Check]) -> list[Line]:
+    """Return what the verdict rests on, and the gain and the next step, or a failure's remedy."""
     checked = ("Checked", shared.checked_text(checks, report.data))
     if not report.passed:
-        return [*_advice(report), checked]
+        return [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step), checked]
     return [
-        *shared.other_task_lines(checks, report.verdict),
-        *list(shared.decode_lines(checks))[-1:],
         checked,
-        ("Result", _result_text(report)),
-        ("Speed", target_view.gain_text(report)),
-        ("DLA", target_view.placement_text(report.dla)),
+        *_gains(report, checks),
         ("Next", report.next_step),
         ("Shapes", _shapes_text(report)),
         ("Build", report.build_command),
     ]
 
 
+def _gains(report: Report, checks: Sequence[Check]) -> Iterator[Line]:
+    if report.output is not None:
+        sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
+        yield "Result", f"{shared.share_text(report)}; {sizes}"
+    if report.dla:
+        yield "DLA", f"predicted: {target_view.totals_text(report.dla.totals)}"
+    else:
+        timed = filter(None, map(_latency_text, checks))
+        yield "Speed", target_view.gain_text(report) or "; ".join(timed)
+
+
+def _latency_text(check: Check) -> str | None:
+    if not (check.cost and check.cost.latency_ms and check.fp32_cost):
+        return None
+    ours, fp32 = latency_text(check.cost.latency_ms), latency_text(check.fp32_cost.latency_ms)
+    return f"measured {ours} against {fp32} in FP32, on {check.backend}"
+
+
 def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
-    """Return the answers: what was gained, what to type next, and what the verdict rests on."""
     lines: list[Line] = [
-        *_advice(report),
-        ("Checked", shared.checked_text(checks, report.data)),
-        ("Result", _result_text(report)),
-        *(("Cost", _cost_text(check)) for check in checks),
-        ("Speed", target_view.gain_text(report)),
-        ("Shapes", _shapes_text(report)),
-        ("Build", report.build_command),
+        *_answers(report, checks),
+        *(() if report.passed else _gains(report, checks)),
         *view.labelled("Task", shared.task_lines(checks)),
         *shared.decode_lines(checks),
         ("Caches", report.cache_advice),
@@ -99,17 +106,6 @@ def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
         *(("Reference", difference) for difference in report.reference_differences),
     ]
     return ViewSection("Summary", [Facts(lines, Form.ALL)])
-
-
-def _advice(report: Report) -> list[Line]:
-    return [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step)]
-
-
-def _result_text(report: Report) -> str | None:
-    if report.output is None:
-        return None
-    sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
-    return f"{shared.share_text(report)}; {sizes}"
 
 
 def _shapes_text(report: Report) -> str | None:
@@ -133,19 +129,6 @@ def _shapes_text(report: Report) -> str | None:
     is_given = any(report.options.get(name) for name in (*SHAPE_OPTIONS, "max_length"))
     hint = " (--minShapes and --maxShapes set others)" if report.profile and not is_given else ""
     return "; ".join(entries) + hint
-
-
-def _cost_text(check: Check) -> str | None:
-    if (cost := check.cost) is None or (fp32 := check.fp32_cost) is None:
-        return None
-    parts = []
-    if cost.latency_ms is not None and fp32.latency_ms is not None:
-        ours, theirs = latency_text(cost.latency_ms), latency_text(fp32.latency_ms)
-        parts.append(f"{ours} against {theirs} in FP32")
-    if cost.engine_bytes is not None and fp32.engine_bytes is not None:
-        ours, theirs = size_text(cost.engine_bytes), size_text(fp32.engine_bytes)
-        parts.append(f"engine {ours} against {theirs}")
-    return f"{check.backend}: {'; '.join(parts)}"
 
 
 def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
@@ -271,9 +254,6 @@ def _plan_lines(plan: Plan) -> Iterator[Line]:
 def _casts(report: Report) -> ViewSection:
     guards = report.guards
     clips = [[each.cast, *map(number, each.bounds), each.stub, number(each.row)] for each in guards]
-    first_clips = [("", f"      [{row[1]}, {row[2]}] before {row[0]!r}") for row in clips]
-    if (rest := len(clips) - _MOST_CLIPS) > 0:
-        first_clips[_MOST_CLIPS:] = [("", f"      and {rest} more in the report")]
     casts: list[Row] = [
         [
             *probe_view.cast_cells(cast),
@@ -287,7 +267,6 @@ def _casts(report: Report) -> ViewSection:
     columns: dict[str, Style] = {"Before the Cast": "name", "From": "number", "To": "number"}
     blocks: list[view.Block] = [
         Facts([("Clips", f"{len(guards)}. {_clip_text(report)}" if guards else None)], Form.ALL),
-        Facts(first_clips, Form.TERMINAL),
         Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", Form.BRIEF),
         Table.of(casts, "Casts"),
         *probe_view.cast_tables(report.probes.casts if report.probes else ()),

@@ -55,12 +55,13 @@ def task_lines(checks: Sequence[Check]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def other_task_lines(checks: Sequence[Check], verdict: str) -> list[Line]:
-    """Return a line for each task's worst output, unless the verdict gives its result."""
+def result_lines(report: Report | CheckReport, checks: Sequence[Check]) -> list[Line]:
+    """Return the results that a passing verdict leaves out: other tasks', and a decode's."""
     rows = [row for check in checks for row in check.outputs if row.task]
     worst = {row.task: row for row in sorted(rows, key=lambda row: row.budget_ratio or 0)}
-    told = {row.task for row in rows if row.text in verdict}
-    return [("Task", row.text) for task, row in worst.items() if task not in told]
+    told = {row.task for row in rows if row.text in report.verdict}
+    tasks = [("Task", row.text) for task, row in worst.items() if task not in told]
+    return [*tasks, *list(decode_lines(checks))[-1:]] if report.passed else []
 
 
 def _last_sets(checks: Sequence[Check]) -> list[SetRow]:

@@ -1,13 +1,17 @@
 """The short form of a report, for CI: GitHub's Markdown, and JUnit XML."""
 
 import html
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
+from rich.console import Console
+
 from castguard.base.text import printable
-from castguard.report.view import Case, Cell, Facts, Form, Style, Table, View, ViewSection, marked
+from castguard.report.terminal import print_view
+from castguard.report.view import Case, Cell, Facts, Form, Style, Table, ViewSection, marked
 from castguard.report.views import Document, view_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -109,27 +113,11 @@ def render_junit(document: Document) -> str:
     suite = _element(root, "testsuite", **totals, skipped=str(counts["skipped"]))
     for case in view.cases:
         _add_case(suite, view.command, case)
-    _element(suite, "system-out").text = "\n".join(map(printable, _plain_lines(view)))
+    print_view(view, Console(file=(log := io.StringIO()), width=120, color_system=None))
+    _element(suite, "system-out").text = log.getvalue()
     ElementTree.indent(root)
     body = ElementTree.tostring(root, encoding="unicode")
     return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
-
-
-def _plain_lines(view: View) -> Iterator[str]:
-    """Yield the short form, as plain text."""
-    yield view.verdict
-    yield from (f"Warning: {warning}" for warning in view.warnings)
-    for section in view.sections_in(Form.SHORT):
-        for block in section.blocks:
-            yield ""
-            if isinstance(block, Table):
-                yield block.caption or section.title
-                for row in (block.columns, *block.rows):
-                    yield " | ".join(marked(cell).text for cell in row)
-            elif isinstance(block, Facts):
-                yield section.title
-                for label, text in block.items:
-                    yield f"{marked(label).text}: {text}" if label else str(text)
 
 
 def _add_case(suite: ElementTree.Element, command: str, case: Case) -> None:

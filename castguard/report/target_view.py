@@ -41,10 +41,6 @@ def baseline_text(speed: Speed) -> str:
     return f"{'FP32 with TF32' if speed.baseline_tf32 else 'FP32'}, on {speed.gpu}"
 
 
-def placement_text(dla: Dla | None) -> str | None:
-    return f"predicted: {_totals_text(dla.totals)}" if dla else None
-
-
 def engine_lines(speed: Speed | None) -> Iterator[Line]:
     """Yield the gain over FP16, the engine beside FP32's, and its first unfused attention."""
     if speed is None:
@@ -140,11 +136,9 @@ def dla_section(dla: Dla) -> ViewSection:
     blocks: list[Block] = [
         Facts([("DLA", setting)], Form.ALL),
         Facts([("trtexec flags", " ".join(dla.trtexec_flags))], Form.BRIEF),
-        Facts(list(_totals_lines(dla)), Form.TERMINAL),
         _totals_table(dla),
         Facts(list(_placement_lines(dla)), Form.ALL),
-        Facts(differences[:_MOST_CAUSES], Form.TERMINAL),
-        Facts(differences, Form.BRIEF),
+        Facts(differences, Form.ALL),
         *_placement_tables(dla),
     ]
     note = "Predicted from the documented limits, not measured on a DLA. TensorRT may differ."
@@ -201,14 +195,7 @@ def _placement_lines(dla: Dla) -> Iterator[Line]:
         yield "Engine", f"{counted(len(dla.engine_differences), 'difference')} from the prediction"
 
 
-def _totals_lines(dla: Dla) -> Iterator[Line]:
-    yield "Predicted", _totals_text(dla.totals)
-    if dla.without_policy is not None:
-        other = _totals_text(dla.without_policy) if dla.policy_changes else "the same plan"
-        yield "Compared", f"without the DLA policy: {other}"
-
-
-def _totals_text(totals: Totals) -> str:
+def totals_text(totals: Totals) -> str:
     parts = [
         f"{counted(totals.dla_nodes, 'node')} on the DLA, {totals.gpu_nodes:,} off it, "
         f"{totals.unknown_nodes:,} unknown",
@@ -223,7 +210,7 @@ def _totals_text(totals: Totals) -> str:
 def _totals_table(dla: Dla) -> Table:
     plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
     figures = {title: _dla_figures(totals) for title, totals in plans.items() if totals is not None}
-    return shared.comparison("Predicted", figures, forms=Form.BRIEF)
+    return shared.comparison("Predicted", figures, forms=Form.ALL)
 
 
 def _dla_figures(totals: Totals) -> dict[str, str]:

@@ -22,9 +22,9 @@ _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 class Form(Flag):
     """The outputs in which a block appears."""
 
-    # With --verbose.
+    # With --verbose, and the text of a JUnit file.
     TERMINAL = auto()
-    # Markdown, and the text of a JUnit file.
+    # Markdown.
     SHORT = auto()
     PAGE = auto()
     BRIEF = SHORT | PAGE

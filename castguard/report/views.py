@@ -138,9 +138,7 @@ def _short_check(report: CheckReport) -> Iterator[Line]:
         others = [fault for fault in report.faults if fault.role == "cause"][1:]
         yield from view.labelled("Also", [_fault_text(fault) for fault in others[:_MOST_CAUSES]])
         yield "", _rest(len(others) - _MOST_CAUSES)
-    if report.passed:
-        yield from shared.other_task_lines(report.checks, report.verdict)
-    yield from list(shared.decode_lines(report.checks))[-1:]
+    yield from shared.result_lines(report, report.checks)
     yield "Checked", shared.checked_text(report.checks, report.data)
     yield "Reproducer", report.reproducer.command if report.reproducer else None
 
