@@ -64,15 +64,9 @@ def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
 def _answers(report: Report, checks: Sequence[Check]) -> list[Line]:
     """Return what the verdict rests on, and the gain and the next step, or a failure's remedy."""
     checked = ("Checked", shared.checked_text(checks, report.data))
-    if not report.passed:
-        return [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step), checked]
-    return [
-        checked,
-        *_gains(report, checks),
-        ("Next", report.next_step),
-        ("Shapes", _shapes_text(report)),
-        ("Build", report.build_command),
-    ]
+    advice: list[Line] = [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step)]
+    lines = [checked, *_gains(report, checks), *advice] if report.passed else [*advice, checked]
+    return [*lines, ("Shapes", _shapes_text(report)), ("Build", report.build_command)]
 
 
 def _gains(report: Report, checks: Sequence[Check]) -> Iterator[Line]:
