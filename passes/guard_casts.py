@@ -9,7 +9,7 @@ from castguard.analysis.casts import CastScan, Risk, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.findings import Finding
-from castguard.base.text import number, range_text
+from castguard.base.text import number
 from castguard.graph import edit, retype
 from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context, OwnCasts
@@ -70,21 +70,14 @@ def _widen(graph: gs.Graph, floats: set[str], integers: set[str]) -> None:
     retype.set_interface_types(graph, interface)
 
 
-def _values(scan: CastScan) -> str:
-    if scan.stats is None or not scan.stats.count:
-        return "no value was seen"
-    special = " and Inf or NaN" if scan.stats.infs or scan.stats.nans else ""
-    return f"it meets {range_text(scan.stats.minimum, scan.stats.maximum)}{special}"
-
-
 def _widening(scan: CastScan) -> Finding:
     if scan.marks_the_end:
         return Finding('Widened, so that its INT64_MAX still means "to the end".', scan.node.name)
     if scan.is_integer_to_integer:
-        return Finding(f"Widened to 64 bits; {_values(scan)}.", scan.node.name)
+        return Finding(f"Widened to 64 bits; it meets {scan.values_text}.", scan.node.name)
     fault = f"has {scan.seen[0]}" if scan.seen else "has too little headroom"
     target = dtypes.name_of(scan.target)
-    message = f"The Cast to {target} {fault} ({_values(scan)}), so it was widened."
+    message = f"The Cast to {target} {fault} (it meets {scan.values_text}), so it was widened."
     return Finding(message, scan.node.name, "warning" if scan.seen else "info")
 
 
@@ -93,8 +86,10 @@ def _guarding(scan: CastScan, is_clipped: bool) -> Finding:
     low, high = map(number, scan.threshold)
     action = f"{'Added' if is_clipped else 'Suggested'} a Clip to [{low}, {high}]"
     if not scan.overflows and Risk.NAN_TO_INTEGER not in scan.seen:
-        return Finding(f"{action}; {_values(scan)}.", scan.node.name)
-    message = f"{dtypes.name_of(scan.target)} cannot represent its values ({_values(scan)})."
+        return Finding(f"{action}; it meets {scan.values_text}.", scan.node.name)
+    message = (
+        f"{dtypes.name_of(scan.target)} cannot represent its values (it meets {scan.values_text})."
+    )
     # An Inf that a later Where discards, as in log(0) of a position, is common and harmless.
     is_serious = not scan.has_room(1)
     return Finding(f"{message} {action}.", scan.node.name, "warning" if is_serious else "info")

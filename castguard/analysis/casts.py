@@ -13,6 +13,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
+from castguard.base.text import range_text
 from castguard.graph import ops, walk
 
 # A value is far inside a range when this many times it would still fit.
@@ -70,6 +71,15 @@ class CastScan:
         if not self.possible and self.source is not None and self.source.kind != "O":
             return "proved"
         return "unknown" if self.stats is None else "observed"
+
+    @property
+    def values_text(self) -> str:
+        """What it was seen to cast, such as "[0, 7e+04] and Inf"."""
+        if (stats := self.stats) is None:
+            return "no values"
+        finite = range_text(stats.minimum, stats.maximum)
+        counts = {finite: stats.count, "Inf": stats.infs, "NaN": stats.nans}
+        return " and ".join(text for text, count in counts.items() if count) or "only empty tensors"
 
     def has_room(self, factor: float) -> bool:
         """Whether values were observed, and would fit if they were `factor` times as large.

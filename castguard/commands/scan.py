@@ -16,7 +16,7 @@ from castguard.base.formats.audit import AuditedCast, Level, ScanReport
 from castguard.base.formats.report import DataRow
 from castguard.base.options import FilePath, Options, ScanOptions
 from castguard.base.pace import Steps
-from castguard.base.text import counted, number, range_text
+from castguard.base.text import counted, number
 from castguard.commands.assemble import cast_row, source_row, tool_versions
 from castguard.commands.job import scratch_folder
 from castguard.commands.output import AuditFolder
@@ -173,13 +173,13 @@ def _rate(scan: CastScan, headroom: float, has_data: bool, outputs: Set[gs.Tenso
         )
     if scan.seen:
         if _is_discarded(scan, outputs):
-            detail = f"It meets {_values(scan)}, but only a Where reads the result."
+            detail = f"It meets {scan.values_text}, but only a Where reads the result."
             return Rating("note", detail, "Make sure that the Where leaves those elements out.")
-        detail = f"It meets {_values(scan)}; {_trouble(scan, scan.seen[0], target)}."
+        detail = f"It meets {scan.values_text}; {_trouble(scan, scan.seen[0], target)}."
         return Rating("fault", detail, _ADVICE[scan.seen[0]])
     if not (risks := [risk for risk in scan.possible if _is_real(scan, risk)]):
         proof = "Its values are proved to fit" if not scan.possible else f"{target} has ample range"
-        return Rating("safe", f"It meets {_values(scan)}." if scan.stats else f"{proof}.")
+        return Rating("safe", f"It meets {scan.values_text}." if scan.stats else f"{proof}.")
     clip = ""
     if scan.threshold:
         clip = f" A Clip to [{', '.join(map(number, scan.threshold))}] before it would guard it."
@@ -189,9 +189,9 @@ def _rate(scan: CastScan, headroom: float, has_data: bool, outputs: Set[gs.Tenso
         return Rating("risk", f"{why}, and {_trouble(scan, risks[0], target)}.", settle + clip)
     is_fixed = isinstance(scan.node.inputs[0], gs.Constant)
     if scan.can_overflow and scan.stats.count and not is_fixed and not scan.has_room(headroom):
-        detail = f"It meets {_values(scan)}, within {headroom:g} times of {target}'s limit."
+        detail = f"It meets {scan.values_text}, within {headroom:g} times of {target}'s limit."
         return Rating("risk", detail, _WIDEN + clip)
-    return Rating("safe", f"It meets {_values(scan)}.")
+    return Rating("safe", f"It meets {scan.values_text}.")
 
 
 def _is_real(scan: CastScan, risk: Risk) -> bool:
@@ -200,14 +200,6 @@ def _is_real(scan: CastScan, risk: Risk) -> bool:
     if risk == Risk.LOST_RESOLUTION or (risk in OVERFLOWS and dtypes.is_float(scan.target)):
         return scan.target.itemsize < 4
     return risk == Risk.SIGN_LOSS or (risk in OVERFLOWS and scan.target.itemsize < 8)
-
-
-def _values(scan: CastScan) -> str:
-    assert scan.stats is not None
-    stats = scan.stats
-    finite = range_text(stats.minimum, stats.maximum)
-    counts = {finite: stats.count, "Inf": stats.infs, "NaN": stats.nans}
-    return " and ".join(text for text, count in counts.items() if count) or "only empty tensors"
 
 
 def _trouble(scan: CastScan, risk: Risk, target: str) -> str:

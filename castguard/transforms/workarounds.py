@@ -169,8 +169,9 @@ def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
         (node, side)
         for node in walk.all_nodes(graph)
         if walk.op_of(node) == "MatMul"
+        if not 0 < len(node.inputs[0].shape or ()) == len(node.inputs[1].shape or ())
         for side in (0, 1)
-        if _has_moved_batch(node.inputs[side]) and not _have_one_rank(*node.inputs)
+        if _has_moved_batch(node.inputs[side])
     ]
     for editor, (node, side) in editing(graph, found):
         operand, reader, index = node.inputs[side], node, side
@@ -187,21 +188,13 @@ def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
 
 def _has_moved_batch(operand: gs.Tensor) -> bool:
     """Whether this is such a Transpose's result, behind nodes that ONNX Runtime may remove."""
-    copies = ("Identity", "Dropout", "Reshape", "Expand", "Cast")
-    source = walk.source(
-        operand, copies, lambda n: _have_one_rank(n.inputs[0], n.outputs[0]) or n.op != "Reshape"
-    )
+    source = walk.source(operand, ("Identity", "Dropout", "Reshape", "Expand", "Cast"))
     transpose = walk.producer_if(source, "Transpose")
     if transpose is None or dtypes.FP16 not in {source.dtype, operand.dtype}:
         return False
     order = list(transpose.attrs.get("perm", ()))
-    return len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
-
-
-def _have_one_rank(first: gs.Tensor, second: gs.Tensor) -> bool:
-    return None not in (first.shape, second.shape) and len(first.shape or ()) == len(
-        second.shape or ()
-    )
+    keeps_rank = operand.shape is None or len(operand.shape) == len(order)
+    return keeps_rank and len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
 
 
 def unfuse_mixed_norms(graph: gs.Graph) -> None:

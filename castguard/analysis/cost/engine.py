@@ -147,8 +147,9 @@ def _operand_type(kernel: Kernel, heavy: list[gs.Node]) -> str:
     """Return the type that a kernel multiplies in, ignoring the inputs of its epilogue."""
     types = [_narrowest(kernel.inputs)]
     has_weights = any(isinstance(stored_as(t), gs.Constant) for t in heavy[0].inputs[:2])
-    if has_weights and kernel.constants:
-        types.append(max(kernel.constants, key=_fixed).type)
+    # Weights that another kernel dequantizes leave only scalars, such as alpha, as constants.
+    if has_weights and (arrays := [each for each in kernel.constants if _fixed(each) > 1]):
+        types.append(max(arrays, key=_fixed).type)
     return max((kind for kind in types if kind in _ARITHMETIC), key=_ARITHMETIC.index, default="")
 
 

@@ -91,18 +91,17 @@ def best_opset(graph: gs.Graph) -> int:
 
 def refused_nodes(graph: gs.Graph, seen: SeenShapes) -> list[gs.Node]:
     """Return the `fused_nodes`, less each Attention that TensorRT builds in low precision."""
-    if not (nodes := fused_nodes(graph)):
-        return []
     editor = Editor(graph)
 
-    def builds(node: gs.Node) -> bool:
+    def stays(node: gs.Node) -> bool:
+        if walk.op_of(node) != "Attention" or ir.notes_of(node).stand_in:
+            return False
         with suppress(Inexact):
             return attention.has_tensorrt_kernel(Expansion(editor, node, seen.get(node.name)))
         # Without its shapes, it has no rewrite either.
         return True
 
-    kept = {n for n in nodes if walk.op_of(n) == "Attention" and not ir.notes_of(n).stand_in}
-    return [node for node in nodes if not (node in kept and builds(node))]
+    return [node for node in fused_nodes(graph) if not stays(node)]
 
 
 def unfuse(graph: gs.Graph, nodes: Iterable[gs.Node], seen: SeenShapes) -> Unfused:
