@@ -68,7 +68,7 @@ lint: $(CORE) ## Run ruff, mypy (for Windows too) and the import linter
 models: $(ZOO) ## Fetch or export the zoo into build/models: [NAMES="minilm resnet-50"]
 	$(BIN)/python -m models $(NAMES)
 
-bench: models $(RAPIDOCR) ## Measure the published figures into the docs: [NAMES=...] [ARGS="time --again"]
+bench: models $(RAPIDOCR) ## Measure the headline figures, or other sections, into the docs: [NAMES=...] [ARGS="scale --again"]
 	PYTHONPATH=$(RAPIDOCR) $(BIN)/python -m benchmarks $(ARGS) $(if $(NAMES),--models $(NAMES))
 
 bench-gpu: $(GPU) ## After `make models`: real engines beside the simulator and the speed estimate

@@ -21,10 +21,12 @@ from models.zoo import ZOO
 
 log = logging.getLogger("benchmarks")
 
-# In the order in which they run: accuracy judges what time converted.
+# The README's figures, in the order in which they run: accuracy judges what time converted.
+HEADLINE = ("time", "accuracy", "verdict")
 SECTIONS = (
-    *("time", "scale", "accuracy", "quantize", "verdict", "rapidocr", "kernels", "estimate"),
-    *("gpu", "gpu-speed", "engines", "peer-engines", "conformance", "decoders", "record"),
+    *HEADLINE,
+    *("scale", "quantize", "rapidocr", "kernels", "estimate", "engines", "conformance", "record"),
+    *("gpu", "gpu-speed"),
 )
 
 
@@ -51,26 +53,34 @@ def run(bench: Bench, name: str, keys: Sequence[Key]) -> bool:
 
 
 def publish(bench: Bench, docs: Path, readme: Path) -> None:
-    """A table with no kept row stays as it is. The headline holds only what is kept."""
+    """Write the kept rows. A table that has none stays, and one that the page lacks is printed."""
     with FileLock(bench.out / "pages.lock"):
-        found = [(section_named(name), kept) for name in SECTIONS if (kept := bench.kept(name))]
-        tables = {name: t for section, kept in found for name, t in section.tables(kept).items()}
-        pages.write(docs, {name: pages.markdown(t) for name, t in tables.items() if t[1:]})
-        if lines := [f"- {line}" for section, kept in found if (line := section.headline(kept))]:
-            pages.write(readme, {"headline": "\n".join(lines)})
+        found = {name: kept for name in SECTIONS if (kept := bench.kept(name))}
+        tables = (
+            table for n, kept in found.items() for table in section_named(n).tables(kept).items()
+        )
+        blocks = {name: pages.markdown(rows) for name, rows in tables if rows[1:]}
+        for name in pages.write(docs, blocks):
+            print(f"<!-- figures: {name} -->\n\n{blocks[name]}\n\n<!-- end -->")
+        lines = {n: section_named(n).headline(found[n]) for n in HEADLINE if n in found}
+        pages.write(readme, {name: f"- {line}" for name, line in lines.items() if line})
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"default: {', '.join(SECTIONS)}")
+    add(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"{', '.join(SECTIONS)}; default: the first 3",
+    )
     add("--models", nargs="+", choices=ZOO, default=list(ZOO), metavar="NAME", help="of the zoo")
     add("--rows", nargs="+", default=["*"], metavar="GLOB", help="only these, as in 'nodes-*'")
     add("--skip", nargs="+", default=[], metavar="GLOB", help="not these rows, as in '*.default'")
     add("--list", action="store_true", help="name the chosen rows, and measure nothing")
     add("--again", action="store_true", help="discard the chosen rows first")
     add("--write", action="store_true", help="only write the pages, from the kept rows")
-    add("--beside", metavar="PYTHON", help="scale: also run this interpreter's castguard")
     add("--timeout", type=float, default=Bench.timeout, help="seconds for one conversion")
     add("--out", type=Path, default=Bench.out, help="default: %(default)s")
     arguments = parser.parse_args()
@@ -78,7 +88,7 @@ def main() -> int:
         parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    bench = Bench(arguments.out, arguments.models, arguments.timeout, arguments.beside)
+    bench = Bench(arguments.out, arguments.models, arguments.timeout)
 
     def matches(key: Key, globs: list[str]) -> bool:
         return any(fnmatchcase(".".join(key), glob) for glob in globs)
@@ -89,7 +99,7 @@ def main() -> int:
             for key in section_named(name).rows(bench)
             if matches(key, arguments.rows) and not matches(key, arguments.skip)
         ]
-        for name in ([] if arguments.write else arguments.sections or SECTIONS)
+        for name in ([] if arguments.write else arguments.sections or HEADLINE)
     }
     if not (arguments.write or any(chosen.values())):
         parser.error("that leaves no row; --list names a section's rows")
@@ -102,10 +112,7 @@ def main() -> int:
     if arguments.list:
         return 0
     results = [run(bench, name, keys) for name, keys in chosen.items()]
-    try:
-        publish(bench, Path("docs/benchmarks.md"), Path("README.md"))
-    except LookupError as error:
-        sys.exit(f"{error}. The rows are kept: add the markers, and run this with --write.")
+    publish(bench, Path("docs/benchmarks.md"), Path("README.md"))
     return int(not all(results))
 
 

@@ -1,4 +1,4 @@
-"""Every tool's conversion of the compared models, judged on unseen data by the simulator."""
+"""Every tool's conversion of the zoo, judged on unseen data by the simulator."""
 
 import math
 import tempfile
@@ -26,15 +26,13 @@ from models.zoo import paths
 TOOLS = {
     "default": "castguard",
     "autocast": "AutoCast",
-    "autocast-65504": "AutoCast, `--data_max 65504`",
     "ort-float16": "ORT `float16`",
-    "auto-mixed-precision": "`auto_mixed_precision`",
 }
 
 
 def rows(bench: Bench) -> list[Key]:
     # Tool by tool, so that a run that is cut short has whole columns.
-    return [(name, tool) for tool in TOOLS for name in bench.compared]
+    return [(name, tool) for tool in TOOLS for name in bench.models]
 
 
 def conversion(bench: Bench, key: Key) -> tuple[Path | None, dict[str, Any]]:

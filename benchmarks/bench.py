@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 
 from filelock import FileLock
 
-from models.zoo import COMPARED, ZOO
+from models.zoo import ZOO
 
 # A row's name within its section, such as ("minilm", "autocast"). No part holds a dot.
 Key = tuple[str, ...]
@@ -27,12 +27,6 @@ class Bench:
     out: Path = Path("build/bench")
     models: Sequence[str] = tuple(ZOO)
     timeout: float = 900
-    beside: str | None = None
-
-    @property
-    def compared(self) -> list[str]:
-        """Those of `models` on which converters and engines are compared."""
-        return [name for name in self.models if name in COMPARED]
 
     def folder(self, section: str, key: Key) -> Path:
         return self.out / section / ".".join(key)
@@ -69,7 +63,7 @@ class Section(Protocol):
         """By the name of their block. `kept` is never empty."""
 
     def headline(self, kept: Kept) -> str | None:
-        """The README's line, which says what its figures rest on."""
+        """For a headline section: the README's line, which says what its figures rest on."""
 
 
 def section_named(name: str) -> Section:

@@ -181,16 +181,6 @@ def tables(kept: Kept) -> dict[str, Table]:
     return {"conformance": table}
 
 
-def headline(kept: Kept) -> str:
-    [row] = kept.values()
-    low, wide, refused, wrong = counts = [row["counts"][outcome] for outcome in _OUTCOMES]
-    return (
-        f"**ONNX's own operator tests**, judged on the CPU by ONNX Runtime and `onnx.reference`: "
-        f"of {sum(counts):,}, {low} are converted to FP16 arithmetic, {wide} kept in FP32, "
-        f"{refused} refused and {wrong} wrong."
-    )
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'test_conv*'")

@@ -1,8 +1,7 @@
-"""Compare the engines of castguard's plans with those of simpler plans, in TensorRT-RTX.
+"""Compare the engines of castguard's plans with those of --plain, in TensorRT-RTX.
 
-The default plan is held to --plain. A searched plan is held to the plan with only
-its MatMuls low, at 1.5 times that plan's error. It fails if an engine has fewer fused attentions,
-or is over 5% larger or moves over 5% more, or if the predicted bytes moved are over 25% off.
+It fails if an engine has fewer fused attentions, or is over 5% larger or moves over 5% more, or if
+the predicted bytes moved are over 25% off.
 """
 
 import itertools
@@ -20,16 +19,11 @@ from models.zoo import COMPARED, MODEL_FILE, ZOO, ModelPaths, paths
 
 _SLACK, _PREDICTION_SLACK = 1.05, 0.25
 # The models of each kind of row.
-_KINDS = {
-    "default": tuple(COMPARED),
-    "dynamo": ("t5-small", "minilm"),
-    "search": ("minilm", "t5-small", "vit"),
-}
-_ONLY_MATMULS = {"exclude": [".*"], "include_op": ["MatMul"]}
+_KINDS = {"default": tuple(COMPARED), "dynamo": ("t5-small", "minilm")}
 
 
-def compare(files: ModelPaths, searches: bool, scratch: Path) -> dict[str, Any]:
-    """The row's cells, and whether it shows a fault. With two engines, whether ours is as good."""
+def compare(files: ModelPaths, scratch: Path) -> dict[str, Any]:
+    """The row's cells, and whether it shows a fault."""
     feed = first_feed(files, scratch)
 
     def convert(**options: Any) -> tuple[castguard.Report, Figures | None]:
@@ -40,11 +34,7 @@ def compare(files: ModelPaths, searches: bool, scratch: Path) -> dict[str, Any]:
         graph = ModelFile(out / (MODEL if report.passed else REJECTED_MODEL)).graph
         return report, figures_of(graph, feed, one_run(graph, feed), scratch)
 
-    if searches:
-        simple, theirs = convert(**_ONLY_MATMULS, search_time=0)
-        report, ours = convert(max_error=1.5 * (simple.error or 0))
-    else:
-        (_, theirs), (report, ours) = convert(plain=True), convert()
+    (_, theirs), (report, ours) = convert(plain=True), convert()
     cells = [engine_cell(each and each.compiled) for each in (theirs, ours)]
     if ours is None or theirs is None:
         return {"cells": [*cells, "", ""], "fault": theirs is not None}
@@ -58,7 +48,7 @@ def compare(files: ModelPaths, searches: bool, scratch: Path) -> dict[str, Any]:
     is_predicted = all(abs(ratio - 1) <= _PREDICTION_SLACK for ratio in predicted)
     cells += [f"{moved:.2f}, {size:.2f}", ", ".join(f"{ratio:.2f}" for ratio in predicted)]
     is_well = report.passed and as_good and is_predicted
-    return {"cells": cells, "as_good": as_good, "fault": not is_well}
+    return {"cells": cells, "fault": not is_well}
 
 
 def rows(bench: Bench) -> list[Key]:
@@ -74,30 +64,19 @@ def measure(bench: Bench, key: Key, folder: Path) -> dict[str, Any]:
 
             files = replace(files, model=Path(scratch, MODEL_FILE))
             export(name, files.model)
-        return compare(files, kind == "search", Path(scratch))
+        return compare(files, Path(scratch))
 
 
 def tables(kept: Kept) -> dict[str, Table]:
-    def table(plans: list[str], kinds: list[str]) -> Table:
-        found = [["model", *plans, "moved and size, relative", "predicted bytes moved, relative"]]
-        for name, kind in itertools.product(ZOO, kinds):
-            if row := kept.get((name, kind)):
-                label = f"{name}-dynamo" if kind == "dynamo" else name
-                found.append([f"**{label}**" if row["fault"] else label, *row["cells"]])
-        return found
-
-    return {
-        "engines": table(["plain FP16", "default"], ["default", "dynamo"]),
-        "engines-search": table(["only MatMuls low", "searched"], ["search"]),
-    }
-
-
-def headline(kept: Kept) -> str | None:
-    built = [r["as_good"] for key, r in kept.items() if key[1] != "search" and "as_good" in r]
-    if not built:
-        return None
-    return (
-        f"**Engines**, built in TensorRT-RTX but not run: {sum(built)} of "
-        f"{len(built)} keep plain FP16's fused attentions, with at most {_SLACK - 1:.0%} more size "
-        "and memory traffic."
-    )
+    columns = [
+        "plain FP16",
+        "default",
+        "moved and size, relative",
+        "predicted bytes moved, relative",
+    ]
+    found = [["model", *columns]]
+    for name, kind in itertools.product(ZOO, _KINDS):
+        if row := kept.get((name, kind)):
+            label = f"{name}-dynamo" if kind == "dynamo" else name
+            found.append([f"**{label}**" if row["fault"] else label, *row["cells"]])
+    return {"engines": found}

@@ -86,19 +86,3 @@ def tables(kept: Kept) -> dict[str, Table]:
         pairs = ((f"{each[0]:.2f}" if each[0] else "", _beside(*each)) for each in figures)
         times.append([*name, *(cell for pair in pairs for cell in pair)])
     return {"estimate-gains": gains, "estimate-latencies": times}
-
-
-def headline(kept: Kept) -> str | None:
-    misses = [
-        f"{found['gain'] / gain - 1:+.0%} ({row.network}, batch {row.batch}, {row.gpu})"
-        for row in PUBLISHED
-        if not row.is_fitted
-        and (gain := _published_gain(row, "predicted"))
-        and (found := kept.get(_key(row, "predicted")))
-    ]
-    if not misses:
-        return None
-    return (
-        "**The estimated FP16 speed-up**, against the published TensorRT speed-ups that it was not "
-        f"fitted to: {'; '.join(misses)}."
-    )

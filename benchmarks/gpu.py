@@ -2,6 +2,11 @@
 
 Each model is converted with the simulator alone. The kernels are PyTorch's and WebGPU's. There are
 rows only where PyTorch sees a GPU.
+
+"gpu-products" multiplies random normal matrices in cuBLAS with an FP16 accumulator, and in the
+simulator, against FP64. In "gpu-errors", a cell is the worst relative L2 error on four unseen
+samples, simulated and then real. PyTorch runs the converted graph node by node, each in its own
+type, with TF32 off. "FP16 sums" lets cuBLAS accumulate in FP16, and leaves convolutions alone.
 """
 
 import os
@@ -138,17 +143,3 @@ def tables(kept: Kept) -> dict[str, Table]:
         found = error_text(row["simulated"]), error_text(row["real"])
         products.append([shape.replace("x", ", "), str(row["block"]), *found, f"{row['same']:.1%}"])
     return {"gpu-errors": models, "gpu-products": products}
-
-
-def headline(kept: Kept) -> str:
-    rows = [row for (_, kind), row in kept.items() if kind in ("fp16", "bf16")]
-    passes = [
-        "failure" not in row and all(row[s]["real"]["passed"] for s in ("fp32", "fp16") if s in row)
-        for row in rows
-    ]
-    gpus = " and ".join(sorted({row["gpu"] for row in kept.values()}))
-    return (
-        f"**On an {gpus}**, with PyTorch's kernels and not TensorRT's, {sum(passes)} of "
-        f"{len(rows)} FP16 and BF16 conversions pass on {_SAMPLES} unseen samples, FP16 ones with "
-        "either accumulator."
-    )

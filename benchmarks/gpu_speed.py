@@ -2,10 +2,13 @@
 
 A row is one graph at one batch size. Nearly all of its time is compilation on one core, so run many
 rows at once. There are rows only where PyTorch sees a GPU.
+
+The plans are the rules' alone, with --tf32. Inductor compiles each graph for one shape, with its
+low-precision attentions fused, and it is replayed as a CUDA graph without transfers. A time is the
+least of five medians, and the estimate is in brackets. cuBLAS accumulates in FP32.
 """
 
 import importlib.util
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -160,19 +163,3 @@ def tables(kept: Kept) -> dict[str, Table]:
     header = ["model", "batch", "FP32", "TF32", "FP16", "BF16", "FP16 over TF32", "BF16 over TF32"]
     body = [[name, str(_BATCHES[b]), *_cells(kept, name, b)] for name, b in _cases(kept)]
     return {"gpu-speed": [header, *body]}
-
-
-def headline(kept: Kept) -> str | None:
-    gains = [gain for case in _cases(kept) for low in _LOW if (gain := _gain(kept, *case, low))]
-    if not gains:
-        return None
-    measured = [gain[0] for gain in gains]
-    below = sum(gain < least for gain, least, _ in gains)
-    above = sum(gain > most for gain, _, most in gains)
-    gpus = " and ".join(sorted({row["gpu"] for row in kept.values()}))
-    return (
-        f"**Speed on an {gpus}**, with PyTorch's kernels and not TensorRT's: FP16 and BF16 run "
-        f"{min(measured):.2f} to {max(measured):.2f} times as fast as FP32 with TF32 (median "
-        f"{statistics.median(measured):.2f}). Of {len(gains)} speed-ups, {below} are below the "
-        f"estimated range and {above} above it."
-    )

@@ -72,11 +72,3 @@ def _cells(row: dict[str, Any]) -> list[str]:
 def tables(kept: Kept) -> dict[str, Table]:
     header = ["model", "FLOPs in FP16", "simulated", "WebGPU", "ratio", "verdict on WebGPU"]
     return {"kernels": [header, *([n, *_cells(kept[n,])] for n in CORE if (n,) in kept)]}
-
-
-def headline(kept: Kept) -> str:
-    passed = sum(bool(row.get("passed")) for row in kept.values())
-    return (
-        f"**On real FP16 kernels** (WebGPU on a software adapter, {_SAMPLES} unseen samples), "
-        f"{passed} of {len(kept)} models pass, converted for `--target webgpu` without an adapter."
-    )

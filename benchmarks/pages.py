@@ -16,11 +16,9 @@ def markdown(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def write(page: Path, blocks: Mapping[str, str]) -> None:
-    """Replace the named blocks, and nothing else. Raises LookupError if the page lacks one."""
+def write(page: Path, blocks: Mapping[str, str]) -> list[str]:
+    """Replace the named blocks, and nothing else. Returns the names that the page lacks."""
     text = page.read_text(encoding="utf-8")
-    if missing := blocks.keys() - {match[2] for match in _BLOCK.finditer(text)}:
-        raise LookupError(f"{page} has no markers for {', '.join(sorted(missing))}")
 
     def filled(match: re.Match[str]) -> str:
         if match[2] not in blocks:
@@ -28,3 +26,4 @@ def write(page: Path, blocks: Mapping[str, str]) -> None:
         return f"{match[1]}\n{blocks[match[2]]}\n\n<!-- end -->"
 
     page.write_text(_BLOCK.sub(filled, text), encoding="utf-8")
+    return sorted(blocks.keys() - {match[2] for match in _BLOCK.finditer(text)})

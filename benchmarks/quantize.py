@@ -146,7 +146,3 @@ def tables(kept: Kept) -> dict[str, Table]:
         "quantize-engines": engines,
         "quantize-methods": grid(kept, _METHODS, _ratio),
     }
-
-
-def headline(kept: Kept) -> str | None:
-    return None

@@ -83,11 +83,3 @@ def tables(kept: Kept) -> dict[str, Table]:
         "their corners within",
     ]
     return {"rapidocr": [header, list(map(str, cells))]}
-
-
-def headline(kept: Kept) -> str:
-    [result] = kept.values()
-    return (
-        f"**In RapidOCR's own pipeline**, with both models simulated in FP16, {result['equal']} of "
-        f"{result['lines'][0]} lines of text are the same as in FP32."
-    )

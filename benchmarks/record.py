@@ -65,7 +65,3 @@ def tables(kept: Kept) -> dict[str, Table]:
             times = row["plain"], row["recorded"], row["recorded"] - row["plain"]
             table.append([title, *(f"{each:.2f} ms" for each in times)])
     return {"record": table}
-
-
-def headline(kept: Kept) -> None:
-    return None

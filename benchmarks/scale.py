@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.bench import Bench, Kept, Key, Table
-from benchmarks.time import FLAGS
 from benchmarks.usage import Usage, compile_castguard, usage_cell, usage_of
 
 _RUNS = {
@@ -18,7 +17,6 @@ _RUNS = {
     "nodes-5000": "5,000 nodes",
     "nodes-50000": "50,000 nodes",
 }
-_RELEASES = {"current": "this release", "previous": "previous release"}
 _PLAIN_INFERENCE = """
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
@@ -28,13 +26,11 @@ for row in numpy.load(sys.argv[2])["t0"]:
 
 
 def rows(bench: Bench) -> list[Key]:
-    releases = _RELEASES if bench.beside else ["current"]
-    return [(run, release) for run in _RUNS for release in releases]
+    return [(run,) for run in _RUNS]
 
 
 def measure(bench: Bench, key: Key, folder: Path) -> Usage:
     kind, size = key[0].split("-")
-    python = bench.beside if bench.beside and key[1] == "previous" else sys.executable
     compile_castguard()
     with tempfile.TemporaryDirectory() as scratch:
         generate = ["benchmarks.generate", "image" if kind == "inference" else kind, size, scratch]
@@ -43,20 +39,11 @@ def measure(bench: Bench, key: Key, folder: Path) -> Usage:
         command: list[str | Path] = ["-c", _PLAIN_INFERENCE, model, data]
         if kind != "inference":
             command = ["-m", "castguard", "run", model, "--calib", data, "-o", out]
-            command += FLAGS["builtin"]
-        # -I keeps this checkout from standing in for the other interpreter's castguard.
-        command = [python, "-I", *command]
+            command += ["--backend", "simulate"]
+        command = [sys.executable, *command]
         return usage_of(command, folder / "log.txt", bench.timeout, out / "report.json")
 
 
 def tables(kept: Kept) -> dict[str, Table]:
-    releases = [each for each in _RELEASES if any(key[1] == each for key in kept)]
-    table = [["run", *(_RELEASES[each] for each in releases)]]
-    for run, title in _RUNS.items():
-        if any(found := [kept.get((run, each)) for each in releases]):
-            table.append([title, *(usage_cell(each) if each else "not run" for each in found)])
-    return {"scale": table}
-
-
-def headline(kept: Kept) -> None:
-    return None
+    found = ([title, usage_cell(kept[run,])] for run, title in _RUNS.items() if (run,) in kept)
+    return {"scale": [["run", "wall time, CPU time, memory"], *found]}

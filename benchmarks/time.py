@@ -6,10 +6,10 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, Kept, Key, Table, grid
 from benchmarks.usage import FIGURES, Usage, compile_castguard, usage_cell, usage_of
-from models.zoo import CORE, ZOO, paths
+from castguard.base.text import counted
+from models.zoo import ZOO, paths
 
 FLAGS = {
-    "builtin": ["--converter", "builtin", "--backend", "simulate"],
     "simulate": ["--backend", "simulate"],
     "default": [],
 }
@@ -19,7 +19,7 @@ _COLUMNS = {
 
 
 def rows(bench: Bench) -> list[Key]:
-    return [(name, tool) for name in bench.compared for tool in _COLUMNS]
+    return [(name, tool) for name in bench.models for tool in _COLUMNS]
 
 
 def measure(bench: Bench, key: Key, folder: Path) -> Usage:
@@ -41,7 +41,7 @@ def _timed(kept: Kept, name: str, tool: str) -> bool:
 
 
 def _compared(kept: Kept, tool: str) -> list[str]:
-    return [name for name in CORE if _timed(kept, name, tool) and _timed(kept, name, "autocast")]
+    return [name for name in ZOO if _timed(kept, name, tool) and _timed(kept, name, "autocast")]
 
 
 def _means(kept: Kept, tool: str) -> list[float]:
@@ -65,19 +65,21 @@ def tables(kept: Kept) -> dict[str, Table]:
         if names := _compared(kept, tool):
             ratios = (f"{mean:.2f}" for mean in _means(kept, tool))
             slower = ", ".join(_slower(kept, tool)) or "none"
-            means.append([_COLUMNS[tool], f"{len(names)} of {len(CORE)}", *ratios, slower])
+            means.append([_COLUMNS[tool], f"{len(names)} of {len(ZOO)}", *ratios, slower])
     return {"time": grid(kept, _COLUMNS, usage_cell), "time-means": means}
 
 
 def headline(kept: Kept) -> str | None:
     parts = []
     for tool in reversed(FLAGS):
-        if names := _compared(kept, tool):
+        if _compared(kept, tool):
             wall, _, memory = _means(kept, tool)
-            parts.append(f"{wall:.2f} and {memory:.2f} with {_COLUMNS[tool]} ({len(names)} models)")
+            slower = counted(len(_slower(kept, tool)), "model")
+            parts.append(f"{wall:.2f} and {memory:.2f} with {_COLUMNS[tool]} (slower on {slower})")
     if not parts:
         return None
     return (
         "**Time and memory** of a checked run, relative to ModelOpt AutoCast's unchecked one: "
-        f"{'; '.join(parts)}. These are geometric means of one run each, without a GPU."
+        f"{'; '.join(parts)}. These are geometric means over the {len(_compared(kept, 'default'))} "
+        "models of the zoo that AutoCast converts, without a GPU."
     )

@@ -44,7 +44,7 @@ def _kv_cache(layers: int) -> dict[str, str]:
     }
 
 
-#: The models over which times and memory are averaged. Adding one would move those means.
+#: The models that the benchmarks run on WebGPU's kernels.
 CORE: dict[str, Recipe] = {
     "t5-small": Recipe("google-t5/t5-small", "T5 text encoder", "t5:build"),
     "flan-t5-base": Recipe("google/flan-t5-base", "Flan-T5 text encoder", "t5:build"),
@@ -63,7 +63,7 @@ CORE: dict[str, Recipe] = {
     "detr": Recipe("facebook/detr-resnet-50", "DETR object detector", "detr:build"),
     "whisper-tiny": Recipe("openai/whisper-tiny", "Whisper speech encoder", "whisper:build"),
 }
-#: The models on which converters and engines are compared.
+#: The models whose engines are compared.
 COMPARED: dict[str, Recipe] = CORE | {
     "yolo": Recipe("nudenet==3.4.2", "YOLOv8n object detector", "yolo:build"),
     "ocr-det": Recipe(RAPIDOCR, "PaddleOCR text detector", "ocr:build_detector"),

@@ -20,7 +20,7 @@ def test_a_gain_that_was_kept_aside_is_within_the_tolerance_and_a_quarter(row, t
     assert (least + most) / 2 == pytest.approx(row.fp32 / row.fp16, rel=0.25)
 
 
-def test_a_table_gives_each_estimates_miss_and_the_headline_only_those_kept_aside():
+def test_a_table_gives_each_estimates_miss():
     times = {"fp32_ms": 2, "ms": 1}
     kept = {
         ("resnet-18", "32", "A100", "predicted"): times | {"gain": 4.62, "fault": True},
@@ -28,4 +28,3 @@ def test_a_table_gives_each_estimates_miss_and_the_headline_only_those_kept_asid
     }
     first = estimate.tables(kept)["estimate-gains"][1]
     assert first == ["resnet-18", "32", "A100", "fitted", "2.31", "**4.62 (+100%)**", "not run"]
-    assert estimate.headline(kept).endswith("fitted to: +10% (yolov8n, batch 8, A100).")

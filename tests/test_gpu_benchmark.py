@@ -10,7 +10,7 @@ from benchmarks import gpu, kernels
 from graphs import model_of, rows
 
 
-def test_tables_and_headline_show_failures():
+def test_tables_show_failures():
     good, bad = {"error": 1e-3, "passed": True}, {"error": 2e-2, "passed": False}
     sound, unsound = ({"simulated": good, "real": real} for real in (good, bad))
     measured = {
@@ -28,7 +28,6 @@ def test_tables_and_headline_show_failures():
         ["vad", "not run", "not run", "1.0e-03, 1.0e-03", "not run"],
     ]  # fmt: skip
     assert products[1:] == [["8, 4096, 64", "8", "2.0e-03", "1.0e-03", "25.0%"]]
-    assert "1 of 3 FP16" in gpu.headline(kept)
 
 
 @pytest.mark.needs("torch")

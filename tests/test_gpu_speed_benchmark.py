@@ -14,7 +14,7 @@ from graphs import model_of, rows
 MODEL = model_of("(float[N,8] x) => (float[N,8] y) { y = MatMul(x, W) }", W=rows(1, 0.3, (8, 8)))
 
 
-def test_the_table_and_the_headline_show_failures_and_misses():
+def test_the_table_shows_failures_and_misses():
     estimate = {"estimate": {"estimated_gain": [2, 3]}}
     measured = {
         ("batch-1", "fp32"): {"milliseconds": {"fp32": [6, 5], "tf32": [3, 4]}},
@@ -27,9 +27,6 @@ def test_the_table_and_the_headline_show_failures_and_misses():
         ["yolo", "1", "5 ms", "3 ms", "2 ms", "wrong outputs", "1.50 (2.00 to 3.00)", ""],
         ["yolo", "32", "not run", "not run", "7 ms", "not run", "", ""],
     ]
-    assert "1 are below the estimated range and 0 above" in gpu_speed.headline(kept)
-    del kept["yolo", "batch-1", "fp32"]
-    assert gpu_speed.headline(kept) is None
 
 
 def test_a_model_with_a_state_has_no_batch(monkeypatch):
