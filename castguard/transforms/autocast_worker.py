@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import sys
+import types
 
 import onnx
 
@@ -15,6 +16,9 @@ for _package in ("modelopt.onnx", "modelopt.onnx.quantization", "modelopt.onnx.a
     assert _spec is not None
     sys.modules[_package] = importlib.util.module_from_spec(_spec)
     setattr(sys.modules[_parent], _name, sys.modules[_package])
+# The sanitizer is off, and its imports take another second.
+sys.modules["modelopt.onnx.autocast.graphsanitizer"] = _sanitizer = types.ModuleType("unused")
+vars(_sanitizer).update(GraphSanitizer=None)
 
 from modelopt.onnx.autocast.precisionconverter import PrecisionConverter  # noqa: E402
 
