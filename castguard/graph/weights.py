@@ -25,6 +25,8 @@ from castguard.graph import walk
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
 LARGE_BYTES = 1024
 _WORTH_A_THREAD_BYTES = 2**18
+# Larger models are read again for each step that needs them, to save memory and not time.
+_WORTH_HOLDING_BYTES = 2**30
 
 _WORTH_A_SESSION = 2**11
 # In elements: enough to hide the cost of a call, and few enough to stay in the cache.
@@ -155,7 +157,8 @@ def read_all(weights: Iterable[Weight]) -> dict[Weight, Array]:
 @contextmanager
 def weights_in_memory(graph: gs.Graph) -> Iterator[None]:
     """Keep the weights in memory, so that each session or trial need not read them again."""
-    held = read_all(map(weight_of, walk.all_constants(graph)))
+    constants = walk.all_constants(graph) if weight_bytes(graph) <= _WORTH_HOLDING_BYTES else []
+    held = read_all(map(weight_of, constants))
     yield
     held.clear()
 

@@ -8,9 +8,10 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
-from castguard.graph import plugins, walk
+from castguard.graph import edit, ir, plugins, walk
 from castguard.graph.canonicalize import validate
 from castguard.graph.model_file import ModelFile, save_model
+from castguard.graph.weights import weight_bytes, weight_of
 from castguard.runtime.kernels import release_memory
 from castguard.runtime.stand_ins import without_kernels
 from castguard.runtime.worker import SharedWorker
@@ -18,6 +19,8 @@ from castguard.runtime.worker import SharedWorker
 LOADER = SharedWorker("castguard.runtime.loader", timeout=1800)
 # The time that the CPU provider takes to load grows with the square of these, and has no switch.
 MOST_LOW_PRECISION_TENSORS = 30_000
+# It also needs three times an FP16 model's size, so a larger one is loaded without its big weights.
+MOST_LOADED_BYTES, _MATRIX_BYTES = 2**29, 2**20
 _WITH_CPU_KERNELS = {dtypes.FP16, dtypes.FP32, dtypes.FP64}
 
 
@@ -41,10 +44,9 @@ def file_faults(
     if count > MOST_LOW_PRECISION_TENSORS:
         text = f"The saved model was not loaded in ONNX Runtime: with {count:,} FP16 tensors"
         yield FileFault(f"{text}, its CPU provider takes minutes to place Casts.", refuses=False)
-    elif fault := _load_fault(path):
-        save_model(source.graph, original := scratch / "original.onnx")
+    elif fault := _load_fault(graph, scratch, path):
         text = f"ONNX Runtime does not load the saved model at its default options: {fault}"
-        yield _fault(text, _load_fault(original) is not None)
+        yield _fault(text, _load_fault(source.graph, scratch) is not None)
 
 
 def _fault(text: str, is_inherited: bool) -> FileFault:
@@ -61,11 +63,24 @@ def _checker_fault(graph: gs.Graph) -> str | None:
     return None
 
 
-def _load_fault(path: Path) -> str | None:
+def _load_fault(graph: gs.Graph, scratch: Path, path: Path | None = None) -> str | None:
     """Return ONNX Runtime's error on loading. Its optimizers can crash, so a worker tries it."""
+    if weight_bytes(graph) > MOST_LOADED_BYTES:
+        graph, path = _with_matrices_as_inputs(graph), None
+    if path is None:
+        save_model(graph, path := scratch / "loaded.onnx")
     release_memory()
     try:
         LOADER.call("load", str(path.absolute()))
     except GraphError as error:
         return str(error)
     return None
+
+
+def _with_matrices_as_inputs(graph: gs.Graph) -> gs.Graph:
+    graph = edit.clone(graph)
+    for constant in walk.all_constants(graph):
+        if weight_of(constant).nbytes >= _MATRIX_BYTES:
+            graph.inputs.append(ir.Variable(constant.name, constant.dtype, constant.shape))
+            edit.redirect(constant, graph.inputs[-1])
+    return graph

@@ -11,6 +11,7 @@ from candidates import lowered
 
 import castguard
 from castguard.planning.search.driver import hold_out, ratio_to_expect
+from castguard.verify import saved_file
 from graphs import LINEAR, error, model_of, ops_of, rows, run_truly, weights
 
 F = np.float32
@@ -213,7 +214,7 @@ def test_the_result_loads_in_onnx_runtime_at_its_defaults(convert, perm, product
 def test_a_file_that_does_not_load_is_rejected(convert, monkeypatch):
     monkeypatch.setattr(
         "castguard.verify.saved_file._load_fault",
-        lambda path: "died" if path.name == "model.onnx" else None,
+        lambda graph, scratch, path=None: "died" if path else None,
     )
     result = convert(model_of(LINEAR), rows()).result
     assert not result.passed and "does not load" in result.report.verdict
@@ -264,3 +265,15 @@ def test_a_graph_too_large_to_load_quickly_passes_and_says_so(convert, monkeypat
     monkeypatch.setattr("castguard.verify.saved_file.MOST_LOW_PRECISION_TENSORS", 1)
     report = convert(model_of(LINEAR), rows()).report
     assert report.passed and any("was not loaded in ONNX Runtime" in w for w in report.warnings)
+
+
+def test_a_large_model_is_loaded_without_its_matrices(convert, monkeypatch):
+    monkeypatch.setattr(saved_file, "MOST_LOADED_BYTES", 0)
+    loaded, load = [], saved_file.LOADER.call
+    monkeypatch.setattr(
+        saved_file.LOADER, "call", lambda *a: loaded.append(onnx.load(a[1])) or load(*a)
+    )
+    model = model_of(LINEAR, W=weights(shape=(32, 16384)), V=weights(shape=(16384, 32)))
+    converted = convert(model, rows())
+    assert len(converted.model.graph.input) == 1 and not converted.report.warnings
+    assert len(loaded[0].graph.input) == 3 and not loaded[0].graph.initializer
