@@ -35,12 +35,12 @@ class LoadError(GraphError):
     """A runtime refused a graph before it saw any data."""
 
 
-class ParserRefusal(GraphError):
-    """TensorRT's parser refused a node of the type `op`, or the model as a whole."""
+class Refusal(GraphError):
+    """TensorRT refused the node of this name. Without one, its parser refused the whole model."""
 
-    def __init__(self, cause: str, op: str = "") -> None:
+    def __init__(self, cause: str, node: str | None = None) -> None:
         super().__init__(cause)
-        self.op = op
+        self.node = node
 
 
 class IncompleteProfile(GraphError):

@@ -1,6 +1,7 @@
 """Conclude a run's report: whether the model can ship, why not, and what to try next."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.base.declare import declarations
+from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Check, Report
 from castguard.base.options import DEFAULTS, Options
 from castguard.base.schemes import Reason, explained
-from castguard.base.text import counted, joined
+from castguard.base.text import command_line, counted, joined
 from castguard.pipeline.context import Context
 from castguard.report.shared_view import final_checks
+from castguard.verify.checks import INHERITED
 from castguard.verify.diagnose.explain import Explanation
 from castguard.verify.reference import VALIDATION_UNIT
 
@@ -125,7 +128,7 @@ def _to_pass(report: Report, checks: Sequence[Check], options: Options) -> str:
     failed = [check for check in checks if check.is_failure]
     refusing = [check.backend for check in failed if check.status != "ran"]
     if refusing and "simulate" not in refusing:
-        step = "Export the model without what is refused, or keep that node FP32 with --exclude."
+        step = _to_build(next(check for check in failed if check.status != "ran"), report.plan)
         if [check.backend for check in failed] == ["tensorrt-rtx"]:
             step += " If you ship on TensorRT itself, which builds more, give --backend simulate."
         return step
@@ -135,6 +138,16 @@ def _to_pass(report: Report, checks: Sequence[Check], options: Options) -> str:
         return "Move samples like that one into --calib, so that the plan is fitted to them."
     step, is_broken = to_keep_fp32(options), refusing or report.error == math.inf
     return step if is_broken else f"{step} {_SAY_WHAT_MATTERS}"
+
+
+def _to_build(refused: Check, plan: Plan | None) -> str:
+    name = refused.refused_node
+    if name is None or refused.detail.startswith(INHERITED):
+        what = "what is refused" if name is None else f"{name!r}, or with another form of it"
+        return f"Export the model without {what}. For ONNX Runtime, give --target onnxruntime."
+    if plan and name in plan.low_precision_nodes:
+        return f"Keep it in FP32 with {command_line(['--exclude', f'^{re.escape(name)}$'])}."
+    return f"Keep the nodes next to {name!r} in FP32 with --exclude."
 
 
 def to_keep_fp32(options: Options) -> str:

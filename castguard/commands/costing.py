@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 
 import onnx_graphsurgeon as gs
@@ -38,6 +38,7 @@ from castguard.transforms.lowering import draft
 
 # A choice that gains nothing is simulated only if `Effort` predicts at most this time.
 _QUICK_SECONDS = 0.25
+_CLEAR_GAIN = 1.1
 
 
 class Costing(Hook):
@@ -66,13 +67,14 @@ class Costing(Hook):
         self._roofline, self._sizes = roofline.Roofline(gpu, self._options.tf32), sizes
         engine = self._engine(graph)
         is_compiled = engine.figures.source == "compiled"
-        fp32 = self._engine(self._fp32_graph(is_worth_a_build=is_compiled and not is_quantized))
-        # Without castguard the user would have TensorRT's default, whatever --tf32 says.
-        baseline = roofline.Roofline(gpu, tf32=True)
-        self._fp32_seconds = baseline.seconds(roofline.demands_of(fp32.kernels, sizes))
         # TensorRT-RTX splits a quantized layer that TensorRT is documented to fuse.
         is_split = is_quantized and is_compiled and self._builder_name == "tensorrt-rtx"
         seconds = self._seconds(predicted_work(graph, sizes) if is_split else engine.kernels)
+        fp32 = self._baseline(may_build=False)
+        # A compiled FP32 engine moves the estimate little, so unasked it is built only to decide.
+        is_wanted = self._options.backends or self._fp32_seconds < _CLEAR_GAIN * seconds
+        if is_compiled and is_wanted and not is_quantized:
+            fp32 = self._baseline(may_build=self._options.probes)
         report.speed = speed = Speed(
             gpu=gpu.name,
             shapes={name: list(dims) for name, dims in context.opt.items()},
@@ -140,18 +142,21 @@ class Costing(Hook):
             return engine_of(graph, self._sizes, built.layout, built.bytes)
         return engine_of(graph, self._sizes, None, None)
 
-    def _fp32_graph(self, is_worth_a_build: bool) -> gs.Graph:
-        """Return an FP32 graph to compare with, preferably one that has been built."""
+    def _baseline(self, may_build: bool) -> Engine:
+        """Estimate the time of an FP32 graph, preferably a built one, and return its engine."""
         reference, builder = self._context.reference, self._builder
         known = [graph for graph in (self._fp32, reference.graph) if graph is not None]
-        if builder is None:
-            return known[0]
-        if is_worth_a_build and self._options.probes and all(g not in builder.built for g in known):
+        built: Container[gs.Graph] = builder.built if builder else {}
+        if builder and may_build and all(graph not in built for graph in known):
             self._context.progress(f"building FP32 on {builder.name}")
             feeds = reference.eval_sets[0].feeds()
             with contextlib.suppress(GraphError), builder.load(known[0], feeds):
                 pass
-        return next((graph for graph in known if graph in builder.built), known[0])
+        engine = self._engine(next((graph for graph in known if graph in built), known[0]))
+        # Without castguard the user would have TensorRT's default, whatever --tf32 says.
+        default = roofline.Roofline(self._roofline.gpu, tf32=True)
+        self._fp32_seconds = default.seconds(roofline.demands_of(engine.kernels, self._sizes))
+        return engine
 
     def _seconds(self, kernels: Sequence[Work]) -> float:
         return self._roofline.seconds(roofline.demands_of(kernels, self._sizes))

@@ -30,14 +30,13 @@ from castguard.data.calibration_cache import read_ranges
 from castguard.data.sources import Data
 from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import Model, ModelFile, save_model
-from castguard.graph.weights import weight_bytes, weights_in_memory
+from castguard.graph.weights import weights_in_memory
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context, Unchecked
 from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.crashes import explaining_crashes
-from castguard.runtime.worker import meanwhile
 from castguard.targets.base import target_for
 from castguard.targets.dla.placement import engine_differences
 from castguard.transforms import modelopt
@@ -46,9 +45,6 @@ from castguard.verify.diagnose.probes import summarize_kernels
 from castguard.verify.evaluator import open_evaluator
 from castguard.verify.plugins import lowered_ends, made_checkable
 from castguard.verify.saved_file import LOADER, file_faults
-
-# Larger models are read again for each step that needs them, to save memory and not time.
-_WORTH_HOLDING_BYTES = 2**30
 
 
 @dataclass
@@ -77,9 +73,7 @@ class Job:
         written = save_model(graph, path, with_defaults=not self.context.target.builds_engines)
         if self.passed:
             self.context.progress("loading the saved model")
-            with meanwhile(lambda: self.probing.probe(self.stages, self.graph)):
-                faults = list(file_faults(path, graph, self.source, scratch))
-            for text, refuses in faults:
+            for text, refuses in file_faults(path, graph, self.source, scratch):
                 (self.refusals if refuses else self.warnings).append(text)
         return written
 
@@ -179,8 +173,7 @@ def converted(
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(relay.steps).begin
         held = stack.enter_context(contextlib.ExitStack())
-        if weight_bytes(original) <= _WORTH_HOLDING_BYTES:
-            held.enter_context(weights_in_memory(original))
+        held.enter_context(weights_in_memory(original))
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
         # A profile that contradicts itself is bad input, and not a failed build later on.
         spans = DeploymentProfile(original, target, evaluator.reference).profile.shapes
@@ -196,7 +189,7 @@ def converted(
             # The last pass may have outdated them, and the report needs them.
             with contextlib.suppress(GraphError):
                 context.ranges(graph)
-            warnings += verify.finish(graph, stages)
+            warnings += verify.finish(graph, stages, lambda: probing.probe(stages, graph))
         backends = [*evaluator.backends.versions, *(BUILDERS if target.builds_engines else ())]
         usage = Usage(options, [step.name for step in passes], backends, calib is not None)
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))

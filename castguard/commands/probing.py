@@ -9,7 +9,7 @@ from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Report, Stage
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
-from castguard.verify.diagnose.probes import Prober, probe_warnings
+from castguard.verify.diagnose.probes import Prober, probe_warnings, summarize_kernels
 
 # Kernels that sum in another order differ by this much in FP32.
 _FP32_NOISE = 1e-6
@@ -48,6 +48,9 @@ class Probing(Hook):
         self.probe(report.stages, graph)
         if self._probes is not None:
             report.probes = self._probes
+            # Engines are collected after the other probes.
+            checks = (check for check in report.stages[-1].checks if check.kernels)
+            report.probes.kernels = [summarize_kernels(graph, check) for check in checks]
             report.warnings += probe_warnings(self._probes)
 
     def probe(self, stages: Sequence[Stage], graph: gs.Graph) -> None:

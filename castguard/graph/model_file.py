@@ -214,15 +214,18 @@ def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _every_node(attribute.g.node)
 
 
-def save_model(graph: gs.Graph, path: Path, with_defaults: bool = False) -> list[Path]:
-    """Write `path`, and `path.data` if the weights do not fit in it. Returns the files."""
+def save_model(
+    graph: gs.Graph, path: Path, with_defaults: bool = False, apart: bool = False
+) -> list[Path]:
+    """Write `path`, and `path.data` if the weights go `apart` or do not fit. Returns the files."""
     weightless = export_without_weights(graph, typed=True)
     model, constants = weightless.model, list(weightless.set_aside.values())
     for tensor in graph.inputs if with_defaults else ():
         if (default := ir.notes_of(tensor).default) is not None:
             values = np.asarray(default, tensor.dtype)
             model.graph.initializer.append(onnx.numpy_helper.from_array(values, tensor.name))
-    if model.ByteSize() + sum(weight_of(c).nbytes for c in constants) <= SINGLE_FILE_BYTES:
+    size = model.ByteSize() + sum(weight_of(constant).nbytes for constant in constants)
+    if size <= SINGLE_FILE_BYTES and not apart:
         with atomic_write(path) as draft:
             _write_single_file(model, constants, draft)
         return [path]

@@ -104,6 +104,9 @@ class Backend(ABC):
     def expect_work(self) -> None:  # noqa: B027
         """Begin loading its libraries in the background. Called after `start`."""
 
+    def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:  # noqa: B027
+        """If it only builds: start in the background what `load` will wait for."""
+
     def stop(self) -> None:  # noqa: B027
         """Release whatever it keeps between graphs."""
 

@@ -197,10 +197,11 @@ def support_of(runtime: str) -> RuntimeSupport:
     return RuntimeSupport.model_validate(tomllib.loads(text))
 
 
+def is_gap_of_rtx(node: gs.Node) -> bool:
+    """Whether TensorRT builds a node's op, and TensorRT-RTX does not."""
+    op = node.op + " with a reduction" * (node.attrs.get("reduction", "none") != "none")
+    return op in support_of("tensorrt").missing_in_rtx.ops
+
+
 def needs_full_tensorrt(graph: gs.Graph) -> bool:
-    """Whether the graph has an op that TensorRT builds, and TensorRT-RTX does not."""
-    ops = (
-        node.op + " with a reduction" * (node.attrs.get("reduction", "none") != "none")
-        for node in walk.all_nodes(graph)
-    )
-    return not support_of("tensorrt").missing_in_rtx.ops.isdisjoint(ops)
+    return any(map(is_gap_of_rtx, walk.all_nodes(graph)))

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx_graphsurgeon as gs
 
@@ -16,13 +17,15 @@ from castguard.graph import plugins, walk
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, SimulatorBackend
-from castguard.targets.base import needs_full_tensorrt
+from castguard.targets.base import is_gap_of_rtx
 from castguard.verify.compare import Verdict
 from castguard.verify.decode import DecodeVerdict
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.evaluator import Evaluation, Evaluator
 
 log = logging.getLogger(__name__)
+
+INHERITED = "it refuses the input model too"
 
 
 class Checker:
@@ -33,6 +36,8 @@ class Checker:
         self._named = evaluator.options.backends
         # The last graph that was checked in full, with its fingerprint at that time.
         self._checked: tuple[gs.Graph, Hashable, list[Check]] | None = None
+        # Each waits for a build that has begun, and adds its row to a list of checks.
+        self._collectors: list[Callable[[], None]] = []
         self._on_original: dict[str, Evaluation] = {}
 
     def check(
@@ -51,6 +56,7 @@ class Checker:
             kernels=found.kernels,
             messages=found.messages,
             profile_warning=found.profile_warning,
+            refused_node=found.refused_node,
             arithmetic=backend.simulator.arithmetic.name if backend.simulator else None,
             decode=next((v.row for v in found.verdicts if isinstance(v, DecodeVerdict)), None),
         )
@@ -65,43 +71,62 @@ class Checker:
     ) -> list[Check]:
         """Return a row for each backend but the `skipped`, the simulator's first.
 
+        A backend that only builds does so in the background, and `collect` adds its row later.
         Fed-back steps cost the most, and add little before anything is rounded.
         """
         every, backends = self._evaluator.reference.eval_sets, self._backends
         eval_sets = [each for each in every if with_steps or not each.state]
         real = [backend for backend in backends.real if backend.name not in skipped]
+        checks = [
+            Check(backend=name, status="unavailable", detail=reason)
+            for name, reason in backends.unavailable.items()
+        ]
+
+        def add_row(backend: Backend) -> None:
+            if (check := self.check(graph, backend, eval_sets)).status == "failed":
+                self._explain_refusal(check, backend, graph, eval_sets)
+            checks.insert(len(checks) - len(backends.unavailable), check)
+
+        for builder in (backend for backend in real if not backend.runs):
+            builder.begin(graph, (feed for each in eval_sets for feed in each.feeds()))
+            self._collectors.append(partial(add_row, builder))
         with meanwhile(lambda: self.check(graph, backends.simulate, eval_sets)) as simulated:
-            checks = [self.check(graph, backend, eval_sets) for backend in real]
-            for check, backend in zip(checks, real, strict=True):
-                if check.status == "failed":
-                    self._explain_refusal(check, backend, graph, eval_sets)
+            for backend in (backend for backend in real if backend.runs):
+                add_row(backend)
         checks.insert(0, simulated.result())
-        if checks[0].is_failure and (as_built := self.simulator_of_engine(checks)):
-            checks[0] = self.check(graph, as_built, eval_sets)
-        for name, reason in backends.unavailable.items():
-            checks.append(Check(backend=name, status="unavailable", detail=reason))
+        if checks[0].is_failure:
+            self.collect()
+            if as_built := self.simulator_of_engine(checks):
+                checks[0] = self.check(graph, as_built, eval_sets)
         is_full = (real, eval_sets) == (backends.real, every)
         self._checked = (graph, self._evaluator.fingerprints.of(graph), checks) if is_full else None
-        return [check.model_copy() for check in checks]
+        return checks
 
-    def final_checks(self, graph: gs.Graph) -> tuple[list[Check], list[str]]:
-        """Return the rows of the graph that ships, with what only it gets, and warnings.
+    def collect(self) -> None:
+        """Wait for the builds that have begun, and add their rows."""
+        while self._collectors:
+            self._collectors.pop(0)()
 
-        Earlier rows serve only if they are of this very graph, and nobody has edited it since.
-        """
+    def current_checks(self, graph: gs.Graph) -> list[Check]:
+        """Return the last full checks if they are of this graph, unedited, or else new ones."""
         earlier = self._checked
         if earlier and earlier[0] is graph and earlier[1] == self._evaluator.fingerprints.of(graph):
-            checks = [check.model_copy() for check in earlier[2]]
-        else:
-            checks = self.checks(graph)
+            return earlier[2]
+        return self.checks(graph)
+
+    def final_checks(self, graph: gs.Graph) -> tuple[list[Check], list[str]]:
+        """Return all the rows of the graph that ships, with what only it gets, and warnings."""
+        checks = self.current_checks(graph)
+        self.collect()
+        checks = [check.model_copy() for check in checks]
         ran = {check.backend: check for check in checks[1:] if check.status == "ran"}
         for backend in self._backends.real:
             if backend.name in ran:
                 ran[backend.name].fp32_cost = self._fp32_cost(backend)
         warnings = [
-            f"No engine was built: {check.backend} cannot take this model."
+            f"No engine was built: {check.detail}."
             for check in checks
-            if check.status == "unavailable" and check.backend in self._on_original
+            if check.status == "unavailable" and check.backend not in self._backends.unavailable
         ]
         return checks, warnings
 
@@ -131,23 +156,28 @@ class Checker:
     def _explain_refusal(
         self, check: Check, backend: Backend, graph: gs.Graph, eval_sets: Sequence[EvalSet]
     ) -> None:
-        """Excuse a backend that nobody asked for, if it refuses the input for a gap of its own."""
+        """Excuse a backend that nobody asked for, if it refuses for a gap of its own."""
         evaluator, name = self._evaluator, backend.name
         if name in self._named:
             return
-        if name not in self._on_original:
-            self._on_original[name] = evaluator.evaluate(evaluator.original, eval_sets, backend)
-        if not (found := self._on_original[name]).is_refused:
-            return
-        check.detail = f"it refuses the input model too; {check.detail}"
-        # A plugin's library may be only on the machine that builds.
-        own = {node.op for node in walk.all_nodes(graph) if plugins.is_users_own(node)}
-        lacks_plugin = found.unparsed_op in own and not evaluator.options.plugins
+        node = next((n for n in walk.all_nodes(graph) if n.name == check.refused_node), None)
         # Where a builder stops, so will the user's build, unless another is known not to.
-        is_rtx_gap = name == "tensorrt-rtx" and needs_full_tensorrt(graph)
-        is_parsed = not any(evaluator.target.parse_faults(graph))
-        if name not in BUILDERS or lacks_plugin or (is_rtx_gap and is_parsed):
-            check.status = "unavailable"
+        if node and name == "tensorrt-rtx" and is_gap_of_rtx(node):
+            excuse = f"TensorRT-RTX lacks the {node.op} of {node.name!r}, which TensorRT has"
+        elif node and plugins.is_users_own(node) and not evaluator.options.plugins:
+            excuse = f"{name} needs a --plugin for the {node.op} of {node.name!r}"
+        else:
+            if name not in self._on_original:
+                self._on_original[name] = evaluator.evaluate(evaluator.original, eval_sets, backend)
+            if self._on_original[name].is_refused:
+                check.detail = f"{INHERITED}; {check.detail}"
+                check.status = "failed" if name in BUILDERS else "unavailable"
+            return
+        # The builder has not seen what follows that node, so the tables speak for it.
+        if fault := next(evaluator.target.parse_faults(graph), None):
+            check.detail = fault
+        else:
+            check.status, check.detail = "unavailable", excuse
 
     def _fp32_cost(self, backend: Backend) -> Cost | None:
         self._evaluator.progress(f"timing FP32 on {backend.name}")
@@ -180,6 +210,7 @@ def verdict_of(checks: Sequence[Check], blame: str = "") -> tuple[bool, str]:
     """Return whether the checks pass, and the sentence. `blame` follows the backend's name."""
     if failure := next((check for check in checks if check.is_failure), None):
         what = "Over budget" if failure.status == "ran" else "Refused"
+        blame = "" if failure.detail.startswith(INHERITED) else blame
         return False, f"{what} {where(failure.backend)}{blame}; {failure.detail}"
     ran = [check for check in checks if check.status == "ran"]
     # A task's result says more to a user than a tensor's, even one that is nearer to its limit.

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError, InputError, ParserRefusal
+from castguard.base.errors import GraphError, InputError, Refusal
 from castguard.base.formats.report import Check, Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QUANTIZED_MAX_ERROR
@@ -49,8 +49,7 @@ class Evaluation:
     cost: Cost | None = None
     kernels: list[KernelRow] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
-    # The op type at which a parser stopped.
-    unparsed_op: str | None = None
+    refused_node: str | None = None
     profile_warning: str | None = None
     # By node name: the largest partial sum in a simulated FP16 accumulator.
     partial_sums: Mapping[str, float] = field(default_factory=dict)
@@ -59,8 +58,8 @@ class Evaluation:
 
     @classmethod
     def refusal(cls, error: GraphError) -> "Evaluation":
-        op = error.op if isinstance(error, ParserRefusal) else None
-        return cls(is_refused=True, detail=str(error), unparsed_op=op)
+        node = error.node if isinstance(error, Refusal) else None
+        return cls(is_refused=True, detail=str(error), refused_node=node)
 
     @property
     def worst(self) -> OutputVerdict | None:

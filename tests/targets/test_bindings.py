@@ -35,7 +35,8 @@ CLASSES = {
     "inspector": "EngineInspector", "context": "IExecutionContext", "flags": "BuilderFlag",
 }  # fmt: skip
 FILES = ["targets/tensorrt/builder.py", "targets/tensorrt/builder_flags.py", "targets/dla/building.py"]  # fmt: skip
-ONLY_IN_RTX = {"trt.ComputeCapability", "ComputeCapability.CURRENT", "IBuilderConfig.num_compute_capabilities", "IBuilderConfig.set_compute_capability"}  # fmt: skip
+ONLY_IN_RTX = {"trt.ComputeCapability", "ComputeCapability.CURRENT", "IBuilderConfig.num_compute_capabilities", "IBuilderConfig.set_compute_capability",
+               "trt.DynamicShapesKernelSpecializationStrategy", "DynamicShapesKernelSpecializationStrategy.EAGER"}  # fmt: skip
 # Members of Python's or GraphSurgeon's objects, in variables of the same names.
 NOT_TENSORRTS = {"ICudaEngine.write_bytes", "ICudaEngine.read_bytes", "ILayer.get"}
 # A DLA build is refused before 11.4.

@@ -110,6 +110,8 @@ class Check(Record):
     tf32: bool | None = None
     cost: Cost | None = None
     decode: DecodeRow | None = None
+    # The ONNX node at which a builder refused the graph.
+    refused_node: str | None = None
     # Why the engine was built for one shape alone.
     profile_warning: str | None = None
     # The errors and warnings that the vendor's library logged.

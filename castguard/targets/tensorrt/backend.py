@@ -4,6 +4,7 @@ import importlib.util
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +23,19 @@ from castguard.base.text import counted, listed, size_text
 from castguard.data.fit import dims_text
 from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import save_model
+from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.worker import Worker
 from castguard.targets import cuda
 from castguard.targets.backend import Backend, Loaded, Unavailable, remotely, trial_graph
 from castguard.targets.base import Target
+from castguard.targets.tensorrt.bisection import first_refused
 from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
 from castguard.targets.tensorrt.profile import Profile, fitted_to_data, profile_of, resolve_profiles
 
 _OLDEST_STRONGLY_TYPED = (10, 12)
+# The parser maps external weights, and copies those of a single file twice.
+_WORTH_MAPPING_BYTES = 2**24
 _REFUSED_RANGE = (
     "{} builds the model for one shape, but refuses the range that castguard inferred, so the "
     "engine takes that shape alone. Give --minShapes and --maxShapes for a range. ({})"
@@ -49,7 +54,11 @@ class TensorRTBackend(Backend):
         self.built: WeakKeyDictionary[gs.Graph, Built] = WeakKeyDictionary()
         # Whether an engine that ships can be built for every RTX GPU, and still run here.
         self.is_portable = self._is_rtx
-        self._spare: Worker | None = None
+        # Without a GPU to give back, one process serves all builds.
+        self._process: Worker | None = None
+        self._queue, self._is_stopped = ThreadPoolExecutor(1), False
+        self._begun: dict[gs.Graph, Future[Built]] = {}
+        self._last_refused: str | None = None
 
     @property
     def is_installed(self) -> bool:
@@ -118,19 +127,30 @@ class TensorRTBackend(Backend):
         return "the GPU is unusable" if self.gpu_fault else "no GPU"
 
     def expect_work(self) -> None:
-        """Start the next build's process now, since its imports take about a second."""
-        self._spare = self._worker()
-        self._spare.start()
+        self._process = self._process or self._new_worker()
+        self._process.start()
 
     def stop(self) -> None:
-        if self._spare is not None:
-            self._spare.close()
-        self._spare = None
+        self._is_stopped = True
+        if self._process is not None:
+            self._process.close()
+        self._queue.shutdown(cancel_futures=True)
 
-    def _worker(self) -> Worker:
-        if (spare := self._spare) is not None:
-            self._spare = None
-            return spare
+    @contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        if self._is_stopped:
+            raise errors.Hang("it was stopped")
+        self._process = worker = self._process or self._new_worker()
+        is_reusable = False
+        try:
+            yield worker
+            is_reusable = not self._uses_gpu
+        finally:
+            if not is_reusable:
+                self._process = None
+                worker.close()
+
+    def _new_worker(self) -> Worker:
         environment = {
             "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self._is_rtx)),
             "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
@@ -157,18 +177,27 @@ class TensorRTBackend(Backend):
 
         Where only a range that the user did not give is refused, the engine gets one shape.
         """
+
+        def build(part: gs.Graph, wanted: list[Profile] = profiles) -> Built:
+            return self._build(part, wanted, engine, transform, for_this_gpu)
+
         try:
-            return self._build(graph, profiles, engine, transform, for_this_gpu)
+            return build(graph)
         except GraphError as error:
+            is_named = isinstance(error, errors.Refusal) and error.node
+            if transform or is_named or isinstance(error, errors.Hang | errors.IncompleteProfile):
+                raise
             pinned = [profiles[-1].pinned()]
             is_given = any(getattr(self._options, option) for option in SHAPE_OPTIONS)
-            is_settled = isinstance(error, errors.Hang | errors.ParserRefusal)
-            if is_given or is_settled or transform or pinned == profiles:
+            if not (is_given or isinstance(error, errors.Refusal) or pinned == profiles):
+                with suppress(GraphError):
+                    warning = _REFUSED_RANGE.format(self.name, error)
+                    return replace(build(graph, pinned), profile_warning=warning)
+            if (node := first_refused(graph, error, build, self._last_refused)) is None:
                 raise
-            with suppress(GraphError):
-                built = self._build(graph, pinned, engine, None, for_this_gpu)
-                return replace(built, profile_warning=_REFUSED_RANGE.format(self.name, error))
-            raise
+            self._last_refused = node.name
+            cause = f"node {node.name!r} ({node.op}) is the first that does not build: {error}"
+            raise errors.Refusal(cause, node.name) from error
 
     def _build(
         self,
@@ -181,7 +210,8 @@ class TensorRTBackend(Backend):
         options, dla = BuilderOptions.part_of(self._options), self._target.dla_settings(graph)
         settings = Settings(profiles, options, dla, self._scratch / "timing.cache", for_this_gpu)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            save_model(_with_ranks(graph, profiles[0]), model := Path(folder, "model.onnx"))
+            model, is_large = Path(folder, "model.onnx"), weight_bytes(graph) > _WORTH_MAPPING_BYTES
+            save_model(_with_ranks(graph, profiles[0]), model, apart=is_large)
             if transform is not None:
                 built = Builder(self.name, self._plugins).build(model, engine, settings, transform)
             else:
@@ -214,15 +244,25 @@ class TensorRTBackend(Backend):
             return self._build_for(graph, seen, engine)
         return built
 
+    def _with_plugins(self, graph: gs.Graph) -> gs.Graph:
+        return plugins.as_shipped(graph, keeping_outputs=True) if self._plugins else graph
+
+    def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
+        arguments = self._with_plugins(graph), profile_of(feeds), self._scratch / "unrun.engine"
+        self._begun[graph] = self._queue.submit(self._build_for, *arguments)
+
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
-        seen = profile_of(feeds)
-        if self._plugins:
-            graph = plugins.as_shipped(graph, keeping_outputs=True)
+        whole = self._with_plugins(graph)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             engine = Path(folder, "model.engine")
-            built = self._build_for(graph, seen, engine)
-            with self.open(graph, engine, built) as loaded:
+            if self.runs:
+                built = self._build_for(whole, profile_of(feeds), engine)
+            else:
+                if graph not in self._begun:
+                    self.begin(graph, feeds)
+                built = self._begun.pop(graph).result()
+            with self.open(whole, engine, built) as loaded:
                 yield loaded
         self.expect_work()
 
@@ -240,7 +280,7 @@ class TensorRTBackend(Backend):
                 profile_warning=built.profile_warning,
             )
             return
-        with self._worker() as worker:
+        with self._new_worker() as worker:
             worker.call("load", engine.absolute(), self._target.dla_settings(graph))
 
             def placement() -> tuple[list[KernelRow], str]:

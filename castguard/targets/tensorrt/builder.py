@@ -21,7 +21,7 @@ import numpy as np
 
 from castguard.analysis.cost.layout import LOGGED, EngineLayout, Kernel, kernels_of, parse_log
 from castguard.base import dtypes
-from castguard.base.errors import GraphError, IncompleteProfile, NoCudaRuntime, ParserRefusal
+from castguard.base.errors import GraphError, IncompleteProfile, NoCudaRuntime, Refusal
 from castguard.base.options import BuilderOptions
 from castguard.base.text import one_line
 from castguard.targets.dla.building import DlaSettings
@@ -33,6 +33,7 @@ Transform = Callable[[Any], object]
 
 _TYPE_NAMES = {"FLOAT": "fp32", "HALF": "fp16"}
 _HEAVY_LAYERS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
+_PARSING = "Parsing node: "
 _NODE_OF_LAYER = re.compile(r"\[ONNX Layer: (.*)\]", re.S)
 
 
@@ -115,6 +116,7 @@ class Builder:
         trt = self.trt
         self._log.clear()
         self._logger.layout_messages.clear()
+        self._logger.open_nodes.clear()
         builder = self._new_builder()
         # TensorRT 11 types every network strongly, and may drop the flag.
         strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -127,8 +129,7 @@ class Builder:
             for flag in settings.dla.parser_flags():
                 parser.set_flag(getattr(trt.OnnxParserFlag, flag))
         if not parser.parse_from_file(str(model)):
-            op = parser.get_error(0).node_operator() if parser.num_errors else ""
-            raise ParserRefusal(f"the parser refused {_first_complaint(parser)}", op)
+            raise _parser_refusal(parser, self._logger.open_nodes)
         if transform is not None:
             transform(network)
         profiles = [_add_profile(builder, config, network, each) for each in settings.profiles]
@@ -182,19 +183,28 @@ def _logger(trt: Any) -> tuple[Any, list[tuple[str, str]]]:
             entries.append((kind, one_line(message, 400)))
         elif message.startswith(LOGGED):
             self.layout_messages.append(message)
+        elif message.startswith(_PARSING):
+            self.open_nodes.append(message.removeprefix(_PARSING))
+        elif self.open_nodes and message.startswith(f"{self.open_nodes[-1]} outputs:"):
+            self.open_nodes.pop()
 
-    return type("Logger", (trt.ILogger,), {"log": log, "layout_messages": []})(), entries
+    members = {"log": log, "layout_messages": [], "open_nodes": []}
+    return type("Logger", (trt.ILogger,), members)(), entries
 
 
-def _first_complaint(parser: Any) -> str:
+def _parser_refusal(parser: Any, open_nodes: list[str]) -> Refusal:
+    """Return the first complaint. If it has no node, that is the "NAME [OP]" begun last."""
     if not parser.num_errors:
-        return "the model"
+        return Refusal("the parser refused the model")
     error = parser.get_error(0)
-    name = error.node_name()
-    where = f"node {name!r} ({error.node_operator()})" if name else "the model"
+    name, op = error.node_name(), error.node_operator()
+    if open_nodes and not name:
+        name, _, op = open_nodes[-1].removesuffix("]").rpartition(" [")
+    where = f"node {name!r} ({op})" if name else "the model"
     # Where a check has no message, the description is its condition: "false".
     reasons = [error.code().name.lower().replace("_", " "), one_line(error.desc(), 300)]
-    return ": ".join([where, *(reason for reason in reasons if reason != "false")])
+    cause = ": ".join([where, *(reason for reason in reasons if reason != "false")])
+    return Refusal(f"the parser refused {cause}", name or None)
 
 
 def _add_profile(builder: Any, config: Any, network: Any, wanted: Profile) -> Profile:
@@ -264,9 +274,20 @@ class EngineRunner(Builder):
         self._engine = self._runtime.deserialize_cuda_engine(engine.read_bytes())
         if self._engine is None:
             raise self.refusal("the engine does not load")
-        self._runner = TrtRunner(self._engine)
+        if (context := self._context()) is None:
+            raise self.refusal("the engine does not start")
+        self._runner = TrtRunner(context)
         with self._explained():
             self._runner.activate()
+
+    def _context(self) -> Any:
+        """Return a context with its final kernels. TensorRT-RTX would start on fallback ones."""
+        if not self._is_rtx:
+            return self._engine.create_execution_context()
+        self._eager = self._engine.create_runtime_config()
+        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._eager.dynamic_shapes_kernel_specialization_strategy = eager
+        return self._engine.create_execution_context(self._eager)
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
         """Run the engine. Values pass as bytes, since Polygraphy has no NumPy type for BF16."""

@@ -71,15 +71,18 @@ class ICudaEngine:
     def is_shape_inference_io(self, name):
         return self.dtypes[name] == np.int64
 
-    def create_execution_context(self):
-        return _Context(self)
+    def create_runtime_config(self):
+        return SimpleNamespace()
+
+    def create_execution_context(self, config):
+        return IExecutionContext(self)
 
     def create_engine_inspector(self):
         layers = [{"Name": node.name, "LayerType": node.op_type} for node in self.model.graph.node]
         return SimpleNamespace(get_engine_information=lambda _: json.dumps({"Layers": layers}))
 
 
-class _Context:
+class IExecutionContext:
     active_optimization_profile = 0
 
     def __init__(self, engine):
