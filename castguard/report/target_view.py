@@ -78,7 +78,7 @@ def _gain_over_fp16(speed: Speed) -> str | None:
 
 def speed_section(speed: Speed) -> ViewSection:
     shapes = ", ".join(f"{name}: {'x'.join(map(str, dims))}" for name, dims in speed.shapes.items())
-    facts = [("Shapes", shapes)]
+    facts = [("At the shapes", shapes)]
     if speed.estimated_latency_ms:
         ours, fp32 = map(
             latency_text, (speed.estimated_latency_ms, speed.estimated_fp32_latency_ms)

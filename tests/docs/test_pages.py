@@ -11,7 +11,8 @@ from benchmarks import pages
 from castguard.base.formats.plan import Decision, Plan, QuantSpec
 from castguard.base.formats.report import Check, Report
 from castguard.base.formats.target import Speed
-from castguard.base.schemes import Reason
+from castguard.base.options import DEFAULT_MAX_ERROR
+from castguard.base.schemes import QUANTIZED_MAX_ERROR, Reason
 from docs import tables
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +69,12 @@ def test_a_page_covers_its_subject(page, names):
 def test_the_generated_tables_are_current(page, tmp_path):
     pages.write(copy := Path(shutil.copy(page, tmp_path)), tables.blocks()[page])
     assert copy.read_text() == page.read_text(), "Run `python -m docs.tables`."
+
+
+def test_the_default_budgets_are_those_of_the_code():
+    table = (ROOT / "docs/verdict.md").read_text().split("| The graph |")[1].split("\n\n")[0]
+    limits = [float(cell) for cell in re.findall(r"\| ([\d.e-]*\d) \|", table)]
+    assert limits == [QUANTIZED_MAX_ERROR, DEFAULT_MAX_ERROR["bf16"], DEFAULT_MAX_ERROR["fp16"]]
 
 
 def test_the_conditions_are_of_reasons_that_exist():
