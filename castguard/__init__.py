@@ -1,6 +1,7 @@
 """Convert FP32 ONNX models to strongly typed FP16 or BF16, and check the result."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from castguard.base.errors import BuildError, CastguardError, InputError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from castguard.base.options import ShapeProfile
     from castguard.commands.build import BuildRequest, build
     from castguard.commands.check import check
+    from castguard.commands.convert import NotPassedError, convert
     from castguard.commands.engines.bundle import Bundle, BundleWriter, read_bundle
     from castguard.commands.record import RecordedModel, record
     from castguard.commands.run import Result, run
@@ -36,6 +38,7 @@ __all__ = [
     "Hook",
     "InputError",
     "MaxError",
+    "NotPassedError",
     "Pass",
     "PassManager",
     "RecordedModel",
@@ -49,6 +52,7 @@ __all__ = [
     "TopK",
     "build",
     "check",
+    "convert",
     "load_check",
     "load_report",
     "load_scan",
@@ -65,6 +69,7 @@ _HOMES = {
     "SimulatedSession": "verify.simulated_session",
     "check": "commands.check",
     **dict.fromkeys(("RecordedModel", "record"), "commands.record"),
+    **dict.fromkeys(("NotPassedError", "convert"), "commands.convert"),
     "scan": "commands.scan",
     **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "base.formats.audit"),
     **dict.fromkeys(("BuildRequest", "build"), "commands.build"),
@@ -81,4 +86,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'castguard' has no attribute {name!r}")
+    # Otherwise ONNX Runtime leaves files in the home and temporary folders as it is imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return getattr(importlib.import_module(f"castguard.{_HOMES[name]}"), name)

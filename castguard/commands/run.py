@@ -15,7 +15,7 @@ from castguard.base.declare import takes_options
 from castguard.base.errors import GraphError, InputError, suggest
 from castguard.base.files import atomic_write
 from castguard.base.formats.bundle import EngineReport, EngineRow
-from castguard.base.formats.plan import load_plan
+from castguard.base.formats.plan import Plan, load_plan
 from castguard.base.formats.report import Check, ModelRow, Report, Stage
 from castguard.base.options import DEFAULT_PASSES, FilePath, Options
 from castguard.commands import assemble
@@ -25,7 +25,7 @@ from castguard.commands.engines.maker import EngineMaker
 from castguard.commands.job import Job, converted, open_model, scratch_folder
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files
-from castguard.graph.model_file import Model
+from castguard.graph.model_file import Model, ModelFile
 from castguard.pipeline.base import Pass
 from castguard.pipeline.hooks import Snapshots
 from castguard.pipeline.manager import PassManager
@@ -66,13 +66,7 @@ def run(
     Bad input raises InputError; a missed budget does not raise.
     """
     manager = passes if isinstance(passes, PassManager) else PassManager(passes)
-    settings = Options.from_keywords(options)
-    plan = None if settings.plan is None else load_plan(Path(settings.plan))
-    if plan is not None:
-        precision = settings.precision if "precision" in options else plan.precision
-        quantize = settings.quantize or plan.quantize
-        settings = replace(settings, precision=precision, quantize=quantize)
-    source, settings = open_model(model, settings)
+    source, settings, plan = open_run(model, options)
     for option in ("keep_passes", "build"):
         if output is None and getattr(settings, option):
             raise InputError(f"{option} writes into the output folder", "Give `output` too.")
@@ -92,11 +86,25 @@ def run(
         if settings.save_outputs is not None:
             _save_outputs(Path(settings.save_outputs), settings.save_as, job.context.reference)
         if folder is None:
-            row = _save(job, scratch, scratch)
-            report = job.report(row and row.model_copy(update={"path": None}), Path(files.MODEL))
-            return Result(report, None, None)
+            return Result(report_without_folder(job, scratch), None, None)
         report = _publish(job, folder, maker, scratch)
     return Result(report, folder.path, folder.path / files.MODEL if report.passed else None)
+
+
+def open_run(model: Model, keywords: Mapping[str, Any]) -> tuple[ModelFile, Options, Plan | None]:
+    """Load the model and the plan, if there is one, and resolve the keywords against both."""
+    options, plan = Options.from_keywords(keywords), None
+    if options.plan is not None:
+        plan = load_plan(Path(options.plan))
+        precision = keywords.get("precision", plan.precision)
+        options = replace(options, precision=precision, quantize=options.quantize or plan.quantize)
+    return *open_model(model, options), plan
+
+
+def report_without_folder(job: Job, scratch: Path) -> Report:
+    """Return the report of a run that publishes nothing. The model is tried in `scratch`."""
+    row = _save(job, scratch, scratch)
+    return job.report(row and row.model_copy(update={"path": None}), Path(files.MODEL))
 
 
 def _save(job: Job, folder: Path, scratch: Path) -> ModelRow | None:

@@ -358,3 +358,13 @@ def test_a_fixed_size_that_a_node_needs_is_not_overridden(convert, body, target,
     model = model_of(FIXED.format(body), s=np.array(target))
     with pytest.raises(InputError, match=message):
         convert(model, {"x": rows(shape=shape)}, shape={"x": shape})
+
+
+@pytest.mark.needs("tensorrt_rtx")
+@pytest.mark.parametrize("tf32", [False, True])
+def test_polygraphy_builds_in_tensorrt_rtx_with_tf32_only_if_asked(convert, tmp_path, tf32):
+    options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False, "tf32": tf32}
+    line = convert(model_of(LINEAR), {"x": rows()}, **options).report.commands["polygraphy"]
+    printed = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True).stdout
+    (flags,) = (row for row in printed.splitlines() if "Flags " in row)
+    assert ("TF32" in flags) == tf32 and "Finished engine building" in printed

@@ -21,11 +21,11 @@ from castguard.base.files import StagedFolder, check_destination
 from castguard.base.formats.audit import CheckReport, ScanReport
 from castguard.base.formats.report import Report
 from castguard.base.options import SHAPE_OPTIONS, CheckOptions, Options, ScanOptions, ShapeProfile
-from castguard.base.patterns import matching
 from castguard.base.text import counted, percent, printable
 from castguard.base.user_code import load_function
+from castguard.commands import autocast
 from castguard.commands.cli import report_flags
-from castguard.commands.cli.parser import AUTOCAST_IDLE, AUTOCAST_LISTS, keywords_from
+from castguard.commands.cli.parser import keywords_from
 from castguard.commands.cli.progress import Progress
 from castguard.commands.output import PAGE, default_folder
 from castguard.data.fit import dims_text
@@ -58,7 +58,9 @@ def run(arguments: argparse.Namespace) -> bool:
         raise InputError(f"the output is a folder, not a model file like {output}", step)
     options = keywords_from(arguments, Options)
     options["criteria"] = list(_criteria(arguments))
-    habits.add_lists(options)
+    if any(name in arguments for name in autocast.LISTS):
+        nodes = walk.all_nodes(ModelFile(model).graph)
+        habits.notes += autocast.add_lists(vars(arguments), nodes, options)
 
     report_flags.check(arguments)
     with Progress(arguments) as progress:
@@ -234,12 +236,12 @@ class _AutoCastHabits:
     """
 
     def __init__(self, arguments: argparse.Namespace, model: Path) -> None:
-        self._arguments, self._model = arguments, model
+        self._arguments = arguments
         self.written: list[str] = []
         self.notes = [
-            f"{flag} has no effect: {reason}."
-            for flag, (_, reason) in AUTOCAST_IDLE.items()
-            if flag[2:] in arguments
+            f"--{name} has no effect: {reason}."
+            for name, (_, reason) in autocast.IDLE.items()
+            if name in arguments
         ]
         named = arguments.output_path and Path(arguments.output_path)
         is_file = named and named.suffix.lower() == ".onnx"
@@ -257,22 +259,6 @@ class _AutoCastHabits:
             self._names = [file.name, f"{file.name}.data"]
             self._place = StagedFolder(file.parent, ModelFile(model).files, of=file)
             self._place.require_free(self._names, ())
-
-    def add_lists(self, options: dict[str, Any]) -> None:
-        """Add AutoCast's node lists to `options`. As there, an unknown name is no error."""
-        given = {flag: getattr(self._arguments, flag[2:], []) for flag in AUTOCAST_LISTS}
-        nodes = walk.all_nodes(ModelFile(self._model).graph) if any(given.values()) else []
-        names, op_types = [node.name for node in nodes], sorted({node.op for node in nodes})
-        for flag, (_, option) in AUTOCAST_LISTS.items():
-            for pattern in given[flag]:
-                if option.endswith("_op"):
-                    found = matching(f"^(?:{pattern})$", op_types, flag)
-                else:
-                    found = matching(pattern, names, flag)
-                if found:
-                    options[option] = [*options.get(option, ()), pattern]
-                else:
-                    self.notes.append(f"{flag} {pattern!r} matches nothing in the model.")
 
     def finish(self, converted: Path | None) -> Iterator[Line]:
         """Copy the model that passed to AutoCast's file. Yields the summary's last lines."""

@@ -2,14 +2,17 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NoReturn
 
 from castguard.base import options
 from castguard.base.declare import Declaration, Group, declarations
 from castguard.base.errors import InputError
 from castguard.base.schemes import QUANTIZED_MAX_ERROR
+from castguard.commands import autocast
 
 DEFAULT_WAIT = 60
 _CALIB = ("--calib", "--data-loader-script")
@@ -27,32 +30,49 @@ _CRITERIA = {
     "--criterion": ("FILE.py:FUNCTION", "FUNCTION(reference, candidate) returns True to pass"),
 }
 _SHAPE = re.compile(r"""\s*(?:'([^']+)'|"([^"]+)"|([^,]+)):(\d+(?:x\d+)*|scalar)\s*(?:,|$)""")
-# AutoCast's node lists: each flag's short form, and the option that it adds to.
-AUTOCAST_LISTS = {
-    "--nodes_to_exclude": ("-ne", "exclude"),
-    "--op_types_to_exclude": ("-ope", "exclude_op"),
-    "--nodes_to_include": ("-ni", "include"),
-    "--op_types_to_include": ("-opi", "include_op"),
-}
-# AutoCast's flags that have no meaning here: argparse's settings for each, and the reason.
-AUTOCAST_IDLE: dict[str, tuple[dict[str, Any], str]] = {
-    "--providers": (
-        {"nargs": "+"},
-        "the reference runs on the CPU, and --backend chooses where the result is checked",
+# What to write in place of trtexec's flags.
+_TRTEXEC = {
+    "--onnx": "give the model without a flag, as in `castguard run model.onnx --calib calib.npz`",
+    "--fp16": "--precision fp16, which is the default",
+    "--bf16": "--precision bf16",
+    "--int8": "--quantize int8 in `run`, or --precision int8 in `build`",
+    "--fp8": "--quantize fp8 in `run`, or --precision fp8 in `build`",
+    "--best": "--quantize auto in `run`",
+    "--saveEngine": "--build -o DIR in `run`, or -o BUNDLE in `build`",
+    "--loadInputs": "--calib DATA",
+    "--layerPrecisions": "--exclude REGEX keeps nodes in FP32",
+    "--inputIOFormats": "--io-type NAME=fp16",
+    "--outputIOFormats": "--io-type NAME=fp16",
+    "--memPoolSize": "--workspace-size SIZE",
+    "--workspace": "--workspace-size SIZE",
+    "--useDLACore": "--target dla-orin --dla-core N",
+    "--allowGPUFallback": "--gpu-fallback",
+    **dict.fromkeys(("--staticPlugins", "--dynamicPlugins", "--plugins"), "--plugin LIBRARY"),
+    **dict.fromkeys(
+        ("--stronglyTyped", "--precisionConstraints"), "leave it out: types are obeyed"
     ),
-    "--max_depth_of_reduction": (
-        {"type": int},
-        "long sums are measured instead, and --exclude keeps any node in FP32",
-    ),
-    "--init_conversion_max_bytes": ({"type": int}, "weights are converted one at a time"),
-    "--calibrate_per_node": ({"action": "store_true"}, "calibration always goes node by node"),
-    "--use_standalone_type_inference": ({"action": "store_true"}, "the plan gives the types"),
+    "--noTF32": "leave it out: TF32 is off without --tf32",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    """Adds castguard's spelling of each of trtexec's flags to a usage error."""
+
+    _words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = sys.argv[1:] if args is None else args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        flags = dict.fromkeys(word.partition("=")[0] for word in self._words)
+        hints = (f"\n  trtexec's {flag}: {_TRTEXEC[flag]}" for flag in flags if flag in _TRTEXEC)
+        super().error(message + "".join(hints))
 
 
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser. It sets `command` to the name of the command."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="castguard",
         description="Convert FP32 ONNX models to strongly typed FP16 or BF16, and check them.",
         epilog="Exit status: 0 passed, 1 ran and did not pass, 2 bad input or usage.",
@@ -344,9 +364,9 @@ def add_autocast_flags(parser: argparse.ArgumentParser) -> None:
     add("--log_level", type=str.upper, choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
     add("--target_dla", dest="target", action="store_const", const="dla-orin")
     add("--keep_io_types", dest="low_precision_io", action="store_false")
-    add("--trt_plugins", dest="plugins", action="extend", nargs="+")
-    add("--trt_plugins_precision", dest="plugin_precision", action="extend", nargs="+")
-    for flag, (short, _) in AUTOCAST_LISTS.items():
-        add(flag, short, action="extend", nargs="*")
-    for flag, (settings, _) in AUTOCAST_IDLE.items():
-        add(flag, **settings)
+    for name, option in autocast.PLUGINS.items():
+        add(f"--{name}", dest=option, action="extend", nargs="+")
+    for name, (short, _) in autocast.LISTS.items():
+        add(f"--{name}", short, action="extend", nargs="*")
+    for name, (settings, _) in autocast.IDLE.items():
+        add(f"--{name}", **settings)

@@ -191,7 +191,7 @@ class ShellLines:
             listed = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in shapes.items()]
             compare += [f"--trt-{end}-shapes", *listed]
             record += ["--input-shapes", *listed] if end == "opt" else []
-        compare += builder_flags.polygraphy_flags(self._options)
+        compare += builder_flags.polygraphy_flags(self._options, self._builder)
         compare += self._dla.polygraphy_flags() if self._dla else []
         record += ["--save-inputs", "inputs.json", "--save-outputs", "reference.json"]
         compare += ["--load-inputs", "inputs.json", "--load-outputs", "reference.json"]

@@ -36,7 +36,11 @@ def castguard_flags(options: BuilderOptions) -> Iterator[str]:
         yield "--gpu-fallback" if options.gpu_fallback else "--no-gpu-fallback"
 
 
-def polygraphy_flags(options: BuilderOptions) -> Iterator[str]:
+def polygraphy_flags(options: BuilderOptions, builder: str) -> Iterator[str]:
+    if builder == "tensorrt-rtx":
+        script = Path(__file__).with_name("polygraphy_rtx.py")
+        function = "with_tf32" if options.tf32 else "without_tf32"
+        yield from ("--trt-config-postprocess-script", f"{script}:{function}")
     if options.tf32:
         yield "--tf32"
     if (size := _workspace_bytes(options)) is not None:
