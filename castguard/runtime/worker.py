@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import IO, Any, TypeVar
 
@@ -54,8 +55,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         arguments: Sequence[Any] = (),
         environment: Mapping[str, str] | None = None,
         timeout: float = threading.TIMEOUT_MAX,
+        log: Path | None = None,
     ) -> None:
-        self._recipe = (target, tuple(arguments))
+        """`log` is a file for what the process prints, which then outlasts it."""
+        self._recipe, self._log_path = (target, tuple(arguments)), log
         self._environment = environment or {}
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._child: subprocess.Popen[bytes] | None = None
@@ -70,7 +73,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def start(self) -> subprocess.Popen[bytes]:
         """Let the process start and import its module, without waiting for that."""
         if self._child is None:
-            module, log = self._recipe[0].split(":")[0], tempfile.TemporaryFile()  # noqa: SIM115
+            module, path = self._recipe[0].split(":")[0], self._log_path
+            log = path.open("w+b") if path else tempfile.TemporaryFile()  # noqa: SIM115
             self._log, self._bytes_read = log, 0
             self._child = process.spawn(__name__, [module], self._environment, subprocess.PIPE, log)
             self._end = weakref.finalize(self, _end, self._child, log)

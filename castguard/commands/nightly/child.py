@@ -1,28 +1,22 @@
-"""The process that hashes one model's inputs and converts it. Its argument is a scratch folder."""
+"""What a job's own process does: it hashes one model's inputs, and converts it."""
 
 import contextlib
 import faulthandler
 import hashlib
-import os
-import pickle
 import platform
-import sys
-import threading
 import traceback
 from collections.abc import Iterable
 from importlib import import_module, metadata
 from pathlib import Path
 
 from castguard.base.errors import CastguardError, InputError
-from castguard.base.files import checksum, remove_folder, write_text
+from castguard.base.files import checksum
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.base.formats.report import Report, Stage
 from castguard.base.options import DEFAULT_PASSES
-from castguard.base.process import attach_to_parent
 from castguard.base.text import one_line
-from castguard.commands.nightly import job as files
 from castguard.commands.nightly.config import Entry
-from castguard.commands.nightly.job import NightlyJob
+from castguard.commands.nightly.job import PAGE, REPORT, JobResult
 from castguard.commands.run import run
 from castguard.data.sources import data_files
 from castguard.graph.model_file import ModelFile
@@ -56,26 +50,20 @@ class _Log(Hook):
         traceback.print_exception(error)
 
 
-def _work(job: NightlyJob, scratch: Path) -> None:
-    provenance = _provenance_of(job.entry)
-    write_text(scratch / files.PROVENANCE, provenance.model_dump_json())
-    answer = "null"
-    if job.earlier is None or provenance.model_dump_json() != job.earlier.model_dump_json():
-        answer = _convert(job.entry, scratch).model_dump_json()
-    write_text(scratch / files.OUTCOME, answer)
-
-
-def _convert(entry: Entry, scratch: Path) -> JobOutcome:
+def convert(entry: Entry) -> JobResult:
+    faulthandler.enable()
     try:
         arguments = entry.arguments()
         passes = PassManager(arguments.pop("passes", DEFAULT_PASSES), [_Log()])
         report = run(**arguments, passes=passes).report
     except CastguardError as error:
         print(error, flush=True)
-        return JobOutcome(status="error", detail=one_line(error))
-    write_text(scratch / files.REPORT, report.model_dump_json())
-    write_text(scratch / files.PAGE, render_html(report))
-    return _outcome_of(report)
+        return JobResult(JobOutcome(status="error", detail=one_line(error)), {})
+    except Exception:
+        traceback.print_exc()
+        raise
+    files = {REPORT: report.model_dump_json().encode(), PAGE: render_html(report).encode()}
+    return JobResult(_outcome_of(report), files)
 
 
 def _outcome_of(report: Report) -> JobOutcome:
@@ -102,7 +90,7 @@ def _outcome_of(report: Report) -> JobOutcome:
     return outcome
 
 
-def _provenance_of(entry: Entry) -> Provenance:
+def provenance_of(entry: Entry) -> Provenance:
     hashes = {}
     for key, paths in entry.inputs().items():
         # The run itself says what is wrong with a file that cannot be read.
@@ -138,27 +126,3 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def _main(scratch: Path) -> None:
-    faulthandler.enable()
-    job = pickle.loads((scratch / files.JOB).read_bytes())
-    exiting = threading.Lock()
-
-    def clean_up() -> None:
-        exiting.acquire()
-        remove_folder(scratch)
-
-    attach_to_parent(clean_up)
-    try:
-        _work(job, scratch)
-    finally:
-        # Losing the scratch folder may fail the work. The children must still be ended.
-        exiting.acquire()
-    # A library's thread or exit handler may hang, and the answer is already written.
-    sys.stdout.flush()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))

@@ -1,10 +1,8 @@
 """Run each job in its own process, here or on a Dask cluster, so that a crash costs one model."""
 
 import contextlib
-import pickle
 import platform
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -12,10 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
-
-from pydantic import TypeAdapter
 
 from castguard.base import process
 from castguard.base.errors import CastguardError, InputError, install_step
@@ -23,12 +18,10 @@ from castguard.base.files import temporary_folder
 from castguard.base.formats.nightly import JobOutcome, Provenance
 from castguard.base.text import one_line
 from castguard.commands.nightly.config import Entry
+from castguard.runtime.worker import Worker
 from castguard.targets.cuda import find_gpu
 
-# The files in the scratch folder of the process.
-JOB, PROVENANCE, OUTCOME, LOG = "job.pickle", "provenance.json", "outcome.json", "log.txt"
-REPORT, PAGE = "report.json", "report.html"
-KEPT_FILES = (REPORT, PAGE, LOG)
+KEPT_FILES = REPORT, PAGE, LOG = "report.json", "report.html", "log.txt"
 _POLL_SECONDS = 0.2
 _MOST_LOG_BYTES = 2**20
 _GPU = "GPU"
@@ -59,39 +52,39 @@ Executor = Callable[[Sequence[NightlyJob]], Finished]
 
 def perform(job: NightlyJob, is_cancelled: Callable[[], bool]) -> JobResult:
     """Run `job` in a child process. Raises InterruptedError once `is_cancelled()`."""
-    start = time.monotonic()
-    with temporary_folder() as scratch:
-        (scratch / JOB).write_bytes(pickle.dumps(job))
-        status = _supervise(scratch, start + job.entry.timeout, is_cancelled)
-        kept = {name: _read(scratch / name) for name in (REPORT, PAGE)}
-        kept[LOG] = _read(scratch / LOG, _MOST_LOG_BYTES)
-        if answer := _read(scratch / OUTCOME):
-            outcome = TypeAdapter[JobOutcome | None](JobOutcome | None).validate_json(answer)
-        else:
-            outcome = _without_answer(status, job.entry.timeout, kept[LOG])
-        if outcome is not None:
-            outcome.seconds, outcome.host = time.monotonic() - start, platform.node()
-            outcome.provenance = Provenance(settings=job.entry.settings)
-            if known := _read(scratch / PROVENANCE):
-                outcome.provenance = Provenance.model_validate_json(known)
-    return JobResult(outcome, {name: content for name, content in kept.items() if content})
+    start, entry = time.monotonic(), job.entry
+    provenance = Provenance(settings=entry.settings)
 
+    def work() -> JobResult:
+        nonlocal provenance
+        provenance = worker.call("provenance_of", entry)
+        if job.earlier and job.earlier.model_dump_json() == provenance.model_dump_json():
+            return JobResult(None, {})
+        return cast(JobResult, worker.call("convert", entry))
 
-def _supervise(scratch: Path, deadline: float, is_cancelled: Callable[[], bool]) -> int | None:
-    """Run the child, and return its exit status, or None after a time-out."""
-    # With its temporary files in `scratch`, a killed process leaves none behind.
-    environment = {"TMPDIR": str(scratch), "PYTHONIOENCODING": "utf-8:replace"}
-    with (scratch / LOG).open("wb") as log:
-        child = process.spawn(f"{__package__}.child", [str(scratch)], environment, log, log)
-    try:
-        while time.monotonic() < deadline:
-            if is_cancelled():
-                raise InterruptedError("the job was cancelled")
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return child.wait(_POLL_SECONDS)
-        return None
-    finally:
-        process.end(child)
+    with temporary_folder() as scratch, ThreadPoolExecutor(1) as pool:
+        # With its temporary files in `scratch`, a killed process leaves none behind.
+        environment = {"TMPDIR": str(scratch), "PYTHONIOENCODING": "utf-8:replace"}
+        with Worker(f"{__package__}.child", environment=environment, log=scratch / LOG) as worker:
+            child, answer, is_late = worker.start(), pool.submit(work), False
+            while wait([answer], _POLL_SECONDS).not_done:
+                if (is_late := time.monotonic() > start + entry.timeout) or is_cancelled():
+                    process.kill_tree(child)
+            # A worker outlives an exception that would have ended a program with 1.
+            status = None if is_late else 1 if child.poll() is None else child.returncode
+        if is_cancelled():
+            raise InterruptedError("the job was cancelled")
+        with (scratch / LOG).open("rb") as file:
+            file.seek(max((scratch / LOG).stat().st_size - _MOST_LOG_BYTES, 0))
+            log = file.read()
+    if answer.exception():
+        result = JobResult(_without_answer(status, entry.timeout, log), {})
+    else:
+        result = answer.result()
+    if outcome := result.outcome:
+        outcome.seconds, outcome.host = time.monotonic() - start, platform.node()
+        outcome.provenance = provenance
+    return replace(result, files=result.files | ({LOG: log} if log else {}))
 
 
 def _without_answer(status: int | None, timeout: float, log: bytes) -> JobOutcome:
@@ -108,17 +101,6 @@ def _without_answer(status: int | None, timeout: float, log: bytes) -> JobOutcom
     has_message = lines and not lines[-1].startswith("pass ")
     last_words = f": {one_line(lines[-1], 200)}" if has_message else ""
     return JobOutcome(status="crashed", detail=f"Exited with {status} {where}{last_words}")
-
-
-def _read(path: Path, last_bytes: int | None = None) -> bytes:
-    """Return the file or its end, or nothing if the process did not get as far as writing it."""
-    try:
-        with path.open("rb") as file:
-            if last_bytes is not None:
-                file.seek(max(path.stat().st_size - last_bytes, 0))
-            return file.read()
-    except FileNotFoundError:
-        return b""
 
 
 def run_locally(jobs: Sequence[NightlyJob], most: int) -> Finished:
