@@ -9,9 +9,11 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+# The signals that ask a process to stop. Windows has only the first two.
+STOPS = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 _is_child = threading.Event()
 
 
@@ -69,6 +71,16 @@ def attach_to_parent(cleanup: Callable[[], None] = lambda: None) -> queue.Simple
 
     threading.Thread(target=listen, daemon=True).start()
     return messages
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handler: Any) -> Iterator[None]:
+    """Handle these signals within the block. Only the main thread can."""
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for number in numbers if is_main else ():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def _kill_group(leader: int) -> None:

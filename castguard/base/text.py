@@ -60,6 +60,11 @@ def path_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
+def shown(path: Path) -> str:
+    """Return an absolute path as an argument, from the working folder if it lies under that."""
+    return path_argument(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def number(value: float | None) -> str:
     if value is None:
         return ""

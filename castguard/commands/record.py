@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,14 @@ from typing import Any
 import castguard.data.recording
 from castguard.base.errors import InputError, explaining_disk_faults
 from castguard.base.options import FilePath
-from castguard.base.text import counted, printable
+from castguard.base.process import STOPS, handling
+from castguard.base.text import counted, printable, shown
 from castguard.commands.recordings import RecordedModel as RecordedModel
-from castguard.commands.recordings import RecordingFolder, shown
+from castguard.commands.recordings import RecordingFolder
 from castguard.data.recording import startup
 from castguard.data.recording.tap import Tap
 
-_STOPS = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
+_EXAMPLE = "Write it like `castguard record -o DIR -- python app.py`."
 _NOTHING = (
     "castguard: nothing was recorded, since no model ran. Only ONNX Runtime's Python package is "
     "watched, and Python must heed PYTHONPATH, which -E, -I and -S prevent."
@@ -41,9 +41,9 @@ def record(output: FilePath, **options: Any) -> Iterator[list[RecordedModel]]:
         raise SystemExit(128 + number)
 
     # These would end the process at once, before its feeds are published.
-    fatal = [number for number in _STOPS if signal.getsignal(number) == signal.SIG_DFL]
+    fatal = [number for number in STOPS if signal.getsignal(number) == signal.SIG_DFL]
     models: list[RecordedModel] = []
-    with _handling(fatal, stop), RecordingFolder(Path(output), options) as folder:
+    with handling(fatal, stop), RecordingFolder(Path(output), options) as folder:
         tap, has_failed = Tap(*folder.settings), False
         tap.attach(onnxruntime)
         try:
@@ -53,12 +53,14 @@ def record(output: FilePath, **options: Any) -> Iterator[list[RecordedModel]]:
             raise
         finally:
             tap.detach()
-            with _handling(fatal, signal.SIG_IGN):
+            with handling(fatal, signal.SIG_IGN):
                 models += _finish(folder, has_failed)
 
 
 def record_command(command: Sequence[str], output: FilePath, **options: Any) -> int:
     """Run `command` and record each Python process that it starts. Returns its exit status."""
+    if not command:
+        raise InputError("there is no application to record", _EXAMPLE)
     with RecordingFolder(Path(output), options) as folder:
         (site := folder.scratch / "site").mkdir()
         if os.pathsep in str(site):
@@ -75,29 +77,18 @@ def record_command(command: Sequence[str], output: FilePath, **options: Any) -> 
             )
         except OSError as error:
             cause = f"cannot start {command[0]!r}: {error.strerror}"
-            step = "Write it like `castguard record -o DIR -- python app.py`."
-            raise InputError(cause, step) from error
+            raise InputError(cause, _EXAMPLE) from error
 
         def pass_on(number: int, frame: object) -> None:
             # A terminal sends Ctrl-C to both processes itself.
             if number != signal.SIGINT or not any(map(os.isatty, range(3))):
                 child.send_signal(number)
 
-        with _handling(_STOPS, pass_on):
+        with handling(STOPS, pass_on):
             status = child.wait()
             _finish(folder, has_failed=status != 0)
     # As a shell reports a death by a signal.
     return status if status >= 0 else 128 - status
-
-
-@contextlib.contextmanager
-def _handling(numbers: Sequence[int], handler: Any) -> Iterator[None]:
-    """Handle these signals within the block. Only the main thread can."""
-    is_main = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in numbers if is_main else ():
-            stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield
 
 
 def _finish(folder: RecordingFolder, has_failed: bool) -> list[RecordedModel]:

@@ -21,7 +21,7 @@ from castguard.base.errors import InputError, explaining_disk_faults
 from castguard.base.files import EARLIER, StagedFolder, next_numbered, remove_if_empty
 from castguard.base.formats.recording import RECORDING, SAVED_MODEL, Recording, load_recording
 from castguard.base.options import RecordOptions
-from castguard.base.text import one_line, path_argument
+from castguard.base.text import one_line, shown
 from castguard.data.recording import journal
 from castguard.data.recording.journal import Sample, choose
 from castguard.graph.edit import Names
@@ -108,10 +108,6 @@ class RecordingFolder(StagedFolder):
         self.keep(replaced)
         self.replace_files(replaced, sorted(self.staged(), key=lambda n: n.endswith(RECORDING)))
         return models
-
-
-def shown(path: Path) -> str:
-    return path_argument(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _by_model(journals: Path) -> Iterable[dict[Path, Any]]:

@@ -9,13 +9,13 @@ import logging
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pkgutil import resolve_name
 from typing import IO, Any
 
 from castguard.base.errors import CastguardError, InputError, explain_os_error, is_full_disk
+from castguard.base.process import STOPS, handling
 from castguard.base.text import printable, printable_lines
 from castguard.commands.cli.parser import build_parser as build_parser
 
@@ -94,20 +94,15 @@ def _interrupted_by_signals() -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in signal.Signals if is_main and n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-    heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, interrupt) for number in heeded}
+    heeded = [n for n in STOPS if n.name != "SIGQUIT" and signal.getsignal(n) != signal.SIG_IGN]
     try:
-        yield
+        with handling(heeded, interrupt):
+            yield
     except Exception as error:
         # An extension module that is interrupted while it loads raises ImportError.
         if received:
             raise KeyboardInterrupt from error
         raise
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import argparse
 
-from castguard.base.errors import InputError
 from castguard.base.options import RecordOptions
 from castguard.commands.cli.parser import keywords_from
 from castguard.commands.record import record_command
@@ -12,9 +11,6 @@ def execute(arguments: argparse.Namespace) -> bool:
     command = arguments.application
     if command[:1] == ["--"]:
         command = command[1:]
-    if not command:
-        step = "Write it like `castguard record -o DIR -- python app.py`."
-        raise InputError("there is no application to record", step)
     options = keywords_from(arguments, RecordOptions)
     if status := record_command(command, arguments.output, **options):
         raise SystemExit(status)
