@@ -14,6 +14,7 @@ from castguard.targets.base import target_for
 TRT = "import tensorrt as trt\n"
 BUILD = f"{TRT}network = builder.create_network(0)\nparser.parse_from_file('m.onnx')\n"
 FP16 = "config.set_flag(trt.BuilderFlag.FP16)"
+STRONG = "1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)"
 OLD = 'int(trt.__version__.split(".")[0]) < 11'
 HALF, INT8, BF16 = "--precision fp16", "--precision fp16 --quantize int8", "--precision bf16"
 TRITON = """platform: "onnxruntime_onnx"
@@ -56,6 +57,7 @@ def listed(tmp_path, monkeypatch, capsys):
         ("a.py", f"{BUILD}if {OLD}:\n    {FP16}\nelse:\n    warn('use modelopt.onnx.autocast')", 5, f"m.onnx {HALF}"),
         ("a.py", f"{TRT}from polygraphy.backend.trt import CreateConfig\nif {OLD}:\n    CreateConfig(bf16=True)", 4, f"MODEL.onnx {BF16}"),
         ("a.py", f"{TRT}command = ['trtexec']\nif {OLD}:\n    command.append('--int8')", 4, f"MODEL.onnx {INT8}"),
+        ("a.py", f"{BUILD}for name in ('TF32', 'BF16'):\n    if hasattr(trt.BuilderFlag, name):\n        config.set_flag(getattr(trt.BuilderFlag, name))".replace("(0)", f"({STRONG})"), 6, f"m.onnx {BF16}"),
         ("a.cpp", "void f() {\n#if NV_TENSORRT_MAJOR < 11\nc->setFlag(BuilderFlag::kFP16);\n#endif\n}", 3, f"MODEL.onnx {HALF}"),
         ("a.cpp", "#if NV_TENSORRT_MAJOR < 11\n#define HALF(c) c->setFlag(BuilderFlag::kFP16)\n#endif", 2, f"MODEL.onnx {HALF}"),
         ("a.sh", "if [ $TRT_MAJOR -lt 11 ]; then\n  F=--fp16\nfi\ntrtexec --onnx=m.onnx $F", 2, f"m.onnx {HALF}"),

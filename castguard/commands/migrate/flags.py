@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 from castguard.commands.migrate import spellings
 from castguard.commands.migrate.api import OWN, Use
-from castguard.commands.migrate.edits import Edit
+from castguard.commands.migrate.edits import Edit, without_items
 from castguard.commands.migrate.findings import FLOAT_TYPES, QUANTIZED, Pin
 from castguard.commands.migrate.names import TENSORRT, NameResolver
 from castguard.commands.migrate.rewrite import Rewrite, loader_kind
@@ -50,8 +50,6 @@ class BuilderFlags:
         if use.name != "flags":
             if self._is_removed(value):
                 self._rewrite.delete(use)
-            else:
-                self._strip_list(value)
         elif self._changes_nothing(use.action, value, use):
             self._rewrite.delete(use)
         else:
@@ -176,23 +174,6 @@ class BuilderFlags:
         else:
             self._strip(value)
 
-    def _strip_list(self, flag: AstNode) -> None:
-        """Take the removed flags out of `for flag in (FP16, TF32): config.set_flag(flag)`."""
-        definitions = self._names.definitions(flag)
-        if len(definitions) != 1 or definitions[0].value != "in" or not self._may_edit(flag):
-            return
-        loop, source = definitions[0].parent, definitions[0].children[1]
-        is_alone = loop and len(loop.children[-1].children) == 1
-        if not (is_alone and len(self._names.reads(source)) < 2 and self._names.elements(source)):
-            return
-        for items in self._names.values(source):
-            gone = list(filter(self._is_removed, items.children))
-            kept = [item for item in items.children if item not in gone]
-            if items.value == "tuple" and gone and len(kept) == 1:
-                self._rewrite.replace(items, f"{self._rewrite.program.source(kept[0])},")
-            else:
-                self._rewrite.drop_items(items.children, gone)
-
 
 def rewrite_polygraphy(rewrite: Rewrite) -> None:
     steps = {"config": _rewrite_config, "network": _rewrite_network, "pins": _unwrap_pins}
@@ -203,9 +184,12 @@ def rewrite_polygraphy(rewrite: Rewrite) -> None:
 
 
 def _drop(rewrite: Rewrite, call: AstNode, names: tuple[str, ...]) -> None:
+    """Delete these keyword arguments of a call, with their commas."""
     given = call.children[1:]
-    gone = [each for each in given if each.matches("keyword", *names) and rewrite.api.is_pure(each)]
-    rewrite.drop_items(given, gone)
+    gone = [
+        i for i, a in enumerate(given) if a.matches("keyword", *names) and rewrite.api.is_pure(a)
+    ]
+    rewrite.findings.edits += without_items(rewrite.program.text, [a.span for a in given], gone)
 
 
 def _rewrite_config(rewrite: Rewrite, call: AstNode) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from castguard.base.text import path_argument
+from castguard.base.text import shown
 from castguard.commands.migrate import advice, spellings
 from castguard.commands.migrate.edits import before_on_line, blanked, line_start, next_line
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Build, Note, Pin, Request
@@ -133,8 +133,7 @@ def _beside(config: Path, name: str) -> str | None:
     """Return the path, for the working folder, of a file that a config names from its own."""
     if not name or re.search(r"[$%{]", name):
         return None
-    path = Path(os.path.normpath(config.parent / name))
-    return path_argument(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return shown(Path(os.path.normpath(config.parent / name)))
 
 
 def _onnx_runtime(code: str) -> Iterator[_Setting]:

@@ -258,9 +258,10 @@ def migrate(
     goal = Goal.of(trt_version)
     found = _find_files(paths, skipped)
     # Everything is read before anything is written.
-    files = [file for path, named in found.items() if (file := _read_file(path, named, goal))]
+    files = [file for path, named in found.items() if (file := _read_file(path, named))]
     runners = [file for file in files if file.names_trtexec]
-    files = [_with_neighbours(file, runners, goal) for file in files]
+    for file in files:
+        _examine(file, replace(goal, trtexec_neighbours=_neighbours(file, runners)))
     home = Path(
         os.path.commonpath([p if p.is_dir() else p.parent for p in map(Path.resolve, paths)])
     )
@@ -282,15 +283,13 @@ def migrate(
     return done
 
 
-def _with_neighbours(file: _File, runners: list[_File], goal: Goal) -> _File:
-    """Read a file again if its flags may reach trtexec in another, through an import or a run."""
-    stems = frozenset(
+def _neighbours(file: _File, runners: list[_File]) -> frozenset[str]:
+    """Return the stems of the files whose trtexec may get this one's flags, by import or a run."""
+    return frozenset(
         other.path.stem
-        for other in (runners if file.has_flags and not file.is_left_alone else ())
+        for other in (runners if file.has_flags else ())
         if other is not file and (other.path.stem in file.uses or file.path.stem in other.uses)
     )
-    wider = replace(goal, trtexec_neighbours=stems)
-    return (_read_file(file.path, file.is_named, wider) if stems else None) or file
 
 
 def _finish(file: _File, root: Path, original: Path | None) -> FileResult:
@@ -337,8 +336,8 @@ def _finish(file: _File, root: Path, original: Path | None) -> FileResult:
     return result
 
 
-def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
-    """Read a file and work out its edits. None if its language cannot contain a build."""
+def _read_file(path: Path, is_named: bool) -> _File | None:
+    """Read a file. None if its language cannot contain a build."""
     if (language := _language_of(path, is_named)) is None:
         return None
     file = _File(path, language, is_named)
@@ -348,28 +347,28 @@ def _read_file(path: Path, is_named: bool, goal: Goal) -> _File | None:
         reason = getattr(error, "strerror", None) or error
         file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
         return file
-    if language != SETTINGS:
-        _find_weak_typing(file, source, goal)
-    if frontends.SIGN.search(source.text):
+    text, may_run = source.text, language not in ("markdown", SETTINGS)
+    file.has_flags = language != SETTINGS and bool(spellings.REMOVED_FLAG.search(text))
+    file.names_trtexec = may_run and bool(SIGN_OF_TRTEXEC.search(text))
+    if file.names_trtexec or file.has_flags:
+        file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(text))))
+    signs = (spellings.RELEVANT, spellings.REMOVED_API, frontends.SIGN)
+    if is_named or file.has_flags or any(sign.search(text) for sign in signs):
         file.source = source
-        file.findings.notes += frontends.lost_settings(source.text, language, path, goal)
     return file
 
 
-def _find_weak_typing(file: _File, source: _Source, goal: Goal) -> None:
-    language = file.language
-    file.names_trtexec = language != "markdown" and bool(SIGN_OF_TRTEXEC.search(source.text))
-    file.has_flags = bool(spellings.REMOVED_FLAG.search(source.text))
-    if file.names_trtexec or file.has_flags:
-        file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(source.text))))
-    if language == OTHER:
-        if found := mentions(source.text):
-            file.source = source
-            file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
-            file.findings.note_mentions(found)
-    elif file.is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(source.text):
-        file.source = source
+def _examine(file: _File, goal: Goal) -> None:
+    """Work out a file's edits, its builds, and what is left to do by hand."""
+    text = file.source.text
+    is_relevant = file.is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(text)
+    if file.language in MIGRATIONS and is_relevant and not file.is_left_alone:
         _find_edits(file, goal)
+    elif file.language == OTHER and (found := mentions(text)):
+        file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
+        file.findings.note_mentions(found)
+    if frontends.SIGN.search(text):
+        file.findings.notes += frontends.lost_settings(text, file.language, file.path, goal)
 
 
 def _find_edits(file: _File, goal: Goal) -> None:

@@ -113,6 +113,11 @@ def _collect_builds(rewrite: Rewrite) -> None:
     for sign in builds.dla.values():
         if builds.is_frozen(sign):
             findings.note(sign.start, advice.DLA_PROBLEM, advice.DLA)
+    for node in rewrite.names.nodes:
+        if _picks_flag_by_name(rewrite, node) and not builds.is_frozen(node):
+            keys = rewrite.names.values(node.arguments[1] if node.callee else node.children[1])
+            for precision in _PRECISION.findall(" ".join(key.value.lower() for key in keys)):
+                builds.request(precision, node)
     caches = set(_CACHE_FILE.findall(rewrite.program.text))
     for network, build in builds.found.items():
         if _CALIBRATOR.search(rewrite.program.text):
@@ -178,11 +183,11 @@ def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
     quoted = rewrite.program.quoted
     if node.kind == "call":
         yield from _call_notes(rewrite, node)
-    if node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
+    if _picks_flag_by_name(rewrite, node):
+        yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
+    elif node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
         if found := _path_advice(rewrite, node):
             yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
-    elif node.kind == "index" and _picks_flag_by_name(rewrite, node):
-        yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
     elif node.matches("other", "preproc_arg"):
         if found_api := spellings.REMOVED_API.search(rewrite.program.source(node)):
             yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
@@ -190,9 +195,12 @@ def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
         yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
 
 
-def _picks_flag_by_name(rewrite: Rewrite, index: AstNode) -> bool:
-    table, key = index.children[0], index.children[-1]
-    enum = (TENSORRT, "BuilderFlag")
+def _picks_flag_by_name(rewrite: Rewrite, node: AstNode) -> bool:
+    """Whether a node is `BuilderFlag[name]` or `getattr(BuilderFlag, name)`, for a removed flag."""
+    parts = node.arguments if node.callee == "getattr" else node.children
+    if len(parts) < 2 or not (node.kind == "index" or node.callee == "getattr"):
+        return False
+    table, key, enum = parts[0], parts[1], (TENSORRT, "BuilderFlag")
     is_kept = key.kind == "string" and key.value not in spellings.REMOVED_BUILDER_FLAGS
     return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
 
@@ -238,9 +246,6 @@ def _call_notes(rewrite: Rewrite, call: AstNode) -> Iterator[Note]:
         wishes = [a.children[0].value for a in given if a.matches("keyword", "strongly_typed")]
         if wishes != ["true"]:
             yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
-    elif callee.matches("name", "getattr") and len(given) > 1:
-        if names.path(given[0]) == (TENSORRT, "BuilderFlag") and given[1].kind != "string":
-            yield Note(call.start, f"{quoted(call)} may pick a precision flag", advice.FLAG)
     elif callee.value == "createNetwork" and owner == "builder":
         yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
 
@@ -316,9 +321,11 @@ def _serves_something_else(rewrite: Rewrite, string: AstNode) -> bool:
 
 
 def _is_beside_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
-    """Whether a node's function, or a caller of that function, mentions trtexec."""
+    """Whether a node's function, a caller of it, or a variable that they read names trtexec."""
     callers = rewrite.names.calls_to(node.home) if node.home.value else []
-    return any(_names_trtexec(rewrite, each.home) for each in [node, *callers])
+    places = {each.home for each in [node, *callers]}
+    places |= {d for place in places for n in place.walk() for d in rewrite.names.definitions(n)}
+    return any(SIGN_OF_TRTEXEC.search(rewrite.program.source(place)) for place in places)
 
 
 def _computes_flag(rewrite: Rewrite, string: AstNode) -> bool:
@@ -327,10 +334,3 @@ def _computes_flag(rewrite: Rewrite, string: AstNode) -> bool:
         return bool(_OPEN_FLAG.search(rewrite.program.source(string)))
     is_continued = string.is_child_of("binary", "+") and _OPEN_FLAG.search(string.value)
     return bool(is_continued or _FORMATTED_FLAG.search(string.value))
-
-
-def _names_trtexec(rewrite: Rewrite, place: AstNode) -> bool:
-    """Whether code mentions trtexec, directly or through a variable that it reads."""
-    reads = (node for node in place.walk() if node.kind in ("name", "member"))
-    sources = {place, *(assign for read in reads for assign in rewrite.names.definitions(read))}
-    return any(SIGN_OF_TRTEXEC.search(rewrite.program.source(node)) for node in sources)

@@ -8,7 +8,7 @@ from castguard.commands.migrate import edits
 from castguard.commands.migrate.api import Api, Use
 from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.findings import Build, Findings, Request
-from castguard.commands.migrate.names import SELF, NameResolver, Path
+from castguard.commands.migrate.names import NameResolver, Path
 from castguard.commands.migrate.spellings import LAYER_PRECISIONS, look_up
 from castguard.commands.migrate.tree import CASES, RETURNS, AstNode, Program
 from castguard.commands.migrate.versions import Goal, older_code
@@ -203,24 +203,11 @@ class Builds:
         if _FILE_WRAPPERS.fullmatch(value.callee):
             inner = [*value.arguments, *value.children[0].children]
             return self._file_name(inner[0], depth - 1) if inner else None
-        argument = self._only_argument(value)
-        return self._file_name(argument, depth - 1) if argument else None
-
-    def _only_argument(self, node: AstNode) -> AstNode | None:
-        """Return the value that a parameter is given, if its function is called only once."""
-        definitions = self._names.definitions(node)
-        function = definitions[0].enclosing("function") if len(definitions) == 1 else None
-        if not function or len(calls := self._names.calls_to(function)) != 1:
-            return None
-        body, given = function.children[-1], calls[0].children[1:]
-        header = (assign for assign in function.find("assign") if assign.end <= body.start)
-        parameters = [assign for assign in header if not assign.children[0].matches("name", *SELF)]
-        if definitions[0] not in parameters:
-            return None
-        position = parameters.index(definitions[0])
-        named = [each.children[0] for each in given if each.matches("keyword", node.value)]
-        placed = [each for each in given[position : position + 1] if each.kind != "keyword"]
-        return next(iter([*named, *placed, *definitions[0].children[1:]]), None)
+        # A parameter or a setting, whose value is likely the one model that the file names.
+        strings = (each.value for each in self._root.find("string"))
+        models = {text for text in strings if re.fullmatch(r"[^{%]*\w\.onnx", text)}
+        is_only = len(models) == 1 and len(self._networks) < 2
+        return models.pop() if is_only and value.kind in ("name", "member") else None
 
 
 def _path_to(node: AstNode) -> set[AstNode]:
@@ -255,11 +242,6 @@ class Rewrite:
 
     def insert(self, offset: int, text: str) -> None:
         self.findings.edits.append(Edit(offset, offset, text))
-
-    def drop_items(self, items: list[AstNode], gone: list[AstNode]) -> None:
-        """Delete some of a call's arguments or a list's elements, with their commas."""
-        spans, indices = [item.span for item in items], set(map(items.index, gone))
-        self.findings.edits += edits.without_items(self.program.text, spans, indices)
 
     def drop_operand(self, operation: AstNode, operand: AstNode) -> None:
         """Delete one side of a binary operation, with the operator."""

@@ -1,11 +1,12 @@
 """The TensorRT version to migrate to, and the code that only older versions reach."""
 
-import operator
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache
+from operator import add, eq, ge, gt, le, lt, mul, ne
+from typing import Any, TypeVar
 
 from castguard.base.errors import InputError
 from castguard.commands.migrate.cpp_tree import parse_cpp
@@ -15,17 +16,17 @@ from castguard.commands.migrate.spellings import REMOVED_API
 from castguard.commands.migrate.tree import RETURNS, AstNode
 
 Version = tuple[int, ...]
+_Place = TypeVar("_Place")
 
 _FIRST_STRONG, _FIRST_STRONG_DLA = (10, 12), (11, 4, 1)
 _OLD_VERSIONS = [(major, minor) for major in range(5, 11) for minor in (0, 2, 4, 5, 6, 16)]
 _FUTURE = (99, 0)
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"==": operator.eq, "!=": operator.ne, "+": operator.add, "*": operator.mul},
+    **{"<": lt, "<=": le, ">": gt, ">=": ge, "==": eq, "!=": ne, "+": add, "*": mul},
+    **{"-lt": lt, "-le": le, "-gt": gt, "-ge": ge, "-eq": eq, "-ne": ne, "=": eq},
     "in": lambda item, items: item in items,
     "not in": lambda item, items: item not in items,
 }
-_SHELL_OPERATORS = {"-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">=", "-eq": "==", "-ne": "!="}
 _PARTS = ("major", "minor", "patch")
 _DIRECTIVE = re.compile(r"#\s*(?:(?:el)?if\b((?:.*\\\r?\n)*.*)|(else))")
 _SHELL_KEYWORD = re.compile(r"(?:^|;)[ \t]*(if|elif|else|fi)\b([^;\n]*)", re.MULTILINE)
@@ -33,9 +34,6 @@ _SHELL_TEST = re.compile(
     r"""(?i)\s*[\[(]+\s*"?\$?\{?\w*(?:trt|tensorrt)\w*major\w*\}?"?\s*(-\w\w|[<>=!]=?)\s*"?(\d+)"?"""
     r"\s*[\])]+\s*"
 )
-
-# Whether a branch is taken on some version. None where that depends on more than the version.
-_Taken = Callable[[Version], bool | None]
 
 
 @dataclass(frozen=True)
@@ -66,14 +64,15 @@ class Goal:
         return self.version < (11,)
 
 
-def _is_older(taken: _Taken, goal: Version) -> bool:
-    is_shut = taken(goal) is False and taken(_FUTURE) is False
-    return is_shut and any(taken(old) is not False for old in _OLD_VERSIONS)
+def _only_older(unreached: Callable[[Version], set[_Place]], goal: Version) -> set[_Place]:
+    """Return the places that some older version reaches, and none from `goal` on."""
+    shut = unreached(goal) & unreached(_FUTURE)
+    return shut - shut.intersection(*map(unreached, _OLD_VERSIONS)) if shut else shut
 
 
-def _arm_taken(tests: list[_Taken], version: Version) -> bool | None:
-    """Return whether a version takes the last arm of an `if` and `elif` chain."""
-    *earlier, own = (test(version) for test in tests)
+def _is_taken(truths: list[bool | None]) -> bool | None:
+    """Return whether the last arm of an `if` chain is taken. None is a test that is not known."""
+    *earlier, own = truths
     if own is False or any(earlier):
         return False
     return None if None in earlier else own
@@ -83,27 +82,7 @@ def older_code(names: NameResolver, goal: Version) -> set[AstNode]:
     """Return the blocks, statements and expressions that no version from `goal` on reaches."""
     if not re.search(r"__version__|NV_TENSORRT_|getInferLib|hasattr", names.program.text):
         return set()
-    return {node for node, taken in _branches(names) if _is_older(taken, goal)}
-
-
-def _branches(names: NameResolver) -> Iterator[tuple[AstNode, _Taken]]:
-    for node in names.nodes:
-        if node.kind == "choice":
-            test = _test(names, node.children[0])
-            yield node.children[1], test
-            yield node.children[2], partial(_arm_taken, [test, _always])
-        elif node.kind == "if":
-            tests: list[_Taken] = []
-            for arm in node.children:
-                tests.append(_arm_test(names, arm))
-                yield arm.children[-1], (taken := partial(_arm_taken, list(tests)))
-                if node.parent and _leaves(arm.children[-1]):
-                    later = (each for each in node.parent.children if each.start >= node.end)
-                    yield from ((each, partial(_arm_taken, [taken, _always])) for each in later)
-
-
-def _always(version: Version) -> bool:
-    return True
+    return _only_older(lambda version: set(_Evaluation(names, version).unreached()), goal)
 
 
 def _leaves(block: AstNode) -> bool:
@@ -112,23 +91,9 @@ def _leaves(block: AstNode) -> bool:
     return last.matches("other", *RETURNS, "Raise", "throw_statement")
 
 
-def _arm_test(names: NameResolver, arm: AstNode) -> _Taken:
-    if not arm.is_child_of("if", "#"):
-        return _test(names, arm.children[0]) if len(arm.children) > 1 else _always
-    found = _DIRECTIVE.match(names.program.text, arm.start)
-    if found and found[2]:
-        return _always
-    if found and "NV_TENSORRT_" in found[1]:
-        try:
-            test = NameResolver(parse_cpp(f"bool test = ({found[1]}\n);"))
-            return _test(test, next(n for n in test.nodes if n.kind == "group"))
-        except UnsafeError:
-            pass
-    return lambda version: None
-
-
-def _test(names: NameResolver, test: AstNode) -> _Taken:
-    return lambda version: _Evaluation(names, version).truth(test)
+@lru_cache
+def _condition(directive: str) -> NameResolver:
+    return NameResolver(parse_cpp(f"bool test = ({directive}\n);"))
 
 
 class _Evaluation:
@@ -136,6 +101,28 @@ class _Evaluation:
 
     def __init__(self, names: NameResolver, version: Version) -> None:
         self._names, self._version = names, (*version, 0, 0)[:3]
+
+    def unreached(self) -> Iterator[AstNode]:
+        for node in self._names.nodes:
+            if node.kind == "choice" and (truth := self.truth(node.children[0])) is not None:
+                yield node.children[2 if truth else 1]
+            truths = []
+            for arm in node.children if node.kind == "if" else ():
+                truths.append(self._arm_truth(arm))
+                if (is_taken := _is_taken(truths)) is False:
+                    yield arm.children[-1]
+                elif is_taken and node.parent and _leaves(arm.children[-1]):
+                    yield from (each for each in node.parent.children if each.start >= node.end)
+
+    def _arm_truth(self, arm: AstNode) -> bool | None:
+        if not arm.is_child_of("if", "#"):
+            return self.truth(arm.children[0]) if len(arm.children) > 1 else True
+        found = _DIRECTIVE.match(self._names.program.text, arm.start)
+        if found and "NV_TENSORRT_" in (found[1] or ""):
+            with suppress(UnsafeError, IndexError):
+                names = _condition(found[1])
+                return _Evaluation(names, self._version).truth(names.program.root.find("group")[0])
+        return True if found and found[2] else None
 
     def truth(self, node: AstNode) -> bool | None:
         node = node.bare
@@ -219,26 +206,24 @@ class _Evaluation:
         raise LookupError(call)
 
 
-def older_shell_arms(view: str, goal: Version) -> Iterator[Span]:
-    """Yield the arms of `if [ $TRT_MAJOR -lt 11 ]` and the like that `goal` does not reach."""
+def older_shell_arms(view: str, goal: Version) -> set[Span]:
+    """Return the arms of `if [ $TRT_MAJOR -lt 11 ]` and the like that `goal` does not reach."""
+    return _only_older(lambda version: set(_unreached_shell_arms(view, version[0])), goal)
+
+
+def _unreached_shell_arms(view: str, major: int) -> Iterator[Span]:
     # For each open `if`: its tests so far, and where its current arm starts.
-    open_ifs: list[tuple[list[_Taken], int]] = []
+    open_ifs: list[tuple[list[bool | None], int]] = []
     for found in _SHELL_KEYWORD.finditer(view):
-        tests: list[_Taken] = []
-        if found[1] != "if":
-            if not open_ifs:
-                continue
-            tests, start = open_ifs.pop()
-            if _is_older(partial(_arm_taken, tests), goal):
+        truths: list[bool | None] = []
+        if found[1] != "if" and open_ifs:
+            truths, start = open_ifs.pop()
+            if _is_taken(truths) is False:
                 yield start, found.start()
         if found[1] == "else":
-            open_ifs.append(([*tests, _always], found.end(1)))
+            open_ifs.append(([*truths, True], found.end(1)))
         elif found[1] != "fi":
-            open_ifs.append(([*tests, _shell_test(found[2])], found.end()))
-
-
-def _shell_test(text: str) -> _Taken:
-    if not (found := _SHELL_TEST.fullmatch(text)):
-        return lambda version: None
-    compare = _OPERATORS.get({"=": "==", **_SHELL_OPERATORS}.get(found[1], found[1]))
-    return lambda version: compare(version[0], int(found[2])) if compare else None
+            test = _SHELL_TEST.fullmatch(found[2])
+            compare = test and _OPERATORS.get(test[1])
+            truth = compare(major, int(test[2])) if test and compare else None
+            open_ifs.append(([*truths, truth], found.end()))
