@@ -23,6 +23,7 @@ from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
+from castguard.data.fixed_sizes import override_fixed_sizes
 from castguard.data.sources import Data, data_files
 from castguard.graph import ir
 from castguard.graph.canonicalize import restore_inputs
@@ -78,6 +79,7 @@ def check(
     settings = spelled_out(prepared.graph, settings)
     # Without a reference model, the candidate's own FP32 form shows where it goes wrong.
     original = source.graph if source else prepared.graph
+    override_fixed_sizes(original, settings.shape)
     precision: Any = low_precision_of(prepared.graph)
     target = target_for(replace(settings, precision=precision))
     with contextlib.ExitStack() as stack:

@@ -16,6 +16,8 @@ from castguard.graph import ir
 from castguard.runtime.batching import Feed
 
 Shape = Sequence[int | str | None]
+# TensorRT's limit. A Pad of five axes already takes ten.
+_MOST_SHAPE_ELEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,21 @@ def fit_record(
 def fits(shape: Sequence[int], declared: Shape) -> bool:
     return len(shape) == len(declared) and all(
         is_dynamic(wanted) or size == wanted for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def may_be_a_shape(dtype: dtypes.DType | None, shape: Shape) -> bool:
+    is_short = all(isinstance(size, int) and 0 <= size <= _MOST_SHAPE_ELEMENTS for size in shape)
+    return dtype in {dtypes.INT32, dtypes.INT64} and len(shape) <= 1 and is_short
+
+
+def is_given_by_value(tensor: gs.Tensor, dims: Sequence[int]) -> bool:
+    """Whether `dims` are a shape tensor's values and not its shape, as in trtexec."""
+    shape = tensor.shape
+    return (
+        shape is not None
+        and may_be_a_shape(tensor.dtype, shape)
+        and len(dims) == (shape[0] if shape else 1)
     )
 
 

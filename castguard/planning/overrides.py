@@ -10,9 +10,10 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.options import Options
 from castguard.base.patterns import matching, select
 from castguard.base.text import listed
+from castguard.data.fixed_sizes import override_fixed_sizes
 from castguard.data.rollout import Decoder
 from castguard.graph import walk
-from castguard.targets.tensorrt.profile import override_fixed_sizes, with_shapes_spelled_out
+from castguard.targets.tensorrt.profile import with_shapes_spelled_out
 from castguard.transforms.unfuse.expansion import origin_of
 
 
@@ -32,7 +33,7 @@ def spelled_out(graph: gs.Graph, options: Options) -> Options:
     The graph takes the sizes of `--shape` in place of fixed ones.
     """
     options = with_shapes_spelled_out(graph.inputs, options)
-    override_fixed_sizes(graph, options)
+    override_fixed_sizes(graph, options.shape)
     options = replace(options, state=expand_state(graph, options.state))
     ends = {"output": graph.outputs, "input": graph.inputs}
     for pair in options.state.items():

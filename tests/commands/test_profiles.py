@@ -342,15 +342,17 @@ def test_a_shape_overrides_a_fixed_size(convert, shape):
     assert run.report.passed
     for port in (*run.model.graph.input, *run.model.graph.output):
         assert tuple(size.dim_value for size in port.type.tensor_type.shape.dim) == shape
+    options = {"shape": {"x": shape}, "backends": ["simulate"]}
+    assert check(model, run.model, {"x": rows(shape=shape)}, **options).passed
 
 
 @pytest.mark.parametrize(
     ("body", "target", "shape", "message"),
     [
-        ("[view] y = Reshape(a, s)", [1, 4, 32], (3, 4, 32), "'view' reshapes to the constant"),
+        ("[view] y = Reshape(a, s)", [1, 4, 32], (3, 4, 32), "'view' cannot run"),
         # This would run, with the rows of the batch joined into one sequence.
-        ("[view] y = Reshape(a, s)", [1, -1, 32], (3, 4, 32), "'view' reshapes to the constant"),
-        ("[view] y = Reshape(a, s)", [-1, 4, 32], (1, 8, 32), "'view' reshapes to the constant"),
+        ("[view] y = Reshape(a, s)", [1, -1, 32], (3, 4, 32), "'view' reshapes to the old size"),
+        ("[view] y = Reshape(a, s)", [-1, 4, 32], (1, 8, 32), "'view' reshapes to the old size"),
         ("y = Reshape(a, s)", [0, 0, 0], (1, 4, 16), "cannot change the fixed size of 'x'.*MatMul"),
     ],
 )

@@ -16,20 +16,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.base import dtypes
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError, suggest
 from castguard.base.formats.report import SpanRow
 from castguard.base.options import DEFAULTS, SHAPE_OPTIONS, Options
 from castguard.base.text import listed
-from castguard.data.fit import dims_text, fits, is_dynamic, stated_size
+from castguard.data.fit import (
+    dims_text,
+    fits,
+    is_dynamic,
+    is_given_by_value,
+    may_be_a_shape,
+    stated_size,
+)
 from castguard.data.rollout import Decoder, Role, find_decoder
 from castguard.graph import ir
-from castguard.graph.input_sizes import override_sizes
 from castguard.runtime.batching import Feed
-
-# TensorRT's limit. A Pad of five axes already takes ten.
-_MOST_SHAPE_ELEMENTS = 64
 
 Dims = tuple[int, ...]
 # What is given for one axis: its least, usual and greatest size.
@@ -92,7 +94,7 @@ def profile_of(feeds: Iterable[Feed]) -> Profile:
         for name, array in feed.items():
             if isinstance(array, np.ndarray):
                 point.shapes[name] = ShapeRange.only(array.shape)
-                if _may_be_a_shape(array.dtype, array.shape):
+                if may_be_a_shape(array.dtype, array.shape):
                     point.values[name] = ShapeRange.only(tuple(array.ravel().tolist()))
         points[str(point.shapes)].append(point)
     most = max(map(len, points.values()), default=0)
@@ -123,7 +125,7 @@ def resolve_profile(
     profile = Profile({}, dict(seen.values))
     for tensor in inputs:
         name, ends = tensor.name, [end.get(tensor.name) for end in given]
-        if any(ends) and _is_given_by_value(tensor, next(filter(None, ends))):
+        if any(ends) and is_given_by_value(tensor, next(filter(None, ends))):
             free = [None] * math.prod(map(int, filter(None, tensor.shape or ())))
             profile.values[name] = _span(name, free, ends, by_symbol, seen.values, {})
             ends = [None] * 3
@@ -150,12 +152,6 @@ def inputs_matching(pattern: str, names: Sequence[str]) -> list[str]:
     with suppress(re.error):
         return found or [name for name in names if re.fullmatch(pattern, name)]
     return []
-
-
-def override_fixed_sizes(graph: gs.Graph, options: Options) -> None:
-    """Give the inputs the sizes of `--shape`, where the export fixed others."""
-    given = [(t, options.shape[t.name]) for t in graph.inputs if t.name in options.shape]
-    override_sizes(graph, {t.name: dims for t, dims in given if not _is_given_by_value(t, dims)})
 
 
 def with_shapes_spelled_out(inputs: Sequence[gs.Tensor], options: Options) -> Options:
@@ -197,7 +193,7 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
             if option != "shape" and name in options.shape:
                 raise InputError(f"--shape and {flag_of(option)} both give {name!r}", "Keep one.")
             declared = tensors[name].shape
-            if declared is None or _is_given_by_value(tensors[name], dims):
+            if declared is None or is_given_by_value(tensors[name], dims):
                 continue
             if len(dims) != len(declared) or not (option == "shape" or fits(dims, declared)):
                 given = f"{flag_of(option)} gives {name!r} {dims_text(dims)}"
@@ -254,21 +250,6 @@ def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
 def _is_a_name(size: int | str | None) -> bool:
     """Whether an axis has a real name, and not a placeholder that unrelated axes share."""
     return isinstance(size, str) and size not in ("", "?", "-1", "None")
-
-
-def _may_be_a_shape(dtype: dtypes.DType | None, shape: Sequence[int | str | None]) -> bool:
-    is_short = all(isinstance(size, int) and 0 <= size <= _MOST_SHAPE_ELEMENTS for size in shape)
-    return dtype in {dtypes.INT32, dtypes.INT64} and len(shape) <= 1 and is_short
-
-
-def _is_given_by_value(tensor: gs.Tensor, dims: Sequence[int]) -> bool:
-    """Whether `dims` are a shape tensor's values and not its shape, as in trtexec."""
-    shape = tensor.shape
-    return (
-        shape is not None
-        and _may_be_a_shape(tensor.dtype, shape)
-        and len(dims) == (shape[0] if shape else 1)
-    )
 
 
 def _span(
