@@ -103,7 +103,9 @@ def _drop_accuracy_levels(graph: onnx.GraphProto) -> None:
 
 
 def runtime_message(error: Exception) -> str:
-    return one_line(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)))
+    """Return ONNX Runtime's message, without its code and the place in its source of a check."""
+    noise = r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ .*? was false\. (?=\S)"
+    return one_line(re.sub(noise, "", str(error)))
 
 
 def feedable(values: Array) -> Any:

@@ -318,7 +318,8 @@ def test_a_given_least_length_stands(convert):
 
 
 @pytest.mark.needs("tensorrt_rtx")
-def test_a_builder_that_refuses_the_least_length_still_gets_the_datas_range(convert, monkeypatch):
+@pytest.mark.parametrize("given", [{}, {"max_shapes": {"x": (1, 9, 32)}}])
+def test_a_builder_that_refuses_the_least_length_gets_the_datas(convert, monkeypatch, given):
     build = TensorRTBackend._build
 
     def refusing_short_inputs(self, graph, profiles, *rest):
@@ -328,7 +329,7 @@ def test_a_builder_that_refuses_the_least_length_still_gets_the_datas_range(conv
 
     monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
     options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False}
-    found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(5, 9), **options)
+    found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(5, 9), **options, **given)
     assert found["x"] == ([1, 5, 32], [1, 5, 32], [1, 9, 32])
 
 

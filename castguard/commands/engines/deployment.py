@@ -78,9 +78,7 @@ class DeploymentProfile:
     def rows(self, checks: Sequence[Check]) -> dict[str, SpanRow]:
         """Return the range of each input with a free size, over all the profiles."""
         profile = reduce(Profile.joined, self._accepted(checks))
-        free = _spans(self._graph, profile, self._target.options)
-        values = {name: span for name, span in profile.values.items() if span == free.get(name)}
-        return Profile(dict(free), values).rows()
+        return _needed(self._graph, profile, self._target.options).rows()
 
     def _accepted(self, checks: Sequence[Check]) -> list[Profile]:
         """Return the profiles, or one of a single shape if a builder refused the range."""
@@ -157,7 +155,7 @@ class ShellLines:
 
     def _short_spans(self, profile: Profile) -> _Spans:
         names = [tensor.name for tensor in self._graph.inputs]
-        return abbreviated(_spans(self._graph, profile, self._options), names)
+        return abbreviated(_needed(self._graph, profile, self._options).spans, names)
 
     def _trtexec(self) -> str | None:
         """Return the line, or None if an input's name has a comma, which trtexec cannot quote."""
@@ -187,7 +185,7 @@ class ShellLines:
         run = [_script("polygraphy"), "run"]
         record = [*run, path_argument(original), "--onnxrt"]
         compare = [*run, path_argument(self._model), "--trt", "--strongly-typed"]
-        for end, shapes in _ends(_spans(self._graph, self._profiles[-1], self._options)):
+        for end, shapes in _ends(_needed(self._graph, self._profiles[-1], self._options).spans):
             listed = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in shapes.items()]
             compare += [f"--trt-{end}-shapes", *listed]
             record += ["--input-shapes", *listed] if end == "opt" else []
@@ -203,17 +201,17 @@ class ShellLines:
         return f"{command_line(record)} && {_assignments(environment)}{command_line(compare)}"
 
 
-def _spans(graph: gs.Graph, profile: Profile, options: Options) -> _Spans:
+def _needed(graph: gs.Graph, profile: Profile, options: Options) -> Profile:
     """Return the part of a profile that a builder has to be told."""
     given = {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
-    spans = {
-        tensor.name: profile.shapes[tensor.name]
-        for tensor in graph.inputs
-        if tensor.name in profile.shapes
-        and (tensor.shape is None or any(map(is_dynamic, tensor.shape)))
-    }
-    given |= {t.name for t in graph.inputs if t.name in profile.values and _decides_a_shape(t)}
-    return spans | {name: span for name, span in profile.values.items() if name in given}
+    needed = Profile({}, {})
+    for tensor in graph.inputs:
+        name, is_free = tensor.name, tensor.shape is None or any(map(is_dynamic, tensor.shape))
+        if name in profile.values and (name in given or _decides_a_shape(tensor)):
+            needed.values[name] = profile.values[name]
+        elif name in profile.shapes and is_free:
+            needed.shapes[name] = profile.shapes[name]
+    return needed
 
 
 def next_command(commands: Mapping[str, str], target: Target, graph: gs.Graph) -> str:

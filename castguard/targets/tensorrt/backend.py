@@ -232,16 +232,25 @@ class TensorRTBackend(Backend):
 
     def _build_for(self, graph: gs.Graph, seen: Profile, engine: Path) -> Built:
         """Build for the data and the shortest feed, or for the data alone if that is refused."""
-        profiles = resolve_profiles(
-            graph, self._options, seen.joined(profile_of(self.shortest or ()))
-        )
-        # An engine that is to run has to take the data, whatever the user's profile says.
-        if self.runs:
-            profiles = fitted_to_data(profiles, graph, seen)
-        built = self.build(graph, profiles, engine, for_this_gpu=self.runs)
-        if built.profile_warning and self.shortest:
-            self.shortest.clear()
-            return self._build_for(graph, seen, engine)
+
+        def build(sizes: Profile) -> Built:
+            profiles = resolve_profiles(graph, self._options, sizes)
+            # An engine that is to run has to take the data, whatever the user's profile says.
+            if self.runs:
+                profiles = fitted_to_data(profiles, graph, seen)
+            return self.build(graph, profiles, engine, for_this_gpu=self.runs)
+
+        if not self.shortest:
+            return build(seen)
+        try:
+            if not (built := build(seen.joined(profile_of(self.shortest)))).profile_warning:
+                return built
+        except GraphError:
+            # Unless the user gave a range, a single shape has been refused too.
+            if not self._options.max_shapes:
+                raise
+        built = build(seen)
+        self.shortest.clear()
         return built
 
     def _with_plugins(self, graph: gs.Graph) -> gs.Graph:

@@ -76,10 +76,14 @@ class Profile(NamedTuple):
         """Return the profile that takes only the opt shapes."""
         return Profile(*({n: ShapeRange.only(s.opt) for n, s in part.items()} for part in self))
 
+    @property
+    def spans(self) -> dict[str, ShapeRange]:
+        return self.shapes | self.values
+
     def rows(self) -> dict[str, SpanRow]:
         return {
             name: SpanRow(**span._asdict(), by_value=name in self.values)
-            for name, span in (self.shapes | self.values).items()
+            for name, span in self.spans.items()
         }
 
 
