@@ -206,7 +206,9 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
 def _roles(
     inputs: Mapping[str, gs.Tensor], tokens: str, caches: list[str], of_encoder: set[str]
 ) -> Iterator[tuple[tuple[str, int], Role]]:
-    has_encoder = bool(of_encoder) or "encoder_hidden_states" in inputs
+    # An export that includes the encoder also takes that one's tokens.
+    of_encoder = of_encoder | ({"input_ids"} if tokens == "decoder_input_ids" else set())
+    has_encoder = not inputs.keys().isdisjoint({*of_encoder, "encoder_hidden_states"})
     # Beside an encoder, a mask without a prefix is the encoder's, unless that has its own.
     is_own = not has_encoder or "encoder_attention_mask" in inputs
     named: dict[str, Role] = {
@@ -230,7 +232,7 @@ def _roles(
         if batch in free and "*" not in str(shape[batch]) and " x " not in str(shape[batch]):
             yield (name, batch), "batch"
         if lengths := [axis for axis in free if axis > batch]:
-            is_cache = name in caches or name in of_encoder
+            is_cache = (name in caches or name in of_encoder) and len(shape) > 2
             usual = len(shape) - 2 if is_cache else batch + 1
             yield (name, usual if usual in lengths else lengths[-1]), named[name]
         elif named[name] == "new":

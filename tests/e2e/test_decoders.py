@@ -277,3 +277,21 @@ def test_an_axis_that_cannot_vary_is_not_called_pinned(convert, head_size):
     report = convert(model, [prompt()], max_length=8).report
     (warning,) = (text for text in report.warnings if "pins" in text)
     assert "pins 'B=1', which" in warning
+
+
+def test_the_encoders_tokens_share_the_range_of_its_caches():
+    text = """(int64[B,L] input_ids, int64[B,S] decoder_input_ids, float[B,1,P,32] own, float[B,1,L,32] cross)
+        => (float[B,S,300] logits, float[B,1,T,32] grown, float[B,1,L,32] same) {
+        e = Gather(E, decoder_input_ids) h = Unsqueeze(e, one) grown = Concat<axis=2>(own, h)
+        same = Identity(cross) logits = MatMul(e, U) }"""
+    graph = ModelFile(model_of(text, **TABLES)).graph
+    shapes = {
+        "input_ids": (1, 7),
+        "decoder_input_ids": (1, 2),
+        "own": (1, 1, 0, 32),
+        "cross": (1, 1, 7, 32),
+    }
+    seen = profile_of([{name: np.zeros(shape) for name, shape in shapes.items()}])
+    (profile,) = resolve_profiles(graph, Options(max_shapes={"input_ids": (1, 20)}), seen)
+    assert [end[2] for end in profile.shapes["cross"]] == [7, 7, 20]
+    assert [end[1] for end in profile.shapes["input_ids"]] == [7, 7, 20]

@@ -81,7 +81,7 @@ def test_shape_is_enough_without_data(convert):
         ({"target": "dla-woa", "batch_size": 2}, "at most 1"),
         ({"target": "tensorrt", "dla_core": 1}, "do not apply"),
         ({"shape": {"z": (1, 4, 8, 8)}}, "not an input"),
-        ({"shape": {"x": (1, 3, 8, 8)}}, "free dimensions"),
+        ({"shape": {"x": (1, 3, 8, 8)}}, "cannot change the fixed size"),
         ({"max_shapes": {"x": (8, 4, 8, 8)}}, "one shape"),
     ],
 )
