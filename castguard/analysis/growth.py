@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
 from castguard.base import dtypes
-from castguard.graph import walk
-from castguard.graph.input_sizes import at_shapes
+from castguard.graph import edit, walk
+from castguard.graph.canonicalize import set_shapes
 from castguard.graph.ops import LONGEST_DIMENSION
 from castguard.graph.weights import scalar_of, weight_of
 
@@ -20,11 +20,12 @@ def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> di
     """Return, by node name, the faults that are possible at `largest` but not at `known_good`."""
     if largest == known_good:
         return {}
-    already = dict(_faults(at_shapes(graph, known_good)))
-    return {n: why for n, why in _faults(at_shapes(graph, largest)) if n not in already}
+    already = dict(_faults(graph, known_good))
+    return {n: why for n, why in _faults(graph, largest) if n not in already}
 
 
-def _faults(graph: gs.Graph) -> Iterator[tuple[str, str]]:
+def _faults(graph: gs.Graph, shapes: Shapes) -> Iterator[tuple[str, str]]:
+    set_shapes(graph := edit.clone(graph), shapes)
     for scan in scan_casts(graph):
         risks = [risk for risk in scan.possible if risk in OVERFLOWS | {Risk.LOST_RESOLUTION}]
         if risks:

@@ -206,7 +206,7 @@ class ShapeProfile(Group):
     """shapes, by input name"""
 
     min_shapes: Shapes = option(
-        {}, "an engine's least shapes (default: the data's)", "--min-shapes", "--minShapes"
+        {}, "an engine's least shapes (default: the least that run)", "--min-shapes", "--minShapes"
     )
     opt_shapes: Shapes = option(
         {}, "the shapes that an engine is tuned for", "--opt-shapes", "--optShapes"

@@ -8,7 +8,7 @@ from castguard.base.text import listed
 from castguard.data.fit import fits, is_dynamic, is_given_by_value
 from castguard.data.samples import random_samples
 from castguard.graph import walk
-from castguard.graph.input_sizes import set_shapes
+from castguard.graph.canonicalize import set_shapes
 from castguard.runtime.session import Live, Stepper
 
 

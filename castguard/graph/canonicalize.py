@@ -4,7 +4,7 @@ A canonical graph is sorted, names each node and tensor once, and has its types 
 ONNX's inference is called only from here.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -69,6 +69,21 @@ def restore_inputs(graph: gs.Graph, names: Container[str]) -> None:
     for tensor in {t for n in walk.all_nodes(graph) for t in n.outputs}.difference(graph.outputs):
         tensor.shape = None
     _infer_types(graph)
+
+
+def set_shapes(graph: gs.Graph, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+    """Give these inputs other shapes, and infer all that follows from them."""
+    for tensor in graph.inputs:
+        if tensor.name in shapes:
+            tensor.shape = list(shapes[tensor.name])
+    inner = [t for t in walk.all_tensors(graph) if isinstance(t, gs.Variable) and t.inputs]
+    ranks = {tensor: len(tensor.shape) for tensor in graph.outputs if tensor.shape is not None}
+    for tensor in inner:
+        tensor.shape = None
+    infer(graph, inner, data_prop=True)
+    # ONNX's checker wants a rank for each output.
+    for tensor in (each for each in ranks if each.shape is None):
+        tensor.shape = [None] * ranks[tensor]
 
 
 def validate(graph: gs.Graph, with_declared_types: bool = False) -> None:
