@@ -32,6 +32,8 @@ LOADING_RUNS = 8
 RUNS_OF_A_CASE = 4
 # Up to the first, every stress input is simulated. Up to the second, any drift is looked into.
 SIMULATED_WORK, SMALL_WORK = 2 * 10**10, 4 * 10**9
+# A first look at a graph, which may make a run on all samples needless.
+GLANCE_WORK = SECOND / 10
 # Fed-back steps whose error still grows go on for up to this much.
 STREAM_WORK = 2 * SECOND
 

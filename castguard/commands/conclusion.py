@@ -44,7 +44,10 @@ def conclude(report: Report, graph: gs.Graph, refusals: Sequence[str], context: 
             _deny_gain(report, why, _to_gain(report))
     elif checks:
         report.cause = _first_fault(graph, checks, context)
-        report.next_step = _to_pass(report, checks, context.options)
+        # The target's tables know a better remedy than a builder's log does.
+        is_refused = any(check.refused_node for check in checks if check.is_failure)
+        fault = next(context.target.parse_faults(graph), None) if is_refused else None
+        report.next_step = f"{fault}." if fault else _to_pass(report, checks, context.options)
     else:
         report.next_step = "Run it again with --debug, which shows where the pass stopped."
 

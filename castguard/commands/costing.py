@@ -206,7 +206,10 @@ class Costing(Hook):
                     choice.detail = "not run, since it is no faster"
                 elif self._options.probes:
                     self._context.progress(f"simulating {name}")
-                    found = evaluator.evaluate(plain())
+                    glance = self._context.reference.first_samples()
+                    found = evaluator.evaluate(plain(), [glance] if glance else None)
+                    if found.budget_ratio <= 1:
+                        found = evaluator.evaluate(plain())
                     choice.passed = found.budget_ratio <= 1
                     choice.detail = f"simulated: {(found.worst or found).detail}"
             yield choice

@@ -37,6 +37,7 @@ from castguard.pipeline.hooks import Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.crashes import explaining_crashes
+from castguard.runtime.worker import meanwhile
 from castguard.targets.base import target_for
 from castguard.targets.dla.placement import engine_differences
 from castguard.transforms import modelopt
@@ -55,25 +56,41 @@ class Job:
     graph: gs.Graph
     stages: list[Stage]
     context: Context
+    verify: Verify
     probing: Probing
     costing: Costing
     warnings: list[str]
     # Why it cannot ship, whatever its checks say.
     refusals: list[str] = field(default_factory=list)
+    _is_complete: bool = False
 
     @property
     def passed(self) -> bool:
+        self._collect_builds()
+        return self.passes_so_far
+
+    @property
+    def passes_so_far(self) -> bool:
+        """Whether it passes, but for engines that are still being built."""
         is_refused = self.refusals or self.context.reference.refusals
         return verdict_of_stages(self.stages)[0] and not is_refused
+
+    def _collect_builds(self) -> None:
+        if not (self._is_complete or self.stages[-1].failure):
+            self._is_complete = True
+            self.warnings += self.verify.collect(self.graph, self.stages)
+            self.refusals += _refusals(self.graph, self.stages[-1], self.context)
 
     def save(self, path: Path, scratch: Path) -> list[Path]:
         """Write the model, and find out whether other tools open that file."""
         graph = plugins.as_shipped(self.graph)
         # TensorRT takes an input that has a default for a constant.
         written = save_model(graph, path, with_defaults=not self.context.target.builds_engines)
-        if self.passed:
+        if self.passes_so_far:
             self.context.progress("loading the saved model")
-            for text, refuses in file_faults(path, graph, self.source, scratch):
+            with meanwhile(lambda: self.probing.probe(self.stages, self.graph)):
+                faults = list(file_faults(path, graph, self.source, scratch))
+            for text, refuses in faults:
                 (self.refusals if refuses else self.warnings).append(text)
         return written
 
@@ -83,6 +100,7 @@ class Job:
 
     def report(self, output: ModelRow | None, model_path: Path) -> Report:
         """Return the run's report. `model_path` is the file that its commands name."""
+        self._collect_builds()
         source, context, checks = self.source, self.context, self.stages[-1].checks
         report = assemble.assemble(source, self.graph, self.stages, context, output)
         report.warnings += [*self.warnings, *self.deployment.warnings(context.guards)]
@@ -189,18 +207,18 @@ def converted(
             # The last pass may have outdated them, and the report needs them.
             with contextlib.suppress(GraphError):
                 context.ranges(graph)
-            warnings += verify.finish(graph, stages, lambda: probing.probe(stages, graph))
+            warnings += verify.finish(graph, stages)
         backends = [*evaluator.backends.versions, *(BUILDERS if target.builds_engines else ())]
         usage = Usage(options, [step.name for step in passes], backends, calib is not None)
         usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))
         warnings += idle_options(usage, {name for step in passes for name in vars(step)})
-        last = stages[-1]
         if verify.refusals:
             verify.refusals[-1] += f". {conclusion.to_keep_fp32(options).removesuffix('.')}"
-        refusals = [] if last.failure else [*verify.refusals, *_refusals(graph, last, context)]
         # Loading the saved model takes the most memory of all that is left.
         held.close()
-        yield Job(source, graph, stages, context, probing, costing, warnings, refusals)
+        yield Job(
+            source, graph, stages, context, verify, probing, costing, warnings, verify.refusals
+        )
 
 
 class _ProgressRelay(Hook):

@@ -9,10 +9,8 @@ from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Report, Stage
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
+from castguard.verify.checks import FP32_NOISE
 from castguard.verify.diagnose.probes import Prober, probe_warnings, summarize_kernels
-
-# Kernels that sum in another order differ by this much in FP32.
-_FP32_NOISE = 1e-6
 
 
 class Probing(Hook):
@@ -38,7 +36,7 @@ class Probing(Hook):
             return
         before, self._errors = self._errors, [row.error for row in stage.checks[0].outputs]
         pairs = zip(before, self._errors, strict=False)
-        if not all(math.isfinite(new) and abs(new - old) <= _FP32_NOISE for old, new in pairs):
+        if not all(math.isfinite(new) and abs(new - old) <= FP32_NOISE for old, new in pairs):
             self._graphs.append((stage.name, self._latest))
             return
         self._exact_stages.append(stage.name)

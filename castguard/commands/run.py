@@ -111,7 +111,7 @@ def _save(job: Job, folder: Path, scratch: Path) -> ModelRow | None:
     """Save the model, unless a pass failed. One that other tools cannot open is rejected."""
     if job.stages[-1].failure:
         return None
-    name = files.MODEL if job.passed else files.REJECTED_MODEL
+    name = files.MODEL if job.passes_so_far else files.REJECTED_MODEL
     written = job.save(folder / name, scratch)
     if name == files.MODEL and not job.passed:
         for path in written:

@@ -82,7 +82,8 @@ class Fingerprints:
             if isinstance(value, gs.Constant):
                 weight = weight_of(value)
                 content = weight if weight.is_large else weight.read().tobytes()
-                return self._number(weight.dtype, weight.shape, content)
+                # Converters differ on the type of an empty operand, such as Resize's `roi`.
+                return self._number(weight.dtype if weight.size else None, weight.shape, content)
             if isinstance(value, gs.Tensor):
                 return known.get(value, -1)
             return self._number(repr(value))

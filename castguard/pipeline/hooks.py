@@ -78,21 +78,20 @@ class Verify(Hook):
         if stage.checks[0].status == "failed":
             raise GraphError(f"it left a graph that does not run: {stage.checks[0].detail}")
 
-    def finish(self, graph: gs.Graph, stages: list[Stage], chore: Callable[[], None]) -> list[str]:
-        """Give the last stage the checks of the graph that ships. Returns warnings.
-
-        The stress test and `chore` run while its engine is still being built.
-        """
+    def finish(self, graph: gs.Graph, stages: list[Stage]) -> list[str]:
+        """Check the graph that ships, but wait for no build. Returns warnings."""
         stages[-1].checks = self._checker.current_checks(graph)
-        stressed = self._stress(graph, stages[-1]) if self._context.get(Ranges) else []
-        chore()
+        return self._stress(graph, stages[-1]) if self._context.get(Ranges) else []
+
+    def collect(self, graph: gs.Graph, stages: list[Stage]) -> list[str]:
+        """Give the last stage all the checks of the graph that ships. Returns warnings."""
         checks, warnings = self._checker.final_checks(graph)
         last_change = next((stage for stage in reversed(stages) if stage.changed), stages[-1])
         last_change.checks = last_change.checks or [check.model_copy() for check in checks]
         for check in (check for stage in stages for check in stage.checks):
             check.kernels = []
         stages[-1].checks = checks
-        return [*stressed, *warnings]
+        return warnings
 
     def _stress(self, graph: gs.Graph, last: Stage) -> list[str]:
         """Give the last stage the stress test's result for the graph that ships."""

@@ -25,6 +25,8 @@ from castguard.verify.evaluator import Evaluation, Evaluator
 
 log = logging.getLogger(__name__)
 
+# Kernels that sum in another order differ by this much in FP32.
+FP32_NOISE = 1e-6
 INHERITED = "it refuses the input model too"
 
 
@@ -67,15 +69,16 @@ class Checker:
         return check
 
     def checks(
-        self, graph: gs.Graph, skipped: Sequence[str] = (), with_steps: bool = True
+        self, graph: gs.Graph, skipped: Sequence[str] = (), is_lowered: bool = True
     ) -> list[Check]:
         """Return a row for each backend but the `skipped`, the simulator's first.
 
         A backend that only builds does so in the background, and `collect` adds its row later.
-        Fed-back steps cost the most, and add little before anything is rounded.
+        Until a graph `is_lowered` it is exact as a rule, so fed-back steps and more than a glance
+        at the samples would add little.
         """
         every, backends = self._evaluator.reference.eval_sets, self._backends
-        eval_sets = [each for each in every if with_steps or not each.state]
+        eval_sets = [each for each in every if is_lowered or not each.state]
         real = [backend for backend in backends.real if backend.name not in skipped]
         checks = [
             Check(backend=name, status="unavailable", detail=reason)
@@ -90,7 +93,15 @@ class Checker:
         for builder in (backend for backend in real if not backend.runs):
             builder.begin(graph, (feed for each in eval_sets for feed in each.feeds()))
             self._collectors.append(partial(add_row, builder))
-        with meanwhile(lambda: self.check(graph, backends.simulate, eval_sets)) as simulated:
+        glance = None if is_lowered else self._evaluator.reference.first_samples()
+
+        def simulate() -> Check:
+            quick = glance and self.check(graph, backends.simulate, [glance])
+            if quick and quick.passed and (quick.error or 0) <= FP32_NOISE:
+                return quick
+            return self.check(graph, backends.simulate, eval_sets)
+
+        with meanwhile(simulate) as simulated:
             for backend in (backend for backend in real if backend.runs):
                 add_row(backend)
         checks.insert(0, simulated.result())
@@ -98,7 +109,7 @@ class Checker:
             self.collect()
             if as_built := self.simulator_of_engine(checks):
                 checks[0] = self.check(graph, as_built, eval_sets)
-        is_full = (real, eval_sets) == (backends.real, every)
+        is_full = (real, eval_sets, glance) == (backends.real, every, None)
         self._checked = (graph, self._evaluator.fingerprints.of(graph), checks) if is_full else None
         return checks
 

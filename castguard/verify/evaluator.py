@@ -21,6 +21,7 @@ from castguard.graph.products import dequantized_from
 from castguard.runtime.batching import Run
 from castguard.runtime.kernels import release_memory
 from castguard.runtime.simulate.simulator import Simulator
+from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, Loaded
 from castguard.targets.backends import Backends, start_backends
 from castguard.targets.base import Target
@@ -277,12 +278,17 @@ def open_evaluator(
     Comparator(original, target.options)
     with contextlib.ExitStack() as stack:
         stack.callback(release_memory)
-        backends = start_backends(target, scratch)
-        stack.callback(backends.stop)
-        for backend in backends.real:
-            backend.expect_work()
-        progress("reading the data")
-        reference = build_reference(original, calib, target, scratch, progress)
+
+        def run_reference() -> Reference:
+            progress("reading the data")
+            return build_reference(original, calib, target, scratch, progress)
+
+        with meanwhile(run_reference) as referenced:
+            backends = start_backends(target, scratch)
+            stack.callback(backends.stop)
+            for backend in backends.real:
+                backend.expect_work()
+        reference = referenced.result()
         for backend in backends.real:
             backend.shortest = reference.shortest
         yield Evaluator(original, target, reference, backends, scratch, progress)

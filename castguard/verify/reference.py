@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.coverage import Coverage, Exercise, blank_tensors
-from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK, STREAM_WORK
+from castguard.analysis.effort import ELEMENT_WORK, GLANCE_WORK, NODE_WORK, STREAM_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.shortest import shortest_feed
 from castguard.analysis.state import find_state, find_updates
@@ -70,6 +70,13 @@ class Reference:
     def tuning_sets(self) -> list[EvalSet]:
         """The sets that may influence the plan, which are all but the validation data."""
         return [self.eval_sets[0], *(each for each in self.eval_sets[1:] if each.state)]
+
+    def first_samples(self) -> EvalSet | None:
+        """Return the few samples that are quick to run, or None if all of them are."""
+        data, ranges = self.eval_sets[0], self.ranges or Ranges()
+        work = ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()
+        count = max(int(len(data.indices) * GLANCE_WORK / (work or 1)), 1)
+        return data.subset(range(count)) if count < len(data.indices) else None
 
     def widen(self, graph: gs.Graph) -> gs.Graph:
         """Widen `graph` as the reference was widened, and return it."""

@@ -20,7 +20,7 @@ LOADER = SharedWorker("castguard.runtime.loader", timeout=1800)
 # The time that the CPU provider takes to load grows with the square of these, and has no switch.
 MOST_LOW_PRECISION_TENSORS = 30_000
 # It also needs three times an FP16 model's size, so a larger one is loaded without its big weights.
-MOST_LOADED_BYTES, _MATRIX_BYTES = 2**29, 2**20
+MOST_LOADED_BYTES, _MATRIX_BYTES = 2**27, 2**20
 _WITH_CPU_KERNELS = {dtypes.FP16, dtypes.FP32, dtypes.FP64}
 
 

@@ -198,3 +198,19 @@ def test_types_are_checked_even_if_the_input_fails_onnxs_checker(convert):
     model.graph.output[0].type.tensor_type.ClearField("shape")
     assert convert(model, X).result.passed
     assert "The pass 'edit' failed" in convert(model, X, passes=with_edit(mistype)).report.verdict
+
+
+@pytest.mark.parametrize(("factor", "compared"), [(1.0, 1), (1.001, 6)])
+def test_only_a_pass_that_is_exact_on_the_first_samples_is_spared_the_rest(
+    convert, monkeypatch, factor, compared
+):
+    class Scale(castguard.Pass):
+        name = "scale"
+
+        def run(self, graph, context):
+            graph.nodes[1].name = "renamed"
+            graph.nodes[0].inputs[1].values *= factor
+
+    monkeypatch.setattr("castguard.verify.reference.GLANCE_WORK", 1)
+    stages = convert(model_of(LINEAR), rows(), passes=[Scale(), "plan", "autocast"]).report.stages
+    assert [stage.checks[0].sets[0].samples for stage in stages if stage.checks] == [compared, 6]

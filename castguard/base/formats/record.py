@@ -16,7 +16,7 @@ Document = TypeVar("Document", bound=BaseModel)
 
 class Record(BaseModel):
     # JSON has no infinity, so it is written as the string "Infinity".
-    model_config = ConfigDict(ser_json_inf_nan="strings")
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
 
 def load_document(path: Path, kind: type[Document]) -> Document:
