@@ -10,7 +10,7 @@ import castguard
 from castguard.base.formats.report import KernelRow
 from castguard.base.options import DEFAULT_PASSES, Options
 from castguard.report.target_view import dla_section
-from castguard.report.view import Form
+from castguard.report.view import Facts, Form
 from castguard.targets.base import target_for
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import engine_differences
@@ -41,7 +41,8 @@ def dims(info):
 
 def summary(run):
     blocks = [block for block in dla_section(run.report.dla).blocks if Form.TERMINAL in block.forms]
-    return "\n".join(f"{label} {text}" for block in blocks for label, text in block.items)
+    facts = (block for block in blocks if isinstance(block, Facts))
+    return "\n".join(f"{label} {text}" for block in facts for label, text in block.items)
 
 
 def test_orin_gets_static_fp16_at_opset_20(convert, converter):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from castguard import Cosine, Custom, InputError, MaxError, Tolerance, TopK
+from castguard.verify.error import energy
 from graphs import LINEAR, graph_of, model_of, rows
 from verdicts import verdict_on
 
@@ -171,3 +172,9 @@ def test_a_large_negative_whole_number_is_no_mask():
     graph = graph_of("(int64[3] i) => (float[3] y) { y = Cast<to=1>(i) }")
     pair = {"y": np.float32([-5001, 1, 2])}, {"y": np.float32([-5000, 1, 2])}
     assert "1 of 3 whole numbers differ" in verdict_on(graph, [pair]).worst.detail
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-12, 1, 1e18, 1e30])
+def test_the_energy_of_a_long_tensor_holds_at_any_scale(scale):
+    values = (np.random.default_rng(0).standard_normal(100_003) * scale).astype(np.float32)
+    assert energy(values) == pytest.approx(np.square(values, dtype=float).sum(), rel=1e-6, abs=0)

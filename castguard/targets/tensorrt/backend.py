@@ -70,10 +70,14 @@ class TensorRTBackend(Backend):
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
         self.runs, self._uses_gpu, self.gpu_fault = False, False, None
+        # It loads while the driver is asked, and serves unless there is a GPU to show it.
+        self.expect_work()
         self.gpu = gpu = cuda.find_gpu()
         if gpu and (obstacle := gpu.obstacle(self.name, cuda.cuda_of_wheel(self.name))):
             self.gpu_fault = Unavailable(*obstacle)
         self._uses_gpu = gpu is not None and self.gpu_fault is None
+        if self._uses_gpu:
+            self._process = None
         version, cores = self._identify(install)
         if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
             raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
