@@ -66,8 +66,9 @@ def test_a_model_that_the_only_builder_refuses_does_not_pass(convert):
         L=weights(shape=(32, 5000)),
         k=np.array([4000]),
     )
-    report = convert(model, rows(), backends=[], verify="final").report
+    report = convert(model, rows(), backends=[], exclude=[".*"]).report
     assert not report.passed and "Refused on tensorrt-rtx" in report.verdict
+    assert "(TopK)" in report.verdict and report.verdict.endswith("allowed (3840).)")
 
 
 @pytest.mark.needs("tensorrt_rtx")

@@ -1,6 +1,7 @@
 """Runs for the DLA targets. Placement is a prediction here, as it is for a user without a DLA."""
 
 import pickle
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import castguard
 from castguard.base.formats.report import KernelRow
 from castguard.base.options import DEFAULT_PASSES, Options
+from castguard.report.short_form import render_markdown
 from castguard.report.target_view import dla_section
 from castguard.report.view import Facts, Form
 from castguard.targets.base import target_for
@@ -154,7 +156,7 @@ def test_the_policy_gives_up_a_memory_bound_node_to_save_transitions(convert):
     assert run.kept["lone"] == "saves DLA transitions" and "lone" in dla.policy_changes
     assert (dla.totals.loadables, dla.without_policy.loadables) == (2, 3)
     assert dla.totals.transitions == dla.without_policy.transitions - 2
-    assert "without the DLA policy: 3 nodes" in summary(run)
+    assert re.search(r"Without the DLA policy(.|\n)*Loadables\W+2\W+3", render_markdown(run.report))
 
 
 def test_the_policy_pays_a_cast_to_keep_a_node_on_the_dla(convert):

@@ -33,6 +33,7 @@ Transform = Callable[[Any], object]
 
 _TYPE_NAMES = {"FLOAT": "fp32", "HALF": "fp16"}
 _HEAVY_LAYERS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
+_PLACE_IN_SOURCE = re.compile(r" In \w+ at \S+:\d+")
 _PARSING = "Parsing node: "
 _NODE_OF_LAYER = re.compile(r"\[ONNX Layer: (.*)\]", re.S)
 
@@ -102,7 +103,9 @@ class Builder:
     def refusal(self, what: str) -> GraphError:
         """Return an error that says `what`, with the first reason that TensorRT logged."""
         errors = (text for severity, text in self._log if severity == "error")
-        return GraphError(f"{what}: {next(errors, 'no reason was logged')}")
+        return GraphError(
+            f"{what}: {_PLACE_IN_SOURCE.sub('', next(errors, 'no reason was logged'))}"
+        )
 
     def _new_builder(self) -> Any:
         try:
