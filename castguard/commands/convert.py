@@ -40,7 +40,8 @@ class NotPassedError(CastguardError):
         self.report, self.model = report, model
 
     def __str__(self) -> str:
-        return f"{self.report.verdict.rstrip('. ')}. {self.report.next_step or ''}".rstrip()
+        parts = self.report.verdict, self.report.cause, self.report.next_step
+        return " ".join(f"{part.rstrip('. ')}." for part in parts if part)
 
 
 @takes_options(Options)

@@ -16,6 +16,7 @@ from castguard.base.formats.report import (
     last_checks,
 )
 from castguard.base.formats.target import NodePlacement, QuantizedLayer
+from castguard.base.schemes import Reason
 from castguard.base.text import counted, error_text, joined, latency_text, percent, size_text, where
 from castguard.report import view
 from castguard.report.view import Case, Facts, Figure, Form, Line, Marked, Row, Table, ViewSection
@@ -41,7 +42,14 @@ def share_text(report: Report) -> str:
     if (done := report.quantization) and (narrow := done.quantized_share):
         rest = percent(max(share - narrow, 0))
         return f"{percent(narrow)} of FLOPs in {done.format.upper()}, and {rest} in {low}"
-    return f"{percent(share)} of FLOPs in {low}"
+    rest = ", beside the layers that were quantized already" if was_quantized(report) else ""
+    return f"{percent(share)} of FLOPs in {low}{rest}"
+
+
+def was_quantized(report: Report) -> bool:
+    """Whether the model's own Q/DQ pairs stay FP32, so that no share counts their 8-bit layers."""
+    decisions = report.plan.nodes.values() if report.plan else ()
+    return any(each.reason == Reason.ALREADY_QUANTIZED for each in decisions)
 
 
 def task_lines(checks: Sequence[Check]) -> list[str]:

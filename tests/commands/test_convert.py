@@ -59,6 +59,13 @@ def test_a_model_that_should_not_ship_raises_with_its_report(options, message, p
     assert error.report.passed == (error.model is not None) == passed
 
 
+def test_the_error_names_the_node_at_fault():
+    options = QUICK | {"probes": True, "include": ["."]}
+    with pytest.raises(NotPassedError, match="'first'") as caught:
+        castguard.convert(model_of(LINEAR), {"x": rows() * 1e5}, **options)
+    assert caught.value.report.cause.rstrip(".") in str(caught.value)
+
+
 def test_it_takes_autocasts_keywords(tmp_path):
     onnx.save(model_of(LINEAR), tmp_path / "m.onnx")
     half = castguard.convert(

@@ -1,11 +1,13 @@
 """Models that TensorRT or ONNX Runtime refuses as they are, through a whole run."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
 
 import castguard
+from castguard.report.short_form import render_markdown
 from graphs import LINEAR, error, model_of, ops_of, rows, run_ort
 
 ORT = ', "com.microsoft": 1'
@@ -101,6 +103,7 @@ def test_the_int32_bias_of_onnx_runtimes_quantizer_builds(convert, tmp_path, per
     model, feed = quantized(tmp_path, per_channel=per_channel, extra_options=symmetric)
     run = convert(model, feed, **BUILT)
     assert "1 INT8" in run.report.stages[-1].checks[1].detail
+    assert "beside the layers that were quantized already" in render_markdown(run.report)
     assert error(run_ort(model, feed)[0], run_ort(run.model, feed)[0]) < 2e-3
 
 
@@ -130,6 +133,21 @@ def test_matmul_n_bits_builds_with_its_small_weights(convert, bits, is_symmetric
     report = convert(quantizer.model.model, {"x": rows(shape=(4, 1000))}, **BUILT).report
     assert report.passed and report.low_precision_share == 1 and report.error < 4e-3
     assert report.speed.engine.weight_bytes < 2**20 * (bits + 2) / 8
+
+
+@rtx
+@pytest.mark.parametrize(
+    ("dtype", "axis", "zero"), [(ml_dtypes.int4, 0, ""), (np.int8, -2, ", Z"), (np.int8, 1, "")]
+)
+def test_a_weight_with_a_partial_last_block_builds_and_stays_small(convert, dtype, axis, zero):
+    text = f"""(float[N,1000] x) => (float[N,1000] y) {{
+        w = DequantizeLinear<axis={axis}, block_size=32>(Q, S{zero}) y = MatMul(x, w) }}"""
+    steps = rows(1, 3, (1000, 1000)).clip(-8, 7).astype(dtype)
+    scales = abs(rows(2, 0.01, (1000, 32) if axis == 1 else (32, 1000))) + np.float32(0.01)
+    model = model_of(text, 21, Q=steps, S=scales, Z=np.zeros(scales.shape, dtype))
+    report = convert(model, {"x": rows(shape=(4, 1000))}, **BUILT).report
+    assert report.passed and report.low_precision_share == 1 and report.error < 4e-3
+    assert report.speed.engine.weight_bytes < 1.3 * 2**20
 
 
 @pytest.mark.parametrize("before", ["Concat<axis=0>(r, r)", "Reshape(r, shape)"])

@@ -34,7 +34,7 @@ from castguard.graph import walk
 from castguard.graph.canonicalize import optional_inputs, restore_inputs
 from castguard.graph.model_file import ModelFile, save_model
 from castguard.pipeline.manager import PassManager
-from castguard.report.shared_view import share_text
+from castguard.report.shared_view import share_text, was_quantized
 from castguard.report.terminal import print_lines, print_view
 from castguard.report.view import Line
 from castguard.targets.tensorrt.profile import ShapeRange, abbreviated, inputs_matching
@@ -86,7 +86,7 @@ def _tf32_note(report: Report) -> Iterator[Line]:
     """Yield a note if the build line turns TF32 off and enough FP32 work would gain from it."""
     share, options = report.low_precision_share, report.options
     is_off = report.build_command and options["target"] == "tensorrt" and not options["tf32"]
-    if is_off and share is not None and 1 - share >= _WORTH_TF32:
+    if is_off and share is not None and 1 - share >= _WORTH_TF32 and not was_quantized(report):
         gain = "--tf32 makes them faster and less exact, which only a run on a GPU can check."
         yield "Note", f"TF32 is off for the {percent(1 - share)} of FLOPs in FP32. {gain}"
 

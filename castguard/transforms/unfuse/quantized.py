@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.graph import walk
-from castguard.graph.weights import Weight
+from castguard.graph.weights import Weight, weight_of
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results
 
 # DequantizeLinear has blocks and INT4 from this opset on.
@@ -14,14 +14,33 @@ BLOCKS_OPSET = 21
 _SIGNED = {4: np.dtype(ml_dtypes.int4), 8: np.dtype(np.int8)}
 
 
-def is_int32_bias(node: gs.Node) -> bool:
-    source = walk.source(node.inputs[0], ["Identity"])
-    return isinstance(source, gs.Constant) and source.dtype == dtypes.INT32
+def is_refused_constant(node: gs.Node) -> bool:
+    """Whether a DequantizeLinear reads a constant that is INT32, or ends in a partial block."""
+    if not isinstance(source := walk.source(node.inputs[0], ["Identity"]), gs.Constant):
+        return False
+    if block := node.attrs.get("block_size"):
+        return bool(weight_of(source).shape[node.attrs.get("axis", 1)] % block)
+    return bool(source.dtype == dtypes.INT32)
 
 
-def int32_bias(e: Expansion) -> Results:
+def dequantized_constant(e: Expansion) -> Results:
+    return _whole_blocks(e) if e.attribute("block_size", 0) else _int32_bias(e)
+
+
+def _whole_blocks(e: Expansion) -> Results:
+    """Fill the last block of a weight with zeros, and cut them off after the DequantizeLinear."""
+    stored, axis, block = e.weight(0), e.attribute("axis", 1), e.attribute("block_size")
+    shape = list(stored.shape)
+    shape[axis] += -shape[axis] % block
+    pads = [(0, new - old) for new, old in zip(shape, stored.shape, strict=True)]
+    weight = e.constant(Weight(stored.dtype, tuple(shape), lambda: np.pad(stored.read(), pads)))
+    operands = [e.input(1), *([zero] if (zero := e.optional(2)) else [])]
+    whole = e.op("DequantizeLinear", weight, *operands, **e.attributes(*e.node.attrs))
+    return [e.op("Slice", whole, [0], [stored.shape[axis]], [axis])]
+
+
+def _int32_bias(e: Expansion) -> Results:
     """Fold the DequantizeLinear of an INT32 constant. TensorRT takes a bias only as floats."""
-    e.require(block_size=0)
     steps, axis = e.weight(0).read(), e.attribute("axis", 1)
     scale, zero = e.weight(1).read(), e.weight(2).read() if e.optional(2) else np.int32(0)
     shape = () if scale.size == 1 else (-1, *[1] * (steps.ndim - 1 - axis % steps.ndim))

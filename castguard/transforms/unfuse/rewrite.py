@@ -30,7 +30,7 @@ _ORT = "com.microsoft::"
 _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     "Attention": attention.standard,
     "RotaryEmbedding": rotary.with_angles,
-    "DequantizeLinear": quantized.int32_bias,
+    "DequantizeLinear": quantized.dequantized_constant,
     f"{_ORT}MatMulNBits": quantized.matmul_n_bits,
     f"{_ORT}Attention": attention.projected,
     f"{_ORT}MultiHeadAttention": attention.multi_head,
@@ -76,7 +76,7 @@ class Unfused(NamedTuple):
 def has_rewrite(node: gs.Node) -> bool:
     if (op := walk.op_of(node)) == "RotaryEmbedding":
         return walk.operand(node, 3) is None
-    return quantized.is_int32_bias(node) if op == "DequantizeLinear" else op in _REWRITES
+    return quantized.is_refused_constant(node) if op == "DequantizeLinear" else op in _REWRITES
 
 
 def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
