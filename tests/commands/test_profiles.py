@@ -303,6 +303,20 @@ def test_opt_is_the_commonest_shape_and_not_a_warm_up(convert, lengths):
     assert found["x"] == ([1, 1, 32], [1, 20, 32], [1, 90, 32])
 
 
+@pytest.mark.parametrize(
+    ("calls", "usual", "most"),
+    [
+        ([(4, 64), (1, 20), (1, 20), (2, 9)], [1, 20], [4, 64]),
+        ([(1, 64), (8, 20), (8, 20), (2, 9)], [8, 20], [8, 64]),
+        ([(40, 5), (40, 5)], [1, 5], [32, 5]),
+    ],
+)
+def test_the_batch_comes_from_all_the_calls(convert, calls, usual, most):
+    text = "(float[N,S,32] x) => (float[N,S,32] y) { y = MatMul(x, W) }"
+    feeds = [{"x": rows(seed, shape=(*call, 32))} for seed, call in enumerate(calls)]
+    assert profile_for(convert, text, feeds)["x"] == ([1, 1, 32], [*usual, 32], [*most, 32])
+
+
 def test_tied_axes_are_cut_together_and_others_as_far_as_each_goes(convert):
     text = """(float[1,S,32] x, float[1,L,32] m, float[1,F,32] z) => (float[1,T,32] y) {
         a = Add(x, m) b = Slice(a, three, end, one) h = Concat<axis=1>(b, z) y = MatMul(h, W) }"""

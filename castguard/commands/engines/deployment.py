@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import statistics
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from castguard.base.formats.report import Check, SpanRow
 from castguard.base.options import BUILDERS, SHAPE_OPTIONS, Options
 from castguard.base.text import command_line, path_argument
 from castguard.data.fit import dims_text, is_dynamic
+from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
 from castguard.targets import cuda
@@ -48,15 +50,11 @@ class DeploymentProfile:
         self._graph, self._target, options = graph, target, target.options
         self._eval_sets = reference.eval_sets if reference else []
         self._split = _split_inputs(reference, options) if reference else {}
-        batches = {
-            name: (1, min(rows, _LARGEST_DEFAULT_BATCH)) for name, rows in self._split.items()
-        }
-        # Fed-back steps repeat one sample's shapes, so they have no say in which are usual.
-        usual = profile_of(feed for s in self._eval_sets if not s.state for feed in s.feeds())
+        usual = profile_of(_one_per_call(reference.samples) if reference else ())
         self._seen = usual.joined(profile_of(self._feeds()))
         runnable = self._seen.joined(profile_of(reference.shortest if reference else ()))
         # A decoder may have two: for the prompt, and for the steps after it.
-        self.profiles = resolve_profiles(graph, options, _with_batches(runnable, batches))
+        self.profiles = resolve_profiles(graph, options, _with_batches(runnable, self._split))
         # The union of their ranges.
         self.profile = reduce(Profile.joined, self.profiles)
 
@@ -94,7 +92,7 @@ class DeploymentProfile:
         yield from trt_profile.pinned_axes(self._graph, options, profile)
         # Rows that proved independent stand for a batch of any size.
         spans = {name: profile.shapes[name] for name in self._split}
-        batches = {name: (span.min[0], span.max[0]) for name, span in spans.items()}
+        batches = {name: (span.min[0], span.opt[0], span.max[0]) for name, span in spans.items()}
         yield from trt_profile.beyond_the_data(profile, _with_batches(self._seen, batches))
         # The last profile reaches furthest, and unlike their union its lengths add up.
         largest = {name: span.max for name, span in self.profiles[-1].shapes.items()}
@@ -111,22 +109,36 @@ class DeploymentProfile:
             yield f"Those shapes put {len(faults) - _MOST_FAULTS} more nodes at risk."
 
 
-def _split_inputs(reference: Reference, options: Options) -> dict[str, int]:
-    """Return the number of rows of each input whose data castguard split into single rows."""
-    layout, _ = reference.samples.places[0]
+def _one_per_call(samples: Samples) -> Samples:
+    """Return one sample of each batch, so that a wide warm-up call does not outvote the others."""
+    places = enumerate(samples.places)
+    return samples.subset(i for i, (layout, row) in places if not row or layout.on_extra_axis)
+
+
+def _split_inputs(reference: Reference, options: Options) -> dict[str, Dims]:
+    """Return the least, usual and greatest batch of each input that was split into single rows."""
+    layouts = [layout for layout, row in reference.samples.places if not row]
+    rows = [layout.count for layout in layouts]
+    # A single file, or a large one, is a stack of samples and no call of an application.
+    usual = statistics.median_low(statistics.multimode(rows)) if len(rows) > 1 else 1
+    batch = (
+        1,
+        usual if usual <= _LARGEST_DEFAULT_BATCH else 1,
+        min(max(rows), _LARGEST_DEFAULT_BATCH),
+    )
     return {
-        tensor.name: layout.count
+        tensor.name: batch
         for tensor in reference.samples.inputs
         if options.batch_size is None
-        and layout.on_batch_axis.get(tensor.name) == 1
+        and any(layout.on_batch_axis.get(tensor.name) == 1 for layout in layouts)
         and is_dynamic(tensor.shape[0] if tensor.shape else None)
     }
 
 
-def _with_batches(profile: Profile, batches: Mapping[str, tuple[int, int]]) -> Profile:
+def _with_batches(profile: Profile, batches: Mapping[str, Dims]) -> Profile:
     shapes = dict(profile.shapes)
-    for name, (least, most) in batches.items():
-        ends = zip((least, least, most), shapes[name], strict=True)
+    for name, sizes in batches.items():
+        ends = zip(sizes, shapes[name], strict=True)
         shapes[name] = ShapeRange(*((batch, *dims[1:]) for batch, dims in ends))
     return Profile(shapes, profile.values)
 
