@@ -48,6 +48,7 @@ def conclude(report: Report, graph: gs.Graph, refusals: Sequence[str], context: 
         is_refused = any(check.refused_node for check in checks if check.is_failure)
         fault = next(context.target.parse_faults(graph), None) if is_refused else None
         report.next_step = f"{fault}." if fault else _to_pass(report, checks, context.options)
+        report.warnings = [text for text in report.warnings if text != report.next_step]
     else:
         report.next_step = "Run it again with --debug, which shows where the pass stopped."
 
@@ -133,7 +134,7 @@ def _to_pass(report: Report, checks: Sequence[Check], options: Options) -> str:
     if refusing and "simulate" not in refusing:
         step = _to_build(next(check for check in failed if check.status != "ran"), report.plan)
         if [check.backend for check in failed] == ["tensorrt-rtx"]:
-            step += " If you ship on TensorRT itself, which builds more, give --backend simulate."
+            step += " If TensorRT itself builds it, give --backend tensorrt or --backend simulate."
         return step
     rows = [row for check in failed for row in check.sets]
     if not refusing and all(row.passed or row.unit == VALIDATION_UNIT for row in rows):

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import onnx_graphsurgeon as gs
@@ -34,6 +34,7 @@ from castguard.pipeline.context import Context, Lowered
 from castguard.report.target_view import gain_figure
 from castguard.targets import cuda
 from castguard.targets.tensorrt.backend import TensorRTBackend
+from castguard.targets.tensorrt.builder import Built
 from castguard.transforms.lowering import draft
 
 # A choice that gains nothing is simulated only if `Effort` predicts at most this time.
@@ -146,13 +147,15 @@ class Costing(Hook):
         """Estimate the time of an FP32 graph, preferably a built one, and return its engine."""
         reference, builder = self._context.reference, self._builder
         known = [graph for graph in (self._fp32, reference.graph) if graph is not None]
-        built: Container[gs.Graph] = builder.built if builder else {}
+        built = builder.built if builder else dict[gs.Graph, Built]()
         if builder and may_build and all(graph not in built for graph in known):
             self._context.progress(f"building FP32 on {builder.name}")
             feeds = reference.eval_sets[0].feeds()
             with contextlib.suppress(GraphError), builder.load(known[0], feeds):
                 pass
-        engine = self._engine(next((graph for graph in known if graph in built), known[0]))
+        # An engine that had to be built for one shape may lack much of the work.
+        whole = next((g for g in known if g in built and not built[g].profile_warning), None)
+        engine = self._engine(whole) if whole else engine_of(known[0], self._sizes, None, None)
         # Without castguard the user would have TensorRT's default, whatever --tf32 says.
         default = roofline.Roofline(self._roofline.gpu, tf32=True)
         self._fp32_seconds = default.seconds(roofline.demands_of(engine.kernels, self._sizes))

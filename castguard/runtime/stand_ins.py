@@ -42,6 +42,10 @@ def _is_missing_form(node: gs.Node) -> bool:
         # One row of a mask for all queries.
         rows, queries = [1, *mask.shape][-2:][0], (node.inputs[0].shape or [None] * 2)[-2]
         return rows == 1 and queries != 1
+    if op == "RotaryEmbedding" and walk.operand(node, 3) is None:
+        # One table for the whole batch, as torch gives it.
+        batch, tables = ((tensor.shape or [None])[0] for tensor in node.inputs[:2])
+        return tables == 1 and batch != 1
     # Packed inputs; and no bias, beside weights of unknown width.
     is_contrib = op in ("com.microsoft::MultiHeadAttention", "com.microsoft::Attention")
     return is_contrib and walk.operand(node, 2) is None

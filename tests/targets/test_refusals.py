@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from castguard.base.errors import Refusal
+from castguard.base.errors import GraphError, Refusal
 from castguard.base.options import Options
 from castguard.graph.model_file import ModelFile
 from castguard.targets.backends import create_backend
 from castguard.targets.base import target_for
+from castguard.targets.tensorrt.backend import TensorRTBackend
 from graphs import model_of, rows
 
 pytestmark = [pytest.mark.needs("tensorrt_rtx"), pytest.mark.usefixtures("no_gpu")]
@@ -67,3 +68,35 @@ def test_the_rows_of_builds_in_the_background_reach_each_pass(convert):
             ("simulate", "ran"),
             ("tensorrt-rtx", "built"),
         ]
+
+
+def test_a_dynamically_quantized_export_asks_for_the_fp32_one(convert):
+    text = """(float[N,32] x) => (float[N,32] y) { q, s, z = DynamicQuantizeLinear(x)
+        p = MatMulInteger(q, I, z)  f = Cast<to=1>(p)  y = Mul(f, s) }"""
+    report = convert(
+        model_of(text, I=np.eye(32, dtype=np.int8)), [{"x": rows()}], backends=[]
+    ).report
+    assert not report.passed and "FP32" in report.next_step and "simulate" not in report.next_step
+
+
+def test_one_rotary_table_for_a_whole_batch_builds(convert):
+    text = """(float[2,2,8,32] x) => (float[2,2,8,32] y) { h = MatMul(x, W)  y = RotaryEmbedding(h, C, S) }"""
+    angles = rows(shape=(1, 8, 16))
+    model = model_of(text, opset=23, C=np.cos(angles), S=np.sin(angles))
+    report = convert(model, [{"x": rows(shape=(2, 2, 8, 32))}], backends=[]).report
+    assert report.passed and report.stages[-1].checks[1].status == "built"
+
+
+def test_an_fp32_engine_for_one_shape_is_no_baseline(convert, monkeypatch):
+    build = TensorRTBackend._build
+
+    def refusing_fp32_ranges(self, graph, profiles, *rest):
+        if profiles != [profiles[-1].pinned()] and all(node.op != "Cast" for node in graph.nodes):
+            raise GraphError("no kernel")
+        return build(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_fp32_ranges)
+    feeds = [{"x": rows(shape=(1, length, 32))} for length in (3, 9)]
+    model = model_of("(float[1,S,32] x) => (float[1,S,32] y) { y = MatMul(x, W) }")
+    speed = convert(model, feeds, backends=["tensorrt-rtx"]).report.speed
+    assert (speed.engine.source, speed.fp32_engine.source) == ("compiled", "predicted")

@@ -196,7 +196,8 @@ class TensorRTBackend(Backend):
             if not (is_given or isinstance(error, errors.Refusal) or pinned == profiles):
                 with suppress(GraphError):
                     warning = _REFUSED_RANGE.format(self.name, error)
-                    return replace(build(graph, pinned), profile_warning=warning)
+                    self.built[graph] = replace(build(graph, pinned), profile_warning=warning)
+                    return self.built[graph]
             if (node := first_refused(graph, error, build, self._last_refused)) is None:
                 raise
             self._last_refused = node.name
