@@ -43,7 +43,7 @@ _CLEAR_GAIN = 1.1
 
 
 class Costing(Hook):
-    """Keeps the FP32 graph, to compare its cost with the final one's."""
+    """Keeps the FP32 graphs, to compare their cost with the final one's."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._options = context, context.options
@@ -51,12 +51,12 @@ class Costing(Hook):
         builders = [backend for backend in real if isinstance(backend, TensorRTBackend)]
         self._builder = max(builders, key=lambda backend: backend.runs, default=None)
         self._builder_name = self._builder.name if self._builder else None
-        self._fp32: gs.Graph | None = None
+        self._fp32: list[gs.Graph] = []
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         is_fp32 = not any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
-        if self._fp32 is None and is_fp32 and self._context.get(Lowered) is None:
-            self._fp32 = graph
+        if is_fp32 and self._context.get(Lowered) is None:
+            self._fp32.append(graph)
 
     def add_to(self, report: Report, graph: gs.Graph) -> None:
         """Set `report.speed`, if the target is TensorRT on a GPU."""
@@ -72,10 +72,15 @@ class Costing(Hook):
         is_split = is_quantized and is_compiled and self._builder_name == "tensorrt-rtx"
         seconds = self._seconds(predicted_work(graph, sizes) if is_split else engine.kernels)
         fp32 = self._baseline(may_build=False)
-        # A compiled FP32 engine moves the estimate little, so unasked it is built only to decide.
+        # Unless it is asked for, FP32 is built only where it could decide.
         is_wanted = self._options.backends or self._fp32_seconds < _CLEAR_GAIN * seconds
         if is_compiled and is_wanted and not is_quantized:
             fp32 = self._baseline(may_build=self._options.probes)
+        # A prediction errs alike for both, so it is not compared with a compiled engine as it is.
+        self._fp32_scale = 1.0
+        if is_compiled and not is_split and fp32.figures.source == "predicted":
+            self._fp32_scale = seconds / (self._seconds(predicted_work(graph, sizes)) or math.inf)
+        self._fp32_seconds *= self._fp32_scale
         report.speed = speed = Speed(
             gpu=gpu.name,
             shapes={name: list(dims) for name, dims in context.opt.items()},
@@ -146,7 +151,7 @@ class Costing(Hook):
     def _baseline(self, may_build: bool) -> Engine:
         """Estimate the time of an FP32 graph, preferably a built one, and return its engine."""
         reference, builder = self._context.reference, self._builder
-        known = [graph for graph in (self._fp32, reference.graph) if graph is not None]
+        known = [*self._fp32, reference.graph]
         built = builder.built if builder else dict[gs.Graph, Built]()
         if builder and may_build and all(graph not in built for graph in known):
             self._context.progress(f"building FP32 on {builder.name}")
@@ -221,7 +226,7 @@ class Costing(Hook):
             name="FP32",
             passed=True,
             detail="the reference",
-            estimated_gain=self._gain_over_fp32(self._seconds(fp32.kernels)),
+            estimated_gain=self._gain_over_fp32(self._fp32_scale * self._seconds(fp32.kernels)),
             flag="--exclude '.*'",
         )
 

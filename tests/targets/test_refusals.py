@@ -100,3 +100,5 @@ def test_an_fp32_engine_for_one_shape_is_no_baseline(convert, monkeypatch):
     model = model_of("(float[1,S,32] x) => (float[1,S,32] y) { y = MatMul(x, W) }")
     speed = convert(model, feeds, backends=["tensorrt-rtx"]).report.speed
     assert (speed.engine.source, speed.fp32_engine.source) == ("compiled", "predicted")
+    # Like is compared with like.
+    assert speed.estimated_gain == convert(model, feeds).report.speed.estimated_gain
