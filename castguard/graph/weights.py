@@ -26,7 +26,7 @@ from castguard.graph import walk
 LARGE_BYTES = 1024
 _WORTH_A_THREAD_BYTES = 2**18
 # Larger models are read again for each step that needs them, to save memory and not time.
-_WORTH_HOLDING_BYTES = 2**30
+WORTH_HOLDING_BYTES = 2**30
 
 _WORTH_A_SESSION = 2**11
 # In elements: enough to hide the cost of a call, and few enough to stay in the cache.
@@ -83,15 +83,16 @@ class Weight(LazyValues):
         return self.read().copy()
 
     def astype(self, dtype: DType) -> "Weight":
-        """Return this weight in another type. A narrowed copy is made once, and kept."""
+        """Return this weight in another type. A narrowed copy of one that is in memory is kept."""
         if dtype == self.dtype:
             return self
         if dtype not in self._converted:
             kept: list[Array] = []
 
             def fetch() -> Array:
+                is_held = self._alive() is not None
                 values = kept[0] if kept else convert_quickly(self.read(), dtype)
-                if dtype.itemsize < self.dtype.itemsize:
+                if is_held and dtype.itemsize < self.dtype.itemsize:
                     kept[:] = [values]
                 return values
 
@@ -157,7 +158,7 @@ def read_all(weights: Iterable[Weight]) -> dict[Weight, Array]:
 @contextmanager
 def weights_in_memory(graph: gs.Graph) -> Iterator[None]:
     """Keep the weights in memory, so that each session or trial need not read them again."""
-    constants = walk.all_constants(graph) if weight_bytes(graph) <= _WORTH_HOLDING_BYTES else []
+    constants = walk.all_constants(graph) if weight_bytes(graph) <= WORTH_HOLDING_BYTES else []
     held = read_all(map(weight_of, constants))
     yield
     held.clear()

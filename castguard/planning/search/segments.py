@@ -17,6 +17,7 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.formats.plan import Plan
 from castguard.graph import edit, ir, retype, walk
+from castguard.graph.weights import WORTH_HOLDING_BYTES, weight_bytes
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.kernels import Values
 from castguard.runtime.simulate.simulator import Simulator
@@ -48,7 +49,9 @@ class Segments:
         lower: Callable[[Fp32Graph, Plan], gs.Graph] = draft,
         sessions_per_segment: float = 3,
     ) -> None:
-        self._sessions_per_segment = sessions_per_segment
+        # Each session holds its weights, in its plan's types.
+        is_large = weight_bytes(fp32.graph) > WORTH_HOLDING_BYTES
+        self._sessions_per_segment = 1 if is_large else sessions_per_segment
         self._graph, self._simulator, self._lower = fp32.graph, simulator, lower
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
         self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
@@ -81,10 +84,10 @@ class Segments:
 
     def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Run:
         if key not in self._sessions:
+            if len(self._sessions) + 1 > self._sessions_per_segment * len(self._parts):
+                self._sessions.popitem(last=False)
             self._sessions[key] = self._simulator.load(self._lower(part, plan)).run
         self._sessions.move_to_end(key)
-        if len(self._sessions) > self._sessions_per_segment * len(self._parts):
-            self._sessions.popitem(last=False)
         return self._sessions[key]
 
 
