@@ -19,6 +19,8 @@ from castguard.transforms import modelopt
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import LoweredGraph, Lowering
 
+MOST_NODES_FOR_MODELOPT = 4000
+
 
 def write_plan(graph: gs.Graph, context: Context) -> Iterator[Finding]:
     """Lower `graph` as planned, and give `Lowered` and `Guards`."""
@@ -66,6 +68,8 @@ def _against_modelopt(fp32: Fp32Graph, plan: Plan, asked: str) -> str | None:
         return "a quantized plan needs no ModelOpt"
     if modelopt.installed_version() is None:
         return "ModelOpt is not installed"
+    if asked == "auto" and len(fp32.graph.nodes) > MOST_NODES_FOR_MODELOPT:
+        return "ModelOpt AutoCast's time grows with the square of so many nodes"
     if not plan.low_precision_nodes <= {node.name for node in fp32.graph.nodes}:
         return "ModelOpt AutoCast cannot lower the plan's nested graphs"
     return None

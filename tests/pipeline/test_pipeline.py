@@ -214,3 +214,10 @@ def test_only_a_pass_that_is_exact_on_the_first_samples_is_spared_the_rest(
     monkeypatch.setattr("castguard.verify.reference.GLANCE_WORK", 1)
     stages = convert(model_of(LINEAR), rows(), passes=[Scale(), "plan", "autocast"]).report.stages
     assert [stage.checks[0].sets[0].samples for stage in stages if stage.checks] == [compared, 6]
+
+
+@pytest.mark.needs("modelopt")
+@pytest.mark.parametrize(("asked", "used"), [("auto", "builtin"), ("autocast", "autocast")])
+def test_a_huge_graph_goes_to_modelopt_only_by_name(convert, monkeypatch, asked, used):
+    monkeypatch.setattr("castguard.pipeline.lowering.MOST_NODES_FOR_MODELOPT", 2)
+    assert convert(model_of(LINEAR), rows(), converter=asked).report.conversion.converter == used
