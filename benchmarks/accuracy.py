@@ -95,15 +95,19 @@ def tables(kept: Kept) -> dict[str, Table]:
     return {"accuracy": grid(kept, TOOLS, _cell), "tasks": [row for row in ours if row[-1]]}
 
 
+def _ships(row: dict[str, Any]) -> bool:
+    return bool(row.get("passed")) and not row["status"]
+
+
 def headline(kept: Kept) -> str | None:
     def passes(tool: str) -> Sequence[bool]:
-        return [bool(row.get("passed")) for key, row in kept.items() if key[1] == tool]
+        return [_ships(row) for key, row in kept.items() if key[1] == tool]
 
     if not passes("default"):
         return None
     counts = [f"{TOOLS[t]}: {sum(found)} of {len(found)}" for t in TOOLS if (found := passes(t))]
     low = sum(
-        bool(row.get("passed")) and (row["share"] or 0) >= 0.9
+        _ships(row) and (row["share"] or 0) >= 0.9
         for key, row in kept.items()
         if key[1] == "default"
     )
