@@ -2,10 +2,13 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from benchmarks import time
 from benchmarks.bench import Bench, Kept, Key, Table, grid
@@ -20,8 +23,11 @@ from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.targets.base import target_for
 from castguard.verify.checks import Checker
-from castguard.verify.evaluator import open_evaluator
+from castguard.verify.evaluator import Evaluator, open_evaluator
 from models.zoo import paths
+
+# Takes the evaluator of the test data, the converted graph, and its nodes' FLOPs on one sample.
+Judge = Callable[[Evaluator, gs.Graph, Counter[str]], dict[str, Any]]
 
 TOOLS = {
     "default": "castguard",
@@ -50,10 +56,11 @@ def measure(bench: Bench, key: Key, folder: Path) -> dict[str, Any]:
     if model is None:
         return ending
     with tempfile.TemporaryDirectory() as scratch:
-        return ending | _judge(key[0], model, Path(scratch))
+        return ending | on_unseen_data(key[0], model, Path(scratch), _judge)
 
 
-def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
+def on_unseen_data(name: str, model: Path, scratch: Path, judge: Judge) -> dict[str, Any]:
+    """The row that `judge` gives a conversion of a zoo model, unless that does not load or run."""
     files, target = paths(name), target_for(Options(backends=["simulate"]))
     with open_evaluator(ModelFile(files.model).graph, files.test, target, scratch) as evaluator:
         try:
@@ -61,7 +68,11 @@ def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
             flops = one_run(converted, next(iter(evaluator.reference.samples))).flops
         except CastguardError as error:
             return {"failure": "invalid", "detail": str(error)}
-        check = Checker(evaluator).check(converted, evaluator.backends.simulate)
+        return judge(evaluator, converted, flops)
+
+
+def _judge(evaluator: Evaluator, converted: gs.Graph, flops: Counter[str]) -> dict[str, Any]:
+    check = Checker(evaluator).check(converted, evaluator.backends.simulate)
     if check.status != "ran":
         return {"failure": "invalid", "detail": check.detail}
     products = [n for n in walk.all_nodes(converted) if n.op in ops.PRODUCTS and n.name in flops]

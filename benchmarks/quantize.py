@@ -7,27 +7,25 @@ import contextlib
 import math
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 import castguard
+from benchmarks.accuracy import on_unseen_data
 from benchmarks.bench import Bench, Kept, Key, Table, grid
-from benchmarks.compiled import one_run
 from benchmarks.usage import compile_castguard, usage_of
-from castguard.base.errors import CastguardError
-from castguard.base.options import Options
 from castguard.commands.output import MODEL, REJECTED_MODEL
 from castguard.graph import ops, walk
 from castguard.graph.layers import Layer
-from castguard.graph.model_file import ModelFile
 from castguard.graph.products import dequantized_from
 from castguard.planning.quantize import calibration
-from castguard.targets.base import target_for
 from castguard.transforms import qdq
-from castguard.verify.evaluator import default_limits, open_evaluator
+from castguard.verify.evaluator import Evaluator, default_limits
 from models.zoo import paths
 
 _TOOLS = {"castguard": "castguard", "modelopt-int8": "ModelOpt", "ort-int8": "ONNX Runtime"}
@@ -68,7 +66,7 @@ def measure(bench: Bench, key: Key, folder: Path) -> dict[str, Any]:
     if "failure" in row or model is None:
         return {"failure": "fails"} | row
     with tempfile.TemporaryDirectory() as scratch:
-        return row | _judge(name, model, Path(scratch))
+        return row | on_unseen_data(name, model, Path(scratch), _judge)
 
 
 def _without(method: str) -> contextlib.AbstractContextManager[Any]:
@@ -98,16 +96,9 @@ def _engine(report: castguard.Report) -> dict[str, Any]:
     }
 
 
-def _judge(name: str, model: Path, scratch: Path) -> dict[str, Any]:
-    files, target = paths(name), target_for(Options(backends=["simulate"]))
-    with open_evaluator(ModelFile(files.model).graph, files.test, target, scratch) as evaluator:
-        try:
-            graph = ModelFile(model).graph
-            flops = one_run(graph, next(iter(evaluator.reference.samples))).flops
-        except CastguardError as error:
-            return {"failure": "invalid", "detail": str(error)}
-        comparator = evaluator.comparator_with(default_limits("fp16", is_quantized=True))
-        found = evaluator.evaluate(graph, comparator=comparator)
+def _judge(evaluator: Evaluator, graph: gs.Graph, flops: Counter[str]) -> dict[str, Any]:
+    comparator = evaluator.comparator_with(default_limits("fp16", is_quantized=True))
+    found = evaluator.evaluate(graph, comparator=comparator)
     if found.worst is None:
         return {"failure": "invalid", "detail": found.detail}
     heavy = (node for node in walk.all_nodes(graph) if node.name in flops)
