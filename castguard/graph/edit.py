@@ -1,7 +1,6 @@
 """Small graph edits that keep names unique and def-use links true."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -177,11 +176,10 @@ def _drop_unused(graph: gs.Graph) -> None:
 
 def show_inner_outputs(graph: gs.Graph, names: Sequence[str]) -> None:
     """Make the main graph's tensors of these names outputs, in place of any shown before."""
-    assert isinstance(graph, ir.Graph)
-    graph.outputs = [t for t in graph.outputs if t.name not in graph.notes.inner_outputs]
+    graph.outputs = [t for t in graph.outputs if t.name not in ir.notes_of(graph).inner_outputs]
     inner = {t.name: t for node in graph.nodes for t in node.outputs if t not in graph.outputs}
-    graph.notes = replace(graph.notes, inner_outputs=tuple(n for n in names if n in inner))
-    graph.outputs += [inner[name] for name in graph.notes.inner_outputs]
+    ir.annotate(graph, inner_outputs=tuple(name for name in names if name in inner))
+    graph.outputs += [inner[name] for name in names if name in inner]
 
 
 def clone(graph: gs.Graph) -> gs.Graph:
@@ -221,7 +219,7 @@ def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
     inputs, outputs = copied(graph.inputs), copied(graph.outputs)
     domains = graph.import_domains
     twin = ir.Graph(nodes, inputs, outputs, graph.name, graph.doc_string, graph.opset, domains)
-    twin.notes, twin.header = ir.notes_of(graph), ir.header_of(graph)
+    twin.notes = ir.notes_of(graph)
     return twin
 
 
@@ -235,10 +233,7 @@ def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
     if isinstance(tensor, gs.Constant):
         return copy_constant(tensor)
     shape = None if tensor.shape is None else list(tensor.shape)
-    variable = ir.Variable(tensor.name, tensor.dtype, shape, ir.notes_of(tensor))
-    if (container := ir.container_type_of(tensor)) is not None:
-        variable.container_type = container
-    return variable
+    return ir.Variable(tensor.name, tensor.dtype, shape, ir.notes_of(tensor))
 
 
 def adopt(graph: gs.Graph, rewritten: gs.Graph) -> None:

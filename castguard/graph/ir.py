@@ -5,7 +5,7 @@ unhashable and makes every edit of a much-used tensor slow.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -21,9 +21,11 @@ class Notes:
 
     doc_string: str = ""
     metadata: tuple[tuple[str, str], ...] = ()
-    # The rest is never saved. For a plugin node: its `StandIn`, and its input and output types.
+    # For a plugin node: its `StandIn`, and its input and output types.
     stand_in: Any = None
     port_types: tuple[tuple[DType, ...], ...] = ((), ())
+    # For the main graph: the model's own fields, without its graph.
+    header: onnx.ModelProto | None = None
     # For a graph: the trailing nodes that no CPU kernel runs, cut off by `plugins.without_tail`.
     tail: gs.Graph | None = None
     # For a graph: the inner tensors that are outputs only while it is being checked.
@@ -32,6 +34,8 @@ class Notes:
     optional_inputs: tuple[onnx.ValueInfoProto, ...] = ()
     # For an input: the value that it has where the data gives none.
     default: Any = None
+    # For a sequence, map or optional: its type, in place of a `dtype`.
+    container_type: onnx.TypeProto | None = None
 
     @classmethod
     def read(cls, proto: Any) -> "Notes":
@@ -107,9 +111,6 @@ class Constant(_Annotated, gs.Constant):
 
 
 class Variable(_Annotated, gs.Variable):
-    # Set in place of `dtype` for sequences, maps and optionals.
-    container_type: onnx.TypeProto | None = None
-
     def __init__(
         self,
         name: str,
@@ -126,17 +127,18 @@ class Variable(_Annotated, gs.Variable):
 
 
 class Graph(_Annotated, gs.Graph):
-    # The model's own fields, without its graph. Set on the main graph alone.
-    header: onnx.ModelProto | None = None
+    pass
 
 
 def notes_of(item: gs.Graph | gs.Node | gs.Tensor) -> Notes:
     return item.notes if isinstance(item, _Annotated) else NO_NOTES
 
 
-def header_of(graph: gs.Graph) -> onnx.ModelProto | None:
-    return graph.header if isinstance(graph, Graph) else None
+def annotate(item: gs.Graph | gs.Node | gs.Tensor, **changes: Any) -> None:
+    """Change some of an item's notes. Its copies keep theirs."""
+    assert isinstance(item, _Annotated)
+    item.notes = replace(item.notes, **changes)
 
 
 def container_type_of(tensor: gs.Tensor) -> onnx.TypeProto | None:
-    return tensor.container_type if isinstance(tensor, Variable) else None
+    return notes_of(tensor).container_type

@@ -1,7 +1,6 @@
 """Handle plugin nodes: cut them off the end of a graph, reattach them, and set their types."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnx
 import onnx_graphsurgeon as gs
@@ -29,8 +28,7 @@ def without_tail(graph: gs.Graph, tail: Sequence[gs.Node]) -> gs.Graph:
     tensors = {tensor.name: tensor for tensor in walk.all_tensors(head)}
     head.outputs = [tensors[t.name] for t in taken if t.inputs or t in graph.outputs]
     edit.prune(head)
-    assert isinstance(head, ir.Graph)
-    head.notes = replace(head.notes, tail=aside)
+    ir.annotate(head, tail=aside)
     return head
 
 
@@ -59,8 +57,7 @@ def as_shipped(graph: gs.Graph, keeping_outputs: bool = False) -> gs.Graph:
         edit.redirect(tensor, source)
     editor.finish()
     type_ports(joined)
-    assert isinstance(joined, ir.Graph)
-    joined.notes = replace(joined.notes, tail=None)
+    ir.annotate(joined, tail=None)
     return canonicalize(joined)
 
 

@@ -7,7 +7,6 @@ import copy
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,9 +48,9 @@ def import_model(
     graph = _Importer(opsets, read_weight).graph(model.graph, outer, is_main=True)
     weights = {tensor.name for tensor in model.graph.initializer}
     optional = tuple(copy.deepcopy(info) for info in model.graph.input if info.name in weights)
-    graph.notes = replace(graph.notes, optional_inputs=optional)
     fields = {field.name: value for field, value in model.ListFields()}
-    graph.header = onnx.ModelProto(**{name: fields[name] for name in fields.keys() - _NOT_HEADER})
+    header = onnx.ModelProto(**{name: fields[name] for name in fields.keys() - _NOT_HEADER})
+    ir.annotate(graph, header=header, optional_inputs=optional)
     return graph
 
 
@@ -178,7 +177,7 @@ def read_type(variable: ir.Variable, proto: onnx.TypeProto, keep_symbols: bool) 
         if tensor.HasField("shape"):
             variable.shape = [_dimension(dim, keep_symbols) for dim in tensor.shape.dim]
     elif kind is not None:
-        variable.container_type = copy.deepcopy(proto)
+        ir.annotate(variable, container_type=copy.deepcopy(proto))
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, keep_symbols: bool) -> int | str | None:
@@ -200,9 +199,7 @@ def export_without_weights(
     graph: gs.Graph, typed: bool = False, floats_aside: bool = False
 ) -> WeightlessModel:
     """Export all but the large constants. `typed` declares every type, even the inferable ones."""
-    model = onnx.ModelProto()
-    if (header := ir.header_of(graph)) is not None:
-        model.CopyFrom(header)
+    model = copy.deepcopy(ir.notes_of(graph).header) or onnx.ModelProto()
     versions = opsets(graph)
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
     needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)

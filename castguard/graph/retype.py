@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import onnx_graphsurgeon as gs
 
@@ -53,7 +54,7 @@ def widen_floats(
     ]
     tensors = walk.all_tensors(graph)
     make_fp32(tensor for tensor in tensors if tensor.dtype in types)
-    for tensor in tensors:
+    for tensor in filter(ir.container_type_of, tensors):
         _widen_container(tensor, types)
     for editor, (node, dtype) in edit.editing(graph, spared):
         assert dtype is not None
@@ -64,15 +65,13 @@ def widen_floats(
 
 
 def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
-    if not isinstance(tensor, ir.Variable) or tensor.container_type is None:
-        return
-    code = tensor.container_type.sequence_type.elem_type.tensor_type.elem_type
-    if code and dtypes.from_onnx(code) in types:
-        tensor.container_type = copy.deepcopy(tensor.container_type)
-        tensor.container_type.sequence_type.elem_type.tensor_type.elem_type = dtypes.to_onnx(FP32)
-        producer = walk.producer(tensor)
-        if producer is not None and "dtype" in producer.attrs:
-            producer.attrs["dtype"] = dtypes.to_onnx(FP32)
+    container: Any = copy.deepcopy(ir.container_type_of(tensor))
+    element = container.sequence_type.elem_type.tensor_type
+    if element.elem_type and dtypes.from_onnx(element.elem_type) in types:
+        element.elem_type = dtypes.to_onnx(FP32)
+        ir.annotate(tensor, container_type=container)
+        if (producer := walk.producer(tensor)) and "dtype" in producer.attrs:
+            producer.attrs["dtype"] = element.elem_type
 
 
 def low_precision_region(start: gs.Tensor) -> list[gs.Tensor]:

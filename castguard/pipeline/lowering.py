@@ -1,6 +1,7 @@
 """Write the plan into the graph, and guard the boundaries that this makes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
@@ -25,7 +26,7 @@ MOST_NODES_FOR_MODELOPT = 4000
 def write_plan(graph: gs.Graph, context: Context) -> Iterator[Finding]:
     """Lower `graph` as planned, and give `Lowered` and `Guards`."""
     planned, ranges = context.need(Planned), context.stressed_ranges(graph)
-    plan, lowering = planned.plan, planned.lowering.following(ranges)
+    plan, lowering = planned.plan, replace(planned.lowering, ranges=ranges)
     yield from _changed_weights(lowering.fp32, plan, lowering.ranges)
     lowered, conversion = _lower(lowering, plan, context)
     edit.replace_contents(graph, lowered.graph)
@@ -57,8 +58,7 @@ def _lower(lowering: Lowering, plan: Plan, context: Context) -> tuple[LoweredGra
             return lowered, Conversion(converter="autocast", reason=version)
     if asked == "autocast":
         raise ConversionError(f"{reason}. Try --converter builtin")
-    lowered = lowering.applied(plan) or lowering.apply(plan)
-    return lowered, Conversion(converter="builtin", reason=reason)
+    return lowering.apply(plan), Conversion(converter="builtin", reason=reason)
 
 
 def _against_modelopt(fp32: Fp32Graph, plan: Plan, asked: str) -> str | None:

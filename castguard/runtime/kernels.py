@@ -202,7 +202,7 @@ def model_of_node(
     alone = edit.extract_subgraph(graph, [node], fed_tensors(node), outputs)
     for index, (tensor, dtype) in enumerate(zip(list(alone.inputs), types, strict=True)):
         bare = ir.Variable(tensor.name, tensor.dtype if dtype is None else dtype)
-        bare.container_type = ir.container_type_of(tensor)
+        ir.annotate(bare, container_type=ir.container_type_of(tensor))
         edit.redirect(tensor, bare)
         alone.inputs[index] = bare
     if node.op == "MatMulNBits" and (bias := walk.operand(alone.nodes[0], 5)):

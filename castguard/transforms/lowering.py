@@ -1,6 +1,5 @@
 """Write a plan into a graph: types and Casts, FP32 accumulators, guards, and Q/DQ pairs."""
 
-import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -17,7 +16,6 @@ from castguard.graph import edit, ir, ops, plugins, retype, walk
 from castguard.graph.edit import Editor
 from castguard.graph.schemas import Slots, float_tensors, is_planned, slots_of
 from castguard.graph.weights import weight_of
-from castguard.transforms.accumulators import accumulate_in_fp32
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
@@ -72,24 +70,22 @@ class LoweredGraph:
     saturated_masks: list[str]
 
 
+@dataclass
 class Lowering:
-    """Applies plans to copies of one FP32 graph."""
+    """Applies plans to copies of one FP32 graph, and keeps `ranges` up to date with them."""
 
-    def __init__(
-        self, fp32: Fp32Graph, ranges: Ranges, guard_policy: GuardPolicy, storage: Storage
-    ) -> None:
-        self._storage: Storage = storage
-        self.fp32, self.ranges, self._guard_policy = fp32, ranges, guard_policy
-        self._last: tuple[object, LoweredGraph] | None = None
-
-    def following(self, ranges: Ranges) -> "Lowering":
-        """Return the same lowering, which keeps this later copy of its ranges up to date."""
-        later = copy.copy(self)
-        later.ranges = ranges
-        return later
+    fp32: Fp32Graph
+    ranges: Ranges
+    guard_policy: GuardPolicy
+    storage: Storage
+    # The built-in converter's last result, with its plan less the reasons.
+    _last: tuple[object, LoweredGraph] | None = None
 
     def apply(self, plan: Plan, converter: Converter = lower) -> LoweredGraph:
         """Lower, tidy and guard. Raises ConversionError unless the converter followed the plan."""
+        key = plan.model_dump(exclude={"nodes": {"__all__": {"reason", "evidence"}}})
+        if converter is lower and self._last and self._last[0] == key:
+            return self._last[1]
         graph, saturated = _convert(self.fp32, plan, converter)
         _check_against_plan(graph, self.fp32, plan)
         plugins.type_ports(graph)
@@ -99,25 +95,17 @@ class Lowering:
         unfuse_mixed_norms(graph)
         self.ranges.follow(self.fp32.graph, graph)
         # These only round a product's result, as the plain product does without a guard.
-        trusted = {*self._guard_policy.trusted_casts, *after_sums}
-        guards, risky = replace(self._guard_policy, trusted_casts=trusted).apply(graph, self.ranges)
+        trusted = {*self.guard_policy.trusted_casts, *after_sums}
+        guards, risky = replace(self.guard_policy, trusted_casts=trusted).apply(graph, self.ranges)
         fold_casts_into_sources(graph)
-        insert_pairs(graph, plan.quantized, self._storage)
+        insert_pairs(graph, plan.quantized, self.storage)
         lowered = LoweredGraph(graph, guards, risky, saturated)
-        self._last = (_without_reasons(plan), lowered) if converter is lower else None
+        self._last = (key, lowered) if converter is lower else None
         return lowered
-
-    def applied(self, plan: Plan) -> LoweredGraph | None:
-        """Return the built-in converter's result if this was the last plan. Do not edit it."""
-        return self._last[1] if self._last and self._last[0] == _without_reasons(plan) else None
 
     def shipped(self, plan: Plan) -> gs.Graph:
         """Return the graph that this plan would ship as. Do not edit it."""
-        return (self.applied(plan) or self.apply(plan)).graph
-
-
-def _without_reasons(plan: Plan) -> object:
-    return plan.model_dump(exclude={"nodes": {"__all__": {"reason", "evidence"}}})
+        return self.apply(plan).graph
 
 
 def draft(fp32: Fp32Graph, plan: Plan) -> gs.Graph:
@@ -215,3 +203,42 @@ def fold_casts_into_sources(graph: gs.Graph) -> None:
             continue
         editor.bypass(node)
     editor.finish()
+
+
+def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> set[str]:
+    """Ask for FP32 accumulators: Cast the named nodes' operands up and their results down.
+
+    TensorRT's compiler folds these Casts into a low-precision kernel. Return the names of the
+    Casts down. Nothing may come between such a Cast and its product: with a guard's Clip there,
+    the kernel is all FP32, and an attention loses its fusion.
+    """
+    wanted, casts_down = set(names), set()
+    places = (pair for pair in walk.scoped_nodes(graph) if pair[1].name in wanted)
+    for editor, (scope, node) in edit.editing(graph, places if wanted else ()):
+        if node.op == "Gemm":
+            _strip_gemm(editor, scope, node)
+        for index, tensor in enumerate(list(node.inputs)):
+            if tensor.dtype in dtypes.LOW_PRECISION:
+                node.inputs[index] = editor.variable(f"{tensor.name}_wide", FP32)
+                editor.cast(scope, tensor, node.inputs[index])
+        result = node.outputs[0]
+        total = editor.replace_output(node, 0, f"{result.name}_sum", FP32)
+        casts_down.add(editor.cast(scope, total, result).name)
+    return casts_down
+
+
+def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
+    """Move a Gemm's bias and `alpha` out, as they would make it an FP32 kernel."""
+    result, bias = gemm.outputs[0], walk.operand(gemm, 2)
+
+    def scaled(tensor: gs.Tensor, attribute: str) -> gs.Tensor:
+        if (value := gemm.attrs.pop(attribute, 1.0)) == 1:
+            return tensor
+        name = f"{gemm.name}_{attribute}"
+        factor = editor.constant(name, value, result.dtype)
+        return editor.compute(scope, "Mul", [tensor, factor], name, result.dtype)
+
+    gemm.inputs = [scaled(gemm.inputs[0], "alpha"), gemm.inputs[1]]
+    if bias is not None:
+        product = editor.replace_output(gemm, 0, f"{result.name}_product", result.dtype)
+        editor.connect(scope, "Add", [product, scaled(bias, "beta")], result)

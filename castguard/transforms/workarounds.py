@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
@@ -11,12 +12,15 @@ from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor, editing
+from castguard.graph.products import CONVOLUTIONS, is_bare, leads_to_a_cast_down, loses_in
 from castguard.graph.weights import scalar_of
 from castguard.runtime.kernels import is_random
 from castguard.runtime.simulate.simulator import Simulator
 
 # From this opset on, Reshape can take a size of 0 for what it is.
 _ALLOWZERO_OPSET = 14
+# TensorRT's compiler finds a product's Casts through these.
+_TRANSPARENT = ops.REARRANGING | {"Expand", "Pad"}
 
 
 def sink_casts(graph: gs.Graph) -> None:
@@ -39,6 +43,44 @@ def sink_casts(graph: gs.Graph) -> None:
             editor.cast(body, wide, body.outputs[index])
         editor.remove(cast)
         node.outputs[index] = output
+
+
+def shield_fp32_products(graph: gs.Graph) -> list[gs.Node]:
+    """Keep TensorRT's compiler from folding the Casts around FP32 nodes, and return those nodes.
+
+    It makes a low-precision kernel of `Cast up, product, Cast down`, and rounds the weights.
+    Two Negs go after the Cast up. They change no value, and run in the Cast's kernel. A recurrent
+    op gets them too, since TensorRT-RTX 1.7 fails to build one that reads a Cast up.
+    """
+    heavy = (node for node in walk.all_nodes(graph) if walk.op_of(node) in ops.HEAVY)
+    exposed = {node: cast for node in heavy if (cast := _foldable_cast(node))}
+    for editor, cast in edit.editing(graph, dict.fromkeys(exposed.values())):
+        scope, wide = editor.scope_of[cast], cast.outputs[0]
+        raw = editor.replace_output(cast, 0, f"{wide.name}_unshielded", FP32)
+        negated = editor.compute(scope, "Neg", [raw], f"{wide.name}_negated", FP32)
+        editor.connect(scope, "Neg", [negated], wide)
+    return list(exposed)
+
+
+def _foldable_cast(node: gs.Node) -> gs.Node | None:
+    """Return the Cast up of an activation that the compiler would fold into `node`, to its harm."""
+    op = walk.op_of(node)
+    operands = node.inputs[:1] if op in ops.RECURRENT else node.inputs[:2]
+    cast = next(filter(None, map(_cast_up, operands)), None)
+    if cast is None or op in ops.RECURRENT:
+        return cast
+    if op in CONVOLUTIONS:
+        is_folded = leads_to_a_cast_down(node, _TRANSPARENT | {"Add", "Sub"})
+    else:
+        is_folded = is_bare(node) and leads_to_a_cast_down(node, _TRANSPARENT)
+    return cast if is_folded and loses_in(node, np.dtype(cast.inputs[0].dtype)) else None
+
+
+def _cast_up(operand: gs.Tensor) -> gs.Node | None:
+    cast = walk.producer_if(walk.source(operand, _TRANSPARENT), "Cast")
+    if cast is None or isinstance(cast.inputs[0], gs.Constant):
+        return None
+    return cast if cast.inputs[0].dtype in LOW_PRECISION and operand.dtype == FP32 else None
 
 
 def flatten_results(graph: gs.Graph) -> list[gs.Node]:

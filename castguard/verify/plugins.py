@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -40,8 +39,7 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
     for node in nodes:
         stand_in = named.get(node.op) or stand_ins.from_libraries(node, libraries, graph)
         stand_in = stand_in or from_the_rewrite(node)
-        assert isinstance(node, ir.Node)
-        node.notes = replace(node.notes, stand_in=stand_in, port_types=ports.get(node, ((), ())))
+        ir.annotate(node, stand_in=stand_in, port_types=ports.get(node, ((), ())))
     graph = _with_typed_results(graph)
     names = {node.name for node in nodes if ir.notes_of(node).stand_in is None}
     if not (unknown := [node for node in walk.all_nodes(graph) if node.name in names]):

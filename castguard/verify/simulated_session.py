@@ -132,7 +132,7 @@ def _gate_of(graph: gs.Graph) -> Any:
     )
     for tensor in graph.inputs:
         write_value_info(tensor, gate.input.add())
-    model = copy.copy(ir.header_of(graph)) or onnx.ModelProto()
+    model = copy.copy(ir.notes_of(graph).header) or onnx.ModelProto()
     opsets = [onnx.helper.make_opsetid("", 21)]
     model.MergeFrom(onnx.helper.make_model(gate, opset_imports=opsets))
     return open_session(model, threads=1)

@@ -20,7 +20,6 @@ from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Arithmetic
 from castguard.targets.base import Target, support_of
 from castguard.transforms import workarounds
-from castguard.transforms.accumulators import shield_fp32_products
 from castguard.transforms.qdq import has_zero_point
 from castguard.transforms.unfuse.expansion import origin_of
 from castguard.transforms.unfuse.rewrite import unfuse
@@ -71,7 +70,7 @@ class TensorRTTarget(Target):
         if any(node.op == "Clip" for node in walk.all_nodes(graph)):
             yield from _rewrite_clips(graph, ranges)
         yield from _separate_casts_from_scans(graph)
-        for node in shield_fp32_products(graph):
+        for node in workarounds.shield_fp32_products(graph):
             yield Finding("Two Negs now follow its Cast, so that it builds in FP32.", node.name)
         for node in workarounds.flatten_results(graph):
             yield Finding("Its results now leave it flat, so that it builds.", node.name)
