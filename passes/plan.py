@@ -8,7 +8,6 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.coverage import Coverage, blank_tensors
 from castguard.base import dtypes
-from castguard.base.declare import declarations
 from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan, QuantSpec
@@ -182,7 +181,7 @@ def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator
 
 def _check_replay(plan: Plan, fp32: Fp32Graph, context: Context) -> None:
     options = context.options
-    for option in declarations(PlanOptions).values():
+    for option in PlanOptions.declared.values():
         if getattr(options, option.name):
             cause = f"--plan already decides what {option.flag} would"
             raise InputError(cause, "Leave one out, or edit the plan.")

@@ -1,14 +1,15 @@
 """How an option is declared. Its flag, keyword, nightly key and checks all follow from that."""
 
 import collections.abc as abc
+import contextlib
 import dataclasses
 import inspect
 import numbers
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
+from types import NoneType
+from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform, get_args, get_origin
 
 from castguard.base.errors import InputError, suggest
 
@@ -18,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 _KINDS: dict[Any, Kind] = {bool: "switch", int: "whole", float: "number", Shapes: "shapes"}
 _KINDS |= {abc.Sequence: "list", abc.Mapping: "pairs"}
-_WANTED: dict[Kind, tuple[type, str]] = {
+_WANTED: dict[Kind, tuple[Any, str]] = {
     "whole": (numbers.Integral, "a whole number"),
     "number": (numbers.Real, "a number"),
     "pairs": (Mapping, "a dictionary"),
@@ -26,20 +27,9 @@ _WANTED: dict[Kind, tuple[type, str]] = {
 }
 
 
-class Usage(NamedTuple):
-    """What a run consists of, to tell which options have no effect in it."""
-
-    options: Any
-    passes: Collection[str]
-    # With the target's builders, whose commands are printed even where none is installed.
-    backends: Collection[str]
-    has_data: bool
-    has_steps: bool = False
-
-
 @dataclass(frozen=True)
 class Declaration:
-    """One option: its type, its flag, its checks and who reads it."""
+    """One option: its type, its flag and its checks."""
 
     name: str
     default: Any
@@ -57,10 +47,6 @@ class Declaration:
     is_path: bool = False
     # From a value as users write it to its usual form. Raises ValueError.
     parse: Callable[[Any], Any] = lambda value: value
-    # The passes that read it, where nothing else does.
-    read_by: tuple[str, ...] = ()
-    # Says when it has no effect in a run, in words such as "without --state".
-    idle: Callable[[Usage], str | None] = lambda usage: None
 
     @property
     def flag(self) -> str:
@@ -81,86 +67,72 @@ class Declaration:
         wanted, words = _WANTED.get(self.kind, (object, "True or False"))
         if not isinstance(value, wanted) or (self.kind == "switch" and isinstance(value, str)):
             raise InputError(f"{self.name} cannot be {value!r}", f"Give {words}.")
-        given: Any = value
-        if self.least is not None and not given >= self.least:
-            raise InputError(f"{self.flag} is {given}", f"Give {self.least} or more.")
-        if self.kind == "pairs":
-            self._require_choices(given.values(), f"the type in {self.flag}")
-        else:
-            self._require_choices(given if self.kind == "list" else [given], self.flag)
-        return self._shapes(given) if self.kind == "shapes" else given
-
-    def _require_choices(self, values: Iterable[Any], what: str) -> None:
-        for value in values:
-            if self.choices and value not in self.choices:
-                raise InputError(f"{what} cannot be {value!r}", suggest(str(value), self.choices))
+        if self.least is not None and not value >= self.least:
+            raise InputError(f"{self.flag} is {value}", f"Give {self.least} or more.")
+        items = value.values() if self.kind == "pairs" else value
+        for item in items if self.kind in ("list", "pairs") else [value]:
+            if self.choices and item not in self.choices:
+                what = f"the type in {self.flag}" if self.kind == "pairs" else self.flag
+                raise InputError(f"{what} cannot be {item!r}", suggest(str(item), self.choices))
+        return self._shapes(value) if self.kind == "shapes" else value
 
     def _shapes(self, given: Shapes) -> Shapes:
-        try:
+        with contextlib.suppress(TypeError):
             shapes = {name: tuple(map(operator.index, dims)) for name, dims in given.items()}
-        except TypeError:
-            shapes = None
-        if shapes is None or any(size < 0 for dims in shapes.values() for size in dims):
-            step = "Give each input's sizes, like {'images': (1, 3, 224, 224)}."
-            raise InputError(f"{self.flag} cannot be {given!r}", step)
-        return shapes
+            if all(size >= 0 for dims in shapes.values() for size in dims):
+                return shapes
+        step = "Give each input's sizes, like {'images': (1, 3, 224, 224)}."
+        raise InputError(f"{self.flag} cannot be {given!r}", step)
 
 
 def option(default: Any, help: str | None = None, *flags: str, **more: Any) -> Any:
     """Return the dataclass field of an option. `more` sets the rest of its `Declaration`."""
-    metadata = {"option": {"default": default, "help": help, "flags": flags, **more}}
+    metadata = {"default": default, "help": help, "flags": flags, **more}
     if default == {}:
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def declarations(group: Any) -> dict[str, Declaration]:
-    """Return the options of a group, with those of its bases."""
-    found = {}
-    for field in dataclasses.fields(group):
-        if "option" in field.metadata:
-            kind: Any = field.type
-            if get_origin(kind) in (UnionType, Union) and get_args(kind)[1:] == (NoneType,):
-                kind = get_args(kind)[0]
-            choices = get_args(kind) if get_origin(kind) is Literal else ()
-            kind = _KINDS.get(kind) or _KINDS.get(get_origin(kind), "other")
-            given = {"kind": kind, "choices": choices, **field.metadata["option"]}
-            found[field.name] = Declaration(field.name, **given)
-    return found
+def _declaration(field: dataclasses.Field[Any]) -> Declaration:
+    """Return a field's option. Its type, less any `| None`, gives the kind and the choices."""
+    kind: Any = get_args(field.type)[0] if get_args(field.type)[1:] == (NoneType,) else field.type
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    kind = _KINDS.get(kind) or _KINDS.get(get_origin(kind), "other")
+    return Declaration(field.name, **{"kind": kind, "choices": choices, **field.metadata})
 
 
-@dataclass(frozen=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Group:
-    """Options that belong together. They are checked when it is made."""
+    """Options that belong together. Each subclass is a dataclass, and checks them when made."""
+
+    # By name, with those of its bases.
+    declared: ClassVar[dict[str, Declaration]]
+
+    def __init_subclass__(cls, kw_only: bool = True) -> None:
+        fields = dataclasses.fields(dataclass(frozen=True, kw_only=kw_only)(cls))  # type: ignore[arg-type]
+        cls.declared = {field.name: _declaration(field) for field in fields if field.metadata}
 
     def __post_init__(self) -> None:
-        for name, declared in declarations(type(self)).items():
+        for name, declared in self.declared.items():
             object.__setattr__(self, name, declared.checked(getattr(self, name)))
 
     @classmethod
     def require_known(cls, keywords: Iterable[str]) -> None:
-        known = declarations(cls)
         for name in keywords:
-            if name not in known:
-                raise InputError(f"the option cannot be {name!r}", suggest(name, known))
+            if name not in cls.declared:
+                raise InputError(f"the option cannot be {name!r}", suggest(name, cls.declared))
 
     @classmethod
     def part_of(cls, other: "Group") -> Self:
         """Return this group's options, taken from a larger group."""
-        return cls(**{name: getattr(other, name) for name in declarations(cls)})
+        return cls(**{name: getattr(other, name) for name in cls.declared})
 
 
 def takes_options(group: type[Group]) -> Callable[[_Function], _Function]:
     """Show the group's options in place of a function's `**options`, for help() and editors."""
-    declared = declarations(group)
     keywords = [
-        inspect.Parameter(
-            field.name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=declared[field.name].default,
-            annotation=field.type,
-        )
-        for field in dataclasses.fields(group)
+        each.replace(kind=each.KEYWORD_ONLY, default=group.declared[name].default)
+        for name, each in inspect.signature(group).parameters.items()
     ]
 
     def decorate(function: _Function) -> _Function:
@@ -170,16 +142,6 @@ def takes_options(group: type[Group]) -> Callable[[_Function], _Function]:
         return function
 
     return decorate
-
-
-def idle_options(usage: Usage, read_anyway: Collection[str]) -> Iterable[str]:
-    """Yield a warning for each option that was given, and that nothing in this run reads."""
-    for name, declared in declarations(type(usage.options)).items():
-        reason, value = declared.idle(usage), getattr(usage.options, name)
-        if declared.read_by and not any(each in usage.passes for each in declared.read_by):
-            reason = f"without the pass {declared.read_by[0]!r}"
-        if reason and name not in read_anyway and value is not False and value != declared.default:
-            yield f"{declared.flag} has no effect {reason}."
 
 
 def flag_of(name: str) -> str:

@@ -6,11 +6,10 @@ A group's docstring is its title in --help. Nothing heavy is imported, so that -
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from castguard.base.declare import Group, Shapes, Usage, option
+from castguard.base.declare import Group, Shapes, option
 from castguard.base.errors import InputError
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 
@@ -44,8 +43,6 @@ DEFAULT_PASSES = (
 DEFAULT_MAX_ERROR = {"fp16": 1e-2, "bf16": 5e-2}
 # Guards need Clip on integers and reductions with their axes as inputs.
 OLDEST_OPSET = 13
-# The passes that write a plan into the graph.
-_LOWERING = ("autocast", "quantize")
 
 
 def _mebibytes(size: object) -> float:
@@ -81,54 +78,10 @@ def _drop(given: Any) -> Any:
     return given
 
 
-def _without_tensorrt(usage: Usage) -> str | None:
-    return None if set(BUILDERS) & set(usage.backends) else "without TensorRT"
-
-
-def _without_a_gpu_backend(usage: Usage) -> str | None:
-    is_idle = _without_tensorrt(usage) and "ort-cuda" not in usage.backends
-    return "without TensorRT or ort-cuda" if is_idle else None
-
-
-def _without_a_cost_model(usage: Usage) -> str | None:
-    return None if usage.options.target == "tensorrt" else f"for --target {usage.options.target}"
-
-
-def _without_fp16_sums(usage: Usage) -> str | None:
-    options = usage.options
-    if options.precision != "fp16":
-        return f"for {options.precision}, whose sums are always FP32"
-    return _without_rules(usage) if options.accumulate == "fp32" else None
-
-
-def _with_data(usage: Usage) -> str | None:
-    return "with --calib" if usage.has_data else None
-
-
-def _without_data(usage: Usage) -> str | None:
-    return None if usage.has_data or usage.options.validation is not None else "without --calib"
-
-
-def _without_a_search(usage: Usage) -> str | None:
-    options = usage.options
-    if options.quantize:
-        return None
-    return "with --plan" if options.plan else _without_rules(usage)
-
-
-def _without_quantize(usage: Usage) -> str | None:
-    return None if usage.options.quantize else "without --quantize"
-
-
-def _without_rules(usage: Usage) -> str | None:
-    return "with --plain" if usage.options.plain else None
-
-
-@dataclass(frozen=True, kw_only=True)
 class ReferenceOptions(Group):
     """reference"""
 
-    batch_size: int | None = option(None, "feed N rows as one sample", least=1, idle=_without_data)
+    batch_size: int | None = option(None, "feed N rows as one sample", least=1)
     trust: Sequence[str] = option(
         (), "a Cast of the original model whose wrap or rounding is deliberate", metavar="NODE"
     )
@@ -149,19 +102,12 @@ class ReferenceOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class RangeOptions(Group):
     """ranges"""
 
-    headroom: float = option(
-        4.0,
-        "leave room for activations X times the largest seen",
-        least=1,
-        read_by=("plan", "rescale", "guard-casts"),
-    )
+    headroom: float = option(4.0, "leave room for activations X times the largest seen", least=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class BudgetOptions(Group):
     """budget"""
 
@@ -192,17 +138,15 @@ class BudgetOptions(Group):
         metavar="DROP",
         example="0.005 or 0.5%",
         parse=_drop,
-        idle=lambda usage: None if usage.options.metric else "without --metric",
     )
     validation: "Data | None" = option(
         None, "more data for the verdict, unseen by the plan", metavar="DATA", is_path=True
     )
-    random_inputs: bool = option(False, "in place of --calib; they prove little", idle=_with_data)
-    seed: int = option(0, "the seed of the random inputs", least=0, idle=_with_data)
+    random_inputs: bool = option(False, "in place of --calib; they prove little")
+    seed: int = option(0, "the seed of the random inputs", least=0)
 
 
-@dataclass(frozen=True)
-class ShapeProfile(Group):
+class ShapeProfile(Group, kw_only=False):
     """shapes, by input name"""
 
     min_shapes: Shapes = option(
@@ -218,19 +162,13 @@ class ShapeProfile(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class BuilderOptions(Group):
     """engines"""
 
     plugins: Sequence[FilePath] = option(
-        (),
-        "a TensorRT plugin library",
-        "--plugin",
-        metavar="LIBRARY",
-        is_path=True,
-        idle=_without_tensorrt,
+        (), "a TensorRT plugin library", "--plugin", metavar="LIBRARY", is_path=True
     )
-    tf32: bool = option(False, "let a GPU use TF32 for FP32 layers", idle=_without_a_gpu_backend)
+    tf32: bool = option(False, "let a GPU use TF32 for FP32 layers")
     dla_core: int = option(0, "the DLA core to build for", least=0)
     gpu_fallback: bool | None = option(
         None, "let layers leave the DLA (default: where the target allows it)"
@@ -244,11 +182,9 @@ class BuilderOptions(Group):
         metavar="SIZE",
         example="512 or 2G",
         parse=_mebibytes,
-        idle=_without_tensorrt,
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class BackendOptions(Group):
     """backends"""
 
@@ -265,25 +201,21 @@ class BackendOptions(Group):
         None,
         "the GPU to plan and estimate for, such as L4 (the estimate's default: this one, or A10)",
         metavar="NAME",
-        idle=_without_a_cost_model,
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class TargetOptions(Group):
     """target"""
 
     target: TargetName = option("tensorrt", "where the model will run")
 
 
-@dataclass(frozen=True, kw_only=True)
 class BuilderChoice(Group):
     """builder"""
 
     builder: Builder = option("tensorrt", "what builds the engine")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ConversionOptions(Group):
     """conversion"""
 
@@ -291,7 +223,7 @@ class ConversionOptions(Group):
         "fp16", "the low precision", "--precision", "--low_precision_type", "-t"
     )
     converter: Literal["auto", "autocast", "builtin"] = option(
-        "auto", "what lowers the plan; auto prefers ModelOpt's AutoCast", read_by=_LOWERING
+        "auto", "what lowers the plan; auto prefers ModelOpt's AutoCast"
     )
     quantize: str | None = option(
         None,
@@ -305,97 +237,72 @@ class ConversionOptions(Group):
         is_path=True,
     )
     no_quantize: Sequence[str] = option(
-        (), "keep these nodes in FP16 under --quantize", metavar="REGEX", idle=_without_quantize
+        (), "keep these nodes in FP16 under --quantize", metavar="REGEX"
     )
     no_quantize_op: Sequence[str] = option(
-        (), "keep this op type in FP16 under --quantize", metavar="OP", idle=_without_quantize
+        (), "keep this op type in FP16 under --quantize", metavar="OP"
     )
     plugin_precision: Sequence[str] = option(
         (),
         "a plugin's types, as OP:fp16 or OP:[fp16,fp32]:[fp16] (default: as declared)",
         metavar="OP:TYPE",
-        read_by=_LOWERING,
     )
     opset: int | None = option(
         None,
         "the result's opset (default: the model's, but at least 13, or 22 for bf16)",
         least=OLDEST_OPSET,
-        read_by=("prepare",),
     )
     overflow: Overflow | None = option(
         None,
         "what a Cast does on overflow (default: assert for --target onnxruntime, and else nan)",
-        read_by=(*_LOWERING, "guard-casts"),
     )
     assert_integers: bool | None = option(
-        None,
-        "guards of integer Casts assert, whatever the others do",
-        read_by=(*_LOWERING, "guard-casts"),
+        None, "guards of integer Casts assert, whatever the others do"
     )
     search_time: float = option(
         300.0,
         "the time limit of the search, which may overrun by a few trials; 0 turns it off",
         metavar="SECONDS",
         least=0,
-        read_by=("plan",),
-        idle=_without_a_search,
     )
     plan: FilePath | None = option(
         None,
         "replay an earlier plan.json, with its quantization and with no search",
         metavar="FILE",
         is_path=True,
-        read_by=("plan",),
     )
 
 
-def _for_the_plan(default: Any, text: str, *flags: str, **more: Any) -> Any:
-    return option(default, text, *flags, read_by=("plan",), **more)
-
-
-@dataclass(frozen=True, kw_only=True)
 class PlanOptions(Group):
     """plan (--plan decides all of these)"""
 
-    exclude: Sequence[str] = _for_the_plan((), "keep these nodes in FP32", metavar="REGEX")
-    exclude_op: Sequence[str] = _for_the_plan((), "keep this op type in FP32", metavar="OP")
-    include: Sequence[str] = _for_the_plan(
+    exclude: Sequence[str] = option((), "keep these nodes in FP32", metavar="REGEX")
+    exclude_op: Sequence[str] = option((), "keep this op type in FP32", metavar="OP")
+    include: Sequence[str] = option(
         (), "lower these nodes, whatever the exclusions, rules and search say", metavar="REGEX"
     )
-    include_op: Sequence[str] = _for_the_plan((), "lower this op type likewise", metavar="OP")
-    io_type: Mapping[str, str] = _for_the_plan(
+    include_op: Sequence[str] = option((), "lower this op type likewise", metavar="OP")
+    io_type: Mapping[str, str] = option(
         {},
         "the type of some inputs and outputs: fp32, fp16 or bf16",
         metavar="REGEX=TYPE",
         example="logits=fp16",
         choices=("fp32", "fp16", "bf16"),
     )
-    plain: bool = _for_the_plan(False, "lower all that can be, with no rules and no search")
-    accumulate: Literal["fp32", "fp16"] | None = _for_the_plan(
+    plain: bool = option(False, "lower all that can be, with no rules and no search")
+    accumulate: Literal["fp32", "fp16"] | None = option(
         None,
         "ask for FP32 accumulators, or assume the worst FP16 ones, which round after each product",
-        idle=_without_fp16_sums,
     )
-    low_precision_io: bool = _for_the_plan(False, "lower all float inputs and outputs")
-    data_max: float | None = _for_the_plan(
-        None,
-        "keep nodes in FP32 whose activations pass X",
-        "--data-max",
-        "--data_max",
-        least=0,
-        idle=_without_rules,
+    low_precision_io: bool = option(False, "lower all float inputs and outputs")
+    data_max: float | None = option(
+        None, "keep nodes in FP32 whose activations pass X", "--data-max", "--data_max", least=0
     )
-    init_max: float | None = _for_the_plan(
-        None,
-        "keep nodes in FP32 whose weights pass X",
-        "--init-max",
-        "--init_max",
-        least=0,
-        idle=_without_rules,
+    init_max: float | None = option(
+        None, "keep nodes in FP32 whose weights pass X", "--init-max", "--init_max", least=0
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class StateOptions(Group):
     """models with state"""
 
@@ -406,16 +313,10 @@ class StateOptions(Group):
         example="present.*=past.*",
     )
     state_steps: int = option(
-        32,
-        "steps to check, of a decode or of state that is fed back",
-        least=0,
-        idle=lambda usage: (
-            None if usage.has_steps or not usage.options.state_steps else "without --state"
-        ),
+        32, "steps to check, of a decode or of state that is fed back", least=0
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class PipelineOptions(Group):
     """pipeline"""
 
@@ -440,7 +341,6 @@ class PipelineOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class RecordOptions(Group):
     """what is kept of each model's feeds"""
 
@@ -454,12 +354,10 @@ class RecordOptions(Group):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScanOptions(RangeOptions, ReferenceOptions):
-    pass
+    """The options of `scan`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class CheckOptions(
     BudgetOptions,
     ReferenceOptions,
@@ -469,10 +367,9 @@ class CheckOptions(
     BuilderOptions,
     StateOptions,
 ):
-    pass
+    """The options of `check`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Options(
     ConversionOptions, BuilderChoice, CheckOptions, RangeOptions, PlanOptions, PipelineOptions
 ):
@@ -503,3 +400,43 @@ class Options(
 
 SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")
 DEFAULTS = Options()
+
+
+def idle_options(
+    options: Options, passes: Sequence[Any], backends: Collection[str], data: bool, state: bool
+) -> Iterator[str]:
+    """Yield a warning for each option that was given, and that nothing in this run reads.
+
+    `backends` includes the target's builders, whose commands are printed even where none is
+    installed. `data` and `state` say whether there is --calib, and state that is fed back.
+    """
+    ran, has_tensorrt = {step.name for step in passes}, any(name in backends for name in BUILDERS)
+    has_gpu, lowering = has_tensorrt or "ort-cuda" in backends, {"autocast", "quantize"}
+    no_plan, no_lowering = "without the pass 'plan'", "without the pass 'autocast'"
+    # Each rule has a condition, the words for it, and the options that it makes idle.
+    rules = [
+        ("prepare" not in ran, "without the pass 'prepare'", ["opset"]),
+        ("plan" not in ran, no_plan, ["search_time", "plan", *PlanOptions.declared]),
+        (not ran & {"plan", "rescale", "guard-casts"}, no_plan, ["headroom"]),
+        (not ran & lowering, no_lowering, ["converter", "plugin_precision"]),
+        (not ran & {*lowering, "guard-casts"}, no_lowering, ["overflow", "assert_integers"]),
+        (data, "with --calib", ["random_inputs", "seed"]),
+        (not data and options.validation is None, "without --calib", ["batch_size"]),
+        (not state and options.state_steps, "without --state", ["state_steps"]),
+        (not options.metric, "without --metric", ["metric_drop"]),
+        (not has_tensorrt, "without TensorRT", ["plugins", "workspace_size"]),
+        (not has_gpu, "without TensorRT or ort-cuda", ["tf32"]),
+        (options.target != "tensorrt", f"for --target {options.target}", ["gpu"]),
+        (not options.quantize, "without --quantize", ["no_quantize", "no_quantize_op"]),
+        (options.plan and not options.quantize, "with --plan", ["search_time"]),
+        (options.plain and not options.quantize, "with --plain", ["search_time"]),
+        (options.plain, "with --plain", ["data_max", "init_max"]),
+        (options.precision == "bf16", "for bf16, whose sums are always FP32", ["accumulate"]),
+        (options.plain and options.accumulate == "fp32", "with --plain", ["accumulate"]),
+    ]
+    for name, declared in Options.declared.items():
+        reasons = [words for holds, words, names in rules if holds and name in names]
+        is_given = (value := getattr(options, name)) is not False and value != declared.default
+        # A pass reads the options that its fields are named like.
+        if reasons and is_given and not any(name in vars(step) for step in passes):
+            yield f"{declared.flag} has no effect {reasons[0]}."

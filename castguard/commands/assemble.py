@@ -16,7 +16,6 @@ from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
 from castguard.analysis.stats import Stats
 from castguard.base import dtypes
-from castguard.base.declare import declarations
 from castguard.base.formats import report as schema
 from castguard.base.formats.report import Report
 from castguard.base.formats.target import Dla, Quantization
@@ -87,7 +86,7 @@ def assemble(
         plan=planned.plan if planned else None,
         autocast_exclusions=_autocast_exclusions(original, context),
         ranges=_range_rows(original, ranges) if ranges else {},
-        options={name: _plain(getattr(context.options, name)) for name in declarations(Options)},
+        options={name: _plain(getattr(context.options, name)) for name in Options.declared},
         versions=tool_versions(context.evaluator.backends.versions),
     )
 

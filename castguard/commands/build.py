@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,7 @@ _ALL_FP32 = (
 )
 
 
-@dataclass(frozen=True)
-class BuildRequest(TargetOptions, BuilderChoice, BuilderOptions):
+class BuildRequest(TargetOptions, BuilderChoice, BuilderOptions, kw_only=False):
     """What `build` is to build. `calib` and `profiles` are empty, or have an entry for each model.
 
     A model without low precision is first converted, if it has data and `precision` is not fp32.

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.base.declare import declarations
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Check, Report
 from castguard.base.options import DEFAULTS, Options
@@ -156,7 +155,7 @@ def _to_build(refused: Check, plan: Plan | None) -> str:
 
 def to_keep_fp32(options: Options) -> str:
     """Return how to get the nodes that go wrong into FP32, given the options that were used."""
-    declared = declarations(Options)
+    declared = Options.declared
     flags = [declared[name].flag for name in _FORCING if getattr(options, name)]
     if options.search_time < DEFAULTS.search_time:
         flags.append(declared["search_time"].flag)

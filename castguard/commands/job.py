@@ -11,13 +11,12 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.roofline import require_gpu
 from castguard.analysis.coverage import lowered_unchecked
 from castguard.analysis.ranges import Ranges
-from castguard.base.declare import Usage, idle_options
 from castguard.base.errors import GraphError, InputError, explaining_disk_faults
 from castguard.base.files import temporary_folder
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import ModelRow, Report, Stage
 from castguard.base.formats.target import Quantization
-from castguard.base.options import BUILDERS, Options
+from castguard.base.options import BUILDERS, Options, idle_options
 from castguard.base.pace import Steps
 from castguard.base.patterns import select
 from castguard.base.schemes import Reason
@@ -209,9 +208,8 @@ def converted(
                 context.ranges(graph)
             warnings += verify.finish(graph, stages)
         backends = [*evaluator.backends.versions, *(BUILDERS if target.builds_engines else ())]
-        usage = Usage(options, [step.name for step in passes], backends, calib is not None)
-        usage = usage._replace(has_steps=any(each.state for each in evaluator.reference.eval_sets))
-        warnings += idle_options(usage, {name for step in passes for name in vars(step)})
+        has_state = any(each.state for each in evaluator.reference.eval_sets)
+        warnings += idle_options(options, passes, backends, calib is not None, has_state)
         if verify.refusals:
             verify.refusals[-1] += f". {conclusion.to_keep_fp32(options).removesuffix('.')}"
         # Loading the saved model takes the most memory of all that is left.

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from castguard.base import options
-from castguard.base.declare import Declaration, Group, declarations
+from castguard.base.declare import Declaration, Group
 from castguard.base.errors import InputError
 from castguard.base.schemes import QUANTIZED_MAX_ERROR
 from castguard.commands import autocast
@@ -279,9 +279,10 @@ def _doctor(commands: Any) -> None:
 def add_options(parser: argparse.ArgumentParser, *groups: type[Group]) -> dict[type, Any]:
     """Add a section of --help for each basic group in these. Returns the sections."""
     sections = {}
+    group: Any
     for group in (base for each in groups for base in each.__mro__ if base.__bases__ == (Group,)):
         sections[group] = parser.add_argument_group(group.__doc__)
-        for declared in declarations(group).values():
+        for declared in group.declared.values():
             if declared.help is not None:
                 flags = declared.flags or [declared.flag]
                 sections[group].add_argument(*flags, **_settings(declared))
@@ -318,7 +319,7 @@ def keywords_from(arguments: argparse.Namespace, group: type[Group]) -> dict[str
     given = vars(arguments)
     return {
         name: _pairs(declared, given[name]) if declared.kind == "pairs" else given[name]
-        for name, declared in declarations(group).items()
+        for name, declared in group.declared.items()
         if name in given and declared.help is not None
     }
 

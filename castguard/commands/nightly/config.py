@@ -12,7 +12,6 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, TypeAdapter, ValidationError
 
-from castguard.base.declare import declarations
 from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.options import Options
@@ -31,7 +30,7 @@ _CRITERIA = {kind.__name__: kind for kind in (MaxError, Tolerance, Cosine, TopK,
 _OPTION_TYPES = get_type_hints(Options, localns={"Data": _PATH, "Criterion": dict[str, Any]})
 
 SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": str | Sequence[str], **_OPTION_TYPES}
-_PATH_KEYS = {"model", "calib", *(o.name for o in declarations(Options).values() if o.is_path)}
+_PATH_KEYS = {"model", "calib", *(o.name for o in Options.declared.values() if o.is_path)}
 _DESTINATIONS = {"save_outputs"}
 _Table = dict[str, Any]
 _TOP_TYPES = {
