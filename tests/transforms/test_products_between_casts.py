@@ -250,7 +250,7 @@ def test_an_excluded_conv_is_fp32_in_the_engine_or_else_the_run_fails(
     convert, monkeypatch, is_shielded
 ):
     if not is_shielded:
-        monkeypatch.setattr("castguard.targets.tensorrt.target.shield_fp32_products", lambda _: [])
+        monkeypatch.setattr("castguard.transforms.workarounds.shield_fp32_products", lambda _: [])
     text = """(float[1,32,16,16] x) => (float[1,32,10,10] y) {
         a = Conv(x, K) [kept] b = Conv(a, K) y = Conv(b, K) }"""
     model, data = model_of(text, K=weights(shape=(32, 32, 3, 3))), rows(shape=(1, 32, 16, 16))
