@@ -104,7 +104,9 @@ def error_text(error: float | None) -> str:
     return "mismatch" if math.isinf(error) else f"{error:.1e}" if error else "0"
 
 
-def size_text(size: int) -> str:
+def size_text(size: int | None) -> str:
+    if size is None:
+        return ""
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 

@@ -15,7 +15,6 @@ from castguard.base.options import DEFAULTS, Options
 from castguard.base.schemes import Reason, explained
 from castguard.base.text import command_line, counted, joined
 from castguard.pipeline.context import Context
-from castguard.report.shared_view import final_checks
 from castguard.verify.checks import INHERITED
 from castguard.verify.diagnose.explain import Explanation
 from castguard.verify.reference import VALIDATION_UNIT
@@ -34,7 +33,7 @@ _SAY_WHAT_MATTERS = (
 
 def conclude(report: Report, graph: gs.Graph, refusals: Sequence[str], context: Context) -> None:
     """Complete the report's verdict. `refusals` are other reasons why the model cannot ship."""
-    checks, ranges, reference = final_checks(report), context.get(Ranges), context.reference
+    checks, ranges, reference = report.final_checks, context.get(Ranges), context.reference
     if reference.refusals or (report.passed and refusals):
         report.passed, report.verdict = False, "; ".join(reference.refusals or refusals)
     elif report.passed:

@@ -74,13 +74,12 @@ def _asset(name: str) -> str:
     return resources.files("castguard.report").joinpath(name).read_text("utf-8")
 
 
-def _table_data(table: Table) -> Markup | None:
+def _table_data(table: Table[Any]) -> Markup | None:
     """Return the table as JSON for the page's script, or None if it needs no script."""
-    styles = list(table.columns.values())
-    if len(table.rows) <= PAGE_ROWS and not {"heat", "bars"} & set(styles):
+    if len(table.items) <= PAGE_ROWS and not {"heat", "bars"} & set(table.styles):
         return None
     data = {
-        "styles": styles,
+        "styles": table.styles,
         "limits": table.limits,
         "pageRows": PAGE_ROWS,
         "rows": [list(map(_plain, row)) for row in table.rows],

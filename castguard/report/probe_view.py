@@ -1,184 +1,155 @@
 """The sections on measured tensors: errors, ranges, Casts, Q/DQ scales and kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache
+from operator import itemgetter
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from castguard.base import dtypes
-from castguard.base.formats.probes import CastProbe, Distribution, ErrorColumn, Probes, ScaleFit
+from castguard.base.formats.probes import CastProbe, Distribution, Probes, ScaleFit
 from castguard.base.formats.report import CastRow, Check, RangeRow, Report
 from castguard.base.options import DEFAULTS
 from castguard.base.text import counted, error_text, interval, listed, number, percent
-from castguard.report import view
-from castguard.report.view import Facts, Form, FormatLimits, Marked, Row, Style, Table, ViewSection
+from castguard.report.view import Form, FormatLimits, Table, View, ViewSection, bars_of, warned
+
+Cast = TypeVar("Cast", bound=CastRow)
 
 # The worst first.
 _FITS = ("overflows", "near the limit", "underflows", "not finite in FP32", "fits")
 _MASK = "saturated mask"
 
 
-def heat_section(probes: Probes, forms: Form = Form.PAGE) -> ViewSection:
-    """Return the error of each tensor. `forms` get the line that says what was probed."""
+def add_heat_map(view: View, probes: Probes, forms: Form = Form.PAGE) -> None:
+    """Add the error of each tensor. `forms` get the line that says what was probed."""
     errors = probes.errors
-    titles: dict[str, ErrorColumn] = {}
-    for column in errors.columns:
-        against = "" if column.against == "reference" else f" against {column.against}"
-        title = f"{f'{column.stage}, ' if column.stage else ''}{column.backend}{against}"
-        # A pass may run twice.
-        while title in titles:
-            title += " again"
-        titles[title] = column
-    texts = [map(error_text, column.errors) for column in titles.values()]
-    rows = [
-        [tensor.name, *cells, tensor.op or "input", tensor.node or ""]
-        for tensor, *cells in zip(errors.tensors, *texts, strict=True)
-        if any(cells)
-    ]
-    heat: dict[str, Style] = dict.fromkeys(titles, "heat")
-    table = Table({"Tensor": "name", **heat, "Op": "label", "Node": "name"}, rows)
     note = (
         f"Relative L2 error of each tensor on {probes.sample or 'one sample'}, in the graph's "
         "order. Exposing tensors changes fusion, so this locates a fault and decides no verdict."
     )
     if errors.exact_stages:
         note += f" Exact, and so left out: {', '.join(errors.exact_stages)}."
-    parts = [counted(len(errors.tensors), "tensor"), counted(len(probes.casts), "Cast")]
+    section = view.section("Error by tensor", note)
+    table = section.table(errors.tensors)
+    table.column("Tensor", "name", lambda tensor: tensor.name)
+    for column in errors.columns:
+        against = "" if column.against == "reference" else f" against {column.against}"
+        title = f"{f'{column.stage}, ' if column.stage else ''}{column.backend}{against}"
+        # A pass may run twice.
+        while any(title == other for other, *_ in table.columns):
+            title += " again"
+        table.columns.append((title, "heat", list(map(error_text, column.errors))))
+    table.column("Op", "label", lambda tensor: tensor.op or "input")
+    table.column("Node", "name", lambda tensor: tensor.node)
+    counts = f"{counted(len(errors.tensors), 'tensor')}, {counted(len(probes.casts), 'Cast')}"
     if probes.scales:
         fitting = sum(scale.fit == "fits" for scale in probes.scales)
-        parts.append(f"{counted(len(probes.scales), 'Q/DQ pair')}, of which {fitting:,} fit")
-    probed = view.labelled("Probed", [f"{probes.sample}: {', '.join(parts)}", *probes.notes])
-    return ViewSection("Error by tensor", [table, Facts(probed, forms)], note)
+        counts += f", {counted(len(probes.scales), 'Q/DQ pair')}, of which {fitting:,} fit"
+    section.facts(forms).add("Probed", f"{probes.sample}: {counts}", *probes.notes)
 
 
-def scales_section(probes: Probes) -> ViewSection:
-    scales = sorted(probes.scales, key=lambda each: each.fit == "fits" and not each.shifted)
-    rows = [_scale_row(each) for each in scales]
-    has_fault = any(each.fit != "fits" or each.shifted for each in scales)
+def add_scales(view: View, probes: Probes) -> None:
+    def is_sound(pair: ScaleFit) -> bool:
+        return pair.fit == "fits" and not pair.shifted
+
+    def scale_text(pair: ScaleFit) -> str:
+        return number(pair.scale) + (f" (worst of {pair.scales:,})" if pair.scales > 1 else "")
+
     note = "Whether each scale fits the values of its tensor, and whether a Cast shifts it."
-    table = Table.of(rows, forms=Form.BRIEF if has_fault else Form.PAGE)
-    return ViewSection("Q/DQ scales", [table], note)
+    table = view.section("Q/DQ scales", note).table(sorted(probes.scales, key=is_sound))
+    table.forms = Form.PAGE if all(map(is_sound, probes.scales)) else Form.BRIEF
+    table.column("QuantizeLinear", "name", lambda pair: pair.quantize)
+    table.column("Tensor", "name", lambda pair: pair.tensor)
+    table.column("Type", "label", lambda pair: pair.type)
+    table.column("Fit", "label", lambda pair: warned(pair.fit, pair.fit != "fits"))
+    table.column("Scale", "number", scale_text)
+    table.column("Representable", "number", lambda pair: interval(pair.representable))
+    table.column("Observed", "number", lambda pair: interval(pair.observed))
+    table.column("Clipped", "number", lambda pair: percent(pair.clipped))
+    table.column("Cast beside it", "name", lambda pair: pair.cast)
+    table.column("Shift of the scale", "number", lambda p: warned(percent(p.cast_shift), p.shifted))
 
 
-def _scale_row(pair: ScaleFit) -> Row:
-    worst = f" (worst of {pair.scales:,})" if pair.scales > 1 else ""
-    shift = Marked(percent(pair.cast_shift), "warn" if pair.shifted else "")
-    return [
-        ("QuantizeLinear", "name", pair.quantize),
-        ("Tensor", "name", pair.tensor),
-        ("Type", "label", pair.type),
-        ("Fit", "label", Marked(pair.fit, "" if pair.fit == "fits" else "warn")),
-        ("Scale", "number", number(pair.scale) + worst),
-        ("Representable", "number", interval(pair.representable)),
-        ("Observed", "number", interval(pair.observed)),
-        ("Clipped", "number", percent(pair.clipped)),
-        ("Cast beside it", "name", pair.cast or ""),
-        ("Shift of the scale", "number", shift),
-    ]
+def add_kernels(view: View, probes: Probes | None, checks: Sequence[Check]) -> None:
+    section = view.section("Kernels", "The kernels that a real backend chose, and their types.")
+    summaries, facts = probes.kernels if probes else [], section.facts(Form.BRIEF)
+    for summary in summaries:
+        facts.add(f"In FP32 on {summary.backend}", listed(summary.widened))
+        facts.add(f"Left to the CPU on {summary.backend}", listed(summary.elsewhere))
+    counts = section.table([(each.backend, count) for each in summaries for count in each.counts])
+    counts.column("Backend", "label", itemgetter(0))
+    counts.column("Provider", "label", lambda pair: pair[1].provider)
+    counts.column("Type", "label", lambda pair: pair[1].type)
+    counts.column("Kernels", "number", lambda pair: f"{pair[1].count:,}")
+    table = section.table([(c.backend, row) for c in checks for row in c.kernels], "Each kernel")
+    table.column("Node or layer", "name", lambda pair: pair[1].node)
+    table.column("Backend", "label", itemgetter(0))
+    table.column("Op", "label", lambda pair: pair[1].op)
+    table.column("Provider", "label", lambda pair: pair[1].provider)
+    table.column("Type", "label", lambda pair: pair[1].type)
 
 
-def kernels_section(probes: Probes | None, checks: Sequence[Check]) -> ViewSection:
-    summaries = probes.kernels if probes else []
-    counts = [
-        [summary.backend, count.provider, count.type, f"{count.count:,}"]
-        for summary in summaries
-        for count in summary.counts
-    ]
-    surprises = [
-        (f"{what} on {summary.backend}", listed(nodes))
-        for summary in summaries
-        for what, nodes in (("In FP32", summary.widened), ("Left to the CPU", summary.elsewhere))
-        if nodes
-    ]
-    kernels = [
-        [kernel.node, check.backend, kernel.op, kernel.provider, kernel.type]
-        for check in checks
-        for kernel in check.kernels
-    ]
-    where: dict[str, Style] = {"Provider": "label", "Type": "label"}
-    each_kernel: dict[str, Style] = {
-        "Node or layer": "name",
-        "Backend": "label",
-        "Op": "label",
-    }
-    blocks: list[view.Block] = [
-        Facts(surprises, Form.BRIEF),
-        Table({"Backend": "label", **where, "Kernels": "number"}, counts),
-        Table(each_kernel | where, kernels, "Each kernel"),
-    ]
-    return ViewSection("Kernels", blocks, "The kernels that a real backend chose, and their types.")
-
-
-def ranges_section(report: Report) -> ViewSection:
+def add_ranges(view: View, report: Report) -> None:
     if (limits := _limits_of(report.precision)) is None:
-        return ViewSection("Ranges", [])
-    headroom = report.options.get("headroom", DEFAULTS.headroom)
-    repairs = _repairs(report)
-    ranked = []
-    for name, seen in report.ranges.items():
-        if isinstance(seen.maximum, int):
-            continue
-        largest = max(abs(seen.minimum or 0), abs(seen.maximum or 0))
-        fit = _fit(seen, largest, limits, headroom)
-        repair = repairs.get(name, "")
-        row: Row = [
-            ("Tensor", "name", name),
-            ("Magnitudes", "bars", view.bars_of(seen.exponents)),
-            ("Fit", "label", fit if fit == "fits" else Marked(fit, "warn")),
-            ("Least", "number", number(seen.minimum)),
-            ("Greatest", "number", number(seen.maximum)),
-            ("Plan", "label", repair),
-            ("Proved", "number", interval(seen.proved)),
-        ]
-        ranked.append(((_FITS.index(fit), repair == _MASK, -largest), row))
-    rows = [row for _, row in sorted(ranked, key=lambda each: each[0])]
+        return
+    headroom, repairs = report.options.get("headroom", DEFAULTS.headroom), _repairs(report)
+    seen = {name: row for name, row in report.ranges.items() if not isinstance(row.maximum, int)}
+    fits = {name: _fit(row, limits, headroom) for name, row in seen.items()}
+    names = sorted(
+        seen, key=lambda n: (_FITS.index(fits[n]), repairs.get(n) == _MASK, -_largest(seen[n]))
+    )
     note = (
         f"The input model's float tensors on the data, against {limits.name}'s limits "
         "and before any repair. The worst fit comes first."
     )
-    return ViewSection("Ranges", [replace(Table.of(rows), limits=limits)], note)
+    table = view.section("Ranges", note).table(names)
+    table.limits = limits
+    table.column("Tensor", "name", lambda name: name)
+    table.column("Magnitudes", "bars", lambda name: bars_of(seen[name].exponents))
+    table.column("Fit", "label", lambda name: warned(fits[name], fits[name] != "fits"))
+    table.column("Least", "number", lambda name: number(seen[name].minimum))
+    table.column("Greatest", "number", lambda name: number(seen[name].maximum))
+    table.column("Plan", "label", repairs.get)
+    table.column("Proved", "number", lambda name: interval(seen[name].proved))
 
 
-def cast_cells(cast: CastRow) -> Row:
-    """Return the cells that each table of scanned Casts begins with."""
-    return [
-        ("Cast", "name", cast.node),
-        ("Types", "label", f"{cast.source} → {cast.target}"),
-        ("Risk", "label", Marked(f"{cast.risk} (seen)", "warn") if cast.seen else cast.risk),
-        ("Evidence", "label", cast.evidence),
-        ("Least", "number", number(cast.minimum)),
-        ("Greatest", "number", number(cast.maximum)),
-        ("Suggested Clip", "number", interval(cast.threshold)),
-    ]
+def add_scanned_casts(section: ViewSection, casts: Sequence[Cast], caption: str) -> Table[Cast]:
+    """Add a table with the columns that `run` and `scan` both have for Casts."""
+    table = section.table(casts, caption)
+    table.column("Cast", "name", lambda cast: cast.node)
+    table.column("Types", "label", lambda cast: f"{cast.source} → {cast.target}")
+    table.column("Risk", "label", lambda c: warned(f"{c.risk} (seen)") if c.seen else c.risk)
+    table.column("Evidence", "label", lambda cast: cast.evidence)
+    table.column("Least", "number", lambda cast: number(cast.minimum))
+    table.column("Greatest", "number", lambda cast: number(cast.maximum))
+    table.column("Suggested Clip", "number", lambda cast: interval(cast.threshold))
+    return table
 
 
-def cast_tables(probes: Sequence[CastProbe]) -> Iterator[Table]:
-    """Yield a table for each format that is the narrower side of some Cast."""
+def add_cast_values(section: ViewSection, probes: Sequence[CastProbe]) -> None:
+    """Add a table for each format that is the narrower side of some Cast."""
     groups = defaultdict(list)
-    for probe in probes:
+    for probe in sorted(
+        probes, key=lambda probe: (not _losses(probe), probe.source == probe.target)
+    ):
         known = filter(None, map(_limits_of, (probe.source, probe.target)))
         groups[min(known, key=lambda limits: limits.largest, default=None)].append(probe)
     # Floats before integers, and the narrowest first.
     for limits in sorted(groups, key=lambda g: (g.smallest == 1, g.largest) if g else (2, 0)):
-        ordered = sorted(groups[limits], key=lambda p: (not _losses(p), p.source == p.target))
-        rows = [_cast_row(probe, has_bars=limits is not None) for probe in ordered]
         caption = f"Values at the Casts to and from {limits.name if limits else 'other types'}"
-        yield replace(Table.of(rows, caption), limits=limits)
-
-
-def _cast_row(probe: CastProbe, has_bars: bool) -> Row:
-    bars = view.bars_of(probe.before.exponents, probe.after.exponents) if has_bars else ""
-    return [
-        ("Cast", "name", probe.node),
-        ("Magnitudes before and after", "bars", bars),
-        ("Types", "label", f"{probe.source} → {probe.target}"),
-        ("Before", "number", _extent(probe.before)),
-        ("After", "number", _extent(probe.after)),
-        ("Lost", "text", Marked(_losses(probe), "warn")),
-    ]
+        table = section.table(groups[limits], caption)
+        table.limits = limits
+        table.column("Cast", "name", lambda probe: probe.node)
+        if limits is not None:
+            title = "Magnitudes before and after"
+            table.column(title, "bars", lambda p: bars_of(p.before.exponents, p.after.exponents))
+        table.column("Types", "label", lambda probe: f"{probe.source} → {probe.target}")
+        table.column("Before", "number", lambda probe: _extent(probe.before))
+        table.column("After", "number", lambda probe: _extent(probe.after))
+        table.column("Lost", "text", lambda probe: warned(_losses(probe)))
 
 
 def _repairs(report: Report) -> dict[str, str]:
@@ -209,7 +180,12 @@ def _limits_of(name: str) -> FormatLimits | None:
     return FormatLimits(name.upper(), smallest, normal, largest)
 
 
-def _fit(seen: RangeRow, largest: float, limits: FormatLimits, headroom: float) -> str:
+def _largest(seen: RangeRow) -> float:
+    return max(abs(seen.minimum or 0), abs(seen.maximum or 0))
+
+
+def _fit(seen: RangeRow, limits: FormatLimits, headroom: float) -> str:
+    largest = _largest(seen)
     tests = (
         largest > limits.largest,
         largest * headroom > limits.largest,

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
-from castguard.base.formats.plan import Decision, Plan
-from castguard.base.formats.report import Check, Report, SectionRow, SpanRow, Stage, last_checks
+from castguard.base.formats.plan import Decision
+from castguard.base.formats.report import Check, Report, SpanRow, Stage, last_checks
 from castguard.base.options import SHAPE_OPTIONS
 from castguard.base.schemes import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text, where
-from castguard.report import probe_view, target_view, view
+from castguard.report import probe_view, target_view
 from castguard.report import shared_view as shared
-from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Style, Table, ViewSection
+from castguard.report.view import Facts, Form, Marked, View, warned
 
 _MOST_SHAPES = 4
 _STUBS = {
@@ -21,91 +22,85 @@ _STUBS = {
 }
 
 
-def run_view(report: Report) -> view.View:
-    checks = shared.final_checks(report)
-    seconds = sum(stage.seconds for stage in report.stages)
-    return view.View(
-        command="run",
-        subject=report.input.path or "model",
-        passed=report.passed,
-        gained=report.gained,
-        verdict=report.verdict,
-        warnings=report.warnings,
-        alerts=report.alerts,
-        summary=[*shared.result_lines(report, checks), *_answers(report, checks)],
-        figures=_figures(report, checks),
-        sections=list(_sections(report, checks)),
-        cases=[shared.verdict_case(report, seconds), *shared.check_cases(checks)],
-    )
-
-
-def _sections(report: Report, checks: Sequence[Check]) -> Iterator[ViewSection]:
-    yield _summary(report, checks or report.stages[-1].checks)
-    yield _passes(report.stages, checks)
+def run_view(report: Report) -> View:
+    checks, seconds = report.final_checks, sum(stage.seconds for stage in report.stages)
+    view = shared.start_view("run", report.input, report, seconds)
+    view.gained, view.alerts = report.gained, report.alerts
+    view.cases += shared.check_cases(checks)
+    shared.add_results(view, checks)
+    _add_answers(view.summary, report, checks)
+    _add_figures(view, report, checks)
+    _add_summary(view, report, checks or report.stages[-1].checks)
+    _add_passes(view, report.stages, checks)
     if report.speed:
-        yield target_view.speed_section(report.speed)
+        target_view.add_speed(view, report.speed)
     if report.probes:
-        yield probe_view.heat_section(report.probes)
-    yield probe_view.ranges_section(report)
-    yield _decisions(report)
+        probe_view.add_heat_map(view, report.probes)
+    probe_view.add_ranges(view, report)
+    _add_decisions(view, report)
     if report.quantization:
-        yield target_view.quantization_section(report.quantization)
+        target_view.add_quantization(view, report.quantization)
     if report.probes:
-        yield probe_view.scales_section(report.probes)
+        probe_view.add_scales(view, report.probes)
     if report.dla:
-        yield target_view.dla_section(report.dla)
-    yield _casts(report)
-    yield probe_view.kernels_section(report.probes, checks)
-    yield from (_added_section(each) for stage in report.stages for each in stage.sections)
-    yield _findings(report.stages)
-    yield _about(report)
+        target_view.add_dla(view, report.dla)
+    _add_casts(view, report)
+    probe_view.add_kernels(view, report.probes, checks)
+    _add_findings(view, report.stages)
+    options = ", ".join(f"{k}={v!r}" for k, v in report.options.items() if v not in (None, [], {}))
+    about = shared.add_about(view, report.versions, {"Options": options, **report.commands})
+    about.add("Input", shared.model_text(report.input))
+    about.add("Output", shared.model_text(report.output))
+    if not report.reference_differences:
+        about.add("Reference", "The model as given, in FP32 on ONNX Runtime.")
+    return view
 
 
-def _answers(report: Report, checks: Sequence[Check]) -> list[Line]:
-    """Return what the verdict rests on, and the gain and the next step, or a failure's remedy."""
-    checked = ("Checked", shared.checked_text(checks, report.data))
-    advice: list[Line] = [(Marked("Cause", "bad"), report.cause), ("Next", report.next_step)]
-    lines = [checked, *_gains(report, checks), *advice] if report.passed else [*advice, checked]
-    return [*lines, ("Shapes", _shapes_text(report)), ("Build", report.build_command)]
+def _add_answers(facts: Facts, report: Report, checks: Sequence[Check]) -> None:
+    """Say what the verdict rests on, and the gain and the next step, or a failure's remedy."""
+    checked = shared.checked_text(checks, report.data)
+    if report.passed:
+        facts.add("Checked", checked)
+        _add_gains(facts, report, checks)
+    facts.add(Marked("Cause", "bad"), report.cause)
+    facts.add("Next", report.next_step)
+    facts.add("Checked", None if report.passed else checked)
+    facts.add("Shapes", report.build_command and _shapes_text(report))
+    facts.add("Build", report.build_command)
 
 
-def _gains(report: Report, checks: Sequence[Check]) -> Iterator[Line]:
+def _add_gains(facts: Facts, report: Report, checks: Sequence[Check]) -> None:
     if report.output is not None:
         sizes = f"{size_text(report.input.bytes)} -> {size_text(report.output.bytes)}"
-        yield "Result", f"{shared.share_text(report)}; {sizes}"
+        facts.add("Result", f"{shared.share_text(report)}; {sizes}")
     if report.dla:
-        yield "DLA", f"predicted: {target_view.totals_text(report.dla.totals)}"
-    else:
-        timed = filter(None, map(_latency_text, checks))
-        yield "Speed", target_view.gain_text(report) or "; ".join(timed)
+        facts.add("DLA", f"predicted: {target_view.totals_text(report.dla.totals)}")
+        return
+    timed = []
+    for check in checks:
+        ours, fp32 = (latency_text(cost.latency_ms) for cost in check.costs)
+        if ours and fp32:
+            timed.append(f"measured {ours} against {fp32} in FP32, on {check.backend}")
+    facts.add("Speed", target_view.gain_text(report) or "; ".join(timed))
 
 
-def _latency_text(check: Check) -> str | None:
-    if not (check.cost and check.cost.latency_ms and check.fp32_cost):
-        return None
-    ours, fp32 = latency_text(check.cost.latency_ms), latency_text(check.fp32_cost.latency_ms)
-    return f"measured {ours} against {fp32} in FP32, on {check.backend}"
+def _add_summary(view: View, report: Report, checks: Sequence[Check]) -> None:
+    facts = view.section("Summary").facts(Form.ALL)
+    _add_answers(facts, report, checks)
+    if not report.passed:
+        _add_gains(facts, report, checks)
+    facts.add("Task", *shared.task_lines(checks))
+    shared.add_decodes(facts, checks)
+    facts.add("Caches", report.cache_advice)
+    facts.add("Unseen", report.unseen)
+    if report.speed:
+        target_view.add_engine(facts, report.speed)
+    facts.add("Data", shared.data_text(report.data))
+    facts.items += (("Reference", difference) for difference in report.reference_differences)
 
 
-def _summary(report: Report, checks: Sequence[Check]) -> ViewSection:
-    lines: list[Line] = [
-        *_answers(report, checks),
-        *(() if report.passed else _gains(report, checks)),
-        *view.labelled("Task", shared.task_lines(checks)),
-        *shared.decode_lines(checks),
-        ("Caches", report.cache_advice),
-        ("Unseen", report.unseen),
-        *target_view.engine_lines(report.speed),
-        ("Data", shared.data_text(report.data)),
-        *(("Reference", difference) for difference in report.reference_differences),
-    ]
-    return ViewSection("Summary", [Facts(lines, Form.ALL)])
-
-
-def _shapes_text(report: Report) -> str | None:
+def _shapes_text(report: Report) -> str:
     """Return the shapes that the engine takes. Inputs with the same range share an entry."""
-    if report.build_command is None:
-        return None
     target = report.speed or report.dla
     fixed = {n: SpanRow(min=d, opt=d, max=d) for n, d in (target.shapes if target else {}).items()}
     groups = defaultdict(list)
@@ -125,59 +120,52 @@ def _shapes_text(report: Report) -> str | None:
     return "; ".join(entries) + hint
 
 
-def _figures(report: Report, checks: Sequence[Check]) -> list[Figure]:
+def _add_figures(view: View, report: Report, checks: Sequence[Check]) -> None:
     # After a failed pass there is no result for figures to describe.
     if report.output is None:
-        return []
-    figures = shared.error_figure(report.error, checks)
-    if report.low_precision_share is not None:
-        share = percent(report.low_precision_share)
-        figures.append(Figure(f"{report.precision.upper()} share", share, "of the heavy FLOPs"))
-    if (done := report.quantization) and done.quantized_share is not None:
-        share = percent(done.quantized_share)
-        figures.append(Figure(f"{done.format.upper()} share", share, "of the heavy FLOPs"))
-    if report.dla and report.dla.totals.dla_share is not None:
-        figures.append(Figure("Predicted DLA share", percent(report.dla.totals.dla_share)))
+        return
+    shared.add_error_figure(view, report.error, checks)
+    note = "of the heavy FLOPs"
+    view.figure(f"{report.precision.upper()} share", percent(report.low_precision_share), note)
+    if done := report.quantization:
+        view.figure(f"{done.format.upper()} share", percent(done.quantized_share), note)
+    if report.dla:
+        view.figure("Predicted DLA share", percent(report.dla.totals.dla_share))
     for check in checks:
-        if check.cost and check.cost.latency_ms is not None:
-            before = latency_text(check.fp32_cost.latency_ms if check.fp32_cost else None)
-            note = where(check.backend) + (f"; {before} in FP32" if before else "")
-            figures.append(Figure("Latency", latency_text(check.cost.latency_ms), note))
+        ours, fp32 = (latency_text(cost.latency_ms) for cost in check.costs)
+        view.figure("Latency", ours, where(check.backend) + (f"; {fp32} in FP32" if fp32 else ""))
     if (speed := report.speed) and not speed.latency_ms:
         note = f"over {target_view.baseline_text(speed)}"
-        figures.append(
-            Figure("Estimated speed-up", target_view.gain_figure(speed.estimated_gain), note)
-        )
-    return [
-        *figures,
-        Figure("Size", size_text(report.output.bytes), f"from {size_text(report.input.bytes)}"),
-        Figure("Casts", f"{report.output.casts:,}", counted(len(report.guards), "Clip")),
-        shared.samples_figure(report.data),
-    ]
+        view.figure("Estimated speed-up", target_view.gain_figure(speed.estimated_gain), note)
+    view.figure("Size", size_text(report.output.bytes), f"from {size_text(report.input.bytes)}")
+    view.figure("Casts", f"{report.output.casts:,}", counted(len(report.guards), "Clip"))
+    shared.add_samples_figure(view, report.data)
 
 
-def _passes(stages: Sequence[Stage], checks: Sequence[Check]) -> ViewSection:
+def _add_passes(view: View, stages: Sequence[Stage], checks: Sequence[Check]) -> None:
+    note = "Relative L2 error against the reference, after each pass that changed the graph."
+    section = view.section("Error by pass and backend", note)
     # A pass that changed nothing and took no time gets no row.
     idle = [s for s in stages[:-1] if not (s.changed or s.checks or s.seconds >= 1)]
     active = [stage for stage in stages if all(stage is not each for each in idle)]
-    failures: list[Line] = []
+    table = section.table(list(_pass_rows(active)), forms=Form.ALL)
+    for index, title in enumerate(("Pass", "Nodes", "Time", "Backend", "Error")):
+        table.column(title, "number" if title in ("Time", "Error") else "text", itemgetter(index))
+    table.column("Result", "text", lambda row: shared.status(row[-1]))
+    failures = section.facts(Form.BRIEF)
     for stage in stages:
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
-        failures.append((Marked(stage.name, "bad"), "; ".join(filter(None, faults))))
-    blocks: list[view.Block] = [
-        _pass_table(active),
-        Facts(failures, Form.BRIEF),
-        Facts([("Left the graph as it was", ", ".join(stage.name for stage in idle))]),
-        Facts(list(_backend_lines(last_checks(stages))), Form.TERMINAL),
-        shared.backend_table(checks),
-        shared.output_table(checks),
-    ]
-    note = "Relative L2 error against the reference, after each pass that changed the graph."
-    return ViewSection("Error by pass and backend", blocks, note)
+        failures.add(Marked(stage.name, "bad"), "; ".join(filter(None, faults)))
+    section.facts().add("Left the graph as it was", ", ".join(stage.name for stage in idle))
+    backends = section.facts(Form.TERMINAL)
+    for check in last_checks(stages):
+        if check.detail and check.backend != "simulate":
+            backends.add("Backend", f"{check.backend} {check.status}: {check.detail}")
+        backends.add("Simulated", check.arithmetic)
+    shared.add_backend_tables(section, checks)
 
 
-def _pass_table(stages: Sequence[Stage]) -> Table:
-    rows: list[list[view.Cell]] = []
+def _pass_rows(stages: Sequence[Stage]) -> Iterator[list[str]]:
     shown: list[list[str]] = []
     for stage in stages:
         counts = [f"{count} {kind}" for kind, count in stage.changes if count]
@@ -186,37 +174,38 @@ def _pass_table(stages: Sequence[Stage]) -> Table:
         results = [[c.backend, error_text(c.error), shared.result_text(c)] for c in stage.checks]
         # The last stage repeats the checks of the one that made the graph.
         new, shown = [row for row in results if stage.changed or row not in shown], results or shown
-        for backend, error, result in new or [["", "", "failed" if stage.failure else ""]]:
-            rows.append([*first, backend, error, shared.status(result)])
+        for result in new or [["", "", "failed" if stage.failure else ""]]:
+            yield first + result
             first = ["", "", ""]
-    styles: list[Style] = ["text", "text", "number", "text", "number", "text"]
-    columns = zip(("Pass", "Nodes", "Time", "Backend", "Error", "Result"), styles, strict=True)
-    return Table(dict(columns), rows, forms=Form.ALL)
 
 
-def _backend_lines(checks: Sequence[Check]) -> Iterator[Line]:
-    for check in checks:
-        if check.detail and check.backend != "simulate":
-            yield "Backend", f"{check.backend} {check.status}: {check.detail}"
-        yield "Simulated", check.arithmetic
-
-
-def _decisions(report: Report) -> ViewSection:
-    lines: list[Line] = []
+def _add_decisions(view: View, report: Report) -> None:
+    section = view.section("Decisions")
+    facts = section.facts(Form.ALL)
     if report.conversion is not None:
-        lines.append(("Converter", f"{report.conversion.converter}: {report.conversion.reason}"))
-    if report.plan is not None:
-        lines += _plan_lines(report.plan)
-    nodes = report.plan.nodes if report.plan else {}
-    table = Table(
-        {"Node": "name", "Op": "label", "Type": "label", "Reason": "label", "Evidence": "text"},
-        [
-            [name, each.op, _scheme_text(each), each.reason, each.evidence]
-            for name, each in sorted(nodes.items(), key=lambda item: item[1].type != "fp32")
-        ],
-        "Every node",
-    )
-    return ViewSection("Decisions", [Facts(lines, Form.ALL), table])
+        facts.add("Converter", f"{report.conversion.converter}: {report.conversion.reason}")
+    if (plan := report.plan) is None:
+        return
+    if plan.scales:
+        facts.add("Rescaled", f"{counted(len(plan.scales), 'tensor')}, by exact powers of two")
+    if plan.wide_sums:
+        count = counted(len(plan.wide_sums), "node")
+        fusion = "TensorRT can fuse such a node with its Casts; ONNX Runtime computes it in FP32."
+        facts.add("Sums", f"{count} with an FP32 accumulator, counted as FP16. {fusion}")
+    nodes, low = plan.nodes, plan.low_precision_nodes
+    kept = [
+        shared.NodeReason(name, explained(decision.reason), decision.evidence)
+        for name, decision in nodes.items()
+        if name not in low
+    ]
+    count = f"{len(kept):,} of {counted(len(nodes), 'float node')}"
+    facts.add("In FP32", count, *shared.reason_lines(kept))
+    table = section.table(sorted(nodes, key=lambda name: name in low), "Every node")
+    table.column("Node", "name", lambda name: name)
+    table.column("Op", "label", lambda name: nodes[name].op)
+    table.column("Type", "label", lambda name: _scheme_text(nodes[name]))
+    table.column("Reason", "label", lambda name: nodes[name].reason)
+    table.column("Evidence", "text", lambda name: nodes[name].evidence)
 
 
 def _scheme_text(decision: Decision) -> str:
@@ -229,78 +218,39 @@ def _scheme_text(decision: Decision) -> str:
     return ", ".join([decision.type, *operands])
 
 
-def _plan_lines(plan: Plan) -> Iterator[Line]:
-    if plan.scales:
-        yield "Rescaled", f"{counted(len(plan.scales), 'tensor')}, by exact powers of two"
-    if plan.wide_sums:
-        count = counted(len(plan.wide_sums), "node")
-        fusion = "TensorRT can fuse such a node with its Casts; ONNX Runtime computes it in FP32."
-        yield "Sums", f"{count} with an FP32 accumulator, counted as FP16. {fusion}"
-    kept = [
-        shared.NodeReason(name, explained(decision.reason), decision.evidence)
-        for name, decision in plan.nodes.items()
-        if decision.type == "fp32"
-    ]
-    yield "In FP32", f"{len(kept):,} of {counted(len(plan.nodes), 'float node')}"
-    yield from shared.reason_lines(kept)
+def _add_casts(view: View, report: Report) -> None:
+    section = view.section("Casts and guards")
+    if stubs := {guard.stub for guard in report.guards}:
+        text = ". ".join(text for stub, text in _STUBS.items() if stub in stubs)
+        flag = f": {report.flag_output!r}" if report.flag_output else ""
+        section.facts(Form.ALL).add("Clips", f"{len(report.guards)}. {text}{flag}.")
+    clips = section.table(report.guards, "Clips", Form.BRIEF)
+    clips.column("Before the Cast", "name", lambda guard: guard.cast)
+    clips.column("From", "number", lambda guard: number(guard.bounds[0]))
+    clips.column("To", "number", lambda guard: number(guard.bounds[1]))
+    clips.column("Stub", "label", lambda guard: guard.stub)
+    clips.column("Flag row", "number", lambda guard: number(guard.row))
+    casts = sorted(report.casts, key=lambda c: (not c.seen, c.action == "removed", not c.possible))
+    table = probe_view.add_scanned_casts(section, casts, "Casts")
+    table.column("Origin", "label", lambda cast: "added" if cast.added else "the model's")
+    table.column("Action", "label", lambda cast: cast.action)
+    probe_view.add_cast_values(section, report.probes.casts if report.probes else ())
 
 
-def _casts(report: Report) -> ViewSection:
-    guards = report.guards
-    clips = [[each.cast, *map(number, each.bounds), each.stub, number(each.row)] for each in guards]
-    casts: list[Row] = [
-        [
-            *probe_view.cast_cells(cast),
-            ("Origin", "label", "added" if cast.added else "the model's"),
-            ("Action", "label", cast.action),
-        ]
-        for cast in sorted(
-            report.casts, key=lambda c: (not c.seen, c.action == "removed", not c.possible)
-        )
-    ]
-    columns: dict[str, Style] = {"Before the Cast": "name", "From": "number", "To": "number"}
-    blocks: list[view.Block] = [
-        Facts([("Clips", f"{len(guards)}. {_clip_text(report)}" if guards else None)], Form.ALL),
-        Table(columns | {"Stub": "label", "Flag row": "number"}, clips, "Clips", Form.BRIEF),
-        Table.of(casts, "Casts"),
-        *probe_view.cast_tables(report.probes.casts if report.probes else ()),
-    ]
-    return ViewSection("Casts and guards", blocks)
-
-
-def _clip_text(report: Report) -> str:
-    stubs = {guard.stub for guard in report.guards}
-    text = ". ".join(text for stub, text in _STUBS.items() if stub in stubs)
-    return f"{text}: {report.flag_output!r}." if report.flag_output else f"{text}."
-
-
-def _added_section(added: SectionRow) -> ViewSection:
-    columns: dict[str, Style] = dict.fromkeys(added.columns, "text")
-    rows = [row for row in added.rows if len(row) == len(columns)]
-    summary = Facts([(added.title, added.summary)], Form.ALL)
-    return ViewSection(added.title, [summary, Table(columns, rows, forms=Form.BRIEF)])
-
-
-def _findings(stages: Sequence[Stage]) -> ViewSection:
-    rows: list[Row] = [
-        [
-            ("Pass", "label", stage.name),
-            ("Node", "name", each.node or ""),
-            ("Finding", "text", Marked(each.message, "" if each.severity == "info" else "warn")),
-        ]
+def _add_findings(view: View, stages: Sequence[Stage]) -> None:
+    """Add the sections of the passes, and then one with all their findings."""
+    for added in (each for stage in stages for each in stage.sections):
+        section = view.section(added.title)
+        section.facts(Form.ALL).add(added.title, added.summary)
+        own = section.table(added.rows, forms=Form.BRIEF)
+        for index, title in enumerate(added.columns):
+            own.column(title, "text", itemgetter(index))
+    findings = [
+        (stage.name, each.node, warned(each.message, each.severity == "warning"))
         for stage in stages
         for each in stage.findings
     ]
-    return ViewSection("Findings", [Table.of(rows)])
-
-
-def _about(report: Report) -> ViewSection:
-    as_given = "The model as given, in FP32 on ONNX Runtime."
-    facts = [
-        ("Input", shared.model_text(report.input)),
-        ("Output", shared.model_text(report.output) if report.output else None),
-        ("Reference", None if report.reference_differences else as_given),
-    ]
-    options = (f"{k}={v!r}" for k, v in report.options.items() if v not in (None, [], {}))
-    settings = {"Options": ", ".join(options), **report.commands}
-    return shared.about_section("About this run", facts, report.versions, settings)
+    table = view.section("Findings").table(findings)
+    table.column("Pass", "label", itemgetter(0))
+    table.column("Node", "name", itemgetter(1))
+    table.column("Finding", "text", itemgetter(2))

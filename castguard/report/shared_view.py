@@ -1,38 +1,53 @@
 """The parts that the reports of `run`, `scan` and `check` have in common."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from castguard.base.findings import by_reason
-from castguard.base.formats.audit import CheckReport, ScanReport
-from castguard.base.formats.report import (
-    Check,
-    Cost,
-    DataRow,
-    ModelRow,
-    Report,
-    SetRow,
-    last_checks,
-)
+from castguard.base.formats.report import Check, CommandReport, DataRow, ModelRow, Report, SetRow
 from castguard.base.formats.target import NodePlacement, QuantizedLayer
 from castguard.base.schemes import Reason
 from castguard.base.text import counted, error_text, joined, latency_text, percent, size_text, where
-from castguard.report import view
-from castguard.report.view import Case, Facts, Figure, Form, Line, Marked, Row, Table, ViewSection
+from castguard.report.view import Case, CaseOutcome, Facts, Form, Marked, Tone, View, ViewSection
 
-_TONES: dict[str, view.Tone] = {
+_TONES: dict[str, Tone] = {
     "passed": "good",
     "missed": "bad",
     "failed": "bad",
     "unavailable": "warn",
 }
+RESULTS = {True: "passed", False: "missed", None: "not run"}
+
+
+def start_view(command: str, model: ModelRow, report: CommandReport, seconds: float = 0.0) -> View:
+    """Return a view with the report's verdict and warnings."""
+    view = View(command, model.path or "model", report.passed, report.verdict, report.warnings)
+    view.cases.append(Case("model", "verdict", outcome(report.passed), report.verdict, seconds))
+    return view
+
+
+def outcome(passed: bool) -> CaseOutcome:
+    return "passed" if passed else "failure"
+
+
+def check_cases(checks: Sequence[Check]) -> Iterator[Case]:
+    for check in checks:
+        backend, detail = check.backend, check.detail
+        if check.status == "unavailable":
+            yield Case(backend, "runs", "skipped", detail)
+        elif check.status != "ran":
+            yield Case(backend, "builds", outcome(not check.is_failure), detail, check.seconds)
+        for output in check.outputs:
+            yield Case(backend, f"output {output.name}", outcome(output.passed), output.detail)
 
 
 def result_text(check: Check) -> str:
-    if check.status != "ran":
-        return check.status
-    return "passed" if check.passed else "missed"
+    return RESULTS[check.passed] if check.status == "ran" else check.status
+
+
+def status(word: str) -> Marked:
+    """Return a check's result as a cell in its colour."""
+    return Marked(word, _TONES.get(word, ""))
 
 
 def share_text(report: Report) -> str:
@@ -63,13 +78,29 @@ def task_lines(checks: Sequence[Check]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def result_lines(report: Report | CheckReport, checks: Sequence[Check]) -> list[Line]:
-    """Return the results that a passing verdict leaves out: other tasks', and a decode's."""
+def add_results(view: View, checks: Sequence[Check]) -> None:
+    """Add to the summary what a passing verdict leaves out: other tasks, and a decode."""
+    if not view.passed:
+        return
     rows = [row for check in checks for row in check.outputs if row.task]
     worst = {row.task: row for row in sorted(rows, key=lambda row: row.budget_ratio or 0)}
-    told = {row.task for row in rows if row.text in report.verdict}
-    tasks = [("Task", row.text) for task, row in worst.items() if task not in told]
-    return [*tasks, *list(decode_lines(checks))[-1:]] if report.passed else []
+    told = {row.task for row in rows if row.text in view.verdict}
+    view.summary.items += [("Task", row.text) for task, row in worst.items() if task not in told]
+    add_decodes(view.summary, [check for check in checks if check.decode][-1:])
+
+
+def add_decodes(facts: Facts, checks: Sequence[Check]) -> None:
+    """Say, for each backend, how its greedy decode compares with FP32's."""
+    for check in checks:
+        if (row := check.decode) is not None:
+            text = "Identical tokens over a greedy decode"
+            if row.first_difference is not None:
+                text = (
+                    f"A greedy decode parts from FP32's at step {row.first_difference}, "
+                    f"where the two tokens' logits were {row.lead:.2g} apart"
+                )
+            count = f"{row.agreeing} of {row.tokens} agree {where(check.backend)}"
+            facts.add("Decode", f"{text}: {count}; the cache reached {row.longest_cache} tokens")
 
 
 def _last_sets(checks: Sequence[Check]) -> list[SetRow]:
@@ -94,30 +125,6 @@ def checked_text(checks: Sequence[Check], data: DataRow) -> str | None:
     return text if ran else f"{text}; no engine was built or run"
 
 
-def status(word: str) -> Marked:
-    """Return a check's result as a cell in its colour."""
-    return Marked(word, _TONES.get(word, ""))
-
-
-def final_checks(report: Report) -> list[Check]:
-    """Return the checks of the final graph, or none if a pass failed."""
-    return [] if report.stages[-1].failure else last_checks(report.stages)
-
-
-def decode_lines(checks: Sequence[Check]) -> Iterator[tuple[str, str]]:
-    """Yield, for each backend, how its greedy decode compares with FP32's."""
-    for check in checks:
-        if (row := check.decode) is not None:
-            text = "Identical tokens over a greedy decode"
-            if row.first_difference is not None:
-                text = (
-                    f"A greedy decode parts from FP32's at step {row.first_difference}, "
-                    f"where the two tokens' logits were {row.lead:.2g} apart"
-                )
-            count = f"{row.agreeing} of {row.tokens} agree {where(check.backend)}"
-            yield "Decode", f"{text}: {count}; the cache reached {row.longest_cache} tokens"
-
-
 class NodeReason(NamedTuple):
     node: str
     reason: str
@@ -126,76 +133,53 @@ class NodeReason(NamedTuple):
 
 def reason_lines(
     rows: Iterable[NodeReason | NodePlacement | QuantizedLayer], most: int | None = None
-) -> Iterator[Line]:
+) -> Iterator[str]:
     """Yield a line for each of the `most` commonest reasons, with its count and an example."""
     groups = by_reason(rows)
     for reason, (first, *others) in groups[:most]:
         example = f"{first.node!r}" + (f": {first.evidence}" if first.evidence else "")
-        yield "", f"{len(others) + 1:>5} {reason} ({'e.g. ' if others else ''}{example})"
+        yield f"{len(others) + 1:>5} {reason} ({'e.g. ' if others else ''}{example})"
     if most is not None and len(groups) > most:
-        yield "", f"      and {counted(len(groups) - most, 'more cause')} in the report"
+        yield f"      and {counted(len(groups) - most, 'more cause')} in the report"
 
 
-def samples_figure(data: DataRow) -> Figure:
-    return Figure("Samples", f"{data.samples:,}", "random" if data.random else "")
-
-
-def error_figure(error: float | None, checks: Sequence[Check]) -> list[Figure]:
+def add_error_figure(view: View, error: float | None, checks: Sequence[Check]) -> None:
     ran = joined(where(check.backend) for check in checks if check.status == "ran")
-    return [] if error is None else [Figure("Error", error_text(error), ran)]
+    view.figure("Error", error_text(error), ran)
 
 
-def backend_table(checks: Sequence[Check]) -> Table:
-    def cost_cells(cost: Cost | None, latency_title: str, size_title: str) -> Row:
-        latency, size = (cost.latency_ms, cost.engine_bytes) if cost else (None, None)
-        return [
-            (latency_title, "number", latency_text(latency)),
-            (size_title, "number", "" if size is None else size_text(size)),
-        ]
-
-    rows: list[Row] = [
-        [
-            ("Backend", "label", check.backend),
-            ("Result", "label", status(result_text(check))),
-            ("Error", "number", error_text(check.error)),
-            *cost_cells(check.cost, "Latency", "Engine"),
-            *cost_cells(check.fp32_cost, "FP32 latency", "FP32 engine"),
-            ("TF32", "number", "" if check.tf32 is None else "on" if check.tf32 else "off"),
-            ("Detail", "text", "; ".join([check.detail, *check.messages])),
-            ("Arithmetic", "text", check.arithmetic or ""),
-        ]
-        for check in checks
-    ]
-    return Table.of(rows, "The model as shipped", Form.BRIEF)
+def add_samples_figure(view: View, data: DataRow) -> None:
+    view.figure("Samples", f"{data.samples:,}", "random" if data.random else "")
 
 
-def output_table(checks: Sequence[Check]) -> Table:
-    """Return a row for each output and backend. `backend_table` covers a single output."""
-    outputs = [(c.backend, output) for c in checks if len(c.outputs) > 1 for output in c.outputs]
-    rows: list[Row] = [
-        [
-            ("Output", "name", output.name),
-            ("Backend", "label", backend),
-            ("Result", "label", status("passed" if output.passed else "missed")),
-            ("Error", "number", error_text(output.error)),
-            ("Detail", "text", output.detail),
-        ]
-        for backend, output in sorted(outputs, key=lambda each: (each[1].passed, -each[1].error))
-    ]
-    has_miss = not all(output.passed for _, output in outputs)
-    return Table.of(rows, "Outputs", Form.BRIEF if has_miss else Form.PAGE)
+def add_backend_tables(section: ViewSection, checks: Sequence[Check]) -> None:
+    """Add a table of the backends, and one of the outputs if there are several."""
+    table = section.table(checks, "The model as shipped", Form.BRIEF)
+    table.column("Backend", "label", lambda check: check.backend)
+    table.column("Result", "label", lambda check: status(result_text(check)))
+    table.column("Error", "number", lambda check: error_text(check.error))
+    table.column("Latency", "number", lambda check: latency_text(check.costs[0].latency_ms))
+    table.column("Engine", "number", lambda check: size_text(check.costs[0].engine_bytes))
+    table.column("FP32 latency", "number", lambda check: latency_text(check.costs[1].latency_ms))
+    table.column("FP32 engine", "number", lambda check: size_text(check.costs[1].engine_bytes))
+    table.column("TF32", "number", lambda check: {True: "on", False: "off", None: ""}[check.tf32])
+    table.column("Detail", "text", lambda check: "; ".join([check.detail, *check.messages]))
+    table.column("Arithmetic", "text", lambda check: check.arithmetic)
+
+    pairs = [(c.backend, output) for c in checks if len(c.outputs) > 1 for output in c.outputs]
+    pairs.sort(key=lambda pair: (pair[1].passed, -pair[1].error))
+    has_miss = not all(output.passed for _, output in pairs)
+    outputs = section.table(pairs, "Outputs", Form.BRIEF if has_miss else Form.PAGE)
+    outputs.column("Output", "name", lambda pair: pair[1].name)
+    outputs.column("Backend", "label", lambda pair: pair[0])
+    outputs.column("Result", "label", lambda pair: status(RESULTS[pair[1].passed]))
+    outputs.column("Error", "number", lambda pair: error_text(pair[1].error))
+    outputs.column("Detail", "text", lambda pair: pair[1].detail)
 
 
-def comparison(
-    title: str, columns: Mapping[str, Mapping[str, str]], caption: str = "", forms: Form = Form.PAGE
-) -> Table:
-    """Return a table with a row for each figure that one of the `columns` has a value for."""
-    names = dict.fromkeys(name for each in columns.values() for name in each if each[name])
-    rows = [[name, *(each[name] for each in columns.values())] for name in names]
-    return Table({title: "text", **dict.fromkeys(columns, "number")}, rows, caption, forms)
-
-
-def model_text(model: ModelRow) -> str:
+def model_text(model: ModelRow | None) -> str | None:
+    if model is None:
+        return None
     counts = f"{counted(model.nodes, 'node')}, {counted(model.casts, 'Cast')}"
     parts = (model.path, size_text(model.bytes), f"opset {model.opset}", counts)
     return ", ".join(filter(None, parts))
@@ -205,29 +189,10 @@ def data_text(data: DataRow) -> str:
     return "; ".join([data.description, *data.also])
 
 
-def about_section(
-    title: str, models: Sequence[Line], versions: Mapping[str, str], commands: Mapping[str, str]
-) -> ViewSection:
-    """Return the last section: the models, the tools' versions and the equivalent commands."""
-    tools = "; ".join(f"{name}: {version}" for name, version in versions.items())
-    code = Facts(list(commands.items()), style="name")
-    return ViewSection(title, [Facts(models, Form.BRIEF), Facts([("Versions", tools)]), code])
-
-
-def verdict_case(report: Report | ScanReport | CheckReport, seconds: float = 0.0) -> Case:
-    return Case("model", "verdict", outcome(report.passed), report.verdict, seconds)
-
-
-def outcome(passed: bool) -> view.CaseOutcome:
-    return "passed" if passed else "failure"
-
-
-def check_cases(checks: Sequence[Check]) -> Iterator[Case]:
-    for check in checks:
-        case = partial(Case, check.backend)
-        if check.status == "unavailable":
-            yield case("runs", "skipped", check.detail)
-        elif check.status != "ran":
-            yield case("builds", outcome(not check.is_failure), check.detail, check.seconds)
-        for output in check.outputs:
-            yield case(f"output {output.name}", outcome(output.passed), output.detail)
+def add_about(view: View, versions: Mapping[str, str], commands: Mapping[str, str]) -> Facts:
+    """Add the last section: versions and equivalent commands. Returns its list for the models."""
+    section = view.section(f"About this {view.command}")
+    models = section.facts(Form.BRIEF)
+    section.facts().add("Versions", "; ".join(f"{tool}: {each}" for tool, each in versions.items()))
+    section.facts(style="name").items += commands.items()
+    return models

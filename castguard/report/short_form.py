@@ -5,13 +5,14 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from xml.etree import ElementTree
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from rich.console import Console
 
 from castguard.base.text import printable
 from castguard.report.terminal import print_view
-from castguard.report.view import Case, Cell, Facts, Form, Style, Table, ViewSection, marked
+from castguard.report.view import Cell, Facts, Form, Style, Table, ViewSection, marked
 from castguard.report.views import Document, view_of
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -51,25 +52,25 @@ def _section(section: ViewSection) -> Iterator[str]:
         if isinstance(block, Table):
             yield from _table(block)
         elif isinstance(block, Facts):
-            yield _list([_label(k) + _cell(text or "", block.style) for k, text in block.items])
+            yield _list([_label(k) + _cell(text, block.style) for k, text in block.items])
 
 
 def _label(label: Cell) -> str:
     return f"**{_text(marked(label).text)}:** " if label else ""
 
 
-def _table(table: Table) -> Iterator[str]:
-    styles = table.columns.values()
+def _table(table: Table[Any]) -> Iterator[str]:
+    styles = table.styles
     rows = [
-        [_text(title) for title in table.columns],
+        [_text(title) for title, *_ in table.columns],
         ["---:" if style == "number" else "---" for style in styles],
         *(list(map(_cell, row, styles)) for row in table.rows[:_MOST_ROWS]),
     ]
     if table.caption:
         yield f"**{_text(table.caption)}**"
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    if len(table.rows) > _MOST_ROWS:
-        yield f"And {len(table.rows) - _MOST_ROWS:,} more."
+    if len(table.items) > _MOST_ROWS:
+        yield f"And {len(table.items) - _MOST_ROWS:,} more."
 
 
 def _list(items: Sequence[str]) -> str:
@@ -109,32 +110,19 @@ def render_junit(document: Document) -> str:
         "errors": str(counts["error"]),
         "time": f"{sum(case.seconds for case in view.cases):.3f}",
     }
-    root = _element(None, "testsuites", **totals)
-    suite = _element(root, "testsuite", **totals, skipped=str(counts["skipped"]))
-    for case in view.cases:
-        _add_case(suite, view.command, case)
-    print_view(view, Console(file=(log := io.StringIO()), width=120, color_system=None))
-    _element(suite, "system-out").text = log.getvalue()
-    ElementTree.indent(root)
-    body = ElementTree.tostring(root, encoding="unicode")
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
-
-
-def _add_case(suite: ElementTree.Element, command: str, case: Case) -> None:
-    group = f"castguard.{command}.{case.group}"
-    test = _element(suite, "testcase", classname=group, name=case.name, time=f"{case.seconds:.3f}")
-    if case.outcome == "passed":
-        result = _element(test, "system-out")
-    else:
-        result = _element(test, case.outcome, message=case.message)
-    result.text = printable(case.message)
-
-
-def _element(
-    parent: ElementTree.Element | None, tag: str, **attributes: str
-) -> ElementTree.Element:
+    root = Element("testsuites", totals)
+    suite = SubElement(root, "testsuite", totals, skipped=str(counts["skipped"]))
+    for group, name, outcome, message, seconds in view.cases:
+        classname = f"castguard.{view.command}.{group}"
+        test = SubElement(suite, "testcase", classname=classname, name=name, time=f"{seconds:.3f}")
+        if outcome == "passed":
+            SubElement(test, "system-out").text = printable(message)
+        else:
+            SubElement(test, outcome, message=message).text = printable(message)
     # XML has no way at all to write most control characters.
-    element = ElementTree.Element(tag, {key: printable(text) for key, text in attributes.items()})
-    if parent is not None:
-        parent.append(element)
-    return element
+    for element in root.iter():
+        element.attrib = {key: printable(text) for key, text in element.items()}
+    print_view(view, Console(file=(log := io.StringIO()), width=120, color_system=None))
+    SubElement(suite, "system-out").text = log.getvalue()
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'

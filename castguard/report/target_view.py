@@ -1,14 +1,13 @@
 """The parts of a run's report on its target: speed, DLA placement and quantization."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 from castguard.base.formats.report import Report
 from castguard.base.formats.target import Dla, EngineFigures, Gain, Quantization, Speed, Totals
 from castguard.base.text import counted, latency_text, number, percent, size_text
-from castguard.report import shared_view as shared
-from castguard.report.view import Block, Facts, Form, Line, Marked, Row, Table, ViewSection
+from castguard.report.shared_view import RESULTS, reason_lines, status
+from castguard.report.view import Facts, Form, Table, View, ViewSection, warned
 
-_VERDICTS = {True: "passed", False: "missed", None: "not run"}
 _MOST_CAUSES = 6
 
 
@@ -41,11 +40,9 @@ def baseline_text(speed: Speed) -> str:
     return f"{'FP32 with TF32' if speed.baseline_tf32 else 'FP32'}, on {speed.gpu}"
 
 
-def engine_lines(speed: Speed | None) -> Iterator[Line]:
-    """Yield the gain over FP16, the engine beside FP32's, and its first unfused attention."""
-    if speed is None:
-        return
-    yield "Over FP16", _gain_over_fp16(speed)
+def add_engine(facts: Facts, speed: Speed) -> None:
+    """Add the gain over FP16, the engine beside FP32's, and its first unfused attention."""
+    facts.add("Over FP16", _gain_over_fp16(speed))
     ours, fp32 = speed.engine, speed.fp32_engine
     other = "FP32" if fp32.source == ours.source else f"FP32, {fp32.source}"
     parts = [f"{counted(ours.kernels, 'kernel')} ({other}: {fp32.kernels:,})"]
@@ -55,11 +52,11 @@ def engine_lines(speed: Speed | None) -> Iterator[Line]:
         heavy = counted(ours.heavy_kernels, "heavy kernel")
         parts.append(f"{ours.fp32_heavy_kernels} of {heavy} in FP32")
     parts.append(f"{size_text(ours.moved_bytes)} moved ({other}: {size_text(fp32.moved_bytes)})")
-    yield "Engine", f"{ours.source}: {', '.join(parts)}"
+    facts.add("Engine", f"{ours.source}: {', '.join(parts)}")
     if speed.unfused:
         first, more = speed.unfused[0], len(speed.unfused) - 1
         rest = f"; and {more} more in the report" if more else ""
-        yield "", f"      not fused: {first.softmax!r}, since {first.why}{rest}"
+        facts.add("", f"      not fused: {first.softmax!r}, since {first.why}{rest}")
 
 
 def _gain_over_fp16(speed: Speed) -> str | None:
@@ -76,123 +73,105 @@ def _gain_over_fp16(speed: Speed) -> str | None:
     return f"{text}; {gain_figure(rtx)} from TensorRT-RTX's own kernels" if rtx else text
 
 
-def speed_section(speed: Speed) -> ViewSection:
-    shapes = ", ".join(f"{name}: {'x'.join(map(str, dims))}" for name, dims in speed.shapes.items())
-    facts = [("At the shapes", shapes)]
-    if speed.estimated_latency_ms:
-        ours, fp32 = map(
-            latency_text, (speed.estimated_latency_ms, speed.estimated_fp32_latency_ms)
-        )
-        facts.append(("Estimate", f"{ours} against {fp32} for {baseline_text(speed)}"))
-    choices: list[Row] = [
-        [
-            ("Plan", "text", each.name),
-            ("Verdict", "text", shared.status(_VERDICTS[each.passed])),
-            ("Estimated speed-up", "number", gain_figure(each.estimated_gain)),
-            ("Selected by", "name", each.flag or "(this run)"),
-            ("Evidence", "text", each.detail),
-        ]
-        for each in speed.choices
-    ]
-    engines = {
-        "This engine": _figures_of(speed.engine),
-        "FP32": _figures_of(speed.fp32_engine),
-    }
-    unfused = [[each.softmax, each.why] for each in speed.unfused]
-    blocks: list[Block] = [
-        Facts(facts, Form.BRIEF),
-        Table.of(choices, "The choice", Form.BRIEF),
-        shared.comparison("Figure", engines, "The engine"),
-        Table({"Softmax": "name", "Why": "text"}, unfused, "Attention that is not fused"),
-    ]
+def add_speed(view: View, speed: Speed) -> None:
     note = (
         "For one inference. An estimate is a roofline over the kernels, and no measurement. "
         "The tolerance is that of a speed-up: an estimated latency can be off by a factor of two."
     )
-    return ViewSection("Engine and speed", blocks, note)
+    section = view.section("Engine and speed", note)
+    facts = section.facts(Form.BRIEF)
+    shapes = (f"{name}: {'x'.join(map(str, dims))}" for name, dims in speed.shapes.items())
+    facts.add("At the shapes", ", ".join(shapes))
+    if ours := speed.estimated_latency_ms:
+        fp32 = latency_text(speed.estimated_fp32_latency_ms)
+        facts.add("Estimate", f"{latency_text(ours)} against {fp32} for {baseline_text(speed)}")
+    choices = section.table(speed.choices, "The choice", Form.BRIEF)
+    choices.column("Plan", "text", lambda choice: choice.name)
+    choices.column("Verdict", "text", lambda choice: status(RESULTS[choice.passed]))
+    choices.column("Estimated speed-up", "number", lambda each: gain_figure(each.estimated_gain))
+    choices.column("Selected by", "name", lambda choice: choice.flag or "(this run)")
+    choices.column("Evidence", "text", lambda choice: choice.detail)
+    engines = {"This engine": _figures_of(speed.engine), "FP32": _figures_of(speed.fp32_engine)}
+    _add_comparison(section, "Figure", engines).caption = "The engine"
+    unfused = section.table(speed.unfused, "Attention that is not fused")
+    unfused.column("Softmax", "name", lambda attention: attention.softmax)
+    unfused.column("Why", "text", lambda attention: attention.why)
+
+
+def _add_comparison(
+    section: ViewSection, title: str, columns: Mapping[str, Mapping[str, str]]
+) -> Table[str]:
+    """Add a table with a row for each figure that one of the `columns` has a value for."""
+    names = dict.fromkeys(name for each in columns.values() for name in each if each[name])
+    table = section.table(list(names))
+    table.column(title, "text", lambda name: name)
+    for heading, figures in columns.items():
+        table.column(heading, "number", figures.get)
+    return table
 
 
 def _figures_of(engine: EngineFigures) -> dict[str, str]:
-    sizes = {
-        "Bytes moved": engine.moved_bytes,
-        "Weights": engine.weight_bytes,
-        "Activation memory": engine.activation_bytes,
-        "Engine file": engine.engine_bytes,
-    }
     return {
         "Kernel list": engine.source,
         "Kernels": f"{engine.kernels:,}",
         "Attentions fused": f"{engine.fused_attentions} of {engine.attentions}",
         "Heavy kernels in FP32": f"{engine.fp32_heavy_kernels} of {engine.heavy_kernels}",
-        **{name: "" if size is None else size_text(size) for name, size in sizes.items()},
+        "Bytes moved": size_text(engine.moved_bytes),
+        "Weights": size_text(engine.weight_bytes),
+        "Activation memory": size_text(engine.activation_bytes),
+        "Engine file": size_text(engine.engine_bytes),
     }
 
 
-def dla_section(dla: Dla) -> ViewSection:
+def add_dla(view: View, dla: Dla) -> None:
+    note = "Predicted from the documented limits, not measured on a DLA. TensorRT may differ."
+    section = view.section("DLA placement (prediction)", note)
     shapes = ",".join(f"{name}:{'x'.join(map(str, dims))}" for name, dims in dla.shapes.items())
     fallback = "with" if dla.gpu_fallback else "without"
     setting = f"{dla.target}, core {dla.core}, {fallback} GPU fallback; {shapes}"
-    differences = [("", f"      {text}") for text in dla.engine_differences or ()]
-    blocks: list[Block] = [
-        Facts([("DLA", setting)], Form.ALL),
-        Facts([("trtexec flags", " ".join(dla.trtexec_flags))], Form.BRIEF),
-        _totals_table(dla),
-        Facts(list(_placement_lines(dla)), Form.ALL),
-        Facts(differences, Form.ALL),
-        *_placement_tables(dla),
-    ]
-    note = "Predicted from the documented limits, not measured on a DLA. TensorRT may differ."
-    return ViewSection("DLA placement (prediction)", blocks, note)
-
-
-def _placement_tables(dla: Dla) -> Iterator[Table]:
-    nodes: list[Row] = [
-        [
-            ("Node", "name", node.node),
-            ("Op", "label", node.op),
-            ("Device", "label", Marked(node.device, "" if node.device == "DLA" else "warn")),
-            ("Loadable", "number", number(node.subgraph)),
-            ("Reason", "text", node.reason),
-            ("Evidence", "text", node.evidence),
-            ("Source", "text", node.source),
-        ]
-        for node in sorted(dla.nodes, key=lambda node: node.device == "DLA")
-    ]
-    yield Table.of(nodes, "Nodes")
-    loadables: list[Row] = [
-        [
-            ("Loadable", "number", str(index)),
-            ("First node", "name", part.first),
-            ("Last node", "name", part.last),
-            ("Nodes", "number", f"{part.nodes:,}"),
-            ("FLOPs", "number", percent(part.flops_share)),
-        ]
-        for index, part in enumerate(dla.subgraphs)
-    ]
-    yield Table.of(loadables, "Loadables")
-    transitions: list[Row] = [
-        [
-            ("Tensor", "name", each.tensor),
-            ("Move", "label", f"{each.source} → {each.destination}"),
-            ("Bytes", "number", "" if each.bytes is None else f"{each.bytes:,}"),
-        ]
-        for each in dla.transitions
-    ]
-    yield Table.of(transitions, "Transitions")
-    changes = list(dla.policy_changes.items())
-    yield Table({"Node": "name", "Change": "text"}, changes, "What the DLA policy changed")
-
-
-def _placement_lines(dla: Dla) -> Iterator[Line]:
-    off = "On the GPU" if dla.gpu_fallback else "Cannot run"
+    section.facts(Form.ALL).add("DLA", setting)
+    section.facts(Form.BRIEF).add("trtexec flags", " ".join(dla.trtexec_flags))
+    plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
+    figures = {title: _dla_figures(totals) for title, totals in plans.items() if totals is not None}
+    _add_comparison(section, "Predicted", figures).forms = Form.ALL
+    facts, off = section.facts(Form.ALL), "On the GPU" if dla.gpu_fallback else "Cannot run"
     for device, label in (("GPU", off), ("unknown", "Unknown")):
         if rows := [row for row in dla.nodes if row.device == device]:
-            yield label, counted(len(rows), "node")
-            yield from shared.reason_lines(rows, _MOST_CAUSES)
-    if dla.engine_differences is None:
-        yield "Engine", "none was built on a DLA, so the placement is only a prediction"
+            facts.add(label, counted(len(rows), "node"), *reason_lines(rows, _MOST_CAUSES))
+    if (differences := dla.engine_differences) is None:
+        facts.add("Engine", "none was built on a DLA, so the placement is only a prediction")
     else:
-        yield "Engine", f"{counted(len(dla.engine_differences), 'difference')} from the prediction"
+        facts.add("Engine", f"{counted(len(differences), 'difference')} from the prediction")
+        section.facts(Form.ALL).add("", *(f"      {text}" for text in differences))
+    _add_placement_tables(section, dla)
+
+
+def _add_placement_tables(section: ViewSection, dla: Dla) -> None:
+    nodes = section.table(sorted(dla.nodes, key=lambda node: node.device == "DLA"), "Nodes")
+    nodes.column("Node", "name", lambda node: node.node)
+    nodes.column("Op", "label", lambda node: node.op)
+    nodes.column("Device", "label", lambda node: warned(node.device, node.device != "DLA"))
+    nodes.column("Loadable", "number", lambda node: number(node.subgraph))
+    nodes.column("Reason", "text", lambda node: node.reason)
+    nodes.column("Evidence", "text", lambda node: node.evidence)
+    nodes.column("Source", "text", lambda node: node.source)
+
+    parts = dla.subgraphs
+    loadables = section.table(range(len(parts)), "Loadables")
+    loadables.column("Loadable", "number", str)
+    loadables.column("First node", "name", lambda index: parts[index].first)
+    loadables.column("Last node", "name", lambda index: parts[index].last)
+    loadables.column("Nodes", "number", lambda index: f"{parts[index].nodes:,}")
+    loadables.column("FLOPs", "number", lambda index: percent(parts[index].flops_share))
+
+    moves = section.table(dla.transitions, "Transitions")
+    moves.column("Tensor", "name", lambda move: move.tensor)
+    moves.column("Move", "label", lambda move: f"{move.source} → {move.destination}")
+    moves.column("Bytes", "number", lambda move: "" if move.bytes is None else f"{move.bytes:,}")
+
+    changes = section.table(list(dla.policy_changes), "What the DLA policy changed")
+    changes.column("Node", "name", lambda name: name)
+    changes.column("Change", "text", dla.policy_changes.get)
 
 
 def totals_text(totals: Totals) -> str:
@@ -205,12 +184,6 @@ def totals_text(totals: Totals) -> str:
         unknown = f", {percent(totals.unknown_share)} unknown" if totals.unknown_share else ""
         parts.append(f"{percent(totals.dla_share)} of FLOPs on the DLA{unknown}")
     return "; ".join(parts)
-
-
-def _totals_table(dla: Dla) -> Table:
-    plans = {"This plan": dla.totals, "Without the DLA policy": dla.without_policy}
-    figures = {title: _dla_figures(totals) for title, totals in plans.items() if totals is not None}
-    return shared.comparison("Predicted", figures, forms=Form.ALL)
 
 
 def _dla_figures(totals: Totals) -> dict[str, str]:
@@ -227,40 +200,27 @@ def _dla_figures(totals: Totals) -> dict[str, str]:
     }
 
 
-def quantization_section(done: Quantization) -> ViewSection:
-    layers: list[Row] = [
-        [
-            ("Layer", "name", layer.node),
-            ("Op", "label", layer.op),
-            ("Quantized", "label", "yes" if layer.quantized else Marked("no", "warn")),
-            ("FLOPs", "number", percent(layer.flops_share)),
-            ("Reason", "text", layer.reason),
-            ("Evidence", "text", layer.evidence),
-        ]
-        for layer in sorted(done.layers, key=lambda layer: layer.quantized)
-    ]
-    summary = Facts(list(_quantization_lines(done)), Form.ALL)
-    trials = Facts([("Search trials", f"{done.trials:,}" if done.trials else None)], Form.BRIEF)
-    return ViewSection("Quantization", [summary, trials, Table.of(layers)])
-
-
-def _quantization_lines(done: Quantization) -> Iterator[Line]:
+def add_quantization(view: View, done: Quantization) -> None:
+    section = view.section("Quantization")
+    facts = section.facts(Form.ALL)
     if done.format == "fp16":
-        others = (f"{x.format.upper()} {x.speedup:.2f}x" for x in done.formats)
-        yield (
-            "Quantized",
-            f"nothing: no format that passes is estimated faster ({', '.join(others)})",
+        others = ", ".join(f"{each.format.upper()} {each.speedup:.2f}x" for each in done.formats)
+        facts.add("Quantized", f"nothing: no format that passes is estimated faster ({others})")
+    else:
+        left = [layer for layer in done.layers if not layer.quantized]
+        count = f"{len(done.layers) - len(left)} of {counted(len(done.layers), 'heavy layer')}"
+        text = (
+            f"{count} in {done.format.upper()}; {percent(done.quantized_share or 0)} of FLOPs; "
+            f"{counted(done.pairs, 'Q/DQ pair')}; {done.quantizer}: {done.calibration}"
         )
-        return
-    left = [layer for layer in done.layers if not layer.quantized]
-    parts = [
-        f"{len(done.layers) - len(left)} of {counted(len(done.layers), 'heavy layer')} "
-        f"in {done.format.upper()}",
-        f"{percent(done.quantized_share or 0)} of FLOPs",
-        counted(done.pairs, "Q/DQ pair"),
-        f"{done.quantizer}: {done.calibration}",
-    ]
-    yield "Quantized", "; ".join(parts)
-    yield from shared.reason_lines(left, _MOST_CAUSES)
-    for name, share in done.top1_agreement.items():
-        yield "Top-1", f"{name!r} agrees with FP32 on {percent(share)} of {done.top1_data}"
+        facts.add("Quantized", text, *reason_lines(left, _MOST_CAUSES))
+        for name, share in done.top1_agreement.items():
+            facts.add("Top-1", f"{name!r} agrees with FP32 on {percent(share)} of {done.top1_data}")
+    section.facts(Form.BRIEF).add("Search trials", f"{done.trials:,}" if done.trials else None)
+    table = section.table(sorted(done.layers, key=lambda layer: layer.quantized))
+    table.column("Layer", "name", lambda layer: layer.node)
+    table.column("Op", "label", lambda layer: layer.op)
+    table.column("Quantized", "label", lambda layer: "yes" if layer.quantized else warned("no"))
+    table.column("FLOPs", "number", lambda layer: percent(layer.flops_share))
+    table.column("Reason", "text", lambda layer: layer.reason)
+    table.column("Evidence", "text", lambda layer: layer.evidence)

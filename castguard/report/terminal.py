@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import rich.box
 import rich.table
@@ -43,15 +44,14 @@ def print_view(
 
 def _summary(view: View, last_lines: Sequence[Line]) -> list[Line]:
     """Return the lines that follow the verdict. A pass has `MOST_LINES` at most, with it."""
-    others = (text for text in view.warnings if text not in view.alerts)
-    every = [*_warning_lines(view.alerts), *view.summary, *_warning_lines(others), *last_lines]
-    lines = [line for line in every if line[1]]
+    others = _warning_lines(text for text in view.warnings if text not in view.alerts)
+    lines = [*_warning_lines(view.alerts), *view.summary.items, *others, *last_lines]
     excess = 1 + len(lines) - MOST_LINES
     remarks = [line for label in _REMARKS for line in lines if line[0] == label][-excess - 1 :]
     if not (view.passed and excess > 0 and remarks):
         return lines
     texts = (text if label == remarks[0][0] else f"{label}: {text}" for label, text in remarks)
-    starts = [one_line(re.split(r"\.(?: |$)", text or "")[0], 120) for text in texts]
+    starts = [one_line(re.split(r"\.(?: |$)", text)[0], 120) for text in texts]
     brief = f"{'; '.join(starts[:_MOST_IN_BRIEF])} (--verbose has all {len(remarks)} in full)"
     return [*(line for line in lines if line not in remarks), (remarks[0][0], brief)]
 
@@ -66,12 +66,12 @@ def print_lines(console: Console, lines: Iterable[Line]) -> None:
         name, tone, _ = marked(label)
         colour = COLOURS["warn" if name == "Warning" else tone]
         head = (f"{printable(name):<11} ", f"bold {colour}")
-        console.print(Text.assemble(head, printable(text or "")), soft_wrap=True)
+        console.print(Text.assemble(head, printable(text)), soft_wrap=True)
 
 
-def _table(table: Table) -> rich.table.Table:
+def _table(table: Table[Any]) -> rich.table.Table:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD)
-    for title in table.columns:
+    for title, *_ in table.columns:
         drawn.add_column(title.lower(), overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(printable(text), COLOURS[tone]) for text, tone, _ in map(marked, row)))

@@ -3,12 +3,12 @@
 Every string is raw text that may come from a user's model. Escaping is the renderers' job.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from itertools import compress
-from typing import Literal, NamedTuple, Self
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
+Item = TypeVar("Item")
 Tone = Literal["", "good", "warn", "bad"]
 # A `name` is code. A `label` is one of a few values, so a table can be filtered by it. `heat`
 # is a relative error, which the page also draws in a heat map. `bars` comes from `bars_of`.
@@ -40,10 +40,10 @@ class Marked(NamedTuple):
 
 
 Cell = str | Marked
-# A label and its text. An empty label continues the line before. A line without text is left out.
-Line = tuple[Cell, str | None]
-# A row of a table: each column's title and style, and this row's cell.
-Row = Sequence[tuple[str, Style, Cell]]
+# A label and its text. An empty label continues the line before.
+Line = tuple[Cell, str]
+# A title, a style, and a cell for each row.
+Column = tuple[str, Style, list[Cell]]
 
 
 class Figure(NamedTuple):
@@ -63,29 +63,50 @@ class FormatLimits(NamedTuple):
     largest: float
 
 
-@dataclass(frozen=True)
-class Table:
-    columns: Mapping[str, Style]
-    rows: Sequence[Sequence[Cell]]
+@dataclass
+class Table(Generic[Item]):
+    """A table with a row for each item."""
+
+    items: Sequence[Item]
     caption: str = ""
     forms: Form = Form.PAGE
     # What a column of bars is drawn against.
     limits: FormatLimits | None = None
+    columns: list[Column] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, rows: Sequence[Row], caption: str = "", forms: Form = Form.PAGE) -> Self:
-        """Return a table whose columns are those of the first row."""
-        columns = {title: style for row in rows[:1] for title, style, _ in row}
-        return cls(columns, [[cell for *_, cell in row] for row in rows], caption, forms)
+    def column(self, title: str, style: Style, cell_of: Callable[[Item], Cell | None]) -> None:
+        self.columns.append((title, style, [cell_of(item) or "" for item in self.items]))
+
+    @property
+    def styles(self) -> list[Style]:
+        return [style for _, style, _ in self.columns]
+
+    @property
+    def rows(self) -> list[tuple[Cell, ...]]:
+        return list(zip(*(cells for *_, cells in self.columns), strict=True))
+
+    def shown_in(self, form: Form) -> Self:
+        """Return the table without its empty columns, and in the short form without asides."""
+        kept = [
+            (title, style, cells)
+            for title, style, cells in self.columns
+            if any(marked(cell).text for cell in cells) and (style, form) != ("aside", Form.SHORT)
+        ]
+        return replace(self, columns=kept)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Facts:
     """Labelled lines."""
 
-    items: Sequence[Line]
     forms: Form = Form.PAGE
     style: Style = "text"
+    items: list[Line] = field(default_factory=list)
+
+    def add(self, label: Cell, *texts: str | None) -> None:
+        """Add a line for each text that is not empty, with the label on the first alone."""
+        for index, text in enumerate(filter(None, texts)):
+            self.items.append(("" if index else label, text))
 
 
 class Point(NamedTuple):
@@ -102,27 +123,35 @@ class Trend(NamedTuple):
     baseline_text: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trends:
-    charts: Sequence[Trend]
+    items: Sequence[Trend]
     forms: Form = Form.PAGE
 
 
-Block = Table | Facts | Trends
-
-
-@dataclass(frozen=True)
+@dataclass
 class ViewSection:
     """Blocks under a heading. The terminal prints the blocks alone."""
 
     title: str
-    blocks: Sequence[Block]
     note: str = ""
     badge: Marked | None = None
+    blocks: list[Table[Any] | Facts | Trends] = field(default_factory=list)
+
+    def facts(self, forms: Form = Form.PAGE, style: Style = "text") -> Facts:
+        """Add a list of lines, for the caller to fill."""
+        self.blocks.append(facts := Facts(forms, style))
+        return facts
+
+    def table(
+        self, items: Sequence[Item], caption: str = "", forms: Form = Form.PAGE
+    ) -> Table[Item]:
+        """Add a table, to which the caller adds the columns."""
+        self.blocks.append(table := Table(items, caption, forms))
+        return table
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """One test, for a CI system."""
 
     group: str
@@ -132,21 +161,21 @@ class Case:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class View:
     command: str
     subject: str
     passed: bool
     verdict: str
     warnings: Sequence[str] = ()
-    figures: Sequence[Figure] = ()
-    sections: Sequence[ViewSection] = ()
-    cases: Sequence[Case] = ()
-    gained: bool = True
     # The warnings that the terminal prints first. The others come last.
     alerts: Sequence[str] = ()
+    gained: bool = True
+    figures: list[Figure] = field(default_factory=list)
+    sections: list[ViewSection] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
     # What the terminal prints after the verdict, in place of the sections, without --verbose.
-    summary: Sequence[Line] = ()
+    summary: Facts = field(default_factory=Facts)
 
     @property
     def headline(self) -> str:
@@ -154,22 +183,35 @@ class View:
             return "Failed"
         return "Passed" if self.gained else "No gain"
 
+    def figure(self, label: str, value: str, note: str = "") -> None:
+        """Add a headline number, unless it is empty."""
+        if value:
+            self.figures.append(Figure(label, value, note))
+
+    def section(self, title: str, note: str = "", badge: Marked | None = None) -> ViewSection:
+        """Add a section, for the caller to fill."""
+        self.sections.append(section := ViewSection(title, note, badge))
+        return section
+
     def sections_in(self, form: Form) -> list[ViewSection]:
-        """Return the sections as `form` shows them, without empty lines, blocks and sections."""
+        """Return the sections as `form` shows them, without empty blocks and sections."""
         sections = []
-        for each in self.sections:
-            blocks = (_trimmed(block, form) for block in each.blocks if form in block.forms)
-            sections.append(replace(each, blocks=[block for block in blocks if block]))
-        return [each for each in sections if each.blocks]
-
-
-def labelled(label: str, texts: Sequence[str]) -> list[Line]:
-    """Return a line for each text, with the label on the first alone."""
-    return [("" if index else label, text) for index, text in enumerate(texts)]
+        for section in self.sections:
+            blocks = [block for block in section.blocks if form in block.forms and block.items]
+            # The terminal keeps its columns, so that the logs of two runs line up.
+            if form is not Form.TERMINAL:
+                blocks = [b.shown_in(form) if isinstance(b, Table) else b for b in blocks]
+            if blocks:
+                sections.append(replace(section, blocks=blocks))
+        return sections
 
 
 def marked(cell: Cell) -> Marked:
     return Marked(cell) if isinstance(cell, str) else cell
+
+
+def warned(text: str, is_suspect: bool = True) -> Cell:
+    return Marked(text, "warn") if is_suspect else text
 
 
 def bars_of(*histograms: Mapping[int, int]) -> str:
@@ -181,31 +223,3 @@ def bars_of(*histograms: Mapping[int, int]) -> str:
         return f"{exponents.start}:{''.join(digits)}"
 
     return " ".join(map(encoded, histograms))
-
-
-def filled(table: Table) -> Table:
-    """Return the table without the columns that are empty in every row."""
-    places = range(len(table.columns))
-    return _with_columns(table, [any(marked(row[at]).text for row in table.rows) for at in places])
-
-
-def _with_columns(table: Table, kept: Sequence[bool]) -> Table:
-    if all(kept):
-        return table
-    rows = [list(compress(row, kept)) for row in table.rows]
-    return replace(table, columns=dict(compress(table.columns.items(), kept)), rows=rows)
-
-
-def _trimmed(block: Block, form: Form) -> Block | None:
-    """Return what `form` shows of the block, or None if that is nothing."""
-    if isinstance(block, Facts):
-        lines = [(label, text) for label, text in block.items if text]
-        return replace(block, items=lines) if lines else None
-    if isinstance(block, Trends):
-        return block if block.charts else None
-    if not block.rows:
-        return None
-    if form is Form.SHORT:
-        block = _with_columns(block, [style != "aside" for style in block.columns.values()])
-    # The terminal keeps its columns, so that the logs of two runs line up.
-    return block if form is Form.TERMINAL else filled(block)

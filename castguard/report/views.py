@@ -1,17 +1,17 @@
 """The view of each kind of report. That of `run` is long enough for a module of its own."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
 from castguard.base.formats.report import Report
 from castguard.base.text import counted, error_text, number
-from castguard.report import probe_view, view
+from castguard.report import probe_view
 from castguard.report import shared_view as shared
 from castguard.report.run_view import run_view
-from castguard.report.view import Facts, Figure, Form, Line, Marked, Row, Table, Tone, ViewSection
+from castguard.report.view import Case, Facts, Form, Marked, Tone, View
 
-Document = Report | ScanReport | CheckReport | view.View
+Document = Report | ScanReport | CheckReport | View
 
 _LEVELS: dict[str, tuple[Tone, str]] = {
     "fault": ("bad", "go wrong"),
@@ -27,7 +27,7 @@ _MOST_CAUSES = 3
 _FAULT_LISTS = (("cause", "Also", 12), ("follower", "Follows", 3), ("harmless", "Harmless", 3))
 
 
-def view_of(document: Document) -> view.View:
+def view_of(document: Document) -> View:
     """Return the content of a report of any kind."""
     if isinstance(document, Report):
         return run_view(document)
@@ -38,161 +38,115 @@ def view_of(document: Document) -> view.View:
     return document
 
 
-def scan_view(report: ScanReport) -> view.View:
+def scan_view(report: ScanReport) -> View:
     def level(cast: AuditedCast) -> Marked:
         return Marked(cast.level, _LEVELS[cast.level][0])
 
-    counts = Counter[str](cast.level for cast in report.casts)
-    unsafe = [cast for cast in report.casts if cast.level != "safe"]
-    findings = Table(
-        {"Cast": "name", "Level": "label", "What happens": "text", "What to do": "text"},
-        [[c.node, level(c), c.detail, c.advice] for c in unsafe],
-        forms=Form.BRIEF,
-    )
-    casts: list[Row] = [
-        [*probe_view.cast_cells(c), ("Level", "label", level(c)), ("Detail", "text", c.detail)]
-        for c in report.casts
-    ]
-    data = shared.data_text(report.data) if report.data else "none; proofs only"
-    safe = Counter[str](cast.evidence for cast in report.casts if cast.level == "safe")
-    coverage = [
-        ("Safe", ", ".join(f"{safe[key]:,} {how}" for key, how in _EVIDENCE.items() if safe[key])),
-        ("Not checked", "The results. `castguard check FP32 CONVERTED` compares them."),
-    ]
-    # A pass has only notes, which --verbose lists.
-    failing = [cast for cast in unsafe if cast.level != "note"]
-    notes = f"{counted(len(unsafe) - len(failing), 'Cast')} worth a look: --verbose lists them"
-    short = [("Data", data), *_cast_lines(failing), ("Note", notes if unsafe != failing else None)]
-    summary = [
-        Facts([("Data", data)], Form.ALL),
-        Facts(list(_cast_lines(unsafe)), Form.TERMINAL),
-        Facts(coverage, Form.ALL),
-    ]
-    model = [("Model", shared.model_text(report.model))]
-    cases = [shared.verdict_case(report)]
+    view = shared.start_view("scan", report.model, report)
+    for name, (_, note) in _LEVELS.items():
+        view.figure(name.title(), f"{sum(cast.level == name for cast in report.casts):,}", note)
     for cast in report.casts:
         outcome = shared.outcome(cast.level not in ("fault", "risk"))
-        cases.append(view.Case("casts", cast.node, outcome, _sentences(cast.detail, cast.advice)))
-    return view.View(
-        command="scan",
-        subject=report.model.path or "model",
-        passed=report.passed,
-        verdict=report.verdict,
-        warnings=report.warnings,
-        figures=[Figure(k.title(), f"{counts[k]:,}", note) for k, (_, note) in _LEVELS.items()],
-        sections=[
-            ViewSection("Summary", summary),
-            ViewSection("Findings", [findings]),
-            ViewSection("Every Cast", [Table.of(casts)]),
-            shared.about_section("About this scan", model, report.versions, {}),
-        ],
-        cases=cases,
-        summary=[*short, *coverage],
-    )
+        view.cases.append(Case("casts", cast.node, outcome, _sentences(cast.detail, cast.advice)))
+    unsafe = [cast for cast in report.casts if cast.level != "safe"]
+    _add_scan_summary(view, report, unsafe)
+    findings = view.section("Findings").table(unsafe, forms=Form.BRIEF)
+    findings.column("Cast", "name", lambda cast: cast.node)
+    findings.column("Level", "label", level)
+    findings.column("What happens", "text", lambda cast: cast.detail)
+    findings.column("What to do", "text", lambda cast: cast.advice)
+    casts = probe_view.add_scanned_casts(view.section("Every Cast"), report.casts, "")
+    casts.column("Level", "label", level)
+    casts.column("Detail", "text", lambda cast: cast.detail)
+    shared.add_about(view, report.versions, {}).add("Model", shared.model_text(report.model))
+    return view
 
 
-def _cast_lines(casts: Sequence[AuditedCast]) -> Iterator[Line]:
+def _add_scan_summary(view: View, report: ScanReport, unsafe: Sequence[AuditedCast]) -> None:
+    section = view.section("Summary")
+    for facts in (view.summary, section.facts(Form.ALL)):
+        facts.add("Data", shared.data_text(report.data) if report.data else "none; proofs only")
+    _add_cast_lines(section.facts(Form.TERMINAL), unsafe)
+    _add_cast_lines(view.summary, [cast for cast in unsafe if cast.level != "note"])
+    if notes := sum(cast.level == "note" for cast in unsafe):
+        view.summary.add("Note", f"{counted(notes, 'Cast')} worth a look: --verbose lists them")
+    safe = Counter[str](cast.evidence for cast in report.casts if cast.level == "safe")
+    evidence = [f"{safe[key]:,} {how}" for key, how in _EVIDENCE.items() if safe[key]]
+    for facts in (view.summary, section.facts(Form.ALL)):
+        facts.add("Safe", ", ".join(evidence))
+        facts.add("Not checked", "The results. `castguard check FP32 CONVERTED` compares them.")
+
+
+def _add_cast_lines(facts: Facts, casts: Sequence[AuditedCast]) -> None:
     tones: dict[str, Tone] = {"fault": "bad", "risk": "warn"}
     for cast in casts[:_MOST_CASTS]:
+        label = Marked(cast.level.capitalize(), tones.get(cast.level, ""))
         title = f"{cast.op} {cast.node!r}, {cast.source} -> {cast.target}: {cast.risk}"
-        yield Marked(cast.level.capitalize(), tones.get(cast.level, "")), title
-        yield from view.labelled("", [cast.detail, cast.advice])
-    yield "", _rest(len(casts) - _MOST_CASTS)
+        facts.add(label, title, cast.detail, cast.advice)
+    facts.add("", _rest(len(casts) - _MOST_CASTS))
 
 
-def check_view(report: CheckReport) -> view.View:
+def check_view(report: CheckReport) -> View:
+    checks, probes = report.checks, report.probes
     causes = [fault for fault in report.faults if fault.role == "cause"]
-    figures = [
-        *shared.error_figure(report.error, report.checks),
-        Figure("Precision", report.precision.upper()),
-        shared.samples_figure(report.data),
-    ]
-    if report.total_tensors:
-        paired = f"of {report.total_tensors:,}"
-        figures.append(Figure("Tensors compared", f"{report.paired_tensors:,}", paired))
-    if causes:
-        followers = sum(fault.role == "follower" for fault in report.faults)
-        figures.append(Figure("Causes", f"{len(causes):,}", counted(followers, "follower")))
-    cases = [shared.verdict_case(report)]
+    view = shared.start_view("check", report.candidate, report)
+    view.alerts = report.alerts
     for fault in [] if report.passed else causes:
         text = _sentences(fault.detail, fault.advice)
-        cases.append(view.Case("nodes", fault.node or fault.tensor, "failure", text))
-    return view.View(
-        command="check",
-        subject=report.candidate.path or "model",
-        passed=report.passed,
-        verdict=report.verdict,
-        warnings=report.warnings,
-        alerts=report.alerts,
-        summary=list(_short_check(report)),
-        figures=figures,
-        sections=list(_check_sections(report)),
-        cases=[*cases, *shared.check_cases(report.checks)],
-    )
-
-
-def _short_check(report: CheckReport) -> Iterator[Line]:
-    """Yield the few lines that the terminal shows: the first fault, and the evidence."""
-    if report.culprit:
-        yield from _story(report.culprit)
-        others = [fault for fault in report.faults if fault.role == "cause"][1:]
-        yield from view.labelled("Also", [_fault_text(fault) for fault in others[:_MOST_CAUSES]])
-        yield "", _rest(len(others) - _MOST_CAUSES)
-    yield from shared.result_lines(report, report.checks)
-    yield "Checked", shared.checked_text(report.checks, report.data)
-    yield "Reproducer", report.reproducer.command if report.reproducer else None
-
-
-def _check_sections(report: CheckReport) -> Iterator[ViewSection]:
-    checks, probes = report.checks, report.probes
-    yield _check_summary(report)
-    if report.culprit:
-        yield _culprit(report.culprit)
-    tables = [shared.backend_table(checks), shared.output_table(checks)]
-    yield ViewSection("Error by backend", tables)
-    yield _faults(report)
+        view.cases.append(Case("nodes", fault.node or fault.tensor, "failure", text))
+    view.cases += shared.check_cases(checks)
+    _add_check_summary(view, report)
+    if causes:
+        followers = sum(fault.role == "follower" for fault in report.faults)
+        view.figure("Causes", f"{len(causes):,}", counted(followers, "follower"))
+        _add_culprit(view, causes[0])
+        _add_fault_lines(view.summary, "Also", causes[1:], _MOST_CAUSES)
+    shared.add_results(view, checks)
+    view.summary.add("Checked", shared.checked_text(checks, report.data))
+    shared.add_backend_tables(view.section("Error by backend"), checks)
+    _add_faults(view, report, Form.BRIEF if len(causes) > 1 else Form.PAGE)
     if probes:
-        yield probe_view.heat_section(probes, Form.TERMINAL | Form.PAGE)
-        yield ViewSection("Casts", list(probe_view.cast_tables(probes.casts)))
-        yield probe_view.scales_section(probes)
+        probe_view.add_heat_map(view, probes, Form.TERMINAL | Form.PAGE)
+        probe_view.add_cast_values(view.section("Casts"), probes.casts)
+        probe_view.add_scales(view, probes)
     if reproducer := report.reproducer:
+        view.summary.add("Reproducer", reproducer.command)
         text = f"{counted(len(reproducer.nodes), 'node')}: {reproducer.command}"
-        yield ViewSection("Reproducer", [Facts([("Reproducer", text)], Form.ALL, "name")])
-    yield probe_view.kernels_section(probes, checks)
-    models = {"Candidate": report.candidate, "Reference": report.reference}
-    facts = [(label, shared.model_text(model)) for label, model in models.items() if model]
-    yield shared.about_section("About this check", facts, report.versions, report.commands)
+        view.section("Reproducer").facts(Form.ALL, "name").add("Reproducer", text)
+    probe_view.add_kernels(view, probes, checks)
+    about = shared.add_about(view, report.versions, report.commands)
+    about.add("Candidate", shared.model_text(report.candidate))
+    about.add("Reference", shared.model_text(report.reference))
+    return view
 
 
-def _check_summary(report: CheckReport) -> ViewSection:
-    saved = report.reference_outputs
-    lines: list[Line] = [
-        ("Data", shared.data_text(report.data)),
-        ("Reference", f"The outputs in {saved}." if saved else None),
-        *(("Reference", difference) for difference in report.reference_differences),
-        *view.labelled("Task", shared.task_lines(report.checks)),
-    ]
+def _add_check_summary(view: View, report: CheckReport) -> None:
+    shared.add_error_figure(view, report.error, report.checks)
+    view.figure("Precision", report.precision.upper())
+    shared.add_samples_figure(view, report.data)
+    if total := report.total_tensors:
+        view.figure("Tensors compared", f"{report.paired_tensors:,}", f"of {total:,}")
+    facts, saved = view.section("Summary").facts(Form.ALL), report.reference_outputs
+    facts.add("Data", shared.data_text(report.data))
+    facts.add("Reference", saved and f"The outputs in {saved}.")
+    facts.items += (("Reference", difference) for difference in report.reference_differences)
+    facts.add("Task", *shared.task_lines(report.checks))
     for check in report.checks:
+        result = f"{check.backend} {shared.result_text(check)}"
         detail = f"error {error_text(check.error)}" if check.status == "ran" else check.detail
-        lines.append(("Backend", f"{check.backend} {shared.result_text(check)}: {detail}"))
-        lines.append(("", check.arithmetic))
-    lines += [("Holds", report.holds), *shared.decode_lines(report.checks)]
-    return ViewSection("Summary", [Facts(lines, Form.ALL)])
+        facts.add("Backend", f"{result}: {detail}", check.arithmetic)
+    facts.add("Holds", report.holds)
+    shared.add_decodes(facts, report.checks)
 
 
-def _story(fault: Fault) -> list[Line]:
-    return [
-        (Marked("Cause", "bad"), f"{_fault_title(fault)}, {fault.sample}"),
-        ("", fault.detail),
-        ("", fault.effect),
-        ("To do", fault.advice),
-    ]
-
-
-def _culprit(fault: Fault) -> ViewSection:
-    names = [("Tensor", f"{fault.tensor} ({fault.type})"), ("Backend", fault.backend)]
-    blocks = [Facts(_story(fault), Form.ALL), Facts(names, Form.BRIEF, "name")]
-    return ViewSection("First fault", blocks)
+def _add_culprit(view: View, fault: Fault) -> None:
+    section, title = view.section("First fault"), f"{_fault_title(fault)}, {fault.sample}"
+    for facts in (view.summary, section.facts(Form.ALL)):
+        facts.add(Marked("Cause", "bad"), title, fault.detail, fault.effect)
+        facts.add("To do", fault.advice)
+    names = section.facts(Form.BRIEF, "name")
+    names.add("Tensor", f"{fault.tensor} ({fault.type})")
+    names.add("Backend", fault.backend)
 
 
 def _fault_title(fault: Fault) -> str:
@@ -210,33 +164,29 @@ def _fault_text(fault: Fault) -> str:
     return f"{text}. {fault.effect}" if fault.role == "harmless" else text
 
 
-def _faults(report: CheckReport) -> ViewSection:
-    faults, culprit = report.faults, report.culprit
-    lines: list[Line] = []
-    for role, label, most in _FAULT_LISTS:
-        others = [fault for fault in faults if fault.role == role and fault is not culprit]
-        lines += view.labelled(label, [_fault_text(fault) for fault in others[:most]])
-        lines.append(("", _rest(len(others) - most)))
-    rows: list[Row] = [
-        [
-            ("Node", "name", fault.node or fault.tensor),
-            ("Op", "label", fault.op or "input"),
-            ("Role", "label", Marked(fault.role, _ROLES[fault.role])),
-            ("Kind", "label", fault.kind),
-            ("What happens", "text", fault.detail),
-            ("Effect and remedy", "aside", _sentences(fault.effect, fault.advice)),
-            ("Follows", "name", fault.follows or ""),
-            ("Seen in", "number", fault.sample),
-        ]
-        for fault in faults
-    ]
+def _add_fault_lines(facts: Facts, label: str, faults: Sequence[Fault], most: int) -> None:
+    facts.add(label, *map(_fault_text, faults[:most]), _rest(len(faults) - most))
+
+
+def _add_faults(view: View, report: CheckReport, forms: Form) -> None:
     note = (
         "A cause goes wrong even on the reference's inputs. A follower goes wrong only because "
         "its inputs have. No failed output shows a harmless event."
     )
-    many_causes = sum(fault.role == "cause" for fault in faults) > 1
-    table = Table.of(rows, forms=Form.BRIEF if many_causes else Form.PAGE)
-    return ViewSection("All events", [Facts(lines, Form.TERMINAL), table], note)
+    section, culprit = view.section("All events", note), report.culprit
+    facts = section.facts(Form.TERMINAL)
+    for role, label, most in _FAULT_LISTS:
+        others = [fault for fault in report.faults if fault.role == role and fault is not culprit]
+        _add_fault_lines(facts, label, others, most)
+    table = section.table(report.faults, forms=forms)
+    table.column("Node", "name", lambda fault: fault.node or fault.tensor)
+    table.column("Op", "label", lambda fault: fault.op or "input")
+    table.column("Role", "label", lambda fault: Marked(fault.role, _ROLES[fault.role]))
+    table.column("Kind", "label", lambda fault: fault.kind)
+    table.column("What happens", "text", lambda fault: fault.detail)
+    table.column("Effect and remedy", "aside", lambda fault: _sentences(fault.effect, fault.advice))
+    table.column("Follows", "name", lambda fault: fault.follows)
+    table.column("Seen in", "number", lambda fault: fault.sample)
 
 
 def _rest(count: int) -> str | None:

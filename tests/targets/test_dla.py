@@ -11,8 +11,8 @@ import castguard
 from castguard.base.formats.report import KernelRow
 from castguard.base.options import DEFAULT_PASSES, Options
 from castguard.report.short_form import render_markdown
-from castguard.report.target_view import dla_section
-from castguard.report.view import Facts, Form
+from castguard.report.target_view import add_dla
+from castguard.report.view import Facts, Form, View
 from castguard.targets.base import target_for
 from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.placement import engine_differences
@@ -42,7 +42,8 @@ def dims(info):
 
 
 def summary(run):
-    blocks = [block for block in dla_section(run.report.dla).blocks if Form.TERMINAL in block.forms]
+    add_dla(view := View("run", "", True, ""), run.report.dla)
+    blocks = view.sections_in(Form.TERMINAL)[0].blocks
     facts = (block for block in blocks if isinstance(block, Facts))
     return "\n".join(f"{label} {text}" for block in facts for label, text in block.items)
 

@@ -125,6 +125,11 @@ class Check(Record):
     pessimistic_error: float | None = None
 
     @property
+    def costs(self) -> tuple[Cost, Cost]:
+        """The graph's cost and the FP32 model's. They are empty where nothing was measured."""
+        return self.cost or Cost(), self.fp32_cost or Cost()
+
+    @property
     def is_failure(self) -> bool:
         return self.status == "failed" or self.passed is False
 
@@ -295,6 +300,11 @@ class Report(CommandReport):
     dla: Dla | None = None
     quantization: Quantization | None = None
     speed: Speed | None = None
+
+    @property
+    def final_checks(self) -> list[Check]:
+        """The checks of the final graph, or none if a pass failed."""
+        return [] if self.stages[-1].failure else last_checks(self.stages)
 
     def add_alert(self, text: str) -> None:
         if text not in self.alerts:

@@ -23,7 +23,7 @@ from castguard.graph.model_file import ModelFile
 from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
 from castguard.report.html import render_html
-from castguard.report.shared_view import final_checks, task_lines
+from castguard.report.shared_view import task_lines
 
 _TOOLS = (
     "ml_dtypes",
@@ -67,7 +67,7 @@ def convert(entry: Entry) -> JobResult:
 
 
 def _outcome_of(report: Report) -> JobOutcome:
-    checks = final_checks(report)
+    checks = report.final_checks
     outcome = JobOutcome(
         status="passed" if report.passed else "failed",
         detail=report.verdict,

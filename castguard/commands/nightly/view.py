@@ -11,7 +11,7 @@ from castguard.base.text import fine_error_text, hash_text, latency_text, percen
 from castguard.commands.nightly.job import LOG, PAGE
 from castguard.report import view
 from castguard.report.terminal import print_view
-from castguard.report.view import Facts, Figure, Form, Marked, Table, Trend, View, ViewSection
+from castguard.report.view import Form, Marked, Trend, View, ViewSection
 
 _TREND_IN_WORDS = 4
 _Reading = Callable[[HistoryRow], float | None]
@@ -22,39 +22,33 @@ def nightly_view(nightly: Nightly) -> View:
     models = dict(sorted(nightly.models.items(), key=lambda item: item[1].passed))
     statuses = [model.status for model in models.values()]
     undecided = sum(model.latest.status not in VERDICTS for model in models.values())
-    figures = [
-        Figure("Run", str(nightly.run), _time(max(m.latest.recorded for m in models.values()))),
-        Figure("Passed", f"{sum(m.passed for m in models.values())} of {len(models)}"),
-        Figure("Regressed", str(statuses.count("regressed")), "within budget, but worse"),
-        Figure("Failed", str(statuses.count("failed")), "did not pass their own check"),
-        Figure("No verdict", str(undecided), "bad input, crash or time-out"),
-    ]
-    sections = [
-        ViewSection("Models", [_overview(models)], "Each model's latest result."),
-        *(_model_section(name, model) for name, model in models.items()),
-    ]
-    cases = [_case(name, model) for name, model in models.items()]
-    return View(
-        "nightly", nightly.config, nightly.passed, nightly.verdict, (), figures, sections, cases
-    )
+    page = View("nightly", nightly.config, nightly.passed, nightly.verdict)
+    page.figure("Run", str(nightly.run), _time(max(m.latest.recorded for m in models.values())))
+    page.figure("Passed", f"{sum(m.passed for m in models.values())} of {len(models)}")
+    page.figure("Regressed", str(statuses.count("regressed")), "within budget, but worse")
+    page.figure("Failed", str(statuses.count("failed")), "did not pass their own check")
+    page.figure("No verdict", str(undecided), "bad input, crash or time-out")
+    _add_overview(page.section("Models", "Each model's latest result."), models)
+    for name, model in models.items():
+        _add_model(page, name, model)
+        page.cases.append(_case(name, model))
+    return page
 
 
-def _overview(models: dict[str, ModelHistory]) -> Table:
-    rows: list[view.Row] = [
-        [
-            ("Model", "name", Marked(name, link=_link_of(model.latest))),
-            ("Result", "label", Marked(model.status, _tone(model.status))),
-            ("Run", "number", str(model.latest.run)),
-            ("Error", "number", fine_error_text(model.latest.error)),
-            ("Baseline", "number", fine_error_text(model.baseline.error) if model.baseline else ""),
-            ("Low-precision share", "number", percent(model.latest.low_precision_share)),
-            ("Latency", "number", _latencies(model.latest)),
-            ("Time", "number", f"{model.latest.seconds:.0f} s"),
-            ("Task", "text", _task_figure(model.latest)),
-        ]
-        for name, model in models.items()
-    ]
-    return view.filled(Table.of(rows, forms=Form.ALL))
+def _add_overview(section: ViewSection, models: dict[str, ModelHistory]) -> None:
+    latest = {name: model.latest for name, model in models.items()}
+    baselines = {name: model.baseline.error for name, model in models.items() if model.baseline}
+    table = view.Table(list(models), forms=Form.ALL)
+    table.column("Model", "name", lambda name: Marked(name, link=_link_of(latest[name])))
+    table.column("Result", "label", lambda n: Marked(models[n].status, _tone(models[n].status)))
+    table.column("Run", "number", lambda name: str(latest[name].run))
+    table.column("Error", "number", lambda name: fine_error_text(latest[name].error))
+    table.column("Baseline", "number", lambda name: fine_error_text(baselines.get(name)))
+    table.column("Low-precision share", "number", lambda n: percent(latest[n].low_precision_share))
+    table.column("Latency", "number", lambda name: _latencies(latest[name]))
+    table.column("Time", "number", lambda name: f"{latest[name].seconds:.0f} s")
+    table.column("Task", "text", lambda name: _task_figure(latest[name]))
+    section.blocks.append(table.shown_in(Form.PAGE))
 
 
 def _task_figure(result: HistoryRow) -> str:
@@ -85,19 +79,19 @@ def _has_improved(model: ModelHistory) -> bool:
     return model.passed and now is not None and before is not None and now < before / 2
 
 
-def _model_section(name: str, model: ModelHistory) -> ViewSection:
-    latest, baseline = model.latest, model.baseline
-    known = latest.provenance
-    facts = [
-        ("Baseline", f"run {baseline.run}, {_time(baseline.recorded)}" if baseline else "none yet"),
-        ("SHA-256", ", ".join(f"{key} {hash_text(each)}" for key, each in known.hashes.items())),
-        ("Versions", ", ".join(f"{tool} {each}" for tool, each in known.versions.items())),
-        ("Host", latest.host),
-    ]
-    badge = Marked(model.status, _tone(model.status), _link_of(latest))
+def _add_model(page: View, name: str, model: ModelHistory) -> None:
+    latest, baseline, known = model.latest, model.baseline, model.latest.provenance
+    section = page.section(name, badge=Marked(model.status, _tone(model.status), _link_of(latest)))
+    found = section.facts(Form.PAGE if model.passed else Form.BRIEF)
+    found.items += ((label, text) for label, text in _findings(model) if text)
     trends = [each for each in _trends(model) if any(p.value is not None for p in each.points)]
-    found = Facts(list(_findings(model)), Form.PAGE if model.passed else Form.BRIEF)
-    return ViewSection(name, [found, view.Trends(trends), Facts(facts)], badge=badge)
+    section.blocks.append(view.Trends(trends))
+    facts, hashes = section.facts(), known.hashes.items()
+    since = f"run {baseline.run}, {_time(baseline.recorded)}" if baseline else "none yet"
+    facts.add("Baseline", since)
+    facts.add("SHA-256", ", ".join(f"{key} {hash_text(each)}" for key, each in hashes))
+    facts.add("Versions", ", ".join(f"{tool} {each}" for tool, each in known.versions.items()))
+    facts.add("Host", latest.host)
 
 
 def _trends(model: ModelHistory) -> Iterator[Trend]:
@@ -163,6 +157,6 @@ def print_summary(nightly: Nightly, dashboard: Path, console: Console) -> None:
         step = "If a regression is intended, --accept --only NAME makes it the baseline."
         lines.append(("Next", step))
     verdict = f"Run {nightly.run}: {nightly.verdict}"
-    models = ViewSection("Models", [_overview(nightly.models)])
-    summary = View("nightly", nightly.config, nightly.passed, verdict, sections=[models])
+    summary = View("nightly", nightly.config, nightly.passed, verdict)
+    _add_overview(summary.section("Models"), nightly.models)
     print_view(summary, console, [*lines, ("Dashboard", str(dashboard))])
