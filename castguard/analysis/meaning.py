@@ -51,17 +51,18 @@ class Meaning:
 
     def split(self, values: Array, numbers: Array | None) -> Iterator[tuple[int, Any]]:
         """Yield each part's number and the index of its elements, given each element's source."""
-        suppressed = values < self.mask_level
+        suppressed = values < self.mask_level if self.mask_level > -np.inf else np.False_
         if not suppressed.any() and (masks := masks_in(values)):
             # The graph shows no mask, but the values do. Whole numbers must be equal all the same.
             is_whole = np.array(self.kinds) == "whole"
             suppressed = masks[0] & ~is_whole.take(0 if numbers is None else numbers, mode="clip")
         if suppressed.any():
-            numbers = np.where(suppressed, SUPPRESSED, 0 if numbers is None else numbers)
+            numbers = np.where(suppressed, SUPPRESSED, np.int8(0) if numbers is None else numbers)
         if numbers is None:
             yield 0, ...
         else:
-            yield from ((key, numbers == key) for key in np.unique(numbers).tolist())
+            keys = range(SUPPRESSED, int(numbers.max(initial=0)) + 1)
+            yield from ((key, index) for key in keys if (index := numbers == key).any())
 
 
 def meaning_of(output: gs.Tensor) -> Meaning:

@@ -139,7 +139,7 @@ class Comparator:
         data, limits = eval_sets[0], self.tolerances
         self._maps, self._caches = PartMaps(reference, judged), caches
         self.notes = []
-        examples = _examples(data)
+        self._scales, examples = Scales(self._maps, eval_sets), _examples(data)
         self.tasks = list(self._tasks_for(reference, data, examples))
         self._near_ties = NearTies(reference, data, self._selections, limits)
         # By output that is judged as a tensor: its limit, or None if that does not decide.
@@ -164,7 +164,6 @@ class Comparator:
         self._flipping = [
             n for n in self._may_flip if (self._limits[n] or n in labels) and n not in rows
         ]
-        self._scales = Scales(self._maps, eval_sets)
         for tensor in (t for t in reference.outputs if self._limits.get(t.name)):
             arrays = {index: each[tensor.name] for index, each in examples.items()}
             if all(map(is_float_array, arrays.values())) and tensor.name not in caches:
@@ -227,6 +226,8 @@ class Comparator:
             for name, ratio in shares.items():
                 ratios[name].append(ratio)
             misses += bool(more) and max(shares.values()) > 1
+            # The next sample's run needs the memory.
+            del expected, inner, matched, undone
         found = [verdict for meter in meters for verdict in meter.verdicts()]
         failed = {verdict.name for verdict in found if not verdict.passed}
         for name in (name for name, each in flips.items() if name in failed or each.flipped):
@@ -250,11 +251,13 @@ class Comparator:
 
 def _examples(data: EvalSet) -> dict[int, Outputs]:
     """Return the outputs for some samples that are spread over the data, by their index."""
-    first = data.expected.get(data.indices[0])
+    examples = {data.indices[0]: (first := data.expected.get(data.indices[0]))}
     size = sum(as_array(values).nbytes for values in first.values()) or 1
     count = min(max(_EXAMPLE_BYTES // size, 1), _MOST_EXAMPLES, len(data.indices))
-    spread = np.linspace(0, len(data.indices) - 1, count).astype(int)
-    return {index: data.expected.get(index) for index in (data.indices[p] for p in spread)}
+    spread = np.linspace(0, len(data.indices) - 1, count).astype(int)[1:]
+    return examples | {
+        index: data.expected.get(index) for index in (data.indices[p] for p in spread)
+    }
 
 
 def _overrides(new: Criterion, old: Criterion) -> bool:

@@ -1,7 +1,7 @@
 """Measure relative L2 error: of two arrays, of an inner tensor, and of groups of channels."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -20,8 +20,8 @@ _PERHAPS_SCALED = 0.3
 _MOST_EXPONENT = 80
 # A few values, or a mask's two, are near some power-of-two multiple by chance.
 _MANY, _LOOSE_FIT, _CLOSE_FIT = 16, 0.25, 0.01
-# In elements. A difference of whole tensors would add to the peak of memory.
-_CHUNK = 2**17
+# In elements. Temporaries of this size stay in the CPU's cache, and add nothing to peak memory.
+CHUNK = 2**16
 _ROW, _LEAST_FP32_ENERGY = 2**11, 1e-20
 
 # Longer axes are time, pixels or a vocabulary.
@@ -45,11 +45,16 @@ def relative_error(
     The reference counts as having a mean square of at least `floor`. A mask would outweigh the
     values beside it, so those are measured alone too, and the largest error is returned.
     """
-    first, second = reference.reshape(-1), candidate.reshape(-1)
-    chunks = [slice(start, start + _CHUNK) for start in range(0, first.size, _CHUNK)]
-    squares = sum(energy(second[chunk] - first[chunk]) for chunk in chunks)
-    error = _norm_ratio(squares, max(energy(first), floor * first.size))
+    squares = signal = 0.0
+    for first, second in in_chunks(reference, candidate):
+        squares, signal = squares + energy(second - first), signal + energy(first)
+    error = _norm_ratio(squares, max(signal, floor * reference.size))
     return max([error, *(relative_error(reference[~m], candidate[~m], floor) for m in masks)])
+
+
+def in_chunks(*arrays: Array) -> Iterator[Any]:
+    """Yield flat pieces of some arrays side by side, after broadcasting them."""
+    return np.nditer(arrays, ("external_loop", "buffered", "zerosize_ok"), buffersize=CHUNK)
 
 
 def energy(values: Array) -> float:
@@ -61,7 +66,7 @@ def energy(values: Array) -> float:
         with np.errstate(all="ignore"):
             total = float(np.vecdot(rows, rows).sum(dtype=float))
         if _LEAST_FP32_ENERGY < total < math.inf:
-            return total + energy(rest)
+            return total + energy(rest) if rest.size else total
     return float(np.einsum("i,i->", flat, flat, dtype=float))
 
 
@@ -158,18 +163,19 @@ class ChannelPool:
     def add(self, reference: Array, candidate: Array) -> None:
         if not reference.ndim:
             return
+        error, zeros = candidate - reference, reference == 0
         for axis in (1, -1) if reference.ndim > 2 else (-1,):
             length = reference.shape[axis]
             sums = self._sums.setdefault(axis, np.zeros((4, min(length, self._most))))
             if sums is None or sums.shape[1] != length:
                 self._sums[axis] = None
             elif reference.size:
-                signal = np.moveaxis(reference, axis, 0).reshape(length, -1)
-                error = signal - np.moveaxis(candidate, axis, 0).reshape(length, -1)
-                sums[0] += np.einsum("ij,ij->i", signal, signal, dtype=float)
-                sums[1] += np.einsum("ij,ij->i", error, error, dtype=float)
-                sums[2] += np.count_nonzero(signal, axis=1)
-                sums[3] += signal.shape[1]
+                shape = math.prod(reference.shape[:axis]), length, -1
+                for row, values in enumerate((reference.reshape(shape), error.reshape(shape))):
+                    sums[row] += np.einsum("ijk,ijk->j", values, values, dtype=float)
+                sums[2:] += reference.size // length
+                if zeros.any():
+                    sums[2] -= zeros.reshape(shape).sum((0, 2))
 
     def worst(self) -> tuple[float, str]:
         """Return the largest error of a group, and the names of its channels."""

@@ -14,7 +14,7 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.options import DEFAULT_MAX_ERROR
 from castguard.verify.criteria import REFUSED, Criterion, MaxError
-from castguard.verify.error import ChannelPool, energy, relative_error
+from castguard.verify.error import ChannelPool, energy, in_chunks, relative_error
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.scales import Scale
@@ -23,6 +23,8 @@ from castguard.verify.scales import Scale
 _MEAN_SHARE = 1 / 6
 # Up to so many channels are quantities with units of their own, each on its own level.
 _FEW_CHANNELS = 16
+# Sums in another order differ by this share.
+_ROUNDING = 1e-5
 
 Outputs = Mapping[str, Any]
 
@@ -144,9 +146,9 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
             raise Mismatch(f"{wrong:,} of {reference.size:,} values differ", wrong / reference.size)
         return np.zeros(0), np.zeros(0)
     first, second = dtypes.convert(reference, dtype), dtypes.convert(candidate, dtype)
-    special = ~(np.isfinite(first) & np.isfinite(second))
-    if not special.any():
+    if math.isfinite(energy(first) + energy(second)):
         return first, second
+    special = ~(np.isfinite(first) & np.isfinite(second))
     same = (first == second) | (np.isnan(first) & np.isnan(second))
     if wrong := int(np.count_nonzero(special & ~same)):
         is_new = (special & np.isfinite(first)).any()
@@ -169,8 +171,15 @@ class StatedMeter(Meter):
 
     def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
         (name,) = self.names
-        first, second = comparable(reference[name], candidate[name], dtypes.FP64)
-        if as_array(reference[name]).dtype not in dtypes.NUMBERS:
+        expected = as_array(reference[name])
+        # A relative error is summed in FP64 as it is. Other criteria are promised FP64 arrays.
+        is_plain = expected.dtype == dtypes.FP32 and all(
+            type(c) is MaxError for c in self._criteria
+        )
+        first, second = comparable(
+            expected, candidate[name], dtypes.FP32 if is_plain else dtypes.FP64
+        )
+        if expected.dtype not in dtypes.NUMBERS:
             return 0.0
         error = relative_error(first, second, masks=masks_in(first))
         self._error = max(self._error, error)
@@ -188,7 +197,7 @@ class StatedMeter(Meter):
             sample = samples[int(np.argmax([criterion.budget_ratio(f) for f in figures]))]
             figure, place = criterion.combine(figures), f"{self.unit} {sample}"
             measured.append(figure)
-            if isinstance(criterion, MaxError) and group_error > figure:
+            if isinstance(criterion, MaxError) and group_error > figure * (1 + _ROUNDING):
                 figure, place = group_error, channels
             text = f"{criterion.describe(figure)}, worst in {place}"
             results.append((criterion.budget_ratio(figure), sample, text))
@@ -220,13 +229,14 @@ class TensorMeter(Meter):
         if not first.size:
             return 0.0
         meaning, figures = self._maps.meanings[name], []
-        is_value, is_pooled = np.zeros(first.shape, bool), np.zeros(first.shape, bool)
+        # By part: the index of its elements, if they are plain values.
+        plain: dict[int, Any] = {}
         numbers = self._maps.numbers(name, reference[name], self._data, sample)
         for key, index in meaning.split(first, numbers):
             ours, theirs, kind = first[index], second[index], meaning.kind_of(key)
             error = relative_error(ours, theirs, self._scale.powers.get(key, 0))
             self._error = max(self._error, error)
-            is_value[index], is_pooled[index] = kind == "values", key != SUPPRESSED
+            plain |= {key: index} if kind == "values" else {}
             if not self._decides:
                 continue
             if kind == "whole" and (wrong := np.count_nonzero(ours != theirs)):
@@ -236,31 +246,32 @@ class TensorMeter(Meter):
             if kind in ("values", "whole"):
                 figures.append(self._values(error))
             else:
-                floors = [
-                    np.broadcast_to(x, first.shape) for x in self._scale.log_odds_floors(first)
-                ]
-                figures += self._probabilities(kind, ours, theirs, [x[index] for x in floors])
-        if self._decides and self._scale.is_calibrated and is_value.any():
-            figures += self._beyond_parts(sample, first, second, is_value, is_pooled & is_value)
+                floors = self._scale.log_odds_floors(first)
+                if index is not ... and floors.ndim > 1:
+                    floors = np.stack([np.broadcast_to(x, first.shape)[index] for x in floors])
+                figures += self._probabilities(kind, ours, theirs, floors)
+        if self._decides and self._scale.is_calibrated and plain:
+            figures += self._beyond_parts(sample, first, second, plain)
         ratio, text = max(figures, default=(0.0, "equal"))
         if ratio > self._worst[0]:
             self._worst = ratio, sample, f"{text}, worst in {self.unit} {sample}"
         return ratio
 
     def _beyond_parts(
-        self, sample: int, first: Array, second: Array, is_value: Array, is_pooled: Array
+        self, sample: int, first: Array, second: Array, parts: Mapping[int, Any]
     ) -> list[tuple[float, str]]:
         """Pool the values by channel, and return their error with any level taken off."""
         # The steps of a stream are so alike that a channel may be small by chance in all.
         pools = not self._data.state
         if pools:
             # Where the graph tells nothing of a part's inside, channels of unlike scale may.
-            self._pools[0].add(*(x if is_pooled.all() else x * is_pooled for x in (first, second)))
+            shown = [index for key, index in parts.items() if key != SUPPRESSED]
+            self._pools[0].add(_only(first, shown), _only(second, shown))
         if (level := self._scale.level(first, self._data, sample)) is None:
             return []
         # What is only handed through, as the past in a cache is, has no signal to lose.
-        is_signal = is_value & (first != level)
-        first, second = ((side - level) * is_signal for side in (first, second))
+        first, second = (_only(side - level, [*parts.values()]) for side in (first, second))
+        second *= first != 0
         if pools:
             self._pools[1].add(first, second)
         return [self._variation(relative_error(first, second, self._scale.variation))]
@@ -273,24 +284,33 @@ class TensorMeter(Meter):
         return error / limit, f"an error of {error:.2g} of its variation (limit {limit:.2g})"
 
     def _probabilities(
-        self, kind: str, first: Array, second: Array, floors: list[Array]
+        self, kind: str, first: Array, second: Array, floors: Array
     ) -> list[tuple[float, str]]:
         """Return the budget ratio and the description of each limit on some probabilities."""
-        off, limit = np.abs(first - second), self._limits.probability
+        peak = squares = moved = weight = 0.0
+        for ours, theirs in in_chunks(first, second):
+            off = np.abs(ours - theirs)
+            peak, squares = max(peak, float(off.max())), squares + energy(off)
+            moved, weight = (
+                moved + float(np.einsum("i->", off)),
+                weight + float(np.einsum("i->", ours)),
+            )
+        limit = self._limits.probability
         # A few values together may be as far off as one alone.
         mean_limit = limit * max(_MEAN_SHARE, first.size**-0.5)
         figures = [
-            ("at most", float(off.max()), limit),
-            ("on average", math.sqrt(energy(off) / first.size), mean_limit),
+            ("at most", peak, limit),
+            ("on average", math.sqrt(squares / first.size), mean_limit),
         ]
         if kind == "distribution":
             # Among many classes, each probability is too small for the other limits to see.
-            figures.append(("in all", float(off.sum() / max(first.sum(), 1)) / 2, limit / 2))
+            figures.append(("in all", moved / max(weight, 1) / 2, limit / 2))
         for end, floor in enumerate(floors):
             # With a higher floor, the first limit is the stricter one.
             if floor.min() < 1 / 5:
-                factors = (np.abs(second - end) + floor) / (np.abs(first - end) + floor)
-                worst = math.log(max(factors.max(), 1 / factors.min()))
+                chunks = in_chunks(first, second, floor)
+                factors = ((abs(b - end) + c) / (abs(a - end) + c) for a, b, c in chunks)
+                worst = math.log(max(max(each.max(), 1 / each.min()) for each in factors))
                 figures.append(("in log-odds", worst, self._limits.log_odds))
         return [
             (figure / most, f"probabilities off by {figure:.2g} {how} (limit {most:.2g})")
@@ -305,3 +325,9 @@ class TensorMeter(Meter):
                 text += f", worst in {channels} and in {self.unit} {sample}"
         error = max(self._error, groups[0][0])
         return OutputVerdict(name, error, max(ratio, 0.0), sample, text if self._decides else "")
+
+
+def _only(values: Array, parts: list[Any]) -> Array:
+    """Return the values with zeros outside the parts that have these indices."""
+    is_all = any(index is ... for index in parts)
+    return values if is_all else values * np.any(parts, 0)

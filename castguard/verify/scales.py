@@ -19,7 +19,7 @@ from castguard.base.errors import GraphError
 from castguard.graph import edit, ops, walk
 from castguard.graph.weights import weight_of
 from castguard.runtime.session import Session
-from castguard.verify.error import energy
+from castguard.verify.error import energy, in_chunks
 from castguard.verify.eval_set import DiskCache, EvalSet
 from castguard.verify.parts import PartMaps, as_array
 
@@ -118,7 +118,8 @@ class Scales:
 
         def variation(level: Level, samples: Iterable[int]) -> float:
             found = ((arrays[i], level(arrays[i], data, i)) for i in samples)
-            powers = [energy(x - mean) / x.size for x, mean in found if mean is not None]
+            pieces = ((in_chunks(x, mean), x.size) for x, mean in found if mean is not None)
+            powers = [sum(energy(a - b) for a, b in each) / size for each, size in pieces]
             return _typical(list(filter(None, powers)))
 
         if (baseline := without_last_layers(graph, name, math.sqrt(size) / 2)) is not None:
@@ -247,4 +248,4 @@ def _is_transparent(node: gs.Node) -> bool:
 
 def finite(values: Array) -> Array:
     """Return the values with zeros in place of NaN and Inf."""
-    return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
+    return values if (kept := np.isfinite(values)).all() else np.where(kept, values, 0)

@@ -11,8 +11,8 @@ from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
 from castguard.graph.weights import scalar_of
 
-# Matching is quadratic in the rows, and takes so many at a time.
-MOST_ROWS, _CHUNK = 2**13, 256
+# At worst, matching is quadratic in the rows. It takes so many at a time.
+MOST_ROWS, _CHUNK = 2**13, 128
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -107,10 +107,11 @@ def varying_tables(names: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> I
 
 def missing_rows(rows: Array, others: Array) -> list[int]:
     """Return the places of the rows that have no exact twin of their own among the others."""
-    twins, missing = Counter(map(bytes, others)), []
-    for place, key in enumerate(map(bytes, rows)):
+    twins, missing = Counter(map(np.ndarray.tobytes, others)), []
+    for place, key in enumerate(map(np.ndarray.tobytes, rows)):
         twins[key] -= 1
-        missing += [place] if twins[key] < 0 else []
+        if twins[key] < 0:
+            missing.append(place)
     return missing
 
 
@@ -145,17 +146,39 @@ def nearest(rows: Array, pool: Array, within: float = np.inf) -> tuple[Array, Ar
         rows, pool = ((side / scale).clip(-1e6, 1e6) for side in (rows, pool))
     halves = (pool**2).sum(1) / 2
     if places is None:
-        chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
-        places = np.concatenate([(halves - chunk @ pool.T).argmin(1) for chunk in chunks])
-    gaps, taken = ((rows - pool[places]) ** 2).sum(1), np.zeros(len(pool), bool)
-    for row in np.argsort(gaps, kind="stable")[: np.count_nonzero(gaps < within)]:
-        if taken[places[row]] and len(rows) > MOST_ROWS:
+        places = _closest(rows, pool, halves) if pool.size else np.zeros(len(rows), int)
+    gaps = ((rows - pool[places]) ** 2).sum(1)
+    # The closest pairs go first. A partner that is taken becomes infinitely far from the others.
+    for row in np.argsort(gaps, kind="stable")[: np.count_nonzero(gaps < within)].tolist():
+        if halves[places[row]] == np.inf and len(rows) > MOST_ROWS:
             gaps[row] = np.inf
-        elif taken[places[row]]:
-            left = np.where(taken, np.inf, 2 * (halves - pool @ rows[row]) + rows[row] @ rows[row])
-            places[row], gaps[row] = left.argmin(), left.min()
-        taken[places[row]] |= gaps[row] < within
+        elif halves[places[row]] == np.inf:
+            left = halves - pool.dot(rows[row])
+            places[row] = left.argmin()
+            gaps[row] = 2 * left[places[row]] + rows[row].dot(rows[row])
+        if gaps[row] < within:
+            halves[places[row]] = np.inf
     return places, gaps
+
+
+def _closest(rows: Array, pool: Array, halves: Array) -> Array:
+    """Return each row's closest in the pool, given half the squared length of those.
+
+    Both are sorted by one field, so that rows meet only the stretch of the pool that can win.
+    """
+    field = pool.std(0).argmax()
+    order, places = np.argsort(pool[:, field]), np.zeros(len(rows), int)
+    keys = pool[order, field]
+    for chunk in np.array_split(np.argsort(rows[:, field]), 1 + len(rows) // _CHUNK):
+        ours, reach = rows[chunk], 0.0
+        # The best among their neighbours shows how far away a better one can be.
+        for _ in range(2):
+            start = keys.searchsorted(ours[0, field] - reach)
+            end = keys.searchsorted(ours[-1, field] + reach, "right")
+            near = np.sort(order[max(start - 1, 0) : end + 1])
+            places[chunk] = near[(halves[near] - ours.dot(pool[near].T)).argmin(1)]
+            reach = np.linalg.norm(ours - pool[places[chunk]], axis=1).max()
+    return places
 
 
 def _by_key(rows: Array, pool: Array) -> Array | None:

@@ -177,7 +177,8 @@ class TaskMeter(Meter):
 
 
 def softmax(logits: Array, axis: int = -1) -> Array:
-    shares: Array = np.exp(logits - logits.max(axis, keepdims=True))
+    shares: Array = logits - logits.max(axis, keepdims=True)
+    np.exp(shares, out=shares)
     shares /= shares.sum(axis, keepdims=True)
     return shares
 

@@ -3,7 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
@@ -12,6 +12,7 @@ import numpy as np
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.graph import ops, walk
+from castguard.verify.error import CHUNK
 from castguard.verify.meters import Outputs
 from castguard.verify.parts import as_array
 from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, softmax, within
@@ -60,9 +61,8 @@ class Choice(Task):
         is_sound = is_raw if task.form == "logits" else sums_to_one or task.form != "probabilities"
         if not stated and not (is_sound and task._is_clear(evidence, arrays)):
             return None
-        best = np.concatenate(
-            [task._probabilities(values).max(-1).reshape(-1) for values in arrays]
-        )
+        blocks = (block for values in arrays for block in _rows(values))
+        best = np.concatenate([task._probabilities(block).max(-1) for block in blocks])
         if not best.mean() >= _LEAST_CONFIDENCE:
             raise TooLittleData("no class stands out on this data")
         return task if stated or cls is not Classify else replace(task, tensor_factor=1)
@@ -76,15 +76,26 @@ class Choice(Task):
             return softmax(values)
         return np.exp(values.clip(max=1)) if self.form == "logarithms" else values
 
-    def probabilities(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
-        """Return both sides' probabilities. A logit of -Inf is a class that is ruled out."""
+    def _blocks(self, values: Array) -> Iterable[Array]:
+        """Split an output into blocks of [row, class], each of which is scored on its own."""
+        return _rows(values)
+
+    def probabilities(
+        self, reference: Outputs, candidate: Outputs
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yield both sides' probabilities by block. A logit of -Inf rules its class out."""
         self.pair(reference, candidate)
-        sides = (as_array(side[self.outputs[0]]) for side in (reference, candidate))
-        first, second = (np.nan_to_num(dtypes.convert(s, dtypes.FP32), neginf=-1e30) for s in sides)
-        return self._probabilities(first), self._probabilities(second)
+        sides = (self._blocks(as_array(side[self.outputs[0]])) for side in (reference, candidate))
+        for first, second in zip(*sides, strict=True):
+            yield self._probabilities(_finite(first)), self._probabilities(_finite(second))
 
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = self.probabilities(reference, candidate)
+        total = Score()
+        for first, second in self.probabilities(reference, candidate):
+            total.add(self._block_score(first, second))
+        return total
+
+    def _block_score(self, first: Array, second: Array) -> Score:
         gaps, slack = gaps_of(first, second), self.tolerances.slack
         changed = first.argmax(-1) != second.argmax(-1)
         off = float(np.abs(first - second).max(initial=0))
@@ -96,6 +107,17 @@ class Choice(Task):
     def describe(self, total: Score) -> str:
         off, limit = total.worst.get("off", 0), self.limit * self.tolerances.slack
         return f"{total.agreeing(self.noun)}, {within(self.bounded, off, limit)}"
+
+
+def _rows(values: Array) -> list[Array]:
+    """Split scores into blocks of rows that stay in the CPU's cache."""
+    rows = values.reshape(-1, values.shape[-1])
+    return np.array_split(rows, min(len(rows), 1 + rows.size // (2 * CHUNK)))
+
+
+def _finite(scores: Array) -> Array:
+    scores = dtypes.convert(scores, dtypes.FP32)
+    return scores if np.isfinite(scores).all() else np.nan_to_num(scores, neginf=-1e30)
 
 
 def gaps_of(first: Array, second: Array) -> Array:
@@ -158,7 +180,7 @@ class Ctc(Choice):
         task = replace(task, blank=blank, is_time_major=is_time_major, keeps_time=not stated)
         if stated:
             return task
-        letters = sum(len(task.text(line.argmax(-1))) for a in arrays for line in task.lines(a))
+        letters = sum(len(task.text(line.argmax(-1))) for a in arrays for line in task._blocks(a))
         if votes.sum() - votes[blank] > _LONGEST_LETTER * letters:
             return None
         return replace(task, tensor_factor=_RAW_LINES_FACTOR) if task.form == "logits" else task
@@ -177,33 +199,28 @@ class Ctc(Choice):
         )
         return bool(frames >= 8 and not has_boxes and max(votes[[0, -1]]) >= votes.sum() / 4)
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        total, slack = Score(), self.tolerances.slack
-        for first, second in zip(
-            *map(self.lines, self.probabilities(reference, candidate)), strict=True
-        ):
-            best, chosen, gaps = first.argmax(-1), second.argmax(-1), gaps_of(first, second)
-            text, gap = self.text(best), 0.0
-            if is_changed := self.text(chosen) != text:
-                is_tie = gaps <= self.tie * slack
-                is_clear = self.text(np.where(is_tie, best, chosen)) != text
-                gap = float(gaps.max() if is_clear else gaps[is_tie].max() / 2)
-            far = gaps[(chosen != np.roll(best, 1)) & (chosen != np.roll(best, -1))].max(initial=0)
-            if self.keeps_time and far > self.tie * slack:
-                gap, is_changed = max(gap, float(far)), True
-            off = abs(float(first.max(-1).mean() - second.max(-1).mean()))
-            # This never fails a line, but lets a search rank the nodes by their error.
-            noise = min(2 * float(np.abs(first - second).max()), 0.6)
-            counts = Counter(all=1, same=int(not is_changed))
-            counts["ties"] = int(is_changed and gap <= self.tie * slack)
-            ratio = max(off / self.limit / slack, gap / self.tie / slack, noise)
-            total.add(Score(ratio, counts, {"off": off}))
-        return total
+    def _blocks(self, values: Array) -> Iterable[Array]:
+        """Return the lines, each as [frame, class]."""
+        values = values.swapaxes(0, 1) if self.is_time_major else values
+        return values.reshape(-1, *values.shape[-2:])
 
-    def lines(self, shares: Array) -> Array:
-        """Return the probabilities as [line, frame, class]."""
-        shares = shares.swapaxes(0, 1) if self.is_time_major else shares
-        return shares.reshape(-1, *shares.shape[-2:])
+    def _block_score(self, first: Array, second: Array) -> Score:
+        best, chosen, gaps = first.argmax(-1), second.argmax(-1), gaps_of(first, second)
+        text, gap, slack = self.text(best), 0.0, self.tolerances.slack
+        if is_changed := self.text(chosen) != text:
+            is_tie = gaps <= self.tie * slack
+            is_clear = self.text(np.where(is_tie, best, chosen)) != text
+            gap = float(gaps.max() if is_clear else gaps[is_tie].max() / 2)
+        far = gaps[(chosen != np.roll(best, 1)) & (chosen != np.roll(best, -1))].max(initial=0)
+        if self.keeps_time and far > self.tie * slack:
+            gap, is_changed = max(gap, float(far)), True
+        off = abs(float(first.max(-1).mean() - second.max(-1).mean()))
+        # This never fails a line, but lets a search rank the nodes by their error.
+        noise = min(2 * float(np.abs(first - second).max()), 0.6)
+        counts = Counter(all=1, same=int(not is_changed))
+        counts["ties"] = int(is_changed and gap <= self.tie * slack)
+        ratio = max(off / self.limit / slack, gap / self.tie / slack, noise)
+        return Score(ratio, counts, {"off": off})
 
     def text(self, frames: Array) -> list[int]:
         return [label for label, _ in itertools.groupby(frames.tolist()) if label != self.blank]

@@ -87,10 +87,10 @@ class LabelMeter(PooledMeter[C]):
     noun, enough = "clear label", round(1 / CHANGED_LABELS)
 
     def _add(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
-        return self._count(*self._task.probabilities(reference, candidate))
+        noises = [self._count(*pair) for pair in self._task.probabilities(reference, candidate)]
+        return math.sqrt(np.concatenate(noises).mean()) / _CLOSE_CALL
 
-    def _count(self, first: Array, second: Array) -> float:
-        first, second = (side.reshape(-1, side.shape[-1]) for side in (first, second))
+    def _count(self, first: Array, second: Array) -> Array:
         best, errors = _best_classes(first, second)
         margins = np.log(best[:, 0] / best[:, 1])
         noise = np.square(errors[:, :1] - errors[:, 1 : _RIVALS + 1]).mean(1)
@@ -98,8 +98,7 @@ class LabelMeter(PooledMeter[C]):
         is_changed = first.argmax(1) != second.argmax(1)
         self._rows.append(np.column_stack([is_clear, is_changed, margins, noise]))
         # Many classes give a steadier measure than the leads over a few.
-        steady = 2 * errors.var(1) if errors.shape[1] > _RIVALS else noise
-        return math.sqrt(steady.mean()) / _CLOSE_CALL
+        return np.asarray(2 * errors.var(1) if errors.shape[1] > _RIVALS else noise)
 
     def _pooled(self) -> Pooled:
         rows, noun = np.vstack(self._rows), self._task.noun.replace("line", "frame")
@@ -134,15 +133,13 @@ def _noise_limit(margins: Array) -> float:
 class LineMeter(LabelMeter[Ctc]):
     """The characters of CTC's lines. Unless the task is stated, each frame's class counts too."""
 
-    def _count(self, first: Array, second: Array) -> float:
-        task = self._task
-        first, second = task.lines(first), task.lines(second)
-        best = first.argmax(-1)
+    def _count(self, first: Array, second: Array) -> Array:
+        task, best = self._task, first.argmax(-1)
         chosen = np.where(gaps_of(first, second) <= task.tie, best, second.argmax(-1))
-        for old, new in zip(map(task.text, best), map(task.text, chosen), strict=True):
-            blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-            edits = max(len(old), len(new)) - sum(block.size for block in blocks)
-            self._counts.update(all=len(old), edits=edits)
+        old, new = task.text(best), task.text(chosen)
+        blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+        edits = max(len(old), len(new)) - sum(block.size for block in blocks)
+        self._counts.update(all=len(old), edits=edits)
         return super()._count(first, second)
 
     def _pooled(self) -> Pooled:
