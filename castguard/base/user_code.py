@@ -3,7 +3,7 @@
 import contextlib
 import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -37,27 +37,20 @@ def explaining_user_errors(what: str) -> Iterator[None]:
         raise InputError(cause, "Run with --debug for its traceback.") from error
 
 
-def function_in_file(path: Path, name: str) -> Callable[..., Any]:
-    """Run a Python file, and return its function `name`. Call that inside `running_from`."""
-    require_file(path, "Python file")
-    with running_from(path.resolve().parent):
-        defined = runpy.run_path(str(path), run_name=path.stem)
-    functions = {key: value for key, value in defined.items() if callable(value)}
-    if name not in functions:
-        step = f"Name one as {path}:FUNCTION. {suggest(name, functions)}"
-        raise InputError(f"{path} defines no function {name!r}", step)
-    function: Callable[..., Any] = functions[name]
-    return function
-
-
 def load_function(text: str, flag: str = "--criterion") -> Any:
     """Return the function named as FILE.py:FUNCTION or MODULE:FUNCTION."""
     place, name = text.rsplit(":", 1)
     with explaining_user_errors(f"loading {flag} {text}"):
         if not place.endswith(".py"):
             return resolve_name(text)
-        function = function_in_file(Path(place), name)
-    wrapped = running_from(Path(place).resolve().parent)(function)
+        require_file(path := Path(place), "Python file")
+        with running_from(path.resolve().parent):
+            defined = runpy.run_path(place, run_name=path.stem)
+    functions = {key: value for key, value in defined.items() if callable(value)}
+    if name not in functions:
+        step = f"Name one as {path}:FUNCTION. {suggest(name, functions)}"
+        raise InputError(f"{path} defines no function {name!r}", step)
+    wrapped = running_from(path.resolve().parent)(functions[name])
     # Reports show this name, which a callable object lacks.
-    wrapped.__name__ = getattr(function, "__name__", name)
+    wrapped.__name__ = getattr(functions[name], "__name__", name)
     return wrapped

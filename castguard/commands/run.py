@@ -187,7 +187,7 @@ def _save_outputs(path: Path, renames: Mapping[str, str], reference: Reference) 
 
 
 def _saved_feeds(renames: Mapping[str, str], reference: Reference) -> Iterator[Feed]:
-    for index, feed in enumerate(reference.samples.with_unused_arrays()):
+    for index, feed in enumerate(reference.samples.feeds(with_unused=True)):
         arrays = feed | reference.eval_sets[0].expected.get(index)
         plain = {
             n: v for n, v in arrays.items() if isinstance(v, np.ndarray) and not v.dtype.hasobject

@@ -1,7 +1,7 @@
 """Match a record's arrays to a model's inputs: names, types, and how samples are stacked."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,12 +20,12 @@ Shape = Sequence[int | str | None]
 _MOST_SHAPE_ELEMENTS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SampleLayout:
     """How a record divides into `count` samples. An array that is not stacked is in every one."""
 
     origin: str
-    inputs: Sequence[gs.Tensor]
+    inputs: Mapping[str, gs.Tensor]
     arrays: Mapping[str, AnyArray]
     count: int = 1
     on_batch_axis: Mapping[str, int] = field(default_factory=dict)  # rows in a sample
@@ -34,33 +34,29 @@ class SampleLayout:
     @property
     def batched(self) -> list[str]:
         """The inputs of a single feed that share a free leading dimension above one."""
-        free = (t.name for t in self.inputs if t.shape is None or any(map(is_dynamic, t.shape[:1])))
+        inputs = self.inputs.values()
+        free = (t.name for t in inputs if t.shape is None or any(map(is_dynamic, t.shape[:1])))
         lengths = {name: math.prod(self.arrays[name].shape[:1]) for name in free}
         first = next((length for length in lengths.values() if length > 1), None)
         return [name for name, length in lengths.items() if length == first and self.count == 1]
 
-    def read(self, reader: Reader, index: int) -> Feed:
-        feed = {}
-        for tensor in self.inputs:
-            values = self._part(reader, index, self.arrays[tensor.name], tensor.name)
-            if values.ndim == 0 and tensor.shape:
-                values = values.reshape((1,) * len(tensor.shape))
-            feed[tensor.name] = _to_input_type(values, tensor, self.origin)
-        return feed
+    def feeds(self, indices: Iterable[int], with_unused: bool = False) -> Iterator[Feed]:
+        """Yield these samples, and on request their parts of the arrays that are no inputs."""
+        unused = [name for name in self.arrays if with_unused and name not in self.inputs]
+        with Reader() as reader:
+            for index in indices:
+                yield {name: self._part(reader, index, name) for name in (*unused, *self.inputs)}
 
-    def read_unused(self, reader: Reader, index: int, name: str) -> Array:
-        """Read a sample's part of an array that is no input, split like an input as long."""
-        array = self.arrays[name]
-        for other in (*self.on_batch_axis, *sorted(self.on_extra_axis)):
-            if array.shape[:1] == self.arrays[other].shape[:1]:
-                return self._part(reader, index, array, other)
-        return reader.read(array)
-
-    def _part(self, reader: Reader, index: int, array: AnyArray, stacked_like: str) -> Array:
-        if stacked_like in self.on_extra_axis:
-            return reader.read(array, slice(index, index + 1)).reshape(array.shape[1:])
-        rows = self.on_batch_axis.get(stacked_like)
-        return reader.read(array, slice(index * rows, (index + 1) * rows) if rows else None)
+    def _part(self, reader: Reader, index: int, name: str) -> Array:
+        array, like = self.arrays[name], name
+        if name not in self.inputs:
+            # It is split like an input of the same length.
+            stacked = (*self.on_batch_axis, *sorted(self.on_extra_axis))
+            like = next((n for n in stacked if self.arrays[n].shape[:1] == array.shape[:1]), name)
+        rows = 1 if like in self.on_extra_axis else self.on_batch_axis.get(like)
+        values = reader.read(array, slice(index * rows, (index + 1) * rows) if rows else None)
+        values = values.reshape(array.shape[1:]) if like in self.on_extra_axis else values
+        return _as_input(values, self.inputs[name], self.origin) if name in self.inputs else values
 
     def sample_bytes(self, name: str) -> int:
         array = self.arrays[name]
@@ -110,8 +106,8 @@ def fit_record(
         found = ", ".join(f"{count} of {name!r}" for name, count in counts.items())
         cause = f"{record.origin} has different numbers of samples: {found}"
         raise InputError(cause, "Stack the same number for every input.")
-    whole, rows = SampleLayout(record.origin, inputs, arrays), batch_size or 1
-    count = next(iter(counts.values()), 1)
+    whole = SampleLayout(record.origin, {tensor.name: tensor for tensor in inputs}, arrays)
+    count, rows = next(iter(counts.values()), 1), batch_size or 1
     for name in whole.batched:
         if count > 1 and name not in counts and -(-arrays[name].shape[0] // rows) == count:
             on_batch_axis[name] = rows
@@ -179,9 +175,10 @@ def _match_names(record: DataRecord, names: list[str]) -> Mapping[str, AnyArray]
     raise InputError(cause, f"Rename {unused[0]!r}. {suggest(unused[0], missing)}")
 
 
-def _to_input_type(values: Array, tensor: gs.Tensor, origin: str) -> Array:
-    wanted = tensor.dtype
-    if wanted is None or values.dtype == wanted:
+def _as_input(values: Array, tensor: gs.Tensor, origin: str) -> Array:
+    """Return the values in the input's type, and a scalar in its rank."""
+    values = values if values.ndim else values.reshape((1,) * len(tensor.shape or ()))
+    if (wanted := tensor.dtype) is None or values.dtype == wanted:
         return np.asarray(values, order="C")
     cause = (
         f"input {tensor.name!r} takes {dtypes.name_of(wanted)}, "

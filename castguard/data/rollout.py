@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +12,8 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.data.caches import find_caches, gives_caches
 from castguard.data.fit import is_dynamic, stated_size
+from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed, Run
 
 # What a free axis counts: sequences, this step's tokens, cached tokens, both of those together,
@@ -24,6 +25,9 @@ _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
 _FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
 _LENGTH = re.compile("seq.*len")
+# A converted model may guard, rescale or quantize a cache on its way.
+_ELEMENTWISE = {*ops.CASTS, *ops.QUANTIZING, "Clip", "Mul", "Div"}
+_APPENDING = ("Concat", "ScatterND", "ScatterElements", "TensorScatter")
 
 
 class Rollout(ABC):
@@ -188,9 +192,11 @@ def find_decoder(graph: gs.Graph, state: Mapping[str, str]) -> Decoder | None:
     tokens = next((n for n in _TOKENS if n in inputs and len(inputs[n].shape or ()) > 1), None)
     if tokens is None or all(tensor.name != "logits" for tensor in graph.outputs):
         return None
-    caches, kept, of_encoder = find_caches(graph, tokens, state)
+    pairs, of_encoder = _find_caches(graph, tokens, state)
+    caches = {output: name for output, name in pairs.items() if name not in of_encoder}
+    kept = {output: name for output, name in pairs.items() if name in of_encoder}
     roles = dict(_roles(inputs, tokens, [*caches.values()], of_encoder))
-    if not ("past" in roles.values() or (not caches and gives_caches(graph))):
+    if not ("past" in roles.values() or (not caches and _gives_caches(graph))):
         return None
     flags = (tensor for tensor in graph.inputs if tensor.dtype == dtypes.BOOL)
     tested = {tensor.name for tensor in flags if any(node.op == "If" for node in tensor.outputs)}
@@ -237,3 +243,85 @@ def _roles(
             yield (name, usual if usual in lengths else lengths[-1]), named[name]
         elif named[name] == "new":
             yield (name, batch + 1), "new"
+
+
+def _find_caches(
+    graph: gs.Graph, tokens: str, stated: Mapping[str, str]
+) -> tuple[dict[str, str], set[str]]:
+    """Find the KV caches: the inputs whose values come out again with more appended.
+
+    Returns the input of each output that is fed back, `stated` included, and the encoder's caches.
+    """
+    inputs = {t.name: t.shape or () for t in graph.inputs if len(t.shape or ()) > 2}
+    inputs.pop(tokens, None)
+    outputs = [tensor for tensor in graph.outputs if tensor.name != "logits"]
+    links = [
+        (output.name, source.name, has_grown)
+        for output in outputs
+        for source, has_grown in _origins(output)
+        if source.name in inputs and len(output.shape or ()) in (0, len(inputs[source.name]))
+    ]
+    grown = {output: name for output, name, has_grown in links if has_grown}
+    if not grown:
+        return dict(stated), set()
+    pairs = {output: name for output, name, _ in links} | grown
+    # No node links the encoder's caches of a merged export, which are named like the others.
+    for old, new in dict.fromkeys(_difference(*pair) for pair in grown.items()):
+        for output in (each.name for each in outputs if each.name not in pairs):
+            if (name := output.replace(old, new, 1)) in inputs and name not in pairs.values():
+                pairs[output] = name
+    pairs |= stated
+    like = inputs[next(iter(grown.values()))]
+    of_encoder = {
+        name
+        for name, shape in inputs.items()
+        if name not in grown.values()
+        and len(shape) == len(like)
+        and (name in pairs.values() or (len(shape) > 3 and shape[-1] == like[-1]))
+        # State of a fixed size, as of a recurrent layer, is replaced at each step.
+        and (name not in pairs.values() or None in map(stated_size, shape[1:]))
+    }
+    return pairs, of_encoder
+
+
+def _gives_caches(graph: gs.Graph) -> bool:
+    """Whether an output has keys or values by head. The weights of an attention do not count."""
+    by_head = (t for t in graph.outputs if len(t.shape or ()) > 3 and t.name != "logits")
+    return any(not any(walk.producer_if(t, "Softmax") for t, _ in _origins(o)) for o in by_head)
+
+
+def _origins(tensor: gs.Tensor) -> list[tuple[gs.Tensor, bool]]:
+    """Return the tensors that it has its values from, and whether they have been appended to."""
+    return walk.reachable([(tensor, False)], _step_back)
+
+
+def _step_back(place: tuple[gs.Tensor, bool]) -> Iterator[tuple[gs.Tensor, bool]]:
+    tensor, has_grown = place
+    if (node := walk.producer(tensor)) is None or tensor.dtype == dtypes.BOOL:
+        return
+    if walk.bodies(node):
+        sources = walk.value_sources(node).get(tensor, [])
+    elif "Attention" in node.op:
+        # A fused attention gives its caches after its result, in the order in which it takes them.
+        mask = ops.traits_of(node).mask_input
+        operands = (t for index, t in enumerate(node.inputs) if index and index != mask)
+        pasts = [t for t in operands if _is_fed(t) and len(t.shape or ()) > 3]
+        presents = zip(node.outputs[1:], pasts, strict=False)
+        sources, has_grown = [past for present, past in presents if present is tensor], True
+    elif node.op in (*_ELEMENTWISE, "TensorScatter"):
+        sources = list(node.inputs[:2])
+    else:
+        sources = [node.inputs[index] for index in ops.carried_inputs(node)]
+    yield from ((source, has_grown or node.op in _APPENDING) for source in sources)
+
+
+def _is_fed(tensor: gs.Tensor) -> bool:
+    source = walk.source(tensor, {*_ELEMENTWISE, "Identity"})
+    return isinstance(source, gs.Variable) and not source.inputs
+
+
+def _difference(first: str, second: str) -> tuple[str, str]:
+    """Return two names without the start and the end that they share."""
+    start = len(commonprefix([first, second]))  # noqa: RUF071
+    end = len(commonprefix([first[start:][::-1], second[start:][::-1]]))  # noqa: RUF071
+    return first[start : len(first) - end], second[start : len(second) - end]

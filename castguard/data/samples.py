@@ -17,7 +17,7 @@ from castguard.base.errors import GraphError, InputError
 from castguard.base.text import counted, listed
 from castguard.data.fit import SampleLayout, fit_record, stated_size
 from castguard.data.sources import Data, read_data
-from castguard.data.stored import UNNAMED, DataSet, Reader
+from castguard.data.stored import UNNAMED, DataSet
 from castguard.graph import ir, walk
 from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.weights import weight_bytes, weight_of
@@ -69,20 +69,12 @@ class Samples:
         return len(self.places)
 
     def __iter__(self) -> Iterator[Feed]:
-        for layout, reader, index in self._visit():
-            yield layout.read(reader, index)
+        return self.feeds()
 
-    def with_unused_arrays(self) -> Iterator[Feed]:
-        """Yield each feed, with its part of the arrays that the model does not take."""
-        for layout, reader, index in self._visit():
-            feed = layout.read(reader, index)
-            unused = [name for name in layout.arrays if name not in feed]
-            yield {name: layout.read_unused(reader, index, name) for name in unused} | feed
-
-    def _visit(self) -> Iterator[tuple[SampleLayout, Reader, int]]:
-        for _, run in itertools.groupby(self.places, key=lambda place: id(place[0])):
-            with Reader() as reader:
-                yield from ((layout, reader, index) for layout, index in run)
+    def feeds(self, with_unused: bool = False) -> Iterator[Feed]:
+        """Yield each feed, and on request its part of the arrays that the model does not take."""
+        for layout, places in itertools.groupby(self.places, key=lambda place: place[0]):
+            yield from layout.feeds((index for _, index in places), with_unused)
 
     def subset(self, indices: Iterable[int]) -> "Samples":
         places = [self.places[index] for index in indices]
@@ -95,7 +87,7 @@ def read_inputs(data: Data, graph: gs.Graph, scratch: Path) -> DataSet:
     required = [tensor.name for tensor in graph.inputs if ir.notes_of(tensor).default is None]
     optional = [info.name for info in ir.notes_of(graph).optional_inputs]
     found = read_data(data, required, scratch, optional=optional)
-    restore_inputs(graph, found.names)
+    restore_inputs(graph, {name for record in found.records for name in record.arrays})
     return found
 
 
@@ -221,7 +213,7 @@ def random_samples(inputs: Sequence[gs.Tensor], seed: int, shapes: Shapes) -> Sa
     }
     chosen = [(t, _shape_of(t, sizes, len(shapes.get(t.name, (1,))))) for t in inputs]
     feeds = [{t.name: _draw(t, s, generator) for t, s in chosen} for _ in range(_RANDOM_SAMPLES)]
-    places = [(SampleLayout("the random data", inputs, feed), 0) for feed in feeds]
+    places = [(SampleLayout("the random data", {t.name: t for t in inputs}, x), 0) for x in feeds]
     description = f"{_RANDOM_SAMPLES} random samples (seed {seed}), which prove little"
     digests = list(map(_digest, feeds))
     return Samples(inputs, places, description, [_RANDOM_WARNING], True, digests=digests)
@@ -276,7 +268,7 @@ def _try_splitting(graph: gs.Graph, layout: SampleLayout) -> Batching | None:
     is_small_feed = split.count <= _FEW_ROWS and elements <= _SMALL_FEED_ELEMENTS
     is_small = is_small_feed and weights <= _SMALL_WEIGHT_BYTES
     tried = range(split.count) if is_small else (0, split.count - 1)
-    rows = list(Samples(layout.inputs, [(split, index) for index in tried]))
+    rows = list(split.feeds(tried))
     stepper = Stepper(graph)
     try:
         alone = [stepper.run(row) for row in rows]

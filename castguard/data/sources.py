@@ -8,8 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias
 
@@ -24,7 +23,7 @@ from castguard.base.errors import InputError
 from castguard.base.files import require_file
 from castguard.base.formats.recording import RECORDING, load_recording
 from castguard.base.text import counted, listed, one_line
-from castguard.base.user_code import explaining_user_errors, function_in_file, running_from
+from castguard.base.user_code import explaining_user_errors, load_function, running_from
 from castguard.data import stored
 from castguard.data.stored import UNNAMED, DataRecord, DataSet, StoredArray, index_npy, index_npz
 
@@ -94,14 +93,139 @@ def read_data(
 
     What cannot be read piecewise from where it is gets spooled to `scratch`.
     """
-    if not isinstance(data, str | os.PathLike):
-        return _read_object(data, names, scratch)
-    path, function = _path_and_function(data)
-    if path.is_dir():
-        return _read_folder(path, names, scratch, side, optional)
-    if function:
-        return _read_script(path, function, names, scratch)
-    return _read_file(path, names, scratch)
+    source = _Source(names, scratch, side, optional)
+    records = list(source.records(data))
+    if unread := listed(source.unread):
+        source.warnings.append(f"The data's {unread} is no input and no array; it is not used.")
+    return DataSet(records, source.warnings)
+
+
+@dataclass
+class _Source:
+    """Yields the records of each form of data, and collects the warnings."""
+
+    names: Sequence[str]
+    scratch: Path
+    side: str
+    optional: Sequence[str]
+    warnings: list[str] = field(default_factory=list)
+    # The names of the values that are no arrays.
+    unread: dict[str, None] = field(default_factory=dict)
+
+    def records(self, data: Any) -> Iterator[DataRecord]:
+        if _is_feed(data):
+            yield DataRecord("the data", self._arrays(data, "the data"))
+        elif not isinstance(data, str | os.PathLike):
+            yield from self._iterable(data, "the data")
+        else:
+            path, function = _path_and_function(data)
+            if path.is_dir():
+                yield from self._folder(path)
+            else:
+                yield from self._script(path, function) if function else self._file(path)
+
+    def _folder(self, folder: Path) -> Iterator[DataRecord]:
+        if index := _recording_in(folder):
+            yield from self._recording(index)
+            return
+        used, test_sets = _files_in(folder), _test_sets(folder)
+        if test_sets:
+            yield from map(self._test_set, test_sets)
+            # The model and the other side's tensors are a part of this layout.
+            used += [*test_sets, *folder.glob("*.onnx")]
+        else:
+            groups = _named_for(used, self.names, self.optional)
+            for group in groups:
+                origin = folder if len(groups) == 1 else group[self.names[0]]
+                yield DataRecord(str(origin), {n: index_npy(path) for n, path in group.items()})
+            used = [path for path in used if not groups or path.suffix.lower() != ".npy"]
+            for path in used:
+                yield from self._file(path, may_be_targets=bool(_TARGET.search(path.stem)))
+            used += [path for group in groups for path in group.values()]
+        self._warn_of_skipped([folder, *test_sets], set(used))
+
+    def _warn_of_skipped(self, folders: list[Path], used: set[Path]) -> None:
+        """Name the unused entries of `folders`. The first contains the rest."""
+        home, entries = folders[0], (p for each in dict.fromkeys(folders) for p in _entries(each))
+        if names := [path.relative_to(home).as_posix() for path in entries if path not in used]:
+            self.warnings += [f"Skipped in {home}, as no {self.side}'s data: {listed(names, 20)}."]
+        for name in names:
+            log.info("skipped %s", home / name)
+
+    def _recording(self, index: Path) -> Iterator[DataRecord]:
+        recording = load_recording(index)
+        self.warnings += [f"When it was recorded: {text}" for text in recording.warnings]
+        arrays = {file: index_npy(index.parent / file) for file in recording.array_files}
+        for number, files in enumerate(recording.samples):
+            feed = {name: arrays[file] for name, file in files.items()}
+            yield DataRecord(f"{index.parent}, feed {number}", feed)
+
+    def _test_set(self, folder: Path) -> DataRecord:
+        """Read one test set. Tensors go by their names where those fit, and else by number."""
+        tensors = {
+            int(match[2]): _read_tensor_proto(path, self.scratch)
+            for path in _entries(folder)
+            if (match := _TEST_TENSOR.fullmatch(path.name)) and match[1] == self.side
+        }
+        names, by_name = self.names, dict(tensors.values())
+        if set(names) <= by_name.keys() or (tensors and by_name.keys() <= set(names)):
+            return DataRecord(str(folder), by_name)
+        if list(tensors) != list(range(len(names))):
+            cause = f"{folder} has {counted(len(tensors), f'{self.side}_N.pb file')}"
+            raise InputError(cause, f"Give one for each of {listed(names, 12)}, numbered from 0.")
+        return DataRecord(str(folder), {names[n]: array for n, (_, array) in tensors.items()})
+
+    def _file(self, path: Path, may_be_targets: bool = False) -> Iterator[DataRecord]:
+        require_file(path, "data file")
+        match suffix := path.suffix.lower():
+            case ".npz":
+                yield DataRecord(str(path), index_npz(path), may_be_targets)
+            case ".npy":
+                yield DataRecord(str(path), {UNNAMED: index_npy(path)}, may_be_targets)
+            case ".pb":
+                _, array = _read_tensor_proto(path, self.scratch)
+                yield DataRecord(str(path), {UNNAMED: array}, may_be_targets)
+            case ".json":
+                yield from self._iterable(_json_feeds(path), str(path), may_be_targets)
+            case _:
+                cause = f"the data file {path} is of a kind that castguard does not read"
+                raise InputError(cause, _NEXT_STEPS.get(suffix, _FORMS))
+
+    def _script(self, path: Path, function: str) -> list[DataRecord]:
+        """Run a data loader script of Polygraphy's kind. It may import the modules beside it."""
+        with explaining_user_errors(f"the data loader {path}"), running_from(path.resolve().parent):
+            name = f"{path}:{function}"
+            return list(self._iterable(load_function(name, "the data loader"), name))
+
+    def _iterable(self, data: Any, origin: str, targets: bool = False) -> Iterator[DataRecord]:
+        """Go once through an iterable, or what a function returns. Entries may reuse a buffer."""
+        if callable(data) and not isinstance(data, Iterable):
+            data = [result] if _is_feed(result := data()) else result
+        if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            cause = f"{origin} is of type {type(data).__name__}, which has no samples"
+            raise InputError(cause, "Give a path, an array, a mapping, or an iterable of feeds.")
+        for number, entry in enumerate(data):
+            most, step = limits.MOST_SAMPLES, "Make it end sooner."
+            limits.require_at_most(f"{origin} has", number + 1, most, "entries", step)
+            arrays = self._arrays(entry, f"entry {number} of {origin}")
+            on_disk = {name: stored.spooled(x, self.scratch) for name, x in arrays.items()}
+            yield DataRecord(f"{origin}, entry {number}", on_disk, targets)
+            is_positional = isinstance(entry, tuple | list) and not isinstance(entry[0], Mapping)
+            if not number and len(self.names) > 1 and is_positional:
+                order = listed(self.names)
+                self.warnings.append(f"Each entry's items are taken for {order}, in order.")
+
+    def _arrays(self, entry: Any, origin: str) -> dict[str, Array]:
+        """Return an entry's arrays by name. Beside the inputs, it may have any other values."""
+        values, arrays = _named(entry, self.names, origin), {}
+        for name, value in values.items():
+            try:
+                arrays[name] = _plain_array(name, value)
+            except InputError:
+                if name in self.names or not values.keys() >= set(self.names):
+                    raise
+                self.unread[name] = None
+        return arrays
 
 
 def _path_and_function(text: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -131,46 +255,6 @@ def _files_in(folder: Path) -> list[Path]:
     raise InputError(cause, _NEXT_STEPS[commonest])
 
 
-def _read_folder(
-    folder: Path, names: Sequence[str], scratch: Path, side: str, optional: Sequence[str]
-) -> DataSet:
-    """Read a folder. `names` are the model's inputs, or its outputs if `side` is "output"."""
-    if recording := _recording_in(folder):
-        return _read_recording(recording)
-    if test_sets := _test_sets(folder):
-        records = [_read_test_set(each, names, scratch, side) for each in test_sets]
-        # The model and the other side's tensors are a part of this layout.
-        own = [*test_sets, *_files_in(folder), *folder.glob("*.onnx")]
-        return DataSet(records, _skipped([folder, *test_sets], own, side))
-    files, found = _files_in(folder), DataSet()
-    for path in files:
-        require_file(path, "data file")
-    arrays = [path for path in files if path.suffix.lower() == ".npy"]
-    groups = _named_for(arrays, names, optional)
-    for group in groups:
-        origin = folder if len(groups) == 1 else group[names[0]]
-        found.records.append(DataRecord(str(origin), {n: index_npy(p) for n, p in group.items()}))
-    if groups:
-        files = [path for path in files if path.suffix.lower() != ".npy"]
-    for path in files:
-        part, may_be_targets = _read_file(path, names, scratch), bool(_TARGET.search(path.stem))
-        found.records += (replace(each, may_be_targets=may_be_targets) for each in part.records)
-        found.warnings += part.warnings
-    used = [*files, *(path for group in groups for path in group.values())]
-    found.warnings += _skipped([folder], used, side)
-    return found
-
-
-def _skipped(folders: list[Path], used: list[Path], side: str) -> list[str]:
-    """Return a warning that names the unused entries of `folders`. The first contains the rest."""
-    home, known = folders[0], set(used)
-    entries = (path for folder in dict.fromkeys(folders) for path in _entries(folder))
-    names = [path.relative_to(home).as_posix() for path in entries if path not in known]
-    for name in names:
-        log.info("skipped %s", home / name)
-    return [f"Skipped in {home}, as no {side}'s data: {listed(names, 20)}."] if names else []
-
-
 def _entries(folder: Path) -> list[Path]:
     # Files that start with a dot are macOS's and editors' companions of the real ones.
     return sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_order)
@@ -184,15 +268,13 @@ def _named_for(
     files: list[Path], names: Sequence[str], optional: Sequence[str]
 ) -> list[dict[str, Path]]:
     """Return the files of each record, if they are INPUT.npy, INPUT_7.npy or 7_INPUT.npy."""
-    if not names:
-        return []
     choices = "|".join(map(re.escape, sorted([*names, *optional], key=len, reverse=True)))
     pattern = re.compile(rf"(\d*?)[-_.]?({choices})(?:[-_.]?(\d+))?")
     groups: dict[tuple[str, str], dict[str, Path]] = defaultdict(dict)
     for path in files:
-        if match := pattern.fullmatch(path.stem):
+        if path.suffix.lower() == ".npy" and (match := pattern.fullmatch(path.stem)):
             groups[match[1], match[3] or ""][match[2]] = path
-    if not {name for group in groups.values() for name in group} >= set(names):
+    if not names or not set().union(*groups.values()) >= set(names):
         return []
     # A file without a number, such as a fixed mask, serves each sample that lacks its own.
     shared = groups.get(("", ""), {})
@@ -219,54 +301,12 @@ def _recording_in(folder: Path) -> Path | None:
     return found[0] / RECORDING
 
 
-def _read_recording(path: Path) -> DataSet:
-    @cache
-    def array(name: str) -> StoredArray:
-        require_file(path.parent / name, "recorded array")
-        return index_npy(path.parent / name)
-
-    recording = load_recording(path)
-    feeds = ({name: array(file) for name, file in feed.items()} for feed in recording.samples)
-    records = [DataRecord(f"{path.parent}, feed {n}", feed) for n, feed in enumerate(feeds)]
-    return DataSet(records, [f"When it was recorded: {text}" for text in recording.warnings])
-
-
 def _test_sets(folder: Path) -> list[Path]:
     """Return the folders that have the layout of ONNX's tests and its model zoo."""
     entries = _entries(folder)
     if any(_TEST_TENSOR.fullmatch(path.name) for path in entries):
         return [folder]
     return [path for path in entries if _TEST_SET.fullmatch(path.name) and path.is_dir()]
-
-
-def _read_test_set(folder: Path, names: Sequence[str], scratch: Path, side: str) -> DataRecord:
-    """Read one test set. Tensors go by their names where those fit, and else by number."""
-    tensors = {
-        int(match[2]): _read_tensor_proto(path, scratch)
-        for path in _entries(folder)
-        if (match := _TEST_TENSOR.fullmatch(path.name)) and match[1] == side
-    }
-    by_name = dict(tensors.values())
-    if set(names) <= by_name.keys() or (tensors and by_name.keys() <= set(names)):
-        return DataRecord(str(folder), by_name)
-    if list(tensors) != list(range(len(names))):
-        cause = f"{folder} has {counted(len(tensors), f'{side}_N.pb file')}"
-        raise InputError(cause, f"Give one for each of {listed(names, 12)}, numbered from 0.")
-    return DataRecord(str(folder), {names[number]: array for number, (_, array) in tensors.items()})
-
-
-def _read_file(path: Path, names: Sequence[str], scratch: Path) -> DataSet:
-    require_file(path, "data file")
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        return DataSet([DataRecord(str(path), index_npz(path))])
-    if suffix in (".npy", ".pb"):
-        array = index_npy(path) if suffix == ".npy" else _read_tensor_proto(path, scratch)[1]
-        return DataSet([DataRecord(str(path), {UNNAMED: array})])
-    if suffix == ".json":
-        return _read_entries(_json_feeds(path), names, str(path), scratch)
-    cause = f"the data file {path} is of a kind that castguard does not read"
-    raise InputError(cause, _NEXT_STEPS.get(suffix, _FORMS))
 
 
 def _read_tensor_proto(path: Path, scratch: Path) -> tuple[str, StoredArray]:
@@ -303,10 +343,8 @@ def json_items(file: IO[bytes], prefix: str) -> Iterator[Any]:
 def _json_feeds(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with path.open("rb") as file:
-            head = file.read(4096)
-            start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-            file.seek(start)
-            prefix = "" if head[start:].lstrip().startswith(b"{") else "item"
+            file.seek(len(codecs.BOM_UTF8) if file.peek().startswith(codecs.BOM_UTF8) else 0)
+            prefix = "" if file.peek().lstrip().startswith(b"{") else "item"
             for number, feed in enumerate(json_items(file, prefix)):
                 if not isinstance(feed, Mapping):
                     cause = f"entry {number} of {path} is not a mapping from input names to arrays"
@@ -327,101 +365,27 @@ def json_array(name: str, value: Any, path: Path) -> Array:
     return stored.read_npy(io.BytesIO(base64.b64decode(value["array"], validate=True)), path, name)
 
 
-def _is_array(value: object) -> bool:
-    """Whether this is one array, of NumPy, PyTorch or another library, and not a collection."""
-    return hasattr(value, "__array__") and not isinstance(value, Mapping)
+def _is_feed(value: object) -> bool:
+    """Whether this is a mapping, or one array of NumPy, PyTorch or another library."""
+    return isinstance(value, Mapping) or hasattr(value, "__array__")
 
 
-def _read_object(data: Any, names: Sequence[str], scratch: Path) -> DataSet:
-    """Read an array or a mapping of arrays in place, or else a function or an iterable of feeds."""
-    if _is_array(data) or isinstance(data, Mapping):
-        arrays, unread = _arrays_of(data, names, "the data")
-        return DataSet([DataRecord("the data", arrays)], _unread_warnings(unread))
-    if callable(data) and not isinstance(data, Iterable):
-        data = _entries_from(data)
-    return _read_entries(data, names, "the data", scratch)
-
-
-def _read_entries(entries: Any, names: Sequence[str], origin: str, scratch: Path) -> DataSet:
-    """Go through an iterable once. Each entry is copied to `scratch`, since it may be reused."""
-    if not isinstance(entries, Iterable) and not hasattr(entries, "__getitem__"):
-        cause = f"{origin} is of type {type(entries).__name__}, which has no samples"
-        raise InputError(cause, "Give a path, an array, a mapping, or an iterable of feeds.")
-    found = DataSet()
-    unread: dict[str, None] = {}
-    for number, entry in enumerate(entries):
-        step = "Make it end sooner."
-        limits.require_at_most(f"{origin} has", number + 1, limits.MOST_SAMPLES, "entries", step)
-        arrays, others = _arrays_of(entry, names, f"entry {number} of {origin}")
-        unread |= dict.fromkeys(others)
-        on_disk = {name: stored.spooled(values, scratch) for name, values in arrays.items()}
-        found.records.append(DataRecord(f"{origin}, entry {number}", on_disk))
-        if not number and len(names) > 1 and _is_positional(entry):
-            found.warnings.append(f"Each entry's items are taken for {listed(names)}, in order.")
-    found.warnings += _unread_warnings(unread)
-    return found
-
-
-def _entries_from(function: Callable[[], Any]) -> Any:
-    data = function()
-    return [data] if _is_array(data) or isinstance(data, Mapping) else data
-
-
-def _read_script(path: Path, function: str, names: Sequence[str], scratch: Path) -> DataSet:
-    """Run a data loader script of Polygraphy's kind. It may import the modules beside it."""
-    with explaining_user_errors(f"the data loader {path}"), running_from(path.resolve().parent):
-        entries = _entries_from(function_in_file(path, function))
-        return _read_entries(entries, names, f"{path}:{function}", scratch)
-
-
-def _is_positional(entry: Any) -> bool:
-    return isinstance(entry, tuple | list) and not (entry and isinstance(entry[0], Mapping))
-
-
-def _arrays_of(entry: Any, names: Sequence[str], origin: str) -> tuple[dict[str, Array], list[str]]:
-    """Return an entry's arrays by name, and the names of its other values that are no arrays."""
-    values = dict(_named(entry, names, origin))
-    has_inputs = all(name in values for name in names)
-    arrays, unread = {}, []
-    for name, value in values.items():
-        try:
-            arrays[name] = _plain_array(name, value)
-        except InputError:
-            if name in names or not has_inputs:
-                raise
-            unread.append(name)
-    return arrays, unread
-
-
-def _named(entry: Any, names: Sequence[str], origin: str) -> Iterator[tuple[str, Any]]:
+def _named(entry: Any, names: Sequence[str], origin: str) -> dict[str, Any]:
     """Name the values of `x`, `{...}`, `(x1, x2, y)`, `((x1, x2), y)` or `({...}, y)`."""
     if hasattr(entry, "_asdict") and set(names) <= set(entry._fields):
         entry = entry._asdict()
-    if isinstance(entry, Mapping):
-        yield from entry.items()
-        return
-    if _is_array(entry):
-        yield UNNAMED, entry
-        return
+    if _is_feed(entry):
+        return dict(entry.items()) if isinstance(entry, Mapping) else {UNNAMED: entry}
     if not isinstance(entry, tuple | list) or not entry:
         raise InputError(f"{origin} is of type {type(entry).__name__}, and no feed", _AN_ENTRY)
     first, used = entry[0], 1
-    is_nested = isinstance(first, tuple | list) and len(first) == len(names)
-    if isinstance(first, Mapping):
-        yield from first.items()
-    elif is_nested and all(map(_is_array, first)):
-        yield from zip(names, first, strict=True)
-    elif (used := len(names)) <= len(entry):
-        yield from zip(names, entry, strict=False)
-    else:
-        cause = f"{origin} has too few items for the inputs {listed(names)}"
-        raise InputError(cause, _AN_ENTRY)
-    yield from ((f"item {index}", entry[index]) for index in range(used, len(entry)))
-
-
-def _unread_warnings(names: Iterable[str]) -> list[str]:
-    text = listed(names)
-    return [f"The data's {text} is no input and no array; it is not used."] if text else []
+    if isinstance(first, tuple | list) and len(first) == len(names) and all(map(_is_feed, first)):
+        first = dict(zip(names, first, strict=True))
+    elif not isinstance(first, Mapping):
+        first, used = dict(zip(names, entry, strict=False)), len(names)
+    if used > len(entry):
+        raise InputError(f"{origin} has too few items for the inputs {listed(names)}", _AN_ENTRY)
+    return {**first, **{f"item {index}": entry[index] for index in range(used, len(entry))}}
 
 
 def _plain_array(name: str, value: Any) -> Array:

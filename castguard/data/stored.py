@@ -7,15 +7,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from castguard.base.dtypes import BF16, Array, DType
 from castguard.base.errors import InputError
+from castguard.base.files import require_file
 from castguard.base.text import one_line
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, OSError)
@@ -23,8 +23,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, OS
 UNNAMED = "arr_0"
 
 
-@dataclass(frozen=True)
-class StoredArray:
+class StoredArray(NamedTuple):
     """Where an array lies: in the file `path`, or in its `member` if that is an archive."""
 
     path: Path
@@ -49,6 +48,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def index_npy(path: Path) -> StoredArray:
+    require_file(path, "data file")
     with _reading(path), path.open("rb") as file:
         return _read_header(file, path, None, path.stat().st_size)
 
@@ -104,25 +104,22 @@ class Reader(ExitStack):
         self._column_major: dict[StoredArray, Array] = {}
 
     def read(self, array: AnyArray, rows: slice | None = None) -> Array:
+        if isinstance(array, StoredArray) and array.fortran_order:
+            if array not in self._column_major:
+                transposed = array._replace(shape=array.shape[::-1], fortran_order=False)
+                self._column_major[array] = self.read(transposed).T
+            array = self._column_major[array]
         if isinstance(array, np.ndarray):
             return array if rows is None else array[rows]
-        if array.fortran_order:
-            if array not in self._column_major:
-                self._column_major[array] = self._values(array, 0, array.shape[::-1]).T
-            return self.read(self._column_major[array], rows)
-        if rows is None:
-            return self._values(array, 0, array.shape)
-        start, stop, _ = rows.indices(array.shape[0])
-        row = array.shape[1:]
-        return self._values(array, start * math.prod(row), (stop - start, *row))
-
-    def _values(self, array: StoredArray, skipped: int, shape: tuple[int, ...]) -> Array:
+        shape, position = array.shape, array.offset
+        if rows is not None:
+            start, stop, _ = rows.indices(shape[0])
+            shape = (stop - start, *shape[1:])
+            position += start * math.prod(shape[1:]) * array.dtype.itemsize
         with _reading(array.path):
             if array not in self._files:
                 self._files[array] = self.enter_context(self._open(array))
-            file = self._files[array]
-            position = array.offset + skipped * array.dtype.itemsize
-            if file.tell() != position:
+            if (file := self._files[array]).tell() != position:
                 file.seek(position)
             raw = file.read(math.prod(shape) * array.dtype.itemsize)
             return np.frombuffer(raw, array.dtype).reshape(shape)
@@ -135,8 +132,7 @@ class Reader(ExitStack):
         return self._archives[array.path].open(array.member)
 
 
-@dataclass(frozen=True)
-class DataRecord:
+class DataRecord(NamedTuple):
     """One file's arrays, or one entry of a list: one or more samples."""
 
     origin: str
@@ -145,13 +141,8 @@ class DataRecord:
     may_be_targets: bool = False
 
 
-@dataclass
-class DataSet:
+class DataSet(NamedTuple):
     """The records of a source of data, and what else a user should know of how it was read."""
 
-    records: list[DataRecord] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def names(self) -> set[str]:
-        return {name for record in self.records for name in record.arrays}
+    records: list[DataRecord]
+    warnings: list[str]
