@@ -219,34 +219,25 @@ def _locked_folder(home: Path, name: str, mode: int, next_step: str) -> Iterator
     prefix = f"{name}-{zlib.crc32(platform.node().encode()):08x}-"
     staging = home / f"{prefix}{uuid.uuid4().hex[:12]}"
     with contextlib.ExitStack() as stack:
-        stack.callback(remove_folder, staging)
+        stack.callback(_remove_with_lock, staging)
         try:
             # The lock comes first, so a folder whose lock is free has been abandoned.
-            try_lock(_lock_of(staging), stack)
+            try_lock(staging.with_suffix(".lock"), stack)
             staging.mkdir(mode)
         except OSError as error:
             raise InputError(f"cannot write in {home}: {error.strerror}", next_step) from error
         for folder in home.glob(prefix + "[0-9a-f]" * 12):
-            if folder != staging and _is_abandoned(folder):
-                remove_folder(folder)
+            with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+                lock = folder.with_suffix(".lock")
+                if folder != staging and lock.exists() and try_lock(lock, attempt):
+                    _remove_with_lock(folder)
         yield staging
 
 
-def _lock_of(staging: Path) -> Path:
-    return staging.with_suffix(".lock")
-
-
-def _is_abandoned(staging: Path) -> bool:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        return _lock_of(staging).exists() and try_lock(_lock_of(staging), stack)
-    return False
-
-
-def remove_folder(staging: Path) -> None:
-    """Remove one of this module's folders, with its lock."""
-    shutil.rmtree(staging, ignore_errors=True)
+def _remove_with_lock(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
-        _lock_of(staging).unlink()
+        folder.with_suffix(".lock").unlink()
 
 
 def make_parents(path: Path, mode: int) -> None:
@@ -255,31 +246,19 @@ def make_parents(path: Path, mode: int) -> None:
         folder.mkdir(mode, exist_ok=True)
 
 
-def remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-
-
 def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
     """Rename in order, making and removing folders. On any fault, undo what was done."""
-
-    def move(source: Path, target: Path) -> None:
-        source, target = source.absolute(), target.absolute()
-        make_parents(target, mode)
-        source.replace(target)
-        # Only below what the two have in common, which is the user's.
-        for folder in (each for each in source.parents if each not in target.parents):
-            remove_if_empty(folder)
-
     begun = []
     try:
         for source, target in moves:
             begun.append((source, target))
-            move(source, target)
+            make_parents(target, mode)
+            os.renames(source, target)
     except BaseException:
         for source, target in reversed(begun):
             if not source.exists():
-                move(target, source)
+                make_parents(source, mode)
+                os.renames(target, source)
         raise
 
 

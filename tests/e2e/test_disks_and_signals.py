@@ -107,15 +107,14 @@ def test_an_interruption_at_any_step_of_publishing_restores_the_earlier_results(
     cli, monkeypatch, step
 ):
     cli()
-    before, replace, count = contents("."), Path.replace, iter(range(99))
+    before, rename, count = contents("."), os.rename, iter(range(99))
 
     def interrupted(source, target):
-        replace(source, target)
-        if source.suffix != ".partial" and next(count) == step:
+        rename(source, target)
+        if next(count) == step:
             raise KeyboardInterrupt
-        return Path(target)
 
-    monkeypatch.setattr(Path, "replace", interrupted)
+    monkeypatch.setattr(os, "rename", interrupted)
     assert cli("--precision", "bf16")[0] == 130 and contents(".") == before
 
 
