@@ -4,83 +4,65 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from castguard.base.errors import BuildError, CastguardError, InputError
+from castguard.base.errors import BuildError as BuildError
+from castguard.base.errors import CastguardError as CastguardError
+from castguard.base.errors import InputError as InputError
 
 if TYPE_CHECKING:
-    from castguard.base.findings import Finding, Section
-    from castguard.base.formats.audit import CheckReport, ScanReport, load_check, load_scan
-    from castguard.base.formats.report import Report, load_report
-    from castguard.base.options import ShapeProfile
-    from castguard.commands.build import BuildRequest, build
-    from castguard.commands.check import check
-    from castguard.commands.convert import NotPassedError, convert
-    from castguard.commands.engines.bundle import Bundle, BundleWriter, read_bundle
-    from castguard.commands.record import RecordedModel, record
-    from castguard.commands.run import Result, run
-    from castguard.commands.scan import scan
-    from castguard.pipeline.base import Hook, Pass
-    from castguard.pipeline.context import Context
-    from castguard.pipeline.manager import PassManager
-    from castguard.verify.criteria import Cosine, Custom, MaxError, Tolerance, TopK
-    from castguard.verify.simulated_session import SimulatedSession
-
-__all__ = [
-    "BuildError",
-    "BuildRequest",
-    "Bundle",
-    "BundleWriter",
-    "CastguardError",
-    "CheckReport",
-    "Context",
-    "Cosine",
-    "Custom",
-    "Finding",
-    "Hook",
-    "InputError",
-    "MaxError",
-    "NotPassedError",
-    "Pass",
-    "PassManager",
-    "RecordedModel",
-    "Report",
-    "Result",
-    "ScanReport",
-    "Section",
-    "ShapeProfile",
-    "SimulatedSession",
-    "Tolerance",
-    "TopK",
-    "build",
-    "check",
-    "convert",
-    "load_check",
-    "load_report",
-    "load_scan",
-    "read_bundle",
-    "record",
-    "run",
-    "scan",
-]
+    from castguard.base.findings import Finding as Finding
+    from castguard.base.findings import Section as Section
+    from castguard.base.formats.audit import CheckReport as CheckReport
+    from castguard.base.formats.audit import ScanReport as ScanReport
+    from castguard.base.formats.audit import load_check as load_check
+    from castguard.base.formats.audit import load_scan as load_scan
+    from castguard.base.formats.report import Report as Report
+    from castguard.base.formats.report import load_report as load_report
+    from castguard.base.options import ShapeProfile as ShapeProfile
+    from castguard.commands.build import BuildRequest as BuildRequest
+    from castguard.commands.build import build as build
+    from castguard.commands.check import check as check
+    from castguard.commands.convert import NotPassedError as NotPassedError
+    from castguard.commands.convert import convert as convert
+    from castguard.commands.engines.bundle import Bundle as Bundle
+    from castguard.commands.engines.bundle import BundleWriter as BundleWriter
+    from castguard.commands.engines.bundle import read_bundle as read_bundle
+    from castguard.commands.record import RecordedModel as RecordedModel
+    from castguard.commands.record import record as record
+    from castguard.commands.run import Result as Result
+    from castguard.commands.run import run as run
+    from castguard.commands.scan import scan as scan
+    from castguard.pipeline.base import Hook as Hook
+    from castguard.pipeline.base import Pass as Pass
+    from castguard.pipeline.context import Context as Context
+    from castguard.pipeline.manager import PassManager as PassManager
+    from castguard.verify.criteria import Cosine as Cosine
+    from castguard.verify.criteria import Custom as Custom
+    from castguard.verify.criteria import MaxError as MaxError
+    from castguard.verify.criteria import Tolerance as Tolerance
+    from castguard.verify.criteria import TopK as TopK
+    from castguard.verify.simulated_session import SimulatedSession as SimulatedSession
 
 # Imported on first use, so that `castguard --help` does not wait for ONNX and NumPy.
-_HOMES = {
-    **dict.fromkeys(("Bundle", "BundleWriter", "read_bundle"), "commands.engines.bundle"),
-    "ShapeProfile": "base.options",
-    "SimulatedSession": "verify.simulated_session",
-    "check": "commands.check",
-    **dict.fromkeys(("RecordedModel", "record"), "commands.record"),
-    **dict.fromkeys(("NotPassedError", "convert"), "commands.convert"),
-    "scan": "commands.scan",
-    **dict.fromkeys(("CheckReport", "ScanReport", "load_check", "load_scan"), "base.formats.audit"),
-    **dict.fromkeys(("BuildRequest", "build"), "commands.build"),
-    **dict.fromkeys(("Cosine", "Custom", "MaxError", "Tolerance", "TopK"), "verify.criteria"),
-    **dict.fromkeys(("Finding", "Section"), "base.findings"),
-    **dict.fromkeys(("Hook", "Pass"), "pipeline.base"),
-    "Context": "pipeline.context",
-    "PassManager": "pipeline.manager",
-    **dict.fromkeys(("Result", "run"), "commands.run"),
-    **dict.fromkeys(("Report", "load_report"), "base.formats.report"),
+_MODULES = {
+    "base.findings": ["Finding", "Section"],
+    "base.formats.audit": ["CheckReport", "ScanReport", "load_check", "load_scan"],
+    "base.formats.report": ["Report", "load_report"],
+    "base.options": ["ShapeProfile"],
+    "commands.build": ["BuildRequest", "build"],
+    "commands.check": ["check"],
+    "commands.convert": ["NotPassedError", "convert"],
+    "commands.engines.bundle": ["Bundle", "BundleWriter", "read_bundle"],
+    "commands.record": ["RecordedModel", "record"],
+    "commands.run": ["Result", "run"],
+    "commands.scan": ["scan"],
+    "pipeline.base": ["Hook", "Pass"],
+    "pipeline.context": ["Context"],
+    "pipeline.manager": ["PassManager"],
+    "verify.criteria": ["Cosine", "Custom", "MaxError", "Tolerance", "TopK"],
+    "verify.simulated_session": ["SimulatedSession"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = ["BuildError", "CastguardError", "InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

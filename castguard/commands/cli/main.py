@@ -17,11 +17,10 @@ from typing import IO, Any
 from castguard.base.errors import CastguardError, InputError, explain_os_error, is_full_disk
 from castguard.base.process import STOPS, handling
 from castguard.base.text import printable, printable_lines
+from castguard.commands.cli.parser import MODEL_COMMANDS
 from castguard.commands.cli.parser import build_parser as build_parser
 
 PASSED, NOT_PASSED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-# Each other command has a module of its name, with a function `execute`.
-_MODEL_COMMANDS = ("run", "scan", "check", "build")
 # A reader that has left: `head` on POSIX and on Windows, and a terminal that was closed.
 _READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
@@ -47,7 +46,7 @@ def _status_of(argv: Sequence[str] | None) -> int:
             if arguments.log_level:
                 _trace(arguments.log_level)
             name = arguments.command
-            place = f"model_commands:{name}" if name in _MODEL_COMMANDS else f"{name}:execute"
+            place = f"model_commands:{name}" if name in MODEL_COMMANDS else f"{name}:execute"
             has_passed = resolve_name(f"castguard.commands.cli.{place}")(arguments)
             sys.stdout.flush()
             return PASSED if has_passed else NOT_PASSED
@@ -55,7 +54,7 @@ def _status_of(argv: Sequence[str] | None) -> int:
         print("castguard: interrupted; earlier results are whole.", file=sys.stderr)
         return INTERRUPTED
     except Exception as error:
-        if arguments is None or arguments.debug:
+        if arguments.debug if arguments else not isinstance(error, InputError):
             print(printable_lines(traceback.format_exc()), file=sys.stderr)
         print(f"castguard: error: {printable(_explain(error))}", file=sys.stderr)
         if is_full_disk(error):

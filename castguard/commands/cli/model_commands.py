@@ -146,7 +146,7 @@ def _criteria(arguments: argparse.Namespace) -> Iterator[Criterion]:
 
     def given(option: str, parse: Callable[[str], Any], example: str) -> dict[str | None, Any]:
         values = {}
-        for text in getattr(arguments, option):
+        for text in getattr(arguments, option) or ():
             output, _, value = text.rpartition("=")
             try:
                 values[output or None] = parse(value)

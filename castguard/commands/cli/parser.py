@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from functools import partial
 from importlib import metadata
@@ -15,14 +16,13 @@ from castguard.base.schemes import QUANTIZED_MAX_ERROR
 from castguard.commands import autocast
 
 DEFAULT_WAIT = 60
+MODEL_COMMANDS = ("run", "scan", "check", "build")
 _CALIB = ("--calib", "--data-loader-script")
 _DATA = "an .npz, an .npy, Polygraphy's .json, a folder of them, a recording, or LOADER.py"
 _ERRORS = ", ".join(f"{limit} for {name}" for name, limit in options.DEFAULT_MAX_ERROR.items())
+_ERRORS += f", {QUANTIZED_MAX_ERROR} quantized"
 _CRITERIA = {
-    "--max-error": (
-        "E",
-        f"relative L2 error (default: {_ERRORS}, {QUANTIZED_MAX_ERROR} quantized)",
-    ),
+    "--max-error": ("E", f"relative L2 error (default: {_ERRORS})"),
     "--rtol": ("R", "relative tolerance of each element"),
     "--atol": ("A", "absolute tolerance of each element"),
     "--min-cosine": ("C", "least cosine similarity along the last axis"),
@@ -48,9 +48,8 @@ _TRTEXEC = {
     "--useDLACore": "--target dla-orin --dla-core N",
     "--allowGPUFallback": "--gpu-fallback",
     **dict.fromkeys(("--staticPlugins", "--dynamicPlugins", "--plugins"), "--plugin LIBRARY"),
-    **dict.fromkeys(
-        ("--stronglyTyped", "--precisionConstraints"), "leave it out: types are obeyed"
-    ),
+    "--stronglyTyped": "leave it out: types are obeyed",
+    "--precisionConstraints": "leave it out: types are obeyed",
     "--noTF32": "leave it out: TF32 is off without --tf32",
 }
 
@@ -79,14 +78,26 @@ def build_parser() -> argparse.ArgumentParser:
     )
     version = f"castguard {metadata.version('castguard')}"
     parser.add_argument("--version", action="version", version=version)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_run, _record, _scan, _check, _build, _nightly, _migrate, _doctor):
-        add(commands)
-    for name, command in commands.choices.items():
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    # Each function adds its command's arguments, and its docstring is the description in --help.
+    commands = {
+        "run": (_run, "convert a model and check the result"),
+        "record": (_record, "save what an application feeds its models, as data"),
+        "scan": (_scan, "audit a model's Casts"),
+        "check": (_check, "judge anyone's conversion, and name the first node at fault"),
+        "build": (_build, "build TensorRT engines and publish them as a bundle"),
+        "nightly": (_nightly, "convert many models, and compare each with its history"),
+        "migrate": (_migrate, "move weakly typed TensorRT build code to strong typing"),
+        "doctor": (_doctor, "list the converters and backends that work here"),
+    }
+    for name, (add_arguments, summary) in commands.items():
+        text = add_arguments.__doc__
+        command = subparsers.add_parser(name, help=summary, description=text, allow_abbrev=False)
+        add_arguments(command)
         # A recorded application keeps standard output to itself.
         if name != "record":
             command.add_argument("--json", action="store_true", help="print the result as JSON")
-        if name in ("run", "scan", "check", "build"):
+        if name in MODEL_COMMANDS:
             amount = command.add_mutually_exclusive_group().add_argument
             amount("-v", "--verbose", action="store_true", help="print each pass and every detail")
             amount("-q", "--quiet", action="store_true", help="print no summary, unless it fails")
@@ -100,48 +111,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _command(commands: Any, name: str, summary: str, description: str, **more: Any) -> Any:
-    return commands.add_parser(
-        name, help=summary, description=description, allow_abbrev=False, **more
-    )
-
-
-def _add_criteria(section: Any) -> None:
-    section.description = "OUTPUT= limits a criterion to the outputs that match"
-    for flag, (value, text) in _CRITERIA.items():
-        section.add_argument(
-            flag, action="append", default=[], metavar=f"[OUTPUT=]{value}", help=text
-        )
-
-
 def _add_destinations(parser: Any, folder: str = "write report.json and report.html here") -> None:
     """Add -o, whose help is `folder`, with --markdown and --junit."""
     parser.add_argument("-o", "--output", metavar="DIR", help=folder)
-    _add_report_files(parser)
-
-
-def _add_report_files(parser: Any) -> None:
     text = "also write a short report for a pull request"
     parser.add_argument("--markdown", metavar="FILE", help=text)
     parser.add_argument("--junit", metavar="FILE", help="also write the verdict as JUnit XML")
 
 
-def _run(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "run",
-        "convert a model and check the result",
-        "Convert MODEL to mixed precision, and check each pass against the FP32 original.",
-        usage="%(prog)s MODEL --calib DATA [-o DIR] [options]",
-        epilog="AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, and so on.",
-    )
+def _run(parser: _Parser) -> None:
+    """Convert MODEL to mixed precision, and check each pass against the FP32 original."""
+    parser.usage = "%(prog)s MODEL --calib DATA [-o DIR] [options]"
+    parser.epilog = "AutoCast's spellings work too: --onnx_path, --nodes_to_exclude A B, and so on."
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the ONNX model")
     parser.add_argument(*_CALIB, "--calibration_data", metavar="DATA", help=_DATA)
     text = "the output folder (default: MODEL's name plus .castguard, if no other model has it)"
     _add_destinations(parser, text)
-    sections = add_options(parser, options.Options)
-    _add_criteria(sections[options.BudgetOptions])
-    sections[options.PipelineOptions].add_argument(
+    _add_options(parser, options.Options)[options.PipelineOptions].add_argument(
         "--passes",
         default=",".join(options.DEFAULT_PASSES),
         metavar="A,B,...",
@@ -149,48 +135,39 @@ def _run(commands: Any) -> None:
     )
     text = "print the plan as flags for plain AutoCast"
     parser.add_argument("--print-exclusions", action="store_true", help=text)
-    add_autocast_flags(parser)
+    _add_autocast_flags(parser)
 
 
-def _record(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "record",
-        "save what an application feeds its models, as data",
-        "Run a Python application, save a varied set of the feeds that it gives to ONNX Runtime, "
-        "and print the `castguard run` line for each model. The exit status is the application's.",
-        usage="%(prog)s -o DIR [options] -- python app.py [ARGUMENT...]",
-    )
+def _record(parser: _Parser) -> None:
+    """Run a Python application, and save a varied set of the feeds that it gives to ONNX Runtime.
+
+    Prints the `castguard run` line for each model. The exit status is the application's.
+    """
+    parser.usage = "%(prog)s -o DIR [options] -- python app.py [ARGUMENT...]"
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a folder")
     text = "the command that starts the application"
     parser.add_argument("application", nargs=argparse.REMAINDER, metavar="COMMAND", help=text)
-    add_options(parser, options.RecordOptions)
+    _add_options(parser, options.RecordOptions)
 
 
-def _scan(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "scan",
-        "audit a model's Casts",
-        "Rate each Cast of MODEL. Exits with 1 on a real risk, and changes nothing.",
-        usage="%(prog)s MODEL [--calib DATA] [options]",
-    )
+def _scan(parser: _Parser) -> None:
+    """Rate each Cast of MODEL. Exits with 1 on a real risk, and changes nothing."""
+    parser.usage = "%(prog)s MODEL [--calib DATA] [options]"
     parser.add_argument("model", metavar="MODEL", help="the ONNX model")
     text = f"{_DATA}; without it, only proofs can clear a Cast"
     parser.add_argument(*_CALIB, metavar="DATA", help=text)
     _add_destinations(parser)
-    add_options(parser, options.ScanOptions)
+    _add_options(parser, options.ScanOptions)
 
 
-def _check(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "check",
-        "judge anyone's conversion, and name the first node at fault",
-        "Compare an FP16, BF16 or quantized CANDIDATE with its FP32 REFERENCE, "
-        "and name the first node at fault.",
-        usage="%(prog)s REFERENCE CANDIDATE --calib DATA [options]\n"
-        "       %(prog)s CANDIDATE --calib DATA --reference-outputs FILE [options]",
+def _check(parser: _Parser) -> None:
+    """Compare an FP16, BF16 or quantized CANDIDATE with its FP32 REFERENCE.
+
+    Names the first node at fault.
+    """
+    parser.usage = (
+        "%(prog)s REFERENCE CANDIDATE --calib DATA [options]\n"
+        "       %(prog)s CANDIDATE --calib DATA --reference-outputs FILE [options]"
     )
     parser.add_argument("reference", metavar="REFERENCE", help="the FP32 model")
     # With nargs="?", argparse would refuse a flag between the two models.
@@ -201,42 +178,38 @@ def _check(commands: Any) -> None:
     text = "write the smallest failing subgraph with its data (default: in the output folder)"
     parser.add_argument("--reproducer", nargs="?", const="", metavar="DIR", help=text)
     _add_destinations(parser)
-    _add_criteria(add_options(parser, options.CheckOptions)[options.BudgetOptions])
+    _add_options(parser, options.CheckOptions)
 
 
-def _build(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "build",
-        "build TensorRT engines and publish them as a bundle",
-        "Build a strongly typed engine of each MODEL. With --calib, an FP32 model is converted "
-        "first, and the data sets the profile. A shape applies to each model with that input.",
-        usage="%(prog)s MODEL... -o BUNDLE [--calib DATA]... [options]",
-    )
+def _build(parser: _Parser) -> None:
+    """Build a strongly typed engine of each MODEL. A shape applies to each model with that input.
+
+    With --calib, an FP32 model is converted first, and the data sets the profile.
+    """
+    parser.usage = "%(prog)s MODEL... -o BUNDLE [--calib DATA]... [options]"
     parser.add_argument("models", nargs="+", metavar="MODEL", help="the ONNX models")
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="a folder")
     text = "once for all models, or once for each"
     parser.add_argument(*_CALIB, action="append", default=[], metavar="DATA", help=text)
     text = "default: what the graph carries"
     parser.add_argument("--precision", choices=options.BUILD_PRECISIONS, help=text)
-    add_options(parser, options.TargetOptions, options.BuilderChoice)
-    add_options(parser, options.ShapeProfile, options.BuilderOptions)
+    _add_options(parser, options.TargetOptions, options.BuilderChoice)
+    _add_options(parser, options.ShapeProfile, options.BuilderOptions)
 
 
-def _nightly(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "nightly",
-        "convert many models, and compare each with its history",
-        "Convert each model of CONFIG in a process of its own, record the results, and "
-        "compare them with each model's baseline. An interrupted run resumes.",
-        usage="%(prog)s CONFIG [--jobs N | --scheduler ADDRESS] [options]",
-        epilog='The least config is two lines: [models.NAME] and model = "model.onnx". '
-        "A model's other keys are calib and the keywords of castguard.run, such as max_error.",
+def _nightly(parser: _Parser) -> None:
+    """Convert each model of CONFIG in a process of its own, and record the results.
+
+    They are compared with each model's baseline. An interrupted run resumes.
+    """
+    parser.usage = "%(prog)s CONFIG [--jobs N | --scheduler ADDRESS] [options]"
+    parser.epilog = (
+        'The least config is two lines: [models.NAME] and model = "model.onnx". '
+        "A model's other keys are calib and the keywords of castguard.run, such as max_error."
     )
     parser.add_argument("config", metavar="CONFIG", help="a TOML file that lists the models")
     text = "the folder of the history and the dashboard (default: the config's `output`)"
-    parser.add_argument("-o", "--output", metavar="DIR", help=text)
+    _add_destinations(parser, text)
     text = "just this model; repeatable"
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help=text)
     how = parser.add_mutually_exclusive_group()
@@ -248,17 +221,13 @@ def _nightly(commands: Any) -> None:
     text = "how long to wait for the scheduler, or for a fitting worker (default: %(default)g)"
     parser.add_argument("--wait", type=float, default=DEFAULT_WAIT, metavar="SECONDS", help=text)
     parser.add_argument("--fresh", action="store_true", help="do not resume an interrupted run")
-    _add_report_files(parser)
 
 
-def _migrate(commands: Any) -> None:
-    parser = _command(
-        commands,
-        "migrate",
-        "move weakly typed TensorRT build code to strong typing",
-        "Print the diff that moves Python, C++ and trtexec build code to strong typing, the "
-        "`castguard run` line that keeps each build's precision, and what is left.",
-    )
+def _migrate(parser: _Parser) -> None:
+    """Print the diff that moves Python, C++ and trtexec build code to strong typing.
+
+    Also prints the `castguard run` line that keeps each build's precision, and what is left.
+    """
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
     parser.add_argument("--write", action="store_true", help="change the files")
     parser.add_argument("--check", action="store_true", help="exit with 1 while anything is left")
@@ -268,97 +237,80 @@ def _migrate(commands: Any) -> None:
     parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help=text)
 
 
-def _doctor(commands: Any) -> None:
-    commands.add_parser(
-        "doctor",
-        help="list the converters and backends that work here",
-        description="Start each converter and backend, and say how to get those that do not work.",
-    )
+def _doctor(parser: _Parser) -> None:
+    """Start each converter and backend, and say how to get those that do not work."""
 
 
-def add_options(parser: argparse.ArgumentParser, *groups: type[Group]) -> dict[type, Any]:
+def _add_options(parser: _Parser, *groups: Any) -> dict[type, Any]:
     """Add a section of --help for each basic group in these. Returns the sections."""
     sections = {}
-    group: Any
     for group in (base for each in groups for base in each.__mro__ if base.__bases__ == (Group,)):
-        sections[group] = parser.add_argument_group(group.__doc__)
+        section = sections[group] = parser.add_argument_group(group.__doc__)
         for declared in group.declared.values():
             if declared.help is not None:
-                flags = declared.flags or [declared.flag]
-                sections[group].add_argument(*flags, **_settings(declared))
+                # An absent flag sets nothing, so the option's own default applies.
+                settings = {"dest": declared.name, "default": SUPPRESS, **_settings(declared)}
+                section.add_argument(*declared.flags or [declared.flag], **settings)
+        if group is options.BudgetOptions:
+            section.description = "OUTPUT= limits a criterion to the outputs that match"
+            for flag, (value, text) in _CRITERIA.items():
+                section.add_argument(flag, action="append", metavar=f"[OUTPUT=]{value}", help=text)
     return sections
 
 
 def _settings(declared: Declaration) -> dict[str, Any]:
-    """Return argparse's settings. An absent flag sets nothing, so its default applies."""
-    default, kind = declared.default, declared.kind
-    settings: dict[str, Any] = {
-        "dest": declared.name,
-        "default": argparse.SUPPRESS,
-        "help": declared.help,
-    }
-    if kind == "switch":
+    """Return argparse's settings for the option's kind."""
+    default, text, metavar = declared.default, declared.help, declared.metavar
+    if declared.kind == "switch":
         actions = {None: argparse.BooleanOptionalAction, False: "store_true", True: "store_false"}
-        return settings | {"action": actions[default]}
+        return {"help": text, "action": actions[default]}
     if isinstance(default, str | int | float):
         shown = default.replace("%", "%%") if isinstance(default, str) else f"{default:g}"
-        settings["help"] = f"{declared.help} (default: {shown})"
+        text = f"{text} (default: {shown})"
     by_kind: dict[str, dict[str, Any]] = {
-        "whole": {"type": int, "metavar": "N"},
-        "number": {"type": float, "metavar": "X"},
+        "whole": {"type": int, "metavar": metavar or "N"},
+        "number": {"type": float, "metavar": metavar or "X"},
         "list": {"action": "append"},
-        "pairs": {"action": "append", "choices": None},
-        "shapes": {"action": _MergeShapes, "metavar": "NAME:1x3x224x224"},
+        "pairs": {"action": _Merge, "type": partial(_pair, declared), "choices": None},
+        "shapes": {"action": _Merge, "type": _shapes, "metavar": "NAME:1x3x224x224"},
     }
-    settings |= {"choices": declared.choices or None, **by_kind.get(kind, {})}
-    return settings | ({"metavar": declared.metavar} if declared.metavar else {})
+    settings = {"help": text, "metavar": metavar, "choices": declared.choices or None}
+    return settings | by_kind.get(declared.kind, {})
 
 
 def keywords_from(arguments: argparse.Namespace, group: type[Group]) -> dict[str, Any]:
     """Return the options of `group` that were given by their own flags."""
-    given = vars(arguments)
-    return {
-        name: _pairs(declared, given[name]) if declared.kind == "pairs" else given[name]
-        for name, declared in group.declared.items()
-        if name in given and declared.help is not None
-    }
+    own = (name for name, declared in group.declared.items() if declared.help is not None)
+    return {name: getattr(arguments, name) for name in own if name in arguments}
 
 
-def _pairs(declared: Declaration, texts: list[str]) -> dict[str, str]:
-    pairs = {}
-    for text in texts:
-        key, _, value = text.rpartition("=")
-        if not key or not value:
-            cause = f"{declared.flag} cannot be {text!r}"
-            raise InputError(cause, f"Write it like {declared.example}.")
-        pairs[key] = value
-    return pairs
+class _Merge(argparse.Action):
+    """Joins the dictionaries of a repeated flag."""
+
+    def __call__(self, parser: Any, namespace: Any, entries: Any, _: Any = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | entries)
 
 
-class _MergeShapes(argparse.Action):
-    """Parses shapes in trtexec's syntax. A name may contain colons, and commas if it is quoted."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        text: Any,
-        _: Any = None,
-    ) -> None:
-        shapes, position = dict(getattr(namespace, self.dest, None) or {}), 0
-        while position < len(text) or not position:
-            if not (match := _SHAPE.match(text, position)):
-                raise argparse.ArgumentError(
-                    self, f"cannot read {text!r}. Write it like images:1x3x224x224,mask:1x224."
-                )
-            name, position = match[1] or match[2] or match[3], match.end()
-            shapes[name] = tuple(map(int, re.findall(r"\d+", match[4])))
-        setattr(namespace, self.dest, shapes)
+def _pair(declared: Declaration, text: str) -> dict[str, str]:
+    key, _, value = text.rpartition("=")
+    if not key or not value:
+        step = f"Write it like {declared.example}."
+        raise InputError(f"{declared.flag} cannot be {text!r}", step)
+    return {key: value}
 
 
-def add_autocast_flags(parser: argparse.ArgumentParser) -> None:
+def _shapes(text: str) -> dict[str, tuple[int, ...]]:
+    """Parse shapes in trtexec's syntax. A name may contain colons, and commas if it is quoted."""
+    found = list(_SHAPE.finditer(text))
+    if not found or "".join(match[0] for match in found) != text:
+        step = "Write it like images:1x3x224x224,mask:1x224."
+        raise argparse.ArgumentTypeError(f"cannot read {text!r}. {step}")
+    return {m[1] or m[2] or m[3]: tuple(map(int, re.findall(r"\d+", m[4]))) for m in found}
+
+
+def _add_autocast_flags(parser: _Parser) -> None:
     """Add the spellings of ModelOpt's AutoCast that are not plain aliases of an option."""
-    add = partial(parser.add_argument, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+    add = partial(parser.add_argument, help=SUPPRESS, default=SUPPRESS)
     add("--onnx_path", default=None)
     add("--output_path", default=None)
     add("-d", dest="calib")
