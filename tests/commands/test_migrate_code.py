@@ -214,6 +214,12 @@ def test_only_the_dla_build_and_its_helpers_wait_for_11_4_1():
     assert [getattr(run, "target", None) for run in moved.runs] == ["dla-orin", None]
 
 
+def test_each_build_in_a_row_keeps_its_dla():
+    build = f"n = builder.create_network(0)\nconfig.DLA_core = 0\nconfig.set_flag({FP16})\n"
+    runs = Migrated(HEAD + build * 2, version=(11, 4, 1)).runs
+    assert [run.target for run in runs] == ["dla-orin", "dla-orin"]
+
+
 def test_polygraphy():
     head = "from polygraphy.backend import trt as p\nimport tensorrt as trt\n"
     result = Migrated(

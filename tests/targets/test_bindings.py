@@ -14,8 +14,7 @@ import pytest
 import stand_ins
 
 import castguard
-from castguard.commands.migrate.api import _DATA_TYPES
-from castguard.commands.migrate.flags import ENUM, STRONG
+from castguard.commands.migrate.api import _DATA_TYPES, ENUM, STRONG
 from castguard.commands.migrate.migration import MIGRATIONS
 from castguard.commands.migrate.pins import _OPS
 from castguard.commands.migrate.versions import Goal

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from tree_sitter import Node as Syntax
 
+from castguard.commands.migrate.api import Program
 from castguard.commands.migrate.cpp_syntax import syntax_tree
-from castguard.commands.migrate.tree import AstNode, Program
+from castguard.commands.migrate.tree import AstNode
 
 _Parts = Iterable[Syntax | AstNode | None]
 _OPERATORS = {"&&": "and", "||": "or", "!": "not"}
@@ -209,6 +210,9 @@ class _CppTree:
             part = node.child_by_field_name
             test, following = part("condition") or part("name"), part("alternative")
             inside = [child for child in _named(node) if child not in (test, following)]
-            arms.append(self._node("arm", node, "", [self._node("block", node, "free", inside)]))
+            # An `#ifdef` does not test its name's value.
+            head = self._node("other", test, "preproc_ifdef") if test and part("name") else test
+            block = self._node("block", node, "free", inside)
+            arms.append(self._node("arm", node, "", [head, block]))
             node = following
         return arms

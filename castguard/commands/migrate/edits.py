@@ -101,7 +101,7 @@ def whole_lines(text: str, start: int, end: int) -> Edit | None:
     return None
 
 
-def without_items(text: str, items: Sequence[Span], gone: Collection[int]) -> list[Edit]:
+def without_items(text: str, items: Sequence[Span], gone: Collection[Span]) -> list[Edit]:
     """Delete some of a row of statements, arguments or words, along with their separators."""
 
     def gap_before(index: int) -> str:
@@ -110,10 +110,8 @@ def without_items(text: str, items: Sequence[Span], gone: Collection[int]) -> li
 
     edits = []
     lines = list(itertools.accumulate("\n" in gap_before(i) for i in range(len(items))))
-    for (is_gone, _), run in itertools.groupby(range(len(items)), lambda i: (i in gone, lines[i])):
-        if not is_gone:
-            continue
-        indices = list(run)
+    runs = itertools.groupby(range(len(items)), lambda i: (items[i] in gone, lines[i]))
+    for indices in (list(run) for (is_gone, _), run in runs if is_gone):
         first, last = indices[0], indices[-1]
         start, end = items[first][0], items[last][1]
         before, after = gap_before(first), gap_before(last + 1)

@@ -1,10 +1,11 @@
-"""What the names in a program stand for: variables, their values, and imported paths."""
+"""Annotate a tree with what its names stand for: variables and imported paths."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 
-from castguard.commands.migrate.tree import AstNode, Program
+from castguard.commands.migrate.tree import AstNode
 
 TENSORRT = "tensorrt"
 Path = tuple[str, ...]
@@ -21,195 +22,125 @@ _EVIDENCE = re.compile(
 )
 
 
-class NameResolver:
-    def __init__(self, program: Program) -> None:
-        self.program, root = program, program.root
-        self.nodes = list(root.walk())
-        self.assigns = [node for node in self.nodes if node.kind == "assign"]
-        self.calls = [node for node in self.nodes if node.kind == "call"]
-        self._callers: dict[str, list[AstNode]] = defaultdict(list)
-        for call in self.calls:
-            self._callers[call.callee].append(call)
-        self._declared: set[tuple[AstNode, str]] = set()
+class Names:
+    def __init__(self, text: str, root: AstNode, is_python: bool) -> None:
+        self.text, self.root, self.is_python = text, root, is_python
+        self.nodes, self.calls = list(root.walk()), root.find("call")
+        for node in self.nodes:
+            node.text = text[node.start : node.end]
+            for child in node.children:
+                child.parent = node
         theirs = {n for inside in root.find("namespace", "nvinfer1") for n in inside.walk()}
         self.classes = {node.value: node for node in root.find("class") if node not in theirs}
-        self._definitions: dict[Hashable, list[AstNode]] = defaultdict(list)
-        self._reads: dict[Hashable, list[AstNode]] = defaultdict(list)
-        self._index()
-        self._imports = [assign for assign in self.assigns if assign.value == "import"]
-        imported = (assign.children for assign in self._imports)
-        self._starred = [_imported(path.value) for name, path in imported if name.value == "*"]
-        paths = (self.path(node) for node in self.nodes if node.kind in ("module", "call"))
-        self.uses_tensorrt = any(path[:1] in [(TENSORRT,), ("polygraphy",)] for path in paths)
-        self.uses_tensorrt |= not program.is_python and bool(_EVIDENCE.search(program.text))
-
-    def _index(self) -> None:
-        bound = {target: each for each in self.assigns for target in _targets(each.children[0])}
-        for target, assign in bound.items():
-            if target.kind == "name" and (self.program.is_python or assign.declared is not None):
-                self._declared.add((next(self._scopes(target)), target.value))
-        for statement in self.program.root.find("other", "Global", "Nonlocal"):
-            self._declared -= {(next(self._scopes(name)), name.value) for name in statement.walk()}
+        self._declared: set[tuple[AstNode, str]] = set()
+        self._link()
+        imports = (assign.children for assign in root.find("assign", "import"))
+        self._starred = [_imported(path.value) for name, path in imports if name.value == "*"]
+        self.uses_tensorrt = not is_python and bool(_EVIDENCE.search(text))
         for node in self.nodes:
-            if node in bound:
-                self._definitions[self.variable(node)].append(bound[node])
-            elif node.kind in ("name", "member"):
-                self._reads[self.variable(node)].append(node)
+            node.path = self._path(node)
+        self.uses_tensorrt |= any(map(is_from_tensorrt, root.find("module") + self.calls))
+
+    def spell(self, python: str, cpp: str) -> str:
+        return python if self.is_python else cpp
+
+    def _link(self) -> None:
+        assigns = self.root.find("assign")
+        bound = {target: each for each in assigns for target in _targets(each.children[0])}
+        for target, assign in bound.items():
+            if target.kind == "name" and (self.is_python or assign.declared is not None):
+                self._declared.add((next(self._scopes(target)), target.value))
+        for statement in self.root.find("other", "Global", "Nonlocal"):
+            self._declared -= {(next(self._scopes(name)), name.value) for name in statement.walk()}
+        bindings: dict[Hashable, list[AstNode]] = defaultdict(list)
+        reads: dict[Hashable, list[AstNode]] = defaultdict(list)
+        calls: dict[str, list[AstNode]] = defaultdict(list)
+        for node in self.nodes:
+            node.variable = self._variable(node)
+            if node.kind in ("name", "member"):
+                node.bindings, node.reads = bindings[node.variable], reads[node.variable]
+                (bindings if node in bound else reads)[node.variable].append(bound.get(node, node))
+            elif node.callee:
+                calls[node.callee].append(node)
+            elif node.kind == "function":
+                node.callers = calls[node.value]
 
     def _scopes(self, node: AstNode) -> Iterator[AstNode]:
         """Yield a node's scopes, innermost first. In C++, fields are in the file's scope."""
-        is_nested = False
-        for outer in node.ancestors():
-            if outer.kind == "function":
-                is_nested = True
-                yield outer
-            elif self.program.is_python:
-                if outer.kind == "class" and not is_nested:
-                    yield outer
-            elif outer.matches("block", "{") or outer.kind == "loop":
-                yield outer
-        yield self.program.root
+        if self.is_python:
+            # A function does not see the names of its class.
+            scopes = node.around("function", "class")
+            yield from takewhile(lambda scope: scope.kind == "class", scopes)
+            yield from node.around("function")
+        else:
+            scopes = node.around("function", "loop", "block")
+            yield from (scope for scope in scopes if scope.kind != "block" or scope.value == "{")
+        yield self.root
 
-    def _lookup(self, name: str, at: AstNode) -> Hashable:
+    def lookup(self, name: str, at: AstNode) -> Hashable:
+        """Return the variable that a name would stand for at this place."""
         scopes = (scope for scope in self._scopes(at) if (scope, name) in self._declared)
-        return next(scopes, self.program.root), name
+        return next(scopes, self.root), name
 
-    def variable(self, node: AstNode) -> Hashable:
-        """Return a key that is equal for two expressions that name the same variable."""
+    def _variable(self, node: AstNode) -> Hashable:
         if node.kind == "name":
-            return self._lookup(node.value, node)
+            return self.lookup(node.value, node)
         if node.kind != "member":
             return node
         owner = node.children[0]
         if owner.matches("name", *SELF, *self.classes):
             home = self.classes.get(owner.value) or node.enclosing("class")
-            return (home if self.program.is_python else self.program.root), node.value
-        return self.variable(owner), node.value
-
-    def bindings(self, node: AstNode) -> list[AstNode]:
-        return self._definitions.get(self.variable(node), [])
-
-    def definitions(self, node: AstNode) -> list[AstNode]:
-        """Return the bindings that give a variable a value, unlike a local `int flags;`."""
-        bindings = self.bindings(node)
-        return [assign for assign in bindings if not _only_declares(assign)] or bindings
-
-    def reads(self, node: AstNode) -> list[AstNode]:
-        return self._reads.get(self.variable(node), [])
-
-    def calls_to(self, function: AstNode) -> list[AstNode]:
-        return self._callers.get(function.value, [])
-
-    def flows_only_to(self, variable: AstNode, is_sink: Callable[[AstNode], bool]) -> bool:
-        """Whether a variable's value ends up only in nodes for which `is_sink` is true."""
-        seen, pending = {self.variable(variable)}, list(self.reads(variable))
-        while pending:
-            node = pending.pop()
-            while (parent := node.parent) and _passes_on(parent, node):
-                node = parent
-            if parent and is_sink(parent):
-                continue
-            target = parent.children[0] if parent and parent.kind == "assign" else None
-            if target is None or target.kind not in ("name", "member"):
-                return False
-            if self.variable(target) not in seen:
-                seen.add(self.variable(target))
-                pending += self.reads(target)
-        return True
+            return (home if self.is_python else self.root), node.value
+        return self._variable(owner), node.value
 
     def is_in_sight(self, node: AstNode) -> bool:
         """Whether the file shows every value that a variable can have."""
-        starts = [assign for assign in self.definitions(node) if assign.value in ("=", "in")]
-        if self.program.is_python and node.kind == "member":
+        starts = [assign for assign in node.definitions if assign.value in ("=", "in")]
+        if self.is_python and node.kind == "member":
             is_own = node.children[0].matches("name", *SELF, *self.classes)
             return is_own and any(assign.enclosing("arm") is None for assign in starts)
-        if self.program.is_python or not starts:
+        if self.is_python or not starts:
             return bool(starts)
-        declarations = [assign for assign in self.bindings(node) if assign.declared is not None]
-        if any(_is_constant(self.program, assign) for assign in declarations):
+        declarations = [assign for assign in node.bindings if assign.declared is not None]
+        types = (self.text[each.parent.start : each.start] for each in declarations if each.parent)
+        if any(re.search(r"\bconst(expr)?\b", written) for written in types):
             return True
         is_local = any(assign.enclosing("function") for assign in declarations)
-        return is_local and not any(_may_alias(self.program, read) for read in self.reads(node))
+        return is_local and not any(map(_may_alias, node.reads))
 
-    def visible_imports(self, at: AstNode) -> Iterator[AstNode]:
-        for node in self._imports:
-            arm = node.enclosing("arm")
-            if arm and "TYPE_CHECKING" in self.program.text[arm.start : arm.header_end]:
-                continue
-            if self._lookup(node.children[0].value, at) == self.variable(node.children[0]):
-                yield node
-
-    def values(self, node: AstNode, depth: int = 6) -> list[AstNode]:
-        """Return an expression's possible values, through variables, or itself if unknown."""
-        node = node.bare
-        if node.kind == "choice":
-            return [value for arm in node.children[1:] for value in self.values(arm, depth)]
-        if not depth:
-            return [node]
-        found = []
-        for assign in self.definitions(node):
-            if assign.value == "=" and assign.children[0].kind != "list":
-                found += self.values(assign.children[1], depth - 1)
-            elif assign.value == "in" and (items := self.elements(assign.children[1], depth - 1)):
-                found += [value for item in items for value in self.values(item, depth - 1)]
-            else:
-                return [node]
-        return list(dict.fromkeys(found)) or [node]
-
-    def elements(self, node: AstNode, depth: int = 6) -> list[AstNode] | None:
-        """Return the items of a literal list, or None if something may have added to it."""
-        for read in self.reads(node.bare):
-            user = read.parent
-            if not user or user.value not in ("in", "not in"):
-                return None
-        values = self.values(node, depth)
-        if all(value.kind == "list" for value in values):
-            return [item for value in values for item in value.children]
-        return None
-
-    def path(self, node: AstNode, depth: int = 8) -> Path:
-        """Return the import path that an expression names, such as tensorrt.BuilderFlag.FP16."""
-        if node.kind == "module":
-            return _imported(node.value)
-        if node.kind == "group":
-            return self.path(node.children[0], depth)
-        if node.kind == "call":
-            return self._call_path(node, depth)
+    def _path(self, node: AstNode, depth: int = 8) -> Path:
+        match node.kind, node.callee, node.arguments:
+            case "module", _, _:
+                return _imported(node.value)
+            case "group", _, _:
+                return self._path(node.children[0], depth)
+            case "call", "lazy_import_trt", _:
+                return (TENSORRT,)
+            case "call", callee, [AstNode(kind="string") as name, *_] if callee in _LAZY_IMPORTS:
+                return _imported(re.split("[<>=]", name.value)[0])
+            case "call", "getattr", [table, AstNode(kind="string") as name, *_]:
+                return (*owner, name.value) if (owner := self._path(table, depth)) else ()
         if node.kind not in ("name", "member") or not depth:
             return ()
-        if node.kind == "member" and (owner := self.path(node.children[0], depth)):
+        if node.kind == "member" and (owner := self._path(node.children[0], depth)):
             return _canonical((*owner, node.value))
-        if definitions := self.definitions(node):
-            paths = {
-                self.path(assign.children[1], depth - 1) if assign.value in ("=", "import") else ()
-                for assign in definitions
-                # As in `except ImportError: trt = None`.
-                if not assign.children[-1].matches("constant", "none")
-            }
-            return paths.pop() if len(paths) == 1 else ()
-        return self._free_path(node.value) if node.kind == "name" else ()
-
-    def _call_path(self, call: AstNode, depth: int) -> Path:
-        callee, arguments = call.callee, call.arguments
-        if callee == "lazy_import_trt":
-            return (TENSORRT,)
-        if callee in _LAZY_IMPORTS and arguments and arguments[0].kind == "string":
-            return _imported(re.split("[<>=]", arguments[0].value)[0])
-        if callee == "getattr" and len(arguments) > 1 and arguments[1].kind == "string":
-            owner = self.path(arguments[0], depth)
-            return (*owner, arguments[1].value) if owner else ()
-        return ()
+        if not node.bindings:
+            is_free = node.kind == "name" and node.value not in self.classes
+            return self._free_path(node.value) if is_free else ()
+        paths = {
+            self._path(assign.children[1], depth - 1) if assign.value in ("=", "import") else ()
+            for assign in node.definitions
+            # As in `except ImportError: trt = None`.
+            if not assign.children[-1].matches("constant", "none")
+        }
+        return paths.pop() if len(paths) == 1 else ()
 
     def _free_path(self, name: str) -> Path:
-        if name in self.classes:
-            return ()
-        if not self.program.is_python:
-            if name == "nvinfer1":
-                return (TENSORRT,)
+        if not self.is_python:
             is_likely = name in ("DataType", "LayerType", "DeviceType", "QuantizationFlag")
-            if _UNMISTAKABLE.fullmatch(name) or (is_likely and _EVIDENCE.search(self.program.text)):
+            if _UNMISTAKABLE.fullmatch(name) or (is_likely and self.uses_tensorrt):
                 return TENSORRT, name
-            return ()
+            return (TENSORRT,) if name == "nvinfer1" else ()
         # Which star import a name came from is not known, so only the likely spellings count.
         for module in self._starred:
             if module == (TENSORRT,) and re.fullmatch(r"[A-Z]\w+|b?(float|int)\d+", name):
@@ -218,36 +149,45 @@ class NameResolver:
                 return *module, name
         return ()
 
-    def constant(self, node: AstNode, enum: str) -> str | None:
-        """Return the member of a TensorRT enum that an expression names, as Python spells it."""
-        path = self.path(node)
-        if len(path) == 3 and path[:2] == (TENSORRT, enum):
-            return path[2].removeprefix("k")
-        return None
+
+def is_from_tensorrt(node: AstNode) -> bool:
+    """Whether an expression names TensorRT, Polygraphy, or something in them."""
+    return node.path[:1] in [(TENSORRT,), ("polygraphy",)]
 
 
-def _passes_on(parent: AstNode, child: AstNode) -> bool:
-    if parent.kind == "choice":
-        return child is not parent.children[0]
-    return parent.kind in ("group", "cast", "keyword") or parent.matches("binary", "|", "+", "<<")
+def constant(node: AstNode, enum: str) -> str | None:
+    """Return the member of a TensorRT enum that an expression names, as Python spells it."""
+    return node.path[-1].removeprefix("k") if node.path[:-1] == (TENSORRT, enum) else None
 
 
-def _only_declares(assign: AstNode) -> bool:
-    is_blank = assign.declared is not None and len(assign.children) == 1
-    return bool(is_blank and assign.statement and assign.enclosing("function"))
+def flows_only_to(variable: AstNode, is_sink: Callable[[AstNode], bool]) -> bool:
+    """Whether a variable's value ends up only in nodes for which `is_sink` is true."""
+    seen, pending = {variable.variable}, list(variable.reads)
+    while pending:
+        user = next(inner for inner in pending.pop().lineage() if not _is_passed_on(inner)).parent
+        if user and is_sink(user):
+            continue
+        if not user or user.kind != "assign" or user.children[0].kind not in ("name", "member"):
+            return False
+        if (target := user.children[0]).variable not in seen:
+            seen.add(target.variable)
+            pending += target.reads
+    return True
 
 
-def _is_constant(program: Program, declaration: AstNode) -> bool:
-    start = declaration.parent.start if declaration.parent else declaration.start
-    return bool(re.search(r"\bconst(expr)?\b", program.text[start : declaration.start]))
+def _is_passed_on(node: AstNode) -> bool:
+    user = node.parent or node
+    if user.kind == "choice":
+        return node is not user.children[0]
+    return user.kind in ("group", "cast", "keyword") or user.matches("binary", "|", "+", "<<")
 
 
-def _may_alias(program: Program, read: AstNode) -> bool:
+def _may_alias(read: AstNode) -> bool:
     """Whether C++ can change a variable through this use, by a reference or a pointer."""
     user = read.parent or read
     if user.kind == "call":
         return user.callee not in _BY_VALUE
-    return user.matches("cast", "&") or (user.kind == "assign" and program.source(user)[0] == "&")
+    return user.matches("cast", "&") or (user.kind == "assign" and user.text[0] == "&")
 
 
 def _imported(dotted: str) -> Path:
@@ -259,9 +199,7 @@ def _canonical(path: Path) -> Path:
     return path[1:] if path[:2] == (TENSORRT, TENSORRT) else path
 
 
-def _targets(target: AstNode) -> Iterator[AstNode]:
-    if target.kind in ("name", "member"):
-        yield target
-    elif target.kind in ("list", "group") or target.matches("other", "StarredElement"):
-        for child in target.children:
-            yield from _targets(child)
+def _targets(target: AstNode) -> list[AstNode]:
+    if target.kind in ("list", "group") or target.matches("other", "StarredElement"):
+        return [inner for child in target.children for inner in _targets(child)]
+    return [target]

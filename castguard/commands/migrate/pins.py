@@ -3,8 +3,9 @@
 import re
 
 from castguard.commands.migrate import advice
-from castguard.commands.migrate.api import Api, Use
+from castguard.commands.migrate.api import Program, Use, data_type
 from castguard.commands.migrate.findings import EVERY_NODE, FLOAT_TYPES, QUANTIZED, Pin
+from castguard.commands.migrate.names import constant
 from castguard.commands.migrate.rewrite import Rewrite
 from castguard.commands.migrate.tree import JUMPS, RETURNS, AstNode
 
@@ -31,150 +32,128 @@ _OPS = {
     "TOPK": "TopK",
 }
 _NAME_TESTS = {"startswith": "^{}", "starts_with": "^{}", "endswith": "{}$", "ends_with": "{}$"}
+_EVERY_INDEX = r"range\((\s*[\w.]+\.num_layers\s*|len\(\w*net\w*\))\)|= 0;.*getNbLayers\(\);"
 
 _Choices = list[tuple[str, bool]]  # Each is a pattern, and whether it is one of op types.
 
 
-def is_surely_layer(api: Api, use: Use) -> bool:
+def is_surely_layer(program: Program, use: Use) -> bool:
     """Whether the owner is known to be a layer. `x.precision = y` alone does not show that."""
-    if (role := api.role(use.owner)) is not None:
-        return role == "layer"
+    if use.role is not None:
+        return use.role == "layer"
+    is_named = program.is_named_like(use.owner, "layer")
     if not use.arguments:
-        return use.name in _RESETS and api.is_named_like(use.owner, "layer")
-    if api.data_type(use.arguments[-1]) is None:
-        return False
-    if not api.program.is_python or use.name != "precision":
-        return True
-    is_likely = api.is_named_like(use.owner, "layer") or api.also_uses(use, "set_output_type")
-    return is_likely or bool(_makers(api, use, "add_", "get_layer"))
+        return use.name in _RESETS and is_named
+    is_likely = is_named or program.also_uses(use, "set_output_type") or _makers(use, "get_layer")
+    is_common_word = program.is_python and use.name == "precision"
+    return bool(data_type(use.arguments[-1]) and (is_likely or _makers(use) or not is_common_word))
 
 
-def _makers(api: Api, use: Use, *prefixes: str) -> list[Use]:
-    """Return the calls that made a layer, if their names have one of these prefixes."""
-    calls = (api.use(value) for value in api.names.values(use.owner))
-    return [call for call in calls if call and call.name.startswith(prefixes)]
+def _makers(use: Use, prefix: str = "add_") -> list[Use]:
+    """Return the calls that made a layer, if their names have this prefix."""
+    return [v.use for v in use.owner.values() if v.use and v.use.name.startswith(prefix)]
 
 
-class Pins:
-    def __init__(self, rewrite: Rewrite) -> None:
-        self._rewrite, self._api, self._names = rewrite, rewrite.api, rewrite.names
+def pin_advice(use: Use) -> str:
+    return advice.CAST if use.name == "set_output_type" or _makers(use) else advice.PIN
 
-    def run(self) -> None:
-        for use in self._rewrite.uses:
-            if use.name not in PIN_NAMES or not is_surely_layer(self._api, use):
-                continue
+
+def rewrite_pins(rewrite: Rewrite) -> None:
+    for use in rewrite.uses:
+        if use.name in PIN_NAMES and is_surely_layer(rewrite.program, use):
             if use.name in _RESETS and use.action == "call":
-                self._rewrite.delete(use)
+                rewrite.delete(use)
             elif _SETTERS.get(use.name) == use.action and use.arguments:
-                self._take_out(use)
-
-    def _take_out(self, use: Use) -> None:
-        kind = self._api.data_type(use.arguments[-1])
-        added = _makers(self._api, use, "add_")
-        is_float = kind in ("fp32", *FLOAT_TYPES)
-        if added and (not is_float or any(maker.name in _CONVERTING_LAYERS for maker in added)):
-            return
-        if not (is_float or kind in (*QUANTIZED, "mixed", None)) or not self._rewrite.delete(use):
-            return
-        for maker in added:
-            todo = f"this layer was pinned to {str(kind).upper()}; cast its inputs if they differ."
-            self._rewrite.leave_todo(maker.node, todo)
-        if not added:
-            self._record(use, kind)
-
-    def _record(self, use: Use, kind: str | None) -> None:
-        choices, is_exact = self._chosen_layers(use)
-        if kind not in ("mixed", None):
-            for build in self._rewrite.builds.served_by(use.node):
-                build.pins += [Pin(pattern, str(kind), by_op) for pattern, by_op in choices]
-        if not is_exact or kind in ("mixed", None):
-            pin = self._rewrite.program.quoted(use.node)
-            problem = f"{pin} is dropped, and no pattern says exactly what it pinned"
-            self._rewrite.findings.note(use.node.start, problem, advice.EXCLUDE)
-
-    def _chosen_layers(self, use: Use) -> tuple[_Choices, bool]:
-        """Return patterns for the layers that reach a pin, and whether they match no others."""
-        loops = [outer for outer in use.node.ancestors() if outer.kind == "loop"]
-        if not loops:
-            return [], False
-        whole = next((each for each in loops if self._visits_every_layer(each, use)), None)
-        loop = whole or loops[-1]
-        skips = not whole or bool(loop.find("other", *JUMPS, *RETURNS))
-        arms = [arm for arm in use.node.ancestors() if arm.kind == "arm" and loop.contains(arm)]
-        if not arms:
-            return ([], False) if skips else ([(EVERY_NODE, False)], True)
-        tests = [part for arm in arms for test in arm.children[:-1] for part in _conjuncts(test)]
-        choices = next(filter(None, (self._matches(test, use.owner) for test in tests)), [])
-        return choices, bool(choices) and len(arms) == len(tests) == 1 and not skips
-
-    def _visits_every_layer(self, loop: AstNode, use: Use) -> bool:
-        header = self._rewrite.program.text[loop.start : loop.children[-1].start]
-        is_counted = re.search(r"range\(\s*[\w.]+\.num_layers\s*\)|= 0;.*getNbLayers\(\);", header)
-        is_bound = any(assign.parent is loop for assign in self._names.definitions(use.owner))
-        is_direct = is_bound and self._api.role(use.owner) == "layer"
-        return bool(is_counted or is_direct or re.search(r"range\(len\(\w*net\w*\)\)", header))
-
-    def _matches(self, test: AstNode, layer: AstNode) -> _Choices | None:
-        test = test.bare
-        if test.matches("binary", "or"):
-            left, right = (self._matches(child, layer) for child in test.children)
-            return None if left is None or right is None else left + right
-        if test.matches("binary", "==", "in"):
-            left_side, right_side = test.children
-            if self._reads(left_side, layer, "type"):
-                kinds = [self._names.constant(v, "LayerType") for v in self._options(right_side)]
-                return [(_OPS[str(k)], True) for k in kinds] if set(kinds) <= set(_OPS) else None
-            if test.value == "==" or self._names.elements(right_side):
-                return self._named(left_side, right_side, "^{}$", layer)
-            return self._named(right_side, left_side, ".*{}.*", layer)
-        if test.matches("binary", "!=") and test.children[1].value == "npos":
-            search = self._api.use(test.children[0])
-            if search and search.name == "find" and len(search.arguments) == 1:
-                return self._named(search.owner, search.arguments[0], ".*{}.*", layer)
-        if test.kind == "call" and len(test.arguments) == 1:
-            callee, argument = test.children[0], test.arguments[0]
-            if callee.matches("name", "any") and argument.matches("other", "GeneratorExp"):
-                is_unfiltered = len(argument.children[-1].children) == 1
-                return self._matches(argument.children[0], layer) if is_unfiltered else None
-            if callee.kind == "member" and callee.value in _NAME_TESTS:
-                return self._named(callee.children[0], argument, _NAME_TESTS[callee.value], layer)
-        return None
-
-    def _named(self, name: AstNode, given: AstNode, form: str, layer: AstNode) -> _Choices | None:
-        value, *others = self._names.values(name)
-        use = self._api.use(value)
-        is_folded = use is not None and use.name in ("lower", "upper")
-        options = self._options(given)
-        if others or not self._reads(use.owner if use and is_folded else value, layer, "name"):
-            return None
-        if any(option.kind != "string" for option in options):
-            return None
-        start = "(?i)" if is_folded else ""
-        if form == "^{}$" and not is_folded:
-            return [(option.value, False) for option in options]
-        return [(start + form.format(re.escape(option.value)), False) for option in options]
-
-    def _options(self, node: AstNode) -> list[AstNode]:
-        items = self._names.elements(node) or [node]
-        return [value for item in items for value in self._names.values(item)]
-
-    def _reads(self, node: AstNode, layer: AstNode, attribute: str) -> bool:
-        value, *others = self._names.values(node)
-        if value.callee in ("string", "string_view") and value.arguments:
-            value = value.arguments[0]
-        use = self._api.use(value)
-        if others or not use or use.name != attribute:
-            return False
-        values, source = self._names.values, self._rewrite.program.source
-        return values(use.owner) == values(layer) or source(use.owner.bare) == source(layer.bare)
+                _take_out(rewrite, use)
 
 
-def pin_advice(api: Api, use: Use) -> str:
-    is_conversion = use.name == "set_output_type" or _makers(api, use, "add_")
-    return advice.CAST if is_conversion else advice.PIN
+def _take_out(rewrite: Rewrite, use: Use) -> None:
+    kind, added = data_type(use.arguments[-1]) or "mixed", _makers(use)
+    if added:
+        converts = any(maker.name in _CONVERTING_LAYERS for maker in added)
+        if kind in ("fp32", *FLOAT_TYPES) and not converts and rewrite.delete(use):
+            todo = f"this layer was pinned to {kind.upper()}; cast its inputs if they differ."
+            for maker in added:
+                rewrite.leave_todo(maker.node, todo)
+    elif kind in ("fp32", *FLOAT_TYPES, *QUANTIZED, "mixed") and rewrite.delete(use):
+        choices, is_exact = _chosen_layers(use)
+        for build in rewrite.builds.served_by(use.node) if kind != "mixed" else ():
+            build.pins += [Pin(pattern, kind, by_op) for pattern, by_op in choices]
+        if not is_exact or kind == "mixed":
+            problem = f"{use.node.quoted} is dropped, and no pattern says exactly what it pinned"
+            rewrite.findings.note(use.node.start, problem, advice.EXCLUDE)
+
+
+def _chosen_layers(use: Use) -> tuple[_Choices, bool]:
+    """Return patterns for the layers that reach a pin, and whether they match no others."""
+    if not (loops := use.node.around("loop")):
+        return [], False
+    whole = next((each for each in loops if _visits_every_layer(each, use)), None)
+    loop = whole or loops[-1]
+    skips = not whole or bool(loop.find("other", *JUMPS, *RETURNS))
+    if not (arms := list(filter(loop.contains, use.node.around("arm")))):
+        return ([], False) if skips else ([(EVERY_NODE, False)], True)
+    tests = [part for arm in arms if arm.test for part in _conjuncts(arm.test)]
+    choices = next(filter(None, (_matches(test, use.owner) for test in tests)), [])
+    return choices, bool(choices) and len(arms) == len(tests) == 1 and not skips
+
+
+def _visits_every_layer(loop: AstNode, use: Use) -> bool:
+    is_direct = use.role == "layer" and any(each.parent is loop for each in use.owner.definitions)
+    header = loop.text.removesuffix(loop.children[-1].text)
+    return is_direct or bool(re.search(_EVERY_INDEX, header))
 
 
 def _conjuncts(test: AstNode) -> list[AstNode]:
     if test.bare.matches("binary", "and"):
         return [part for child in test.bare.children for part in _conjuncts(child)]
     return [test]
+
+
+def _matches(test: AstNode, layer: AstNode) -> _Choices:
+    """Return the patterns for the layers that pass a test. Empty if it is not understood."""
+    match test.bare.kind, test.bare.value, test.bare.children:
+        case "binary", "or", sides:
+            first, second = (_matches(side, layer) for side in sides)
+            return first + second if first and second else []
+        case "binary", "==" | "in", [left, right] if _reads(left, layer, "type"):
+            kinds = [str(constant(option, "LayerType")) for option in _options(right)]
+            return [(_OPS[kind], True) for kind in kinds] if set(kinds) <= set(_OPS) else []
+        case "binary", "in", [part, name] if not name.elements():
+            return _named(name, part, ".*{}.*", layer)
+        case "binary", "==" | "in", [name, options]:
+            return _named(name, options, "^{}$", layer)
+        case "binary", "!=", [AstNode(use=Use(name="find", arguments=[part]) as use), end]:
+            return _named(use.owner, part, ".*{}.*", layer) if end.value == "npos" else []
+        case "call", _, [AstNode(value="any"), AstNode(value="GeneratorExp") as generator]:
+            is_unfiltered = len(generator.children[-1].children) == 1
+            return _matches(generator.children[0], layer) if is_unfiltered else []
+        case "call", _, [AstNode(value=method, children=[name]), part] if method in _NAME_TESTS:
+            return _named(name, part, _NAME_TESTS[method], layer)
+    return []
+
+
+def _named(name: AstNode, given: AstNode, form: str, layer: AstNode) -> _Choices:
+    value, *others = name.values()
+    folded = value.use.owner if value.use and value.use.name in ("lower", "upper") else None
+    options = _options(given)
+    is_literal = all(option.kind == "string" for option in options)
+    if others or not is_literal or not _reads(folded or value, layer, "name"):
+        return []
+    if form == "^{}$" and not folded:
+        return [(option.value, False) for option in options]
+    start = "(?i)" if folded else ""
+    return [(start + form.format(re.escape(option.value)), False) for option in options]
+
+
+def _options(node: AstNode) -> list[AstNode]:
+    return [value for item in node.elements() or [node] for value in item.values()]
+
+
+def _reads(node: AstNode, layer: AstNode, attribute: str) -> bool:
+    value, *others = node.values()
+    if value.callee in ("string", "string_view") and value.arguments:
+        value = value.arguments[0]
+    if others or not (use := value.use) or use.name != attribute:
+        return False
+    return use.owner.values() == layer.values() or use.owner.bare.text == layer.bare.text

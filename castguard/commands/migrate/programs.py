@@ -4,17 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 
 from castguard.commands.migrate import advice, flags, spellings
-from castguard.commands.migrate.api import FOREIGN, OWN, Use
+from castguard.commands.migrate.api import ENUM, OWN, STRONG, Program, Use, data_type
 from castguard.commands.migrate.edits import UnsafeError, applied, before_on_line, inverse, moved
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Findings, Note, Request
-from castguard.commands.migrate.flags import ENUM, STRONG, removed_flag
-from castguard.commands.migrate.names import TENSORRT
-from castguard.commands.migrate.pins import PIN_NAMES, Pins, is_surely_layer, pin_advice
+from castguard.commands.migrate.names import TENSORRT, constant, is_from_tensorrt
+from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice, rewrite_pins
 from castguard.commands.migrate.pruning import pruned_edits
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
 from castguard.commands.migrate.rewrite import TODO, Rewrite, loader_kind
-from castguard.commands.migrate.spellings import GATES, RETIRED_FLAGS, SIGN_OF_TRTEXEC
-from castguard.commands.migrate.tree import AstNode, Program
+from castguard.commands.migrate.spellings import GATES, REMOVED_API, RETIRED_FLAGS, SIGN_OF_TRTEXEC
+from castguard.commands.migrate.tree import AstNode
 from castguard.commands.migrate.versions import Goal
 
 _REMOVED_MEMBERS = {
@@ -32,10 +31,13 @@ _REMOVED_TYPES = {
     r"SetTensorDatatypes|set_tensor_datatypes": advice.IO_TYPE,
     spellings.LAYER_PRECISIONS: advice.PIN,
 }
-# These name TensorRT's members even in a file that does not import it.
 _CALIBRATOR = re.compile(r"int8_calibrator|Int8\w*Calibrator|\bcalibrator *=")
 _CACHE_FILE = re.compile(r"""(?i)["']([\w./-]*(?:calib|int8)[\w./-]*\.(?:cache|table|bin))["']""")
+# These name TensorRT's members even in a file that does not import it.
 _UNMISTAKABLE = (*GATES, "int8_calibrator", "set_dynamic_range")
+# A `trt` that is passed in, or comes through another module, is probably TensorRT.
+_FLAGS = rf"BuilderFlag\.({'|'.join(spellings.REMOVED_BUILDER_FLAGS)})|{ENUM}\.EXPLICIT_BATCH"
+_PROBABLE_FLAG = re.compile(rf"(\w*\.)*(trt|tensorrt)\.({_FLAGS})")
 _TAKES_PROSE = re.compile(
     r"(?i)^(?!.*(run|exec|call)).*(print|log|info|warn|debug|error|add_argument|option)"
 )
@@ -82,7 +84,7 @@ def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Find
 def _rewritten(rewrite: Rewrite) -> Rewrite:
     flags.NetworkFlags(rewrite).run()
     flags.BuilderFlags(rewrite).run()
-    Pins(rewrite).run()
+    rewrite_pins(rewrite)
     flags.rewrite_polygraphy(rewrite)
     _collect_builds(rewrite)
     return rewrite
@@ -90,9 +92,8 @@ def _rewritten(rewrite: Rewrite) -> Rewrite:
 
 def _note_guarded(rewrite: Rewrite) -> None:
     """List the precisions that only an older TensorRT gets, unless the file converts its model."""
-    names = rewrite.names
-    older = {node.start: node for node in names.nodes if rewrite.builds.is_older(node)}
-    called = (".".join(names.path(call.children[0])) for call in names.calls)
+    older = {node.start: node for node in rewrite.program.nodes if node in rewrite.older}
+    called = (".".join(call.children[0].path) for call in rewrite.program.calls)
     if not older or any(map(spellings.CONVERTER.search, called)):
         return
     # What the older arms ask for is what a migration of them would find.
@@ -111,13 +112,12 @@ def _note_guarded(rewrite: Rewrite) -> None:
 def _collect_builds(rewrite: Rewrite) -> None:
     builds, findings = rewrite.builds, rewrite.findings
     for sign in builds.dla.values():
-        if builds.is_frozen(sign):
+        if sign in rewrite.frozen:
             findings.note(sign.start, advice.DLA_PROBLEM, advice.DLA)
-    for node in rewrite.names.nodes:
-        if _picks_flag_by_name(rewrite, node) and not builds.is_frozen(node):
-            keys = rewrite.names.values(node.arguments[1] if node.callee else node.children[1])
-            for precision in _PRECISION.findall(" ".join(key.value.lower() for key in keys)):
-                builds.request(precision, node)
+    for node in filter(_picks_flag_by_name, rewrite.nodes):
+        keys = node.children[2 if node.callee else 1].values()
+        for precision in _PRECISION.findall(" ".join(key.value.lower() for key in keys)):
+            builds.request(precision, node)
     caches = set(_CACHE_FILE.findall(rewrite.program.text))
     for network, build in builds.found.items():
         if _CALIBRATOR.search(rewrite.program.text):
@@ -139,198 +139,162 @@ def _collect_builds(rewrite: Rewrite) -> None:
 
 def _leftovers(rewrite: Rewrite) -> Iterator[Note]:
     """Yield a note for each use of weak typing that remains in a rewritten program."""
+    program = rewrite.program
     for use in rewrite.uses:
-        if found := _member_advice(rewrite, use):
-            problem = f"{rewrite.program.quoted(use.node)} is not possible with strong typing"
-            yield Note(use.node.start, problem, found)
-        elif _hides_its_flags(rewrite, use):
-            yield Note(use.node.start, "its flags are not in sight", f"Add the bit of {STRONG}.")
-        elif _numbers_its_flags(rewrite, use):
-            problem = f"{rewrite.program.quoted(use.node)} gives flags by number; bit 0 was FP16"
-            yield Note(use.node.start, problem, "Name the flags that stay, and drop the others.")
-    for node in rewrite.names.nodes:
-        if not rewrite.builds.is_frozen(node):
-            yield from _node_notes(rewrite, node)
-    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", rewrite.program.text):
+        at, quoted = use.node.start, use.node.quoted
+        if found := _member_advice(program, use):
+            yield Note(at, f"{quoted} is not possible with strong typing", found)
+        elif _hides_its_flags(program, use):
+            yield Note(at, "its flags are not in sight", f"Add the bit of {STRONG}.")
+        elif _numbers_its_flags(use):
+            next_step = "Name the flags that stay, and drop the others."
+            yield Note(at, f"{quoted} gives flags by number; bit 0 was FP16", next_step)
+        elif use.node.callee == "createNetwork" and use.role == "builder":
+            yield Note(at, f"{quoted} is gone", f"Call createNetworkV2 with k{STRONG}.")
+    for node in rewrite.nodes:
+        if node.kind == "call":
+            yield from _polygraphy_notes(program, node)
+        if _picks_flag_by_name(node):
+            yield Note(node.start, f"{node.quoted} may pick a precision flag", advice.FLAG)
+        elif found := _path_advice(program, node):
+            yield Note(node.start, f"{node.quoted} is gone from TensorRT 11", found)
+        elif node.matches("other", "preproc_arg") and (api := REMOVED_API.search(node.text)):
+            yield Note(node.start, f"this macro uses `{api[0]}`", advice.UNKNOWN_USE)
+        elif _may_reach_trtexec(rewrite, node):
+            yield Note(node.start, f"{node.quoted} may be passed to trtexec", advice.TRTEXEC)
+    for todo in re.finditer(rf"(?:#|//) {re.escape(TODO)} (.*)", program.text):
         next_step = "Delete the comment once the graph has the types that you want."
         yield Note(todo.start(), todo[1].strip().rstrip("."), next_step)
 
 
-def _member_advice(rewrite: Rewrite, use: Use) -> str | None:
-    api = rewrite.api
-    role = api.role(use.owner)
-    is_typed = bool(use.arguments and api.data_type(use.arguments[-1]))
-    if role == OWN or api.names.path(use.owner)[:1] == (TENSORRT,):
+def _member_advice(program: Program, use: Use) -> str | None:
+    is_typed = bool(use.arguments and data_type(use.arguments[-1]))
+    if use.role == OWN or use.owner.path[:1] == (TENSORRT,):
         return None
     if use.name in PIN_NAMES:
-        is_common_word = use.name == "precision" and not api.is_named_like(use.owner, "layer")
-        is_possible = api.may_be(use.owner, "layer") and not is_common_word
-        is_pin = is_surely_layer(api, use) or is_typed or is_possible
-        is_pin |= use.name == "set_output_type" and len(use.arguments) == 2 and role is None
-        return pin_advice(api, use) if is_pin else None
+        is_common_word = use.name == "precision" and not program.is_named_like(use.owner, "layer")
+        is_possible = program.may_be(use, "layer") and not is_common_word
+        is_pin = is_surely_layer(program, use) or is_typed or is_possible
+        is_pin |= use.name == "set_output_type" and len(use.arguments) == 2 and use.role is None
+        return pin_advice(use) if is_pin else None
     if use.name == "dtype" and use.action in ("=", "unknown"):
-        is_likely = is_typed or api.is_named_like(use.owner, "tensor$")
-        return advice.IO_TYPE if role == "tensor" or (is_likely and role is None) else None
-    if use.name.endswith("_mode") and role != "builder":
+        is_likely = is_typed or program.is_named_like(use.owner, "tensor$")
+        return advice.IO_TYPE if use.role == "tensor" or (is_likely and not use.role) else None
+    if program.is_unrelated(use) or (use.name.endswith("_mode") and use.role != "builder"):
         return None
-    # In C++, a type from elsewhere is often an alias of a smart pointer.
-    is_foreign = role == FOREIGN and rewrite.program.is_python
-    is_possible = not is_foreign and (api.names.uses_tensorrt or use.name in _UNMISTAKABLE)
+    is_possible = program.uses_tensorrt or use.name in _UNMISTAKABLE
     return spellings.look_up(_REMOVED_MEMBERS, use.name) if is_possible else None
 
 
-def _node_notes(rewrite: Rewrite, node: AstNode) -> Iterator[Note]:
-    quoted = rewrite.program.quoted
-    if node.kind == "call":
-        yield from _call_notes(rewrite, node)
-    if _picks_flag_by_name(rewrite, node):
-        yield Note(node.start, f"{quoted(node)} may pick a precision flag", advice.FLAG)
-    elif node.kind in ("name", "member", "call") and not _is_alias(rewrite, node):
-        if found := _path_advice(rewrite, node):
-            yield Note(node.start, f"{quoted(node)} is gone from TensorRT 11", found)
-    elif node.matches("other", "preproc_arg"):
-        if found_api := spellings.REMOVED_API.search(rewrite.program.source(node)):
-            yield Note(node.start, f"this macro uses `{found_api[0]}`", advice.UNKNOWN_USE)
-    elif _may_reach_trtexec(rewrite, node):
-        yield Note(node.start, f"{quoted(node)} may be passed to trtexec", advice.TRTEXEC)
-
-
-def _picks_flag_by_name(rewrite: Rewrite, node: AstNode) -> bool:
+def _picks_flag_by_name(node: AstNode) -> bool:
     """Whether a node is `BuilderFlag[name]` or `getattr(BuilderFlag, name)`, for a removed flag."""
     parts = node.arguments if node.callee == "getattr" else node.children
     if len(parts) < 2 or not (node.kind == "index" or node.callee == "getattr"):
         return False
     table, key, enum = parts[0], parts[1], (TENSORRT, "BuilderFlag")
     is_kept = key.kind == "string" and key.value not in spellings.REMOVED_BUILDER_FLAGS
-    return not is_kept and rewrite.names.path(table) in (enum, (*enum, "__members__"))
+    return not is_kept and table.path in (enum, (*enum, "__members__"))
 
 
-def _is_alias(rewrite: Rewrite, node: AstNode) -> bool:
-    """Whether a name is listed elsewhere: a variable at its value, an import at its use."""
-    definitions = rewrite.names.definitions(node)
-    return any(d.value != "import" or d.children[0] is node for d in definitions)
-
-
-def _path_advice(rewrite: Rewrite, node: AstNode) -> str | None:
-    names = rewrite.names
-    path = names.path(node)
-    if flag := removed_flag(names, node):
-        return advice.FLAG if flag in spellings.PRECISIONS else advice.DELETE
-    if names.constant(node, "BuilderFlag") == "WEIGHTLESS":
-        return advice.retired("STRIP_PLAN")
-    if names.constant(node, ENUM) in flags.REMOVED_CREATION_FLAGS:
-        return f"Delete it, and create the network with the bit of {STRONG}."
-    if path[:1] in [(TENSORRT,), ("polygraphy",)]:
-        return spellings.look_up(_REMOVED_TYPES, path[-1])
-    if not rewrite.program.is_python:
+def _path_advice(program: Program, node: AstNode) -> str | None:
+    # A variable is listed at its value, and an import at its use.
+    is_alias = node.is_variable or node.is_child_of("assign", "import")
+    if is_alias or node.kind not in ("name", "member", "call"):
         return None
-    # A `trt` that is passed in, or comes through another module, is probably TensorRT.
-    dotted = ".".join(path) or rewrite.program.source(node)
-    written = re.fullmatch(r"(?:\w*\.)*(?:trt|tensorrt)\.(.*)", dotted)
-    removed = [f"BuilderFlag.{name}" for name in spellings.REMOVED_BUILDER_FLAGS]
-    if written and written[1] in (*removed, f"{ENUM}.EXPLICIT_BATCH"):
+    if flag := flags.removed_flag(node):
+        return advice.FLAG if flag in spellings.PRECISIONS else advice.DELETE
+    if constant(node, "BuilderFlag") == "WEIGHTLESS":
+        return advice.retired("STRIP_PLAN")
+    if constant(node, ENUM) in flags.REMOVED_CREATION_FLAGS:
+        return f"Delete it, and create the network with the bit of {STRONG}."
+    if is_from_tensorrt(node):
+        return spellings.look_up(_REMOVED_TYPES, node.path[-1])
+    if program.is_python and _PROBABLE_FLAG.fullmatch(".".join(node.path) or node.text):
         return "If this is TensorRT, import it in this file and run `castguard migrate` again."
     return None
 
 
-def _call_notes(rewrite: Rewrite, call: AstNode) -> Iterator[Note]:
+def _polygraphy_notes(program: Program, call: AstNode) -> Iterator[Note]:
     callee, *given = call.children
-    names, quoted = rewrite.names, rewrite.program.quoted
-    path = names.path(callee)
-    if path == ("functools", "partial") and given:
-        path, given = names.path(given[0]), given[1:]
-    owner = rewrite.api.role(callee.children[0]) if callee.kind == "member" else None
-    if loader_kind(path) == "config":
-        yield from _polygraphy_config_notes(rewrite, given)
-    elif loader_kind(path) == "network":
-        wishes = [a.children[0].value for a in given if a.matches("keyword", "strongly_typed")]
-        if wishes != ["true"]:
-            yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
-    elif callee.value == "createNetwork" and owner == "builder":
-        yield Note(call.start, f"{quoted(call)} is gone", f"Call createNetworkV2 with k{STRONG}.")
-
-
-def _polygraphy_config_notes(rewrite: Rewrite, given: list[AstNode]) -> Iterator[Note]:
+    if callee.path == ("functools", "partial") and given:
+        callee, *given = given
+    strong = call.keywords.get("strongly_typed")
+    if loader_kind(callee) == "network" and not (strong and strong.children[0].value == "true"):
+        yield Note(call.start, "this network may be weakly typed", "Pass strongly_typed=True.")
     others = {"calibrator": advice.CALIBRATOR, "algorithm_selector": advice.SELECTOR}
-    names_precision = re.search(r"\b(fp16|bf16|int8|fp8)\b", rewrite.program.text)
-    for position, argument in enumerate(given):
+    for position, argument in enumerate(given if loader_kind(callee) == "config" else ()):
         # The first positional argument is TF32, and the next ones are precisions.
         is_hidden = argument.value in ("*", "**") if argument.kind == "keyword" else position > 0
         is_removed = argument.matches("keyword", *flags.REMOVED_KEYWORDS, *others)
-        if is_removed or (is_hidden and names_precision):
-            problem = f"{rewrite.program.quoted(argument)} can ask for weak typing"
+        if is_removed or (is_hidden and re.search(r"\b(fp16|bf16|int8|fp8)\b", program.text)):
+            problem = f"{argument.quoted} can ask for weak typing"
             yield Note(argument.start, problem, others.get(argument.value, advice.FLAG))
 
 
-def _hides_its_flags(rewrite: Rewrite, use: Use) -> bool:
+def _hides_its_flags(program: Program, use: Use) -> bool:
     """Whether `create_network` has starred arguments, is called on the class, or is stored."""
-    api = rewrite.api
-    if api.creates_network(use):
-        return any(argument.matches("keyword", "*", "**") for argument in use.node.children)
-    is_class = api.names.path(use.owner) == (TENSORRT, "Builder")
     if use.name != "create_network":
         return False
+    if program.creates_network(use):
+        return bool({"*", "**"} & set(use.node.keywords))
     # A `trt` that comes through another module is probably TensorRT.
-    made_by = " ".join(map(rewrite.program.source, api.names.values(use.owner)))
-    is_probable = "trt.Builder(" in made_by and STRONG not in rewrite.program.text
-    return is_class or is_probable or api.creates_network(use._replace(action="call"))
+    is_made = any("trt.Builder(" in value.text for value in use.owner.values())
+    is_class = use.owner.path == (TENSORRT, "Builder")
+    is_stored = program.creates_network(use, use.action)
+    return is_class or is_stored or (is_made and STRONG not in program.text)
 
 
-def _numbers_its_flags(rewrite: Rewrite, use: Use) -> bool:
-    if use.name != "flags" or use.action not in ("=", "|=") or not use.arguments:
+def _numbers_its_flags(use: Use) -> bool:
+    if (use.role, use.name) != ("config", "flags") or use.action not in ("=", "|="):
         return False
-    mask = use.arguments[0].bare
-    is_number = (mask.shifted or mask).kind == "number" and not mask.is_zero
-    return is_number and rewrite.api.role(use.owner) == "config"
+    masks = (argument.bare for argument in use.arguments)
+    return any((mask.shifted or mask).kind == "number" and not mask.is_zero for mask in masks)
 
 
 def _may_reach_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
     """Whether a node is a string with a removed flag that the program may pass to trtexec."""
     if not (node.kind == "string" or node.matches("other", *_STRINGS)) or not node.parent:
         return False
-    text, is_computed = rewrite.program.source(node), _computes_flag(rewrite, node)
-    is_retired = not rewrite.goal.has_weak_typing and _RETIRED_FLAG.search(text)
-    is_lost = is_retired or spellings.REMOVED_FLAG.search(text)
-    if not (is_lost or is_computed) or _is_prose(node):
+    is_retired = not rewrite.goal.has_weak_typing and _RETIRED_FLAG.search(node.text)
+    is_lost = is_retired or spellings.REMOVED_FLAG.search(node.text)
+    if not (is_lost or _computes_flag(node)) or _is_prose(node):
         return False
-    if spellings.OWN_FLAG.search(text) or _is_beside_trtexec(rewrite, node):
+    if spellings.OWN_FLAG.search(node.text) or _is_beside_trtexec(node):
         return True
     is_near = rewrite.goal.trtexec_neighbours or SIGN_OF_TRTEXEC.search(rewrite.program.text)
-    is_suspect = is_lost or _NAMES_A_TYPE.search(rewrite.program.source(node.parent))
-    return bool(is_near and is_suspect) and not _serves_something_else(rewrite, node)
+    is_suspect = is_lost or _NAMES_A_TYPE.search(node.parent.text)
+    return bool(is_near and is_suspect) and not _serves_something_else(rewrite.program, node)
 
 
 def _is_prose(string: AstNode) -> bool:
-    call = string.enclosing("call")
-    keyword = string.enclosing("keyword")
+    call, keyword = string.enclosing("call"), string.enclosing("keyword")
     if keyword and keyword.value in ("default", "const"):
         return False
     return bool(string.statement or (call and _TAKES_PROSE.search(call.callee)))
 
 
-def _serves_something_else(rewrite: Rewrite, string: AstNode) -> bool:
+def _serves_something_else(program: Program, string: AstNode) -> bool:
     """Whether a string is only compared, or is part of another program's command."""
     row = string.parent if string.parent and string.parent.kind == "list" else string
     user, first = row.parent or row, (row.children or [row])[0]
     if user.matches("binary", *_COMPARES) or user.callee in _COMPARES:
         return True
-    is_own = any(each.matches("function", user.callee) for each in rewrite.names.nodes)
+    is_own = program.root.find("function", user.callee)
     names_one = first.kind == "string" and not first.value.lstrip().startswith("-")
     is_started = names_one and _STARTS_A_PROCESS.fullmatch(user.callee) and not is_own
-    return bool(is_started or _ANOTHER_PROGRAM.match(rewrite.program.source(first)))
+    return bool(is_started or _ANOTHER_PROGRAM.match(first.text))
 
 
-def _is_beside_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
+def _is_beside_trtexec(node: AstNode) -> bool:
     """Whether a node's function, a caller of it, or a variable that they read names trtexec."""
-    callers = rewrite.names.calls_to(node.home) if node.home.value else []
-    places = {each.home for each in [node, *callers]}
-    places |= {d for place in places for n in place.walk() for d in rewrite.names.definitions(n)}
-    return any(SIGN_OF_TRTEXEC.search(rewrite.program.source(place)) for place in places)
+    places = {each.home for each in [node, *node.home.callers]}
+    places |= {assign for place in places for each in place.walk() for assign in each.definitions}
+    return any(SIGN_OF_TRTEXEC.search(place.text) for place in places)
 
 
-def _computes_flag(rewrite: Rewrite, string: AstNode) -> bool:
+def _computes_flag(string: AstNode) -> bool:
     """Whether a string builds a flag, as in f"--{precision}" or "--" + precision."""
     if string.kind == "other":
-        return bool(_OPEN_FLAG.search(rewrite.program.source(string)))
+        return bool(_OPEN_FLAG.search(string.text))
     is_continued = string.is_child_of("binary", "+") and _OPEN_FLAG.search(string.value)
     return bool(is_continued or _FORMATTED_FLAG.search(string.value))

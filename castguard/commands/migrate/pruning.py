@@ -4,12 +4,13 @@ A gate is a test of the platform, such as `platform_has_fast_fp16`.
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from castguard.commands.migrate import edits
-from castguard.commands.migrate.api import FOREIGN, OWN, Use
+from castguard.commands.migrate.api import Use
 from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.flags import removed_flag
+from castguard.commands.migrate.names import constant
 from castguard.commands.migrate.rewrite import Rewrite
 from castguard.commands.migrate.spellings import GATES, TF32_GATE
 from castguard.commands.migrate.tree import JUMPS, AstNode
@@ -27,32 +28,15 @@ class _Conditions:
     """Folds the gates to true: every GPU that TensorRT 10.12 supports has fast FP16 and INT8."""
 
     def __init__(self, rewrite: Rewrite) -> None:
-        self._api, self._program = rewrite.api, rewrite.program
+        self._program = rewrite.program
         self.gates = {use.node for use in rewrite.uses if self._is_true_gate(use)}
 
     def _is_true_gate(self, use: Use) -> bool:
-        if use.name not in GATES or use.action not in ("get", "call"):
+        program = self._program
+        if use.name not in GATES or use.action not in ("get", "call") or program.is_unrelated(use):
             return False
-        role = self._api.role(use.owner)
-        if role == OWN or (role == FOREIGN and self._program.is_python):
-            return False
-        is_trivial = self._api.is_pure(use.owner) and self._api.names.uses_tensorrt
-        return is_trivial and (use.name != TF32_GATE or self._only_allows_tf32(use.node))
-
-    def _only_allows_tf32(self, gate: AstNode) -> bool:
-        """Whether a gate guards only the TF32 flag, which a GPU without TF32 ignores."""
-        arm = gate.enclosing("arm", "statement")
-        if not arm or not arm.parent or arm.kind != "arm" or len(arm.parent.children) > 1:
-            return False
-        test, block = arm.children[0], arm.children[-1]
-        operands = test.children if test.matches("binary", "and") else [test]
-        uses = [self._api.use(s.children[0]) if s.children else None for s in block.children]
-        return gate in operands and all(
-            use
-            and use.name == "set_flag"
-            and [self._api.names.constant(a, "BuilderFlag") for a in use.arguments] == ["TF32"]
-            for use in uses
-        )
+        is_trivial = program.is_pure(use.owner) and program.uses_tensorrt
+        return is_trivial and (use.name != TF32_GATE or _only_allows_tf32(use.node))
 
     def truth(self, node: AstNode) -> bool | None:
         """Return an expression's value if the gates decide it and it has no side effects."""
@@ -68,7 +52,11 @@ class _Conditions:
             decisive = node.value == "or"
             if left is not None:
                 return left if left == decisive else right
-            if right == decisive and self._is_test(node) and self._api.is_pure(node.children[0]):
+            if (
+                right == decisive
+                and self._is_test(node)
+                and self._program.is_pure(node.children[0])
+            ):
                 return right
         return None
 
@@ -113,7 +101,7 @@ class _Conditions:
 
     def negated(self, test: AstNode, folds: list[Edit]) -> str:
         text = self._program.text
-        while test.kind == "group" and "\n" not in self._program.source(test):
+        while test.kind == "group" and "\n" not in test.text:
             test = test.children[0]
         test = self._survivor(test) or test
         if test.matches("unary", "not"):
@@ -128,8 +116,23 @@ class _Conditions:
     def operand(self, test: AstNode, folds: list[Edit]) -> str:
         """Return a test's text, in parentheses if it needs them beside `and`."""
         inner = edits.applied(self._program.text, folds, test.span)
-        is_loose = test.kind in ("choice", "assign", "other") or test.matches("binary", "or")
-        return f"({inner})" if is_loose else inner
+        return f"({inner})" if test.is_loose else inner
+
+
+def _only_allows_tf32(gate: AstNode) -> bool:
+    """Whether a gate guards only the TF32 flag, which a GPU without TF32 ignores."""
+    match gate.enclosing("if", "statement"):
+        case AstNode(kind="if", children=[AstNode(children=[test, block])]):
+            operands = test.children if test.matches("binary", "and") else [test]
+            return gate in operands and all(map(_sets_tf32, block.children))
+    return False
+
+
+def _sets_tf32(statement: AstNode) -> bool:
+    match statement.children:
+        case [AstNode(use=Use(name="set_flag", arguments=[flag]))]:
+            return constant(flag, "BuilderFlag") == "TF32"
+    return False
 
 
 def _is_boolean(node: AstNode) -> bool:
@@ -137,19 +140,9 @@ def _is_boolean(node: AstNode) -> bool:
     return is_comparison or node.matches("unary", "not")
 
 
-class _Arm(NamedTuple):
-    node: AstNode
-    test: AstNode | None  # None when the arm is sure to be taken.
-
-    @property
-    def block(self) -> AstNode:
-        return self.node.children[-1]
-
-
 class _Pruning:
     def __init__(self, rewrite: Rewrite, conditions: _Conditions) -> None:
-        self._names, self._program = rewrite.names, rewrite.program
-        self._text, self._is_pure = rewrite.program.text, rewrite.api.is_pure
+        self._program, self._text = rewrite.program, rewrite.program.text
         self._conditions, self._to_delete = conditions, rewrite.to_delete
         self._touched = {n for node in self._to_delete | conditions.gates for n in node.lineage()}
         self._inner_edits = rewrite.findings.edits + conditions.folding(self._program.root)
@@ -164,6 +157,8 @@ class _Pruning:
     def _is_gone(self, node: AstNode) -> bool:
         if node not in self._touched:
             return False
+        if node.matches("if", "#"):
+            return all(self._is_empty(arm.children[-1]) for arm in node.children)
         if node.kind == "if":
             return not self._kept_arms(node)
         if node.kind == "try":
@@ -183,7 +178,7 @@ class _Pruning:
         return is_assertion and bool(call.arguments and self._conditions.truth(call.arguments[0]))
 
     def _is_empty(self, block: AstNode) -> bool:
-        return all(self._is_gone(s) or self._program.source(s) == "pass" for s in block.children)
+        return all(self._is_gone(s) or s.text == "pass" for s in block.children)
 
     def _is_inert(self, node: AstNode, loop: AstNode) -> bool:
         """Whether a part of a loop only picks layers, in variables that nothing else reads."""
@@ -199,54 +194,38 @@ class _Pruning:
             targets = target.bare.children if target.bare.kind == "list" else [target]
             is_local = all(each.kind == "name" and self._stays_in(each, loop) for each in targets)
             is_plain = self._program.is_python or _PLAIN_TYPE.fullmatch(node.declared or "auto")
-            return is_local and bool(is_plain) and all(map(self._is_pure, value))
-        return node.matches("other", *JUMPS) or self._is_pure(node)
+            return is_local and bool(is_plain) and all(map(self._program.is_pure, value))
+        return node.matches("other", *JUMPS) or self._program.is_pure(node)
 
     def _stays_in(self, variable: AstNode, loop: AstNode) -> bool:
-        definitions = self._names.bindings(variable)
+        definitions = variable.bindings
         if not self._program.is_python:
             # A field is declared elsewhere, and a reference writes to something else.
             declared = [d for d in definitions if d.declared is not None and loop.contains(d)]
-            is_reference = any("&" in self._program.source(d) for d in declared)
+            is_reference = any("&" in d.text for d in declared)
             return bool(declared) and not (is_reference and len(definitions) > 1)
         function = loop.enclosing("function")
         if function and function.find("other", "Global", "Nonlocal"):
             return False
-        reads = (read for read in self._names.reads(variable) if not loop.contains(read))
+        reads = (read for read in variable.reads if not loop.contains(read))
         return all(any(_rebinds(each, read, loop) for each in definitions) for read in reads)
 
-    def _kept_arms(self, node: AstNode) -> list[_Arm]:
-        if node.value == "#":
-            arms = [_Arm(arm, None) for arm in node.children]
-            return [] if all(self._is_empty(arm.block) for arm in arms) else arms
-        arms = []
-        for written in node.children:
-            test = written.children[0] if len(written.children) > 1 else None
-            truth = self._conditions.truth(test) if test else True
+    def _kept_arms(self, node: AstNode) -> dict[AstNode, AstNode | None]:
+        """Return the arms that are still needed, with the test of each that may not be taken."""
+        arms: dict[AstNode, AstNode | None] = {}
+        for arm in node.children:
+            truth = self._conditions.truth(arm.test) if arm.test else True
             if truth is not False:
-                arms.append(_Arm(written, None if truth else test))
+                arms[arm] = None if truth else arm.test
             if truth:
                 break
-        kept: list[_Arm] = []
-        for arm in reversed(arms):
-            if not (self._is_empty(arm.block) and self._can_skip(arm, kept)):
-                kept.insert(0, arm)
-        return kept
-
-    def _can_skip(self, arm: _Arm, later: list[_Arm]) -> bool:
-        """Whether an empty arm can go without letting a later one run in its place."""
-        if arm.test is None:
-            return True
-        excluded = (each.test and self._exclude_each_other(arm.test, each.test) for each in later)
-        return self._is_pure(arm.test) and all(excluded)
-
-    def _exclude_each_other(self, first: AstNode, second: AstNode) -> bool:
-        """Whether two tests compare one thing with different strings."""
-        pair = [first.bare, second.bare]
-        if not all(t.matches("binary", "==") and t.children[1].kind == "string" for t in pair):
-            return False
-        subjects = {self._program.source(test.children[0]) for test in pair}
-        return len(subjects) == 1 and len({test.children[1].value for test in pair}) == 2
+        for arm, test in reversed(list(arms.items())):
+            # An empty arm can go unless that lets a later one run in its place.
+            later = (arms[other] for other in arms if other.start > arm.start)
+            is_idle = not test or (self._program.is_pure(test) and _excludes(test, later))
+            if is_idle and self._is_empty(arm.children[-1]):
+                del arms[arm]
+        return arms
 
     def _visit(self, node: AstNode) -> None:
         if node not in self._touched:
@@ -260,49 +239,47 @@ class _Pruning:
                 self._visit(child)
 
     def _visit_block(self, block: AstNode) -> None:
-        statements = block.children
-        gone = {index for index, statement in enumerate(statements) if self._is_gone(statement)}
-        self.removed.update(statements[index] for index in gone)
-        for index, statement in enumerate(statements):
-            if index not in gone:
+        gone = list(filter(self._is_gone, block.children))
+        self.removed.update(gone)
+        for statement in block.children:
+            if statement not in gone:
                 self._visit(statement)
-        if len(gone) == len(statements) and block.value in ("indented", "bare"):
-            self.edits.append(Edit(*statements[0].span, self._program.spell("pass", "{}")))
-            gone.remove(0)
-        self.edits += edits.without_items(self._text, [each.span for each in statements], gone)
+        if gone == block.children and block.value in ("indented", "bare"):
+            self.edits.append(Edit(*gone.pop(0).span, self._program.spell("pass", "{}")))
+        spans = [[each.span for each in row] for row in (block.children, gone)]
+        self.edits += edits.without_items(self._text, *spans)
 
     def _visit_if(self, node: AstNode) -> None:
-        count = len(self.edits)
-        kept = self._kept_arms(node)
-        tests = {arm.node: self._test_text(arm) for arm in kept}
-        if len(kept) > 1 and (skip := kept[-2].test) and self._can_invert(kept[-2]):
-            # `if a: nothing, else: b` is `if not a: b`.
-            last = kept.pop()
-            parts = [self._conditions.negated(skip, self._inner_edits)]
-            parts += [self._conditions.operand(last.test, self._inner_edits)] if last.test else []
-            tests[last.node] = self._program.spell(" and ", " && ").join(parts)
-            kept[-1] = last
-        self._drop_arms(node, [arm.node for arm in kept])
-        if tests[kept[0].node] is None:
-            self._unwrap(node, kept[0].node)
+        count, kept = len(self.edits), self._kept_arms(node)
+        tests = {arm: self._folded(test) for arm, test in kept.items()}
+        match list(kept.items())[-2:]:
+            case [(empty, AstNode() as skip), (last, test)] if self._can_invert(empty, skip):
+                # `if a: nothing, else: b` is `if not a: b`.
+                parts = [self._conditions.negated(skip, self._inner_edits)]
+                parts += [self._conditions.operand(test, self._inner_edits)] if test else []
+                tests[last] = self._program.spell(" and ", " && ").join(parts)
+                del tests[empty]
+        first = next(iter(tests))
+        self._drop_arms(node, list(tests))
+        if tests[first] is None:
+            self._unwrap(node, first)
         else:
-            for arm in kept:
-                self._set_header(arm, tests[arm.node], is_first=arm is kept[0])
+            for arm, text in tests.items():
+                self._set_header(arm, text, is_first=arm is first)
         if len(self.edits) > count and self._precedes_else(node):
             # Without braces, an outer `else` could now pair with this `if`.
             self.edits += [Edit(node.start, node.start, "{ "), Edit(node.end, node.end, " }")]
-        for arm in kept:
-            self._visit(arm.block)
+        for arm in tests:
+            self._visit(arm.children[-1])
 
     def _precedes_else(self, node: AstNode) -> bool:
         return not self._program.is_python and bool(_NEXT_IS_ELSE.match(self._text, node.end))
 
-    def _can_invert(self, arm: _Arm) -> bool:
-        is_plain = not arm.node.children[0].matches("other", "condition_clause")
-        return is_plain and self._is_empty(arm.block)
+    def _can_invert(self, arm: AstNode, test: AstNode) -> bool:
+        return not test.matches("other", "condition_clause") and self._is_empty(arm.children[-1])
 
-    def _test_text(self, arm: _Arm) -> str | None:
-        return edits.applied(self._text, self._inner_edits, arm.test.span) if arm.test else None
+    def _folded(self, test: AstNode | None) -> str | None:
+        return edits.applied(self._text, self._inner_edits, test.span) if test else None
 
     def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
         arms = node.children
@@ -320,19 +297,13 @@ class _Pruning:
             whole = None if self._precedes_else(node) else edits.whole_lines(self._text, *arm.span)
             self.edits.append(whole or Edit(start, arm.end))
 
-    def _set_header(self, arm: _Arm, test: str | None, is_first: bool) -> None:
-        node = arm.node
-        had_test = len(node.children) > 1
-        if test is None:
-            if had_test:
-                self.edits.append(Edit(node.start, node.header_end, "else"))
-        elif had_test and test == self._test_text(arm):
-            if is_first and (keyword := _ELSE.match(self._text, node.start)):
-                self.edits.append(Edit(*keyword.span()))
-        else:
+    def _set_header(self, arm: AstNode, test: str | None, is_first: bool) -> None:
+        if test != self._folded(arm.test):
             word = "if" if is_first else self._program.spell("elif", "else if")
             header = self._program.spell(f"{word} {test}", f"{word} ({test})")
-            self.edits.append(Edit(node.start, node.header_end, header))
+            self.edits.append(Edit(arm.start, arm.header_end, header if test else "else"))
+        elif is_first and (keyword := _ELSE.match(self._text, arm.start)):
+            self.edits.append(Edit(*keyword.span()))
 
     def _unwrap(self, node: AstNode, arm: AstNode) -> None:
         """Put an arm that is always taken in the place of its `if`."""
@@ -373,6 +344,19 @@ class _Pruning:
             line = edits.next_line(self._text, line)
 
 
+def _excludes(test: AstNode, others: Iterable[AstNode | None]) -> bool:
+    """Whether each of the others compares the same thing as `test` does with another string."""
+    own = _compared(test)
+    return all(own and c and c[0] == own[0] and c != own for c in map(_compared, others))
+
+
+def _compared(test: AstNode | None) -> tuple[str, str] | None:
+    match test and test.bare:
+        case AstNode(kind="binary", value="==", children=[subject, AstNode(kind="string") as text]):
+            return subject.text, text.value
+    return None
+
+
 def _rebinds(assign: AstNode, read: AstNode, loop: AstNode) -> bool:
     """Whether another loop binds a name before it reads it, and so does not see `loop`'s value."""
     home = assign.enclosing("arm", "loop")
@@ -393,26 +377,24 @@ def pruned_edits(rewrite: Rewrite) -> list[Edit]:
 
 def _orphans(rewrite: Rewrite, pruning: _Pruning, gates: set[AstNode]) -> set[AstNode]:
     """Return the statements that put removed flags or gates in a variable that nothing reads."""
-    names, found = rewrite.names, set()
-    for assign in names.assigns:
-        given = (node for value in assign.children[1:] for node in value.walk())
-        if not any(node in gates or removed_flag(names, node) for node in given):
+    found: set[AstNode] = set()
+    for assign in rewrite.program.root.find("assign"):
+        target, *given = assign.children
+        if not any(node in gates or removed_flag(node) for each in given for node in each.walk()):
             continue
-        target = assign.children[0]
-        definitions, reads = names.bindings(target), names.reads(target)
-        statements = [d.parent for d in definitions if d.parent and _is_plain(rewrite, d)]
-        outside = [read for read in reads if not any(d.contains(read) for d in definitions)]
+        definitions = target.bindings
+        outside = [read for read in target.reads if not any(d.contains(read) for d in definitions)]
         is_unread = bool(outside) and all(map(pruning.removes, outside))
         # Other files may read a field or a global, which is harmless while its value is a gate.
         is_local = target.kind == "name" and assign.enclosing("function")
-        has_flag = any(removed_flag(names, node) for d in definitions for node in d.walk())
-        if is_unread and len(statements) == len(definitions) and (is_local or has_flag):
-            found.update(statements)
+        has_flag = any(removed_flag(node) for d in definitions for node in d.walk())
+        if is_unread and (is_local or has_flag) and all(_is_plain(rewrite, d) for d in definitions):
+            found.update(d.statement for d in definitions if d.statement)
     return found
 
 
 def _is_plain(rewrite: Rewrite, assign: AstNode) -> bool:
     is_alone = assign.statement is not None and len(assign.statement.children) == 1
-    is_pure = all(map(rewrite.api.is_pure, assign.children))
+    is_pure = all(map(rewrite.program.is_pure, assign.children))
     is_unpacking = assign.children[0].kind == "list"
-    return is_alone and is_pure and not is_unpacking and not rewrite.builds.is_frozen(assign)
+    return is_alone and is_pure and not is_unpacking and assign not in rewrite.frozen

@@ -9,10 +9,13 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from castguard.commands.migrate.api import Program
 from castguard.commands.migrate.edits import Span, UnsafeError
-from castguard.commands.migrate.tree import AstNode, Program
+from castguard.commands.migrate.tree import AstNode
 
 _Parts = Iterable[cst.CSTNode | AstNode | None]
+_BLANK = cst.BaseParenthesizableWhitespace | cst.TrailingWhitespace | cst.EmptyLine
+_LAYOUT = _BLANK | cst.Comma | cst.Semicolon | cst.LeftParen | cst.RightParen
 _CONSTANTS = {"True": "true", "False": "false", "None": "none"}
 _FLAG_ENUM = re.compile(r"(Builder|Creation)Flag$")
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -206,16 +209,7 @@ class _PythonTree:
 
     def _parts(self, node: cst.CSTNode) -> list[AstNode]:
         """Convert a node's children, leaving out punctuation and white space."""
-        layout = (
-            cst.BaseParenthesizableWhitespace,
-            cst.TrailingWhitespace,
-            cst.EmptyLine,
-            cst.Comma,
-            cst.Semicolon,
-            cst.LeftParen,
-            cst.RightParen,
-        )
-        return [self._convert(child) for child in node.children if not isinstance(child, layout)]
+        return [self._convert(child) for child in node.children if not isinstance(child, _LAYOUT)]
 
     def _arms(self, first: cst.If) -> list[AstNode]:
         arms = []

@@ -25,17 +25,21 @@ Every binding of a name is an `assign`. Its operator can also be "in" (a loop's 
 "import", or "unknown" (a parameter, say), and only with "unknown" can the value be missing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from castguard.base.text import one_line
+
+if TYPE_CHECKING:
+    from castguard.commands.migrate.api import Use
 
 JUMPS = ("Continue", "Break", "continue_statement", "break_statement")
 CASES = ("MatchCase", "case_statement")
 RETURNS = ("Return", "return_statement")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class AstNode:
     kind: str
     start: int
@@ -46,23 +50,33 @@ class AstNode:
     declared: str | None = None
     # On an `arm`: where its keywords and test end.
     header_end: int = 0
-    parent: "AstNode | None" = field(default=None, repr=False)
 
-    def __post_init__(self) -> None:
-        for child in self.children:
-            child.parent = self
+    # The rest is filled in by `api.Program`.
+    parent: "AstNode | None" = None
+    text: str = ""
+    # Equal for two expressions that name the same variable, whose assignments and reads follow.
+    variable: Hashable = None
+    bindings: Sequence["AstNode"] = ()
+    reads: Sequence["AstNode"] = ()
+    # On a `function`: the calls of its name.
+    callers: Sequence["AstNode"] = ()
+    # The import path that it names, such as tensorrt.BuilderFlag.FP16.
+    path: tuple[str, ...] = ()
+    use: "Use | None" = None
 
     @property
     def span(self) -> tuple[int, int]:
         return self.start, self.end
 
     @property
+    def quoted(self) -> str:
+        """Its text, shortened for a message."""
+        return f"`{one_line(self.text, 70)}`"
+
+    @property
     def bare(self) -> "AstNode":
         """The expression without its parentheses and casts."""
-        node = self
-        while node.kind in ("group", "cast"):
-            node = node.children[0]
-        return node
+        return self.children[0].bare if self.kind in ("group", "cast") else self
 
     @property
     def arguments(self) -> list["AstNode"]:
@@ -73,6 +87,16 @@ class AstNode:
     def callee(self) -> str:
         """The name of the function or method that a call calls. Empty for any other node."""
         return self.children[0].value if self.kind == "call" else ""
+
+    @property
+    def keywords(self) -> dict[str, "AstNode"]:
+        """A call's keyword arguments. Starred ones have the names "*" and "**"."""
+        return {child.value: child for child in self.children if child.kind == "keyword"}
+
+    @property
+    def test(self) -> "AstNode | None":
+        """An arm's test. An `else` has none."""
+        return self.children[0] if len(self.children) > 1 else None
 
     @property
     def statement(self) -> "AstNode | None":
@@ -96,6 +120,15 @@ class AstNode:
         return self.matches("binary", "|", "+")
 
     @property
+    def is_loose(self) -> bool:
+        """Whether it needs parentheses beside `and`."""
+        return self.kind in ("choice", "assign", "other") or self.matches("binary", "or")
+
+    @property
+    def is_variable(self) -> bool:
+        return any(assign.value != "import" for assign in self.bindings)
+
+    @property
     def is_zero(self) -> bool:
         node = self.bare
         return node.matches("number", "0") or (node.kind == "list" and not node.children)
@@ -116,34 +149,57 @@ class AstNode:
         """Return the matching nodes at or below this one."""
         return [node for node in self.walk() if node.matches(kind, *values)]
 
-    def ancestors(self) -> Iterator["AstNode"]:
-        node = self.parent
-        while node:
-            yield node
-            node = node.parent
-
     def lineage(self) -> list["AstNode"]:
-        return [self, *self.ancestors()]
+        """Return this node and those around it, innermost first."""
+        nodes = [self]
+        while nodes[-1].parent:
+            nodes.append(nodes[-1].parent)
+        return nodes
+
+    def around(self, *kinds: str) -> list["AstNode"]:
+        """Return the nodes of these kinds that this one is in, innermost first."""
+        return [node for node in self.lineage()[1:] if node.kind in kinds]
 
     def enclosing(self, *kinds: str) -> "AstNode | None":
-        return next((node for node in self.ancestors() if node.kind in kinds), None)
+        return next(iter(self.around(*kinds)), None)
 
     def contains(self, other: "AstNode") -> bool:
-        return other is self or self in other.ancestors()
+        return self in other.lineage()
+
+    @property
+    def definitions(self) -> Sequence["AstNode"]:
+        """The bindings that give a variable a value, unlike a local `int flags;`."""
+        return [assign for assign in self.bindings if not _only_declares(assign)] or self.bindings
+
+    def given(self, *operators: str, depth: int = 6) -> list["AstNode"]:
+        """Return what a variable gets by these operators or in a loop. Empty if that is not all."""
+        found = []
+        for assign in self.definitions:
+            if assign.value in operators and assign.children[0].kind != "list":
+                found.append(assign.children[1])
+            elif assign.value == "in" and (items := assign.children[1].elements(depth)):
+                found += items
+            else:
+                return []
+        return found
+
+    def values(self, depth: int = 6) -> list["AstNode"]:
+        """Return an expression's possible values, through variables, or itself if unknown."""
+        node = self.bare
+        if node.kind == "choice":
+            return [value for arm in node.children[1:] for value in arm.values(depth)]
+        given = node.given("=", depth=depth - 1) if depth else []
+        return list(dict.fromkeys(v for each in given for v in each.values(depth - 1))) or [node]
+
+    def elements(self, depth: int = 6) -> list["AstNode"]:
+        """Return the items of a literal list. Empty if something may have added to it."""
+        if not all(r.parent and r.parent.value in ("in", "not in") for r in self.bare.reads):
+            return []
+        lists = self.values(depth)
+        is_literal = all(each.kind == "list" for each in lists)
+        return [item for each in lists for item in each.children] if is_literal else []
 
 
-@dataclass(frozen=True)
-class Program:
-    text: str
-    root: AstNode
-    is_python: bool
-
-    def source(self, node: AstNode) -> str:
-        return self.text[node.start : node.end]
-
-    def quoted(self, node: AstNode) -> str:
-        """Return a node's text, shortened for a message."""
-        return f"`{one_line(self.source(node), 70)}`"
-
-    def spell(self, python: str, cpp: str) -> str:
-        return python if self.is_python else cpp
+def _only_declares(assign: AstNode) -> bool:
+    is_blank = assign.declared is not None and len(assign.children) == 1
+    return bool(is_blank and assign.statement and assign.enclosing("function"))

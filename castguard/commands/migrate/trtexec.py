@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from castguard.commands.migrate import advice, edits, spellings
-from castguard.commands.migrate.edits import Edit, UnsafeError
+from castguard.commands.migrate.edits import Edit, Span, UnsafeError
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Build, Findings, Request, pins_of
 from castguard.commands.migrate.shell import Assignment, Script, Word, may_run_trtexec
 from castguard.commands.migrate.spellings import REMOVED_FLAG, REMOVED_FLAGS, STRONG_FLAG
@@ -309,11 +309,11 @@ class _Migration:
 
     def _delete(self, words: list[Word], gone: list[Word]) -> None:
         for row in self._lists(words):
-            self._delete_from(row, [index for index, word in enumerate(row) if word in gone])
+            self._delete_from(row, [word.span for word in gone])
 
-    def _delete_from(self, words: list[Word], gone: list[int]) -> None:
+    def _delete_from(self, words: list[Word], gone: list[Span]) -> None:
         spans = [word.span for word in words]
-        while spans and len(spans) - 1 in gone:
+        while spans and spans[-1] in gone:
             spans.pop()
         self._edits += edits.without_items(self._text, spans, gone)
         if len(spans) == len(words):

@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import add, eq, ge, gt, le, lt, mul, ne
 from typing import Any, TypeVar
 
 from castguard.base.errors import InputError
-from castguard.commands.migrate.cpp_tree import parse_cpp
-from castguard.commands.migrate.edits import Span, UnsafeError
-from castguard.commands.migrate.names import TENSORRT, NameResolver
+from castguard.commands.migrate.edits import Span
+from castguard.commands.migrate.names import TENSORRT, Names
 from castguard.commands.migrate.spellings import REMOVED_API
 from castguard.commands.migrate.tree import RETURNS, AstNode
 
@@ -28,7 +25,6 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "not in": lambda item, items: item not in items,
 }
 _PARTS = ("major", "minor", "patch")
-_DIRECTIVE = re.compile(r"#\s*(?:(?:el)?if\b((?:.*\\\r?\n)*.*)|(else))")
 _SHELL_KEYWORD = re.compile(r"(?:^|;)[ \t]*(if|elif|else|fi)\b([^;\n]*)", re.MULTILINE)
 _SHELL_TEST = re.compile(
     r"""(?i)\s*[\[(]+\s*"?\$?\{?\w*(?:trt|tensorrt)\w*major\w*\}?"?\s*(-\w\w|[<>=!]=?)\s*"?(\d+)"?"""
@@ -78,11 +74,18 @@ def _is_taken(truths: list[bool | None]) -> bool | None:
     return None if None in earlier else own
 
 
-def older_code(names: NameResolver, goal: Version) -> set[AstNode]:
-    """Return the blocks, statements and expressions that no version from `goal` on reaches."""
-    if not re.search(r"__version__|NV_TENSORRT_|getInferLib|hasattr", names.program.text):
+def older_code(program: Names, goal: Version) -> set[AstNode]:
+    """Return the nodes that no version from `goal` on reaches, by a branch or by a call."""
+    if not re.search(r"__version__|NV_TENSORRT_|getInferLib|hasattr", program.text):
         return set()
-    return _only_older(lambda version: set(_Evaluation(names, version).unreached()), goal)
+    forks = [node for node in program.nodes if node.kind in ("if", "choice")]
+    found = _only_older(lambda version: set(_Evaluation(version).unreached(forks)), goal)
+    called = {function for function in program.root.find("function") if function.callers}
+    older: set[AstNode] = set()
+    while found:
+        older.update(node for place in found for node in place.walk())
+        found = {function for function in called - older if older.issuperset(function.callers)}
+    return older
 
 
 def _leaves(block: AstNode) -> bool:
@@ -91,44 +94,28 @@ def _leaves(block: AstNode) -> bool:
     return last.matches("other", *RETURNS, "Raise", "throw_statement")
 
 
-@lru_cache
-def _condition(directive: str) -> NameResolver:
-    return NameResolver(parse_cpp(f"bool test = ({directive}\n);"))
-
-
 class _Evaluation:
     """Evaluates an expression for one version, as the program would: text is compared as text."""
 
-    def __init__(self, names: NameResolver, version: Version) -> None:
-        self._names, self._version = names, (*version, 0, 0)[:3]
+    def __init__(self, version: Version) -> None:
+        self._version = major, minor, patch = (*version, 0, 0)[:3]
+        parts = {"MAJOR": major, "MINOR": minor, "PATCH": patch}
+        parts["VERSION"] = major * 10_000 + minor * 100 + patch
+        self._macros = {f"NV_TENSORRT_{name}": value for name, value in parts.items()}
 
-    def unreached(self) -> Iterator[AstNode]:
-        for node in self._names.nodes:
-            if node.kind == "choice" and (truth := self.truth(node.children[0])) is not None:
+    def unreached(self, forks: list[AstNode]) -> Iterator[AstNode]:
+        for node in forks:
+            if node.kind == "choice" and (truth := self._truth(node.children[0])) is not None:
                 yield node.children[2 if truth else 1]
             truths = []
             for arm in node.children if node.kind == "if" else ():
-                truths.append(self._arm_truth(arm))
+                truths.append(self._truth(arm.test) if arm.test else True)
                 if (is_taken := _is_taken(truths)) is False:
                     yield arm.children[-1]
                 elif is_taken and node.parent and _leaves(arm.children[-1]):
                     yield from (each for each in node.parent.children if each.start >= node.end)
 
-    def _arm_truth(self, arm: AstNode) -> bool | None:
-        if not arm.is_child_of("if", "#"):
-            return self.truth(arm.children[0]) if len(arm.children) > 1 else True
-        found = _DIRECTIVE.match(self._names.program.text, arm.start)
-        if found and "NV_TENSORRT_" in (found[1] or ""):
-            with suppress(UnsafeError, IndexError):
-                names = _condition(found[1])
-                return _Evaluation(names, self._version).truth(names.program.root.find("group")[0])
-        return True if found and found[2] else None
-
-    def truth(self, node: AstNode) -> bool | None:
-        node = node.bare
-        if node.matches("binary", "and", "or"):
-            sides, decisive = [self.truth(side) for side in node.children], node.value == "or"
-            return decisive if decisive in sides else None if None in sides else not decisive
+    def _truth(self, node: AstNode) -> bool | None:
         try:
             return bool(self._value(node))
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
@@ -136,74 +123,66 @@ class _Evaluation:
 
     def _value(self, node: AstNode) -> Any:
         """Return an expression's value. Raises LookupError if it is not known."""
-        parts, source = node.children, self._names.program.source(node)
-        if node.kind == "cast" and source.startswith("int("):
-            return int(self._value(parts[0]))
-        if node.kind in ("group", "cast"):
-            return self._value(parts[0])
-        if node.kind == "string":
-            return node.value
-        if node.kind == "number" or node.matches("other", "Float"):
-            return float(node.value if node.kind == "number" else source)
-        if node.kind == "list":
-            return tuple(map(self._value, parts))
-        if node.matches("unary", "not"):
-            return not self._value(parts[0])
-        if node.matches("binary", "and", "or"):
-            if (truth := self.truth(node)) is None:
-                raise LookupError(node)
-            return truth
-        if node.kind == "binary":
-            return _OPERATORS[node.value](*map(self._value, parts))
-        if node.kind == "index":
-            if end := re.search(r"\[0?:(\d+)\]$", source):
-                return self._value(parts[0])[: int(end[1])]
-            return self._value(parts[0])[int(self._value(parts[1]))]
-        if node.matches("other", "GeneratorExp", "ListComp") and "int(" in source:
-            loop = next(each for each in node.walk() if each.matches("assign", "in"))
-            return tuple(map(int, self._value(loop.children[1])))
-        return self._call(node) if node.kind == "call" else self._variable(node)
+        match node.kind, node.value, node.children:
+            case "group" | "cast", _, [inner]:
+                return int(self._value(inner)) if node.text[:4] == "int(" else self._value(inner)
+            case "string", text, _:
+                return text
+            case ("number", _, _) | ("other", "Float", _):
+                return float(node.value if node.kind == "number" else node.text)
+            case "list", _, items:
+                return tuple(map(self._value, items))
+            case "unary", "not", [operand]:
+                return not self._value(operand)
+            case "binary", "and" | "or", sides:
+                truths, decisive = list(map(self._truth, sides)), node.value == "or"
+                if decisive in truths or None not in truths:
+                    return any(truths) if decisive else all(truths)
+            case "binary", operator, sides:
+                return _OPERATORS[operator](*map(self._value, sides))
+            case "index", _, [row, index]:
+                end = re.search(r"\[0?:(\d+)\]$", node.text)
+                return self._value(row)[slice(int(end[1])) if end else int(self._value(index))]
+            case "other", "GeneratorExp" | "ListComp", _ if "int(" in node.text:
+                return tuple(map(int, self._value(node.find("assign", "in")[0].children[1])))
+            case "other", "preproc_defined", _ if "NV_TENSORRT_" in node.text:
+                return True
+            case "call", _, [callee, *_]:
+                return self._call(callee, node.arguments)
+        return self._variable(node)
 
     def _variable(self, node: AstNode) -> Any:
-        major, minor, patch = self._version
-        if self._names.path(node) == (TENSORRT, "__version__"):
-            return f"{major}.{minor}.{patch}"
-        if node.value == "NV_TENSORRT_VERSION":
-            return major * 10_000 + minor * 100 + patch
-        if (part := node.value.removeprefix("NV_TENSORRT_").lower()) in _PARTS:
-            if node.value.isupper() and part.upper() != node.value:
-                return self._version[_PARTS.index(part)]
-            if node.kind == "member" and not self._names.definitions(node):
-                return self._value(node.children[0])[_PARTS.index(part)]
-        (assign,) = self._names.definitions(node)
+        if node.path == (TENSORRT, "__version__"):
+            return ".".join(map(str, self._version))
+        if node.value in self._macros:
+            return self._macros[node.value]
+        if node.kind == "member" and not node.definitions:
+            return self._value(node.children[0])[_PARTS.index(node.value.lower())]
+        (assign,) = node.definitions
         if assign.value != "=":
             raise LookupError(node)
         target, value = assign.children[0].bare, self._value(assign.children[1])
         is_unpacked = target.kind == "list"
         return value[[t.value for t in target.children].index(node.value)] if is_unpacked else value
 
-    def _call(self, call: AstNode) -> Any:
-        callee, arguments = call.children[0], call.arguments
+    def _call(self, callee: AstNode, arguments: list[AstNode]) -> Any:
         match callee.value:
-            case "defined" if arguments[0].value.startswith("NV_TENSORRT_"):
-                return True
             case "getInferLibVersion":
-                return self._variable(AstNode("name", 0, 0, "NV_TENSORRT_VERSION"))
-            case "hasattr" if self._names.path(arguments[0])[:1] == (TENSORRT,):
-                owner = self._names.path(arguments[0])[-1]
-                if REMOVED_API.search(f"{owner}.{self._value(arguments[1])}"):
+                return self._macros["NV_TENSORRT_VERSION"]
+            case "hasattr" if arguments[0].path[:1] == (TENSORRT,):
+                if REMOVED_API.search(f"{arguments[0].path[-1]}.{self._value(arguments[1])}"):
                     return self._version < (11,)
-            case "split" | "startswith":
-                text: str = self._value(callee.children[0])
-                found = getattr(text, callee.value)(self._value(arguments[0]))
-                return tuple(found) if callee.value == "split" else found
+            case "split":
+                return tuple(self._value(callee.children[0]).split(self._value(arguments[0])))
+            case "startswith":
+                return self._value(callee.children[0]).startswith(self._value(arguments[0]))
             case "map" if arguments[0].matches("name", "int"):
                 return tuple(map(int, self._value(arguments[1])))
             case "tuple" | "list":
                 return self._value(arguments[0])
             case "parse" | "parse_version" | "version" | "Version" | "LooseVersion":
                 return (*map(int, self._value(arguments[0]).split(".")), 0, 0)[:3]
-        raise LookupError(call)
+        raise LookupError(callee)
 
 
 def older_shell_arms(view: str, goal: Version) -> set[Span]:
