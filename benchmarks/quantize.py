@@ -21,10 +21,10 @@ from benchmarks.bench import Bench, Kept, Key, Table, grid
 from benchmarks.usage import compile_castguard, usage_of
 from castguard.commands.output import MODEL, REJECTED_MODEL
 from castguard.graph import ops, walk
-from castguard.graph.layers import Layer
 from castguard.graph.products import dequantized_from
 from castguard.planning.quantize import calibration
 from castguard.transforms import qdq
+from castguard.transforms.qdq import Layer
 from castguard.verify.evaluator import Evaluator, default_limits
 from models.zoo import paths
 

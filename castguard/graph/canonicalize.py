@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
+from onnx.shape_inference import InferenceError, infer_node_outputs, infer_shapes
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
@@ -24,19 +25,25 @@ from castguard.graph.weights import weight_of
 
 def canonicalize(graph: gs.Graph) -> gs.Graph:
     """Return a canonical copy that shares the weights. Raises GraphError if it is invalid."""
-    for tensor in walk.all_tensors(graph):
-        if isinstance(tensor, gs.Variable) and tensor.dtype is not None:
-            given: object = tensor.dtype
-            tensor.dtype = dtypes.from_onnx(given) if isinstance(given, int) else np.dtype(given)  # type: ignore[call-overload]
-    canonical = clone(graph)
-    walk.sort(canonical)
-    _name_uniquely(canonical)
-    _require_producers(canonical)
-    _infer_types(canonical)
-    if _type_from_schemas(canonical):
-        _infer_types(canonical)
-    _add_attention_biases(canonical)
-    return canonical
+    walk.sort(graph := clone(graph))
+    nodes, tensors = walk.all_nodes(graph), walk.all_tensors(graph)
+    _rename_repeats(list(dict.fromkeys([*graph.inputs, *graph.outputs, *tensors])))
+    names = Names(node.name for node in nodes)
+    for node in (each for each in nodes if not each.name):
+        node.name = names.fresh(f"{node.op}_{next((t.name for t in node.outputs if t.name), '')}")
+    _rename_repeats(nodes)
+    inputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.inputs}
+    for tensor in (each for each in tensors if isinstance(each, gs.Variable)):
+        if not (tensor.inputs or tensor in inputs):
+            raise GraphError(f"nothing produces tensor {tensor.name!r}")
+        # A pass may give a type as ONNX's number, or as a class of NumPy's.
+        if not isinstance(given := tensor.dtype, np.dtype | None):
+            tensor.dtype = dtypes.from_onnx(given) if isinstance(given, int) else np.dtype(given)
+    _infer_types(graph)
+    if _type_from_schemas(nodes, graph.opset):
+        _infer_types(graph)
+    _add_attention_biases(graph)
+    return graph
 
 
 def _add_attention_biases(graph: gs.Graph) -> None:
@@ -99,20 +106,8 @@ def validate_types(graph: gs.Graph) -> None:
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    _inferred(model, check_type=True, strict_mode=True)
-
-
-def _name_uniquely(graph: gs.Graph) -> None:
-    tensors = walk.all_tensors(graph)
-    interface = [*graph.inputs, *graph.outputs]
-    _rename_repeats(list(dict.fromkeys([*interface, *tensors])))
-    nodes = walk.all_nodes(graph)
-    named = Names(node.name for node in nodes)
-    for node in nodes:
-        if not node.name:
-            output = next((tensor.name for tensor in node.outputs if tensor.name), "")
-            node.name = named.fresh(f"{node.op}_{output}")
-    _rename_repeats(nodes)
+    with _as_graph_errors():
+        infer_shapes(model, check_type=True, strict_mode=True)
 
 
 def _rename_repeats(items: list[gs.Tensor] | list[gs.Node]) -> None:
@@ -123,26 +118,18 @@ def _rename_repeats(items: list[gs.Tensor] | list[gs.Node]) -> None:
         seen.add(item.name)
 
 
-def _require_producers(graph: gs.Graph) -> None:
-    inputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.inputs}
-    for tensor in walk.all_tensors(graph):
-        if not (tensor.inputs or tensor in inputs or isinstance(tensor, gs.Constant)):
-            raise GraphError(f"nothing produces tensor {tensor.name!r}")
-
-
 def _infer_types(graph: gs.Graph) -> None:
-    declared = {t for scope in walk.all_graphs(graph) for t in scope.outputs if t.dtype is not None}
-    declared.update(graph.inputs)
+    declared = {t for t in walk.all_outputs(graph) if t.dtype is not None}.union(graph.inputs)
     infer(graph, (tensor for tensor in walk.all_tensors(graph) if tensor not in declared))
 
 
-def _type_from_schemas(graph: gs.Graph) -> bool:
+def _type_from_schemas(nodes: list[gs.Node], opset: int) -> bool:
     """Set the types that ONNX cannot infer, as after ONNX Runtime's ops. Return whether any was."""
     found = False
-    for node in walk.all_nodes(graph):
+    for node in nodes:
         for index, output in enumerate(node.outputs):
             if output.name and output.dtype is None and ir.container_type_of(output) is None:
-                output.dtype = _output_type(node, index, graph.opset)
+                output.dtype = _output_type(node, index, opset)
                 found |= output.dtype is not None
     return found
 
@@ -166,20 +153,15 @@ def _as_graph_errors() -> Iterator[None]:
     """Raise the errors of ONNX's checker and inference as GraphError."""
     try:
         yield
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except (onnx.checker.ValidationError, InferenceError) as error:
         raise GraphError(one_line(error)) from error
-
-
-def _inferred(model: onnx.ModelProto, **options: bool) -> onnx.GraphProto:
-    """Return the model's graph with its types inferred. Raises GraphError."""
-    with _as_graph_errors():
-        return onnx.shape_inference.infer_shapes(model, **options).graph
 
 
 def infer(graph: gs.Graph, tensors: Iterable[gs.Tensor], data_prop: bool = False) -> None:
     """Set the types and shapes of these tensors. `data_prop` follows shape arithmetic too."""
     variables = {tensor.name: tensor for tensor in tensors}
-    pending = [_inferred(export_weights_as_inputs(graph).model, data_prop=data_prop)]
+    with _as_graph_errors():
+        pending = [infer_shapes(export_weights_as_inputs(graph).model, data_prop=data_prop).graph]
     while pending:
         proto = pending.pop()
         pending += [a.g for node in proto.node for a in node.attribute if a.HasField("g")]
@@ -193,15 +175,11 @@ def inferred_outputs(node: gs.Node, opset: int) -> Iterator[ir.Variable]:
     """Yield a typed copy of each output that ONNX can infer from one standard node's inputs."""
     proto = helper.make_node(node.op, [t.name for t in node.inputs], [t.name for t in node.outputs])
     proto.attribute.extend(protobuf.attribute_proto(*item) for item in node.attrs.items())
-    types, values = {}, {}
-    for tensor in node.inputs:
-        protobuf.write_value_info(tensor, info := onnx.ValueInfoProto())
-        types[tensor.name] = info.type
-        if isinstance(tensor, gs.Constant) and not weight_of(tensor).is_large:
-            values[tensor.name] = protobuf.tensor_proto(tensor)
+    types = {tensor.name: protobuf.type_proto(tensor) for tensor in node.inputs}
+    small = (t for t in node.inputs if isinstance(t, gs.Constant) and not weight_of(t).is_large)
+    values = {constant.name: protobuf.tensor_proto(constant) for constant in small}
     with suppress(GraphError, onnx.defs.SchemaError), _as_graph_errors():
         schema, opsets = onnx.defs.get_schema(node.op, opset), [helper.make_opsetid("", opset)]
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, values, None, opsets)
-        for name, kind in found.items():
+        for name, kind in infer_node_outputs(schema, proto, types, values, None, opsets).items():
             protobuf.read_type(output := ir.Variable(name), kind, keep_symbols=False)
             yield output

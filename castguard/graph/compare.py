@@ -22,12 +22,8 @@ def changes_between(before: gs.Graph, after: gs.Graph) -> Changes | None:
         removed=len(old) - len(kept),
         modified=len(kept) - sum(starmap(_same_node, kept)),
     )
-    is_same = (
-        changes == Changes()
-        and before.opset == after.opset
-        and _interface(before) == _interface(after)
-    )
-    return None if is_same else changes
+    is_same = changes == Changes() and before.opset == after.opset
+    return None if is_same and _interface(before) == _interface(after) else changes
 
 
 def _interface(graph: gs.Graph) -> Hashable:
@@ -35,12 +31,8 @@ def _interface(graph: gs.Graph) -> Hashable:
 
 
 def _same_node(old: gs.Node, new: gs.Node) -> bool:
-    return (
-        _outline(old) == _outline(new)
-        and all(map(_same, old.inputs, new.inputs))
-        and all(map(_same, old.outputs, new.outputs))
-        and all(map(_same, old.attrs.values(), new.attrs.values()))
-    )
+    parts = ((*node.inputs, *node.outputs, *node.attrs.values()) for node in (old, new))
+    return _outline(old) == _outline(new) and all(map(_same, *parts))
 
 
 def _outline(node: gs.Node) -> Hashable:

@@ -9,10 +9,12 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.graph import ir, walk
-from castguard.graph.protobuf import copy_constant
 from castguard.graph.weights import Weight, weight_of
 
 T = TypeVar("T")
+Inputs = Sequence[gs.Tensor]
+# The graph that a new node goes into, or any node of that graph.
+Scope = gs.Graph | gs.Node
 
 
 class Names:
@@ -53,30 +55,22 @@ class Editor:
         return ir.Constant(self.names.fresh(name), weight)
 
     def connect(
-        self, scope: gs.Graph, op: str, inputs: Sequence[gs.Tensor], output: gs.Tensor, **attrs: Any
+        self, scope: Scope, op: str, inputs: Inputs, output: gs.Tensor, **attrs: Any
     ) -> gs.Node:
         """Add a node that produces `output`."""
         node = ir.Node(op, self.names.fresh(f"{output.name}/{op}"), attrs, inputs, [output])
-        scope.nodes.append(node)
-        self.scope_of[node] = scope
+        self.scope_of[node] = self.scope_of[scope] if isinstance(scope, gs.Node) else scope
+        self.scope_of[node].nodes.append(node)
         self.added.append(node)
         return node
 
     def compute(
-        self,
-        scope: gs.Graph,
-        op: str,
-        inputs: Sequence[gs.Tensor],
-        name: str,
-        dtype: DType | None,
-        **attrs: Any,
+        self, scope: Scope, op: str, inputs: Inputs, name: str, dtype: DType | None, **attrs: Any
     ) -> gs.Tensor:
         """Add a node, and return its new output."""
-        output = self.variable(name, dtype)
-        self.connect(scope, op, inputs, output, **attrs)
-        return output
+        return self.connect(scope, op, inputs, self.variable(name, dtype), **attrs).outputs[0]
 
-    def cast(self, scope: gs.Graph, source: gs.Tensor, output: gs.Tensor) -> gs.Node:
+    def cast(self, scope: Scope, source: gs.Tensor, output: gs.Tensor) -> gs.Node:
         assert output.dtype is not None
         return self.connect(scope, "Cast", [source], output, to=dtypes.to_onnx(output.dtype))
 
@@ -182,58 +176,40 @@ def show_inner_outputs(graph: gs.Graph, names: Sequence[str]) -> None:
     graph.outputs += [inner[name] for name in names if name in inner]
 
 
-def clone(graph: gs.Graph) -> gs.Graph:
-    """Return a copy whose structure can be edited freely. Weights are shared."""
-    return _clone(graph, {})
+def clone(graph: gs.Graph, outer: dict[int, gs.Tensor] | None = None) -> gs.Graph:
+    """Return a copy whose structure can be edited freely. Weights are shared.
 
+    For a body, `outer` has the tensors that are copied already, by the `id` of their originals.
+    """
+    twins = {} if outer is None else outer
 
-def extract_subgraph(
-    graph: gs.Graph,
-    nodes: Sequence[gs.Node],
-    inputs: Sequence[gs.Tensor],
-    outputs: Sequence[gs.Tensor],
-) -> gs.Graph:
-    """Return a copy of some of a graph's nodes as a graph with these inputs and outputs."""
-    domains = graph.import_domains
-    return clone(ir.Graph(nodes, inputs, outputs, graph.name, "", graph.opset, domains))
-
-
-def _clone(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> ir.Graph:
     def copied(tensors: Sequence[gs.Tensor]) -> list[gs.Tensor]:
-        found = []
-        for tensor in tensors:
-            if (twin := copies.get(id(tensor))) is None:
-                twin = copies[id(tensor)] = _copy_tensor(tensor)
-            found.append(twin)
-        return found
+        return [twins.get(id(t)) or twins.setdefault(id(t), ir.copy_tensor(t)) for t in tensors]
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, gs.Graph):
+            return clone(value, twins)
+        if isinstance(value, gs.Constant):
+            return ir.copy_tensor(value)
+        return list(value) if isinstance(value, list) else value
 
     nodes = []
     for node in graph.nodes:
-        attrs = node.attrs and {
-            name: _clone(value, copies) if isinstance(value, gs.Graph) else _copy_attribute(value)
-            for name, value in node.attrs.items()
-        }
-        inputs, outputs = copied(node.inputs), copied(node.outputs)
-        domain, notes = node.domain or None, ir.notes_of(node)
-        nodes.append(ir.Node(node.op, node.name, attrs, inputs, outputs, domain, notes))
-    inputs, outputs = copied(graph.inputs), copied(graph.outputs)
-    domains = graph.import_domains
-    twin = ir.Graph(nodes, inputs, outputs, graph.name, graph.doc_string, graph.opset, domains)
+        attrs = node.attrs and {name: attribute(value) for name, value in node.attrs.items()}
+        links = copied(node.inputs), copied(node.outputs)
+        nodes.append(ir.Node(node.op, node.name, attrs, *links, node.domain, ir.notes_of(node)))
+    ends, domains = (copied(graph.inputs), copied(graph.outputs)), graph.import_domains
+    twin = ir.Graph(nodes, *ends, graph.name, graph.doc_string, graph.opset, domains)
     twin.notes = ir.notes_of(graph)
     return twin
 
 
-def _copy_attribute(value: Any) -> Any:
-    if isinstance(value, gs.Constant):
-        return copy_constant(value)
-    return list(value) if isinstance(value, list) else value
-
-
-def _copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
-    if isinstance(tensor, gs.Constant):
-        return copy_constant(tensor)
-    shape = None if tensor.shape is None else list(tensor.shape)
-    return ir.Variable(tensor.name, tensor.dtype, shape, ir.notes_of(tensor))
+def extract_subgraph(
+    graph: gs.Graph, nodes: Sequence[gs.Node], inputs: Inputs, outputs: Sequence[gs.Tensor]
+) -> gs.Graph:
+    """Return a copy of some of a graph's nodes as a graph with these inputs and outputs."""
+    domains = graph.import_domains
+    return clone(ir.Graph(nodes, inputs, outputs, graph.name, "", graph.opset, domains))
 
 
 def adopt(graph: gs.Graph, rewritten: gs.Graph) -> None:

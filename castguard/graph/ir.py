@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from castguard.base.dtypes import DType
+from castguard.graph.weights import weight_of
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Node(_Annotated, gs.Node):
         _set(self, "op", op)
         _set(self, "name", name)
         _set(self, "attrs", attrs or {})
-        _set(self, "domain", domain)
+        _set(self, "domain", domain or None)
         _set(self, "notes", notes)
 
 
@@ -128,6 +129,14 @@ class Variable(_Annotated, gs.Variable):
 
 class Graph(_Annotated, gs.Graph):
     pass
+
+
+def copy_tensor(tensor: gs.Tensor) -> gs.Tensor:
+    """Return a copy that no node reads or writes. A constant's weight is shared."""
+    if isinstance(tensor, gs.Constant):
+        return Constant(tensor.name, weight_of(tensor), notes_of(tensor))
+    shape = None if tensor.shape is None else list(tensor.shape)
+    return Variable(tensor.name, tensor.dtype, shape, notes_of(tensor))
 
 
 def notes_of(item: gs.Graph | gs.Node | gs.Tensor) -> Notes:

@@ -8,9 +8,9 @@ import graphlib
 import math
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -25,13 +25,12 @@ from castguard.base.text import one_line
 from castguard.graph import ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.protobuf import export_without_weights
-from castguard.graph.schemas import missing_part
+from castguard.graph.schemas import require_whole
 from castguard.graph.weights import LARGE_BYTES, Weight, is_raw, packed, weight_bytes, weight_of
 
 Model: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
+_Callee: TypeAlias = tuple[str, str, str]
 
-# What exporters write in place of the name of a free axis.
-_PLACEHOLDERS = frozenset({"?", "-1", "None"})
 _EXPORT_AGAIN = "Export the model again; `onnx.checker.check_model` may say more."
 
 # Protobuf stops at 2 GiB; the rest is room for the records around the weights.
@@ -39,10 +38,9 @@ SINGLE_FILE_BYTES = 2**31 - 2**24
 _PAGE_BYTES = 4096
 
 # Just enough of protobuf's wire format to keep weights out of the parser and the serializer.
-MODEL_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
-GRAPH_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
-TENSOR_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
-
+_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
+_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -69,8 +67,8 @@ class ModelFile:
             if model.functions:
                 model = _inline_functions(copy.deepcopy(model))
             graph = protobuf.import_model(model, read_weight=self._weight)
-            _require_whole_nodes(graph)
-            _clear_placeholders(graph)
+            for node in walk.all_nodes(graph):
+                require_whole(node, graph.opset)
             self.graph: gs.Graph = canonicalize(graph)
             # The inner tensors whose declared type is not the one that their node gives.
             old, new = _result_types(graph), _result_types(self.graph)
@@ -123,13 +121,6 @@ class ModelFile:
         return path
 
 
-def _clear_placeholders(graph: gs.Graph) -> None:
-    """Unname axes called "?" or the like: TensorRT gives all axes of one name one length."""
-    for tensor in walk.all_tensors(graph):
-        if isinstance(tensor, gs.Variable) and not _PLACEHOLDERS.isdisjoint(tensor.shape or ()):
-            tensor.shape = [None if size in _PLACEHOLDERS else size for size in tensor.shape or ()]
-
-
 def _require_a_graph(model: onnx.ModelProto) -> None:
     if not model.graph.output:
         raise ValueError("it contains no graph with outputs")
@@ -141,17 +132,11 @@ def _result_types(graph: gs.Graph) -> dict[str, dtypes.DType]:
     return {t.name: t.dtype for node in graph.nodes for t in node.outputs if t.dtype is not None}
 
 
-def _require_whole_nodes(graph: gs.Graph) -> None:
-    for node in walk.all_nodes(graph):
-        if part := missing_part(node, graph.opset):
-            raise GraphError(f"{node.op} {repr(node.name) if node.name else 'node'} lacks {part}")
-
-
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            model = onnx.ModelProto.FromString(strip_weights(data))
-        _require_a_graph(model)
+            stripped = _strip_weights(data, 0, len(data), (_GRAPH, _INITIALIZER, _RAW_DATA))
+        _require_a_graph(model := onnx.ModelProto.FromString(stripped))
     except DecodeError as error:
         # Protobuf has a limit of its own, and does not say when that was the cause.
         cause = f"{path} is damaged, or nests more than {limits.MOST_NESTING} graphs"
@@ -164,103 +149,90 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    size = _inlined_size(model.graph, functions)
     step = "Check how its local functions call each other."
-    limits.require_at_most(
-        "the model expands to", _inlined_size(model), limits.MOST_NODES, "nodes", step
-    )
-    for function in model.functions:
-        _apply_defaults_to_calls(function, model)
+    limits.require_at_most("the model expands to", size, limits.MOST_NODES, "nodes", step)
+    # ONNX's inliner drops a function's default attributes, so they go into its calls.
+    for node in _every_node(model.graph, *model.functions):
+        if function := functions.get(_callee(node)):
+            given = {attribute.name for attribute in node.attribute}
+            node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
     try:
         inlined = onnx.inliner.inline_local_functions(model, convert_version=True)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise GraphError(f"its local functions cannot be inlined: {error}") from error
     local = {function.domain for function in model.functions} - {""}
-    local -= {node.domain for node in _every_node(inlined.graph.node)}
+    local -= {node.domain for node in _every_node(inlined.graph)}
     kept = [entry for entry in inlined.opset_import if entry.domain not in local]
     del inlined.opset_import[:]
     inlined.opset_import.extend(kept)
     return inlined
 
 
-def _inlined_size(model: onnx.ModelProto) -> int:
-    def calls(nodes: Iterable[onnx.NodeProto]) -> list[tuple[str, str, str]]:
-        return [(node.domain, node.op_type, node.overload) for node in _every_node(nodes)]
-
-    bodies = {(f.domain, f.name, f.overload): calls(f.node) for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
+def _inlined_size(graph: onnx.GraphProto, functions: dict[_Callee, onnx.FunctionProto]) -> int:
+    calls = {key: list(map(_callee, _every_node(each))) for key, each in functions.items()}
+    sizes: dict[_Callee, int] = {}
     try:
-        for key in graphlib.TopologicalSorter(bodies).static_order():
-            sizes[key] = sum(sizes[call] for call in bodies.get(key, ())) or 1
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            sizes[key] = sum(sizes[call] for call in calls.get(key, ())) or 1
     except graphlib.CycleError as error:
         raise GraphError(f"its local function {error.args[1][0][1]!r} calls itself") from error
-    return sum(sizes.get(call, 1) for call in calls(model.graph.node))
+    return sum(sizes.get(_callee(node), 1) for node in _every_node(graph))
 
 
-def _apply_defaults_to_calls(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
-    """Write a function's default attributes into its calls, since ONNX's inliner drops them."""
-    if not function.attribute_proto:
-        return
-    for owner in (model.graph.node, *(other.node for other in model.functions)):
-        for call in _every_node(owner):
-            if (call.domain, call.op_type) == (function.domain, function.name):
-                given = {attribute.name for attribute in call.attribute}
-                call.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+def _callee(node: onnx.NodeProto) -> _Callee:
+    return node.domain, node.op_type, node.overload
 
 
-def _every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
+def _every_node(*owners: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    for node in (each for owner in owners for each in owner.node):
         yield node
-        for attribute in node.attribute:
-            yield from _every_node(attribute.g.node)
+        yield from _every_node(*(attribute.g for attribute in node.attribute))
 
 
 def save_model(
     graph: gs.Graph, path: Path, with_defaults: bool = False, apart: bool = False
 ) -> list[Path]:
     """Write `path`, and `path.data` if the weights go `apart` or do not fit. Returns the files."""
-    weightless = export_without_weights(graph, typed=True)
-    model, constants = weightless.model, list(weightless.set_aside.values())
+    model, set_aside = export_without_weights(graph, typed=True)
+    weights = [(_header(constant), weight_of(constant)) for constant in set_aside.values()]
     for tensor in graph.inputs if with_defaults else ():
         if (default := ir.notes_of(tensor).default) is not None:
             values = np.asarray(default, tensor.dtype)
             model.graph.initializer.append(onnx.numpy_helper.from_array(values, tensor.name))
-    size = model.ByteSize() + sum(weight_of(constant).nbytes for constant in constants)
-    if size <= SINGLE_FILE_BYTES and not apart:
-        with atomic_write(path) as draft:
-            _write_single_file(model, constants, draft)
+    if model.ByteSize() + sum(w.nbytes for _, w in weights) <= SINGLE_FILE_BYTES and not apart:
+        with atomic_write(path) as draft, draft.open("wb") as file:
+            file.writelines(_serialized(model, weights))
         return [path]
     data_path = path.with_name(f"{path.name}.data")
     with atomic_write(data_path) as draft, draft.open("wb") as file:
-        for constant in constants:
+        for header, weight in weights:
             file.write(bytes(-file.tell() % _PAGE_BYTES))
-            header = _header(constant)
-            header.data_location = onnx.TensorProto.EXTERNAL
-            length = weight_of(constant).nbytes
-            place = {"location": data_path.name, "offset": file.tell(), "length": length}
-            for key, value in place.items():
-                header.external_data.add(key=key, value=str(value))
+            place = _stored_at(location=data_path.name, offset=file.tell(), length=weight.nbytes)
+            header.MergeFrom(place)
             model.graph.initializer.append(header)
-            file.write(packed(weight_of(constant).read()).data)
+            file.write(packed(weight.read()).data)
     with atomic_write(path) as draft:
         draft.write_bytes(model.SerializeToString())
     return [path, data_path]
 
 
-def _write_single_file(model: onnx.ModelProto, constants: list[gs.Constant], path: Path) -> None:
-    graph_bytes = model.graph.SerializeToString()
+def _serialized(
+    model: onnx.ModelProto, weights: list[tuple[onnx.TensorProto, Weight]]
+) -> Iterator[bytes | memoryview]:
+    """Yield the model's bytes with these initializers, of which only one is read at a time."""
+    graph = model.graph.SerializeToString()
     model.ClearField("graph")
-    sizes = [weight_of(constant).nbytes for constant in constants]
-    prefixes = []
-    for constant, size in zip(constants, sizes, strict=True):
-        head = _header(constant).SerializeToString() + field_header(TENSOR_RAW_DATA, size)
-        prefixes.append(field_header(GRAPH_INITIALIZER, len(head) + size) + head)
-    graph_length = len(graph_bytes) + sum(map(len, prefixes)) + sum(sizes)
-    with path.open("wb") as file:
-        file.write(model.SerializeToString())
-        file.write(field_header(MODEL_GRAPH, graph_length) + graph_bytes)
-        for constant, prefix in zip(constants, prefixes, strict=True):
-            file.write(prefix)
-            file.write(packed(weight_of(constant).read()).data)
+    parts = []
+    for header, weight in weights:
+        head = header.SerializeToString() + field_header(_RAW_DATA, weight.nbytes)
+        parts.append((field_header(_INITIALIZER, len(head) + weight.nbytes) + head, weight))
+    length = len(graph) + sum(len(prefix) + weight.nbytes for prefix, weight in parts)
+    yield model.SerializeToString() + field_header(_GRAPH, length) + graph
+    for prefix, weight in parts:
+        yield prefix
+        yield packed(weight.read()).data
 
 
 def _header(constant: gs.Constant) -> onnx.TensorProto:
@@ -271,11 +243,9 @@ def _header(constant: gs.Constant) -> onnx.TensorProto:
     return header
 
 
-class _Field(NamedTuple):
-    number: int
-    start: int
-    payload: int
-    end: int
+def _stored_at(**place: object) -> onnx.TensorProto:
+    entries = [onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()]
+    return onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL, external_data=entries)
 
 
 def field_header(number: int, length: int) -> bytes:
@@ -283,48 +253,41 @@ def field_header(number: int, length: int) -> bytes:
     return _encode_varint(number << 3 | _DELIMITED) + _encode_varint(length)
 
 
-def strip_weights(data: mmap.mmap) -> bytes:
-    """Return the model with each large initializer replaced by its position in `data`.
+def _strip_weights(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:
+    """Return a message with each large field at the end of `path` replaced by its place in `data`.
 
     Such a reference has an offset and a length, but no location. Raises ValueError when the
     bytes are not a whole protobuf message.
     """
-    return _rewrite(data, 0, len(data), (MODEL_GRAPH, GRAPH_INITIALIZER))
-
-
-def _rewrite(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:
     parts = []
-    for field in _fields(data, start, end):
-        length = field.end - field.payload
-        if path and field.number == path[0] and length >= LARGE_BYTES:
-            inner = _rewrite(data, field.payload, field.end, path[1:])
-            parts += [field_header(field.number, len(inner)), inner]
-        elif not path and field.number == TENSOR_RAW_DATA and length >= LARGE_BYTES:
-            reference = onnx.TensorProto()
-            reference.external_data.add(key="offset", value=str(field.payload))
-            reference.external_data.add(key="length", value=str(length))
-            parts.append(reference.SerializeToString())
+    while start < end:
+        number, payload, stop = _field_at(data, start, end)
+        if number != path[0] or stop - payload < LARGE_BYTES:
+            parts.append(data[start:stop])
+        elif path[1:]:
+            inner = _strip_weights(data, payload, stop, path[1:])
+            parts += [field_header(number, len(inner)), inner]
         else:
-            parts.append(data[field.start : field.end])
+            parts.append(_stored_at(offset=payload, length=stop - payload).SerializeToString())
+        start = stop
     return b"".join(parts)
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
-    while position < end:
-        key, payload = _decode_varint(data, position, end)
-        if key & 7 == _VARINT:
-            _, stop = _decode_varint(data, payload, end)
-        elif key & 7 == _DELIMITED:
-            length, payload = _decode_varint(data, payload, end)
-            stop = payload + length
-        elif key & 7 in _FIXED_SIZES and key >> 3:
-            stop = payload + _FIXED_SIZES[key & 7]
-        else:
-            raise ValueError("it is not protobuf")
-        if stop > end or not key >> 3:
-            raise ValueError("it ends in the middle of a record")
-        yield _Field(key >> 3, position, payload, stop)
-        position = stop
+def _field_at(data: mmap.mmap, start: int, end: int) -> tuple[int, int, int]:
+    """Return a field's number, and where its payload starts and stops."""
+    key, payload = _decode_varint(data, start, end)
+    if key & 7 == _VARINT:
+        _, stop = _decode_varint(data, payload, end)
+    elif key & 7 == _DELIMITED:
+        length, payload = _decode_varint(data, payload, end)
+        stop = payload + length
+    elif key & 7 in _FIXED_SIZES and key >> 3:
+        stop = payload + _FIXED_SIZES[key & 7]
+    else:
+        raise ValueError("it is not protobuf")
+    if stop > end or not key >> 3:
+        raise ValueError("it ends in the middle of a record")
+    return key >> 3, payload, stop
 
 
 def _decode_varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:

@@ -49,15 +49,10 @@ class Normalization(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    casts: bool = False
-    # It reads a shape, never a value, so the type of its input does not matter.
-    reads_shape: bool = False
     # The inputs whose elements the first output copies.
     carries: tuple[int, ...] | range = ()
     # Each element of the first output (of each output, for Split) is one of the first input's.
     selects: bool = False
-    # The output has exactly the first input's elements.
-    rearranges: bool = False
     # It computes, but given rounded inputs its results need no rounding.
     exact: bool = False
     # f(s * x, ...) == s * f(x, ...) for s > 0, when all these inputs are scaled alike.
@@ -71,12 +66,8 @@ class Traits:
     normalization: Normalization | None = None
     # An op that has a formula is compute-heavy. All others are memory-bound.
     flops: Formula | None = None
-    # It is linear in each of its first two inputs, and adds the third.
-    product: bool = False
     sums: bool = False
     compares: bool = False
-    random: bool = False
-    quantizes: bool = False
     # The least and greatest value of the first output, whatever the inputs.
     bounds: tuple[float, float] | None = None
     # Why it has to stay in FP32, though its schema allows low precision.
@@ -141,24 +132,27 @@ _NO_TRAITS = Traits()
 REGISTRY: dict[str, Traits] = {}
 
 
-def _declare(names: str, domain: str = "", **traits: Any) -> None:
-    for name in names.split():
-        op = f"{domain}::{name}" if domain else name
-        REGISTRY[op] = replace(REGISTRY.get(op, _NO_TRAITS), **traits)
+def _declare(names: str, domain: str = "", **traits: Any) -> frozenset[str]:
+    """Give these ops more traits, and return them as a family."""
+    family = [f"{domain}::{name}" if domain else name for name in names.split()]
+    REGISTRY.update({op: replace(REGISTRY.get(op, _NO_TRAITS), **traits) for op in family})
+    return frozenset(family)
 
 
-_declare("Cast CastLike", casts=True)
-_declare("Shape Size", reads_shape=True)
-_declare("QuantizeLinear DequantizeLinear DynamicQuantizeLinear", quantizes=True)
+CASTS = _declare("Cast CastLike")
+# These read a shape, never a value, so the type of their input does not matter.
+SHAPE_READERS = _declare("Shape Size")
+QUANTIZING = _declare("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
+RANDOM = _declare("RandomNormal RandomUniform RandomNormalLike RandomUniformLike")
+RANDOM |= _declare("Bernoulli Multinomial")
 _declare("Equal Less LessOrEqual Greater GreaterOrEqual", compares=True)
-_declare("RandomNormal RandomUniform RandomNormalLike RandomUniformLike", random=True)
-_declare("Bernoulli Multinomial", random=True)
 _declare("ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum", sums=True)
 _declare("ReduceLogSumExp ReduceProd CumSum GlobalAveragePool GlobalLpPool", sums=True)
 
 _SELECTS = {"selects": True, "carries": (0,)}
-_declare("Identity Reshape Flatten Squeeze Unsqueeze Transpose", "", **_SELECTS, rearranges=True)
-_declare("DepthToSpace SpaceToDepth", "", **_SELECTS, rearranges=True)
+# The output has exactly the first input's elements.
+REARRANGING = _declare("Identity Reshape Flatten Squeeze Unsqueeze Transpose", "", **_SELECTS)
+REARRANGING |= _declare("DepthToSpace SpaceToDepth", "", **_SELECTS)
 _declare("Gather GatherElements GatherND Slice Split Expand Tile Compress", "", **_SELECTS)
 _declare("ReverseSequence MaxPool GlobalMaxPool TopK", "", **_SELECTS)
 _declare("Concat Min Max", carries=EVERY_INPUT)
@@ -192,11 +186,11 @@ _declare("LayerNormalization SimplifiedLayerNormalization", normalization=Normal
 _declare("InstanceNormalization GroupNormalization RMSNormalization", normalization=Normalization())
 _declare("BatchNormalization", normalization=Normalization(statistics={3: 1, 4: 2}))
 
-_declare("MatMul Gemm", product=True, flops=_matmul_flops)
-_declare("Conv", product=True, flops=_conv_flops)
-_declare("ConvTranspose", product=True, flops=_conv_transpose_flops)
+# These are linear in each of their first two inputs, and add the third.
+PRODUCTS = _declare("MatMul Gemm", flops=_matmul_flops) | _declare("Conv", flops=_conv_flops)
+PRODUCTS |= _declare("ConvTranspose", flops=_conv_transpose_flops)
+RECURRENT = _declare("LSTM GRU RNN", flops=_recurrent_flops)
 _declare("Einsum", flops=_einsum_flops)
-_declare("LSTM GRU RNN", flops=_recurrent_flops)
 _declare("Attention", flops=_attention_flops, mask_input=3)
 _declare("Softmax", mask_input=0)
 
@@ -213,27 +207,15 @@ _SKIP_RMS_NORM = _SKIP_NORM._replace(data=(0, 1, 3), affine=(2,))
 _declare("SkipLayerNormalization", _ORT, normalization=_SKIP_NORM)
 _declare("SkipSimplifiedLayerNormalization", _ORT, normalization=_SKIP_RMS_NORM)
 
+HEAVY = frozenset(op for op, traits in REGISTRY.items() if traits.flops)
+SELECTING = frozenset(op for op, traits in REGISTRY.items() if traits.selects)
+SUMMING = frozenset(op for op, traits in REGISTRY.items() if traits.sums)
+SHAPING = {op: traits.shape_inputs for op, traits in REGISTRY.items() if traits.shape_inputs}
+
 
 def traits_of(node: gs.Node) -> Traits:
     """Return the traits of a node's op. An op that is not registered has none."""
     return REGISTRY.get(op_of(node), _NO_TRAITS)
-
-
-def _having(trait: Callable[[Traits], object]) -> frozenset[str]:
-    return frozenset(op for op, traits in REGISTRY.items() if trait(traits))
-
-
-CASTS = _having(lambda traits: traits.casts)
-SHAPE_READERS = _having(lambda traits: traits.reads_shape)
-REARRANGING = _having(lambda traits: traits.rearranges)
-SELECTING = _having(lambda traits: traits.selects)
-PRODUCTS = _having(lambda traits: traits.product)
-HEAVY = _having(lambda traits: traits.flops)
-RECURRENT = _having(lambda traits: traits.flops is _recurrent_flops)
-SUMMING = _having(lambda traits: traits.sums)
-RANDOM = _having(lambda traits: traits.random)
-QUANTIZING = _having(lambda traits: traits.quantizes)
-SHAPING = {op: traits.shape_inputs for op, traits in REGISTRY.items() if traits.shape_inputs}
 
 
 def is_bilinear(node: gs.Node) -> bool:

@@ -4,10 +4,10 @@ ONNX's version converter misses some ops whose meaning changed. Each of those is
 in its old opset, to a form that means the same in the new one.
 """
 
-import numpy as np
 import onnx
-import onnx.version_converter
 import onnx_graphsurgeon as gs
+from onnx.shape_inference import InferenceError
+from onnx.version_converter import ConvertError, convert_version
 
 from castguard.base.dtypes import FP32, INT64
 from castguard.base.errors import GraphError
@@ -15,18 +15,10 @@ from castguard.base.text import one_line
 from castguard.graph import edit, ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, infer
 from castguard.graph.edit import Editor
-from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_of
 
 _PLUGINS = "castguard.plugins"
-_CONVERTER_ERRORS = (
-    RuntimeError,
-    ValueError,
-    TypeError,
-    IndexError,
-    onnx.version_converter.ConvertError,
-    onnx.shape_inference.InferenceError,
-)
+_CONVERTER_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, ConvertError, InferenceError)
 
 
 def convert_opset(graph: gs.Graph, version: int) -> None:
@@ -58,26 +50,20 @@ def convert_opset(graph: gs.Graph, version: int) -> None:
 
 def _correct_output_shapes(graph: gs.Graph) -> None:
     """Replace each declared shape that inference contradicts, as a later opset's may."""
-    outputs = (tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs)
-    declared = {
-        tensor: tensor.shape for tensor in outputs if tensor.inputs and tensor.shape is not None
-    }
+    declared = {t: t.shape for t in walk.all_outputs(graph) if t.inputs and t.shape is not None}
     for tensor in declared:
         tensor.shape = None
     infer(graph, declared)
     for tensor, shape in declared.items():
         found = shape if tensor.shape is None else tensor.shape
-        fixed = (
-            sizes for sizes in zip(shape, found, strict=False) if set(map(type, sizes)) == {int}
-        )
+        fixed = (pair for pair in zip(shape, found, strict=False) if set(map(type, pair)) == {int})
         if len(shape) == len(found) and all(size in (other, -1) for size, other in fixed):
             tensor.shape = shape
 
 
 def _converted(graph: gs.Graph, version: int) -> gs.Graph:
-    weightless = export_weights_as_inputs(graph, typed=True)
-    model = onnx.version_converter.convert_version(weightless.model, version)
-    return canonicalize(protobuf.import_model(model, weightless.set_aside))
+    model, set_aside = protobuf.export_weights_as_inputs(graph, typed=True)
+    return canonicalize(protobuf.import_model(convert_version(model, version), set_aside))
 
 
 def _spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
@@ -126,7 +112,7 @@ def _align_broadcast(editor: Editor, node: gs.Node) -> None:
         axes = list(range(own, own + missing))
         aligned = editor.variable(f"{operand.name}_aligned", operand.dtype)
         aligned.shape = [*_shape_of(node, operand), *[1] * missing]
-        editor.connect(editor.scope_of[node], "Unsqueeze", [operand], aligned, axes=axes)
+        editor.connect(node, "Unsqueeze", [operand], aligned, axes=axes)
         node.inputs[1] = aligned
 
 
@@ -137,26 +123,22 @@ def _split_mixed_resize(editor: Editor, node: gs.Node) -> None:
         return
     factors, image = weight_of(scales).read(), node.inputs[0]
     if factors.min() < 1 < factors.max():
-        down, up = (
-            editor.constant(scales.name, pick(factors, 1), FP32)
-            for pick in (np.minimum, np.maximum)
-        )
-        scope, name = editor.scope_of[node], f"{image.name}_shrunk"
-        node.inputs = [editor.compute(scope, node.op, [image, down], name, image.dtype), up]
+        down = editor.constant(scales.name, factors.clip(max=1), FP32)
+        shrunk = editor.compute(node, node.op, [image, down], f"{image.name}_shrunk", image.dtype)
+        node.inputs = [shrunk, editor.constant(scales.name, factors.clip(min=1), FP32)]
 
 
 def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
     """Flatten the input of a Hardmax, which used to treat all axes from `axis` on as one."""
-    scope, (source,), (result,) = editor.scope_of[node], node.inputs, node.outputs
+    (source,), (result,) = node.inputs, node.outputs
     if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
         return
     node.attrs["axis"] = 1
-    shape = editor.compute(scope, "Shape", [source], f"{source.name}_shape", INT64)
-    node.inputs[0] = editor.compute(
-        scope, "Flatten", [source], f"{source.name}_rows", source.dtype, axis=axis
-    )
+    shape = editor.compute(node, "Shape", [source], f"{source.name}_shape", INT64)
+    name = f"{source.name}_rows"
+    node.inputs[0] = editor.compute(node, "Flatten", [source], name, source.dtype, axis=axis)
     node.outputs[0] = rows = editor.variable(f"{result.name}_rows", result.dtype)
-    editor.connect(scope, "Reshape", [rows, shape], result)
+    editor.connect(node, "Reshape", [rows, shape], result)
 
 
 def _scale_each_channel(editor: Editor, node: gs.Node) -> None:

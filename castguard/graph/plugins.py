@@ -6,7 +6,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
+from castguard.base.dtypes import FP32, DType
 from castguard.graph import edit, ir, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.opset import convert_opset
@@ -65,18 +65,16 @@ def type_ports(graph: gs.Graph) -> None:
     """Put Casts around each plugin whose inputs or outputs the user gave other float types."""
     nodes = [node for node in walk.all_nodes(graph) if any(ir.notes_of(node).port_types)]
     for editor, node in edit.editing(graph, nodes):
-        scope, (inputs, outputs) = editor.scope_of[node], ir.notes_of(node).port_types
-        for index, (tensor, dtype) in enumerate(zip(list(node.inputs), inputs, strict=False)):
-            if _changes(tensor, dtype):
-                cast = walk.producer_if(tensor, "Cast")
-                is_widened = cast is not None and cast.inputs[0].dtype == dtype != dtypes.FP32
-                source = cast.inputs[0] if cast and is_widened else tensor
-                node.inputs[index] = editor.converted(scope, source, dtype)
-        for index, (tensor, dtype) in enumerate(zip(list(node.outputs), outputs, strict=False)):
-            if _changes(tensor, dtype):
-                name = f"{tensor.name}_{dtypes.name_of(dtype)}"
-                editor.cast(scope, editor.replace_output(node, index, name, dtype), tensor)
+        inputs, outputs = ir.notes_of(node).port_types
+        for index, tensor, dtype in _differing(node.inputs, inputs):
+            if (cast := walk.producer_if(tensor, "Cast")) and cast.inputs[0].dtype == dtype != FP32:
+                tensor = cast.inputs[0]
+            node.inputs[index] = editor.converted(editor.scope_of[node], tensor, dtype)
+        for index, tensor, dtype in _differing(node.outputs, outputs):
+            name = f"{tensor.name}_{dtypes.name_of(dtype)}"
+            editor.cast(node, editor.replace_output(node, index, name, dtype), tensor)
 
 
-def _changes(tensor: gs.Tensor, dtype: DType) -> bool:
-    return bool(tensor.name) and tensor.dtype in dtypes.PLANNED and tensor.dtype != dtype
+def _differing(ports: edit.Inputs, types: Sequence[DType]) -> list[tuple[int, gs.Tensor, DType]]:
+    floats = ((i, t) for i, t in enumerate(ports[: len(types)]) if t.dtype in dtypes.PLANNED)
+    return [(i, tensor, types[i]) for i, tensor in floats if tensor.dtype != types[i]]

@@ -52,7 +52,7 @@ def stored_bits(weight: gs.Tensor) -> int:
 
 def is_folded_copy(node: gs.Node) -> bool:
     """Whether a node only converts or rearranges a constant, and so runs at build time."""
-    return walk.op_of(node) in _FOLDED and isinstance(stored_as(node.inputs[0]), gs.Constant)
+    return walk.op_of(node) in _FOLDED and _is_weight(node.inputs[0])
 
 
 def is_bare(node: gs.Node) -> bool:
@@ -64,9 +64,7 @@ def leads_to_a_cast_down(node: gs.Node, through: Collection[str] = ()) -> bool:
     reader = only_reader(node.outputs[0])
     while reader and walk.op_of(reader) in through:
         reader = only_reader(reader.outputs[0])
-    if reader is None or reader.op != "Cast":
-        return False
-    return reader.outputs[0].dtype in dtypes.LOW_PRECISION
+    return bool(reader and reader.op == "Cast" and reader.outputs[0].dtype in dtypes.LOW_PRECISION)
 
 
 def loses_in(node: gs.Node, dtype: dtypes.DType) -> bool:

@@ -22,6 +22,8 @@ from castguard.graph.weights import Weight, weight_of
 Scope = ChainMap[str, gs.Tensor]
 ReadWeight = Callable[[onnx.TensorProto], Weight]
 
+# What exporters write for a free axis of no name. TensorRT gives all axes of one name one length.
+_NO_NAMES = frozenset({"", "?", "-1", "None"})
 _INVENTED_DIMENSION = re.compile(r"unk__\d+")
 _NOT_HEADER = {"graph", "opset_import", "functions", "training_info"}
 _NUMERIC = {AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS}
@@ -44,7 +46,7 @@ def import_model(
     Constant nodes become constants, and so do initializers that are also listed as inputs.
     """
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
-    outer: Scope = ChainMap({name: copy_constant(c) for name, c in (set_aside or {}).items()})
+    outer: Scope = ChainMap({name: ir.copy_tensor(c) for name, c in (set_aside or {}).items()})
     graph = _Importer(opsets, read_weight).graph(model.graph, outer, is_main=True)
     weights = {tensor.name for tensor in model.graph.initializer}
     optional = tuple(copy.deepcopy(info) for info in model.graph.input if info.name in weights)
@@ -52,10 +54,6 @@ def import_model(
     header = onnx.ModelProto(**{name: fields[name] for name in fields.keys() - _NOT_HEADER})
     ir.annotate(graph, header=header, optional_inputs=optional)
     return graph
-
-
-def copy_constant(original: gs.Constant) -> ir.Constant:
-    return ir.Constant(original.name, weight_of(original), ir.notes_of(original))
 
 
 class _Importer:
@@ -70,7 +68,8 @@ class _Importer:
         limits.require_at_most("the model nests", depth, limits.MOST_NESTING, "graphs", step)
         local = scope.maps[0]
         for tensor in proto.initializer:
-            local[tensor.name] = _constant(tensor.name, self.read_weight(tensor), tensor)
+            weight = self.read_weight(tensor)
+            local[tensor.name] = ir.Constant(tensor.name, weight, ir.Notes.read(tensor))
         for sparse in proto.sparse_initializer:
             local[sparse.values.name] = ir.Constant(sparse.values.name, self.dense(sparse))
         fed = [info for info in proto.input if info.name not in local]
@@ -82,7 +81,8 @@ class _Importer:
         computing = []
         for node in proto.node:
             if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
-                local[node.output[0]] = _constant(node.output[0], self.literal(node), node)
+                name = node.output[0]
+                local[name] = ir.Constant(name, self.literal(node), ir.Notes.read(node))
                 continue
             computing.append(node)
             for name in filter(None, node.output):
@@ -157,10 +157,6 @@ def _find(scope: Scope, name: str, role: str) -> gs.Tensor:
     return scope[name]
 
 
-def _constant(name: str, weight: Weight, described_by: Any) -> ir.Constant:
-    return ir.Constant(name, weight, ir.Notes.read(described_by))
-
-
 def _variable(name: str, info: onnx.ValueInfoProto | None, is_interface: bool) -> ir.Variable:
     variable = ir.Variable(name)
     if info is not None:
@@ -183,9 +179,8 @@ def read_type(variable: ir.Variable, proto: onnx.TypeProto, keep_symbols: bool) 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, keep_symbols: bool) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value
-    if not dim.dim_param or (not keep_symbols and _INVENTED_DIMENSION.fullmatch(dim.dim_param)):
-        return None
-    return dim.dim_param
+    is_invented = not keep_symbols and _INVENTED_DIMENSION.fullmatch(dim.dim_param)
+    return None if is_invented or dim.dim_param in _NO_NAMES else dim.dim_param
 
 
 class WeightlessModel(NamedTuple):
@@ -200,8 +195,7 @@ def export_without_weights(
 ) -> WeightlessModel:
     """Export all but the large constants. `typed` declares every type, even the inferable ones."""
     model = copy.deepcopy(ir.notes_of(graph).header) or onnx.ModelProto()
-    versions = opsets(graph)
-    model.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets(graph).items())
     needed = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed, _OLDEST_IR_VERSION)
 
@@ -297,11 +291,15 @@ def tensor_proto(constant: gs.Constant) -> onnx.TensorProto:
     return proto
 
 
+def type_proto(tensor: gs.Tensor) -> onnx.TypeProto:
+    """Return a tensor's type, which is empty if it is unknown."""
+    if tensor.dtype is None:
+        return ir.container_type_of(tensor) or onnx.TypeProto()
+    return helper.make_tensor_type_proto(dtypes.to_onnx(tensor.dtype), tensor.shape)
+
+
 def write_value_info(tensor: gs.Tensor, proto: onnx.ValueInfoProto) -> None:
     proto.name = tensor.name
     ir.notes_of(tensor).write(proto)
-    if (container := ir.container_type_of(tensor)) is not None:
-        proto.type.CopyFrom(container)
-    elif tensor.dtype is not None:
-        shape = None if tensor.shape is None else list(tensor.shape)
-        proto.type.CopyFrom(helper.make_tensor_type_proto(dtypes.to_onnx(tensor.dtype), shape))
+    if (kind := type_proto(tensor)).WhichOneof("value"):
+        proto.type.CopyFrom(kind)

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import FP32, INT64, DType
+from castguard.base.dtypes import FP32, INT64, LOW_PRECISION, DType
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.schemas import signature_of
@@ -39,19 +39,14 @@ def make_fp32(tensors: Iterable[gs.Tensor]) -> None:
 
 
 def widen_floats(
-    graph: gs.Graph,
-    types: Collection[DType] = dtypes.LOW_PRECISION,
-    spared_casts: Collection[str] = (),
+    graph: gs.Graph, types: Collection[DType] = LOW_PRECISION, spared_casts: Collection[str] = ()
 ) -> None:
     """Make every tensor of these types FP32, inputs and outputs too.
 
     A spared Cast still rounds: a Cast back to FP32 follows it.
     """
-    spared = [
-        (node, node.outputs[0].dtype)
-        for node in walk.all_nodes(graph)
-        if node.name in spared_casts and node.outputs[0].dtype in types
-    ]
+    named = (node for node in walk.all_nodes(graph) if node.name in spared_casts)
+    spared = [(node, dtype) for node in named if (dtype := node.outputs[0].dtype) in types]
     tensors = walk.all_tensors(graph)
     make_fp32(tensor for tensor in tensors if tensor.dtype in types)
     for tensor in filter(ir.container_type_of, tensors):
@@ -61,7 +56,7 @@ def widen_floats(
         widened = node.outputs[0]
         rounded = editor.replace_output(node, 0, f"{widened.name}_rounded", dtype)
         edit.retarget_cast(node, dtype)
-        editor.cast(editor.scope_of[node], rounded, widened)
+        editor.cast(node, rounded, widened)
 
 
 def _widen_container(tensor: gs.Tensor, types: Collection[DType]) -> None:
@@ -82,7 +77,7 @@ def low_precision_region(start: gs.Tensor) -> list[gs.Tensor]:
             if walk.op_of(node) not in ops.CASTS:
                 inner = [t for body in walk.bodies(node) for t in walk.all_tensors(body)]
                 tensors = (*node.inputs, *node.outputs, *inner)
-                yield from (each for each in tensors if each.dtype in dtypes.LOW_PRECISION)
+                yield from (each for each in tensors if each.dtype in LOW_PRECISION)
 
     return walk.reachable([start], neighbours)
 

@@ -1,6 +1,5 @@
 """What op schemas say about a node: its required parts, and which types may be lowered."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
+from castguard.base.errors import GraphError
 from castguard.graph import ir, ops, walk
 
 _TENSOR_TYPES = {
@@ -18,8 +18,7 @@ _TENSOR_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """The type variable of each input and output, and the types that each may take."""
 
     inputs: tuple[str, ...]
@@ -39,15 +38,15 @@ def signature_of(node: gs.Node, opset: int) -> Signature | None:
     return _signature(node.domain or "", node.op, opset)
 
 
-def missing_part(node: gs.Node, opset: int) -> str | None:
-    """Name a required input or attribute that the node lacks. That can crash ONNX's inference."""
+def require_whole(node: gs.Node, opset: int) -> None:
+    """Raise GraphError for a missing input or attribute, which can crash ONNX's inference."""
     if node.domain or not onnx.defs.has(node.op, opset):
-        return None
+        return
     given = {*node.attrs, *(index for index, tensor in enumerate(node.inputs) if tensor.name)}
-    # TensorRT, and an upgrade of the opset, forgive what a later version made optional.
-    newest = _required(node.op, onnx.defs.onnx_opset_version())
-    parts = _required(node.op, opset).items()
-    return next((part for key, part in parts if key in newest and key not in given), None)
+    for key, part in _required(node.op, opset).items():
+        # TensorRT, and an upgrade of the opset, forgive what a later version made optional.
+        if key not in given and key in _required(node.op, onnx.defs.onnx_opset_version()):
+            raise GraphError(f"{node.op} {repr(node.name) if node.name else 'node'} lacks {part}")
 
 
 @cache

@@ -129,6 +129,15 @@ def reachable(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> list[T]:
     return list(reached)
 
 
+def connected(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[list[T]]:
+    """Yield each connected group that has one of `starts` in it."""
+    seen: set[T] = set()
+    for start in starts:
+        if start not in seen:
+            seen.update(group := reachable([start], neighbours))
+            yield group
+
+
 def consumers(node: gs.Node) -> list[gs.Node]:
     return [consumer for tensor in node.outputs for consumer in tensor.outputs]
 
@@ -154,38 +163,22 @@ def downstream(graph: gs.Graph, starts: Iterable[gs.Node]) -> list[gs.Node]:
 def sort(graph: gs.Graph) -> None:
     """Order nodes by dependence, moving a node only to just before the first that needs it."""
     for scope in all_graphs(graph):
-        scope.nodes = _sorted(scope.nodes)
-
-
-def _needs(node: gs.Node) -> list[gs.Tensor]:
-    return reads(node) if node.attrs else node.inputs
-
-
-def _sorted(nodes: list[gs.Node]) -> list[gs.Node]:
-    producer_of = {id(tensor): node for node in nodes for tensor in node.outputs if tensor.name}
-    finished: dict[int, bool] = {}
-    order: list[gs.Node] = []
-    for root in nodes:
-        if id(root) in finished:
-            continue
-        finished[id(root)] = False
-        stack = [(root, iter(_needs(root)))]
+        missing = {id(t): node for node in scope.nodes for t in node.outputs if t.name}
+        order: dict[int, gs.Node] = {}
+        started, stack = set(), scope.nodes[::-1]
         while stack:
-            node, needs = stack[-1]
-            for tensor in needs:
-                needed = producer_of.get(id(tensor))
-                if needed is None or finished.get(id(needed)):
-                    continue
-                if id(needed) in finished:
-                    raise GraphError(f"the graph has a cycle through node {needed.name!r}")
-                finished[id(needed)] = False
-                stack.append((needed, iter(_needs(needed))))
-                break
+            node = stack[-1]
+            needs = reads(node) if node.attrs else node.inputs
+            if missing.keys().isdisjoint(map(id, needs)):
+                order[id(node)] = stack.pop()
+                for tensor in node.outputs:
+                    missing.pop(id(tensor), None)
+            elif id(node) in started:
+                raise GraphError(f"the graph has a cycle through node {node.name!r}")
             else:
-                finished[id(node)] = True
-                order.append(node)
-                stack.pop()
-    return order
+                started.add(id(node))
+                stack += [missing[id(t)] for t in reversed(needs) if id(t) in missing]
+        scope.nodes = list(order.values())
 
 
 class LoopView:

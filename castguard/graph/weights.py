@@ -1,10 +1,9 @@
 """Constant values that are read and converted on demand, and shared between copies of a graph."""
 
 import math
-import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,11 +19,12 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array, DType
+from castguard.base.threads import in_parts
 from castguard.graph import walk
 
 # Shape inference reads small constants (axes, shapes, scales), so those stay in the protobuf.
 LARGE_BYTES = 1024
-_WORTH_A_THREAD_BYTES = 2**18
+_WORTH_A_THREAD_BYTES, _MOST_READERS = 2**20, 4
 # Larger models are read again for each step that needs them, to save memory and not time.
 WORTH_HOLDING_BYTES = 2**30
 
@@ -112,6 +112,10 @@ class Weight(LazyValues):
             scaled._extent = (self._extent[0] * factor, self._extent[1] * factor)
         return scaled
 
+    def transposed(self, order: Sequence[int]) -> "Weight":
+        shape = tuple(self.shape[axis] for axis in order)
+        return Weight(self.dtype, shape, lambda: self.read().transpose(order))
+
     def extent(self) -> tuple[float, float]:
         """Return the least and greatest value."""
         if self._extent is None:
@@ -147,12 +151,11 @@ def weight_bytes(graph: gs.Graph) -> int:
 
 
 def read_all(weights: Iterable[Weight]) -> dict[Weight, Array]:
-    """Read these weights, the big ones in threads: reading and converting release the GIL."""
-    distinct = dict.fromkeys(weights)
-    big = [each for each in distinct if each.nbytes >= _WORTH_A_THREAD_BYTES]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        found = dict(zip(big, pool.map(Weight.read, big), strict=True))
-    return {each: each.read() for each in distinct} | found
+    """Read these weights, in threads if they are big: reading and converting release the GIL."""
+    distinct = list(dict.fromkeys(weights))
+    threads = min(sum(each.nbytes for each in distinct) // _WORTH_A_THREAD_BYTES, _MOST_READERS)
+    parts = in_parts(lambda part: {w: w.read() for w in distinct[part]}, len(distinct), threads)
+    return dict(ChainMap(*parts))
 
 
 @contextmanager
@@ -169,10 +172,7 @@ def scalar_of(tensor: gs.Tensor | None) -> float | None:
     if not isinstance(tensor, gs.Constant):
         return None
     weight = weight_of(tensor)
-    if weight.size != 1 or weight.dtype not in dtypes.NUMBERS:
-        return None
-    value: float = weight.read().item()
-    return value
+    return weight.read().item() if weight.size == 1 and weight.dtype in dtypes.NUMBERS else None
 
 
 def convert_quickly(values: Array, dtype: DType) -> Array:

@@ -29,12 +29,8 @@ def connected(
     nodes: list[gs.Node], neighbours: Callable[[gs.Node], Iterable[gs.Node]]
 ) -> Iterator[list[gs.Node]]:
     """Yield the connected groups among the nodes."""
-    left = set(nodes)
-    for start in nodes:
-        if start in left:
-            group = walk.reachable([start], lambda node: (n for n in neighbours(node) if n in left))
-            left.difference_update(group)
-            yield group
+    members = set(nodes)
+    return walk.connected(nodes, lambda node: (n for n in neighbours(node) if n in members))
 
 
 class CastMinimizer:
@@ -115,7 +111,7 @@ class CastMinimizer:
 
 def followers(graph: gs.Graph, copying: list[gs.Node], lowered: set[gs.Node]) -> list[gs.Node]:
     """Return the `copying` nodes that would round a value that no other `lowered` node rounds."""
-    interface = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
+    interface = walk.all_outputs(graph)
     fed_rounded, read_rounded = lowered.difference(copying), lowered.difference(copying)
     copying = [node for node in copying if node in lowered]
     for node in copying:

@@ -1,6 +1,6 @@
 """What a plan costs in an engine, by the roofline. The unit is bytes moved in one inference."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import onnx_graphsurgeon as gs
 
@@ -23,7 +23,8 @@ class Costs:
         self.sizes, self._in_memory = sizes, None
         self._gpu = planned_gpu(options.gpu if fuses else None)
         self._tf32 = options.tf32
-        self._unfusing: dict[gs.Node, float] = {}
+        # Each with the cost of the traffic that promoting it would add.
+        self.fused_attention_products: dict[gs.Node, float] = {}
         self._elements_moved = 0.0
         if fuses:
             traffic = Fusion(graph, self.sizes, as_if_low_precision=True).traffic()
@@ -32,11 +33,7 @@ class Costs:
             self._elements_moved = sum(map(self.sizes.elements, moved))
             for each in find_attentions(walk.all_nodes(graph)):
                 lost = _BYTES_PER_UNFUSED_SCORE * self.sizes.elements(each.softmax.outputs[0])
-                self._unfusing |= dict.fromkeys(each.products, lost / 2)
-
-    @property
-    def fused_attention_products(self) -> Collection[gs.Node]:
-        return self._unfusing.keys()
+                self.fused_attention_products |= dict.fromkeys(each.products, lost / 2)
 
     def _flop_cost(self, kind: str) -> float:
         """Return the bytes that move in the time of one FLOP of this type, at the peak rates."""
@@ -55,7 +52,7 @@ class Costs:
             and (isinstance(t, gs.Constant) or self._in_memory is None or t in self._in_memory)
         )
         arithmetic = self.sizes.flops([node]) * self._flop_cost("fp32")
-        return 1 + arithmetic + 2 * elements + self._unfusing.get(node, 0)
+        return 1 + arithmetic + 2 * elements + self.fused_attention_products.get(node, 0)
 
     def most_added_by(self, promoted: Iterable[gs.Node]) -> float:
         """Return the most that these nodes in FP32 can add to the bytes moved, as a share."""

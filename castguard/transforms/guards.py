@@ -54,7 +54,9 @@ class Guard:
 def needs_guard(scan: CastScan) -> bool:
     """Whether a Cast needs a guard. An integer overflows silently, so only a proof exempts it."""
     are_numbers = {scan.source, scan.target} <= dtypes.NUMBERS
-    if not (scan.can_overflow and are_numbers) or _is_inside_a_pair(scan.node):
+    # A Clip would separate a Q from its DQ.
+    sides = (walk.producers(scan.node), walk.consumers(scan.node))
+    if not (scan.can_overflow and are_numbers) or all(any(map(is_quantizer, s)) for s in sides):
         return False
     return scan.target in dtypes.INTEGERS or not scan.has_room(FAR_INSIDE)
 
@@ -69,12 +71,6 @@ def crowded_tensors(graph: gs.Graph, ranges: Ranges, precision: DType) -> set[gs
         and bounds.of(tensor).magnitude > top
         and not masked.issuperset(tensor.outputs)
     }
-
-
-def _is_inside_a_pair(cast: gs.Node) -> bool:
-    """Whether a Cast lies between a Q and its DQ, which a Clip would separate."""
-    sides = (walk.producers(cast), walk.consumers(cast))
-    return all(any(map(is_quantizer, side)) for side in sides)
 
 
 @dataclass
@@ -126,7 +122,9 @@ class GuardPolicy:
         if scans and graph.opset < OLDEST_OPSET:
             cause = f"guards need opset {OLDEST_OPSET}"
             raise InputError(cause, "Put `prepare` first in --passes.")
-        shown = _before_marks(graph) if scans else set()
+        # Only a Cast that leads to an output with a mark can show its overflow.
+        last = (node for t in graph.outputs if scans and t.dtype in _MARKS for node in t.inputs)
+        shown = {n for x in walk.reachable(last, walk.dependencies) for n in walk.with_nested(x)}
         guarded = [(scan, stub) for scan in scans if (stub := self._stub(scan, scan.node in shown))]
         return self._insert(graph, guarded) if guarded else Guards(), scans
 
@@ -149,8 +147,7 @@ class GuardPolicy:
                 guards.flag_output = counts.name
                 guards._plumbing.add(counts.name)
             else:
-                walk.sort(graph)
-                guards._marks = _mark(editor, self._outputs_after(graph, counted), counts)
+                guards._marks = self._mark(editor, counted, counts)
         guards.nodes = {node.name for node in editor.added}
         editor.finish()
         return guards
@@ -166,30 +163,22 @@ class GuardPolicy:
         is_tripped = dtypes.is_integer(scan.target) and scan.overflows
         return None if is_tripped or (stub == "nan" and not can_mark) else stub
 
-    def _outputs_after(self, graph: gs.Graph, casts: list[gs.Node]) -> list[gs.Tensor]:
+    def _mark(self, editor: Editor, casts: list[gs.Node], counts: gs.Tensor) -> list[str]:
+        """Fill the outputs after these Casts with marks if a count is not 0. Return the Wheres."""
+        graph, add, marks = editor.graph, partial(editor.compute, editor.graph), []
+        walk.sort(graph)
         reached = {t for node in walk.downstream(graph, casts) for t in node.outputs}
         outputs = [t for t in dict.fromkeys(graph.outputs) if t in reached and t.dtype in _MARKS]
-        return [tensor for tensor in outputs if tensor.name not in self.caches] or outputs
-
-
-def _before_marks(graph: gs.Graph) -> set[gs.Node]:
-    """Return the nodes that lead to an output which can show an overflow."""
-    last = (node for tensor in graph.outputs if tensor.dtype in _MARKS for node in tensor.inputs)
-    return {n for node in walk.reachable(last, walk.dependencies) for n in walk.with_nested(node)}
-
-
-def _mark(editor: Editor, outputs: list[gs.Tensor], counts: gs.Tensor) -> list[str]:
-    """Fill the outputs with their `_MARKS` if any count is not 0. Returns the nodes that do."""
-    graph, add, marks = editor.graph, partial(editor.compute, editor.graph), []
-    worst = add("ReduceMax", [counts], f"{FLAG_OUTPUT}_worst", INT32, keepdims=0)
-    tripped = add("Greater", [worst, editor.constant("no_overflows", 0, INT32)], "overflowed", BOOL)
-    for output in outputs:
-        node, name, dtype = output.inputs[0], output.name, np.dtype(output.dtype)
-        source = editor.replace_output(node, node.outputs.index(output), f"{name}_unmarked", dtype)
-        edit.redirect(output, source)
-        mark = editor.constant(f"{name}_mark", _MARKS[dtype], dtype)
-        marks.append(editor.connect(graph, "Where", [tripped, mark, source], output).name)
-    return marks
+        worst = add("ReduceMax", [counts], f"{FLAG_OUTPUT}_worst", INT32, keepdims=0)
+        zero = editor.constant("no_overflows", 0, INT32)
+        tripped = add("Greater", [worst, zero], "overflowed", BOOL)
+        for output in [tensor for tensor in outputs if tensor.name not in self.caches] or outputs:
+            node, name, dtype = output.inputs[0], output.name, np.dtype(output.dtype)
+            raw = editor.replace_output(node, node.outputs.index(output), f"{name}_unmarked", dtype)
+            edit.redirect(output, raw)
+            mark = editor.constant(f"{name}_mark", _MARKS[dtype], dtype)
+            marks.append(editor.connect(graph, "Where", [tripped, mark, raw], output).name)
+        return marks
 
 
 class _GuardBuilder:
@@ -200,7 +189,7 @@ class _GuardBuilder:
         self._editor, self._scan, self._model_ops = editor, scan, model_ops
         self._bounds, self._target = scan.threshold, scan.target
         self._dtype = _COMPARED_AS.get(scan.source, scan.source)
-        self._scope, self._name = editor.scope_of[scan.node], f"{scan.node.name}_guard"
+        self._name = f"{scan.node.name}_guard"
 
     def build(self, stub: Stub, rows: list[gs.Tensor], plumbing: set[str]) -> Guard:
         """Add the guard. Its counts go into `rows`. For `plumbing`, see `_lift`."""
@@ -209,14 +198,15 @@ class _GuardBuilder:
         if dtype != scan.source:
             values = self._add("Cast", [values], dtype, "wide", to=dtypes.to_onnx(dtype))
         low, high = self._constant("low", bounds[0]), self._constant("high", bounds[1])
+        owners = _owners(editor, cast)
+        can_lift = all(walk.op_of(owner) in ("If", *walk.LOOPS) for owner in owners)
+        stub = stub if can_lift or stub == "assert" else "saturate"
         row = len(rows) if stub == "flag" else None
-        if stub != "assert" and not _can_lift(editor, self._scope):
-            stub, row = "saturate", None
         if stub != "saturate":
             faults = self._count_faults(values, counts_the_usual=stub == "flag")
             # Also beside an assertion, which only a CPU makes.
-            if _can_lift(editor, self._scope):
-                rows.append(_lift(editor, self._scope, faults, plumbing))
+            if can_lift:
+                rows.append(_lift(editor, faults, owners, plumbing))
         if stub == "assert":
             worst = self._add("ReduceMax", [faults], INT32, "worst", keepdims=0)
             # Any fault indexes past this one-element table, and the error gives the node's name.
@@ -239,7 +229,7 @@ class _GuardBuilder:
         self, op: str, inputs: list[gs.Tensor], dtype: DType, role: str = "", **attrs: int
     ) -> gs.Tensor:
         name = f"{self._name}_{role or op.lower()}"
-        return self._editor.compute(self._scope, op, inputs, name, dtype, **attrs)
+        return self._editor.compute(self._scan.node, op, inputs, name, dtype, **attrs)
 
     def _constant(self, role: str, values: object, dtype: DType | None = None) -> gs.Tensor:
         return self._editor.constant(f"{self._name}_{role}", values, dtype or self._dtype)
@@ -256,7 +246,9 @@ class _GuardBuilder:
                 values = self._add("Where", [beyond, end, values], INT64, "kept")
             if self._bounds[1] > dtypes.limits(INT32)[1]:
                 return values
-        return self._editor.compute(self._scope, "Clip", [values, *ends], self._name, self._dtype)
+        return self._editor.compute(
+            self._scan.node, "Clip", [values, *ends], self._name, self._dtype
+        )
 
     def _count_faults(self, values: gs.Tensor, counts_the_usual: bool) -> gs.Tensor:
         """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row.
@@ -301,16 +293,13 @@ def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[flo
     return min(float(inside[0]), clip[0]), max(float(inside[1]), clip[1])
 
 
-def _can_lift(editor: Editor, scope: gs.Graph) -> bool:
-    while scope is not editor.graph:
-        owner = editor.owner_of[scope]
-        if walk.op_of(owner) not in ("If", "Loop", "Scan"):
-            return False
-        scope = editor.scope_of[owner]
-    return True
+def _owners(editor: Editor, node: gs.Node) -> list[gs.Node]:
+    """Return the nodes in whose bodies `node` lies, from the innermost out."""
+    owner = editor.owner_of.get(editor.scope_of[node])
+    return [owner, *_owners(editor, owner)] if owner else []
 
 
-def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -> gs.Tensor:
+def _lift(editor: Editor, row: gs.Tensor, owners: list[gs.Node], plumbing: set[str]) -> gs.Tensor:
     """Return the row as a tensor of the main graph, summed over a loop's iterations.
 
     The names of the tensors added to any list of inputs or outputs go into `plumbing`.
@@ -322,8 +311,8 @@ def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -
         plumbing.add(tensor.name)
         return tensor
 
-    while scope is not editor.graph:
-        owner = editor.owner_of[scope]
+    for owner in owners:
+        scope = editor.scope_of[row.inputs[0]]
         zeros, outer = editor.constant(f"{row.name}_zeros", [[0, 0]], INT32), new("out")
         if owner.op == "If":
             for body in walk.bodies(owner):
@@ -335,5 +324,5 @@ def _lift(editor: Editor, scope: gs.Graph, row: gs.Tensor, plumbing: set[str]) -
             editor.connect(scope, "Add", [so_far, row], updated)
             plumbing.add(zeros.name)
             LoopView(owner).carry(zeros, so_far, updated, outer)
-        scope, row = editor.scope_of[owner], outer
+        row = outer
     return row

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import CastScan
@@ -136,14 +137,12 @@ def _check_against_plan(graph: gs.Graph, fp32: Fp32Graph, plan: Plan) -> None:
             if is_planned(original):
                 raise ConversionError(f"the plan does not know the node {original.name!r}")
             continue
-        if (node := nodes.get(original.name)) is None:
-            wrong.append(original.name)
-            continue
-        tensors = float_tensors(node)
-        if decision.type != "fp32":
+        node = nodes.get(original.name)
+        tensors = float_tensors(node) if node else []
+        if node and decision.type != "fp32":
             tensors = slots_of(original, plan.dtype, graph.opset).tensors(node)
-        if any(dtypes.name_of(tensor.dtype) != decision.type for tensor in tensors):
-            wrong.append(node.name)
+        if not node or any(dtypes.name_of(tensor.dtype) != decision.type for tensor in tensors):
+            wrong.append(original.name)
     if wrong:
         raise ConversionError(f"it did not give {listed(wrong)} the planned type")
 
@@ -172,8 +171,7 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
         elif op == "Cast" and {node.inputs[0].dtype, node.outputs[0].dtype} in _SAME_INTEGERS:
             editor.bypass(node)
         elif ops.is_float_cast(node):
-            target = node.outputs[0].dtype
-            assert target is not None
+            target = np.dtype(node.outputs[0].dtype)
             if isinstance(node.inputs[0], gs.Constant):
                 node.inputs[0] = editor.converted(scope, node.inputs[0], target)
             elif feeding_cast and feeding_cast.inputs[0].dtype in dtypes.LOW_PRECISION & {target}:
@@ -187,12 +185,11 @@ def fold_casts_into_sources(graph: gs.Graph) -> None:
     """Make a fill, or a Cast from integers, produce FP16 or BF16 itself if only that is used."""
     editor = Editor(graph)
     for node in filter(ops.is_float_cast, walk.all_nodes(graph)):
-        source, target = node.inputs[0], node.outputs[0].dtype
+        source, target = node.inputs[0], np.dtype(node.outputs[0].dtype)
         is_shared = len(source.outputs) > 1 or source in editor.interface
         producer = walk.producer(source)
         if is_shared or target not in dtypes.LOW_PRECISION or not producer:
             continue
-        assert target is not None
         if walk.op_of(producer) == "ConstantOfShape" and "value" in producer.attrs:
             value = weight_of(producer.attrs["value"]).astype(target)
             producer.attrs["value"] = ir.Constant("", value)
@@ -213,21 +210,21 @@ def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> set[str]:
     the kernel is all FP32, and an attention loses its fusion.
     """
     wanted, casts_down = set(names), set()
-    places = (pair for pair in walk.scoped_nodes(graph) if pair[1].name in wanted)
-    for editor, (scope, node) in edit.editing(graph, places if wanted else ()):
+    nodes = (node for node in walk.all_nodes(graph) if node.name in wanted) if wanted else ()
+    for editor, node in edit.editing(graph, nodes):
         if node.op == "Gemm":
-            _strip_gemm(editor, scope, node)
+            _strip_gemm(editor, node)
         for index, tensor in enumerate(list(node.inputs)):
             if tensor.dtype in dtypes.LOW_PRECISION:
                 node.inputs[index] = editor.variable(f"{tensor.name}_wide", FP32)
-                editor.cast(scope, tensor, node.inputs[index])
+                editor.cast(node, tensor, node.inputs[index])
         result = node.outputs[0]
         total = editor.replace_output(node, 0, f"{result.name}_sum", FP32)
-        casts_down.add(editor.cast(scope, total, result).name)
+        casts_down.add(editor.cast(node, total, result).name)
     return casts_down
 
 
-def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
+def _strip_gemm(editor: Editor, gemm: gs.Node) -> None:
     """Move a Gemm's bias and `alpha` out, as they would make it an FP32 kernel."""
     result, bias = gemm.outputs[0], walk.operand(gemm, 2)
 
@@ -236,9 +233,9 @@ def _strip_gemm(editor: Editor, scope: gs.Graph, gemm: gs.Node) -> None:
             return tensor
         name = f"{gemm.name}_{attribute}"
         factor = editor.constant(name, value, result.dtype)
-        return editor.compute(scope, "Mul", [tensor, factor], name, result.dtype)
+        return editor.compute(gemm, "Mul", [tensor, factor], name, result.dtype)
 
     gemm.inputs = [scaled(gemm.inputs[0], "alpha"), gemm.inputs[1]]
     if bias is not None:
         product = editor.replace_output(gemm, 0, f"{result.name}_product", result.dtype)
-        editor.connect(scope, "Add", [product, scaled(bias, "beta")], result)
+        editor.connect(gemm, "Add", [product, scaled(bias, "beta")], result)

@@ -33,15 +33,13 @@ class Masks:
 
 def find_masks(graph: gs.Graph, ranges: Ranges, precision: DType, limit: float) -> Masks:
     """Find the masks. `limit` is the largest magnitude of an ordinary low-precision tensor."""
-    nodes = walk.all_nodes(graph)
-    possible_consumers = ending_in_softmax(graph)
-    if not possible_consumers:
+    if not (possible_consumers := ending_in_softmax(graph)):
         return Masks(frozenset(), frozenset(), frozenset(), 0.0)
     # For each tensor that contains a mask: how many saturated masks can add up in it.
     depth = {t: 1 for t in graph.inputs if _is_huge(t, ranges, limit) or _is_idle(t, ranges)}
     scores: set[gs.Tensor] = set()
     builders, consumers = set(), set()
-    for node in nodes:
+    for node in walk.all_nodes(graph):
         op = walk.op_of(node)
         if op in ops.HEAVY or not scores.isdisjoint(node.inputs):
             scores.update(t for t in node.outputs if t.dtype in dtypes.PLANNED)
@@ -103,18 +101,16 @@ def _passed_on(node: gs.Node) -> list[gs.Tensor]:
 
 def ending_in_softmax(graph: gs.Graph) -> set[gs.Node]:
     """Return the Softmax nodes, and the nodes whose results go nowhere else."""
-    outputs = {tensor for scope in walk.all_graphs(graph) for tensor in scope.outputs}
+    outputs = walk.all_outputs(graph)
     found: set[gs.Node] = set()
 
     def is_absorbed(tensor: gs.Tensor) -> bool:
-        consumers = [n for n in tensor.outputs if walk.op_of(n) not in ops.SHAPE_READERS]
-        absorbing = [n for n in consumers if n in found and tensor in _passed_on(n)]
-        return tensor not in outputs and len(absorbing) == len(consumers)
+        users = (n for n in tensor.outputs if walk.op_of(n) not in ops.SHAPE_READERS)
+        return tensor not in outputs and all(n in found and tensor in _passed_on(n) for n in users)
 
     for node in reversed(walk.all_nodes(graph)):
-        if _has_softmax(node) or (
-            found and _passed_on(node) and all(map(is_absorbed, node.outputs))
-        ):
+        is_on_the_way = found and _passed_on(node) and all(map(is_absorbed, node.outputs))
+        if is_on_the_way or _has_softmax(node):
             found.add(node)
     return found
 
@@ -126,9 +122,7 @@ def saturate_masks(graph: gs.Graph, plan: Plan) -> list[str]:
     editor, lowered = Editor(graph), plan.low_precision_nodes
     floor, ceiling = plan.mask_floor, dtypes.limits(plan.dtype)[1]
     saturated: dict[gs.Tensor, gs.Tensor] = {}
-    for node in walk.all_nodes(graph):
-        if node.name not in lowered:
-            continue
+    for node in (each for each in walk.all_nodes(graph) if each.name in lowered):
         for index, tensor in enumerate(list(node.inputs)):
             producer = walk.producer(tensor)
             if tensor.name not in names or (producer and producer.name in lowered):
@@ -138,7 +132,7 @@ def saturate_masks(graph: gs.Graph, plan: Plan) -> list[str]:
                 values = weight_of(tensor).read()
                 saturated[tensor] = editor.constant(name, values.clip(floor, ceiling), FP32)
             elif tensor not in saturated:
-                scope = editor.scope_of[producer] if producer else graph
+                scope = producer or graph
                 ends = [editor.constant(f"{name}_bound", end, FP32) for end in (floor, ceiling)]
                 saturated[tensor] = editor.compute(scope, "Clip", [tensor, *ends], name, FP32)
             node.inputs[index] = saturated[tensor]

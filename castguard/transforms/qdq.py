@@ -1,8 +1,9 @@
 """Find the Q/DQ pairs that a model arrives with, and write a plan's pairs into a typed graph."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,15 +13,91 @@ from castguard.base.dtypes import FP32, Array, DType
 from castguard.base.formats.plan import QuantSpec
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
-from castguard.graph.layers import Layer
+from castguard.graph.products import CONVOLUTIONS
 from castguard.graph.schemas import is_planned
-from castguard.graph.weights import Weight, weight_of
+from castguard.graph.weights import Weight, convert_quickly, weight_of
 
 # By node name, then by the index of the operand.
 QuantizedOperands = Mapping[str, Mapping[int, QuantSpec]]
 # A layer's weights: in 8 bits behind a DQ, as floats behind a pair, or as what that pair gives.
 # The last is for trials, in which ONNX Runtime would dequantize the same weights in every run.
 Storage = Literal["narrow", "paired", "folded"]
+# The centres, factors and means of a layer's input channels.
+_Vectors = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution or matrix product with constant weights, seen by input and output channel."""
+
+    node: gs.Node
+    weight: Weight
+    # The weight's axis of output channels. The input channels are on the other of 0 and 1.
+    out_axis: int
+
+    @classmethod
+    def of(cls, node: gs.Node) -> Self | None:
+        """Return the node as a layer, if it multiplies an activation by constant weights."""
+        op, attrs = walk.op_of(node), node.attrs
+        if op not in ops.PRODUCTS or isinstance(node.inputs[0], gs.Constant) or attrs.get("transA"):
+            return None
+        if (weight := _constant(node.inputs[1])) is None or not weight.size:
+            return None
+        if op == "ConvTranspose" and attrs.get("group", 1) > 1:
+            return None
+        out_axis = int(op != "Conv" and not attrs.get("transB"))
+        return cls(node, weight, out_axis) if op in CONVOLUTIONS or len(weight.shape) == 2 else None
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.attrs.get("group", 1))
+
+    @property
+    def channels(self) -> int:
+        """The number of input channels."""
+        return self.weight.shape[1 - self.out_axis] * self.groups
+
+    @property
+    def spatial_axes(self) -> int:
+        """How many axes follow the channels, in the input and in the result."""
+        return len(self.weight.shape) - 2
+
+    @property
+    def pads(self) -> tuple[int, ...] | None:
+        """The zeros around the input. None if a Pad cannot stand for them."""
+        attrs = self.node.attrs
+        if self.node.op == "ConvTranspose" or attrs.get("auto_pad", "").startswith("SAME"):
+            return None
+        return tuple(attrs["pads"]) if any(attrs.get("pads", ())) else ()
+
+    def values(self, factors: Array | None = None) -> Array:
+        """Return the weights in FP32, for an input whose channels are multiplied by `factors`."""
+        values = convert_quickly(self.weight.read(), FP32)
+        return values if factors is None else values * self.along_inputs(1 / factors.astype(FP32))
+
+    def along_inputs(self, by_channel: Array) -> Array:
+        """Lay out a value for each input channel so that it broadcasts against the weights."""
+        rows = by_channel.reshape(self.groups, -1)
+        if self.groups > 1:
+            rows = rows.repeat(self.weight.shape[0] // self.groups, 0)
+        laid_out = rows.T if self.out_axis else rows
+        return laid_out.reshape(*laid_out.shape, *[1] * self.spatial_axes)
+
+    def response(self, weights: Array, by_channel: Array) -> Array:
+        """Return each output channel's result for an input that is constant in each channel."""
+        laid_out, axes = self.along_inputs(by_channel), range(weights.ndim)
+        result: Array = np.einsum(weights, axes, laid_out, axes, [self.out_axis])
+        return result
+
+
+def _constant(tensor: gs.Tensor) -> Weight | None:
+    """Return a constant's values, also behind a Transpose, as a tied embedding is."""
+    source = walk.source(tensor, {"Identity", *ops.CASTS})
+    if (node := walk.producer_if(source, "Transpose")) is None:
+        return weight_of(source) if isinstance(source, gs.Constant) else None
+    if (inner := _constant(node.inputs[0])) is None:
+        return None
+    return inner.transposed(node.attrs.get("perm") or range(len(inner.shape))[::-1])
 
 
 def is_quantizer(node: gs.Node) -> bool:
@@ -47,13 +124,7 @@ def tied_groups(nodes: Sequence[gs.Node]) -> list[list[gs.Node]]:
         consumers = walk.consumers(node) if is_quantizer(node) else []
         return [*filter(is_quantizer, walk.producers(node)), *filter(is_planned, consumers)]
 
-    groups: list[list[gs.Node]] = []
-    seen: set[gs.Node] = set()
-    for node in filter(is_quantizer, nodes):
-        if node not in seen:
-            groups.append(walk.reachable([node], tied))
-            seen.update(groups[-1])
-    return groups
+    return list(walk.connected(filter(is_quantizer, nodes), tied))
 
 
 def insert_pairs(graph: gs.Graph, operands: QuantizedOperands, storage: Storage = "narrow") -> None:
@@ -95,7 +166,7 @@ class _PairWriter:
                 node.inputs[index] = self._activation(node.inputs[index], spec, layer, vectors)
 
     def _activation(
-        self, source: gs.Tensor, spec: QuantSpec, layer: Layer | None, vectors: Mapping[str, Array]
+        self, source: gs.Tensor, spec: QuantSpec, layer: Layer | None, vectors: _Vectors
     ) -> gs.Tensor:
         pads: tuple[int, ...] = ()
         if layer and layer.pads and "centres" in vectors:
@@ -106,14 +177,12 @@ class _PairWriter:
         if key not in self._pairs:
             x, half = source, len(pads) // 2
             if pads:
-                x = self._apply(
-                    "Pad", x, "padded", np.array([0, 0, *pads[:half], 0, 0, *pads[half:]], np.int64)
-                )
+                widths = np.array([0, 0, *pads[:half], 0, 0, *pads[half:]], np.int64)
+                x = self._apply("Pad", x, "padded", widths)
             for op, name, result in (("Sub", "centres", "centred"), ("Mul", "factors", "smoothed")):
                 if layer and name in vectors:
-                    x = self._apply(
-                        op, x, result, _by_channel(vectors[name], layer).astype(x.dtype)
-                    )
+                    by_channel = vectors[name].reshape(-1, *[1] * layer.spatial_axes)
+                    x = self._apply(op, x, result, by_channel.astype(x.dtype))
             self._pairs[key] = self._pair(x, spec, source.name)
         return self._pairs[key]
 
@@ -140,9 +209,7 @@ class _PairWriter:
         editor.connect(editor.graph, "DequantizeLinear", [narrow, *parameters], wide, **attrs)
         return wide
 
-    def _quantize_weights(
-        self, layer: Layer, spec: QuantSpec, vectors: Mapping[str, Array]
-    ) -> None:
+    def _quantize_weights(self, layer: Layer, spec: QuantSpec, vectors: _Vectors) -> None:
         """Replace a layer's weights, and correct its bias. Neither is computed until it is read."""
         node, shape, dtype = layer.node, layer.weight.shape, np.dtype(layer.node.inputs[1].dtype)
         scale = spec.scale_values().astype(FP32)
@@ -161,10 +228,9 @@ class _PairWriter:
             weight = Weight(spec.dtype, shape, lambda: rounded()[0])
         else:
             weight = Weight(FP32, shape, lambda: rounded()[0].astype(FP32) * scale).astype(dtype)
-        stored = self.editor.constant(f"{name}_quantized", weight)
-        node.inputs[1] = (
-            stored if self._storage == "folded" else self._pair(stored, spec, name, dtype)
-        )
+        node.inputs[1] = self.editor.constant(f"{name}_quantized", weight)
+        if self._storage != "folded":
+            node.inputs[1] = self._pair(node.inputs[1], spec, name, dtype)
         if vectors.keys() - {"factors"} and node.op != "ConvTranspose":
             self._add_to_bias(layer, lambda: rounded()[1] * node.attrs.get("alpha", 1.0))
 
@@ -184,13 +250,7 @@ class _PairWriter:
             editor.connect(editor.graph, "Add", [raw, editor.constant(name, bias)], result)
 
 
-def _by_channel(values: Array, layer: Layer) -> Array:
-    return values.reshape(-1, *[1] * layer.spatial_axes)
-
-
-def _bias_correction(
-    layer: Layer, exact: Array, rounded: Array, vectors: Mapping[str, Array]
-) -> Array:
+def _bias_correction(layer: Layer, exact: Array, rounded: Array, vectors: _Vectors) -> Array:
     """Return what centring takes from each output, and what rounding does on a mean input."""
     zeros, factors = np.zeros(layer.channels, FP32), vectors.get("factors", 1)
     centres, means = (vectors.get(name, zeros) * factors for name in ("centres", "means"))

@@ -8,7 +8,7 @@ epsilon absorbs a change of exponent for free. Where nothing can, a Mul by a pow
 """
 
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -175,9 +175,6 @@ class Rescaler:
     def _has(self, tensor: gs.Tensor) -> int:
         return self._exponent.get(tensor, 0)
 
-    def _wants(self, tensor: gs.Tensor, otherwise: int) -> int:
-        return self._scales.get(tensor.name, otherwise)
-
     def _at(self, tensor: gs.Tensor, exponent: int) -> gs.Tensor:
         """Return `tensor` times 2**exponent, adding a Mul or a scaled constant if needed."""
         has, editor = self._has(tensor), self._editor
@@ -203,7 +200,7 @@ class Rescaler:
             operands = (node.inputs[index] for index in places)
             arriving = {self._has(t) for t in operands if isinstance(t, gs.Variable)}
             passing = arriving.pop() if len(arriving) == 1 else 0
-            exponent = self._wants(node.outputs[0], passing)
+            exponent = self._scales.get(node.outputs[0].name, passing)
             return dict.fromkeys(places, exponent), exponent
         if not all(_is_fp32(tensor) for tensor in (*node.inputs[:1], *node.outputs[:1])):
             return {}, 0
@@ -225,13 +222,14 @@ class Rescaler:
         is_heavy = ops.is_bilinear(node)
         factors, output = node.inputs[:2], node.outputs[0]
         signs = (1, -1 if node.op == "Div" else 1)
-        exponents = [self._wants(t, self._has(t)) if is_heavy else self._has(t) for t in factors]
+        scales = self._scales if is_heavy else {}
+        exponents = [scales.get(tensor.name, self._has(tensor)) for tensor in factors]
         natural = exponents[0] + signs[1] * exponents[1]
         constants = [i for i, tensor in enumerate(factors) if isinstance(tensor, gs.Constant)]
         # A scalar is often an algorithm's own, as in 1 / rms: leave it, and the scales cancel.
         absorbs = bool(constants) and not (node.op == "Div" and constants == [0])
         drifts = not absorbs and (not is_heavy or self._windows.of(output).contains(natural))
-        wanted = self._wants(output, natural if drifts else 0)
+        wanted = self._scales.get(output.name, natural if drifts else 0)
         for index in constants[-1:] or (0, 1):
             missing = wanted - exponents[0] - signs[1] * exponents[1]
             if not (missing or (is_heavy and constants)):
@@ -250,7 +248,7 @@ class Rescaler:
         """Choose a norm's exponents. Epsilon absorbs the data's; scale and bias set the rest."""
         data = ops.given_inputs(node, norm.data)
         arriving = min(filter(None, (self._has(node.inputs[i]) for i in data)), default=0)
-        result = self._wants(node.outputs[0], 0)
+        result = self._scales.get(node.outputs[0].name, 0)
         epsilon = node.attrs.get("epsilon", norm.default_epsilon) * 4.0**arriving
         if 0 < epsilon < dtypes.smallest_normal(FP32):
             arriving = 0
@@ -283,25 +281,21 @@ def choose_scales(
     With `every_stream`, one that overflows is scaled even if no heavy op touches it.
     """
     scales: dict[str, int] = {}
-    seen: set[gs.Tensor] = set()
     nodes = walk.all_nodes(graph)
     heavy = (node for node in nodes if walk.op_of(node) in ops.HEAVY or walk.bodies(node))
     computed = {t for node in walk.reachable(heavy, walk.consumers) for t in node.outputs}
+    starts: list[gs.Tensor] = []
     for node in nodes:
-        starts = node.outputs if every_stream else []
-        for start in (*node.inputs[:2], *node.outputs) if ops.is_bilinear(node) else starts:
-            if start in seen or isinstance(start, gs.Constant) or not _is_fp32(start):
-                continue
-            stream = _stream_of(start)
-            seen.update(stream)
-            if any(tensor.name in fixed for tensor in stream):
-                continue
+        if ops.is_bilinear(node):
+            starts += (*node.inputs[:2], *node.outputs)
+        elif every_stream:
+            starts += node.outputs
+    for stream in _streams(t for t in starts if isinstance(t, gs.Variable) and _is_fp32(t)):
+        if fixed.isdisjoint(tensor.name for tensor in stream):
             counted = [tensor for tensor in stream if tensor.name not in ignored]
             if exponent := windows.exponent_for(counted, computed.isdisjoint(stream)):
                 scales.update({tensor.name: exponent for tensor in stream})
-    if not scales:
-        return scales
-    for table in walk.all_constants(graph):
+    for table in walk.all_constants(graph) if scales else ():
         # Consumers that disagree would each get a copy. A Mul on the rows in use costs far less.
         picked = [n.outputs[0].name for n in table.outputs if walk.op_of(n) == "Gather"]
         is_disputed = len({scales.get(n.outputs[0].name, 0) for n in table.outputs}) > 1
@@ -311,7 +305,7 @@ def choose_scales(
     return scales
 
 
-def _stream_of(start: gs.Tensor) -> list[gs.Tensor]:
+def _streams(starts: Iterable[gs.Tensor]) -> Iterator[list[gs.Tensor]]:
     visited: set[gs.Node] = set()
 
     def neighbours(tensor: gs.Tensor) -> Iterator[gs.Tensor]:
@@ -322,4 +316,4 @@ def _stream_of(start: gs.Tensor) -> list[gs.Tensor]:
                     visited.add(node)
                     yield from (each for each in members if isinstance(each, gs.Variable))
 
-    return walk.reachable([start], neighbours)
+    return walk.connected(starts, neighbours)

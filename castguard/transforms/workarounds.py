@@ -55,10 +55,10 @@ def shield_fp32_products(graph: gs.Graph) -> list[gs.Node]:
     heavy = (node for node in walk.all_nodes(graph) if walk.op_of(node) in ops.HEAVY)
     exposed = {node: cast for node in heavy if (cast := _foldable_cast(node))}
     for editor, cast in edit.editing(graph, dict.fromkeys(exposed.values())):
-        scope, wide = editor.scope_of[cast], cast.outputs[0]
+        wide = cast.outputs[0]
         raw = editor.replace_output(cast, 0, f"{wide.name}_unshielded", FP32)
-        negated = editor.compute(scope, "Neg", [raw], f"{wide.name}_negated", FP32)
-        editor.connect(scope, "Neg", [negated], wide)
+        negated = editor.compute(cast, "Neg", [raw], f"{wide.name}_negated", FP32)
+        editor.connect(cast, "Neg", [negated], wide)
     return list(exposed)
 
 
@@ -158,8 +158,8 @@ def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
         source, most = node.inputs[0], walk.operand(node, 2)
         if most is None or scalar_of(walk.operand(node, 1)) != 0 or not _is_linear_layer(source):
             continue
-        scope, name = editor.scope_of[node], f"{source.name}_capped"
-        node.inputs[0] = editor.compute(scope, "Min", [source, most], name, source.dtype)
+        name = f"{source.name}_capped"
+        node.inputs[0] = editor.compute(node, "Min", [source, most], name, source.dtype)
         ranges.derive(node.inputs[0], source)
         yield node
 
@@ -167,8 +167,7 @@ def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
 def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
     """Pass NaN around each Clip that met one. TensorRT is reported to give the lower bound."""
     for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
-        source, result, scope = node.inputs[0], node.outputs[0], editor.scope_of[node]
-        stats = ranges.of(source)
+        source, result, stats = node.inputs[0], node.outputs[0], ranges.of(node.inputs[0])
         # No integer represents NaN, and a Where that reads `source` too has been here before.
         is_pointless = bool(result.outputs) and all(
             (consumer.op == "Cast" and dtypes.is_integer(consumer.outputs[0].dtype))
@@ -178,8 +177,8 @@ def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
         if stats is None or not stats.nans or is_pointless:
             continue
         clipped = editor.replace_output(node, 0, f"{result.name}_clipped", result.dtype)
-        is_nan = editor.compute(scope, "IsNaN", [source], f"{source.name}_is_nan", dtypes.BOOL)
-        editor.connect(scope, "Where", [is_nan, source, clipped], result)
+        is_nan = editor.compute(node, "IsNaN", [source], f"{source.name}_is_nan", dtypes.BOOL)
+        editor.connect(node, "Where", [is_nan, source, clipped], result)
         yield node
 
 
@@ -194,11 +193,9 @@ def _is_linear_layer(tensor: gs.Tensor) -> bool:
 
 
 def _value_of(tensor: gs.Tensor, graph: gs.Graph) -> dtypes.Array:
-    nodes = walk.reachable(tensor.inputs, walk.producers)
-    part = edit.extract_subgraph(graph, nodes, [], [tensor])
+    part = edit.extract_subgraph(graph, walk.reachable(tensor.inputs, walk.producers), [], [tensor])
     walk.sort(part)
-    value: dtypes.Array = Simulator().load(part).run({})[tensor.name]
-    return value
+    return np.asarray(Simulator().load(part).run({})[tensor.name])
 
 
 def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
@@ -220,10 +217,10 @@ def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
         # The Cast of an FP32 accumulator must stay next to its MatMul.
         if (cast := walk.producer_if(operand, "Cast")) and len(operand.outputs) == 1:
             operand, reader, index = cast.inputs[0], cast, 0
-        scope, name = editor.scope_of[reader], f"{operand.name}_separated"
+        name = f"{operand.name}_separated"
         axes = editor.constant(f"{name}_axes", [0], INT64)
         for op in ("Unsqueeze", "Squeeze"):
-            operand = editor.compute(scope, op, [operand, axes], name, operand.dtype)
+            operand = editor.compute(reader, op, [operand, axes], name, operand.dtype)
         reader.inputs[index] = operand
         yield node
 
@@ -245,10 +242,9 @@ def unfuse_mixed_norms(graph: gs.Graph) -> None:
     ONNX Runtime 1.30's fusion swallows the Casts in and before the norm. If the input's type then
     differs from the scale's, the model does not load on any provider.
     """
-    mixed = [pair for pair in walk.scoped_nodes(graph) if _ends_a_mixed_norm(pair[1])]
-    for editor, (scope, node) in editing(graph, mixed):
+    for editor, node in editing(graph, filter(_ends_a_mixed_norm, walk.all_nodes(graph))):
         spread = node.inputs[1]
-        node.inputs[1] = editor.compute(scope, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
+        node.inputs[1] = editor.compute(node, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
 
 
 def _ends_a_mixed_norm(node: gs.Node) -> bool:

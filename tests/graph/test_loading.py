@@ -105,6 +105,17 @@ def test_local_functions_are_inlined_with_their_defaults(convert, converter):
     assert_same_results(model, result)
 
 
+def test_each_overload_of_a_local_function_has_its_own_defaults():
+    functions = "".join(
+        f'<domain: "local", overload: "{name}", opset_import: ["": 19]>'
+        f" Act <slope: float = {slope}> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}"
+        for name, slope in (("low", 0.25), ("high", 0.5))
+    )
+    text = "(float[2] x) => (float[2] y) { h = local.Act:low(x) y = local.Act:high(h) }"
+    graph = model_file.ModelFile(model_of(text, domains=', "local": 1', functions=functions)).graph
+    assert [node.attrs["alpha"] for node in graph.nodes] == [0.25, 0.5]
+
+
 def test_unsorted_unnamed_and_duplicate_nodes(convert):
     model = model_of(LINEAR)
     original = model.__deepcopy__()

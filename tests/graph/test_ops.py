@@ -25,7 +25,7 @@ def test_every_registered_op_has_a_schema():
 
 
 def test_a_custom_op_does_not_get_the_traits_of_its_namesake():
-    assert ops.traits_of(ir.Node("MatMul")).product
+    assert ops.traits_of(ir.Node("MatMul")).flops
     assert ops.traits_of(ir.Node("MatMul", domain="custom")) == ops.Traits()
 
 

@@ -12,13 +12,13 @@ from castguard.base.dtypes import FP16, FP32, Array
 from castguard.base.formats.plan import QuantSpec
 from castguard.base.schemes import QUANTIZATION_SCHEMES, Reason, Rung
 from castguard.graph import ops, walk
-from castguard.graph.layers import Layer
 from castguard.planning.overrides import chosen_nodes
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.quantize.placement import Method, Methods, Site, dla_sites, gpu_sites
 from castguard.planning.search.segments import digest_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Live, Stepper
+from castguard.transforms.qdq import Layer
 from castguard.verify.evaluator import Evaluator
 
 # By node name, then by the index of the operand.
@@ -133,11 +133,9 @@ def specs_of(
         vectors["means"] = channels.total / channels.rows
     spec = QuantSpec.of(scheme, scale, None, **vectors)
     for layer in site.layers:
-        peaks = np.abs(layer.values(vectors.get("factors"))).max(layer.summed_axes)
-        specs[layer.node.name] = {
-            0: spec,
-            1: QuantSpec.of(scheme, rounded_up(peaks / top), layer.out_axis),
-        }
+        sizes = np.abs(layer.values(vectors.get("factors")))
+        scales = rounded_up(sizes.max(tuple({*range(sizes.ndim)} - {layer.out_axis})) / top)
+        specs[layer.node.name] = {0: spec, 1: QuantSpec.of(scheme, scales, layer.out_axis)}
     return specs
 
 
@@ -191,12 +189,10 @@ def _factors(reach: Array, variance: Array, layers: Sequence[Layer]) -> Array:
         return float(of_inputs + of_weights)
 
     ranges, sizes = (x.clip(min=(x.max() or 1) / _LARGEST_FACTOR) for x in (reach, peaks.max(0)))
-    best = min(
-        [np.ones_like(reach), *(sizes ** (1 - a) / ranges**a for a in _STRENGTHS)], key=noise
-    )
+    smoothed = (sizes ** (1 - strength) / ranges**strength for strength in _STRENGTHS)
+    best = min([np.ones_like(reach), *smoothed], key=noise)
     # The tensor's range stays as it was, and so within FP16's.
-    factors: Array = best * reach.max() / (reach * best).max()
-    return factors
+    return np.asarray(best * reach.max() / (reach * best).max())
 
 
 def rounded_up(scale: Array) -> Array:

@@ -11,10 +11,10 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.work import Sizes
 from castguard.base import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.layers import Layer
 from castguard.graph.products import find_attentions, only_reader, stored_as
 from castguard.graph.schemas import slots_of
 from castguard.transforms.fp32_graph import activations
+from castguard.transforms.qdq import Layer
 
 # TensorRT documents fused 8-bit attention for these sizes of a head, and up to this many keys.
 _HEAD_SIZES, _MOST_KEYS = (16, 32, 64), 512

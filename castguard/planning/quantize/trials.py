@@ -1,19 +1,22 @@
-"""Try pairs on samples that did not set their scales, and rank the sites by their noise.
+"""Estimate what pairs gain, try them on held-out samples, and rank the sites by noise and time.
 
 Each sample runs with the scales from the other half of the calibration data. So all of them count,
 and the model that ships can still be calibrated on both halves.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.cost.fusion import predicted_work
+from castguard.analysis.cost.roofline import FITTED, Roofline, demands_of, planned_gpu
+from castguard.analysis.cost.work import Work
 from castguard.base.dtypes import Array
 from castguard.base.formats.plan import Plan
-from castguard.graph import edit
+from castguard.graph import edit, walk
 from castguard.planning.quantize.calibration import CalibratedGraph
 from castguard.planning.quantize.placement import Methods, Site
 from castguard.planning.search.segments import Segments, digest_of
@@ -21,6 +24,7 @@ from castguard.runtime.batching import Batching, Feed, Run
 from castguard.runtime.kernels import Values
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.transforms.lowering import draft
 from castguard.transforms.qdq import insert_pairs
 from castguard.verify.evaluator import Evaluation, default_limits
 
@@ -32,6 +36,51 @@ _OTHER_CAUSE = 1.5
 _COST_OF_CARE = 0.15
 # Beyond this, noise says only that something broke.
 _BROKEN = 1e6
+# The estimate is too rough to leave out a layer that it finds slower by less than this factor.
+_SLOWER_LAYER = 1.1
+
+
+class Gains:
+    """Estimates what quantizing gains over the FP16 plan, as a whole and for each site."""
+
+    def __init__(self, calibrated: CalibratedGraph, scheme: str) -> None:
+        self._calibrated, self._scheme, options = calibrated, scheme, calibrated.evaluator.options
+        gpu, tf32 = planned_gpu(options.gpu, scheme), options.tf32
+        self._sizes, self._roofline = calibrated.sizes, Roofline(gpu, tf32)
+        # A launch takes as long at any size, and less in a CUDA graph. Counted for each layer, it
+        # would keep a small model out of 8 bits altogether, which is for --quantize auto to say.
+        self._without_launches = Roofline(gpu, tf32, FITTED._replace(launch_microseconds=0))
+        self._before = self._kernels({})
+
+    def _kernels(self, methods: Methods) -> list[Work]:
+        plan = self._calibrated.plan.with_pairs(self._calibrated.specs(self._scheme, 0, methods))
+        return predicted_work(draft(self._calibrated.fp32, plan), self._sizes)
+
+    def speedup(self, methods: Methods) -> float:
+        before, after = (demands_of(x, self._sizes) for x in (self._before, self._kernels(methods)))
+        return self._roofline.seconds(before) / (self._roofline.seconds(after) or 1) or 1
+
+    def gaining(self, methods: Methods) -> Methods:
+        """Return the sites whose conversions do not cost more than they gain."""
+        before, after = self.by_site(methods), self.by_site(methods, self._kernels(methods))
+        return {s: m for s, m in methods.items() if not after[s] > _SLOWER_LAYER * before[s] > 0}
+
+    def by_site(
+        self, sites: Collection[Site], kernels: Sequence[Work] | None = None
+    ) -> dict[Site, float]:
+        """Return each site's seconds, by default in FP16, with kernels that only convert for it."""
+        site_of = {node.name: site for site in sites for node in site.heavy}
+        own = {node.name for node in self._calibrated.fp32.graph.nodes}
+        seconds = dict.fromkeys(sites, 0.0)
+        for kernel in self._before if kernels is None else kernels:
+            served = kernel.heavy
+            if own.isdisjoint(node.name for node in kernel.nodes):
+                served = walk.reachable(
+                    kernel.nodes, lambda node: () if node.name in own else walk.consumers(node)
+                )
+            if site := next((site_of[n.name] for n in served if n.name in site_of), None):
+                seconds[site] += self._without_launches.seconds(demands_of([kernel], self._sizes))
+        return seconds
 
 
 class HeldOutTrials:
@@ -95,7 +144,7 @@ class _Group:
     # Their time in FP16, which stands for what they can gain.
     seconds: float
     # The same sites by the careful method, unless that has been tried or is no option.
-    careful: Methods | None
+    careful: Methods
 
     @property
     def urgency(self) -> float:
@@ -145,7 +194,7 @@ class Ranking:
                 groups.remove(group)
             elif (noise := self._noise(group.careful)) < group.noise:
                 group.methods, group.noise = group.careful, noise
-            group.careful = None
+            group.careful = {}
             # Where these samples show no noise at all, each step takes out one group.
             times *= self._total() / before if before else 0
             yield {site: method for group in groups for site, method in group.methods.items()}
@@ -159,9 +208,7 @@ class Ranking:
         # A site without a layer has no time of its own.
         least = sum(self._seconds.values()) / len(self._seconds) / 10 or 1
         seconds = sum(least + self._seconds[site] for site in methods)
-        return _Group(
-            methods, self._noise(methods), seconds, None if careful == methods else careful
-        )
+        return _Group(methods, self._noise(methods), seconds, {} if careful == methods else careful)
 
     def _noise(self, methods: Methods) -> float:
         self._trials_left -= 1

@@ -1,6 +1,7 @@
-"""Attention ops. Heads are laid out as [batch, head, token, head size]."""
+"""Attention ops and rotary embeddings. Heads are [batch, head, token, head size]."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results
-from castguard.transforms.unfuse.rotary import rotated
 
+_Tensors = Sequence[gs.Tensor]
 _MASK, _MULTI_HEAD_MASK = 3, 4
 # Swaps the axes of heads and tokens.
 _SWAP = [0, 2, 1, 3]
@@ -60,24 +61,20 @@ class _Stages(NamedTuple):
 
 
 def _attend(
-    e: Expansion,
-    layout: _Layout,
-    operands: Sequence[gs.Tensor],
-    biases: Sequence[gs.Tensor | None],
-    sinks: gs.Tensor | None = None,
+    e: Expansion, layout: _Layout, qkv: _Tensors, biases: Results, sinks: gs.Tensor | None = None
 ) -> _Stages:
     """Compute Softmax(cap(scale * Q K) + biases) V. Every attention op is written with this.
 
     A sink is one more score for each head, whose share is dropped.
     """
-    query, key, value = operands
+    query, key, value = qkv
     # NVIDIA asks for the scale before the product.
     query = e.times(query, e.attribute("scale", 0.0) or layout.key_size**-0.5)
     key = e.op("Transpose", layout.repeat(e, key, layout.key_size), perm=[0, 1, 3, 2])
     capped = scores = e.op("MatMul", query, key)
     if (softcap := e.attribute("softcap", 0.0)) > 0:
         capped = e.op("Mul", e.op("Tanh", e.op("Div", scores, softcap)), softcap)
-    masked = reduce(e.plus, biases, capped)
+    masked = e.plus(capped, *biases)
     if sinks is None:
         weights = e.op("Softmax", masked, axis=-1)
     else:
@@ -87,10 +84,6 @@ def _attend(
         weights = e.op("Slice", shares, [0], [-1], [-1])
     result = e.op("MatMul", weights, layout.repeat(e, value, layout.value_size))
     return _Stages(scores, capped, masked, weights, result)
-
-
-def _lowest(e: Expansion) -> float:
-    return dtypes.limits(e.dtype)[0]
 
 
 def _standard_layout(e: Expansion) -> _Layout:
@@ -120,9 +113,8 @@ def standard(e: Expansion) -> Results:
     # The plan decides the Softmax's type.
     e.attributes("softmax_precision")
     layout, is_flat = _standard_layout(e), len(e.shape(0)) == 3
-    query, key, value = (
-        layout.split(e, e.input(i), i) if is_flat else e.input(i) for i in range(3)
-    )
+    given = enumerate(map(e.input, range(3)))
+    query, key, value = (layout.split(e, x, part) if is_flat else x for part, x in given)
     if (past := e.optional(4)) is not None:
         key, value = e.op("Concat", past, key, axis=2), e.op("Concat", e.input(5), value, axis=2)
     mask, is_seen = _standard_mask(e, query, key)
@@ -156,7 +148,7 @@ def _standard_mask(e: Expansion, query: gs.Tensor, key: gs.Tensor) -> Results:
     if not conditions:
         return None, None
     is_seen = reduce(lambda one, other: e.op("And", one, other), conditions)
-    return e.op("Where", is_seen, bias or 0.0, _lowest(e)), is_seen
+    return e.op("Where", is_seen, bias or 0.0, -math.inf), is_seen
 
 
 def projected(e: Expansion) -> Results:
@@ -169,10 +161,8 @@ def projected(e: Expansion) -> Results:
     sums = map(e.plus, products, _biases(e, 2, layout))
     query, key, value = (layout.split(e, x, part) for part, x in enumerate(sums))
     if (past := e.optional(4)) is not None:
-        key, value = (
-            e.op("Concat", e.op("Gather", past, index), new, axis=2)
-            for index, new in enumerate((key, value))
-        )
+        key = e.op("Concat", e.op("Gather", past, 0), key, axis=2)
+        value = e.op("Concat", e.op("Gather", past, 1), value, axis=2)
     stages = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MASK))
     present = e.op("Concat", *(e.op("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
     return [layout.join(e, stages.result), present]
@@ -235,7 +225,7 @@ def _masks(
         # The last query sees every key, whether or not they came as a past.
         is_last = e.op("Equal", queries, e.op("Sub", length, 1))
         is_seen = e.op("Or", e.op("LessOrEqual", keys, own), is_last)
-        mask = e.op("Where", is_seen, 0.0 if mask is None else mask, _lowest(e))
+        mask = e.op("Where", is_seen, 0.0 if mask is None else mask, -math.inf)
     return e.optional(5), mask
 
 
@@ -277,7 +267,7 @@ def group_query(e: Expansion) -> Results:
             offset = e.op("Sub", e.op("Add", first, tokens.positions), positions)
             positions = e.plus(positions, e.op("Where", tokens.is_prompt, offset, 0))
         cos, sin = (e.op("Gather", table, positions) for table in tables)
-        query, key = rotated(e, (query, key), size, (cos, sin), e.size(7, -1), is_interleaved)
+        query, key = _rotated(e, (query, key), size, (cos, sin), e.size(7, -1), is_interleaved)
     if not is_packed and e.shape(1)[1] == 0:
         # Without keys of its own, it reads the whole cache of another layer.
         key, value = (tokens.shared(e.input(index)) for index in (3, 4))
@@ -285,7 +275,7 @@ def group_query(e: Expansion) -> Results:
         key = tokens.cached(e.optional(3), key, kv_heads, size)
         value = tokens.cached(e.optional(4), value, kv_heads, size)
     smooth = e.constant(0, e.dtype) if e.attribute("smooth_softmax", 0) == 1 else None
-    masks = tokens.fitted(e.optional(10)), tokens.mask()
+    masks = tokens.masks(e.optional(10))
     stages = _attend(e, layout, (query, key, value), masks, e.optional(11) or smooth)
     return [tokens.zeroed_where_blind(layout.join(e, stages.result)), key, value]
 
@@ -309,8 +299,7 @@ class _Tokens:
         self._before_window = e.op("Sub", self.positions, window) if window >= 0 else None
         # A past that is longer than all the tokens is a buffer, and keeps its length.
         past = e.optional(3)
-        self._length = total if past is None else e.op("Max", total, e.length(past, 2))
-        self._slots = e.count_to(self._length)
+        self._slots = e.count_to(total if past is None else e.op("Max", total, e.length(past, 2)))
 
     def cached(self, past: gs.Tensor | None, new: gs.Tensor, heads: int, size: int) -> gs.Tensor:
         """Return the present cache: each row's past tokens, then its new ones, then zeros."""
@@ -327,26 +316,20 @@ class _Tokens:
 
     def shared(self, past: gs.Tensor) -> gs.Tensor:
         """Return a cache that has all the tokens already, with zeros after each row's."""
-        e = self._e
-        return e.op(
-            "Where", e.op("Unsqueeze", e.op("Less", self._slots, self._ends), [-1]), past, 0.0
-        )
+        is_filled = self._e.op("Less", self._slots, self._ends)
+        return self._e.op("Where", self._e.op("Unsqueeze", is_filled, [-1]), past, 0.0)
 
-    def fitted(self, bias: gs.Tensor | None) -> gs.Tensor | None:
-        """Extend a bias to one column for each slot of the cache. The mask hides the extra ones."""
-        if bias is None:
-            return None
+    def masks(self, bias: gs.Tensor | None) -> Results:
+        """Return the bias, with a column for each slot, and the mask that hides the extra ones."""
         e = self._e
-        columns = e.op("Min", self._slots, e.op("Sub", e.length(bias, -1), 1))
-        return e.op("Gather", bias, columns, axis=-1)
-
-    def mask(self) -> gs.Tensor:
-        e = self._e
+        if bias is not None:
+            columns = e.op("Min", self._slots, e.op("Sub", e.length(bias, -1), 1))
+            bias = e.op("Gather", bias, columns, axis=-1)
         is_seen = e.op("LessOrEqual", self._slots, e.op("Unsqueeze", self._newest, [-1]))
         if self._before_window is not None:
             is_near = e.op("Greater", self._slots, e.op("Unsqueeze", self._before_window, [-1]))
             is_seen = e.op("And", is_seen, is_near)
-        return e.op("Where", is_seen, 0.0, _lowest(e))
+        return bias, e.op("Where", is_seen, 0.0, -math.inf)
 
     def zeroed_where_blind(self, y: gs.Tensor) -> gs.Tensor:
         """Zero the result for padding whose window contains no token."""
@@ -355,3 +338,67 @@ class _Tokens:
         e = self._e
         sees = e.op("Transpose", e.op("Less", self._before_window, self._newest), perm=[0, 2, 1])
         return e.op("Where", sees, y, 0.0)
+
+
+def rotary_with_positions(e: Expansion) -> Results:
+    """Rewrite com.microsoft's RotaryEmbedding, which looks its angles up in tables."""
+    e.require(is_packed_batching=0, scale=1.0)
+    heads, width = e.attribute("num_heads", 0), e.attribute("rotary_embedding_dim", 0)
+    size = e.size(0, -1)
+    if len(e.shape(0)) == 3:
+        size = size // heads if width and heads else 2 * e.size(2, -1)
+    positions, tables = e.input(1), [e.input(2), e.input(3)]
+    if len(e.shape(1)) < 2:
+        steps = e.count_to(e.length(e.input(0), -2))
+        positions = e.op("Unsqueeze", e.op("Add", positions, steps), [0])
+    if (half := (width or size) // 2) < e.size(2, -1):
+        # The kernel reads a wider table flat, in rows of the width that it rotates.
+        if e.size(2, 0) * e.size(2, -1) % half:
+            raise Inexact("its tables do not divide into rows of the width that it rotates")
+        tables = [e.op("Reshape", table, [-1, half]) for table in tables]
+    return _embed(e, size, [e.op("Gather", table, positions) for table in tables], half)
+
+
+def rotary_with_angles(e: Expansion) -> Results:
+    """Rewrite ONNX's own RotaryEmbedding where it has no positions, but each token's angles.
+
+    TensorRT wants these for each row of the batch, and PyTorch exports one row for all.
+    """
+    heads = e.attribute("num_heads", 0)
+    size = e.size(0, -1) // (heads if len(e.shape(0)) == 3 else 1)
+    half = (e.attribute("rotary_embedding_dim", 0) or size) // 2
+    return _embed(e, size, [e.input(1), e.input(2)], half)
+
+
+def _embed(e: Expansion, size: int, angles: list[gs.Tensor], half: int) -> Results:
+    """Rotate the first input, whose heads are split or not, by angles of [batch, token, half]."""
+    x, width, is_flat = e.input(0), e.size(0, -1), len(e.shape(0)) == 3
+    if is_flat:
+        x = e.op("Reshape", x, [0, 0, width // size, size])
+    angles = [e.op("Unsqueeze", each, [2 if is_flat else 1]) for each in angles]
+    (y,) = _rotated(e, [x], size, angles, half, e.attribute("interleaved", 0))
+    return [e.op("Reshape", y, [0, 0, width]) if is_flat else y]
+
+
+def _rotated(
+    e: Expansion, tensors: _Tensors, size: int, angles: _Tensors, half: int, is_interleaved: bool
+) -> Iterator[gs.Tensor]:
+    """Rotate the first `half` pairs of each head of this size. `angles` are cosines and sines."""
+    width = 2 * half
+
+    def paired(*halves: gs.Tensor) -> gs.Tensor:
+        if not is_interleaved:
+            return e.op("Concat", *halves, axis=-1)
+        pairs = e.op("Concat", *(e.op("Unsqueeze", x, [-1]) for x in halves), axis=-1)
+        return e.op("Reshape", pairs, [0, 0, 0, width])
+
+    cos, sin = (paired(each, each) for each in angles)
+    for whole in tensors:
+        x, *rest = e.parts(whole, [width, size - width]) if width < size else [whole]
+        if is_interleaved:
+            first, second = (e.op("Slice", x, [start], [width], [-1], [2]) for start in (0, 1))
+        else:
+            first, second = e.parts(x, [half, half])
+        turned = paired(e.op("Neg", second), first)
+        y = e.op("Add", e.op("Mul", x, cos), e.op("Mul", turned, sin))
+        yield e.op("Concat", y, *rest, axis=-1) if rest else y

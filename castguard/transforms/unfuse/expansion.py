@@ -1,6 +1,7 @@
 """Build the standard ops that take one fused node's place."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
@@ -41,18 +42,15 @@ class Expansion:
         self, editor: edit.Editor, node: gs.Node, seen: Sequence[Shape | None] | None
     ) -> None:
         """`seen` has the shapes of the node's inputs in one run, if the data ran it."""
-        self._editor, self.node = editor, node
+        self._editor, self.node, self.opset = editor, node, editor.graph.opset
         self._shapes = seen or [tensor.shape for tensor in node.inputs]
-        self._scope, self.opset = editor.scope_of[node], editor.graph.opset
         given = ((index, tensor.name) for index, tensor in enumerate(node.inputs) if tensor.name)
         self._unread: dict[int | str, str] = {i: f"its input {name!r}" for i, name in given}
         self._unread |= {name: f"its attribute {name}" for name in node.attrs}
-        self._notes = ir.Notes(metadata=((_FUSED_NODE, node.name), (_FUSED_OP, node.op)))
         self._added: set[gs.Node] = set()
-        dtype = node.outputs[0].dtype
-        if dtype is None or dtype not in dtypes.FLOATS:
+        if node.outputs[0].dtype not in dtypes.FLOATS:
             raise Inexact("the type of its result is not a known float")
-        self.dtype = dtype
+        self.dtype: dtypes.DType = np.dtype(node.outputs[0].dtype)
 
     def optional(self, index: int) -> gs.Tensor | None:
         self._unread.pop(index, None)
@@ -106,14 +104,14 @@ class Expansion:
     def constant(self, values: Any, dtype: dtypes.DType | None = None) -> gs.Tensor:
         return self._editor.constant(f"{self.node.name}/constant", values, dtype)
 
-    def op(self, op: str, *operands: Operand, **attributes: Any) -> gs.Tensor:
-        """Add a node, and return its output."""
-        inputs = [self._tensor(operand) for operand in operands]
+    def op(self, op: str, *operands: Operand | None, **attributes: Any) -> gs.Tensor:
+        """Add a node, and return its output. None stands for a last input that is left out."""
+        inputs = [self._tensor(operand) for operand in operands if operand is not None]
         name = self._editor.names.fresh(f"{self.node.name}/{op}")
         output = self._editor.variable(f"{name}_output", None)
-        node = self._editor.connect(self._scope, op, inputs, output, **attributes)
-        assert isinstance(node, ir.Node)
-        node.name, node.notes = name, self._notes
+        node = self._editor.connect(self.node, op, inputs, output, **attributes)
+        node.name = name
+        ir.annotate(node, metadata=((_FUSED_NODE, self.node.name), (_FUSED_OP, self.node.op)))
         self._added.add(node)
         return output
 
@@ -122,14 +120,15 @@ class Expansion:
             return operand
         if not isinstance(operand, float):
             return self.constant(operand, dtypes.INT64)
-        # A mask's value is given in FP32, whatever the type of the scores.
+        # A mask's value is -Inf or is given in FP32, and saturates in the type of the scores.
         return self.constant(np.clip(operand, *dtypes.limits(self.dtype)), self.dtype)
 
     def cast(self, tensor: gs.Tensor, dtype: dtypes.DType) -> gs.Tensor:
         return self.op("Cast", tensor, to=dtypes.to_onnx(dtype))
 
-    def plus(self, tensor: gs.Tensor, other: gs.Tensor | None) -> gs.Tensor:
-        return tensor if other is None else self.op("Add", tensor, other)
+    def plus(self, tensor: gs.Tensor, *others: gs.Tensor | None) -> gs.Tensor:
+        """Add those of the `others` that are there, in order."""
+        return reduce(partial(self.op, "Add"), filter(None, others), tensor)
 
     def times(self, tensor: gs.Tensor, factor: float) -> gs.Tensor:
         return tensor if factor == 1 else self.op("Mul", tensor, float(factor))
@@ -150,9 +149,7 @@ class Expansion:
         """Return `tensor` transposed. A constant stays a constant."""
         if not isinstance(tensor, gs.Constant):
             return self.op("Transpose", tensor, perm=axes)
-        whole = weight_of(tensor)
-        shape = tuple(whole.shape[axis] for axis in axes)
-        weight = Weight(whole.dtype, shape, lambda: whole.read().transpose(axes))
+        weight = weight_of(tensor).transposed(axes)
         return self._editor.constant(f"{tensor.name}_transposed", weight)
 
     def parts(self, tensor: gs.Tensor, sizes: Sequence[int]) -> list[gs.Tensor]:

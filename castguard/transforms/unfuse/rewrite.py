@@ -23,19 +23,19 @@ from castguard.graph.protobuf import import_model
 from castguard.runtime.kernels import Kernel
 from castguard.runtime.session import Session
 from castguard.runtime.stand_ins import StandIn
-from castguard.transforms.unfuse import attention, layers, quantized, rotary
+from castguard.transforms.unfuse import attention, layers
 from castguard.transforms.unfuse.expansion import Expansion, Inexact, Results, Shape
 
 _ORT = "com.microsoft::"
 _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     "Attention": attention.standard,
-    "RotaryEmbedding": rotary.with_angles,
-    "DequantizeLinear": quantized.dequantized_constant,
-    f"{_ORT}MatMulNBits": quantized.matmul_n_bits,
+    "RotaryEmbedding": attention.rotary_with_angles,
+    "DequantizeLinear": layers.dequantized_constant,
+    f"{_ORT}MatMulNBits": layers.matmul_n_bits,
     f"{_ORT}Attention": attention.projected,
     f"{_ORT}MultiHeadAttention": attention.multi_head,
     f"{_ORT}GroupQueryAttention": attention.group_query,
-    f"{_ORT}RotaryEmbedding": rotary.with_positions,
+    f"{_ORT}RotaryEmbedding": attention.rotary_with_positions,
     f"{_ORT}SkipLayerNormalization": layers.skip_layer_norm,
     f"{_ORT}SkipSimplifiedLayerNormalization": layers.skip_rms_norm,
     # ONNX Runtime registers this one in ONNX's own domain.
@@ -60,7 +60,7 @@ _REWRITES: dict[str, Callable[[Expansion], Results]] = {
 _OPSETS = {
     f"{_ORT}SkipLayerNormalization": layers.LAYER_NORM_OPSET,
     f"{_ORT}EmbedLayerNormalization": layers.LAYER_NORM_OPSET,
-    f"{_ORT}MatMulNBits": quantized.BLOCKS_OPSET,
+    f"{_ORT}MatMulNBits": layers.BLOCKS_OPSET,
 }
 
 # For each node, the shapes of its inputs in one run. ONNX infers none past a fused op.
@@ -76,12 +76,12 @@ class Unfused(NamedTuple):
 def has_rewrite(node: gs.Node) -> bool:
     if (op := walk.op_of(node)) == "RotaryEmbedding":
         return walk.operand(node, 3) is None
-    return quantized.is_refused_constant(node) if op == "DequantizeLinear" else op in _REWRITES
+    return layers.is_refused_constant(node) if op == "DequantizeLinear" else op in _REWRITES
 
 
 def fused_nodes(graph: gs.Graph) -> list[gs.Node]:
     """Return the nodes whose op has a rewrite."""
-    return [node for node in walk.all_nodes(graph) if has_rewrite(node)]
+    return list(filter(has_rewrite, walk.all_nodes(graph)))
 
 
 def best_opset(graph: gs.Graph) -> int:
