@@ -4,7 +4,7 @@ An output that changes when the deciding values move a little depends on a near-
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -86,7 +86,7 @@ class Decision:
 Move = Callable[[Decision, Array], Array]
 
 
-def find_decisions(graph: gs.Graph) -> list[Decision]:
+def _find_decisions(graph: gs.Graph) -> list[Decision]:
     """Return the decisions that no learned layer follows, or whose result is an output."""
     layers = set(filter(ops.has_heavy_op, graph.nodes))
     before_a_layer = set(walk.reachable(layers, walk.producers))
@@ -123,10 +123,10 @@ def _pooled_from(tensor: gs.Tensor) -> list[gs.Tensor]:
     return [node.inputs[0] for node in tensor.inputs if node.op in _POOLING]
 
 
-def decided_outputs(graph: gs.Graph, decisions: Sequence[Decision]) -> dict[str, Decision]:
+def decided_outputs(graph: gs.Graph) -> dict[str, Decision]:
     """Return each output that depends on a decision, with the last such decision."""
-    own, last = {decision.node: decision for decision in decisions}, dict[gs.Tensor, Decision]()
-    for node in graph.nodes if decisions else ():
+    own, last = {each.node: each for each in _find_decisions(graph)}, dict[gs.Tensor, Decision]()
+    for node in graph.nodes if own else ():
         inherited = (last[tensor] for tensor in walk.reads(node) if tensor in last)
         if decision := own.get(node) or next(inherited, None):
             last.update(dict.fromkeys(node.outputs, decision))
@@ -138,7 +138,7 @@ class Reruns:
 
     def __init__(self, graph: gs.Graph) -> None:
         graph = edit.clone(graph)
-        self.decisions, editor = find_decisions(graph), edit.Editor(graph)
+        self.decisions, editor = _find_decisions(graph), edit.Editor(graph)
         # Each decision reads a copy of its operand, so that other readers see no change.
         self._copies: dict[str, Decision] = {}
         for each in self.decisions:
@@ -181,9 +181,8 @@ class Reruns:
                 return
             if decision := self._copies.get(node.name):
                 unmoved[decision.node.name] = decision, (values := live[outputs[0]])
-                draws = np.random.default_rng([int(1 / share), abs(sign)]).random(
-                    values.shape, np.float32
-                )
+                random = np.random.default_rng([int(1 / share), abs(sign)])
+                draws = random.random(values.shape, np.float32)
                 moved = decision.nudged(values, share * move(decision, values), draws, sign, known)
                 live[outputs[0]] = moved.astype(values.dtype, copy=False)
             elif node.name in unmoved:

@@ -51,7 +51,8 @@ class Update(NamedTuple):
 def find_updates(graph: gs.Graph) -> Iterator[Update]:
     """Yield each way from an input to an output that passes no learned layer."""
     for source in (tensor for tensor in graph.inputs if tensor.dtype in dtypes.NUMBERS):
-        reached = set(walk.reachable(filter(_keeps, source.outputs), _next_keeping))
+        first = filter(_keeps, source.outputs)
+        reached = set(walk.reachable(first, lambda node: filter(_keeps, walk.consumers(node))))
         additions = {source: 0}
         for node in (node for node in graph.nodes if node in reached):
             before = max(additions.get(tensor, 0) for tensor in node.inputs)
@@ -65,10 +66,6 @@ def find_updates(graph: gs.Graph) -> Iterator[Update]:
 def _keeps(node: gs.Node) -> bool:
     is_arithmetic = walk.op_of(node) in (*_ADDING, *_SCALING, "Neg", "Clip")
     return is_arithmetic or ops.is_float_cast(node) or bool(ops.carried_inputs(node))
-
-
-def _next_keeping(node: gs.Node) -> Iterator[gs.Node]:
-    return filter(_keeps, walk.consumers(node))
 
 
 def _may_match(first: gs.Tensor, second: gs.Tensor) -> bool:

@@ -19,7 +19,6 @@ from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, SimulatorBackend
 from castguard.targets.base import is_gap_of_rtx
 from castguard.verify.compare import Verdict
-from castguard.verify.decode import DecodeVerdict
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.evaluator import Evaluation, Evaluator
 
@@ -60,7 +59,7 @@ class Checker:
             profile_warning=found.profile_warning,
             refused_node=found.refused_node,
             arithmetic=backend.simulator.arithmetic.name if backend.simulator else None,
-            decode=next((v.row for v in found.verdicts if isinstance(v, DecodeVerdict)), None),
+            decode=next((each.decode for each in found.verdicts if each.decode), None),
         )
         if found.verdicts:
             self._add_verdicts(check, eval_sets, found.verdicts)

@@ -4,6 +4,7 @@ An output is judged by the budgets that the user stated for it, else by its task
 Its task is chosen from the graph and the data, and never from a name.
 """
 
+import itertools
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.meaning import PartMaps, as_array
 from castguard.base import dtypes
 from castguard.base.errors import InputError
+from castguard.base.formats.report import DecodeRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.patterns import select
 from castguard.graph import ir
@@ -29,13 +32,11 @@ from castguard.verify.meters import (
     Tolerances,
 )
 from castguard.verify.near_ties import Flips, NearTies
-from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.scales import Scales
 from castguard.verify.selections import Selections
 from castguard.verify.tasks.base import Evidence, Task, TaskMeter, TooLittleData
 from castguard.verify.tasks.choices import Classify, Ctc, Tokens
 from castguard.verify.tasks.detect import Detect
-from castguard.verify.tasks.pooled import pooled_meter
 from castguard.verify.tasks.segment import Segment
 from castguard.verify.tasks.signals import Audio, Embed
 
@@ -60,12 +61,11 @@ class Verdict:
     sample_ratios: list[float]
     # The same for each output alone.
     by_output: Mapping[str, list[float]] = field(default_factory=dict)
+    decode: DecodeRow | None = None
 
     @property
     def worst(self) -> OutputVerdict:
-        return max(
-            self.outputs, key=lambda each: (each.budget_ratio, bool(each.detail), each.error)
-        )
+        return max(self.outputs, key=lambda o: (o.budget_ratio, bool(o.detail), o.error))
 
     @property
     def budget_ratio(self) -> float:
@@ -96,9 +96,10 @@ class Comparator:
         if not (names := [name for name in every if name not in ignored]):
             raise InputError("--ignore-output leaves no output to judge", "Keep at least one.")
         exact = {t.name for t in graph.outputs if t.dtype in {*dtypes.INTEGERS, dtypes.BOOL}}
-        stated = [] if options.max_error is None else [MaxError(options.max_error)]
+        limit = [] if options.max_error is None else [MaxError(options.max_error)]
+        stated = [*limit, *options.criteria]
         self.criteria: dict[str, list[Criterion]] = {name: [] for name in names}
-        for criterion in sorted([*stated, *options.criteria], key=lambda c: c.output is not None):
+        for criterion in sorted(stated, key=lambda c: c.output is not None):
             # An integer output must match exactly, unless a criterion names it.
             chosen = [name for name in names if name not in exact]
             if criterion.output is not None:
@@ -107,21 +108,17 @@ class Comparator:
                 others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
                 self.criteria[name] = [*others, criterion]
         # Other criteria and tasks were stated with the real outputs in mind.
-        general = [
-            c for c in (*stated, *options.criteria) if isinstance(c, MaxError) and not c.output
-        ]
+        general = [c for c in stated if isinstance(c, MaxError) and not c.output]
         self.criteria |= {name: [*general[-1:]] for name in self._inner}
         # Under a stated budget, integers must match exactly.
-        self._exact = exact if stated or options.criteria else set()
+        self._exact = exact if stated else set()
         self.default, self.options = MaxError(self.tolerances.error), options
-        self._stated_tasks: dict[str, list[str]] = {}
-        # A task for some outputs comes before one for all.
+        # By output. A task for some outputs comes before one for all.
+        self._stated_tasks: dict[str, str] = {}
         for pattern, _, task in sorted((t.rpartition("=") for t in options.task), reverse=True):
-            chosen = select([pattern], names, "--task", "output") if pattern else names
-            taken = {name for each in self._stated_tasks.values() for name in each}
-            self._stated_tasks.setdefault(task, []).extend(n for n in chosen if n not in taken)
+            for name in select([pattern], names, "--task", "output") if pattern else names:
+                self._stated_tasks.setdefault(name, task)
         self._selections = Selections(graph)
-        self.tasks: list[Task] = []
         # What the user should know about how the outputs are judged.
         self.notes: list[str] = []
 
@@ -134,13 +131,12 @@ class Comparator:
         self, reference: gs.Graph, eval_sets: Sequence[EvalSet], caches: Collection[str] = ()
     ) -> None:
         """Learn the outputs' parts, sizes and tasks. Only sizes are taken from the later sets."""
-        asked = {name for names in self._stated_tasks.values() for name in names}
+        data, limits, asked = eval_sets[0], self.tolerances, self._stated_tasks
         judged = {name for name, stated in self.criteria.items() if not stated or name in asked}
-        data, limits = eval_sets[0], self.tolerances
-        self._maps, self._caches = PartMaps(reference, judged), caches
-        self.notes = []
+        self._maps, self.notes = PartMaps(reference, judged), []
         self._scales, examples = Scales(self._maps, eval_sets), _examples(data)
-        self.tasks = list(self._tasks_for(reference, data, examples))
+        has_tasks = asked or self.options.metric is None
+        self.tasks = [*self._fitting_tasks(reference, data, examples, caches)] if has_tasks else []
         self._near_ties = NearTies(reference, data, self._selections, limits)
         # By output that is judged as a tensor: its limit, or None if that does not decide.
         factors = {name: task.tensor_factor for task in self.tasks for name in task.outputs}
@@ -148,7 +144,7 @@ class Comparator:
             factors |= dict.fromkeys(caches, _CARRIED_FACTOR)
         self._limits: dict[str, float | None] = {}
         for name in (name for name, stated in self.criteria.items() if not stated):
-            is_asked = name in self._stated_tasks.get("tensor", ()) or self.options.metric is None
+            is_asked = asked.get(name) == "tensor" or self.options.metric is None
             factor = factors.get(name, 1) if is_asked else None
             is_probability = name not in caches and self._maps.meanings[name].is_probability
             if factor and limits.is_pooled and name in factors and name not in caches:
@@ -160,7 +156,8 @@ class Comparator:
         inexact = {name for name in self._limits.keys() - self._exact if is_numeric(first[name])}
         self._may_flip = [name for name in self._near_ties.decided if name in inexact]
         labels = {name for task in self.tasks if task.has_labels for name in task.outputs}
-        rows = {name for task in self.tasks for name in task.followers}
+        self._lists = [task for task in self.tasks if isinstance(task, Detect) and task.selection]
+        rows = {name for task in self._lists for name in task.followers}
         self._flipping = [
             n for n in self._may_flip if (self._limits[n] or n in labels) and n not in rows
         ]
@@ -173,28 +170,39 @@ class Comparator:
         """Register a set whose small outputs are measured against a `share` of their usual size."""
         self._scales.add_set(eval_set, share)
 
-    def _tasks_for(
-        self, graph: gs.Graph, data: EvalSet, examples: Mapping[int, Outputs]
-    ) -> Iterable[Task]:
-        if self.options.metric is not None and not self._stated_tasks:
-            return []
+    def _fitting_tasks(
+        self, graph: gs.Graph, data: EvalSet, examples: Mapping[int, Outputs], caches: Iterable[str]
+    ) -> Iterator[Task]:
+        """Yield a task for each output that suits one, the stated first. Fallbacks get a note."""
         first = examples[data.indices[0]]
         names = [name for name in self._maps.meanings if is_numeric(first[name])]
         # The first example shows the layout, which an empty output would not.
         order = sorted(examples, key=lambda i: sum(not examples[i][name].size for name in names))
-        evidence = Evidence(
-            graph,
-            self._maps.meanings,
-            [examples[index] for index in order],
-            data.feed(order[0]),
-            lambda name: self._maps.numbers(name, examples[order[0]][name], data, order[0]),
-            self._selections,
-            self.tolerances,
-        )
-        taken = {*self._caches, *(self._exact if any(self.criteria.values()) else ())}
-        free = [name for name in names if not self.criteria[name] and name not in taken]
-        stated = {k: [n for n in each if n in names] for k, each in self._stated_tasks.items()}
-        return _choose_tasks(evidence, free, stated, self.notes)
+        outputs, feed = [examples[index] for index in order], data.feed(order[0])
+        evidence = Evidence(graph, self._maps, outputs, feed, self._selections, self.tolerances)
+        barred = {*caches, *(self._exact if any(self.criteria.values()) else ())}
+        free = [name for name in names if not self.criteria[name] and name not in barred]
+        stated = {name: task for name, task in self._stated_tasks.items() if name in names}
+        taken = {name for name in stated if stated[name] == "tensor"}
+        for is_stated, kind in itertools.product((True, False), _TASKS):
+            offered = [name for name in stated if stated[name] == kind.name] if is_stated else free
+            before = len(taken)
+            for name in (name for name in offered if name not in taken):
+                left = [other for other in dict.fromkeys([*offered, *free]) if other not in taken]
+                try:
+                    task = kind.fit(name, left, evidence, is_stated)
+                except TooLittleData as why:
+                    taken.add(name)
+                    self.notes.append(f"{name!r} is judged as a tensor, not by {kind.name}: {why}.")
+                    continue
+                if task is not None:
+                    log.info("%s is judged by %s", ", ".join(task.outputs), task.name)
+                    taken.update(task.outputs)
+                    yield task
+            if is_stated and offered and len(taken) == before:
+                shapes = (f"{name!r} is {list(outputs[0][name].shape)}" for name in offered[:4])
+                cause = f"--task {kind.name} suits no output ({', '.join(shapes)})"
+                raise InputError(cause, "Name another task, or state a budget such as --max-error.")
 
     def compare(self, eval_set: EvalSet, run: Run) -> Verdict:
         """Run the candidate on each sample of the set, and judge its outputs."""
@@ -210,18 +218,18 @@ class Comparator:
             inner = {name: expected[name] for name in self._inner}
             matched, moved = self._selections.match(expected, {**inner, **outputs})
             # A task that matches its own rows needs the reruns only where that fails.
-            failing = (t for t in self.tasks if t.followers and not t.passes(expected, matched))
+            failing = (t for t in self._lists if not t.passes(expected, matched))
             rows = [n for task in failing for n in task.followers if n in self._may_flip]
             names = [*self._flipping, *rows] if misses < _ENOUGH_MISSES else []
             undone, more = self._near_ties.undone(names, eval_set, index, expected, matched)
-            for task in self.tasks:
+            for task in self._lists:
                 aligned = task.aligned(expected, matched | undone).items()
                 undone |= {name: each for name, each in aligned if not self.criteria.get(name)}
             flips |= {name: flips.get(name, Flips()).joined(each) for name, each in more.items()}
             reordered |= moved
             shares = {name: each.ratio for name, each in more.items()}
             for meter in meters:
-                ratio = meter.add(index, expected, matched, undone)
+                ratio = meter.add(index, expected, matched | undone, matched)
                 shares |= {name: max(ratio, shares.get(name, 0)) for name in meter.names}
             for name, ratio in shares.items():
                 ratios[name].append(ratio)
@@ -236,13 +244,10 @@ class Comparator:
         return Verdict(verdicts, list(map(max, zip(*ratios.values(), strict=True))), ratios)
 
     def _meters(self, data: EvalSet) -> list[Meter]:
-        meters = [
-            pooled_meter(task, data) if self.tolerances.is_pooled else TaskMeter(task, data.unit)
-            for task in self.tasks
-        ]
+        meters: list[Meter] = [TaskMeter(task, data) for task in self.tasks]
         for name, criteria in self.criteria.items():
             if criteria:
-                meters.append(StatedMeter(name, criteria, data.unit))
+                meters.append(StatedMeter(name, criteria, data))
             else:
                 scale = self._scales.of(data, name)
                 meters.append(TensorMeter(name, data, self._maps, scale, self._limits[name]))
@@ -251,13 +256,11 @@ class Comparator:
 
 def _examples(data: EvalSet) -> dict[int, Outputs]:
     """Return the outputs for some samples that are spread over the data, by their index."""
-    examples = {data.indices[0]: (first := data.expected.get(data.indices[0]))}
+    first, indices = data.expected.get(data.indices[0]), np.array(data.indices)
     size = sum(as_array(values).nbytes for values in first.values()) or 1
-    count = min(max(_EXAMPLE_BYTES // size, 1), _MOST_EXAMPLES, len(data.indices))
-    spread = np.linspace(0, len(data.indices) - 1, count).astype(int)[1:]
-    return examples | {
-        index: data.expected.get(index) for index in (data.indices[p] for p in spread)
-    }
+    count = min(max(_EXAMPLE_BYTES // size, 1), _MOST_EXAMPLES, len(indices))
+    others = indices[np.linspace(0, len(indices) - 1, count).astype(int)[1:]].tolist()
+    return {data.indices[0]: first} | {index: data.expected.get(index) for index in others}
 
 
 def _overrides(new: Criterion, old: Criterion) -> bool:
@@ -276,33 +279,3 @@ def _merged(name: str, found: list[OutputVerdict], is_reordered: bool) -> Output
     merged = replace(worst, error=error, is_finite=all(each.is_finite for each in verdicts))
     figure = "; ".join(each.figure for each in verdicts if each.figure)
     return replace(merged, detail=detail, task=task.task, figure=figure, too_few=task.too_few)
-
-
-def _choose_tasks(
-    evidence: Evidence, free: Sequence[str], stated: Mapping[str, Sequence[str]], notes: list[str]
-) -> Iterator[Task]:
-    """Yield a task for each output that suits one. Each fallback is added to `notes`.
-
-    `stated` gives the outputs that each stated task may take, and `free` those left to castguard.
-    """
-    taken = set(stated.get("tensor", ()))
-    for is_stated in (True, False):
-        for kind in _TASKS:
-            names = stated.get(kind.name, ()) if is_stated else free
-            before = len(taken)
-            for name in names:
-                left = [other for other in dict.fromkeys([*names, *free]) if other not in taken]
-                try:
-                    task = kind.fit(name, left, evidence, is_stated) if name in left else None
-                except TooLittleData as reason:
-                    taken.add(name)
-                    notes.append(f"{name!r} is judged as a tensor, not by {kind.name}: {reason}.")
-                    continue
-                if task is not None:
-                    log.info("%s is judged by %s", ", ".join(task.outputs), task.name)
-                    taken.update(task.outputs)
-                    yield task
-            if is_stated and names and len(taken) == before:
-                shapes = (f"{n!r} is {list(evidence.examples[0][n].shape)}" for n in names[:4])
-                cause = f"--task {kind.name} suits no output ({', '.join(shapes)})"
-                raise InputError(cause, "Name another task, or state a budget such as --max-error.")

@@ -4,19 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from castguard.analysis.masks import masks_in
-from castguard.analysis.meaning import SUPPRESSED
+from castguard.analysis.meaning import SUPPRESSED, PartMaps, as_array
 from castguard.base import dtypes
-from castguard.base.dtypes import Array
+from castguard.base.dtypes import FP32, Array
 from castguard.base.options import DEFAULT_MAX_ERROR
 from castguard.verify.criteria import REFUSED, Criterion, MaxError
 from castguard.verify.error import ChannelPool, energy, in_chunks, relative_error
 from castguard.verify.eval_set import EvalSet
-from castguard.verify.parts import PartMaps, as_array
 from castguard.verify.scales import Scale
 
 # The root mean square of a probability's error may be this share of its worst.
@@ -92,27 +92,32 @@ class Mismatch(Exception):
         super().__init__(detail)
         self.share, self.is_finite = share, is_finite
 
+    @classmethod
+    def of(cls, wrong: Any, size: int, what: str, is_finite: bool = True) -> Self:
+        return cls(f"{wrong:,} of {size:,} {what}", float(wrong / size), is_finite)
+
+    @classmethod
+    def of_shape(cls, expected: Array, got: Array) -> Self:
+        return cls(f"shape {list(got.shape)} where the reference has {list(expected.shape)}")
+
 
 class Meter(ABC):
     """Judges some outputs over the samples of one set."""
 
-    def __init__(self, names: tuple[str, ...], unit: str) -> None:
-        self.names, self.unit = names, unit
+    def __init__(self, names: tuple[str, ...], data: EvalSet) -> None:
+        self.names, self._data = names, data
         self._fault: tuple[float, int, str] | None = None
         self._is_finite = True
 
-    def add(self, sample: int, reference: Outputs, candidate: Outputs, undone: Outputs) -> float:
-        """Measure a sample, and return its budget ratio. `undone` has outputs without near-ties."""
+    def add(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
+        """Measure a sample, and return its budget ratio. `got` is `seen` without its near-ties."""
         try:
-            ratio = self._measure(sample, reference, {**candidate, **undone})
-            if not undone.keys().isdisjoint(self.names):
-                self._recount(reference, candidate)
-            return ratio
+            return self._measure(sample, reference, got, seen)
         except Mismatch as mismatch:
             self._is_finite &= mismatch.is_finite
-            ratio = REFUSED * (1 + float(mismatch.share))
+            ratio = REFUSED * (1 + mismatch.share)
             if self._fault is None or ratio > self._fault[0]:
-                self._fault = ratio, sample, f"{mismatch} in {self.unit} {sample}"
+                self._fault = ratio, sample, f"{mismatch} in {self._data.unit} {sample}"
             return ratio
 
     def verdicts(self) -> list[OutputVerdict]:
@@ -122,11 +127,8 @@ class Meter(ABC):
         return [OutputVerdict(n, math.inf, *self._fault, is_finite=is_finite) for n in self.names]
 
     @abstractmethod
-    def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
+    def _measure(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
         """Return the sample's budget ratio. Raises Mismatch."""
-
-    def _recount(self, reference: Outputs, candidate: Outputs) -> None:  # noqa: B027
-        """Take the last sample's counts from the outputs that the application would see."""
 
     @abstractmethod
     def _verdict(self, name: str) -> OutputVerdict: ...
@@ -139,11 +141,10 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
     """
     reference, candidate = as_array(reference), as_array(candidate)
     if reference.shape != candidate.shape:
-        shapes = f"{list(candidate.shape)} where the reference has {list(reference.shape)}"
-        raise Mismatch(f"shape {shapes}")
+        raise Mismatch.of_shape(reference, candidate)
     if dtype is None or reference.dtype not in dtypes.NUMBERS:
         if wrong := int(np.count_nonzero(reference != candidate)):
-            raise Mismatch(f"{wrong:,} of {reference.size:,} values differ", wrong / reference.size)
+            raise Mismatch.of(wrong, reference.size, "values differ")
         return np.zeros(0), np.zeros(0)
     first, second = dtypes.convert(reference, dtype), dtypes.convert(candidate, dtype)
     if math.isfinite(energy(first) + energy(second)):
@@ -153,32 +154,27 @@ def comparable(reference: Any, candidate: Any, dtype: dtypes.DType | None) -> tu
     if wrong := int(np.count_nonzero(special & ~same)):
         is_new = (special & np.isfinite(first)).any()
         what = "are NaN or Inf" if is_new else "differ where the reference has NaN or Inf"
-        detail = f"{wrong:,} of {first.size:,} values {what}"
-        raise Mismatch(detail, wrong / first.size, is_finite=False)
+        raise Mismatch.of(wrong, first.size, f"values {what}", is_finite=False)
     return np.where(special, 0, first), np.where(special, 0, second)
 
 
 class StatedMeter(Meter):
     """Judges an output by the criteria that the user stated for it."""
 
-    def __init__(self, name: str, criteria: list[Criterion], unit: str) -> None:
-        super().__init__((name,), unit)
+    def __init__(self, name: str, criteria: list[Criterion], data: EvalSet) -> None:
+        super().__init__((name,), data)
         self._criteria = criteria
         # By sample: the figure of each criterion.
         self._figures: dict[int, list[float]] = {}
         self._error = 0.0
         self._pool = ChannelPool()
 
-    def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
+    def _measure(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
         (name,) = self.names
         expected = as_array(reference[name])
         # A relative error is summed in FP64 as it is. Other criteria are promised FP64 arrays.
-        is_plain = expected.dtype == dtypes.FP32 and all(
-            type(c) is MaxError for c in self._criteria
-        )
-        first, second = comparable(
-            expected, candidate[name], dtypes.FP32 if is_plain else dtypes.FP64
-        )
+        is_plain = expected.dtype == FP32 and {*map(type, self._criteria)} == {MaxError}
+        first, second = comparable(expected, got[name], FP32 if is_plain else dtypes.FP64)
         if expected.dtype not in dtypes.NUMBERS:
             return 0.0
         error = relative_error(first, second, masks=masks_in(first))
@@ -195,7 +191,7 @@ class StatedMeter(Meter):
         (group_error, channels), results, measured = self._pool.worst(), [], []
         for criterion, *figures in zip(self._criteria, *self._figures.values(), strict=True):
             sample = samples[int(np.argmax([criterion.budget_ratio(f) for f in figures]))]
-            figure, place = criterion.combine(figures), f"{self.unit} {sample}"
+            figure, place = criterion.combine(figures), f"{self._data.unit} {sample}"
             measured.append(figure)
             if isinstance(criterion, MaxError) and group_error > figure * (1 + _ROUNDING):
                 figure, place = group_error, channels
@@ -211,38 +207,35 @@ class TensorMeter(Meter):
     def __init__(
         self, name: str, data: EvalSet, maps: PartMaps, scale: Scale, limit: float | None
     ) -> None:
-        super().__init__((name,), data.unit)
-        self._data, self._maps, self._scale = data, maps, scale
+        super().__init__((name,), data)
+        self._maps, self._scale = maps, scale
         self._decides, self._limits = limit is not None, Tolerances(limit or 1.0)
         # The largest budget ratio, its sample and its description.
         self._worst = -1.0, 0, "equal"
         self._error, self._pools = 0.0, (ChannelPool(), ChannelPool(_FEW_CHANNELS))
 
-    def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
+    def _measure(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
         (name,) = self.names
-        expected, got = as_array(reference[name]), as_array(candidate[name])
+        expected, actual = as_array(reference[name]), as_array(got[name])
         is_float = expected.dtype in dtypes.FLOATS
-        if not self._decides and (not is_float or expected.shape != got.shape):
+        if not self._decides and (not is_float or expected.shape != actual.shape):
             return 0.0
-        wide = np.promote_types(expected.dtype, dtypes.FP32) if is_float else None
-        first, second = comparable(expected, got, wide)
+        wide = np.promote_types(expected.dtype, FP32) if is_float else None
+        first, second = comparable(expected, actual, wide)
         if not first.size:
             return 0.0
-        meaning, figures = self._maps.meanings[name], []
-        # By part: the index of its elements, if they are plain values.
-        plain: dict[int, Any] = {}
-        numbers = self._maps.numbers(name, reference[name], self._data, sample)
-        for key, index in meaning.split(first, numbers):
-            ours, theirs, kind = first[index], second[index], meaning.kind_of(key)
+        # `plain` has the index of each part that is plain values.
+        figures, plain = [], dict[int, Any]()
+        feed = partial(self._data.feed, sample)
+        for key, kind, index in self._maps.split(name, reference[name], first, feed):
+            ours, theirs = first[index], second[index]
             error = relative_error(ours, theirs, self._scale.powers.get(key, 0))
             self._error = max(self._error, error)
             plain |= {key: index} if kind == "values" else {}
             if not self._decides:
                 continue
             if kind == "whole" and (wrong := np.count_nonzero(ours != theirs)):
-                raise Mismatch(
-                    f"{wrong:,} of {ours.size:,} whole numbers differ", wrong / ours.size
-                )
+                raise Mismatch.of(wrong, ours.size, "whole numbers differ")
             if kind in ("values", "whole"):
                 figures.append(self._values(error))
             else:
@@ -254,7 +247,7 @@ class TensorMeter(Meter):
             figures += self._beyond_parts(sample, first, second, plain)
         ratio, text = max(figures, default=(0.0, "equal"))
         if ratio > self._worst[0]:
-            self._worst = ratio, sample, f"{text}, worst in {self.unit} {sample}"
+            self._worst = ratio, sample, f"{text}, worst in {self._data.unit} {sample}"
         return ratio
 
     def _beyond_parts(
@@ -291,17 +284,12 @@ class TensorMeter(Meter):
         for ours, theirs in in_chunks(first, second):
             off = np.abs(ours - theirs)
             peak, squares = max(peak, float(off.max())), squares + energy(off)
-            moved, weight = (
-                moved + float(np.einsum("i->", off)),
-                weight + float(np.einsum("i->", ours)),
-            )
+            moved, weight = moved + float(off.sum()), weight + float(ours.sum())
         limit = self._limits.probability
         # A few values together may be as far off as one alone.
         mean_limit = limit * max(_MEAN_SHARE, first.size**-0.5)
-        figures = [
-            ("at most", peak, limit),
-            ("on average", math.sqrt(squares / first.size), mean_limit),
-        ]
+        mean = math.sqrt(squares / first.size)
+        figures = [("at most", peak, limit), ("on average", mean, mean_limit)]
         if kind == "distribution":
             # Among many classes, each probability is too small for the other limits to see.
             figures.append(("in all", moved / max(weight, 1) / 2, limit / 2))
@@ -322,7 +310,7 @@ class TensorMeter(Meter):
         for (error, channels), judged in zip(groups, (self._values, self._variation), strict=True):
             if judged(error)[0] > max(ratio, 0):
                 ratio, text = judged(error)
-                text += f", worst in {channels} and in {self.unit} {sample}"
+                text += f", worst in {channels} and in {self._data.unit} {sample}"
         error = max(self._error, groups[0][0])
         return OutputVerdict(name, error, max(ratio, 0.0), sample, text if self._decides else "")
 

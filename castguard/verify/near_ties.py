@@ -7,14 +7,15 @@ the candidate is needed, so this holds for a real engine and for anyone's conver
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.decisions import Decision, Reruns, decided_outputs, find_decisions
+from castguard.analysis.decisions import Decision, Reruns, decided_outputs
 from castguard.analysis.masks import masks_in
 from castguard.analysis.meaning import meaning_of
 from castguard.base.dtypes import Array
@@ -22,14 +23,7 @@ from castguard.runtime.session import Session
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import Outputs, OutputVerdict, Tolerances
 from castguard.verify.scales import finite, without_last_layers
-from castguard.verify.selections import (
-    MOST_ROWS,
-    Selections,
-    Table,
-    missing_rows,
-    nearest,
-    varying_tables,
-)
+from castguard.verify.selections import MOST_ROWS, Selections, Table, nearest
 
 _LEADS = [2.0**-n for n in range(6, -1, -1)]
 # One value may move this many times as far as all may in the root mean square.
@@ -72,7 +66,7 @@ class NearTies:
         self, graph: gs.Graph, data: EvalSet, selections: Selections, limits: Tolerances
     ) -> None:
         self._graph, self._data, self._selections, self._limits = graph, data, selections, limits
-        self.decided = decided_outputs(graph, find_decisions(graph))
+        self.decided = decided_outputs(graph)
         self._lock, self._moves = threading.Lock(), dict[Decision, float]()
 
     def undone(
@@ -99,7 +93,7 @@ class NearTies:
         """Undo the flips that the reruns have too. Also returns their leads, and if that is all."""
         undone, leads = dict[str, Any](), dict[str, tuple[Array, int]]()
         runs = [reference, got, *(outputs for _, outputs in reruns)]
-        tables = list(varying_tables(names, runs))
+        tables = list(_varying_tables(names, runs))
         left = set(names).difference(*(table.axes for table in tables))
         tables += [t for t in self._selections.tables(reference) if left.issuperset(t.axes)]
         for table in tables:
@@ -210,7 +204,7 @@ def _matched(
     expected, got = table.rows(reference, item), table.rows(candidate, item)
     pool, comes, goes = expected, np.zeros(len(expected)), np.full(len(expected), np.inf)
     for lead, rows in ((lead, table.rows(outputs, item)) for lead, outputs in reruns):
-        new, gone = missing_rows(rows, pool), missing_rows(expected, rows)
+        new, gone = _missing_rows(rows, pool), _missing_rows(expected, rows)
         new = new[: max(2 * max(MOST_ROWS, len(expected)) - len(pool), 0)]
         pool, comes = np.vstack([pool, rows[new]]), np.append(comes, [lead] * len(new))
         goes[gone] = np.minimum(goes[gone], lead)
@@ -221,3 +215,25 @@ def _matched(
     excused = len(expected) // _ROWS_PER_STRAY + len(came) // _GAINS_PER_STRAY
     strays = int((~is_found).sum()) - excused
     return order, np.concatenate([came, goes[order < 0], [np.inf] * strays])
+
+
+def _varying_tables(names: Sequence[str], runs: Sequence[Outputs]) -> Iterator[Table]:
+    """Yield the tables whose number of rows differs between runs of one sample."""
+    tables: dict[tuple[int, ...], dict[str, int]] = {}
+    for name in names:
+        shapes = [np.shape(run[name]) for run in runs]
+        sizes = list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else []
+        axes = [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
+        if len(axes) == 1:
+            tables.setdefault(sizes[axes[0]], {})[name] = axes[0]
+    yield from map(Table, tables.values())
+
+
+def _missing_rows(rows: Array, others: Array) -> list[int]:
+    """Return the places of the rows that have no exact twin of their own among the others."""
+    twins, missing = Counter(map(np.ndarray.tobytes, others)), []
+    for place, key in enumerate(map(np.ndarray.tobytes, rows)):
+        twins[key] -= 1
+        if twins[key] < 0:
+            missing.append(place)
+    return missing

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.coverage import Coverage, Exercise, blank_tensors
 from castguard.analysis.effort import ELEMENT_WORK, GLANCE_WORK, NODE_WORK, STREAM_WORK
+from castguard.analysis.meaning import as_array
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.shortest import shortest_feed
 from castguard.analysis.state import find_state, find_updates
@@ -30,13 +31,11 @@ from castguard.runtime.batching import Batching, Feed, Run
 from castguard.runtime.kernels import is_random
 from castguard.runtime.session import Session
 from castguard.targets.base import Target
-from castguard.verify.decode import record_decode, with_both_branches
+from castguard.verify.decode import record_decode, record_stream, with_both_branches
 from castguard.verify.error import is_float_array
 from castguard.verify.eval_set import EvalSet, record_samples
-from castguard.verify.parts import as_array
 from castguard.verify.plugins import not_checked
 from castguard.verify.reference_graph import USE_RUNNABLE_OPS, ReferenceGraph, trusted_casts
-from castguard.verify.streams import record_stream
 
 VALIDATION_UNIT = "validation sample"
 

@@ -13,6 +13,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.meaning import PartMaps, as_array
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
@@ -21,7 +22,6 @@ from castguard.graph.weights import weight_of
 from castguard.runtime.session import Session
 from castguard.verify.error import energy, in_chunks
 from castguard.verify.eval_set import DiskCache, EvalSet
-from castguard.verify.parts import PartMaps, as_array
 
 # A typical figure is this quantile over the samples. Blank samples may be many, and outliers few.
 _TYPICAL = 0.75
@@ -136,17 +136,16 @@ class Scales:
         powers: dict[str, _Powers] = {name: defaultdict(list) for name in meanings}
         tops: dict[str, list[Array]] = {name: [] for name in meanings}
         for sample in data.indices if meanings else ():
-            expected = data.expected.get(sample)
-            for name, meaning in meanings.items():
+            expected, feed = data.expected.get(sample), partial(data.feed, sample)
+            for name in meanings:
                 if (values := as_array(expected[name])).dtype not in dtypes.FLOATS:
                     continue
-                numbers = self._maps.numbers(name, expected[name], data, sample)
-                for key, index in meaning.split(values, numbers):
+                for key, kind, index in self._maps.split(name, expected[name], values, feed):
                     if not math.isfinite(total := energy(part := values[index])):
                         total = energy(part := part[np.isfinite(part)])
                     if total:
                         powers[name][key].append(total / part.size)
-                    if part.size and meaning.kind_of(key) in ("probability", "distribution"):
+                    if part.size and kind in ("probability", "distribution"):
                         is_few = part.ndim > 1 and part.shape[-1] <= _MOST_EVENTS
                         rows = part.reshape(-1, part.shape[-1] if is_few else 1)
                         # Once for each row, up to as many as `_highest` can ask for.

@@ -1,6 +1,6 @@
 """Match the rows that a TopK, an NMS or a threshold selects as sets."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,9 +29,7 @@ class Table(NamedTuple):
 
     def rows(self, outputs: Mapping[str, Any], item: tuple[int, ...]) -> Array:
         """Return an item's outputs side by side, as [row, field]."""
-        flat = [
-            v.reshape(len(v), np.prod(v.shape[1:], dtype=int)) for v in self.views(outputs, item)
-        ]
+        flat = [v.reshape(len(v), math.prod(v.shape[1:])) for v in self.views(outputs, item)]
         return np.asarray(np.nan_to_num(np.hstack(flat, dtype=float)))
 
     def ordered(
@@ -40,9 +38,8 @@ class Table(NamedTuple):
         """Return the candidate's row for each of the reference's. At -1, the latter stands in."""
         ordered = {name: reference[name].astype(candidate[name].dtype) for name in self.axes}
         for item, order in zip(np.ndindex(self.batch), orders, strict=True):
-            for ours, theirs in zip(
-                *(self.views(x, item) for x in (ordered, candidate)), strict=True
-            ):
+            views = self.views(ordered, item), self.views(candidate, item)
+            for ours, theirs in zip(*views, strict=True):
                 ours[order >= 0] = theirs[order[order >= 0]]
         return ordered
 
@@ -91,28 +88,6 @@ class Selections:
                 matched |= table.ordered(reference, candidate, orders)
                 moved.update(table.axes if any((np.diff(o) < 0).any() for o in orders) else ())
         return matched, moved
-
-
-def varying_tables(names: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> Iterator[Table]:
-    """Yield the tables whose number of rows differs between runs of one sample."""
-    tables: dict[tuple[int, ...], dict[str, int]] = {}
-    for name in names:
-        shapes = [np.shape(run[name]) for run in runs]
-        sizes = list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else []
-        axes = [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
-        if len(axes) == 1:
-            tables.setdefault(sizes[axes[0]], {})[name] = axes[0]
-    yield from map(Table, tables.values())
-
-
-def missing_rows(rows: Array, others: Array) -> list[int]:
-    """Return the places of the rows that have no exact twin of their own among the others."""
-    twins, missing = Counter(map(np.ndarray.tobytes, others)), []
-    for place, key in enumerate(map(np.ndarray.tobytes, rows)):
-        twins[key] -= 1
-        if twins[key] < 0:
-            missing.append(place)
-    return missing
 
 
 def _k_of(node: gs.Node) -> float | None:

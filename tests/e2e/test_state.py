@@ -8,8 +8,8 @@ import pytest
 from castguard import InputError
 from castguard.data.rollout import StateRollout
 from castguard.runtime.session import Session
+from castguard.verify.decode import record_stream
 from castguard.verify.diagnose.localize import FailingSample
-from castguard.verify.streams import record_stream
 from graphs import (
     FP16,
     FP32,

@@ -1,5 +1,6 @@
 """The rules that keep a node in FP32 without a trial, and those among them that read ranges."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,19 +12,24 @@ from castguard.analysis.stress.results import LENIENT
 from castguard.base import dtypes
 from castguard.base.dtypes import DType
 from castguard.base.schemes import Reason
-from castguard.base.text import peak_text
+from castguard.base.text import peak_text, range_text
 from castguard.graph import ops, walk
 from castguard.graph.schemas import slots_of
 from castguard.graph.weights import scalar_of, weight_of
 from castguard.planning.planner import Promotion
 from castguard.planning.rules.roles import Roles
-from castguard.planning.rules.singularities import protect_singularities
 from castguard.targets.base import Target
 from castguard.transforms.fp32_graph import Fp32Graph, activations
 from castguard.transforms.masks import Masks
 from castguard.transforms.qdq import is_quantizer, tied_groups
 
 _KEEPING_MAGNITUDE = ("Add", "Sub", "Mul", "Neg", "LogSoftmax", "ReduceMax", "ReduceMin")
+_ADDING_AN_EPSILON = ("Add", "Sum", "Max", "Min", "Clip", "Where")
+_SINGULAR = ("Div", "Reciprocal", "Log", "Sqrt", "Pow")
+_KEEPING_TINY = ops.SUMMING | {"Sigmoid", "Tanh", "Pow", "Abs", "Sqrt"}
+_ON_THE_WAY = ops.SELECTING | ops.SUMMING | {"Sub", "Add", "Mul", "Neg", "Max", "Clip"}
+# An epsilon is at most this many nodes from what it guards.
+_REACH = 5
 
 
 class Rules:
@@ -54,7 +60,7 @@ class Rules:
                 if target.computes_fp32 and (why := self._stress_overflow(node, tensor, is_mask)):
                     yield Promotion(node, Reason.TOO_LARGE, why)
         yield from Roles(graph, self._ranges, self._bounds, dtype).protections()
-        yield from protect_singularities(self._nodes, self._ranges, self._limits)
+        yield from self._singularities()
         yield from self._dormant_constants()
         yield from self._large_squares()
 
@@ -99,6 +105,58 @@ class Rules:
                 return f"on {each.label}, {tensor.name!r} {reach}"
         return None
 
+    def _singularities(self) -> Iterator[Promotion]:
+        """Keep in FP32 what keeps a Div, Log or Sqrt finite on an all-zero row."""
+        ranges, tiny = self._ranges, dict[gs.Tensor, float]()
+
+        def note(tensor: gs.Tensor, magnitude: float) -> None:
+            if 0 < magnitude < self._limits.smallest:
+                tiny[tensor] = magnitude
+
+        for node in self._nodes:
+            op = walk.op_of(node)
+            for constant in (t for t in node.inputs if isinstance(t, gs.Constant)):
+                note(constant, ranges.magnitude(constant))
+            fixed = all(t in tiny or isinstance(t, gs.Constant) for t in node.inputs)
+            is_copy = op in ops.SELECTING and node.inputs[0] in tiny
+            if is_copy or (op in ("Mul", "Pow") and fixed):
+                note(node.outputs[0], ranges.magnitude(node.outputs[0]))
+            elif op == "ConstantOfShape":
+                note(node.outputs[0], scalar_of(node.attrs.get("value")) or 0)
+            elif op in _ADDING_AN_EPSILON and (evidence := self._epsilon_in(node, tiny)):
+                if not (guarded := _guarded_path(node, _REACH)):
+                    continue
+                # What the epsilon is compared with is as small, and must not vanish either.
+                feeders = walk.reachable([node], lambda n: filter(_can_be_tiny, walk.producers(n)))
+                yield from (Promotion(n, Reason.EPSILON, evidence) for n in (*feeders, *guarded))
+            elif op in ("Softmax", "Sigmoid", "Exp"):
+                yield from self._exponential(node)
+
+    def _epsilon_in(self, node: gs.Node, tiny: dict[gs.Tensor, float]) -> str | None:
+        for tensor in node.inputs:
+            if tensor in tiny:
+                return f"{node.name!r} uses {tiny[tensor]:.3g}, below {self._limits.smallest:.3g}"
+            top = scalar_of(tensor) if node.op in ("Clip", "Min") else None
+            if top is not None and 0 < 1 - top < 8 * dtypes.epsilon(self._limits.dtype):
+                return f"{node.name!r} stops {1 - top:.3g} short of 1, which rounding would lose"
+        return None
+
+    def _exponential(self, node: gs.Node) -> Iterator[Promotion]:
+        """Keep in FP32 an exponential that overflows or vanishes with the headroom on its input."""
+        if (stats := self._ranges.of(node.inputs[0])) is None or not stats.count:
+            return
+        limits, path = self._limits, _guarded_path(node, _REACH)
+        can_overflow = node.op == "Exp" and stats.maximum * limits.headroom > math.log(
+            limits.largest
+        )
+        lowest = (stats.minimum - max(stats.maximum, 0)) * limits.headroom
+        can_vanish = lowest < math.log(limits.smallest)
+        # A Softmax is worth protecting only for a Log that reads it, as in log(softmax(x)).
+        is_near = node.op == "Exp" or len(path) <= 3
+        if can_overflow or (can_vanish and is_near and any(walk.op_of(n) == "Log" for n in path)):
+            evidence = f"{node.name!r} meets {range_text(stats.minimum, stats.maximum)}"
+            yield from (Promotion(n, Reason.EXPONENTIAL, evidence) for n in (node, *path))
+
     def _dormant_constants(self) -> Iterator[Promotion]:
         """Keep in FP32 the route of a huge constant, such as a mask's, that no sample let pass."""
         top, magnitude = self._limits.top, self._ranges.magnitude
@@ -142,6 +200,48 @@ def _squares(node: gs.Node) -> bool:
     if (op := walk.op_of(node)) == "Pow":
         return scalar_of(node.inputs[1]) == 2
     return op == "ReduceSumSquare" or (op == "Mul" and node.inputs[0] is node.inputs[1])
+
+
+def _can_be_tiny(node: gs.Node) -> bool:
+    """Whether a node computes part of a norm or a probability, or 1 minus one of those."""
+    op = walk.op_of(node)
+    is_complement = op == "Sub" and scalar_of(node.inputs[0]) == 1
+    return _squares(node) or is_complement or op in _KEEPING_TINY
+
+
+def _guarded_path(node: gs.Node, reach: int) -> list[gs.Node]:
+    """Return the nodes from here to a division, root or logarithm of the result."""
+    if not reach:
+        return []
+    path = []
+    for consumer in walk.consumers(node):
+        op = walk.op_of(consumer)
+        divides_a_constant = op == "Div" and isinstance(consumer.inputs[0], gs.Constant)
+        inverts = op == "Reciprocal" or divides_a_constant
+        if inverts or (op == "Pow" and (scalar_of(consumer.inputs[1]) or 0) < 0):
+            # The reciprocal of an epsilon overflows until it has multiplied its zero.
+            path += [consumer, *_until_multiplied(consumer)]
+        elif op == "Log":
+            path.append(consumer)
+        elif op == "Div":
+            logs = [n for n in walk.consumers(consumer) if walk.op_of(n) == "Log"]
+            path += [consumer, *logs] if logs or consumer.inputs[1] in node.outputs else []
+        elif op in _SINGULAR or op in _ON_THE_WAY:
+            rest = _guarded_path(consumer, reach - 1)
+            path += [consumer, *rest] if rest or op in _SINGULAR else []
+    return path
+
+
+def _until_multiplied(node: gs.Node) -> list[gs.Node]:
+    path = []
+    for consumer in walk.consumers(node):
+        op = walk.op_of(consumer)
+        is_scaling = op == "Mul" and any(isinstance(t, gs.Constant) for t in consumer.inputs)
+        if op in ops.SELECTING or op in ("Sqrt", "Sub") or is_scaling:
+            path += [consumer, *_until_multiplied(consumer)]
+        elif op in ("Mul", "Log"):
+            path.append(consumer)
+    return path
 
 
 def _protect_pairs(nodes: Sequence[gs.Node], dtype: DType, may_round: bool) -> Iterator[Promotion]:

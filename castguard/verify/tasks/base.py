@@ -1,23 +1,32 @@
-"""The base of the tasks, which judge outputs by what they are used for, such as detections."""
+"""The base of the tasks, which judge outputs by what they are used for, such as detections.
+
+A quantized model is judged as its users do: pooled over the whole set. Counts move in jumps, so
+each sample then also gets a smooth measure of its noise, by which a search can rank layers.
+"""
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.meaning import Meaning
+from castguard.analysis.meaning import PartMaps
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.text import counted
+from castguard.runtime.batching import Feed
+from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import Meter, Mismatch, Outputs, OutputVerdict, Tolerances, comparable
 from castguard.verify.selections import Selections
 
 SMALLEST_IMAGE = 16
+# A pooled measure of noise takes there to be at least so many labels or detections.
+FEWEST_POOLED = 16
 
 
 @dataclass(frozen=True)
@@ -25,14 +34,16 @@ class Evidence:
     """What a task is chosen from. It contains nothing of the validation data."""
 
     graph: gs.Graph
-    meanings: Mapping[str, Meaning]
+    maps: PartMaps
     # The reference's outputs for some calibration samples, and the inputs of the first.
     examples: Sequence[Outputs]
-    feed: Mapping[str, Array]
-    # An output's part map in the first example.
-    numbers: Callable[[str], Array | None]
+    feed: Feed
     selections: Selections
     tolerances: Tolerances
+
+    def numbers(self, name: str) -> Array | None:
+        """Return an output's part map in the first example."""
+        return self.maps.numbers(name, self.examples[0][name], lambda: self.feed)
 
     def arrays(self, name: str) -> list[Array]:
         """Return an output's examples, without the empty ones unless all are empty."""
@@ -50,13 +61,9 @@ class Evidence:
         return None
 
     @property
-    def takes_images(self) -> bool:
-        return self.image is not None
-
-    @property
     def takes_maps(self) -> bool:
         """Whether an input is an image, or the feature maps of one."""
-        return self.takes_images or any(values.ndim >= 4 for values in self.feed.values())
+        return self.image is not None or any(values.ndim >= 4 for values in self.feed.values())
 
     def has_channels_last(self, values: Array) -> bool:
         if values.ndim < 4:
@@ -74,18 +81,23 @@ class TooLittleData(Exception):
     """The output suits the task, but the data gives it too little to judge."""
 
 
-@dataclass
 class Score:
-    """The result of one sample or many: `counts` add up, and `worst` keeps the largest figures."""
+    """The result of one item or many: the largest budget ratio, counts, and each item's figures."""
 
-    ratio: float = 0.0
-    counts: Counter[str] = field(default_factory=Counter)
-    worst: dict[str, float] = field(default_factory=dict)
+    def __init__(self, ratio: float = 0.0, counts: Mapping[Any, int] = {}, **figures: Any) -> None:
+        self.ratio, self.counts = ratio, Counter(counts)
+        self.figures = defaultdict(list, {key: [figure] for key, figure in figures.items()})
 
-    def add(self, other: "Score") -> None:
-        self.ratio = max(self.ratio, other.ratio)
-        self.counts.update(other.counts)
-        self.worst |= {key: max(x, self.worst.get(key, 0)) for key, x in other.worst.items()}
+    def add(self, *others: "Score") -> "Score":
+        for other in others:
+            self.ratio = max(self.ratio, other.ratio)
+            self.counts.update(other.counts)
+            for key, figures in other.figures.items():
+                self.figures[key] += figures
+        return self
+
+    def worst(self, key: str) -> float:
+        return float(max([0, *self.figures[key]]))
 
     def agreeing(self, noun: str) -> str:
         """Return a text such as "31 of 32 lines (1 near-tie)" from the counts."""
@@ -111,69 +123,79 @@ class Task(ABC):
         Returns None if it does not fit, or is doubtful and was not `stated`. Raises TooLittleData.
         """
 
-    @abstractmethod
+    def pairs(self, reference: Outputs, candidate: Outputs) -> Iterable[tuple[Any, Any]]:
+        """Return both sides of each item in a sample, such as an image. Raises Mismatch."""
+        return [comparable(reference[self.outputs[0]], candidate[self.outputs[0]], dtypes.FP32)]
+
     def score(self, reference: Outputs, candidate: Outputs) -> Score:
         """Return the score of one sample. Raises Mismatch."""
+        return Score().add(*itertools.starmap(self._score, self.pairs(reference, candidate)))
 
     @abstractmethod
-    def describe(self, total: Score) -> str:
-        """Return the result in the task's own terms, such as matching detections."""
+    def _score(self, first: Any, second: Any) -> Score: ...
+
+    @abstractmethod
+    def result(self, total: Score) -> tuple[float, str]:
+        """Return the budget ratio, and the result in the task's own terms, such as detections."""
 
     @property
     def has_labels(self) -> bool:
         """Whether its outputs hold labels, whose near-ties it is not to count as errors."""
         return False
 
+
+class PooledTask(Task):
+    """A task that judges a quantized model over the whole set."""
+
+    # What `tally` counts as "evidence", and how many it takes so that no one of them decides.
+    enough: ClassVar[tuple[str, int]]
+
     @property
-    def followers(self) -> Sequence[str]:
-        """The outputs whose rows this task matches with the reference's, in any order."""
-        return ()
+    def is_pooled(self) -> bool:
+        return self.tolerances.is_pooled
 
-    def passes(self, reference: Outputs, candidate: Outputs) -> bool:
-        try:
-            return self.overall_ratio(self.score(reference, candidate)) <= 1
-        except Mismatch:
-            return False
+    @abstractmethod
+    def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
+        """Count a sample. Its ratio is its noise, as a rough share of the budget."""
 
-    def aligned(self, reference: Outputs, candidate: Outputs) -> Outputs:
-        """Return other outputs of the candidate in the reference's order, if the task knows it."""
-        return {}
-
-    def overall_ratio(self, total: Score) -> float:
-        return total.ratio
-
-    def pair(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
-        """Return both sides' first output in FP32. Raises Mismatch."""
-        return comparable(reference[self.outputs[0]], candidate[self.outputs[0]], dtypes.FP32)
+    @abstractmethod
+    def pooled_result(self, total: Score) -> tuple[float, str]: ...
 
 
 class TaskMeter(Meter):
-    def __init__(self, task: Task, unit: str) -> None:
-        super().__init__(task.outputs, unit)
-        self._task, self._total, self._last = task, Score(), Score()
-        self._worst_sample: int | None = None
+    def __init__(self, task: Task, data: EvalSet) -> None:
+        super().__init__(task.outputs, data)
+        self._task, self._total, self._worst_sample = task, Score(), 0
+        self._pooled = task if isinstance(task, PooledTask) and task.is_pooled else None
 
-    def _measure(self, sample: int, reference: Outputs, candidate: Outputs) -> float:
-        if not any(np.size(side[name]) for side in (reference, candidate) for name in self.names):
+    def _measure(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
+        if not any(np.size(side[name]) for side in (reference, got) for name in self.names):
             return 0.0
-        score = self._task.score(reference, candidate)
-        if self._worst_sample is None or score.ratio > self._total.ratio:
+        if self._pooled:
+            score = self._pooled.tally(reference, got, lambda: self._data.feed(sample))
+        else:
+            score = self._task.score(reference, got)
+            # Count what the application sees. More or fewer rows have only the matched ones' count.
+            with contextlib.suppress(Mismatch):
+                if any(got[name] is not seen[name] for name in self.names):
+                    score.counts = self._task.score(reference, seen).counts
+        if score.ratio > self._total.ratio or not self._total.counts:
             self._worst_sample = sample
         self._total.add(score)
-        self._last = score
         return score.ratio
 
-    def _recount(self, reference: Outputs, candidate: Outputs) -> None:
-        # A list with more or fewer rows has no count but that of the matched ones.
-        with contextlib.suppress(Mismatch):
-            self._total.counts += self._task.score(reference, candidate).counts
-            self._total.counts -= self._last.counts
-
     def _verdict(self, name: str) -> OutputVerdict:
-        task, sample = self._task, self._worst_sample or 0
-        figure, ratio = task.describe(self._total), task.overall_ratio(self._total)
-        detail = figure if ratio <= 1 else f"{figure}, worst in {self.unit} {sample}"
-        return OutputVerdict(name, 0.0, ratio, sample, detail, task.name, figure)
+        total, sample, place, few = self._total, self._worst_sample, "", ""
+        if self._pooled:
+            ratio, figure = self._pooled.pooled_result(total) if total.counts else (0, "equal")
+            noun, enough = self._pooled.enough
+            if (count := total.counts["evidence"]) < enough:
+                few = f"{counted(count, noun)}, where it takes {enough}"
+        else:
+            ratio, figure = self._task.result(total)
+            place = f", worst in {self._data.unit} {sample}" if ratio > 1 else ""
+        detail, task = figure + place, self._task.name
+        return OutputVerdict(name, 0.0, ratio, sample, detail, task, figure, too_few=few)
 
 
 def softmax(logits: Array, axis: int = -1) -> Array:

@@ -1,21 +1,33 @@
 """Tasks that pick the best of many classes along the last axis: classify, tokens and ctc."""
 
+import difflib
 import itertools
+import math
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
 
+from castguard.analysis.meaning import as_array
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
+from castguard.base.text import counted
 from castguard.graph import ops, walk
+from castguard.runtime.batching import Feed
 from castguard.verify.error import CHUNK
 from castguard.verify.meters import Outputs
-from castguard.verify.parts import as_array
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, softmax, within
+from castguard.verify.tasks.base import (
+    FEWEST_POOLED,
+    Evidence,
+    PooledTask,
+    Score,
+    TooLittleData,
+    sigmoid,
+    softmax,
+    within,
+)
 
 # Larger values are no logits of a classifier, but coordinates or the like.
 _LARGEST_LOGIT = 50
@@ -27,9 +39,17 @@ _LONGEST_LETTER = 4
 # Where the best class has less than this on average, every choice is a near-tie.
 _LEAST_CONFIDENCE = 0.1
 
+# The share of a quantized model's labels that may change.
+_CHANGED = 0.01
+# A winner is clear if it leads by this probability, or is twice as likely as the second.
+_CLEAR_LEAD, _CLEAR_LOGITS = 0.1, math.log(2)
+# Fewer labels than this are judged by their noise too, as if one of them led by only so much.
+_ENOUGH_LABELS, _CLOSE_CALL = 300, 0.5
+_RIVALS, _CLASSES = 4, 64
+
 
 @dataclass(frozen=True)
-class Choice(Task):
+class Choice(PooledTask):
     """Judges the best class, which may change only to one within `tie` of its probability."""
 
     # What is chosen, and what `limit` bounds.
@@ -37,12 +57,13 @@ class Choice(Task):
     bounded: ClassVar[str] = "probabilities"
     tie: ClassVar[float]
     limit: ClassVar[float]
+    enough = "clear label", round(1 / _CHANGED)
 
     form: Literal["probabilities", "logarithms", "logits"]
 
     @classmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
-        arrays, meaning = evidence.arrays(name), evidence.meanings[name]
+        arrays, meaning = evidence.arrays(name), evidence.maps.meanings[name]
         first = arrays[0]
         if first.dtype not in dtypes.FLOATS or not first.ndim or first.shape[-1] < 2:
             return None
@@ -80,33 +101,61 @@ class Choice(Task):
         """Split an output into blocks of [row, class], each of which is scored on its own."""
         return _rows(values)
 
-    def probabilities(
-        self, reference: Outputs, candidate: Outputs
-    ) -> Iterator[tuple[Array, Array]]:
+    def pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
         """Yield both sides' probabilities by block. A logit of -Inf rules its class out."""
-        self.pair(reference, candidate)
+        super().pairs(reference, candidate)
         sides = (self._blocks(as_array(side[self.outputs[0]])) for side in (reference, candidate))
         for first, second in zip(*sides, strict=True):
             yield self._probabilities(_finite(first)), self._probabilities(_finite(second))
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        total = Score()
-        for first, second in self.probabilities(reference, candidate):
-            total.add(self._block_score(first, second))
+    def _score(self, first: Array, second: Array) -> Score:
+        (best, chosen, gaps), slack = _choices(first, second), self.tolerances.slack
+        off = float(np.abs(first - second).max())
+        ties = int(((best != chosen) & (gaps <= self.tie * slack)).sum())
+        counts = {"all": gaps.size, "same": int((best == chosen).sum()), "ties": ties}
+        return Score(max(off / self.limit, float(gaps.max()) / self.tie) / slack, counts, off=off)
+
+    def result(self, total: Score) -> tuple[float, str]:
+        off = within(self.bounded, total.worst("off"), self.limit * self.tolerances.slack)
+        return total.ratio, f"{total.agreeing(self.noun)}, {off}"
+
+    def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
+        total = Score().add(*itertools.starmap(self._tally, self.pairs(reference, candidate)))
+        total.ratio = math.sqrt(np.hstack(total.figures.pop("steady")).mean()) / _CLOSE_CALL
         return total
 
-    def _block_score(self, first: Array, second: Array) -> Score:
-        gaps, slack = gaps_of(first, second), self.tolerances.slack
-        changed = first.argmax(-1) != second.argmax(-1)
-        off = float(np.abs(first - second).max(initial=0))
-        counts = Counter(all=gaps.size, same=int((~changed).sum()))
-        counts["ties"] = int((changed & (gaps <= self.tie * slack)).sum())
-        ratio = max(off / self.limit, float(gaps.max(initial=0)) / self.tie) / slack
-        return Score(ratio, counts, {"off": off})
+    def _tally(self, first: Array, second: Array) -> Score:
+        top = np.argpartition(-first, min(_CLASSES, first.shape[1]) - 1)[:, :_CLASSES]
+        top = np.take_along_axis(top, np.argsort(-np.take_along_axis(first, top, 1)), 1)
+        best, got = (np.take_along_axis(side, top, 1).clip(1e-7) for side in (first, second))
+        errors, margins = np.log(got / best), np.log(best[:, 0] / best[:, 1])
+        noise = np.square(errors[:, :1] - errors[:, 1 : _RIVALS + 1]).mean(1)
+        is_clear = (best[:, 0] - best[:, 1] > _CLEAR_LEAD) | (margins > _CLEAR_LOGITS)
+        is_same = first.argmax(1) == second.argmax(1)
+        counts = {"all": len(first), "same": int(is_same.sum()), "evidence": int(is_clear.sum())}
+        counts["changed"] = int((is_clear & ~is_same).sum())
+        # Many classes give a steadier measure than the leads over a few.
+        steady = 2 * errors.var(1) if errors.shape[1] > _RIVALS else noise
+        return Score(0, counts, margins=margins[is_clear], noise=noise, steady=steady)
 
-    def describe(self, total: Score) -> str:
-        off, limit = total.worst.get("off", 0), self.limit * self.tolerances.slack
-        return f"{total.agreeing(self.noun)}, {within(self.bounded, off, limit)}"
+    def pooled_result(self, total: Score) -> tuple[float, str]:
+        changed, margins = total.counts["changed"], np.hstack(total.figures["margins"])
+        ratio = math.sqrt(changed / max(len(margins), 1) / _CHANGED)
+        figure = total.agreeing(self.noun.replace("line", "frame"))
+        figure += f", {changed:,} of {len(margins):,} clear ones changed (limit {_CHANGED:.0%})"
+        if len(margins) < _ENOUGH_LABELS:
+            noise = math.sqrt(np.hstack(total.figures["noise"]).mean())
+            ratio = max(ratio, noise / (limit := _noise_limit(margins)))
+            figure += f", leads off by {noise:.2g} logits (limit {limit:.2g})"
+        return ratio, figure
+
+
+def _noise_limit(margins: Array) -> float:
+    """Return the noise that would overturn the allowed share of leads such as these."""
+    noises, leads = np.geomspace(0.02, 1, 200), np.append(margins, _CLOSE_CALL)
+    # A logistic distribution stands in for the normal one, whose tails are too thin.
+    expected = sigmoid(-1.7 * leads / noises[:, None]).sum(1) / max(len(leads), FEWEST_POOLED)
+    return float(noises[expected <= _CHANGED].max(initial=noises[0]))
 
 
 def _rows(values: Array) -> list[Array]:
@@ -120,10 +169,10 @@ def _finite(scores: Array) -> Array:
     return scores if np.isfinite(scores).all() else np.nan_to_num(scores, neginf=-1e30)
 
 
-def gaps_of(first: Array, second: Array) -> Array:
-    """Return how far the candidate's choice is behind the best class in the reference."""
-    chosen = np.take_along_axis(first, second.argmax(-1, keepdims=True), -1)
-    return np.asarray(first.max(-1) - chosen[..., 0])
+def _choices(first: Array, second: Array) -> tuple[Array, Array, Array]:
+    """Return both sides' best classes, and how far the candidate's is behind in the reference."""
+    best, chosen, rows = first.argmax(1), second.argmax(1), np.arange(len(first))
+    return best, chosen, first[rows, best] - first[rows, chosen]
 
 
 class Classify(Choice):
@@ -136,7 +185,7 @@ class Classify(Choice):
         # An embedding has the same shape, but no value that stands out.
         stands_out = np.mean([softmax(values).max(-1).mean() for values in arrays]) > 0.25
         # A few numbers from an image may as well be a pose or a position.
-        is_many = evidence.takes_images and arrays[0].shape[1] >= _MANY_CLASSES
+        is_many = evidence.image is not None and arrays[0].shape[1] >= _MANY_CLASSES
         return bool(is_small and stands_out and (is_many or evidence.takes_ids))
 
 
@@ -204,8 +253,8 @@ class Ctc(Choice):
         values = values.swapaxes(0, 1) if self.is_time_major else values
         return values.reshape(-1, *values.shape[-2:])
 
-    def _block_score(self, first: Array, second: Array) -> Score:
-        best, chosen, gaps = first.argmax(-1), second.argmax(-1), gaps_of(first, second)
+    def _score(self, first: Array, second: Array) -> Score:
+        best, chosen, gaps = _choices(first, second)
         text, gap, slack = self.text(best), 0.0, self.tolerances.slack
         if is_changed := self.text(chosen) != text:
             is_tie = gaps <= self.tie * slack
@@ -217,10 +266,26 @@ class Ctc(Choice):
         off = abs(float(first.max(-1).mean() - second.max(-1).mean()))
         # This never fails a line, but lets a search rank the nodes by their error.
         noise = min(2 * float(np.abs(first - second).max()), 0.6)
-        counts = Counter(all=1, same=int(not is_changed))
-        counts["ties"] = int(is_changed and gap <= self.tie * slack)
+        is_tied = is_changed and gap <= self.tie * slack
         ratio = max(off / self.limit / slack, gap / self.tie / slack, noise)
-        return Score(ratio, counts, {"off": off})
+        return Score(ratio, {"all": 1, "same": int(not is_changed), "ties": int(is_tied)}, off=off)
+
+    def _tally(self, first: Array, second: Array) -> Score:
+        score, (best, chosen, gaps) = super()._tally(first, second), _choices(first, second)
+        old, new = self.text(best), self.text(np.where(gaps <= self.tie, best, chosen))
+        blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+        score.counts["edits"] = max(len(old), len(new)) - sum(block.size for block in blocks)
+        score.counts["evidence"] = len(old)
+        return score
+
+    def pooled_result(self, total: Score) -> tuple[float, str]:
+        """Count the characters. Unless the task is stated, each frame's class counts too."""
+        count, edits = total.counts["evidence"], total.counts["edits"]
+        ratio = math.sqrt(edits / max(count, 1) / _CHANGED)
+        figure = f"{edits:,} of {counted(count, 'character')} changed (limit {_CHANGED:.0%})"
+        if self.keeps_time and (frames := super().pooled_result(total))[0] > ratio:
+            return frames[0], f"{figure}; {frames[1]}"
+        return ratio, figure
 
     def text(self, frames: Array) -> list[int]:
         return [label for label, _ in itertools.groupby(frames.tolist()) if label != self.blank]

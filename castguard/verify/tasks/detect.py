@@ -1,8 +1,7 @@
 """Judge a detector by its detections: the rows that reach the threshold on either side."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,16 +9,19 @@ import numpy as np
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
+from castguard.base.text import counted
+from castguard.runtime.batching import Feed
 from castguard.verify.error import energy
 from castguard.verify.meters import Mismatch, Outputs
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, within
-from castguard.verify.tasks.detect_layout import (
-    FEWEST_DETECTIONS,
-    THRESHOLD,
-    DetectorLayout,
-    Rows,
-    find_layout,
+from castguard.verify.tasks.base import (
+    FEWEST_POOLED,
+    Evidence,
+    PooledTask,
+    Score,
+    TooLittleData,
+    within,
 )
+from castguard.verify.tasks.detect_layout import FEWEST_FOUND, THRESHOLD, Layout, Rows, find_layout
 
 # More rows than this, and as many on both sides, are taken for a TopK whose k is computed.
 _FEW_ROWS = 8
@@ -28,13 +30,17 @@ _BOX_SHARE, _PIXELS = 0.01, (1.5, 5.0)
 # Smaller coordinates are not pixels.
 _SMALLEST_IMAGE = 32
 # A head with this many rows has anchors, and is counted after an NMS of this overlap.
-ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
+_ANCHORS, _NMS_OVERLAP, _MOST_COUNTED = 1000, 0.45, 1000
 # After the graph's own NMS, this share of boxes may be replaced by one with this much overlap.
 _RIVAL_OVERLAP, _RIVAL_SHARE = 0.3, 0.1
 # What comes with a box, such as a mask's coefficients, may have this many times a tensor's error.
 _OTHERS_FACTOR = 3
 # Heads beside a heat map may be read elsewhere too, so there they keep this many of its budgets.
 _ELSEWHERE_FACTOR = 10
+# A quantized model's least AP. That does not see all scores sink together, as a threshold does.
+_AP, _SCORE_ERROR = 0.95, 0.05
+# The overlaps that COCO's AP averages over, and the least score of a row that is ranked.
+_OVERLAPS, _LEAST_SCORE = np.linspace(0.5, 0.95, 10), 0.05
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,7 @@ def _allowed(found: Array, every: Array, evidence: Evidence) -> float:
     return min(_OTHERS_FACTOR * limits.error * size, limits.variation * variation)
 
 
-def _selection_of(
-    layout: DetectorLayout, evidence: Evidence, lowest_score: float
-) -> Selection | None:
+def _selection_of(layout: Layout, evidence: Evidence, lowest_score: float) -> Selection | None:
     """Return the selection that a detector's rows pass, or None if they keep their places."""
     selections, (name, *_) = evidence.selections, layout.axes
     if name not in selections.names:
@@ -85,10 +89,10 @@ def _selection_of(
 
 
 @dataclass(frozen=True, eq=False)
-class Detect(Task):
-    name = "detect"
+class Detect(PooledTask):
+    name, enough = "detect", ("detection", round(1 / (1 - _AP)))
 
-    layout: DetectorLayout
+    layout: Layout
     box_limit: float
     is_in_pixels: bool
     has_corners: bool
@@ -106,12 +110,10 @@ class Detect(Task):
             return None
         images = [image for each in evidence.examples for image in layout.images(each)]
         every = Rows(*map(np.concatenate, zip(*images, strict=True)))
-        scores = every.scores.max(1, initial=0)
+        scores = every.best
         boxes, others = every.boxes[scores >= THRESHOLD], every.others[scores >= THRESHOLD]
-        if len(boxes) < FEWEST_DETECTIONS or not np.isfinite(boxes).all():
-            raise TooLittleData(
-                f"fewer than {FEWEST_DETECTIONS} rows score {THRESHOLD} on this data"
-            )
+        if len(boxes) < FEWEST_FOUND or not np.isfinite(boxes).all():
+            raise TooLittleData(f"fewer than {FEWEST_FOUND} rows score {THRESHOLD} on this data")
         extent = float(np.abs(boxes).max())
         is_in_pixels = extent >= _SMALLEST_IMAGE
         # Offsets from anchors, and distances in strides, can be well over 1.
@@ -142,24 +144,28 @@ class Detect(Task):
             tensor_factor=_ELSEWHERE_FACTOR if is_guess else None,
         )
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
+    def pairs(self, reference: Outputs, candidate: Outputs) -> list[tuple[Rows, Rows]]:
         for name in self.outputs:
             expected, got = reference[name], candidate[name]
             is_fixed = self.selection is None
             if expected.ndim != got.ndim or (is_fixed and expected.shape != got.shape):
-                shapes = f"{list(got.shape)} where the reference has {list(expected.shape)}"
-                raise Mismatch(f"shape {shapes}")
+                raise Mismatch.of_shape(expected, got)
             if np.isfinite(expected).all() and (wrong := np.count_nonzero(~np.isfinite(got))):
-                detail = f"{wrong:,} of {got.size:,} values turned NaN or Inf"
-                raise Mismatch(detail, wrong / got.size, is_finite=False)
-        total, compare = Score(), self._in_place if self.selection is None else self._as_sets
+                raise Mismatch.of(wrong, got.size, "values turned NaN or Inf", is_finite=False)
         try:
-            pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
+            return list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
         except (ValueError, IndexError) as error:
             raise Mismatch("its boxes and scores do not have the reference's shapes") from error
-        for first, second in pairs:
-            total.add(compare(first, second))
-        return total
+
+    def passes(self, reference: Outputs, candidate: Outputs) -> bool:
+        try:
+            return self.result(self.score(reference, candidate))[0] <= 1
+        except Mismatch:
+            return False
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.tolerances.is_pooled and self.has_real_boxes
 
     @property
     def has_labels(self) -> bool:
@@ -167,10 +173,12 @@ class Detect(Task):
 
     @property
     def followers(self) -> Sequence[str]:
+        """The outputs whose rows this task matches with the reference's, in any order."""
         rows = self.selection
         return (*self.outputs, *rows.beside, *rows.counts) if rows else ()
 
     def aligned(self, reference: Outputs, candidate: Outputs) -> Outputs:
+        """Return the outputs that follow the candidate's rows, in the reference's order."""
         if self.selection is None or not (self.selection.beside or self.selection.counts):
             return {}
         # Only the rows that both sides detect are taken from the candidate.
@@ -179,7 +187,7 @@ class Detect(Task):
             pairs = list(zip(*map(self.layout.images, (reference, candidate)), strict=True))
             for image, (first, second) in enumerate(pairs):
                 batch = (image,) if self.layout.is_batched else ()
-                for row in np.flatnonzero(first.scores.max(1, initial=0) >= THRESHOLD):
+                for row in np.flatnonzero(first.best >= THRESHOLD):
                     distances = self._distances(first, second, [row], ...)
                     if distances.min(initial=np.inf) <= 1:
                         for name, ours in aligned.items():
@@ -194,14 +202,16 @@ class Detect(Task):
             return {}
         return aligned
 
-    def _in_place(self, first: Rows, second: Rows) -> Score:
-        old, new = first.scores.max(1), second.scores.max(1)
+    def _score(self, first: Rows, second: Rows) -> Score:
+        if self.selection is not None:
+            return self._as_sets(first, second, self.selection)
+        old, new = first.best, second.best
         judged = np.flatnonzero(np.maximum(old, new) >= THRESHOLD)
         score = self._differences(first, second, judged, judged)
         # The reference's detections come first, so that only the candidate's new ones are added.
         ranks = np.where(old[judged] >= THRESHOLD, 1 + old[judged], new[judged])
         peaks = judged[np.argsort(-ranks, kind="stable")]
-        if len(old) >= ANCHORS or not self.layout.boxes:
+        if len(old) >= _ANCHORS or not self.layout.boxes:
             peaks = self._suppress(first.boxes, peaks[:_MOST_COUNTED])
         is_found = old[peaks] >= THRESHOLD
         is_close = self._distances(first, second, peaks, peaks) <= 1
@@ -210,31 +220,30 @@ class Detect(Task):
         score.counts.update(ties=int((is_close & ~is_same).sum()))
         return score
 
-    def _as_sets(self, first: Rows, second: Rows) -> Score:
+    def _as_sets(self, first: Rows, second: Rows, selection: Selection) -> Score:
         """Score rows that were selected by their scores, and so may come, go or change places."""
         score, limit = Score(), self.tolerances.probability
         for ours, theirs in ((first, second), (second, first)):
-            best, rivals = ours.scores.max(1, initial=0), theirs.scores.max(1, initial=0)
-            cutoff = self.selection.cutoff(len(best), rivals) if self.selection else 0
+            best, rivals = ours.best, theirs.best
+            cutoff = selection.cutoff(len(best), rivals)
             for row in np.flatnonzero(best >= THRESHOLD):
                 distances = self._distances(ours, theirs, [row], ...)
                 is_matched = distances.min(initial=np.inf) <= 1
                 score.counts.update(all=int(ours is first), same=int(ours is first and is_matched))
-                overlaps = self.overlaps(ours.boxes[row], theirs.boxes) >= _RIVAL_OVERLAP
+                overlaps = self._overlaps(ours.boxes[row], theirs.boxes) >= _RIVAL_OVERLAP
                 # A class with well over half of the score has no rival.
                 if best[row] > 0.5 + limit:
                     overlaps &= (ours.labels[row] == theirs.labels).all(1)
                 if not is_matched and best[row] <= cutoff + limit:
-                    score.counts.update(ties=1)
-                    score.worst["rival"] = max(score.worst.get("rival", 0), 2)
+                    score.add(Score(0, {"ties": 1}, rival=2))
                 elif not is_matched and (overlaps & (rivals >= best[row] - limit)).any():
-                    score.counts.update(ties=int(ours is first), rivals=1)
-                    score.worst["rival"] = max(score.worst.get("rival", 0), float(distances.min()))
+                    counts = {"ties": int(ours is first), "rivals": 1}
+                    score.add(Score(0, counts, rival=distances.min()))
                 elif len(rivals):
                     nearest = distances.argmin(0, keepdims=True)
                     score.add(self._differences(ours, theirs, [row], nearest))
                 else:
-                    score.add(Score(float(best[row]) / limit, worst={"scores": float(best[row])}))
+                    score.add(Score(float(best[row]) / limit, scores=best[row]))
         return score
 
     def _distances(self, first: Rows, second: Rows, ours: Any, theirs: Any) -> Array:
@@ -250,21 +259,20 @@ class Detect(Task):
         boxes, scores, _, others = (
             np.abs(old[ours] - new[theirs]) for old, new in zip(first, second, strict=True)
         )
-        worst = {"boxes": float(boxes.max(initial=0)), "scores": float(scores.max(initial=0))}
         shares = [
             math.sqrt(energy(others[:, g]) / (others[:, g].size or 1)) / most
             for g, most in self.groups
         ]
-        worst["others"] = max([*shares, float((others / self.field_limits).max(initial=0))])
-        ratio = float(self._distances(first, second, ours, theirs).max(initial=0))
-        return Score(max(ratio, worst["others"]), Counter(), worst)
+        share = max([*shares, float((others / self.field_limits).max(initial=0))])
+        ratio = max(float(self._distances(first, second, ours, theirs).max(initial=0)), share)
+        return Score(ratio, boxes=boxes.max(initial=0), scores=scores.max(initial=0), others=share)
 
-    def detections(self, rows: Rows, least_score: float) -> tuple[Array, Array]:
+    def _detections(self, rows: Rows, least_score: float) -> tuple[Array, Array]:
         """Return the rows that an NMS within each class leaves, best first, and their classes."""
-        best = rows.scores.max(1, initial=0)
+        best = rows.best
         order = np.argsort(-best, kind="stable")[: min((best >= least_score).sum(), _MOST_COUNTED)]
         classes = rows.labels[:, 0] if self.layout.labels else rows.scores.argmax(1)
-        if len(best) >= ANCHORS:
+        if len(best) >= _ANCHORS:
             alike = (order[classes[order] == label] for label in np.unique(classes[order]))
             kept = [row for each in alike for row in self._suppress(rows.boxes, each)]
             order = order[np.isin(order, kept)]
@@ -274,10 +282,10 @@ class Detect(Task):
         kept = []
         while len(order):
             kept.append(order[0])
-            order = order[1:][self.overlaps(boxes[order[0]], boxes[order[1:]]) < _NMS_OVERLAP]
+            order = order[1:][self._overlaps(boxes[order[0]], boxes[order[1:]]) < _NMS_OVERLAP]
         return np.array(kept, int)
 
-    def overlaps(self, box: Array, others: Array) -> Array:
+    def _overlaps(self, box: Array, others: Array) -> Array:
         """Return the intersection over union of a box with each of the others."""
         both = np.vstack([box, others]).astype(float)
         low, high = both[:, :2], both[:, 2:]
@@ -288,19 +296,15 @@ class Detect(Task):
         overlaps: Array = common / np.maximum(areas[0] + areas[1:] - common, 1e-12)
         return overlaps
 
-    def overall_ratio(self, total: Score) -> float:
+    def result(self, total: Score) -> tuple[float, str]:
+        count, same = total.counts["all"], total.counts["same"]
         # A change of places shows on both sides.
-        counts = total.counts
-        is_rare = counts["rivals"] <= 2 * _RIVAL_SHARE * counts["all"]
+        is_rare = total.counts["rivals"] <= 2 * _RIVAL_SHARE * count
         # Where all scores are alike, every row is close to the cut. Most must stay all the same.
-        is_kept = counts["all"] - counts["same"] <= max(counts["same"], FEWEST_DETECTIONS)
-        return total.ratio if is_rare and is_kept else max(total.ratio, total.worst.get("rival", 0))
-
-    def describe(self, total: Score) -> str:
-        if self.overall_ratio(total) > total.ratio:
-            untied = Score(counts=Counter(all=total.counts["all"], same=total.counts["same"]))
-            return f"{untied.agreeing('detection')}; the others have moved"
-        boxes, scores, others = (total.worst.get(key, 0) for key in ("boxes", "scores", "others"))
+        is_kept = count - same <= max(same, FEWEST_FOUND)
+        if not (is_rare and is_kept) and (ratio := total.worst("rival")) > total.ratio:
+            return ratio, f"{same:,} of {counted(count, 'detection')}; the others have moved"
+        boxes, scores, others = map(total.worst, ("boxes", "scores", "others"))
         unit = " px" if self.is_in_pixels else ""
         parts = [
             total.agreeing("detection"),
@@ -309,4 +313,59 @@ class Detect(Task):
         ]
         if self.layout.others:
             parts.append(f"other fields at {others:.0%} of their limit")
-        return ", ".join(parts)
+        return total.ratio, ", ".join(parts)
+
+    def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
+        """Match the candidate's detections, with the reference's for labels."""
+        total = Score(others=self.score(reference, candidate).worst("others"))
+        errors: list[tuple[float, float]] = []
+        for first, second in self.pairs(reference, candidate):
+            total.add(self._matches(first, second))
+            errors += self._errors(first, second)
+        shares = np.reshape(errors, (-1, 2)) / (2 * _SCORE_ERROR, 1 - _AP)
+        total.ratio = math.sqrt(energy(shares) / max(len(errors), FEWEST_POOLED))
+        return total
+
+    def _matches(self, first: Rows, second: Rows) -> Score:
+        """Note each of the candidate's detections: its score, and at which overlaps it is right."""
+        truth, classes = self._detections(first, THRESHOLD)
+        score = Score(0, {"evidence": len(truth)})
+        is_free = np.ones((len(_OVERLAPS), len(truth)), bool)
+        for row, label in zip(*self._detections(second, _LEAST_SCORE), strict=True):
+            overlaps = self._overlaps(second.boxes[row], first.boxes[truth])
+            offers = np.where(is_free & (classes == label), overlaps, 0)
+            hits, new = offers.max(1, initial=0) >= _OVERLAPS, second.scores[row].max()
+            if hits.any():
+                is_free[hits, offers[hits].argmax(1)] = False
+            if hits[0]:
+                old = first.scores[truth[offers[0].argmax()]].max()
+                score.figures["off"].append(abs(float(new - old)))
+            score.figures["hits"].append(np.append(new, hits))
+        return score
+
+    def _errors(self, first: Rows, second: Rows) -> Iterator[tuple[float, float]]:
+        """Yield how far the score and the box of each confident row have moved, before NMS."""
+        old, new = first.best, second.best
+        if self.selection is None and len(old) >= _ANCHORS:
+            for row in np.flatnonzero(np.maximum(old, new) >= THRESHOLD):
+                overlap = self._overlaps(first.boxes[row], second.boxes[[row]])[0]
+                yield float(new[row] - old[row]), float(1 - overlap)
+        elif len(new):
+            # Rows that were selected, and a set of queries, may change places.
+            for row in np.flatnonzero(old >= THRESHOLD):
+                overlaps = self._overlaps(first.boxes[row], second.boxes)
+                twin = (overlaps - np.abs(new - old[row])).argmax()
+                yield float(new[twin] - old[row]), float(1 - overlaps[twin])
+
+    def pooled_result(self, total: Score) -> tuple[float, str]:
+        count, figures = total.counts["evidence"], total.figures
+        rows = np.reshape(figures["hits"], (-1, 1 + len(_OVERLAPS)))
+        hits = rows[np.argsort(-rows[:, 0], kind="stable"), 1:]
+        precision = hits.cumsum(0) / np.arange(1, len(hits) + 1)[:, None]
+        area = (np.maximum.accumulate(precision[::-1])[::-1] * hits).sum() / len(_OVERLAPS)
+        found = area / count if count else 1.0
+        off, others = (float(np.mean(figures[key] or 0)) for key in ("off", "others"))
+        figure = f"AP {found:.3f} on {counted(count, 'detection')} (at least {_AP})"
+        figure += f", scores off by {off:.2g} on average (limit {_SCORE_ERROR})"
+        figure += f", other fields at {others:.0%} of their limit" * bool(self.layout.others)
+        return max((1 - found) / (1 - _AP), off / _SCORE_ERROR, others), figure

@@ -13,7 +13,7 @@ from castguard.verify.tasks.base import Evidence, sigmoid, softmax
 
 # A row is a detection from this score on, as in most detectors' own post-processing.
 THRESHOLD = 0.25
-_FEWEST_ROWS, FEWEST_DETECTIONS = 16, 3
+_FEWEST_ROWS, FEWEST_FOUND = 16, 3
 # Objects fill less than these shares of a detector's rows, and of a heat map.
 _MOST_ROWS_FOUND, _MOST_CELLS_FOUND = 0.5, 0.1
 # The side of the box that stands for a heat map's cell, so that an NMS leaves one for each peak.
@@ -31,9 +31,13 @@ class Rows(NamedTuple):
     # Keypoints, mask coefficients and the like.
     others: Array
 
+    @property
+    def best(self) -> Array:
+        return np.asarray(self.scores.max(1, initial=0))
+
 
 @dataclass(frozen=True)
-class DetectorLayout:
+class Layout:
     # By output: the axis of its fields, or None if it is one field.
     axes: Mapping[str, int | None]
     is_batched: bool
@@ -78,9 +82,7 @@ class DetectorLayout:
         return np.hstack([corners, corners + _PEAK_CELLS])
 
 
-def find_layout(
-    name: str, free: Sequence[str], evidence: Evidence, stated: bool
-) -> DetectorLayout | None:
+def find_layout(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout in which the output `name` contains the boxes, if there is one."""
     first = evidence.arrays(name)[0]
     if first.dtype not in dtypes.FLOATS or first.ndim < 2:
@@ -97,9 +99,7 @@ def find_layout(
     return layout if evidence.takes_maps and (is_sparse or layout.background is not None) else None
 
 
-def _undecoded(
-    name: str, free: Sequence[str], evidence: Evidence, stated: bool
-) -> DetectorLayout | None:
+def _undecoded(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout of scores and of what is read where they are high, in any outputs."""
     first = evidence.arrays(name)[0]
     if name in evidence.selections.names or not (stated or evidence.takes_maps):
@@ -110,7 +110,7 @@ def _undecoded(
     axes = {other: axis for other, axis in axes.items() if not _is_whole(other, evidence)}
     if name not in axes:
         return None
-    layout = DetectorLayout(axes, first.ndim > 2 or axes[name] is None)
+    layout = Layout(axes, first.ndim > 2 or axes[name] is None)
     is_score = np.concatenate([_is_probability(n, axis, evidence) for n, axis in axes.items()])
     if not (stated or _may_be_a_heat_map(layout, is_score, evidence)):
         return None
@@ -125,19 +125,19 @@ def _undecoded(
     found = fields[:, is_score][fields[:, is_score] >= THRESHOLD]
     # The regions of a mask are large and white.
     is_mask = (found > 0.9).sum() > max(found.size / 2, _MASK_PIXELS * len(evidence.examples))
-    if not is_score.any() or (not stated and (is_mask or found.size < FEWEST_DETECTIONS)):
+    if not is_score.any() or (not stated and (is_mask or found.size < FEWEST_FOUND)):
         return None
     scores, others = (np.flatnonzero(marks).tolist() for marks in (is_score, ~is_score))
     return replace(layout, scores=scores, others=others)
 
 
-def _may_be_a_heat_map(layout: DetectorLayout, is_score: Array, evidence: Evidence) -> bool:
+def _may_be_a_heat_map(layout: Layout, is_score: Array, evidence: Evidence) -> bool:
     """Whether the graph shows scores for many places, and other values beside them."""
     name, axis = next(iter(layout.axes.items()))
     places = np.prod(_grid(first := evidence.arrays(name)[0], axis)[layout.is_batched :])
     # The rows of a matrix may be a batch.
     is_many = places >= _FEWEST_ROWS**2 and axis if first.ndim == 2 else places >= _FEWEST_ROWS
-    is_choice = any("distribution" in evidence.meanings[other].kinds for other in layout.axes)
+    is_choice = any("distribution" in evidence.maps.meanings[other].kinds for other in layout.axes)
     return bool(is_many and is_score.any() and not (is_score.all() or is_choice))
 
 
@@ -162,16 +162,19 @@ def _same_rows(
 
 def _is_probability(name: str, axis: int | None, evidence: Evidence) -> Array:
     """Return which of an output's fields the graph shows to be probabilities."""
-    meaning, numbers = evidence.meanings[name], evidence.numbers(name)
+    meaning, numbers = evidence.maps.meanings[name], evidence.numbers(name)
     if axis is None or numbers is None or not numbers.size:
         return np.full(_width(name, axis, evidence), meaning.is_probability)
     return np.isin(np.array(meaning.kinds)[_line(numbers, axis)], ["probability", "distribution"])
 
 
-def _single_output(name: str, evidence: Evidence, stated: bool) -> DetectorLayout | None:
+def _single_output(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout of one output that has all fields along one axis."""
     first, numbers = evidence.arrays(name)[0], evidence.numbers(name)
-    is_selected, kinds = name in evidence.selections.names, np.array(evidence.meanings[name].kinds)
+    is_selected, kinds = (
+        name in evidence.selections.names,
+        np.array(evidence.maps.meanings[name].kinds),
+    )
     if numbers is not None and numbers.size:
         if (axis := _field_axis(numbers, kinds)) is None:
             return None
@@ -190,7 +193,7 @@ def _single_output(name: str, evidence: Evidence, stated: bool) -> DetectorLayou
             is_score[:4] = False
     if stated or is_selected:
         # Rows that were picked from mixed fields hide their kinds from the graph, but not the data.
-        fields = _stacked(DetectorLayout({name: axis}, first.ndim > 2), evidence)
+        fields = _stacked(Layout({name: axis}, first.ndim > 2), evidence)
         is_whole = (fields == np.rint(fields)).all(0) & ~is_score
         start = int(is_label[0] or (is_whole[0] and not is_whole[1:5].any()))
         is_after = np.arange(len(is_whole)) >= start + 4
@@ -209,7 +212,7 @@ def _single_output(name: str, evidence: Evidence, stated: bool) -> DetectorLayou
     if len(rest) < 4 or rest[3] - rest[0] != 3 or not is_score.any() or not (is_long or stated):
         return None
     scores, labels = (np.flatnonzero(marks).tolist() for marks in (is_score, is_label))
-    return DetectorLayout({name: axis}, first.ndim > 2, rest[:4], scores, labels, rest[4:])
+    return Layout({name: axis}, first.ndim > 2, rest[:4], scores, labels, rest[4:])
 
 
 def _field_axis(numbers: Array, kinds: Array) -> int | None:
@@ -244,7 +247,7 @@ def _varying_axes(values: Array) -> list[int]:
 
 def _separate_outputs(
     name: str, free: Sequence[str], evidence: Evidence, stated: bool
-) -> DetectorLayout | None:
+) -> Layout | None:
     """Return the layout of boxes of [..., rows, 4] whose scores and labels are other outputs."""
     example = evidence.examples[0]
     rows, is_selected = example[name].shape[:-1], name in evidence.selections.names
@@ -255,7 +258,7 @@ def _separate_outputs(
     del axes[name]
     floats = [other for other in axes if not _is_whole(other, evidence)]
     scoring = (
-        [other for other in floats if evidence.meanings[other].is_probability]
+        [other for other in floats if evidence.maps.meanings[other].is_probability]
         or [n for n in floats if all(((a >= 0) & (a <= 1)).all() for a in evidence.arrays(n))]
         or floats
     )
@@ -267,10 +270,10 @@ def _separate_outputs(
     # Selected rows take their other outputs along, whatever the shapes of those.
     others = [] if is_selected else [other for other in floats if other != scoring[0]]
     members = {name: -1} | {n: axes[n] for n in (*labelling, scoring[0], *others)}
-    fields, start = _stacked(DetectorLayout(members, len(rows) > 1), evidence), 4 + len(labelling)
+    fields, start = _stacked(Layout(members, len(rows) > 1), evidence), 4 + len(labelling)
     end = start + _width(scoring[0], axes[scoring[0]], evidence)
     columns = range(4), range(start, end), range(4, start), range(end, fields.shape[1])
-    layout, scores = DetectorLayout(members, len(rows) > 1, *columns), fields[:, start:end]
+    layout, scores = Layout(members, len(rows) > 1, *columns), fields[:, start:end]
     if not scores.size or (scores.min() >= 0 and scores.max() <= 1):
         return layout
     if _background(scores) is not None:
@@ -281,13 +284,13 @@ def _separate_outputs(
 
 def _is_whole(name: str, evidence: Evidence) -> bool:
     arrays = evidence.arrays(name)
-    if arrays[0].dtype not in dtypes.FLOATS or evidence.meanings[name].kinds == ["whole"]:
+    if arrays[0].dtype not in dtypes.FLOATS or evidence.maps.meanings[name].kinds == ["whole"]:
         return True
     is_whole = all(values.size and (values == np.rint(values)).all() for values in arrays)
-    return is_whole and not evidence.meanings[name].is_probability
+    return is_whole and not evidence.maps.meanings[name].is_probability
 
 
-def _with_classes(layout: DetectorLayout, scores: Array) -> DetectorLayout:
+def _with_classes(layout: Layout, scores: Array) -> Layout:
     if scores.shape[1] < 2 or not scores.size or layout.activation == "sigmoid":
         return layout
     if layout.activation == "softmax" or np.allclose(scores.sum(1), 1, atol=0.01):
@@ -305,6 +308,6 @@ def _background(scores: Array) -> int | None:
     return next((index for index in (last, 0) if last and (best == index).mean() > 0.5), None)
 
 
-def _stacked(layout: DetectorLayout, evidence: Evidence) -> Array:
+def _stacked(layout: Layout, evidence: Evidence) -> Array:
     """Return the rows of all examples, as [row, field]."""
     return np.concatenate([image for each in evidence.examples for image in layout.table(each)])

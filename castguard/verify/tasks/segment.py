@@ -1,9 +1,8 @@
 """Judge segmentation masks: edges may shift, but no region may appear or vanish."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,12 +11,13 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.text import counted, percent
 from castguard.graph import ops, walk
+from castguard.runtime.batching import Feed
 from castguard.verify.meters import Outputs
 from castguard.verify.tasks.base import (
     SMALLEST_IMAGE,
     Evidence,
+    PooledTask,
     Score,
-    Task,
     TooLittleData,
     sigmoid,
     softmax,
@@ -27,15 +27,17 @@ _FEWEST_PIXELS = 64
 # The side of a patch, and how much of one may change: about what a small object covers.
 _PATCH, _PATCH_LIMIT = 8, 0.5
 # A class counts as having at least this many pixels, so that a speck may fray.
-SMALL_AREA = 256
+_SPECK = 256
+# The least overlap of a quantized model's masks.
+_IOU = 0.95
 _DECIDING = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @dataclass(frozen=True)
-class Segment(Task):
+class Segment(PooledTask):
     """Judges masks of [..., height, width], with any classes on the axis before or after those."""
 
-    name = "segment"
+    name, enough = "segment", ("mask", 8)
 
     form: Literal["labels", "probabilities", "logits"]
     # Whether the classes exclude each other.
@@ -46,7 +48,7 @@ class Segment(Task):
 
     @classmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
-        arrays, meaning = evidence.arrays(name), evidence.meanings[name]
+        arrays, meaning = evidence.arrays(name), evidence.maps.meanings[name]
         shape = arrays[0].shape
         if is_last := evidence.has_channels_last(arrays[0]) and shape[-1] < min(shape[-3:-1]):
             arrays = [np.moveaxis(values, -1, -3) for values in arrays]
@@ -70,7 +72,7 @@ class Segment(Task):
             is_mask = meaning.is_probability and (
                 is_exclusive or ("distribution" not in meaning.kinds and _are_masks(arrays))
             )
-            if not (evidence.takes_images and first.ndim > 2 and (is_mask or decides)):
+            if not (evidence.image is not None and first.ndim > 2 and (is_mask or decides)):
                 return None
         task = cls((name,), evidence.tolerances, form, bool(is_exclusive), is_last)
         labels = (task._labels(task._probabilities(image)) for a in arrays for image in _images(a))
@@ -91,21 +93,8 @@ class Segment(Task):
             return shares
         return shares.argmax(-3) if self.is_exclusive else shares > 0.5
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        total = Score()
-        for first, second in self._image_pairs(reference, candidate):
-            total.add(self._image_score(first, second))
-        return total
-
-    def label_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
-        """Yield both sides' classes for each image. Masks that may overlap get a number each."""
-        for pair in self._image_pairs(reference, candidate):
-            old, new = map(self._labels, pair)
-            numbers = np.arange(1, len(old) + 1)[:, None, None] if old.ndim == 3 else 1
-            yield (old, new) if self.has_labels else (old * numbers, new * numbers)
-
-    def _image_pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
-        sides = self.pair(reference, candidate)
+    def pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
+        (sides,) = super().pairs(reference, candidate)
         images = (_images(np.moveaxis(s, -1, -3) if self.has_channels_last else s) for s in sides)
         return zip(*(map(self._probabilities, side) for side in images), strict=True)
 
@@ -113,20 +102,19 @@ class Segment(Task):
     def has_labels(self) -> bool:
         return self.form == "labels"
 
-    def _image_score(self, first: Array, second: Array) -> Score:
+    def _score(self, first: Array, second: Array) -> Score:
         old, new = self._labels(first), self._labels(second)
         off = old != new if self.form == "labels" else np.abs(first - second)
         # Each class counts against its own area too, so that a thin one cannot vanish.
-        shares = [each.sum() / max(each.size, SMALL_AREA) for each in self._by_class(old, new, off)]
+        shares = [each.sum() / max(each.size, _SPECK) for each in self._by_class(old, new, off)]
         area = int(np.count_nonzero(old))
         if self.is_exclusive:
             off, area = off.sum(-3) / 2, old.size
         moved = float(max([off.sum() / max(area, self.typical_area), *shares]))
-        patch = _worst_patch(off)
-        counts = Counter(all=int(np.count_nonzero((old != 0) | (new != 0))))
+        counts = {"all": int(np.count_nonzero((old != 0) | (new != 0)))}
         counts["same"] = counts["all"] - int(np.count_nonzero(old != new))
-        ratio = max(moved / self.tolerances.probability, patch / _PATCH_LIMIT)
-        return Score(ratio, counts, {"moved": moved, "patch": patch})
+        ratio = max(moved / self.tolerances.probability, _worst_patch(off) / _PATCH_LIMIT)
+        return Score(ratio, counts, moved=moved)
 
     def _by_class(self, old: Array, new: Array, off: Array) -> Iterator[Array]:
         """Yield the errors on each class's own pixels."""
@@ -136,14 +124,39 @@ class Segment(Task):
         else:
             yield from (off[i][(old | new)[i]] for i in np.ndindex(old.shape[:-2]))
 
-    def describe(self, total: Score) -> str:
+    def result(self, total: Score) -> tuple[float, str]:
         counts, limit = total.counts, self.tolerances.probability
         overlap = percent(counts["same"] / counts["all"] if counts["all"] else 1)
         changed = counted(counts["all"] - counts["same"], "pixel")
         text = f"masks overlap {overlap} (IoU), {changed} changed"
-        if (moved := total.worst.get("moved", 0)) > limit:
-            return f"{text}, {moved:.1%} of a mask's weight moved (limit {limit:.0%})"
-        return f"{text}, among them a whole patch" if total.ratio > 1 else text
+        if (moved := total.worst("moved")) > limit:
+            text += f", {moved:.1%} of a mask's weight moved (limit {limit:.0%})"
+        elif total.ratio > 1:
+            text += ", among them a whole patch"
+        return total.ratio, text
+
+    def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
+        total = Score()
+        for first, second in self.pairs(reference, candidate):
+            old, new = self._labels(first), self._labels(second)
+            if old.ndim == 3 and not self.has_labels:
+                # Masks that may overlap get a number each.
+                old, new = (np.arange(1, len(old) + 1)[:, None, None] * x for x in (old, new))
+            counts: dict[Any, int] = {"evidence": int(np.count_nonzero(old) >= _SPECK)}
+            for side, labels in (("old", old), ("new", new), ("both", old[old == new])):
+                found = zip(*np.unique(labels[labels != 0], return_counts=True), strict=True)
+                counts |= {(side, label): int(count) for label, count in found}
+            total.add(Score(self._score(first, second).worst("moved") / (1 - _IOU), counts))
+        return total
+
+    def pooled_result(self, total: Score) -> tuple[float, str]:
+        counts = total.counts
+        labels = {key[1] for key in counts if isinstance(key, tuple)}
+        sums = [(counts["old", n] + counts["new", n], counts["both", n]) for n in labels]
+        # A class of a few pixels may fray, and must not count as much as a large one.
+        losses = [(area - 2 * both) / max(area - both, _SPECK) for area, both in sums]
+        loss = sum(losses) / max(len(losses), 1)
+        return loss / (1 - _IOU), f"masks overlap {1 - loss:.3f} (IoU, at least {_IOU})"
 
 
 def _images(values: Array) -> Array:

@@ -1,8 +1,7 @@
 """Tasks whose output is read as a whole: an embedding or a sound."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,9 +12,11 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.text import counted
 from castguard.graph import ops, walk
+from castguard.runtime.batching import Feed
 from castguard.verify.criteria import Cosine
+from castguard.verify.error import energy
 from castguard.verify.meters import Outputs
-from castguard.verify.tasks.base import Evidence, Score, Task, TooLittleData, within
+from castguard.verify.tasks.base import Evidence, PooledTask, Score, Task, TooLittleData, within
 
 _FRAME, _BANDS, _SHORTEST_SOUND = 1024, 24, 4096
 # What is this far below the strongest band is not heard.
@@ -26,20 +27,22 @@ _LIMIT_DB = 0.5
 _FILTER_FACTOR = 10
 _PCM = np.dtype(np.int16)
 _NARROWEST_HIDDEN_STATE = 64
+# A quantized model's least cosines. A mean over tokens can be right while the tokens are not.
+_POOLED_COSINE, _TOKEN_COSINE = 0.99, 0.97
 
 
 @dataclass(frozen=True)
-class Embed(Task):
+class Embed(PooledTask):
     """Judges the vectors along the last axis by their cosine with the reference's."""
 
-    name = "embed"
+    name, enough = "embed", ("embedding", 8)
 
     @classmethod
     def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
         first = evidence.arrays(name)[0]
         if first.dtype not in dtypes.FLOATS or not first.ndim or first.shape[-1] < 2:
             return None
-        head = evidence.meanings[name].head
+        head = evidence.maps.meanings[name].head
         is_wide = first.shape[-1] >= _NARROWEST_HIDDEN_STATE and first.ndim <= 3
         if evidence.tolerances.is_pooled and is_wide and head and _ends_a_norm(head):
             return cls((name,), evidence.tolerances)
@@ -52,16 +55,54 @@ class Embed(Task):
     def _least_cosine(self) -> float:
         return 1 - 1e-3 * self.tolerances.slack**2
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = (side.astype(float) for side in self.pair(reference, candidate))
-        distance = 1 - Cosine(0).measure(first, second)
+    def _score(self, first: Array, second: Array) -> Score:
+        distance = 1 - Cosine(0).measure(first.astype(float), second.astype(float))
         ratio = math.sqrt(max(distance, 0) / (1 - self._least_cosine))
-        return Score(ratio, Counter(all=math.prod(first.shape[:-1])), {"distance": distance})
+        return Score(ratio, {"all": math.prod(first.shape[:-1])}, distance=distance)
 
-    def describe(self, total: Score) -> str:
+    def result(self, total: Score) -> tuple[float, str]:
         text = f"{counted(total.counts['all'], 'embedding')}, cosine at least"
-        text += f" {1 - total.worst.get('distance', 0):.6f}"
-        return f"{text} (limit {self._least_cosine:g})" if total.ratio > 1 else text
+        text += f" {1 - total.worst('distance'):.6f}"
+        return total.ratio, f"{text} (limit {self._least_cosine:g})" if total.ratio > 1 else text
+
+    def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
+        """Count embeddings. Tokens are pooled into one: by their mean, or by taking the first."""
+        total, ((first, second),) = Score(), self.pairs(reference, candidate)
+        is_live = _live_tokens(feed(), first) if first.ndim == 3 else None
+        count = len(first) if first.ndim == 3 else first.size // first.shape[-1]
+        first, second = (x.reshape(count, -1, x.shape[-1]) for x in (first, second))
+        for row, (old, new) in enumerate(zip(first, second, strict=True)):
+            if is_live is not None and is_live[row].any():
+                old, new = old[is_live[row]], new[is_live[row]]
+            # Without a mask, the first token may be the class token.
+            pools = [(old.mean(0), new.mean(0)), *[(old[0], new[0])] * (is_live is None)]
+            # As a cosine would be, if the lengths were right.
+            tokens = energy(old - new) / (2 * energy(old) or 1) if len(old) > 1 else 0
+            distances = max(_distance(*pair) for pair in pools), tokens
+            total.add(Score(0, {"evidence": 1}, distances=distances))
+        total.ratio, _ = self.pooled_result(total)
+        return total
+
+    def pooled_result(self, total: Score) -> tuple[float, str]:
+        pooled, tokens = np.mean(total.figures["distances"], 0)
+        figure = f"{counted(total.counts['evidence'], 'embedding')}, mean cosine {1 - pooled:.4f}"
+        figure += f" (at least {_POOLED_COSINE})"
+        figure += f", of single tokens {1 - tokens:.3f} (at least {_TOKEN_COSINE})" * bool(tokens)
+        shares = pooled / (1 - _POOLED_COSINE), tokens / (1 - _TOKEN_COSINE)
+        return math.sqrt(max(0, *shares)), figure
+
+
+def _live_tokens(feed: Feed, tokens: Array) -> Array | None:
+    """Return the input that marks the tokens which are not padding, if there is one."""
+    marks = (x for x in feed.values() if np.shape(x) == tokens.shape[:2])
+    # Token types are zeros and ones too, but start at zero and leave out more.
+    masks = [x > 0 for x in marks if np.isin(x, (0, 1)).all() and x.any()]
+    return max(masks, key=lambda mask: (mask[:, 0].sum(), mask.sum()), default=None)
+
+
+def _distance(first: Array, second: Array) -> float:
+    lengths = math.sqrt(energy(first) * energy(second))
+    return 1 - float(first @ second) / lengths if lengths else float(first.any() or second.any())
 
 
 def _ends_a_norm(head: gs.Node) -> bool:
@@ -104,21 +145,21 @@ class Audio(Task):
         factor = _FILTER_FACTOR if is_filter and not stated else None
         return cls((name,), evidence.tolerances, full_scale, tensor_factor=factor)
 
-    def score(self, reference: Outputs, candidate: Outputs) -> Score:
-        first, second = (_band_powers(x / self.full_scale) for x in self.pair(reference, candidate))
+    def _score(self, first: Array, second: Array) -> Score:
+        first, second = (_band_powers(side / self.full_scale) for side in (first, second))
         floor = max(first.max(initial=0) * 10 ** (-_AUDIBLE_DB / 10), 1e-8)
         off = np.abs(10 * np.log10((second + floor) / (first + floor)))
         heard = np.maximum(first, second) > floor
         mean = float(off[heard].mean()) if heard.any() else 0.0
         # A click or a dropout is short, and would vanish in the mean.
         burst = float(off.mean(-1).max(initial=0)) / 8
-        ratio = max(mean, burst) / (_LIMIT_DB * self.tolerances.slack)
-        return Score(ratio, Counter(all=1), {"mean": mean})
+        return Score(max(mean, burst) / (_LIMIT_DB * self.tolerances.slack), {"all": 1}, mean=mean)
 
-    def describe(self, total: Score) -> str:
-        mean, limit = total.worst.get("mean", 0), _LIMIT_DB * self.tolerances.slack
+    def result(self, total: Score) -> tuple[float, str]:
+        mean, limit = total.worst("mean"), _LIMIT_DB * self.tolerances.slack
         text = f"{counted(total.counts['all'], 'clip')}, {within('spectrum', mean, limit, ' dB')}"
-        return f"{text}, but with a burst of noise" if total.ratio > 1 >= mean / limit else text
+        is_burst = total.ratio > 1 >= mean / limit
+        return total.ratio, f"{text}, but with a burst of noise" if is_burst else text
 
 
 def _looks_like_sound(values: Array) -> bool:
