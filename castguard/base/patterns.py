@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-import regex
-
 from castguard.base.errors import InputError, suggest
 from castguard.base.text import one_line
 
@@ -18,6 +16,8 @@ def matching(pattern: str, names: Sequence[str], option: str) -> list[str]:
     """Return the names that a regex matches. An exact name matches only itself."""
     if pattern in names:
         return [pattern]
+    import regex  # Here, because it is slow to import and most runs have no pattern.
+
     shown = f"{option} {one_line(repr(pattern), 200)}"
     try:
         re.compile(pattern)

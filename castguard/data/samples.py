@@ -235,7 +235,7 @@ def _shape_of(tensor: gs.Tensor, sizes: Mapping[Hashable, int], rank: int) -> li
     ]
 
 
-def _draw(tensor: gs.Tensor, shape: list[int], generator: np.random.Generator) -> Array:
+def _draw(tensor: gs.Tensor, shape: list[int], generator: "np.random.Generator") -> Array:
     limits.require_possible_sample(tensor.name, math.prod(shape) * dtypes.INT64.itemsize)
     if tensor.dtype in dtypes.FLOATS:
         return np.asarray(generator.standard_normal(shape, np.float32))

@@ -141,8 +141,10 @@ class SharedWorker:
     """A worker shared by all threads and runs, for when starting takes longer than a call."""
 
     def __init__(self, target: str, timeout: float = threading.TIMEOUT_MAX) -> None:
+        # These workers multiply no matrices, and NumPy's idle threads would spin as they start.
+        settings = (), {"OPENBLAS_NUM_THREADS": "1"}, timeout
         # A fork must neither use nor end its parent's worker.
-        self._of_process = cache(lambda _: (Worker(target, timeout=timeout), threading.Lock()))
+        self._of_process = cache(lambda _: (Worker(target, *settings), threading.Lock()))
 
     def start(self) -> None:
         worker, lock = self._of_process(os.getpid())
