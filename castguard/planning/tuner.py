@@ -66,7 +66,7 @@ class Tuner:
         if first.budget_ratio <= 1 and not needs_margin:
             return
         has_margin = first.verdicts and all(each.has_margin(MARGIN) for each in first.verdicts)
-        if not has_margin and (first.budget_ratio <= 1 or self._is_met_in_fp32(simulate, first)):
+        if not has_margin:
             self._search(simulate, first)
             # The failure may have hidden an overflow.
             self.trial_without_overflows(limits)
@@ -98,20 +98,19 @@ class Tuner:
         found = self.driver.trial(self._planner.plan(), backend)
         if self._evaluator.target.falls_back_to_cpu and self._keep_off_the_cpu(backend, found):
             found = self.driver.trial(self._planner.plan(), backend)
-        is_missed = found.budget_ratio > 1 and not found.is_refused
-        if is_missed and self._is_met_in_fp32(backend, found):
+        if found.budget_ratio > 1 and not found.is_refused:
             self._search(backend, found)
 
-    def _is_met_in_fp32(self, backend: Backend, missed: Evaluation) -> bool:
+    def _misses_in_fp32(self, backend: Backend, missed: Evaluation) -> bool:
         planner, driver = self._planner, self.driver
         safest = planner.plan(Promotion(node, Reason.BUDGET, "") for node in planner.candidates)
         if driver.trial(safest, backend, driver.ranked(missed)[:1]).budget_ratio <= 1:
-            return True
+            return False
         miss = f"The model misses the budget {where(backend.name)} in FP32 too"
         if safest.low_precision_nodes or safest.io_types:
             miss += ", with only what the options ask for lowered"
         planner.warnings.append(f"{miss}; no plan helps.")
-        return False
+        return True
 
     def _keep_off_the_cpu(self, backend: Backend, found: Evaluation) -> bool:
         """Keep in FP32 the nodes that fell back to the CPU, which computes them in FP32 anyway."""
@@ -126,6 +125,8 @@ class Tuner:
     def _search(self, backend: Backend, first: Evaluation) -> None:
         """Take the search's result if it is better, but never give up all gain for the margin."""
         promotions, found = self.driver.search(backend, first)
+        if min(first.budget_ratio, found.budget_ratio) > 1 and self._misses_in_fp32(backend, first):
+            return
         candidates = self._planner.candidates
         heavy = {node for node in candidates if walk.op_of(node) in ops.HEAVY} or set(candidates)
         gains = heavy - {each.node for each in promotions if each.rung == Rung.FP32}
