@@ -18,14 +18,13 @@ from castguard.base.formats.audit import CheckReport, Reproducer
 from castguard.base.formats.report import Check, ModelRow
 from castguard.base.options import DEFAULTS, CheckOptions, FilePath, Options
 from castguard.base.pace import Steps
-from castguard.base.text import command_line, listed, path_argument
+from castguard.base.text import command_line, path_argument
 from castguard.commands.assemble import data_row, source_row, tool_versions
 from castguard.commands.engines.deployment import DeploymentProfile
 from castguard.commands.job import drop_outputs, scratch_folder
 from castguard.commands.output import REPRODUCER, AuditFolder, write_npz
 from castguard.data.fixed_sizes import override_fixed_sizes
 from castguard.data.sources import Data, data_files
-from castguard.graph import ir
 from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.planning.overrides import spelled_out
@@ -39,8 +38,8 @@ from castguard.verify.diagnose.candidate import (
     prepare_candidate,
 )
 from castguard.verify.diagnose.explain import Explanation
-from castguard.verify.diagnose.localize import Cut
-from castguard.verify.diagnose.saved_outputs import saved_eval_set
+from castguard.verify.diagnose.reproducer import Cut
+from castguard.verify.diagnose.saved_outputs import judge_by_saved
 from castguard.verify.evaluator import Evaluator, low_precision_of, open_evaluator, quantized_layers
 from castguard.verify.plugins import made_checkable
 from castguard.verify.stress import stress_candidate
@@ -101,8 +100,6 @@ def check(
         checks = _checks(prepared.graph, evaluator, warnings)
         explanation = Explanation(prepared.graph, evaluator, checks)
         explanation.add_faults(blames_drift=fp32_matches)
-        if evaluator.options.probes:
-            explanation.add_probes()
         report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
         # Without a reference model, a quantized candidate has no FP32 form to be stressed beside.
         has_fp32 = source is not None or not quantized_layers(prepared.graph)
@@ -166,19 +163,9 @@ def _require_a_reference(
 
 def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> bool:
     """Judge by the saved outputs from now on. Returns whether the FP32 run matches them."""
-    reference, inner = evaluator.reference, ir.notes_of(evaluator.original).inner_outputs
-    names = [name for name in evaluator.comparator.criteria if name not in inner]
-    own = reference.eval_sets[0]
-    eval_set, covered = saved_eval_set(saved, own, reference.samples, names, evaluator.scratch)
-    warnings += [
-        f"The saved array {key!r} is taken for the output {name!r}."
-        for name, key in covered.items()
-        if key != name
-    ]
-    evaluator.replace_expected(eval_set)
-    if lacking := [name for name in names if name not in covered]:
-        warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")
-    fp32_outputs = map(own.expected.get, own.indices)
+    own = evaluator.reference.eval_sets[0]
+    warnings += judge_by_saved(saved, evaluator)
+    eval_set, fp32_outputs = evaluator.reference.eval_sets[0], map(own.expected.get, own.indices)
     verdict = evaluator.comparator_for(graph).compare_outputs(eval_set, fp32_outputs)
     if not verdict.passed:
         warnings.append(
@@ -215,6 +202,7 @@ def _report(
     explanation: Explanation,
     warnings: list[str],
 ) -> CheckReport:
+    probes = explanation.probe() if evaluator.options.probes else None
     faults = explanation.faults
     if candidate.type_fault is not None:
         faults.insert(sum(fault.role == "cause" for fault in faults), candidate.type_fault)
@@ -236,7 +224,7 @@ def _report(
         faults=faults,
         paired_tensors=explanation.paired_tensors,
         total_tensors=explanation.total_tensors,
-        probes=explanation.probes,
+        probes=probes,
         warnings=[*evaluator.backends.alerts, *warnings, *explanation.warnings],
         alerts=evaluator.backends.alerts,
         versions=tool_versions(evaluator.backends.versions),

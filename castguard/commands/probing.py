@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import onnx_graphsurgeon as gs
 
 from castguard.base.formats.probes import Probes
-from castguard.base.formats.report import Report, Stage
+from castguard.base.formats.report import Report, Stage, last_checks
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context
 from castguard.verify.checks import FP32_NOISE
-from castguard.verify.diagnose.probes import Prober, probe_warnings, summarize_kernels
+from castguard.verify.diagnose.probes import Prober, add_kernels
 
 
 class Probing(Hook):
@@ -46,26 +46,17 @@ class Probing(Hook):
         self.probe(report.stages, graph)
         if self._probes is not None:
             report.probes = self._probes
-            # Engines are collected after the other probes.
-            checks = (check for check in report.stages[-1].checks if check.kernels)
-            report.probes.kernels = [summarize_kernels(graph, check) for check in checks]
-            report.warnings += probe_warnings(self._probes)
+            report.warnings += add_kernels(self._probes, graph, report.stages[-1].checks)
 
     def probe(self, stages: Sequence[Stage], graph: gs.Graph) -> None:
         """Probe the final graph, and those before it, once."""
-        context, reference = self._context, self._context.reference
-        checks = next((s.checks for s in reversed(stages) if s.checks and not s.failure), [])
+        context = self._context
+        checks = last_checks([stage for stage in stages if not stage.failure])
         if self._probes or not (context.options.probes and checks):
             return
-        context.progress("probing")
         index = min(checks, key=lambda check: check.passed is not False).worst_sample or 0
-        (feed,) = reference.samples.subset([index])
-        simulator = context.evaluator.simulator
-        prober = Prober(reference.graph, reference.ranges, feed, f"sample {index}", simulator)
-        for name, earlier in self._graphs[:-1]:
-            prober.add_earlier(earlier, name)
         names = [name for name, _ in self._graphs] or self._exact_stages or [stages[-1].name]
-        backends = context.evaluator.worth_exposing(checks)
-        prober.add_final(graph, names[-1], checks, backends)
-        self._probes = prober.probes()
+        feed = context.reference.eval_sets[0].feed(index)
+        prober = Prober(context.evaluator, feed, f"sample {index}")
+        self._probes = prober.probe([*self._graphs[:-1], (names[-1], graph)], checks)
         self._probes.errors.exact_stages = [n for n in self._exact_stages if n != names[-1]]

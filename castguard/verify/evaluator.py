@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.errors import GraphError, InputError, Refusal
-from castguard.base.formats.report import Check, Cost, KernelRow
+from castguard.base.formats.report import Cost, KernelRow
 from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QUANTIZED_MAX_ERROR
 from castguard.data.sources import Data
@@ -235,11 +235,6 @@ class Evaluator:
         if (key := (self.fingerprints.of(graph), simulator)) not in self._metrics:
             self._metrics[key] = self._metric.verdict(graph, simulator.load(graph).run)
         return self._metrics[key]
-
-    def worth_exposing(self, checks: Sequence[Check]) -> list[Backend]:
-        """Return the backends worth one more build for probes: those named, or that missed."""
-        wanted = {*self.options.backends, *(c.backend for c in checks if c.passed is False)}
-        return [backend for backend in self.backends.real if backend.name in wanted]
 
 
 def _joined(each: Sequence[Evaluation]) -> Evaluation:

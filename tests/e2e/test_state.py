@@ -9,7 +9,7 @@ from castguard import InputError
 from castguard.data.rollout import StateRollout
 from castguard.runtime.session import Session
 from castguard.verify.decode import record_stream
-from castguard.verify.diagnose.localize import FailingSample
+from castguard.verify.diagnose.explain import FailingSample
 from graphs import (
     FP16,
     FP32,

@@ -1,6 +1,7 @@
 """The four probes, in `run` and on their own."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 from candidates import lowered
 
 from castguard.base.formats.report import Check, KernelRow
+from castguard.base.options import DEFAULTS
 from castguard.commands import check as checking
 from castguard.graph import walk
 from castguard.runtime.session import Session
@@ -16,7 +18,7 @@ from castguard.runtime.simulate.simulator import Arithmetic, Simulator
 from castguard.targets.backend import Backend, Loaded, SimulatorBackend
 from castguard.targets.backends import Backends
 from castguard.verify.diagnose.lockstep import Lockstep
-from castguard.verify.diagnose.probes import Prober, probe_warnings
+from castguard.verify.diagnose.probes import Prober, add_kernels
 from graphs import LINEAR, error, graph_of, model_of, rows, run_truly, weights
 from hard_cases import CASES, ROW
 
@@ -24,11 +26,18 @@ PAIR = "[q] q = QuantizeLinear{0}({1}, s, z) [dq] d = DequantizeLinear{0}(q, s, 
 
 
 def probed(candidate, feed, reference=f"{ROW} {{ y = Identity(x) }}", checks=(), **constants):
-    prober = Prober(graph_of(reference, opset=21, **constants), None, feed, "sample 0", Simulator())
-    prober.add_final(graph_of(candidate, opset=21, **constants), None, checks, [])
-    probes = prober.probes()
+    """The probes, with their warnings."""
+    evaluator = SimpleNamespace(
+        reference=SimpleNamespace(graph=graph_of(reference, opset=21, **constants), ranges=None),
+        simulator=Simulator(),
+        options=DEFAULTS,
+        backends=SimpleNamespace(real=[]),
+        progress=print,
+    )
+    graph = graph_of(candidate, opset=21, **constants)
+    probes = Prober(evaluator, feed, "sample 0").probe([(None, graph)], checks)
     assert not probes.notes
-    return probes
+    return SimpleNamespace(warnings=add_kernels(probes, graph, checks), **dict(probes))
 
 
 def test_a_run_maps_each_tensor_to_its_true_error(convert):
@@ -102,7 +111,7 @@ def test_a_scale_against_its_range(scale, fit, clipped):
         (-128 * scale, 127 * scale)
     )
     assert (row.cast, row.shifted) == (None, False)
-    assert len(probe_warnings(probes)) == (fit != "fits")
+    assert len(probes.warnings) == (fit != "fits")
 
 
 @pytest.mark.parametrize(
@@ -163,7 +172,7 @@ def test_kernels_that_ran_in_another_type_or_place():
         "fp32",
         2,
     )
-    assert len(probe_warnings(probes)) == 2
+    assert len(probes.warnings) == 2
 
 
 @pytest.mark.parametrize(("accumulator", "narrowed"), [("fp16", ["dot"]), ("fp32", []), (None, [])])
@@ -173,7 +182,7 @@ def test_a_kernel_that_lacks_the_fp32_accumulator_that_was_asked_for(accumulator
     probes = probed(
         text, {"x": rows()}, checks=[Check(backend="real", status="ran", kernels=[row])]
     )
-    assert probes.kernels[0].narrowed == narrowed and len(probe_warnings(probes)) == len(narrowed)
+    assert probes.kernels[0].narrowed == narrowed and len(probes.warnings) == len(narrowed)
 
 
 class Faulty(Backend):
@@ -224,7 +233,7 @@ def test_few_tensors_wait_though_the_candidate_has_another_order():
     waiting = []
     for step in steps:
         assert all(np.array_equal(output.counterpart, output.value) for output in step.outputs)
-        waiting.append(len(steps.gi_frame.f_locals["reference"]._held))
+        waiting.append(len(lockstep._reference._held))
     assert max(waiting) <= 1
 
 

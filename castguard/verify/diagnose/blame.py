@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,22 +11,23 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.base.formats.audit import Fault, Kind
-from castguard.base.text import counted, error_text, number
-from castguard.base.text import rounded as two_digits
+from castguard.base.formats.audit import Kind
+from castguard.base.text import error_text, number
 from castguard.graph import ops, walk
 from castguard.graph.weights import weight_of
+from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
-from castguard.verify.diagnose.comparison import (
+from castguard.verify.checks import FP32_NOISE
+from castguard.verify.diagnose.events import (
     Event,
     LatentFaults,
+    Sources,
     State,
+    described,
     fault_at,
-    ideal_inputs,
-    patched_inputs,
 )
-from castguard.verify.diagnose.lockstep import Step
-from castguard.verify.diagnose.pairing import BOUNDING, DEQUANTIZE, Pairing
+from castguard.verify.diagnose.lockstep import Lockstep, Step
+from castguard.verify.diagnose.pairing import BOUNDING, DEQUANTIZE
 from castguard.verify.diagnose.scales import per_element, representable
 from castguard.verify.error import TensorError, energy, error_between, fit_scale, is_numeric, scaled
 
@@ -39,9 +40,6 @@ _LARGEST_COUNT = 2**22
 # Lost resolution stops being the likely cause once the error has grown this many times.
 _OUTGROWN = 8
 _MOST_SATURATED = 8
-_FP32_NOISE = 1e-6
-# Of an element's magnitude, for it to count among those affected.
-_NOTICEABLE = 0.01
 # The headroom that a suggested scale leaves.
 _HEADROOM = 4
 _PICKING = ops.SELECTING | {"If", "Loop", "Scan"}
@@ -56,8 +54,7 @@ _FLAWS = {
 }
 
 
-@dataclass(frozen=True)
-class ConstantOperand:
+class ConstantOperand(NamedTuple):
     """A constant input of a node, and what the reference has in its place."""
 
     tensor: gs.Tensor
@@ -69,11 +66,12 @@ class ConstantOperand:
 class Suspect:
     """One result of a node in the patched run, with a method that tests for each cause of error."""
 
+    lockstep: Lockstep
+    # The sample's events so far, by tensor, kind and `is_minor`. The methods add theirs.
+    events: dict[tuple[str, str, bool], Event]
     step: Step
     index: int
-    # Of the tensors that the result is made from, by name.
-    sources: Mapping[str, State]
-    pairing: Pairing
+    sources: Sources
     expected: Array
     # The result in FP32, and as the simulator has it.
     exact: Array
@@ -116,7 +114,7 @@ class Suspect:
 
     def error_with(self, changed: Mapping[str, Array]) -> float:
         """Return the error before rounding, with these inputs changed."""
-        results = self.step.rerun(patched_inputs(self.sources) | dict(changed))
+        results = self.step.rerun(self.sources.patched() | dict(changed))
         if results is None:
             return math.inf
         return error_between(self.expected, results[self.index]).error
@@ -132,7 +130,7 @@ class Suspect:
             return
         for index, tensor in enumerate(node.inputs):
             got = self.step.inputs.get(tensor.name)
-            counterpart = self.pairing.constant_for(node, index)
+            counterpart = self.lockstep.pairing.constant_for(node, index)
             if counterpart is None or got is None or not is_numeric(got) or got.size > most:
                 continue
             expected = weight_of(counterpart).read()
@@ -171,16 +169,16 @@ class Suspect:
             return [self._underflow()]
         return [self._quantization() or self._added_bound(None) or self._drift(error, threshold)]
 
-    def latent_faults(self, diff: TensorError, rescaled: Event | None) -> LatentFaults:
+    def latent_faults(self, diff: TensorError) -> LatentFaults:
         """Return the events that have affected a result which is within the budget."""
         if self.got.dtype not in dtypes.FLOATS:
             return LatentFaults()
         is_heavy = self.node and walk.op_of(self.node) in ops.HEAVY
         inherited = [] if is_heavy else [state.latent for state in self.sources.values()]
-        saturated = []
-        if diff.saturated is not None:
-            earlier, own = _saturated_in(self.sources.values()), self._overflow()
-            saturated = [*earlier, own] if own else earlier or [self._saturation(diff.saturated)]
+        saturated = [] if diff.saturated is None else _saturated_in(self.sources.values())
+        if diff.saturated is not None and len(saturated) < _MOST_SATURATED:
+            own = self._overflow() or (None if saturated else self._saturation(diff.saturated))
+            saturated += [own] if own else []
         vanished = None
         if (marks := _vanished(self.expected, self.got)).any():
             vanished = _first(each.vanished for each in inherited) or self._vanishing(marks)
@@ -188,18 +186,20 @@ class Suspect:
         if coarse is None or diff.error > _OUTGROWN * coarse.error:
             coarse = self._lost_resolution(diff.error)
         kept = tuple(saturated[:_MOST_SATURATED])
-        return LatentFaults(kept, vanished, coarse, rescaled, *self._largest(diff.error))
+        for event in filter(None, (*kept, vanished, coarse)):
+            event.pass_through(self.node)
+        return LatentFaults(kept, vanished, coarse, *self._largest(diff.error))
 
     def _drift(self, error: float, threshold: float) -> Event:
         """Tell a node that computes something else from one that amplifies its inputs' error."""
         latent, most = [state.latent for state in self.sources.values()], min(error / 2, threshold)
         can_try = self.step.kernel and all(s.expected is not None for s in self.sources.values())
-        if can_try and self.error_with(ideal_inputs(self.sources)) > most:
+        if can_try and self.error_with(self.sources.ideal()) > most:
             rescaled = _first(each.rescaled for each in latent)
             return rescaled or self._added_node(most) or self._differs()
         if coarse := _first(each.coarse for each in latent):
             return coarse
-        if math.isinf(error) and self.has_nan_or_inf:
+        if math.isinf(error) and self._has_nan_or_inf:
             advice = "Keep this node and those that make its inputs in FP32, or bound its inputs."
             return self._event("nan", "It gives NaN or Inf", advice, _lost(self.expected, self.got))
         return self._largest(error)[0] or self._added_error(error)
@@ -216,7 +216,7 @@ class Suspect:
         rounds = self.is_low_precision or self.is_quantized
         if event and (not rounds or (picks and self.got.dtype in dtypes.FLOATS)):
             return event, share * max(error / before, 1)
-        if error - before <= max(share, _FP32_NOISE):
+        if error - before <= max(share, FP32_NOISE):
             return event, share
         return self._quantization() or self._added_error(error, is_minor=True), error - before
 
@@ -256,7 +256,7 @@ class Suspect:
     def _vanishing(self, marks: Array) -> Event | None:
         for operand in self.constants(_SMALL_CONSTANT):
             if (lost := _vanished(operand.expected, operand.got)).any():
-                return replace(self._flawed_constant(operand, "underflow", lost), is_minor=True)
+                return self._flawed_constant(operand, "underflow", lost, is_minor=True)
         # A narrow accumulator can also reach zero by cancellation.
         result = rounded(self.exact, self.tensor) if self.step.narrow_kernel else self.got
         marks = np.asarray(marks & _vanished(self.exact, result))
@@ -274,7 +274,9 @@ class Suspect:
             return None
         text = f"{_type_of(self.tensor)} represents whole numbers exactly only up to {most:,}"
         advice = f"{self._in_fp32}: lengths and positions need every bit. {_RUN_DOES_IT}"
-        return replace(self._event("lost-resolution", text, advice, None, exact), error=error)
+        event = self._event("lost-resolution", text, advice, None, exact)
+        event.error = event.error or error
+        return event
 
     def _wrap(self) -> Event | None:
         if self.got.dtype not in dtypes.INTEGERS or self.expected.shape != self.got.shape:
@@ -295,7 +297,9 @@ class Suspect:
                 return self._flawed_constant(operand, kind, flawed)
         return self._quantization() or self._added_bound(marks) or self._differs()
 
-    def _flawed_constant(self, operand: ConstantOperand, kind: Kind, marks: Array | None) -> Event:
+    def _flawed_constant(
+        self, operand: ConstantOperand, kind: Kind, marks: Array | None, is_minor: bool = False
+    ) -> Event:
         constant, producer = operand.tensor, walk.producer(operand.tensor)
         text = f"Its constant {constant.name!r} {_FLAWS[kind].format(_type_of(constant))}"
         keep = "Keep this node and its constant in FP32"
@@ -309,7 +313,7 @@ class Suspect:
             advice = "Check that both models have the same weights."
         else:
             advice = f"{keep}. {_RUN_DOES_IT}"
-        return self._event(kind, text, advice, marks, operand.expected, operand.got)
+        return self._event(kind, text, advice, marks, operand.expected, operand.got, None, is_minor)
 
     def _quantization(self) -> Event | None:
         """Blame the QuantizeLinear before this DequantizeLinear, where its error first shows."""
@@ -333,9 +337,10 @@ class Suspect:
 
     def _added_bound(self, marks: Array | None) -> Event | None:
         """Blame a Clip or the like that the reference lacks."""
-        if not (node := self.node) or node.op not in BOUNDING or node.name in self.pairing.nodes:
+        node, paired = self.node, self.lockstep.pairing.nodes
+        if not node or node.op not in BOUNDING or node.name in paired:
             return None
-        if marks is None and not self.error_with(ideal_inputs(self.sources)) > self.input_error:
+        if marks is None and not self.error_with(self.sources.ideal()) > self.input_error:
             return None
         advice = (
             "A bound hides an overflow and does not fix it. Keep the nodes that it feeds in FP32, "
@@ -349,7 +354,7 @@ class Suspect:
             # Values that stood in for a shape could ask for any amount of memory.
             if state.inserted is None or state.value.dtype not in dtypes.FLOATS:
                 continue
-            if self.error_with(ideal_inputs(self.sources) | {name: state.inserted.before}) <= most:
+            if self.error_with(self.sources.ideal() | {name: state.inserted.before}) <= most:
                 text = f"The reference has no such node, and it changes {self.tensor.name!r}"
                 at = next(each for each in state.inserted.node.outputs if each.name)
                 return self._event("divergence", text, "Remove it: this is not rounding.", at=at)
@@ -392,26 +397,32 @@ class Suspect:
         return self._event("divergence", text, advice, is_minor=is_minor)
 
     def rescaled(self, counterpart: Array, exponent: int) -> Event:
+        """Return the event, here or earlier, at which a power of two came in."""
+        if earlier := _first(state.latent.rescaled for state in self.sources.values()):
+            return earlier
         text = f"Its result is 2^{exponent} times the reference's, and that is not undone"
         advice = "Check this node's constants, or undo the factor after it."
         return self._event("divergence", text, advice, None, counterpart, is_minor=True)
 
-    def follower(self) -> Event:
-        kind: Kind = "nan" if np.isnan(self.got).any() else "overflow"
-        event = self._event(
-            kind, "Its inputs are already wrong", "", _lost(self.expected, self.got)
-        )
-        event.fault.role = "follower"
-        return event
+    def note_follower(self, cause: Event) -> None:
+        """Record where NaN or Inf first appears, since people start to look there."""
+        if self._has_nan_or_inf and all(math.isfinite(s.error) for s in self.sources.values()):
+            kind: Kind = "nan" if np.isnan(self.got).any() else "overflow"
+            text, marks = "Its inputs are already wrong", _lost(self.expected, self.got)
+            self._event(kind, text, "", marks, role="follower", follows=cause.fault.node)
 
-    def effect(self) -> str:
-        """Describe this result as the place where an earlier event first passes the budget."""
-        where = f"{self.node.op} {self.node.name!r}" if self.node else repr(self.tensor.name)
-        detail = self._event("divergence", "there", "").fault.detail
-        return f"It shows at {where}; {detail[0].lower()}{detail[1:].replace(':', '', 1)}"
+    def show(self, event: Event) -> None:
+        """Record this result as the place where an event passes the budget, if it is the first."""
+        if not event.has_shown and event.shown_in != self.tensor.name:
+            event.pass_through(self.node)
+            where = f"{self.node.op} {self.node.name!r}" if self.node else repr(self.tensor.name)
+            detail = described("there", self.expected, self.got)["detail"].replace(":", "", 1)
+            event.fault.effect = f"It shows at {where}; {detail[0].lower()}{detail[1:]}"
+            event.shown_in, event.shown_at = self.tensor.name, self.step.iterations
+        event.has_shown = True
 
     @property
-    def has_nan_or_inf(self) -> bool:
+    def _has_nan_or_inf(self) -> bool:
         return self.expected.shape == self.got.shape and not np.isfinite(self.got).all()
 
     @property
@@ -436,15 +447,23 @@ class Suspect:
         got: Array | None = None,
         at: gs.Tensor | None = None,
         is_minor: bool = False,
+        **fields: Any,
     ) -> Event:
-        """Return an event at this result, or at `at`. The worst marked element follows `text`."""
+        """Record an event at this result or at `at`, unless an earlier iteration has. Return it."""
+        tensor, iterations = at or self.tensor, self.step.iterations
+        if (key := (tensor.name, kind, is_minor)) in self.events:
+            return self.events[key]
         expected = self.expected if expected is None else expected
         got = self.got if got is None else got
-        shapes = f"Its shape is {list(got.shape)} where the reference has {list(expected.shape)}."
-        fault = fault_at(at or self.tensor, kind, shapes, advice, role="harmless", size=got.size)
-        if expected.shape == got.shape and got.size:
-            fault.detail = f"{text}: {_add_worst_element(fault, expected, got, marks)}."
-        event = Event(fault, is_minor, shown_in=self.tensor.name, shown_at=self.step.iterations)
+        fields = {"role": "harmless", **fields, **described(text, expected, got, marks)}
+        fault = fault_at(tensor, kind, advice=advice, size=got.size, **fields)
+        for node, index in zip(self.lockstep.places[tensor.name].owners, iterations, strict=False):
+            which = walk.BRANCHES[index] if node.op == "If" else f"iteration {index}"
+            fault.inside.append(f"{node.op} {node.name!r}, {which}")
+        counterpart = self.lockstep.pairing.producer_of(fault.node, tensor.name)
+        if counterpart and counterpart.name != fault.node:
+            fault.reference_node = counterpart.name
+        self.events[key] = event = Event(fault, is_minor, self.tensor.name, iterations)
         if kind in ("overflow", "saturation") and marks is not None:
             event.is_mask = is_mask_constant(expected[marks])
         return event
@@ -476,9 +495,7 @@ def _vanished(expected: Array, got: Array) -> Array:
     return np.asarray((got == 0) & (expected != 0))
 
 
-def _restored(
-    states: dict[str, State], marked: Callable[[Array, Array], Array]
-) -> dict[str, Array]:
+def _restored(states: Mapping[str, State], marked: Callable[[Array, Array], Array]) -> Feed:
     """Return these inputs with the reference's values in the marked places alone."""
     return {
         name: np.where(marked(state.expected, state.patched), state.expected, state.patched)
@@ -504,30 +521,3 @@ def _flaw(operand: ConstantOperand) -> tuple[Kind, Array | None]:
         if np.array_equal(dtypes.convert(expected, dtype).astype(got.dtype), got):
             return "lost-resolution", None
     return "divergence", None
-
-
-def _add_worst_element(fault: Fault, expected: Array, got: Array, marks: Array | None) -> str:
-    """Record in `fault` the worst of the marked elements, and return it in words."""
-    with np.errstate(all="ignore"):
-        wanted, came = expected.astype(float), got.astype(float)
-        distance = np.nan_to_num(np.abs(came - wanted), nan=math.inf, posinf=math.inf)
-        differs = (expected != got) & ~(np.isnan(wanted) & np.isnan(came))
-        if marks is None:
-            slack = _NOTICEABLE * np.abs(wanted) if got.dtype in dtypes.FLOATS else -1
-            marks = differs & ~(distance <= slack)
-        if not marks.any():
-            marks = differs
-        # Among infinite distances, the largest value says the most.
-        farthest = marks & (distance == np.where(marks, distance, 0).max())
-        worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
-    fault.index = [int(index) for index in np.unravel_index(worst, got.shape)]
-    # The product turns a bool into a number.
-    exact = expected.item(worst) * 1, got.item(worst) * 1
-    fault.expected, fault.got = map(two_digits, exact)
-    fault.affected = int(np.count_nonzero(marks))
-    change = f"becomes {number(fault.got)}"
-    if fault.expected == fault.got:
-        change = f"is off by {number(two_digits(exact[1] - exact[0]))}"
-    values = f"about {number(fault.expected)} {change}"
-    share = f"{fault.affected:,} of {counted(got.size, 'value')}"
-    return f"{values} at {fault.index} ({share})" if got.size > 1 else values

@@ -14,7 +14,7 @@ from castguard.data.fit import is_dynamic
 from castguard.graph import edit, ir, walk
 from castguard.graph.canonicalize import canonicalize, restore_inputs, validate_types
 from castguard.runtime.kernels import is_random
-from castguard.verify.diagnose.comparison import fault_at
+from castguard.verify.diagnose.events import fault_at
 from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
 from castguard.verify.evaluator import COMPUTING_IN_INTEGERS
 

@@ -6,7 +6,7 @@ candidate's own run, an unbroken chain of wrong tensors leads from it to a faile
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,20 +17,18 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import ops, walk
-from castguard.graph.walk import BRANCHES, loop_of, value_sources
+from castguard.graph.walk import loop_of, value_sources
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.blame import Suspect
-from castguard.verify.diagnose.comparison import (
+from castguard.verify.diagnose.events import (
     Event,
     InsertedNode,
-    LatentFaults,
+    Sources,
     State,
     can_stand_in,
     fault_at,
-    ideal_inputs,
     merged,
-    patched_inputs,
 )
 from castguard.verify.diagnose.lockstep import Lockstep, Step, as_input
 from castguard.verify.diagnose.pairing import DEQUANTIZE, keeps_values
@@ -39,7 +37,6 @@ from castguard.verify.error import TensorError, error_between, fit_scale, is_num
 # Behind an earlier fault, a node must pass the budget this many times to be named as well.
 _SEVERE = 10
 _MOST_INPUTS_TRIED = 4
-_LONGEST_ROUTE = 8
 _QUANTIZED = {np.dtype(name) for name in ("int8", "uint8", "int16", "uint16")}
 
 
@@ -56,9 +53,8 @@ class Diagnosis:
         # In the order of time. In a loop, the first iteration stands for the later ones.
         self.events: dict[tuple[str, str, bool], Event] = {}
         self.crash: Event | None = None
-        # The tensors that no sample has yet put out of range, each with its scale's exponent.
-        self.unharmed: dict[str, int] = {}
-        self._harmed: set[str] = set()
+        # By tensor: its scale's exponent, or None once a sample has put it out of range.
+        self.exponents: dict[str, int | None] = {}
         # What the iterations of a loop have left in a body's outputs, which its node collects.
         self._collected: dict[str, State] = {}
 
@@ -99,7 +95,7 @@ class Diagnosis:
 
     def _see(self, step: Step) -> None:
         shared = self._states_of(step.inputs)
-        results = step.rerun(patched_inputs(shared))
+        results = step.rerun(shared.patched())
         for index, output in enumerate(step.outputs):
             name = output.tensor.name
             sources = shared if step.kernel else self._around_a_body(step, name)
@@ -116,14 +112,15 @@ class Diagnosis:
                 self.states.pop(tensor.name, None)
                 self._collected.pop(tensor.name, None)
 
-    def _states_of(self, names: Collection[str]) -> dict[str, State]:
-        return {name: self.states[name] for name in names if name in self.states}
+    def _states_of(self, names: Collection[str]) -> Sources:
+        return Sources({name: self.states[name] for name in names if name in self.states})
 
-    def _around_a_body(self, step: Step, name: str) -> dict[str, State]:
+    def _around_a_body(self, step: Step, name: str) -> Sources:
         sources = self._states_of(self._control_sources.get(name, ()))
-        return {n: self._collected.get(n, s) for n, s in sources.items()} if step.node else sources
+        collected = self._collected if step.node else {}
+        return Sources({each: collected.get(each, state) for each, state in sources.items()})
 
-    def _state(self, step: Step, index: int, sources: Mapping[str, State], exact: Any) -> State:
+    def _state(self, step: Step, index: int, sources: Sources, exact: Any) -> State:
         output = step.outputs[index]
         is_sound = exact is not None and all(state.is_sound for state in sources.values())
         exact = output.exact if exact is None else exact
@@ -132,7 +129,7 @@ class Diagnosis:
         is_wide, patched = reads_wide and _exceeds_type(exact, output.tensor), output.value
         if exact is not output.exact:
             is_narrow = step.narrow_kernel and not reads_wide
-            narrow = step.rerun(patched_inputs(sources), step.narrow_kernel) if is_narrow else None
+            narrow = step.rerun(sources.patched(), step.narrow_kernel) if is_narrow else None
             result = narrow[index] if narrow else exact
             patched = exact if is_wide else rounded(result, output.tensor)
         counterpart = _counterpart_of(step, index, sources)
@@ -142,32 +139,34 @@ class Diagnosis:
             return state
         exponent = self._exponent(step, index, sources, counterpart, exact)
         expected = scaled(counterpart, exponent)
-        suspect = Suspect(step, index, sources, self.lockstep.pairing, expected, exact, patched)
+        suspect = Suspect(
+            self.lockstep, self.events, step, index, sources, expected, exact, patched
+        )
         # An Inf may yet be absorbed, as by the Tanh of a GELU, so it is not wrong before it shows.
         carries_inf = any(state.latent.saturated for state in sources.values())
         diff = own_diff = error_between(expected, patched, carries_inf)
         if patched is not output.value:
             own_diff = error_between(expected, output.value, carries_inf)
         error = own_diff.error
-        self._note_range(output.tensor.name, exponent, diff)
+        is_right = diff.saturated is None and diff.error <= self.threshold
+        if self.exponents.get(output.tensor.name, 0) is not None:
+            self.exponents[output.tensor.name] = exponent if is_right else None
         # A tensor that is saturated throughout hides earlier faults, and does not end them.
         is_hiding = own_diff.saturated is not None and own_diff.saturated.all()
         causes = self._inherited(suspect, math.inf if is_hiding else error)
         if math.isinf(error) and causes and (math.isfinite(diff.error) or not step.kernel):
-            self._note_follower(replace(suspect, got=output.value), causes)
+            replace(suspect, got=output.value).note_follower(max(causes, key=causes.__getitem__))
         state = State(output.value, patched, expected, error, diff.error, causes, is_wide=is_wide)
-        if exponent:
-            earlier = next(filter(None, (each.latent.rescaled for each in sources.values())), None)
-            rescaled = self._known(earlier or suspect.rescaled(counterpart, exponent), suspect)
-            state.latent = LatentFaults(rescaled=rescaled)
+        rescaled = suspect.rescaled(counterpart, exponent) if exponent else None
         if diff.error <= self.threshold:
-            state.latent = self._latent_faults(suspect, diff, state.latent.rescaled)
+            state.latent = suspect.latent_faults(diff)
             if not causes:
                 state.rejoin(sources.values())
         else:
             if is_sound and (step.kernel or not causes):
                 state.causes = merged([causes, self._new_causes(suspect, diff, state)])
             self._patch(state, suspect, diff)
+        state.latent.rescaled = rescaled
         _note_absorbed(suspect, state)
         return state
 
@@ -178,12 +177,11 @@ class Diagnosis:
         if diff.saturated is not None and math.isfinite(diff.error):
             # The error has another cause, and what saturated here has yet to show.
             state.patched = np.where(diff.saturated, suspect.got, state.patched)
-            saturated = self._latent_faults(suspect, diff, None).saturated
-            state.latent = replace(state.latent, saturated=saturated)
+            state.latent.saturated = suspect.latent_faults(diff).saturated
         state.patched_error, state.is_wide = 0.0, _exceeds_type(state.patched, suspect.tensor)
 
     def _exponent(
-        self, step: Step, index: int, sources: Mapping[str, State], counterpart: Array, exact: Array
+        self, step: Step, index: int, sources: Sources, counterpart: Array, exact: Array
     ) -> int:
         """Return the exponent of the power of two by which a converter has scaled this result."""
         is_passed_on = any(state.latent.rescaled for state in sources.values())
@@ -198,33 +196,16 @@ class Diagnosis:
         exponent, diff = fit_scale(counterpart, exact)
         if diff.error > self.threshold and is_passed_on:
             # Wrong values do not show their scale, but right inputs do.
-            ideal = step.rerun(ideal_inputs(sources))
+            ideal = step.rerun(sources.ideal())
             return fit_scale(counterpart, ideal[index])[0] if ideal else 0
         return exponent
-
-    def _latent_faults(
-        self, suspect: Suspect, diff: TensorError, rescaled: Event | None
-    ) -> LatentFaults:
-        found = suspect.latent_faults(diff, rescaled)
-        saturated = tuple(self._known(event, suspect) for event in found.saturated)
-        vanished, coarse, largest = (
-            event and self._known(event, suspect)
-            for event in (found.vanished, found.coarse, found.largest)
-        )
-        for event in filter(None, (*saturated, vanished, coarse)):
-            _extend_route(event, suspect)
-        return LatentFaults(saturated, vanished, coarse, rescaled, largest, found.largest_share)
 
     def _new_causes(self, suspect: Suspect, diff: TensorError, state: State) -> dict[Event, float]:
         if state.causes and diff.error < min(_SEVERE * self.threshold, 0.5):
             return {}
-        blamed = [self._known(each, suspect) for each in suspect.causes(diff.error, self.threshold)]
+        blamed = suspect.causes(diff.error, self.threshold)
         for event in blamed:
-            if not event.has_shown and event.shown_in != suspect.tensor.name:
-                _extend_route(event, suspect)
-                event.fault.effect = suspect.effect()
-                event.shown_in, event.shown_at = suspect.tensor.name, suspect.step.iterations
-            event.has_shown = True
+            suspect.show(event)
         return dict.fromkeys(blamed, min(diff.error, 1.0)) if state.error > self.threshold else {}
 
     def _inherited(self, suspect: Suspect, error: float) -> dict[Event, float]:
@@ -241,34 +222,6 @@ class Diagnosis:
             tried = {name: suspect.error_with({name: state.value}) for name, state in wrong.items()}
             alone = {name: e for name, e in tried.items() if e > self.threshold} or alone
         return merged([{c: min(e, alone[n]) for c, e in wrong[n].causes.items()} for n in alone])
-
-    def _known(self, event: Event, suspect: Suspect) -> Event:
-        """Register an event, and return it, or the same one from an earlier iteration."""
-        fault = event.fault
-        if (key := (fault.tensor, fault.kind, event.is_minor)) not in self.events:
-            self.events[key], owners = event, self.lockstep.places[fault.tensor].owners
-            for node, index in zip(owners, suspect.step.iterations, strict=False):
-                which = BRANCHES[index] if node.op == "If" else f"iteration {index}"
-                fault.inside.append(f"{node.op} {node.name!r}, {which}")
-            counterpart = self.lockstep.pairing.producer_of(fault.node, fault.tensor)
-            if counterpart and counterpart.name != fault.node:
-                fault.reference_node = counterpart.name
-        return self.events[key]
-
-    def _note_range(self, name: str, exponent: int, diff: TensorError) -> None:
-        if diff.saturated is not None or diff.error > self.threshold:
-            self._harmed.add(name)
-            self.unharmed.pop(name, None)
-        elif name not in self._harmed:
-            self.unharmed[name] = exponent
-
-    def _note_follower(self, suspect: Suspect, causes: Mapping[Event, float]) -> None:
-        """Record where NaN or Inf first appears, since people start to look there."""
-        is_new = all(math.isfinite(state.error) for state in suspect.sources.values())
-        if is_new and suspect.has_nan_or_inf:
-            event = suspect.follower()
-            event.fault.follows = max(causes, key=causes.__getitem__).fault.node
-            self._known(event, suspect)
 
 
 def _control_sources(graph: gs.Graph) -> dict[str, list[str]]:
@@ -302,14 +255,7 @@ def _only_joins(node: gs.Node) -> bool:
     return walk.op_of(node) in (*ops.REARRANGING, "Concat") or ops.is_float_cast(node)
 
 
-def _extend_route(event: Event, suspect: Suspect) -> None:
-    node, route = suspect.node, event.route
-    is_open = not event.has_shown and len(route) < _LONGEST_ROUTE
-    if is_open and node and node.name != event.fault.node and node.name not in route:
-        route.append(node.name)
-
-
-def _counterpart_of(step: Step, index: int, sources: Mapping[str, State]) -> Array | None:
+def _counterpart_of(step: Step, index: int, sources: Sources) -> Array | None:
     """Return a tensor's right value: the reference's, or its node's result on right inputs."""
     output, node = step.outputs[index], step.node
     if not is_numeric(output.value):
@@ -325,11 +271,11 @@ def _counterpart_of(step: Step, index: int, sources: Mapping[str, State]) -> Arr
         source = sources.get(node.inputs[0].name)
         given = source.expected if source else step.inputs.get(node.inputs[0].name)
         return given if is_numeric(given) else None
-    ideal = step.rerun(ideal_inputs(sources))
+    ideal = step.rerun(sources.ideal())
     return ideal[index] if ideal else None
 
 
-def _inserted_node_of(step: Step, index: int, sources: Mapping[str, State]) -> InsertedNode | None:
+def _inserted_node_of(step: Step, index: int, sources: Sources) -> InsertedNode | None:
     """Return the node behind this output that the reference lacks, if there is one."""
     if step.outputs[index].counterpart is not None or step.node is None or len(sources) != 1:
         return None

@@ -91,13 +91,10 @@ class Lockstep:
         self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
         self.tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
         self.places = _places(candidate)
-        self._counterparts = {name: theirs.name for name, theirs in self.pairing.tensors.items()}
-        claims = sorted(self._counterparts, key=lambda n: (*self.places[n].position, math.inf))
-        ordered = _in_order_of(reference, [self._counterparts[name] for name in claims])
-        self._reference_places = _places(ordered)
-        self._last_claim = {self._counterparts[name]: name for name in claims}
+        order = sorted(self.pairing.tensors, key=lambda n: (*self.places[n].position, math.inf))
+        claims = {name: self.pairing.tensors[name].name for name in order}
         kernels = Kernels(reference) if opsets(reference) == opsets(candidate) else None
-        self._reference = Stepper(ordered, keeps_weights=False, kernels=kernels)
+        self._reference = _ReferenceRun(reference, claims, kernels)
         wide = widened(candidate)
         for table, weight in wide.narrow_weights.items():
             # Only the rows that are read are widened. NumPy cannot hand a BF16 table to a kernel.
@@ -128,10 +125,10 @@ class Lockstep:
                 if iteration > MAX_ITERATIONS or message in simulator_error():
                     raise GraphError(message)
 
-        reference = _ReferenceRun(self._reference, feed, self._reference_places, self._last_claim)
+        self._reference.start(feed)
         self._stepper.live.clear()
         for event in self._stepper.events(feed, stop_endless):
-            yield self._step(event, reference)
+            yield self._step(event)
 
     def show(self, feed: Mapping[str, Any], *watchers: Callable[[Step], None]) -> None:
         """Pass each step to the watchers, and free its tensors before the next step runs."""
@@ -140,7 +137,7 @@ class Lockstep:
                 watcher(step)
             del step
 
-    def _step(self, event: StepEvent, reference: "_ReferenceRun") -> Step:
+    def _step(self, event: StepEvent) -> Step:
         (step, iterations), live, outputs = event, self._stepper.live, []
         inputs = {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {}
         kernel, narrow_kernel = step.kernel, None
@@ -150,11 +147,11 @@ class Lockstep:
             kernel = self._fp32_kernels.kernel_for(step.node, [*inputs.values()])
             exact_results = kernel([*inputs.values()])
         for output, result, exact in zip(step.outputs, results, exact_results, strict=True):
-            tensor, theirs = self.tensors[output.name], self._counterparts.get(output.name)
+            tensor, theirs = self.tensors[output.name], self.pairing.tensors.get(output.name)
             live[output] = rounded(result, tensor)
-            value = reference.claim(theirs, iterations, output.name) if theirs else None
+            value = self._reference.claim(theirs.name, iterations, output.name) if theirs else None
             # An upgrade of the opset wraps a Softmax, for one, in a Flatten and a Reshape.
-            is_renamed = theirs != output.name and is_numeric(exact)
+            is_renamed = theirs and theirs.name != output.name and is_numeric(exact)
             if is_renamed and value is not None and value.size == exact.size:
                 value = value if value.ndim == exact.ndim else value.reshape(exact.shape)
             outputs.append(StepOutput(tensor, exact, live[output], value))
@@ -175,16 +172,16 @@ def _in_fp32(values: Any) -> Any:
 class _ReferenceRun:
     """Runs the reference just as far as the candidate needs, even if they take other branches."""
 
-    def __init__(
-        self,
-        stepper: Stepper,
-        feed: Mapping[str, Any],
-        places: Mapping[str, Place],
-        last_claim: Mapping[str, str],
-    ) -> None:
-        stepper.live.clear()
-        self._live, self._places, self._last_claim = stepper.live, places, last_claim
-        self._events = (event for event in stepper.events(feed) if event.step.outputs)
+    def __init__(self, graph: gs.Graph, claims: Mapping[str, str], kernels: Kernels | None) -> None:
+        """`claims` has the counterpart of each of the candidate's tensors, in running order."""
+        ordered = _in_order_of(graph, list(claims.values()))
+        self._stepper = Stepper(ordered, keeps_weights=False, kernels=kernels)
+        self._places = _places(ordered)
+        self._last_claim = {name: claimant for claimant, name in claims.items()}
+
+    def start(self, feed: Mapping[str, Any]) -> None:
+        self._stepper.live.clear()
+        self._events = (event for event in self._stepper.events(feed) if event.step.outputs)
         self._next = next(self._events, None)
         self._held: dict[str, tuple[IterationPath, Any]] = {}
 
@@ -199,7 +196,7 @@ class _ReferenceRun:
                 break
             for tensor in event.step.outputs:
                 if tensor.name in self._last_claim:
-                    self._held[tensor.name] = event.iterations, self._live[tensor]
+                    self._held[tensor.name] = event.iterations, self._stepper.live[tensor]
             self._next = next(self._events, None)
         produced_in, value = self._held.get(name, ((), None))
         if self._last_claim[name] == claimant and depth == len(iterations):

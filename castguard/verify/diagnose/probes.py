@@ -11,7 +11,6 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.masks import is_mask_constant
-from castguard.analysis.ranges import Ranges
 from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.base.dtypes import FP32, Array
@@ -32,7 +31,6 @@ from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import fused_operands, loses_in
 from castguard.runtime.batching import Feed
-from castguard.runtime.simulate.simulator import Simulator
 from castguard.targets.backend import Backend
 from castguard.verify.diagnose.lockstep import Lockstep, Step
 from castguard.verify.diagnose.pairing import Pairing
@@ -46,6 +44,7 @@ from castguard.verify.error import (
     relative_error,
     scaled,
 )
+from castguard.verify.evaluator import Evaluator
 
 # A backend returns all its outputs at once, and builds slowly with many.
 _MOST_ELEMENTS = 2**25
@@ -57,9 +56,8 @@ class Column:
     """The errors of one run, by the candidate's tensor names, in the order in which they arose."""
 
     pairing: Pairing
-    backend: str
-    stage: str | None
-    against: str = "reference"
+    # Its `errors` are filled in at the end, by the reference's tensors.
+    row: ErrorColumn
     errors: dict[str, float] = field(default_factory=dict)
     # Of the main graph's tensors that are worth a look on another backend.
     sizes: dict[str, int] = field(default_factory=dict)
@@ -84,7 +82,7 @@ class Column:
         for output in step.outputs:
             if (name := output.tensor.name) in values and output.counterpart is not None:
                 other = output.value
-                if self.against == "reference":
+                if self.row.against == "reference":
                     exponent, _ = fit_scale(output.counterpart, output.exact)
                     other = scaled(output.counterpart, exponent)
                 self._add(name, _shown(other, values[name], error_between(other, values[name])))
@@ -93,73 +91,51 @@ class Column:
         # In a loop, the worst iteration counts.
         self.errors[name] = max(error, self.errors.get(name, 0.0))
 
-    def by_counterpart(self) -> dict[str, float]:
-        """Return the errors by the reference's names. Of a tensor's forms, the last one counts."""
-        return {self.pairing.tensors[n].name: float(f"{e:.3g}") for n, e in self.errors.items()}
 
-
-@dataclass
 class Prober:
     """Probes graphs on `feed`, which is named `sample`. A probe that fails leaves a note."""
 
-    reference: gs.Graph
-    ranges: Ranges | None
-    feed: Feed
-    sample: str
-    simulator: Simulator
-    columns: list[Column] = field(default_factory=list)
-    _found: Probes = field(default_factory=Probes)
+    def __init__(self, evaluator: Evaluator, feed: Feed, sample: str) -> None:
+        self._evaluator, self._feed, self._found = evaluator, feed, Probes(sample=sample)
+        self.columns: list[Column] = []
 
-    def add_earlier(self, graph: gs.Graph, stage: str) -> None:
-        """Measure the errors of a graph that does not ship."""
-        with self._noting_failure(f"The graph after {stage!r}"):
-            lockstep, column = self._start(graph, stage)
-            lockstep.show(self.feed, column.see)
-
-    def add_final(
-        self,
-        graph: gs.Graph,
-        stage: str | None,
-        checks: Sequence[Check],
-        backends: Sequence[Backend],
-    ) -> None:
-        """Run all probes. Each of `backends` that ran the graph builds it once more."""
-        found = self._found
+    def probe(
+        self, graphs: Sequence[tuple[str | None, gs.Graph]], checks: Sequence[Check]
+    ) -> Probes:
+        """Measure each stage's graph. The last one ships, has these checks and gets all probes."""
+        self._evaluator.progress("probing")
+        for stage, graph in graphs[:-1]:
+            with self._noting_failure(f"The graph after {stage!r}"):
+                lockstep, column = self._start(stage, graph)
+                lockstep.show(self._feed, column.see)
         with self._noting_failure("The graph"):
-            found.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
-            lockstep, column = self._start(graph, stage)
-            casts, scales = CastWatch(), ScaleWatch(graph, lockstep.pairing, self.ranges)
-            try:
-                lockstep.show(self.feed, column.see, casts.see, scales.see)
-            finally:
-                found.casts, found.scales = casts.rows(), scales.rows()
-            ran = {check.backend for check in checks if check.status == "ran"} - {"simulate"}
-            for backend in (backend for backend in backends if backend.name in ran):
-                with self._noting_failure(f"The graph on {backend.name}"):
-                    values = _exposed_values(backend, graph, self.feed, column.sizes)
-                    sides = ("reference", "simulate")
-                    real = [Column(column.pairing, backend.name, stage, side) for side in sides]
-                    lockstep.show(self.feed, *(partial(each.see_exposed, values) for each in real))
-                    self.columns += real
+            self._probe_final(*self._start(*graphs[-1]), checks)
+        self._found.errors = _error_map(self._evaluator.reference.graph, self.columns)
+        return self._found
 
-    def _start(self, graph: gs.Graph, stage: str | None) -> tuple[Lockstep, Column]:
-        lockstep = Lockstep(self.reference, graph, self.simulator)
-        self.columns.append(Column(lockstep.pairing, "simulate", stage))
+    def _start(self, stage: str | None, graph: gs.Graph) -> tuple[Lockstep, Column]:
+        lockstep = Lockstep(self._evaluator.reference.graph, graph, self._evaluator.simulator)
+        row = ErrorColumn(stage=stage, backend="simulate", errors=[])
+        self.columns.append(Column(lockstep.pairing, row))
         return lockstep, self.columns[-1]
 
-    def probes(self) -> Probes:
-        found = [column.by_counterpart() for column in self.columns]
-        every = [TensorRow(name=tensor.name) for tensor in self.reference.inputs] + [
-            TensorRow(name=tensor.name, node=node.name, op=node.op)
-            for node in walk.all_nodes(self.reference)
-            for tensor in node.outputs
-        ]
-        errors = ErrorMap(tensors=[row for row in every if any(row.name in each for each in found)])
-        for c, by_name in zip(self.columns, found, strict=True):
-            cells = [by_name.get(row.name) for row in errors.tensors]
-            column = ErrorColumn(stage=c.stage, backend=c.backend, against=c.against, errors=cells)
-            errors.columns.append(column)
-        return self._found.model_copy(update={"sample": self.sample, "errors": errors})
+    def _probe_final(self, lockstep: Lockstep, column: Column, checks: Sequence[Check]) -> None:
+        evaluator, graph, feed = self._evaluator, lockstep.candidate, self._feed
+        casts, scales = CastWatch(), ScaleWatch(graph, lockstep.pairing, evaluator.reference.ranges)
+        try:
+            lockstep.show(feed, column.see, casts.see, scales.see)
+        finally:
+            self._found.casts, self._found.scales = casts.rows(), scales.rows()
+        # Exposing tensors costs one more build, so a backend must have been named or have missed.
+        named, ran = evaluator.options.backends, (c for c in checks if c.status == "ran")
+        wanted = {c.backend for c in ran if c.backend in named or not c.passed}
+        for backend in (each for each in evaluator.backends.real if each.name in wanted):
+            with self._noting_failure(f"The graph on {backend.name}"):
+                values = _exposed_values(backend, graph, feed, column.sizes)
+                sides = ({"backend": backend.name, "against": s} for s in ("reference", "simulate"))
+                real = [Column(column.pairing, column.row.model_copy(update=s)) for s in sides]
+                lockstep.show(feed, *(partial(each.see_exposed, values) for each in real))
+                self.columns += real
 
     @contextmanager
     def _noting_failure(self, what: str) -> Iterator[None]:
@@ -170,7 +146,24 @@ class Prober:
             self._found.notes.append(f"{what} was not probed to its end: {kind}{one_line(error)}")
 
 
-def probe_warnings(probes: Probes) -> list[str]:
+def _error_map(reference: gs.Graph, columns: Sequence[Column]) -> ErrorMap:
+    """Return the errors by the reference's tensors. Of a tensor's forms, the last one counts."""
+    found = [
+        {column.pairing.tensors[name].name: float(f"{e:.3g}") for name, e in column.errors.items()}
+        for column in columns
+    ]
+    every = [TensorRow(name=tensor.name) for tensor in reference.inputs]
+    for node in walk.all_nodes(reference):
+        every += (TensorRow(name=each.name, node=node.name, op=node.op) for each in node.outputs)
+    tensors = [row for row in every if any(row.name in each for each in found)]
+    for column, by_name in zip(columns, found, strict=True):
+        column.row.errors = [by_name.get(row.name) for row in tensors]
+    return ErrorMap(tensors=tensors, columns=[column.row for column in columns])
+
+
+def add_kernels(probes: Probes, graph: gs.Graph, checks: Sequence[Check]) -> list[str]:
+    """Add the kernels, which a build may give late, and return the warnings of all the probes."""
+    probes.kernels = [summarize_kernels(graph, check) for check in checks if check.kernels]
     warnings = list(scale_warnings(probes.scales))
     for summary in probes.kernels:
         if widened := summary.widened:
@@ -258,14 +251,14 @@ class CastWatch:
                 node=node.name,
                 source=dtypes.name_of(node.inputs[0].dtype),
                 target=dtypes.name_of(node.outputs[0].dtype),
-                before=_distribution(before),
-                after=_distribution(after),
+                before=distribution_of(before),
+                after=distribution_of(after),
             )
             for node, (before, after) in self._seen.items()
         ]
 
 
-def _distribution(stats: Stats) -> Distribution:
+def distribution_of(stats: Stats) -> Distribution:
     low, high = outward(stats.minimum, stats.maximum) if stats.count else (None, None)
     return Distribution(
         count=stats.count,

@@ -17,16 +17,19 @@ from castguard.base.text import counted, listed, one_line
 from castguard.data.samples import Samples
 from castguard.data.sources import Data, data_files, json_array, json_items, read_data
 from castguard.data.stored import DataRecord, Reader
+from castguard.graph import ir
 from castguard.verify.error import is_numeric
 from castguard.verify.eval_set import DiskCache, EvalSet
+from castguard.verify.evaluator import Evaluator
 
 _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."
 
 
-def saved_eval_set(
-    saved: Data, eval_set: EvalSet, samples: Samples, names: Sequence[str], scratch: Path
-) -> tuple[EvalSet, dict[str, str]]:
-    """Return `eval_set` with the saved outputs as expected, and the saved name of each."""
+def judge_by_saved(saved: Data, evaluator: Evaluator) -> list[str]:
+    """Make the evaluator expect the saved outputs from now on. Returns warnings."""
+    eval_set, samples = evaluator.reference.eval_sets[0], evaluator.reference.samples
+    inner, scratch = ir.notes_of(evaluator.original).inner_outputs, evaluator.scratch
+    names = [name for name in evaluator.comparator.criteria if name not in inner]
     records = read_data(_polygraphy_runs(saved) or saved, names, scratch, "output").records
     keys = _keys_by_output(records, names)
     expected = DiskCache(scratch)
@@ -40,7 +43,12 @@ def saved_eval_set(
         for place, index in enumerate(indices):
             saved_parts = {name: each[place] for name, each in parts.items()}
             expected.put(index, eval_set.expected.get(index) | saved_parts)
-    return replace(eval_set, expected=expected), keys
+    evaluator.replace_expected(replace(eval_set, expected=expected))
+    renamed = [(key, name) for name, key in keys.items() if key != name]
+    warnings = [f"The saved array {key!r} is taken for the output {n!r}." for key, n in renamed]
+    if lacking := [name for name in names if name not in keys]:
+        warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")
+    return warnings
 
 
 def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:

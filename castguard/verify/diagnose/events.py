@@ -1,8 +1,9 @@
-"""The state of each tensor in a diagnosis, and the events that made it wrong."""
+"""The events that make tensors wrong, and the state of each tensor in a diagnosis."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -10,12 +11,16 @@ import onnx_graphsurgeon as gs
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.audit import Fault, Kind
+from castguard.base.text import counted, listed, number, rounded
 from castguard.graph import walk
 from castguard.runtime.session import IterationPath
 from castguard.verify.diagnose.lockstep import Step, as_input
 from castguard.verify.diagnose.pairing import QUANTIZE
 
 _MOST_CAUSES = 64
+_LONGEST_ROUTE = 8
+# Of an element's magnitude, for it to count among those affected.
+_NOTICEABLE = 0.01
 
 
 @dataclass(eq=False)
@@ -25,19 +30,38 @@ class Event:
     fault: Fault
     # Too common to mention unless it does harm, like a probability that rounds to zero.
     is_minor: bool = False
+    # Where and when its effect first showed. Until it `has_shown`, where it was noticed.
+    shown_in: str = ""
+    shown_at: IterationPath = ()
+    has_shown: bool = False
     # Whether the affected values are all one huge number.
     is_mask: bool = False
-    # The error of the tensor at which it happened.
+    # The error of the tensor at which it happened, and the error that it brings to a failed output.
     error: float = 0.0
-    # The nodes that its effect passed before it showed, and where and when it did.
+    harm: float = 0.0
+    # The nodes that its effect passed before it showed, and the one at which it ended.
     route: list[str] = field(default_factory=list)
-    has_shown: bool = False
-    shown_in: str | None = None
-    shown_at: IterationPath = ()
     absorbed_by: str | None = None
 
+    def pass_through(self, node: gs.Node | None) -> None:
+        is_open = not self.has_shown and len(self.route) < _LONGEST_ROUTE
+        if is_open and node and node.name not in (self.fault.node, *self.route):
+            self.route.append(node.name)
 
-@dataclass(frozen=True)
+    def row(self) -> Fault:
+        """Return the fault as a report shows it, with what became of its effect."""
+        fault = self.fault.model_copy()
+        if fault.role == "harmless":
+            absorbed = self.absorbed_by and f"{self.absorbed_by} absorbs it."
+            fault.effect, fault.advice = absorbed or "No failed output shows it.", ""
+        elif fault.role == "follower":
+            fault.effect = fault.advice = ""
+        elif fault.effect and (passed := self.route[:-1]):
+            fault.effect = f"Its values go on through {listed(passed, 8)}. {fault.effect}"
+        return fault
+
+
+@dataclass
 class LatentFaults:
     """Earlier events that have affected a tensor which is still within the budget."""
 
@@ -47,15 +71,14 @@ class LatentFaults:
     vanished: Event | None = None
     # Whole numbers that lost their last bits.
     coarse: Event | None = None
-    # A factor that is a power of two, which something has to undo.
-    rescaled: Event | None = None
     # The node that added the most error on the way here, and how much of that is left.
     largest: Event | None = None
     largest_share: float = 0.0
+    # A factor that is a power of two, which something has to undo.
+    rescaled: Event | None = None
 
 
-@dataclass(frozen=True)
-class InsertedNode:
+class InsertedNode(NamedTuple):
     """A node that the reference lacks, and the reference's value before it."""
 
     node: gs.Node
@@ -77,7 +100,7 @@ class State:
     patched_error: float = 0.0
     # The events that made `value` wrong, each with how much error it still accounts for.
     causes: dict[Event, float] = field(default_factory=dict)
-    latent: LatentFaults = LatentFaults()
+    latent: LatentFaults = field(default_factory=LatentFaults)
     # False where a fault could not be patched, as when an id does not fit the tensor's type.
     is_sound: bool = True
     # Whether patching has left values in it that its type cannot represent.
@@ -91,7 +114,7 @@ class State:
         """Reset the patched value to the candidate's own, keeping the source of the error left."""
         drift = [event for each in sources for event in each.causes if event.is_minor]
         if drift and (left := self.error - self.patched_error) > self.latent.largest_share:
-            self.latent = replace(self.latent, largest=drift[0], largest_share=left)
+            self.latent.largest, self.latent.largest_share = drift[0], left
         self.patched, self.patched_error, self.is_wide = self.value, self.error, False
 
     def inherit(self, step: Step, sources: Collection["State"]) -> None:
@@ -99,11 +122,27 @@ class State:
         worst = max(sources, key=lambda each: each.patched_error, default=self)
         saturated = tuple(event for each in sources for event in each.latent.saturated)
         self.error = max((each.error for each in sources), default=0.0)
-        self.causes = merged([each.causes for each in sources])
+        self.causes = merged(each.causes for each in sources)
         self.patched_error = worst.patched_error
         self.latent = replace(worst.latent, saturated=saturated)
         self.is_sound &= step.kernel is not None or not self.causes
         self.quantizer = step if step.node and step.node.op == QUANTIZE else None
+
+
+class Sources(dict[str, State]):
+    """The states of the tensors that a result is made from, by name."""
+
+    def patched(self) -> dict[str, Any]:
+        """Return the values that differ in the patched run."""
+        return {name: each.patched for name, each in self.items() if each.patched is not each.value}
+
+    def ideal(self) -> dict[str, Any]:
+        """Return the reference's values, or else the patched ones."""
+        return self.patched() | {
+            name: state.expected
+            for name, state in self.items()
+            if state.expected is not None and can_stand_in(state.expected, state.value)
+        }
 
 
 def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: Any) -> Fault:
@@ -114,7 +153,36 @@ def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: 
     return Fault(kind=kind, tensor=tensor.name, detail=detail, advice=advice, **fields)
 
 
-def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
+def described(text: str, expected: Array, got: Array, marks: Array | None = None) -> dict[str, Any]:
+    """Return a fault's fields on the worst marked element. In `detail`, it follows `text`."""
+    if expected.shape != got.shape or not got.size:
+        shapes = f"{list(got.shape)} where the reference has {list(expected.shape)}"
+        return {"detail": f"Its shape is {shapes}."}
+    with np.errstate(all="ignore"):
+        wanted, came = expected.astype(float), got.astype(float)
+        distance = np.nan_to_num(np.abs(came - wanted), nan=math.inf, posinf=math.inf)
+        differs = (expected != got) & ~(np.isnan(wanted) & np.isnan(came))
+        if marks is None:
+            slack = _NOTICEABLE * np.abs(wanted) if got.dtype in dtypes.FLOATS else -1
+            marks = differs & ~(distance <= slack)
+        if not marks.any():
+            marks = differs
+        # Among infinite distances, the largest value says the most.
+        farthest = marks & (distance == np.where(marks, distance, 0).max())
+        worst = int(np.where(farthest, np.nan_to_num(np.abs(wanted)), -1).argmax())
+    index, affected = list(map(int, np.unravel_index(worst, got.shape))), int(marks.sum())
+    # The product turns a bool into a number.
+    exact = expected.item(worst) * 1, got.item(worst) * 1
+    old, new = map(rounded, exact)
+    change = f"becomes {number(new)}"
+    if old == new:
+        change = f"is off by {number(rounded(exact[1] - exact[0]))}"
+    place = f" at {index} ({affected:,} of {counted(got.size, 'value')})" if got.size > 1 else ""
+    detail = f"{text}: about {number(old)} {change}{place}."
+    return {"detail": detail, "index": index, "expected": old, "got": new, "affected": affected}
+
+
+def merged(causes: Iterable[dict[Event, float]]) -> dict[Event, float]:
     """Return the union of several tensors' causes, each with its largest error."""
     merged: dict[Event, float] = {}
     for each in causes:
@@ -127,16 +195,3 @@ def merged(causes: list[dict[Event, float]]) -> dict[Event, float]:
 def can_stand_in(expected: Array, like: Array) -> bool:
     """Whether the reference's values can stand in for the candidate's."""
     return like.dtype in dtypes.FLOATS or np.array_equal(as_input(expected, like), expected)
-
-
-def patched_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
-    return {name: each.patched for name, each in sources.items() if each.patched is not each.value}
-
-
-def ideal_inputs(sources: Mapping[str, State]) -> dict[str, Any]:
-    """Return the reference's values of the inputs, or else their patched ones."""
-    return patched_inputs(sources) | {
-        name: state.expected
-        for name, state in sources.items()
-        if state.expected is not None and can_stand_in(state.expected, state.value)
-    }
