@@ -9,6 +9,8 @@ from castguard.analysis.stress.results import StressRange
 from castguard.analysis.sweep import sweep
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
+from castguard.base.formats.probes import Distribution
+from castguard.base.text import outward
 from castguard.base.threads import in_parts
 
 # It bounds the copies that other types, NaN and Inf need.
@@ -64,6 +66,19 @@ class Stats:
         """Return how many magnitudes lie in [2**e, 2**(e + 1)), for each e that has any."""
         used = np.flatnonzero(self.exponents)
         return {int(index) - _EXPONENT_BIAS: int(self.exponents[index]) for index in used}
+
+    def distribution(self) -> Distribution:
+        """Return what a report shows of the values. The extremes are rounded outward."""
+        low, high = outward(self.minimum, self.maximum) if self.count else (None, None)
+        return Distribution(
+            count=self.count,
+            minimum=low,
+            maximum=high,
+            zeros=self.zeros,
+            nans=self.nans,
+            infs=self.infs,
+            exponents=self.histogram(),
+        )
 
     def scaled(self, exponent: int) -> "Stats":
         """Return the statistics of the same values times 2**exponent."""

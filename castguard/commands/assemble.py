@@ -21,13 +21,13 @@ from castguard.base.formats.report import Report
 from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import Options
 from castguard.base.text import listed, outward, rounded
+from castguard.data.samples import Samples
 from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import optional_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
 from castguard.pipeline.context import Context, Lowered, Scales
 from castguard.verify.checks import verdict_of_stages
-from castguard.verify.reference import Reference
 
 
 def model_row(graph: gs.Graph, path: str | None, size: int) -> schema.ModelRow:
@@ -70,7 +70,7 @@ def assemble(
         warnings=list(dict.fromkeys([*warnings, *reference.warnings, *found])),
         input=source_row(source),
         output=output,
-        data=data_row(reference),
+        data=data_row(reference.samples, reference.other_data),
         reference_differences=reference.differences,
         conversion=lowered.conversion if lowered else None,
         dla=context.get(Dla) or (planned.dla if planned else None),
@@ -91,14 +91,9 @@ def assemble(
     )
 
 
-def data_row(reference: Reference) -> schema.DataRow:
-    samples = reference.samples
-    return schema.DataRow(
-        description=samples.description,
-        samples=len(samples),
-        random=samples.is_random,
-        also=reference.other_data,
-    )
+def data_row(samples: Samples, also: list[str]) -> schema.DataRow:
+    about, count = samples.description, len(samples)
+    return schema.DataRow(description=about, samples=count, random=samples.is_random, also=also)
 
 
 def tool_versions(others: Mapping[str, str]) -> dict[str, str]:
@@ -162,16 +157,10 @@ def _range_rows(original: gs.Graph, ranges: Ranges) -> dict[str, schema.RangeRow
 
 
 def _range_row(stats: Stats, proved: Interval) -> schema.RangeRow:
-    low, high = outward(stats.minimum, stats.maximum)
     return schema.RangeRow(
-        count=stats.count,
-        minimum=_finite(low),
-        maximum=_finite(high),
+        **stats.distribution().model_dump(exclude={"zeros"}),
         smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
         spread=rounded(stats.spread),
-        nans=stats.nans,
-        infs=stats.infs,
-        exponents=stats.histogram(),
         proved=proved if math.isfinite(proved.magnitude) else None,
     )
 

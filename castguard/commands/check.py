@@ -219,7 +219,7 @@ def _report(
         precision=narrowest if is_reduced(candidate.graph) else "fp32",
         reference=None,
         candidate=row,
-        data=data_row(evaluator.reference),
+        data=data_row(evaluator.reference.samples, evaluator.reference.other_data),
         checks=checks,
         faults=faults,
         paired_tensors=explanation.paired_tensors,

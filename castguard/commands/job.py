@@ -24,7 +24,6 @@ from castguard.base.text import listed, percent
 from castguard.commands import assemble, conclusion
 from castguard.commands.costing import Costing
 from castguard.commands.engines.deployment import DeploymentProfile, next_command
-from castguard.commands.probing import Probing
 from castguard.data.calibration_cache import read_ranges
 from castguard.data.sources import Data
 from castguard.graph import edit, plugins, walk
@@ -32,7 +31,7 @@ from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weights_in_memory
 from castguard.pipeline.base import Hook
 from castguard.pipeline.context import Context, Unchecked
-from castguard.pipeline.hooks import Validate, Verify
+from castguard.pipeline.hooks import Probing, Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
 from castguard.runtime.crashes import explaining_crashes

@@ -13,11 +13,10 @@ from castguard.analysis.ranges import Ranges, measure
 from castguard.base import dtypes
 from castguard.base.declare import takes_options
 from castguard.base.formats.audit import AuditedCast, Level, ScanReport
-from castguard.base.formats.report import DataRow
 from castguard.base.options import FilePath, Options, ScanOptions
 from castguard.base.pace import Steps
 from castguard.base.text import counted, number
-from castguard.commands.assemble import cast_row, source_row, tool_versions
+from castguard.commands.assemble import cast_row, data_row, source_row, tool_versions
 from castguard.commands.job import scratch_folder
 from castguard.commands.output import AuditFolder
 from castguard.data.samples import Samples, open_samples, read_inputs
@@ -77,7 +76,7 @@ def scan(
             progress("running the model")
             runnable = made_checkable(graph, settings)
             samples, ranges, stressed = _observe(runnable, calib, settings, trusted, scratch)
-            data = DataRow(description=samples.description, samples=len(samples), random=False)
+            data = data_row(samples, [])
             warnings = [*samples.warnings, *stressed, *not_checked(runnable)]
         elif settings.batch_size is not None:
             warnings = ["--batch-size does nothing without --calib."]

@@ -59,7 +59,7 @@ class Speed(Record):
     # Where both engines ran on a GPU. These then outrank the estimate.
     latency_ms: float | None = None
     fp32_latency_ms: float | None = None
-    # With --quantize: over the same model without Q/DQ. One value twice, if it was measured.
+    # With --quantize: over the same model without Q/DQ. Older reports may have a measured one.
     quantization_gain: Gain | None = None
     # The same from TensorRT-RTX's kernels, where the estimates assume TensorRT's fusion of Q/DQ.
     rtx_quantization_gain: Gain | None = None

@@ -139,9 +139,8 @@ class Diagnosis:
             return state
         exponent = self._exponent(step, index, sources, counterpart, exact)
         expected = scaled(counterpart, exponent)
-        suspect = Suspect(
-            self.lockstep, self.events, step, index, sources, expected, exact, patched
-        )
+        lockstep, events = self.lockstep, self.events
+        suspect = Suspect(lockstep, events, step, index, sources, expected, exact, patched)
         # An Inf may yet be absorbed, as by the Tanh of a GELU, so it is not wrong before it shows.
         carries_inf = any(state.latent.saturated for state in sources.values())
         diff = own_diff = error_between(expected, patched, carries_inf)

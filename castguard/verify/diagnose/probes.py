@@ -17,7 +17,6 @@ from castguard.base.dtypes import FP32, Array
 from castguard.base.errors import CastguardError, GraphError
 from castguard.base.formats.probes import (
     CastProbe,
-    Distribution,
     ErrorColumn,
     ErrorMap,
     KernelCount,
@@ -26,7 +25,7 @@ from castguard.base.formats.probes import (
     TensorRow,
 )
 from castguard.base.formats.report import Check, KernelRow
-from castguard.base.text import counted, listed, one_line, outward
+from castguard.base.text import counted, listed, one_line
 from castguard.graph import edit, ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import fused_operands, loses_in
@@ -251,24 +250,11 @@ class CastWatch:
                 node=node.name,
                 source=dtypes.name_of(node.inputs[0].dtype),
                 target=dtypes.name_of(node.outputs[0].dtype),
-                before=distribution_of(before),
-                after=distribution_of(after),
+                before=before.distribution(),
+                after=after.distribution(),
             )
             for node, (before, after) in self._seen.items()
         ]
-
-
-def distribution_of(stats: Stats) -> Distribution:
-    low, high = outward(stats.minimum, stats.maximum) if stats.count else (None, None)
-    return Distribution(
-        count=stats.count,
-        minimum=low,
-        maximum=high,
-        zeros=stats.zeros,
-        nans=stats.nans,
-        infs=stats.infs,
-        exponents=stats.histogram(),
-    )
 
 
 def summarize_kernels(graph: gs.Graph, check: Check) -> KernelSummary:
