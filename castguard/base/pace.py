@@ -16,7 +16,7 @@ class Steps:
     """Passes each step to `callback`, and within its `with` block the progress of loops too."""
 
     def __init__(self, callback: Callable[[str], None]) -> None:
-        self._callback, self._reported = callback, time.monotonic()
+        self.callback, self.reported = callback, time.monotonic()
         self.current = ""
 
     def __enter__(self) -> Self:
@@ -28,18 +28,15 @@ class Steps:
 
     def begin(self, step: str) -> None:
         self.current = step
-        self._callback(step)
-
-    def advance(self, detail: str) -> None:
-        if (now := time.monotonic()) - self._reported >= INTERVAL_SECONDS:
-            self._reported = now
-            self._callback(f"{self.current}, {detail}" if self.current else detail)
+        self.callback(step)
 
 
 def advance(detail: str) -> None:
     """Report how far a loop has come, if a command is listening."""
-    if (steps := _active.get()) is not None:
-        steps.advance(detail)
+    steps, now = _active.get(), time.monotonic()
+    if steps is not None and now - steps.reported >= INTERVAL_SECONDS:
+        steps.reported = now
+        steps.callback(f"{steps.current}, {detail}" if steps.current else detail)
 
 
 def paced(items: Iterable[_Item], total: int, unit: str) -> Iterator[_Item]:

@@ -180,11 +180,11 @@ class _RecordingFolder(StagedFolder):
             if (draft := each.calib) is None:
                 continue
             is_saved = each.model.parent == draft
-            place = next((p for p, old in earlier.items() if _is_of(each, p, old)), None)
-            if place is None:
+            place, old = next((p for p in earlier.items() if _is_of(each, *p)), (self.path, None))
+            if old is None:
                 is_shared = not is_saved and (stems.count(stem) > 1 or self.path / stem in earlier)
                 place = self.path / _free_name(each.model.parent.name if is_shared else stem, names)
-            elif has_failed and (each.samples, each.calls) <= _extent(earlier[place]):
+            elif has_failed and (each.samples, each.calls) <= (len(old.samples), old.calls):
                 each.warnings.append("The application failed, so the earlier recording stays.")
                 place = next_numbered(self.path / _UNFINISHED) / place.name
             else:
@@ -294,10 +294,6 @@ def _is_of(new: RecordedModel, place: Path, old: Recording) -> bool:
     if old.model:
         return new.model.resolve() == Path(old.model).resolve()
     return bool(filecmp.cmpfiles(place, str(new.calib), [SAVED_MODEL], shallow=False)[0])
-
-
-def _extent(recording: Recording) -> tuple[int, int]:
-    return len(recording.samples), recording.calls
 
 
 def _free_name(name: str, names: Names) -> str:

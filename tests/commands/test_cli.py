@@ -199,6 +199,11 @@ def test_help_and_import_load_nothing_heavy_and_leave_logging_alone():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_a_pair_that_cannot_be_read_gets_one_line(cli):
+    status, _, err = cli("--state", "y")
+    assert status == 2 and err.startswith("castguard: error: --state cannot be 'y'. Write it like")
+
+
 def test_the_docs_list_every_flag():
     (commands,) = build_parser()._subparsers._group_actions
     flags = {

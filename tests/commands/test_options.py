@@ -29,6 +29,10 @@ MODEL, X = model_of(LINEAR), {"x": rows()}
             {"passes": "plan", "overflow": "flag"},
             "--overflow has no effect without the pass 'autocast'.",
         ),
+        ({"plain": True, "data_max": 9}, "--data-max has no effect with --plain."),
+        ({"plain": True, "search_time": 9}, "--search-time has no effect with --plain."),
+        ({"no_quantize": "first"}, "--no-quantize has no effect without --quantize."),
+        ({"metric_drop": 0.1}, "--metric-drop has no effect without --metric."),
         ({"state_steps": 5}, "--state-steps has no effect without --state."),
         (
             {"target": "onnxruntime", "tf32": True},

@@ -56,8 +56,7 @@ def run(arguments: argparse.Namespace) -> bool:
     if (output := habits.folder).suffix == ".onnx":
         step = f"Use -o {output.with_suffix('')}, or --output_path {output}."
         raise InputError(f"the output is a folder, not a model file like {output}", step)
-    options = keywords_from(arguments, Options)
-    options["criteria"] = list(_criteria(arguments))
+    options = keywords_from(arguments, Options) | {"criteria": list(_criteria(arguments))}
     if any(name in arguments for name in autocast.LISTS):
         nodes = walk.all_nodes(ModelFile(model).graph)
         habits.notes += autocast.add_lists(vars(arguments), nodes, options)
@@ -67,10 +66,9 @@ def run(arguments: argparse.Namespace) -> bool:
         passes = PassManager(arguments.passes, [progress])
         result = castguard.run(model, arguments.calib, output, passes, **options)
     report = result.report
-    names = dict.fromkeys(re.sub("/.*", "/", name) for name in report.files)
-    last_lines = [*habits.finish(result.model_path), *_tf32_note(report)]
-    wrote = [f"{result.folder}: {', '.join(names)}", *habits.written]
-    last_lines.insert(0, ("Wrote", "; ".join(wrote)))
+    notes = [*habits.finish(result.model_path), *_tf32_note(report)]
+    names = ", ".join(dict.fromkeys(re.sub("/.*", "/", name) for name in report.files))
+    last_lines = [("Wrote", "; ".join([f"{result.folder}: {names}", *habits.written])), *notes]
     if result.model_path and report.gained and not report.build_command:
         last_lines.insert(0, ("Next", f"Load {result.model_path} in place of {model}."))
     _deliver(arguments, report, last_lines, is_piped=arguments.print_exclusions)
