@@ -13,9 +13,9 @@ from castguard import InputError
 from castguard.base.formats.nightly import JobOutcome, Measurement, Provenance
 from castguard.commands.cli.main import main
 from castguard.commands.nightly.config import load_config
-from castguard.commands.nightly.history import Folder
+from castguard.commands.nightly.history import open_history
 from castguard.commands.nightly.job import JobResult
-from castguard.commands.nightly.runner import open_runner
+from castguard.commands.nightly.runner import NightlyRunner
 
 HERE = Path(__file__).parents[1]
 CONFIG = 'keep_runs = 2\noutput = "out"\n[defaults]\nmodel = "m.onnx"\n[models.a]\n[models.b]\n'
@@ -48,8 +48,8 @@ def night(answer, only=(), resume=True):
             yield job, JobResult(answer(job) if callable(answer) else answer, {"log.txt": b"log"})
 
     config = load_config(Path("c.toml"))
-    with open_runner(config, Folder(config.output)) as runner:
-        return runner.run(config.select(only), execute, resume, print)
+    with open_history(config.output) as history:
+        return NightlyRunner(config, history, print).run(config.select(only), execute, resume)
 
 
 def interrupted_at_b(job):

@@ -65,7 +65,7 @@ def test_the_history_opens_whole(tmp_path):
         connection.row_factory = sqlite3.Row
         rows = [dict(row) for row in connection.execute("SELECT * FROM results")]
     assert len(rows) == 4
-    with open_history(tmp_path / "history.sqlite") as history:
+    with open_history(tmp_path) as history:
         for row in rows:
             opened = history.results(row["model"], 1, row["run"])[0].model_dump(exclude_unset=True)
             assert opened.keys() == row.keys() - {"id"}

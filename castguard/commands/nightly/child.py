@@ -16,7 +16,7 @@ from castguard.base.formats.report import Report, Stage
 from castguard.base.options import DEFAULT_PASSES
 from castguard.base.text import one_line
 from castguard.commands.nightly.config import Entry
-from castguard.commands.nightly.job import PAGE, REPORT, JobResult
+from castguard.commands.nightly.job import PAGE, REPORT, JobResult, without_verdict
 from castguard.commands.run import run
 from castguard.data.sources import data_files
 from castguard.graph.model_file import ModelFile
@@ -25,19 +25,8 @@ from castguard.pipeline.manager import PassManager
 from castguard.report.html import render_html
 from castguard.report.shared_view import task_lines
 
-_TOOLS = (
-    "ml_dtypes",
-    "numpy",
-    "nvidia-modelopt",
-    "onnx",
-    "onnx-graphsurgeon",
-    "onnxruntime",
-    "onnxruntime-ep-webgpu",
-    "onnxruntime-gpu",
-    "polygraphy",
-    "tensorrt",
-    "tensorrt-rtx",
-)
+_TOOLS = ("ml_dtypes", "numpy", "nvidia-modelopt", "onnx", "onnx-graphsurgeon", "polygraphy")
+_RUNTIMES = ("onnxruntime", "onnxruntime-ep-webgpu", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 
 
 class _Log(Hook):
@@ -58,7 +47,7 @@ def convert(entry: Entry) -> JobResult:
         report = run(**arguments, passes=passes).report
     except CastguardError as error:
         print(error, flush=True)
-        return JobResult(JobOutcome(status="error", detail=one_line(error)), {})
+        return without_verdict("error", one_line(error))
     except Exception:
         traceback.print_exc()
         raise
@@ -122,7 +111,7 @@ def _versions() -> dict[str, str]:
         "castguard": f"{metadata.version('castguard')}+{_digest(sources)[:8]}",
         "python": platform.python_version(),
     }
-    for name in _TOOLS:
+    for name in sorted(_TOOLS + _RUNTIMES):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

@@ -5,8 +5,8 @@ import dataclasses
 import math
 import os
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
@@ -31,7 +31,7 @@ _OPTION_TYPES = get_type_hints(Options, localns={"Data": _PATH, "Criterion": dic
 
 SETTING_TYPES = {"model": _PATH, "calib": _PATH, "passes": str | Sequence[str], **_OPTION_TYPES}
 _PATH_KEYS = {"model", "calib", *(o.name for o in Options.declared.values() if o.is_path)}
-_DESTINATIONS = {"save_outputs"}
+_INPUT_KEYS = _PATH_KEYS - {"save_outputs"}
 _Table = dict[str, Any]
 _TOP_TYPES = {
     "format_version": PositiveInt,
@@ -74,43 +74,36 @@ class Entry:
     # Where the paths in `settings` start.
     home: Path
     timeout: float
-    gpu: bool
+    # None where it does without a GPU, but runs on one where there is one.
+    gpu: bool | None
     tolerances: RegressionLimits
-    # Whether it does without a GPU, but runs on one where there is one.
-    prefers_gpu: bool = False
 
     def arguments(self) -> dict[str, Any]:
         """Return the keywords of `castguard.run`."""
         arguments = dict(self.settings)
         for key in _PATH_KEYS & arguments.keys():
-            paths = self._paths(key)
+            paths = self._paths(arguments[key])
             arguments[key] = paths if isinstance(arguments[key], list) else paths[0]
-        criteria = arguments.get("criteria", ())
-        arguments["criteria"] = [_criterion(each, self._load) for each in criteria]
+        arguments["criteria"] = [_criterion(c, self._load) for c in arguments.get("criteria", ())]
         if "metric" in arguments:
             arguments["metric"] = self._load(arguments["metric"])
         return arguments
 
     def inputs(self) -> dict[str, list[Path]]:
         """Return the files and folders that the settings read, by key."""
-        keys = [key for key in self.settings if key in _PATH_KEYS - _DESTINATIONS]
-        inputs = {key: self._paths(key) for key in keys}
-        functions = (each.get("function", "") for each in self.settings.get("criteria", ()))
-        inputs["criteria"] = [file for each in functions if (file := self._file_of(each))]
-        inputs["metric"] = list(filter(None, [self._file_of(self.settings.get("metric", ""))]))
-        return {key: paths for key, paths in inputs.items() if paths}
+        given = {key: value for key, value in self.settings.items() if key in _INPUT_KEYS}
+        criteria = self.settings.get("criteria", ())
+        given["criteria"] = _files_of(each.get("function", "") for each in criteria)
+        given["metric"] = _files_of([self.settings.get("metric", "")])
+        return {key: self._paths(value) for key, value in given.items() if value}
 
-    def _paths(self, key: str) -> list[Path]:
-        texts = [value] if isinstance(value := self.settings[key], str) else value
+    def _paths(self, value: str | list[str]) -> list[Path]:
+        texts = [value] if isinstance(value, str) else value
         return [_path_from(self.home, text) for text in texts]
 
-    def _file_of(self, function: str) -> Path | None:
-        place = function.rpartition(":")[0]
-        return _path_from(self.home, place) if place.endswith(".py") else None
-
     def _load(self, function: str) -> Any:
-        file = self._file_of(function)
-        return load_function(f"{file}:{function.rpartition(':')[2]}" if file else function)
+        is_file = _files_of([function])
+        return load_function(str(_path_from(self.home, function)) if is_file else function)
 
 
 @dataclass(frozen=True)
@@ -183,16 +176,25 @@ def _checked_table(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _entry(name: str, defaults: _Table, own: _Table, home: Path) -> Entry:
+    """Raises InputError for settings that `castguard.run` would refuse. It opens no file."""
+    values = defaults | own
     if not name.strip():
         raise InputError("its name is empty", _EXAMPLE)
-    values = defaults | own
-    given = {key: value for key, value in values.items() if key in SETTING_TYPES}
-    _validate(given)
+    if "model" not in values:
+        raise InputError("it names no model", 'Add model = "model.onnx".')
+    for key in filter(values.get, ("keep_passes", "build")):
+        cause = f"{key} writes models or engines, and a nightly run keeps only reports"
+        raise InputError(cause, "Remove it. To check that an engine builds, set backends.")
+    options = {key: value for key, value in values.items() if key in _OPTION_TYPES}
+    options["criteria"] = [_criterion(each, str) for each in values.get("criteria", ())]
+    if "max_error" in values:
+        MaxError(values["max_error"])
+    Options.from_keywords(options)
     backends = set(values.get("backends", ()))
-    gpu = values.get("gpu", bool(_NEEDS_GPU & backends))
-    prefers_gpu = "gpu" not in values and backends != {"simulate"}
-    tolerances = replace(RegressionLimits(**defaults["regression"]), **own["regression"])
-    return Entry(name, given, home, values.get("timeout", 3600), gpu, tolerances, prefers_gpu)
+    gpu = False if backends == {"simulate"} else bool(_NEEDS_GPU & backends) or None
+    settings = {key: value for key, value in values.items() if key in SETTING_TYPES}
+    limits = RegressionLimits(**defaults["regression"] | own["regression"])
+    return Entry(name, settings, home, values.get("timeout", 3600), values.get("gpu", gpu), limits)
 
 
 @contextlib.contextmanager
@@ -203,19 +205,9 @@ def _place(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error.cause}", error.next_step) from error
 
 
-def _validate(settings: _Table) -> None:
-    """Raise InputError for settings that `castguard.run` would refuse. It opens no file."""
-    if "model" not in settings:
-        raise InputError("it names no model", 'Add model = "model.onnx".')
-    for key in ("keep_passes", "build"):
-        if settings.get(key):
-            cause = f"{key} writes models or engines, and a nightly run keeps only reports"
-            raise InputError(cause, "Remove it. To check that an engine builds, set backends.")
-    options = {key: value for key, value in settings.items() if key in _OPTION_TYPES}
-    options["criteria"] = [_criterion(each, str) for each in settings.get("criteria", ())]
-    if "max_error" in settings:
-        MaxError(settings["max_error"])
-    Options.from_keywords(options)
+def _files_of(functions: Iterable[str]) -> list[str]:
+    """Return the files of those functions that are named as FILE.py:FUNCTION."""
+    return [place for each in functions if (place := each.rpartition(":")[0]).endswith(".py")]
 
 
 def _path_from(home: Path, text: str) -> Path:
@@ -243,23 +235,20 @@ def _criterion(table: Mapping[str, Any], load: Callable[[str], Any]) -> Criterio
 
 def _checked(table: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
     """Return the table after checking that each key is in `types` and each value has its type."""
-    for key in table:
-        if key not in types:
-            raise InputError(f"there is no key {key!r}", suggest(key, types))
-    return {key: _checked_value(key, value, types[key]) for key, value in table.items()}
+    return {key: _checked_value(key, value, types) for key, value in table.items()}
 
 
-def _checked_value(key: str, value: Any, kind: Any) -> Any:
-    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+def _checked_value(key: str, value: Any, types: Mapping[str, Any]) -> Any:
+    if key not in types:
+        raise InputError(f"there is no key {key!r}", suggest(key, types))
     problems = []
     # As in `castguard.run`, one item may stand for a list of one.
     for form in (value, [value]):
         try:
-            adapter.validate_python(form, strict=True)
+            TypeAdapter(types[key]).validate_python(form, strict=True)
+            return form
         except ValidationError as error:
             problems.append(error.errors()[0])
-        else:
-            return form
     # Where a list is due and one item was given, the fault lies in that item.
     wants_list = problems[0]["type"] in ("is_instance_of", "sequence_str")
     step = problems[wants_list]["msg"].replace("Input should be", "It must be")

@@ -16,7 +16,9 @@ from castguard.base.formats.nightly import HistoryRow
 from castguard.commands.nightly.job import KEPT_FILES
 
 FORMAT, FORMAT_VERSION = "castguard-history", 1
+HISTORY, DASHBOARD = "history.sqlite", "index.html"
 
+_ANOTHER_FOLDER = "Choose another folder with -o."
 _BUSY_SECONDS = 120
 _LARGEST_INTEGER = 2**63 - 1
 _TABLES = (
@@ -34,7 +36,7 @@ _TABLES = (
     model TEXT PRIMARY KEY, result INTEGER NOT NULL REFERENCES results, since TEXT NOT NULL)""",
 )
 _JSON_COLUMNS = ("backends", "backend_versions", "provenance", "regressions", "changes")
-_RESULT_FOLDER = re.compile(r"runs/\d+/[a-z0-9][\w.-]*")
+_STORED = re.compile(r"runs/\d+/[a-z0-9][\w.-]*")
 
 
 def now() -> str:
@@ -44,8 +46,9 @@ def now() -> str:
 class History:
     """Results are only ever added, each in one transaction."""
 
-    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+    def __init__(self, connection: sqlite3.Connection, folder: Path) -> None:
         """Create the tables in an empty file, or else check its format."""
+        self.folder, path = folder, folder / HISTORY
         connection.row_factory = sqlite3.Row
         self._connection, self._sql = connection, connection.execute
         with self.transaction():
@@ -57,7 +60,7 @@ class History:
                 return
         row = self._sql("SELECT * FROM format").fetchone() if "format" in tables else None
         if row is None or row[0] != FORMAT:
-            raise InputError(f"{path} is not a castguard history", "Choose another folder with -o.")
+            raise InputError(f"{path} is not a castguard history", _ANOTHER_FOLDER)
         if row[1] > FORMAT_VERSION:
             cause = f"the history {path} has format {row[1]}; this castguard reads {FORMAT_VERSION}"
             raise InputError(cause, "Upgrade castguard.")
@@ -69,18 +72,54 @@ class History:
         with self._connection:
             yield
 
-    def begin_run(self, models: Sequence[str]) -> int:
-        sql = "INSERT INTO runs (started, models) VALUES (?, ?)"
-        return self._sql(sql, (now(), _names(models))).lastrowid or 0
+    def begin_run(
+        self, models: Sequence[str], resume: bool, until: contextlib.ExitStack
+    ) -> tuple[int, bool]:
+        """Lock a run. Return it, and whether it is an interrupted one of exactly these models."""
+        names = json.dumps(sorted(models))
+        with self.transaction():
+            sql = "SELECT id, finished FROM runs WHERE models = ? ORDER BY id DESC LIMIT 1"
+            last = self._sql(sql, (names,)).fetchone()
+            if resume and last and not last["finished"] and try_lock(self._lock(last["id"]), until):
+                return last["id"], True
+            sql = "INSERT INTO runs (started, models) VALUES (?, ?)"
+            run = self._sql(sql, (now(), names)).lastrowid or 0
+            try_lock(self._lock(run), until)
+            return run, False
 
-    def finish_run(self, run: int) -> None:
-        self._sql("UPDATE runs SET finished = ? WHERE id = ?", (now(), run))
+    def finish_run(self, run: int, keep: int) -> None:
+        """End a run, and remove the files of all but each model's baseline and last `keep`."""
+        sql = (
+            "SELECT id, folder FROM (SELECT id, folder, "
+            "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
+            "WHERE age > ? AND folder IS NOT NULL AND id NOT IN (SELECT result FROM baselines)"
+        )
+        with self.transaction():
+            self._sql("UPDATE runs SET finished = ? WHERE id = ?", (now(), run))
+            old = dict(self._sql(sql, (min(keep, _LARGEST_INTEGER),)))
+            self._connection.executemany("UPDATE results SET folder = NULL WHERE id = ?", zip(old))
+        # What anybody put beside these files stays.
+        for folder in (self.folder / name for name in old.values() if _STORED.fullmatch(name)):
+            with contextlib.suppress(OSError):
+                for file in KEPT_FILES:
+                    (folder / file).unlink(missing_ok=True)
+                folder.rmdir()
+                folder.parent.rmdir()
+        with contextlib.suppress(OSError):
+            self._lock(run).unlink()
 
-    def unfinished_run(self, models: Sequence[str]) -> int | None:
-        """Return the last run of exactly these models, if it has not finished."""
-        sql = "SELECT id, finished FROM runs WHERE models = ? ORDER BY id DESC LIMIT 1"
-        row = self._sql(sql, (_names(models),)).fetchone()
-        return row["id"] if row and row["finished"] is None else None
+    def _lock(self, run: int) -> Path:
+        return self.folder / f".run-{run}.lock"
+
+    def store(self, run: int, model: str, files: Mapping[str, bytes]) -> str:
+        """Write `files` to a new folder, and return its path from the history's."""
+        first = f"runs/{run}/{_file_name(model)}"
+        names = itertools.chain([first], (f"{first}.{n}" for n in itertools.count(2)))
+        name = next(name for name in names if not (self.folder / name).exists())
+        (self.folder / name).mkdir(parents=True)
+        for file, content in files.items():
+            (self.folder / name / file).write_bytes(content)
+        return name
 
     def add(self, result: HistoryRow) -> None:
         values = json.loads(result.model_dump_json())
@@ -113,25 +152,22 @@ class History:
         )
         self._sql(sql, (now(), result.model, result.run))
 
-    def forget_old_folders(self, keep: int) -> list[str]:
-        """Unlist and return the folders of all but each model's baseline and last `keep`."""
-        sql = (
-            "SELECT id, folder FROM (SELECT id, folder, "
-            "row_number() OVER (PARTITION BY model ORDER BY id DESC) AS age FROM results) "
-            "WHERE age > ? AND folder IS NOT NULL AND id NOT IN (SELECT result FROM baselines)"
-        )
-        rows = self._sql(sql, (min(keep, _LARGEST_INTEGER),)).fetchall()
-        for row in rows:
-            self._sql("UPDATE results SET folder = NULL WHERE id = ?", (row["id"],))
-        return [row["folder"] for row in rows]
-
 
 @contextlib.contextmanager
-def open_history(path: Path) -> Iterator[History]:
+def open_history(folder: Path) -> Iterator[History]:
+    """Make the folder if needed. Any fault of its disk or its database raises InputError."""
+    path = folder / HISTORY
     try:
-        connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
-        with contextlib.closing(connection):
-            yield History(connection, path)
+        with explaining_disk_faults():
+            if folder.exists() and not folder.is_dir():
+                raise InputError(f"the output folder {folder} is a file", _ANOTHER_FOLDER)
+            if (folder / DASHBOARD).exists() and not path.exists():
+                cause = f"{folder / DASHBOARD} is in the way, with no history beside it"
+                raise InputError(cause, "Move it away, or choose another folder with -o.")
+            folder.mkdir(parents=True, exist_ok=True)
+            connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+            with contextlib.closing(connection):
+                yield History(connection, folder)
     except sqlite3.Error as error:
         step = "Restore it from a copy, or move it away to start a new history."
         if isinstance(error, sqlite3.OperationalError):
@@ -139,66 +175,9 @@ def open_history(path: Path) -> Iterator[History]:
         raise InputError(f"cannot use the history {path}: {error}", step) from error
 
 
-def _names(models: Sequence[str]) -> str:
-    return json.dumps(sorted(models))
-
-
 def _result_of(row: sqlite3.Row) -> HistoryRow:
     decoded = {key: json.loads(row[key]) for key in _JSON_COLUMNS}
     return HistoryRow.model_validate(dict(row) | decoded)
-
-
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.history = path / "history.sqlite"
-        self.dashboard = path / "index.html"
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Make the folder, and explain any fault of its disk."""
-        another = "Choose another folder with -o."
-        with explaining_disk_faults():
-            if self.path.exists() and not self.path.is_dir():
-                raise InputError(f"the output folder {self.path} is a file", another)
-            if self.dashboard.exists() and not self.history.exists():
-                cause = f"{self.dashboard} is in the way, with no history beside it"
-                raise InputError(cause, "Move it away, or choose another folder with -o.")
-            self.path.mkdir(parents=True, exist_ok=True)
-            yield
-
-    def store(self, run: int, model: str, files: Mapping[str, bytes]) -> str | None:
-        """Write `files` to a new folder, and return its path from this one. None without files."""
-        if not files:
-            return None
-        first = f"runs/{run}/{_file_name(model)}"
-        names = itertools.chain([first], (f"{first}.{n}" for n in itertools.count(2)))
-        name = next(name for name in names if not (self.path / name).exists())
-        (self.path / name).mkdir(parents=True)
-        for file, content in files.items():
-            (self.path / name / file).write_bytes(content)
-        return name
-
-    def remove(self, name: str) -> None:
-        """Remove what `store` wrote, and nothing that anybody put beside it."""
-        if _RESULT_FOLDER.fullmatch(name):
-            with contextlib.suppress(OSError):
-                for file in KEPT_FILES:
-                    (self.path / name / file).unlink(missing_ok=True)
-                (self.path / name).rmdir()
-                (self.path / name).parent.rmdir()
-
-    def claim(self, run: int, until: contextlib.ExitStack) -> bool:
-        """Lock a run for this process. Return False if another process has it."""
-        return try_lock(self._lock(run), until)
-
-    def release(self, run: int) -> None:
-        """Remove the lock file of a finished run, which nobody will try to claim."""
-        with contextlib.suppress(OSError):
-            self._lock(run).unlink()
-
-    def _lock(self, run: int) -> Path:
-        return self.path / f".run-{run}.lock"
 
 
 def _file_name(model: str) -> str:

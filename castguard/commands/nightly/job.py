@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from castguard.base import process
 from castguard.base.errors import CastguardError, InputError, install_step
 from castguard.base.files import temporary_folder
-from castguard.base.formats.nightly import JobOutcome, Provenance
+from castguard.base.formats.nightly import JobOutcome, Provenance, Status
 from castguard.base.text import one_line
 from castguard.commands.nightly.config import Entry
 from castguard.runtime.worker import Worker
@@ -36,8 +36,7 @@ class NightlyJob:
     earlier: Provenance | None = None
 
 
-@dataclass(frozen=True)
-class JobResult:
+class JobResult(NamedTuple):
     """A job's outcome and files. A cluster's workers return them, and never touch the history."""
 
     # None where the earlier verdict is kept.
@@ -77,47 +76,46 @@ def perform(job: NightlyJob, is_cancelled: Callable[[], bool]) -> JobResult:
         with (scratch / LOG).open("rb") as file:
             file.seek(max((scratch / LOG).stat().st_size - _MOST_LOG_BYTES, 0))
             log = file.read()
-    if answer.exception():
-        result = JobResult(_without_answer(status, entry.timeout, log), {})
-    else:
-        result = answer.result()
-    if outcome := result.outcome:
+    has_died = answer.exception() is not None
+    outcome, files = _without_answer(status, entry.timeout, log) if has_died else answer.result()
+    if outcome:
         outcome.seconds, outcome.host = time.monotonic() - start, platform.node()
         outcome.provenance = provenance
-    return replace(result, files=result.files | ({LOG: log} if log else {}))
+    return JobResult(outcome, files | ({LOG: log} if log else {}))
 
 
-def _without_answer(status: int | None, timeout: float, log: bytes) -> JobOutcome:
+def without_verdict(status: Status, detail: str) -> JobResult:
+    return JobResult(JobOutcome(status=status, detail=detail), {})
+
+
+def _without_answer(status: int | None, timeout: float, log: bytes) -> JobResult:
     lines = log.decode(errors="replace").strip().splitlines()
     passes = [line.removeprefix("pass ") for line in lines if line.startswith("pass ")]
     where = f"in the pass {passes[-1]!r}" if passes else "before the first pass"
     if status is None:
-        return JobOutcome(status="timed out", detail=f"Stopped after {timeout:g} s, {where}")
+        return without_verdict("timed out", f"Stopped after {timeout:g} s, {where}")
     if status < 0:
         is_killed = sys.platform != "win32" and -status == signal.SIGKILL
         hint = ", as happens when memory runs out" if is_killed else ""
-        detail = f"Ended by signal {-status} ({signal.strsignal(-status)}) {where}{hint}"
-        return JobOutcome(status="crashed", detail=detail)
+        name = signal.strsignal(-status)
+        return without_verdict("crashed", f"Ended by signal {-status} ({name}) {where}{hint}")
     has_message = lines and not lines[-1].startswith("pass ")
     last_words = f": {one_line(lines[-1], 200)}" if has_message else ""
-    return JobOutcome(status="crashed", detail=f"Exited with {status} {where}{last_words}")
+    return without_verdict("crashed", f"Exited with {status} {where}{last_words}")
 
 
 def run_locally(jobs: Sequence[NightlyJob], most: int) -> Finished:
     """Yield jobs as they finish: `most` run at a time, but one on the GPU, for its latency."""
     waiting, cancelled = list(jobs), threading.Event()
     running: dict[Future[JobResult], NightlyJob] = {}
-    has_gpu = most > 1 and any(job.entry.prefers_gpu for job in jobs) and find_gpu() is not None
-
-    def takes_gpu(job: NightlyJob) -> bool:
-        return job.entry.gpu or (job.entry.prefers_gpu and has_gpu)
-
+    is_open = most > 1 and any(job.entry.gpu is None for job in jobs)
+    on_gpu = (True, None) if is_open and find_gpu() is not None else (True,)
     with ThreadPoolExecutor(most) as pool:
         try:
             while waiting or running:
                 for job in list(waiting):
-                    gpu_is_busy = any(map(takes_gpu, running.values()))
-                    if len(running) < most and not (takes_gpu(job) and gpu_is_busy):
+                    gpu_is_busy = any(each.entry.gpu in on_gpu for each in running.values())
+                    if len(running) < most and not (job.entry.gpu in on_gpu and gpu_is_busy):
                         waiting.remove(job)
                         running[pool.submit(perform, job, cancelled.is_set)] = job
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -146,47 +144,43 @@ def connect(address: str, patience: float) -> Iterator[Executor]:
 
 
 def _run_on_cluster(jobs: Sequence[NightlyJob], client: Any, patience: float) -> Finished:
-    if True in _served_needs(client):
-        # Else a model would run engines on some nights, and only build them on others.
-        jobs = [
-            replace(job, entry=replace(job.entry, gpu=True)) if job.entry.prefers_gpu else job
-            for job in jobs
-        ]
-    submit = partial(client.submit, _perform_on_worker, pure=False)
-    running = {submit(job, resources={_GPU: 1} if job.entry.gpu else None): job for job in jobs}
-    # By whether a job needs a GPU: when a worker for it was last seen.
-    last_seen = dict.fromkeys((False, True), time.monotonic())
-    while running:
-        time.sleep(_CLUSTER_POLL_SECONDS)
-        last_seen |= dict.fromkeys(_served_needs(client), time.monotonic())
-        for future, job in list(running.items()):
-            if future.done():
-                yield running.pop(future), _job_result_of(future)
-            elif time.monotonic() - last_seen[job.entry.gpu] > patience:
-                # Dask itself would wait for ever.
-                future.cancel()
-                yield running.pop(future), _unserved(job, patience)
+    try:
+        # A model that can use a GPU always gets one, or it would run engines on some nights only.
+        on_gpu = (True, None) if True in _served_needs(client) else (True,)
+        running = {}
+        for job in jobs:
+            resources = {_GPU: 1} if job.entry.gpu in on_gpu else None
+            running[client.submit(_perform_on_worker, job, pure=False, resources=resources)] = job
+        # By whether a job needs a GPU: when a worker for it was last seen.
+        last_seen = dict.fromkeys((False, True), time.monotonic())
+        while running:
+            time.sleep(_CLUSTER_POLL_SECONDS)
+            last_seen |= dict.fromkeys(_served_needs(client), time.monotonic())
+            for future, job in list(running.items()):
+                if future.done():
+                    yield running.pop(future), _job_result_of(future)
+                elif time.monotonic() - last_seen[job.entry.gpu in on_gpu] > patience:
+                    # Dask itself would wait for ever.
+                    future.cancel()
+                    yield running.pop(future), _unserved(job.entry.gpu in on_gpu, patience)
+    except (OSError, RuntimeError, CancelledError) as error:
+        step = "Finished models are saved; the same command resumes the run."
+        raise CastguardError(f"lost the Dask scheduler ({one_line(error, 160)}). {step}") from error
 
 
 def _served_needs(client: Any) -> set[bool]:
-    """Return the values of `Entry.gpu` for which the cluster has a worker."""
-    try:
-        if client.status != "running":
-            raise OSError(f"the client is {client.status}")
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-    except (OSError, RuntimeError) as error:
-        raise _lost(error) from error
+    """Return the needs that the cluster has a worker for: True for a GPU, and False for none."""
+    if client.status != "running":
+        raise OSError(f"the client is {client.status}")
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
     has_gpu = any(worker["resources"].get(_GPU, 0) >= 1 for worker in workers)
     return {False, has_gpu} if workers else set()
 
 
-def _unserved(job: NightlyJob, patience: float) -> JobResult:
-    kind, flag = (" with a GPU", f" --resources {_GPU}=1") if job.entry.gpu else ("", "")
-    detail = (
-        f"The cluster had no worker{kind} for {patience:g} s. "
-        f"Start one with `dask worker ADDRESS{flag}`, or raise --wait."
-    )
-    return JobResult(JobOutcome(status="error", detail=detail), {})
+def _unserved(needs_gpu: bool, patience: float) -> JobResult:
+    kind, flag = (" with a GPU", f" --resources {_GPU}=1") if needs_gpu else ("", "")
+    step = f"Start one with `dask worker ADDRESS{flag}`, or raise --wait."
+    return without_verdict("error", f"The cluster had no worker{kind} for {patience:g} s. {step}")
 
 
 def _perform_on_worker(job: NightlyJob) -> JobResult:
@@ -201,15 +195,8 @@ def _perform_on_worker(job: NightlyJob) -> JobResult:
 def _job_result_of(future: Any) -> JobResult:
     try:
         return cast(JobResult, future.result())
-    except CancelledError as error:
-        raise _lost(error) from error
+    except CancelledError:
+        raise
     except Exception as error:  # Such as KilledWorker, or whatever a worker's disk raised.
-        detail = f"Its Dask worker failed: {type(error).__name__}: {one_line(error, 300)}"
-        return JobResult(JobOutcome(status="crashed", detail=detail), {})
-
-
-def _lost(error: BaseException) -> CastguardError:
-    return CastguardError(
-        f"lost the Dask scheduler ({one_line(error, 160)}). "
-        "Finished models are saved; the same command resumes the run."
-    )
+        cause = f"{type(error).__name__}: {one_line(error, 300)}"
+        return without_verdict("crashed", f"Its Dask worker failed: {cause}")

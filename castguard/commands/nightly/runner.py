@@ -1,9 +1,9 @@
 """Run a config's models, compare each with its baseline, and record the results."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 from castguard.base import text
 from castguard.base.errors import InputError
@@ -11,7 +11,7 @@ from castguard.base.files import write_text
 from castguard.base.formats.nightly import VERDICTS, HistoryRow, JobOutcome, ModelHistory, Nightly
 from castguard.base.text import counted, fine_error_text, latency_text, percent, where
 from castguard.commands.nightly.config import Config, Entry, RegressionLimits
-from castguard.commands.nightly.history import Folder, History, now, open_history
+from castguard.commands.nightly.history import DASHBOARD, History, now
 from castguard.commands.nightly.job import Executor, NightlyJob
 from castguard.commands.nightly.view import nightly_view
 from castguard.report.html import render_html
@@ -26,71 +26,60 @@ _IN_VERDICT = {"error": "could not run"}
 _FILES = {"model": "model file", "calib": "calibration data", "validation": "validation data"}
 
 
+@dataclass(frozen=True)
 class NightlyRunner:
-    def __init__(self, config: Config, folder: Folder, history: History) -> None:
-        self._config, self._folder, self._history = config, folder, history
+    config: Config
+    history: History
+    # Takes each line of progress.
+    say: Callable[[str], None]
 
-    def run(
-        self, entries: Sequence[Entry], execute: Executor, resume: bool, say: Callable[[str], None]
-    ) -> Nightly:
+    def run(self, entries: Sequence[Entry], execute: Executor, resume: bool) -> Nightly:
         """Run and record `entries`. With `resume`, continue an interrupted run of the same ones."""
         names = [entry.name for entry in entries]
         with ExitStack() as stack:
-            run, is_resumed = self._claim_run(names, resume, stack)
-            say(f"{'resuming run' if is_resumed else 'run'} {run}: {counted(len(names), 'model')}")
+            run, is_resumed = self.history.begin_run(names, resume, stack)
+            self.say(f"{'resuming ' * is_resumed}run {run}: {counted(len(names), 'model')}")
             # Whatever stops the run, the dashboard shows the models that it did finish.
             stack.callback(self._write_dashboard)
             jobs = self._jobs(run, entries)
             finished = stack.enter_context(closing(execute(jobs)))
-            for count, (job, job_result) in enumerate(finished, 1):
+            for count, (job, (outcome, files)) in enumerate(finished, 1):
                 news = "kept from before the interruption"
-                if job_result.outcome is not None:
-                    result = self._record(run, job.entry, job_result.outcome, job_result.files)
+                if outcome is not None:
+                    result = self._record(run, job.entry, outcome, files)
                     news = f"{result.status} in {result.seconds:.0f} s"
-                say(f"[{count}/{len(jobs)}] {job.entry.name}: {news}")
-            with self._history.transaction():
-                self._history.finish_run(run)
-                old_folders = self._history.forget_old_folders(self._config.keep_runs)
-            for name in old_folders:
-                self._folder.remove(name)
-        self._folder.release(run)
+                self.say(f"[{count}/{len(jobs)}] {job.entry.name}: {news}")
+            self.history.finish_run(run, self.config.keep_runs)
         return self._document(names, run)
 
-    def accept(self, entries: Sequence[Entry], say: Callable[[str], None]) -> Nightly:
+    def accept(self, entries: Sequence[Entry]) -> Nightly:
         """Make each model's latest result its baseline, if that result is within budget."""
         names = [entry.name for entry in entries]
-        with self._history.transaction():
-            latest = {name: row for name in names for row in self._history.results(name, 1)}
+        with self.history.transaction():
+            latest = {name: row for name in names for row in self.history.results(name, 1)}
             accepted = [name for name in latest if latest[name].status in ("passed", "regressed")]
             for name in accepted:
-                self._history.set_baseline(latest[name])
+                self.history.set_baseline(latest[name])
         if not accepted:
             cause = f"the latest result of {text.listed(names)} is missing or not within budget"
             raise InputError(cause, "Fix the model or its budget, and run the config again.")
         for name in names:
             if name in accepted:
-                say(f"{name}: run {latest[name].run} is now the baseline")
+                self.say(f"{name}: run {latest[name].run} is now the baseline")
             elif name in latest:
-                say(f"{name}: not accepted, since its latest result is {latest[name].status!r}")
+                self.say(
+                    f"{name}: not accepted, since its latest result is {latest[name].status!r}"
+                )
             else:
-                say(f"{name}: not accepted, since it has no result yet")
+                self.say(f"{name}: not accepted, since it has no result yet")
         self._write_dashboard()
         return self._document(names)
-
-    def _claim_run(self, names: Sequence[str], resume: bool, stack: ExitStack) -> tuple[int, bool]:
-        with self._history.transaction():
-            run = self._history.unfinished_run(names) if resume else None
-            if run is not None and self._folder.claim(run, stack):
-                return run, True
-            run = self._history.begin_run(names)
-            self._folder.claim(run, stack)
-            return run, False
 
     def _jobs(self, run: int, entries: Sequence[Entry]) -> list[NightlyJob]:
         """Return a job for each entry, untried ones first, so that retries cannot starve them."""
         untried, tried = [], []
         for entry in entries:
-            if last := self._history.results(entry.name, 1, run):
+            if last := self.history.results(entry.name, 1, run):
                 is_valid = self._is_still_valid(last[0], entry)
                 tried.append(NightlyJob(entry, last[0].provenance if is_valid else None))
             else:
@@ -99,7 +88,7 @@ class NightlyRunner:
 
     def _is_still_valid(self, result: HistoryRow, entry: Entry) -> bool:
         """Whether `result` is a verdict that the entry's present limits would not change."""
-        baseline = self._history.baseline(entry.name)
+        baseline = self.history.baseline(entry.name)
         if baseline is None or baseline.run != result.baseline_run:
             return result.status in VERDICTS
         regressions = list(_regressions(baseline, result, entry.tolerances))
@@ -108,36 +97,34 @@ class NightlyRunner:
     def _record(
         self, run: int, entry: Entry, outcome: JobOutcome, files: dict[str, bytes]
     ) -> HistoryRow:
-        folder = self._folder.store(run, entry.name, files)
-        result = HistoryRow(
-            **dict(outcome), model=entry.name, run=run, recorded=now(), folder=folder
-        )
-        with self._history.transaction():
-            if (baseline := self._history.baseline(entry.name)) is not None:
+        result = HistoryRow(**dict(outcome), model=entry.name, run=run, recorded=now())
+        result.folder = self.history.store(run, entry.name, files) if files else None
+        with self.history.transaction():
+            if (baseline := self.history.baseline(entry.name)) is not None:
                 result.baseline_run = baseline.run
                 result.changes = list(_changes(baseline, result))
                 result.regressions = list(_regressions(baseline, result, entry.tolerances))
             if result.status == "passed" and result.regressions:
                 result.status = "regressed"
-            self._history.add(result)
+            self.history.add(result)
             if baseline is None and result.status == "passed":
-                self._history.set_baseline(result)
+                self.history.set_baseline(result)
         return result
 
     def _write_dashboard(self) -> None:
         # In a transaction, so that of two runs the one that writes last has seen all results.
-        with self._history.transaction():
-            document = self._document(list(self._config.entries))
+        with self.history.transaction():
+            document = self._document(list(self.config.entries))
             if document.models:
-                write_text(self._folder.dashboard, render_html(nightly_view(document)))
+                write_text(self.history.folder / DASHBOARD, render_html(nightly_view(document)))
 
     def _document(self, names: Sequence[str], run: int | None = None) -> Nightly:
         """Return the results of `run`, or else each model's latest."""
         models = {}
         for name in names:
-            if results := self._history.results(name, _TREND_RUNS, run):
+            if results := self.history.results(name, _TREND_RUNS, run):
                 *earlier, latest = reversed(results)
-                baseline = self._history.baseline(name)
+                baseline = self.history.baseline(name)
                 models[name] = ModelHistory(latest=latest, baseline=baseline, earlier=earlier)
         failed = {name: model.status for name, model in models.items() if not model.passed}
         faults = [f"{name!r} {_IN_VERDICT.get(status, status)}" for name, status in failed.items()]
@@ -145,16 +132,10 @@ class NightlyRunner:
         return Nightly(
             passed=not faults,
             verdict="; ".join([passed, *faults]),
-            config=str(self._config.path),
+            config=str(self.config.path),
             run=max((model.latest.run for model in models.values()), default=0),
             models=models,
         )
-
-
-@contextmanager
-def open_runner(config: Config, folder: Folder) -> Iterator[NightlyRunner]:
-    with folder.opened(), open_history(folder.history) as history:
-        yield NightlyRunner(config, folder, history)
 
 
 def _regressions(baseline: JobOutcome, now: JobOutcome, allowed: RegressionLimits) -> Iterator[str]:
@@ -182,18 +163,25 @@ def _regressions(baseline: JobOutcome, now: JobOutcome, allowed: RegressionLimit
 
 
 def _changes(baseline: JobOutcome, now: JobOutcome) -> Iterator[str]:
-    old, new = baseline.provenance, now.provenance
     # A process that died early has told nothing about its files and tools.
-    if not new.versions:
+    if not now.provenance.versions:
         return
-    yield from _differences(_hashes(old.hashes), _hashes(new.hashes), "absent")
-    yield from _differences(_written(old.settings), _written(new.settings), "default")
-    yield from _differences(old.versions, new.versions, "absent")
-    if baseline.host != now.host:
-        yield _change("host", baseline.host, now.host)
-    for name, version in baseline.backend_versions.items():
-        if (current := now.backend_versions.get(name, version)) != version:
-            yield _change(f"backend {name}", version, current)
+    both = [name for name in baseline.backend_versions if name in now.backend_versions]
+    for old, new in zip(_conditions(baseline, both), _conditions(now, both), strict=True):
+        for key in old | new:
+            missing = "default" if key.startswith("option ") else "absent"
+            before, after = old.get(key, missing), new.get(key, missing)
+            if before != after:
+                yield f"{key} ({text.one_line(before, 80)} -> {text.one_line(after, 80)})"
+
+
+def _conditions(outcome: JobOutcome, backends: list[str]) -> Iterator[dict[str, str]]:
+    """Yield what a result depends on, in words: its files, options, tools and machine."""
+    known, as_json = outcome.provenance, json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+    yield {_FILES.get(key, f"{key} file"): text.hash_text(sha) for key, sha in known.hashes.items()}
+    yield {f"option {key}": as_json(value) for key, value in known.settings.items()}
+    yield known.versions
+    yield {"host": outcome.host} | {f"backend {b}": outcome.backend_versions[b] for b in backends}
 
 
 def _rose(old: float | None, new: float | None, fraction: float, least: float) -> bool:
@@ -202,22 +190,3 @@ def _rose(old: float | None, new: float | None, fraction: float, least: float) -
 
 def _backends_asked(outcome: JobOutcome) -> set[str]:
     return set(outcome.provenance.settings.get("backends", ()))
-
-
-def _hashes(hashes: Mapping[str, str]) -> dict[str, str]:
-    return {_FILES.get(key, f"{key} file"): text.hash_text(sha) for key, sha in hashes.items()}
-
-
-def _written(settings: Mapping[str, Any]) -> dict[str, str]:
-    as_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
-    return {f"option {key}": as_json(value) for key, value in settings.items()}
-
-
-def _differences(old: Mapping[str, str], new: Mapping[str, str], missing: str) -> Iterator[str]:
-    for key in {**old, **new}:
-        if old.get(key) != new.get(key):
-            yield _change(key, old.get(key, missing), new.get(key, missing))
-
-
-def _change(what: str, before: str, after: str) -> str:
-    return f"{what} ({text.one_line(before, 80)} -> {text.one_line(after, 80)})"
