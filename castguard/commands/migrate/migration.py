@@ -12,7 +12,7 @@ import tokenize
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -126,31 +126,6 @@ def _ignored_by_git(root: Path) -> set[Path]:
     return {root / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
 
 
-@dataclass(frozen=True)
-class _Source:
-    data: bytes = b""
-    text: str = ""
-    mark: bytes = b""
-    encoding: str = "utf-8"
-    ends_lines_with_cr: bool = False
-
-    @classmethod
-    def decode(cls, data: bytes, is_python: bool) -> "_Source":
-        """Decode reversibly: bytes that are not UTF-8 pass through, whatever their encoding."""
-        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-        encoding = _MARKS.get(mark, "utf-8")
-        if is_python and not mark:
-            with suppress(SyntaxError):
-                encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        text = data[len(mark) :].decode(encoding, "surrogateescape")
-        uses_cr = "\r" in text and "\n" not in text
-        return cls(data, text.replace("\r", "\n") if uses_cr else text, mark, encoding, uses_cr)
-
-    def encode(self, text: str) -> bytes:
-        text = text.replace("\n", "\r") if self.ends_lines_with_cr else text
-        return self.mark + text.encode(self.encoding, "surrogateescape")
-
-
 def _replace_file(path: Path, old: bytes, new: bytes, original: Path | None) -> None:
     """Replace a file atomically, with its mode and owner if allowed. `original` gets a copy."""
     if not os.access(path, os.W_OK):
@@ -169,13 +144,14 @@ def _replace_file(path: Path, old: bytes, new: bytes, original: Path | None) -> 
             shutil.copymode(path, draft)
 
 
-def _unified_diff(name: str, old: bytes, new: bytes) -> bytes:
+def _unified_diff(name: str, old: bytes, new: bytes) -> str:
     """Return a diff that `git apply` and `patch -p1` take."""
     before, after = (io.BytesIO(data).readlines() for data in (old, new))
     headers = _header(f"a/{name}"), _header(f"b/{name}")
     lines = difflib.diff_bytes(difflib.unified_diff, before, after, *headers)
     no_line_end = b"\n\\ No newline at end of file\n"
-    return b"".join(line if line.endswith(b"\n") else line + no_line_end for line in lines)
+    diff = b"".join(line if line.endswith(b"\n") else line + no_line_end for line in lines)
+    return diff.decode("utf-8", "surrogateescape")
 
 
 def _header(name: str) -> bytes:
@@ -219,11 +195,9 @@ def _language_of(path: Path, is_named: bool) -> str | None:
             return None if is_data else language
     if path.suffix and not is_named:
         return None
-    try:
-        with path.open("rb") as file:
-            line = file.readline(200).decode("utf-8-sig", "replace")
-    except OSError:
-        return OTHER if is_named else None
+    line = ""
+    with suppress(OSError), path.open("rb") as file:
+        line = file.readline(200).decode("utf-8-sig", "replace")
     for language, pattern in _INTERPRETERS.items():
         if line.startswith("#!") and re.search(pattern, line):
             return language
@@ -232,162 +206,143 @@ def _language_of(path: Path, is_named: bool) -> str | None:
     return OTHER if is_named and not is_binary else None
 
 
-@dataclass
 class _File:
-    path: Path
-    language: str
-    is_named: bool
-    # Kept only for a file that has to do with TensorRT.
-    source: _Source = field(default_factory=_Source)
-    findings: Findings = field(default_factory=Findings)
-    is_left_alone: bool = False
-    names_trtexec: bool = False
-    has_flags: bool = False
-    # The stems of the files that it may import, include or run.
-    uses: frozenset[str] = frozenset()
+    def __init__(self, path: Path, language: str, is_named: bool) -> None:
+        """Read a file. Its text is kept only if it has to do with TensorRT."""
+        self.path, self._language, self._is_named = path, language, is_named
+        self._findings, self._is_left_alone = Findings(), False
+        try:
+            self._data = path.read_bytes()
+            text = self._decoded()
+        except (OSError, UnicodeError, LookupError) as error:
+            reason, text = getattr(error, "strerror", None) or error, ""
+            self._leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
+        self._has_flags = language != SETTINGS and bool(spellings.REMOVED_FLAG.search(text))
+        may_run = language not in ("markdown", SETTINGS)
+        self.names_trtexec = may_run and bool(SIGN_OF_TRTEXEC.search(text))
+        # The stems of the files that it may import, include or run.
+        lines = _USES.findall(text) if self.names_trtexec or self._has_flags else []
+        self._uses = set(re.findall(r"[\w-]+", " ".join(lines)))
+        signs = (spellings.RELEVANT, spellings.REMOVED_API, frontends.SIGN)
+        is_kept = is_named or self._has_flags or any(sign.search(text) for sign in signs)
+        self._text, self._data = (text, self._data) if text and is_kept else ("", b"")
 
-    def leave_alone(self, offset: int, problem: str, next_step: str) -> None:
-        self.is_left_alone = True
-        self.findings.note(offset, f"{problem}, so it is left alone", next_step)
+    def _decoded(self) -> str:
+        """Decode reversibly: bytes that are not UTF-8 pass through, whatever their encoding."""
+        self._mark = next((mark for mark in _MARKS if self._data.startswith(mark)), b"")
+        self._encoding = _MARKS.get(self._mark, "utf-8")
+        if self._language == PYTHON and not self._mark:
+            with suppress(SyntaxError):
+                self._encoding = tokenize.detect_encoding(io.BytesIO(self._data).readline)[0]
+        text = self._data.removeprefix(self._mark).decode(self._encoding, "surrogateescape")
+        self._line_end = "\r" if "\r" in text and "\n" not in text else "\n"
+        return text.replace(self._line_end, "\n")
+
+    def _encoded(self, text: str) -> bytes:
+        text = text.replace("\n", self._line_end)
+        return self._mark + text.encode(self._encoding, "surrogateescape")
+
+    def _leave_alone(self, offset: int, problem: str, next_step: str) -> None:
+        self._is_left_alone = True
+        self._findings.note(offset, f"{problem}, so it is left alone", next_step)
+
+    def examine(self, goal: Goal, runners: list["_File"]) -> None:
+        """Work out the edits, the builds, and what is left to do. `runners` name trtexec."""
+        text, stem = self._text, self.path.stem
+        others = (each for each in runners if each is not self) if self._has_flags else ()
+        near = {o.path.stem for o in others if o.path.stem in self._uses or stem in o._uses}
+        is_relevant = self._is_named or near or spellings.RELEVANT.search(text)
+        if self._language in MIGRATIONS and is_relevant and text:
+            self._find_edits(replace(goal, trtexec_neighbours=frozenset(near)))
+        elif self._language == OTHER and (found := mentions(text)):
+            self._leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
+            self._findings.note_mentions(found)
+        if frontends.SIGN.search(text):
+            self._findings.notes += frontends.lost_settings(text, self._language, self.path, goal)
+
+    def _find_edits(self, goal: Goal) -> None:
+        text, offset = self._text, 0
+        try:
+            if self._encoded(text) != self._data:
+                raise UnsafeError(f"it cannot be written back as {self._encoding}")
+            findings = MIGRATIONS[self._language](text, goal=goal)
+            self._findings = replace(findings, edits=edits.settled(findings.edits))
+            return
+        except UnsafeError as error:
+            offset, problem = error.offset, str(error)
+        except (RecursionError, MemoryError):
+            problem = "it nests too deeply"
+        except Exception as error:
+            problem = f"castguard failed on it ({type(error).__name__}: {one_line(error)})"
+        # Much C++ that includes TensorRT is beyond a parser without macros, and builds nothing.
+        if mentions(text) or _BUILDS.search(text) or self._is_named or self._language == PYTHON:
+            self._leave_alone(offset, problem, "Fix it and run again, or migrate it by hand.")
+            self._findings.note_mentions(mentions(text))
+
+    def finish(self, root: Path, original: Path | None) -> FileResult:
+        """Return the result. With a path at which to keep the `original`, write the file too."""
+        name, changes = self.path.relative_to(root).as_posix(), self._findings.edits
+        result = FileResult(path=name, language=self._language, status="unchanged")
+        if (text := edits.applied(self._text, changes)) != self._text:
+            result.status, data = "would change", self._encoded(text)
+            if not self._encoding.startswith("utf-16"):
+                result.diff = _unified_diff(name, self._data, data)
+            has_pins = any(_PIN.search(self._text, start, end) for start, end, _ in changes)
+            try:
+                if original:
+                    _replace_file(self.path, self._data, data, original if has_pins else None)
+                    result.status = "changed"
+            except OSError as error:
+                problem = f"it cannot be written ({error.strerror})"
+                self._leave_alone(0, problem, "Fix that and run again.")
+        result.status = "left alone" if self._is_left_alone else result.status
+        self._list_findings(result, changes if result.status == "changed" else [])
+        return result
+
+    def _list_findings(self, result: FileResult, written: list[edits.Edit]) -> None:
+        """Add the notes and the builds, with their lines in the file as it now is."""
+        text, builds = edits.applied(self._text, written), self._findings.builds
+        for note in sorted(self._findings.notes, key=lambda note: note.offset):
+            start = edits.line_start(self._text, note.offset)
+            if _SILENCER in edits.after_on_line(self._text, start):
+                continue
+            line = line_number(text, edits.moved(note.offset, written))
+            if not any((each.line, each.advice) == (line, note.advice) for each in result.left):
+                result.left.append(Leftover(line=line, problem=note.problem, advice=note.advice))
+            builds += filter(None, [note.build])
+        runs: dict[int, dict[str, None]] = defaultdict(dict)
+        for build in sorted(builds, key=lambda build: build.offset):
+            line = line_number(text, edits.moved(build.offset, written))
+            runs[line] |= dict.fromkeys(build.run_lines())
+        result.builds = [BuildLines(line=at, run=list(run)) for at, run in runs.items() if run]
 
 
 def migrate(
     paths: Sequence[Path], trt_version: str, write: bool, skipped: Sequence[str] = ()
 ) -> Migration:
     """Migrate the files at or under `paths`. An error in one file does not stop the others."""
-    goal = Goal.of(trt_version)
-    found = _find_files(paths, skipped)
+    goal, found = Goal.of(trt_version), _find_files(paths, skipped).items()
     # Everything is read before anything is written.
-    files = [file for path, named in found.items() if (file := _read_file(path, named))]
+    files = [_File(p, kind, named) for p, named in found if (kind := _language_of(p, named))]
     runners = [file for file in files if file.names_trtexec]
     for file in files:
-        _examine(file, replace(goal, trtexec_neighbours=_neighbours(file, runners)))
-    home = Path(
-        os.path.commonpath([p if p.is_dir() else p.parent for p in map(Path.resolve, paths)])
-    )
+        file.examine(goal, runners)
+    folders = [path if path.is_dir() else path.parent for path in map(Path.resolve, paths)]
+    home = Path(os.path.commonpath(folders))
     # The folder in which the diff applies.
     root = Path.cwd() if home.is_relative_to(Path.cwd()) else home
     kept = next_numbered(home / f"migrate.{EARLIER}")
-    originals = [kept / f"{file.path.relative_to(home)}{_ORIGINAL}" for file in files]
+    done = Migration(trt_version=trt_version, root=str(root), files_read=len(files), files=[])
     try:
-        pairs = zip(files, originals, strict=True)
-        results = [_finish(file, root, original if write else None) for file, original in pairs]
+        for file in files:
+            original = kept / f"{file.path.relative_to(home)}{_ORIGINAL}"
+            result = file.finish(root, original if write else None)
+            if result.status != "unchanged" or result.builds or result.left:
+                done.files.append(result)
     except KeyboardInterrupt as error:
         if not write:
             raise
         problem = "interrupted while writing; each file is whole. Run again to finish."
         raise CastguardError(problem) from error
-    shown = [each for each in results if each.status != "unchanged" or each.builds or each.left]
-    done = Migration(trt_version=trt_version, root=str(root), files_read=len(files), files=shown)
     done.kept = kept.relative_to(root).as_posix() if kept.exists() else None
     return done
-
-
-def _neighbours(file: _File, runners: list[_File]) -> frozenset[str]:
-    """Return the stems of the files whose trtexec may get this one's flags, by import or a run."""
-    return frozenset(
-        other.path.stem
-        for other in (runners if file.has_flags else ())
-        if other is not file and (other.path.stem in file.uses or file.path.stem in other.uses)
-    )
-
-
-def _finish(file: _File, root: Path, original: Path | None) -> FileResult:
-    """Return a file's result. With a path at which to keep the `original`, write it too."""
-    source, findings = file.source, file.findings
-    name = file.path.relative_to(root).as_posix()
-    result = FileResult(path=name, language=file.language, status="unchanged")
-    text = edits.applied(source.text, findings.edits)
-    if text != source.text:
-        data = source.encode(text)
-        result.status = "would change"
-        if not source.encoding.startswith("utf-16"):
-            result.diff = _unified_diff(name, source.data, data).decode("utf-8", "surrogateescape")
-        if original:
-            has_pins = any(_PIN.search(source.text, start, end) for start, end, _ in findings.edits)
-            try:
-                _replace_file(file.path, source.data, data, original if has_pins else None)
-                result.status = "changed"
-            except OSError as error:
-                problem = f"it cannot be written ({error.strerror})"
-                file.leave_alone(0, problem, "Fix that and run again.")
-    if file.is_left_alone:
-        result.status = "left alone"
-
-    def line_of(offset: int) -> int:
-        """Return the line, in the file as it now is, of an offset into the original text."""
-        if result.status == "changed":
-            return line_number(text, edits.moved(offset, findings.edits))
-        return line_number(source.text, offset)
-
-    left: dict[tuple[int, str], Leftover] = {}
-    builds = list(findings.builds)
-    for note in sorted(findings.notes, key=lambda note: note.offset):
-        line = edits.after_on_line(source.text, edits.line_start(source.text, note.offset))
-        if _SILENCER not in line:
-            item = Leftover(line=line_of(note.offset), problem=note.problem, advice=note.advice)
-            left.setdefault((item.line, item.advice), item)
-            builds += filter(None, [note.build])
-    runs: dict[int, dict[str, None]] = defaultdict(dict)
-    for build in sorted(builds, key=lambda build: build.offset):
-        runs[line_of(build.offset)] |= dict.fromkeys(build.run_lines())
-    result.builds = [BuildLines(line=at, run=list(lines)) for at, lines in runs.items() if lines]
-    result.left = list(left.values())
-    return result
-
-
-def _read_file(path: Path, is_named: bool) -> _File | None:
-    """Read a file. None if its language cannot contain a build."""
-    if (language := _language_of(path, is_named)) is None:
-        return None
-    file = _File(path, language, is_named)
-    try:
-        source = _Source.decode(path.read_bytes(), language == PYTHON)
-    except (OSError, UnicodeError, LookupError) as error:
-        reason = getattr(error, "strerror", None) or error
-        file.leave_alone(0, f"it cannot be read ({reason})", "Fix that, or use --skip.")
-        return file
-    text, may_run = source.text, language not in ("markdown", SETTINGS)
-    file.has_flags = language != SETTINGS and bool(spellings.REMOVED_FLAG.search(text))
-    file.names_trtexec = may_run and bool(SIGN_OF_TRTEXEC.search(text))
-    if file.names_trtexec or file.has_flags:
-        file.uses = frozenset(re.findall(r"[\w-]+", " ".join(_USES.findall(text))))
-    signs = (spellings.RELEVANT, spellings.REMOVED_API, frontends.SIGN)
-    if is_named or file.has_flags or any(sign.search(text) for sign in signs):
-        file.source = source
-    return file
-
-
-def _examine(file: _File, goal: Goal) -> None:
-    """Work out a file's edits, its builds, and what is left to do by hand."""
-    text = file.source.text
-    is_relevant = file.is_named or goal.trtexec_neighbours or spellings.RELEVANT.search(text)
-    if file.language in MIGRATIONS and is_relevant and not file.is_left_alone:
-        _find_edits(file, goal)
-    elif file.language == OTHER and (found := mentions(text)):
-        file.leave_alone(0, "this kind of file is not rewritten", "Migrate it by hand.")
-        file.findings.note_mentions(found)
-    if frontends.SIGN.search(text):
-        file.findings.notes += frontends.lost_settings(text, file.language, file.path, goal)
-
-
-def _find_edits(file: _File, goal: Goal) -> None:
-    source = file.source
-    try:
-        if source.encode(source.text) != source.data:
-            raise UnsafeError(f"it cannot be written back as {source.encoding}")
-        findings = MIGRATIONS[file.language](source.text, goal=goal)
-        findings.edits = edits.settled(findings.edits)
-        file.findings = findings
-        return
-    except UnsafeError as error:
-        offset, problem = error.offset, str(error)
-    except (RecursionError, MemoryError):
-        offset, problem = 0, "it nests too deeply"
-    except Exception as error:
-        offset, problem = 0, f"castguard failed on it ({type(error).__name__}: {one_line(error)})"
-    # Much C++ that includes TensorRT is beyond a parser without macros, and builds nothing.
-    matters = mentions(source.text) or _BUILDS.search(source.text)
-    if matters or file.is_named or file.language == PYTHON:
-        file.leave_alone(offset, problem, "Fix it and run again, or migrate it by hand.")
-        file.findings.note_mentions(mentions(source.text))

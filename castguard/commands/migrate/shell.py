@@ -7,21 +7,27 @@ blanked out. Documents are rarely valid shell, so nothing here fails.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from castguard.commands.migrate.edits import Span, next_line
+from castguard.commands.migrate.edits import Span
 
 # In a view: no word, quote or command runs past this.
 BARRIER = "\0"
 
 _REFERENCE = re.compile(r"\$+(?:(\w+)|\{(\w+)(?:\[[@*]\]|:?[-+=].*)?\}|\(([\w.-]+)\))|%(\w+)%")
-_GAP = re.compile(r"(?:[ \t\r]|\\[ \t]*\r?\n)*")
-_REDIRECTION = re.compile(r"\d*(?:&>>?|>[>&|]?|<<<|<&)|<(?!<)(?![^\s<>]+>)")
+_CONTINUATION = r"\\[ \t]*\r?\n"
+_COMMENT = re.compile(r"#[^\n\0]*")
+_GAP = re.compile(rf"(?:[ \t\r]|{_CONTINUATION}|{_COMMENT.pattern})*")
+_PLACEHOLDER = r"<[^<>\n\0=|&;]*[^\s<>]>|\{\{.*?\}\}"
+_REDIRECTION = re.compile(rf"(?!{_PLACEHOLDER})(\d*(&>>?|>[>&|]?|<<<|<&)|<(?!<)(?![^\s<>]+>))")
 _HEREDOC = re.compile(r"<<-?[ \t]*(?P<quote>['\"]?)\\?(?P<end>\w+)(?P=quote)")
-_PLACEHOLDER = re.compile(r"<[^<>\n\0=|&;]*[^\s<>]>|\{\{.*?\}\}")
-# Also make's `$<`, and the backslash of a Windows path.
-_LITERAL = re.compile(rf"{_PLACEHOLDER.pattern}|\$[<|]|\\\w")
-_CONTINUATION = re.compile(r"\\[ \t]*\r?\n")
+_SEPARATOR = re.compile(r"[\n\0;&|()]")
+_PIECE = re.compile(
+    # `--fp16\` at a line's end is a whole word, unless the next line goes straight on.
+    rf"{_CONTINUATION}(?=[^ \t\r\n\0])|(?!{_CONTINUATION})\\(?!\w)(?P<escaped>.?)"
+    # Also make's `$<`, and the backslash of a Windows path.
+    rf"|(?P<literal>{_PLACEHOLDER}|\$[<|]|\\\w)"
+)
 _CLOSERS = {"(": ")", "{": "}"}
 _SHELLS = re.compile(r"(.*/)?((ba|z|da)?sh|ssh|RUN|sbatch)")
 
@@ -110,113 +116,74 @@ class _Command:
 
 
 class _Lexer:
-    def __init__(self, view: str, span: Span | None = None) -> None:
-        self._view = view
-        self._position, self._end = span or (0, len(view))
-        self._heredocs: list[tuple[str, _Command]] = []
+    def __init__(self, view: str, span: Span) -> None:
+        self._view, (self._position, self._end) = view, span
 
-    def commands(self) -> Iterator[_Command]:
-        command, is_target = _Command(), False
+    def commands(self) -> list[_Command]:
+        commands, heredocs = [command := _Command()], []
         while self._match(_GAP) and self._position < self._end:
-            character = self._view[self._position]
-            if character == "#":
-                self._position = self._find("\n\0", self._position) or self._end
-            elif heredoc := self._match(_HEREDOC):
-                self._heredocs.append((heredoc["end"], command))
-            elif not self._peek(_PLACEHOLDER) and self._match(_REDIRECTION):
-                command.is_redirected = is_target = True
-            elif character in "\n\0;&|()":
-                self._position += 1
-                command.is_redirected |= character == "|"
-                if command.words:
-                    yield command
-                command, is_target = _Command(), False
-                if character == "\n":
-                    yield from self._heredoc_commands()
+            if heredoc := self._match(_HEREDOC):
+                heredocs.append((heredoc["end"], command))
+            elif self._match(_REDIRECTION) and self._match(_GAP):
+                command.is_redirected = True
+                self._word()
+            elif separator := self._match(_SEPARATOR):
+                command.is_redirected |= separator[0] == "|"
+                while separator[0] == "\n" and heredocs:
+                    commands += self._heredoc(*heredocs.pop(0))
+                commands.append(command := _Command())
             else:
-                word = self._word()
-                command.words += [] if is_target else [word]
-                is_target = False
-        if command.words:
-            yield command
-
-    def _peek(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        return pattern.match(self._view, self._position, self._end)
+                command.words.append(self._word())
+        return [command for command in commands if command.words]
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := self._peek(pattern):
+        if found := pattern.match(self._view, self._position, self._end):
             self._position = found.end()
         return found
 
-    def _find(self, characters: str, start: int) -> int | None:
-        found = re.compile(f"[{characters}]").search(self._view, start, self._end)
-        return found.start() if found else None
-
-    def _heredoc_commands(self) -> Iterator[_Command]:
-        """Yield a here-document's lines: as commands if it is a script, else as text."""
-        for delimiter, reader in self._heredocs:
-            closing = re.compile(rf"^[ \t]*{delimiter}\r?$|\0", re.MULTILINE)
-            if found := closing.search(self._view, self._position, self._end):
-                is_script = self._view[self._position : found.start()].lstrip().startswith("#!")
-                is_script |= any(_SHELLS.fullmatch(word.text) for word in reader.words)
-                for line in _Lexer(self._view, (self._position, found.start())).commands():
-                    yield line if is_script else _Command(line.words, reader=reader)
-                after = found.end() if found[0] == BARRIER else next_line(self._view, found.end())
-                self._position = min(after, self._end)
-        self._heredocs.clear()
+    def _heredoc(self, delimiter: str, reader: _Command) -> list[_Command]:
+        """Return a here-document's lines: as commands if it is a script, else as text."""
+        body = self._match(re.compile(rf"(?m)([^\0]*?)(^[ \t]*{delimiter}\r?$\n?|\0)"))
+        if not body:
+            return []
+        is_script = body[1].lstrip().startswith("#!")
+        is_script |= any(_SHELLS.fullmatch(word.text) for word in reader.words)
+        lines = _Lexer(self._view, body.span(1)).commands()
+        return lines if is_script else [_Command(line.words, reader=reader) for line in lines]
 
     def _word(self) -> Word:
-        word, view = Word(self._position, self._position, ""), self._view
+        word = Word(self._position, self._position, "")
         while self._position < self._end:
-            start = self._position
-            character = view[start]
-            if continuation := self._peek(_CONTINUATION):
-                # `--fp16\` at a line's end is a whole word, unless the next line goes straight on.
-                if view[continuation.end() : continuation.end() + 1] in " \t\r\n\0":
-                    break
-                self._position = continuation.end()
-            elif literal := self._match(_LITERAL):
-                word.text += literal[0]
-            elif character == "\\":
-                word.text += view[start + 1 : min(start + 2, self._end)]
-                self._position = min(start + 2, self._end)
-            elif (close := self._closing(start, word)) is not None:
+            start, character = self._position, self._view[self._position]
+            is_array = character == "(" and re.fullmatch(r"\w+\+?=", word.text)
+            opens = character in "'\"`" or is_array or word.text[-1:] + character in ("$(", "${")
+            if piece := self._match(_PIECE):
+                word.text += piece["literal"] or piece["escaped"] or ""
+            elif opens and (close := self._close_of(start)):
                 self._enclosed(word, start, close)
-            elif character in " \t\r\n\0;&|()>" or (character == "<" and word.text):
+            elif character in " \t\r\n\0;&|()>\\" or (character == "<" and word.text):
                 break
             else:
                 word.text += character
                 self._position += 1
         word.end = self._position
-        is_quote_open = not word.quoted and view.count('\\"', *word.span) % 2
-        word.is_whole = not is_quote_open
+        word.is_whole = bool(word.quoted) or self._view.count('\\"', *word.span) % 2 == 0
         return word
 
-    def _closing(self, start: int, word: Word) -> int | None:
-        """Return where the quote or bracket that opens at `start` closes."""
-        opener = self._view[start]
-        if opener in _CLOSERS:
-            is_array = opener == "(" and re.fullmatch(r"\w+\+?=", word.text)
-            if not (is_array or word.text.endswith("$")):
-                return None
-        return self._close_of(start) if opener in "'\"`({" else None
-
     def _close_of(self, start: int) -> int | None:
+        """Return where the quote or bracket that opens at `start` closes."""
         view, opener = self._view, self._view[start]
-        closer = _CLOSERS.get(opener, opener)
         has_escapes = opener != "'" or view[start - 1 : start] == "$"
         position = start + 1
-        while position < self._end and view[position] != BARRIER:
-            character = view[position]
-            if character == closer:
+        while position < self._end and (character := view[position]) != BARRIER:
+            if character == _CLOSERS.get(opener, opener):
                 return position
             is_substitution = character in _CLOSERS and view[position - 1] == "$"
             is_nested = opener in _CLOSERS and character in f"'\"{opener}"
-            is_comment = character == "#" and view[position - 1].isspace()
-            if is_comment and opener == "(" and "\n" in view[start:position]:
-                position = self._find("\n\0", position) or self._end
-                continue
-            if has_escapes and character == "\\":
+            comment = opener == "(" and _COMMENT.match(view, position, self._end)
+            if comment and view[position - 1].isspace() and "\n" in view[start:position]:
+                position = comment.end() - 1
+            elif has_escapes and character == "\\":
                 position += 1
             elif opener != "'" and (is_substitution or is_nested):
                 position = self._close_of(position) or position
@@ -241,9 +208,7 @@ class _Lexer:
 
 def _commands_in(view: str, word: Word, span: Span) -> list[_Command]:
     """Return the commands in a part of a word, such as the string after `bash -c`."""
-    commands = list(_Lexer(view, span).commands())
-    if span in word.substituted:
-        return commands
+    commands = _Lexer(view, span).commands()
     # In `a"b"`, the quoted part carries on a word. In `a=b` and `a="b"` it starts one.
     is_glued = span[0] - 1 > word.start and not re.search(r"=.?$|\$.$", view[word.start : span[0]])
     for inner in (each for command in commands for each in command.words):
@@ -262,7 +227,7 @@ class Script:
         self.written: list[Word] = []
         # Text that fills variables, by `read` from a here-document or by `printf -v`.
         self.tables: list[Word] = []
-        for command in _Lexer(view).commands():
+        for command in _Lexer(view, (0, len(view))).commands():
             self._add(command)
 
     def _add(self, command: _Command) -> None:
@@ -273,35 +238,38 @@ class Script:
                 self.tables += words
             elif reader.is_redirected or "tee" in programs:
                 self.written += words
+        elif not words or self._add_line_assignment(words):
             return
-        if not words or self._add_make_assignment(words):
-            return
-        while words and words[0].text in _KEYWORDS:
-            words = words[1:]
-        if words and self._add_line_assignment(words):
-            return
-        if len(words) > 2 and words[0].text == "for" and words[2].text == "in":
+        elif words[0].text in _KEYWORDS:
+            self._add(replace(command, words=words[1:]))
+        elif len(words) > 2 and words[0].text == "for" and words[2].text == "in":
             self._record(Assignment(words[1].text, words[3:], is_one_value=False))
-            return
-        for word in words:
-            for span in word.substituted:
-                self._add_inner(word, span)
-        words = self._after_assignments(words)
-        if words and _PRINTERS.fullmatch(words[0].text):
+        else:
+            self._add_substitutions(words)
+            if words := self._after_assignments(words):
+                self._add_program(words, command.is_redirected)
+
+    def _add_program(self, words: list[Word], is_redirected: bool) -> None:
+        if _PRINTERS.fullmatch(words[0].text):
             self.tables += words if [w.text for w in words[:2]] == ["printf", "-v"] else []
-            is_written = command.is_redirected and words[0].text in ("echo", "printf")
+            is_written = is_redirected and words[0].text in ("echo", "printf")
             (self.written if is_written else self.printed).extend(words)
-        elif words and not _TESTERS.fullmatch(words[0].text):
+        elif not _TESTERS.fullmatch(words[0].text):
             self.commands.append(words)
-            for word in words:
-                if word.substituted:
-                    continue
-                for span in word.quoted:
-                    if _QUOTED_COMMAND.search(self.view, *span):
-                        self._add_inner(word, span)
+            for word, span in ((w, span) for w in words if not w.substituted for span in w.quoted):
+                if _QUOTED_COMMAND.search(self.view, *span):
+                    for command in _commands_in(self.view, word, span):
+                        self._add(command)
+
+    def _add_substitutions(self, words: list[Word]) -> None:
+        for start, end in (span for word in words for span in word.substituted):
+            if self._is_make and (function := _MAKE_FUNCTION.match(self.view, start, end)):
+                start = function.end()
+            for command in _Lexer(self.view, (start, end)).commands():
+                self._add(command)
 
     def _after_assignments(self, words: list[Word]) -> list[Word]:
-        declarer = words[0].text if words else ""
+        declarer = words[0].text
         if declarer in (*_DECLARERS, *_EXPORTERS):
             words = [word for word in words[1:] if not word.text.startswith("-")]
         while words and (name := _ASSIGNED.match(self.view, words[0].start)):
@@ -320,37 +288,22 @@ class Script:
                 self._record(Assignment(word.text, [], adds=True, is_private=False))
         return words
 
-    def _add_inner(self, word: Word, span: Span) -> None:
-        if self._is_make and (function := _MAKE_FUNCTION.match(self.view, *span)):
-            commands = list(_Lexer(self.view, (function.end(), span[1])).commands())
-        else:
-            commands = _commands_in(self.view, word, span)
-        for command in commands:
-            self._add(command)
-
     def _add_line_assignment(self, words: list[Word]) -> bool:
-        """Record batch's `set A=b c` or Docker's `ENV A b c`. Return whether it is one."""
-        start, end = words[0].start, words[-1].end
-        batch = _BATCH_ASSIGNMENT.match(self.view, start, end)
-        if not (name := batch or _DOCKER_ASSIGNMENT.match(self.view, start, end)):
-            return False
-        end -= bool(batch and batch["quote"] and self.view[end - 1] == '"')
-        commands = list(_Lexer(self.view, (name.end(), end)).commands())
-        self._assign(name, commands, is_private=bool(batch), is_one_value=len(commands) < 2)
-        return True
-
-    def _add_make_assignment(self, words: list[Word]) -> bool:
-        start = words[0].start
+        """Record make's `A = b c`, batch's `set A=b c` or Docker's `ENV A b c`, if it is one."""
+        view, start, end = self.view, words[0].start, words[-1].end
         # A recipe's line starts with a tab.
-        before = self.view[self.view.rfind(BARRIER, 0, start) + 1 : start] if self._is_make else ""
-        is_statement = self._is_make and not before.strip(" ")
-        if name := _MAKE_ASSIGNMENT.match(self.view, start) if is_statement else None:
-            commands = list(_Lexer(self.view, (name.end(), words[-1].end)).commands())
-            self._assign(name, commands, "export" not in name[0].split(), is_one_value=True)
-            for word in (word for command in commands for word in command.words):
-                for span in word.substituted:
-                    self._add_inner(word, span)
-        return name is not None
+        is_recipe = not self._is_make or view[view.rfind(BARRIER, 0, start) + 1 : start].strip(" ")
+        make = None if is_recipe else _MAKE_ASSIGNMENT.match(view, start)
+        batch = _BATCH_ASSIGNMENT.match(view, start, end)
+        if not (name := make or batch or _DOCKER_ASSIGNMENT.match(view, start, end)):
+            return False
+        end -= bool(batch and batch["quote"] and view[end - 1] == '"')
+        commands = _Lexer(view, (name.end(), end)).commands()
+        is_private = not re.search(r"(^|\s)(export|ENV)\s+[\w.-]", name[0])
+        self._assign(name, commands, is_private, is_one_value=bool(make) or len(commands) < 2)
+        for command in commands if make else ():
+            self._add_substitutions(command.words)
+        return True
 
     def _assign(
         self, name: re.Match[str], commands: list[_Command], is_private: bool, is_one_value: bool
