@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.audit import Kind
@@ -18,18 +16,10 @@ from castguard.graph.weights import weight_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.checks import FP32_NOISE
-from castguard.verify.diagnose.events import (
-    Event,
-    LatentFaults,
-    Sources,
-    State,
-    described,
-    fault_at,
-)
-from castguard.verify.diagnose.lockstep import Lockstep, Step
+from castguard.verify.diagnose.events import Event, LatentFaults, Result, State
 from castguard.verify.diagnose.pairing import BOUNDING, DEQUANTIZE
 from castguard.verify.diagnose.scales import per_element, representable
-from castguard.verify.error import TensorError, energy, error_between, fit_scale, is_numeric, scaled
+from castguard.verify.error import TensorError, error_between, fit_scale, is_numeric, scaled
 
 T = TypeVar("T")
 
@@ -62,41 +52,8 @@ class ConstantOperand(NamedTuple):
     expected: Array
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """One result of a node in the patched run, with a method that tests for each cause of error."""
-
-    lockstep: Lockstep
-    # The sample's events so far, by tensor, kind and `is_minor`. The methods add theirs.
-    events: dict[tuple[str, str, bool], Event]
-    step: Step
-    index: int
-    sources: Sources
-    expected: Array
-    # The result in FP32, and as the simulator has it.
-    exact: Array
-    got: Array
-
-    @property
-    def node(self) -> gs.Node | None:
-        return self.step.node
-
-    @property
-    def tensor(self) -> gs.Tensor:
-        return self.step.outputs[self.index].tensor
-
-    @property
-    def input_error(self) -> float:
-        return max(map(self.error_from, self.sources.values()), default=0.0)
-
-    def error_from(self, source: State) -> float:
-        """Return an input's error. In a sum, it is weighted by that term's share."""
-        is_sum = self.node is not None and self.node.op in ("Add", "Sub", "Sum")
-        if not (is_sum and source.patched_error and source.expected is not None):
-            return source.patched_error
-        with np.errstate(all="ignore"):
-            term, total = (energy(x) / max(x.size, 1) for x in (source.expected, self.expected))
-        return source.patched_error * (math.sqrt(term / total) if term < total < math.inf else 1)
+class Suspect(Result):
+    """A result with a method that tests for each cause of error, and records what it finds."""
 
     @property
     def is_low_precision(self) -> bool:
@@ -111,18 +68,6 @@ class Suspect:
             producer.op == DEQUANTIZE and isinstance(producer.inputs[0], gs.Constant)
             for producer in producers
         )
-
-    def error_with(self, changed: Mapping[str, Array]) -> float:
-        """Return the error before rounding, with these inputs changed."""
-        results = self.step.rerun(self.sources.patched() | dict(changed))
-        if results is None:
-            return math.inf
-        return error_between(self.expected, results[self.index]).error
-
-    def is_helped_by(self, changed: Mapping[str, Array]) -> bool:
-        """Whether these other inputs would halve the error before rounding."""
-        before = error_between(self.expected, self.exact).error
-        return bool(changed) and self.error_with(changed) < before / 2
 
     def constants(self, most: float = math.inf) -> Iterator[ConstantOperand]:
         """Yield the float constants among the inputs that have at most `most` elements."""
@@ -201,7 +146,7 @@ class Suspect:
             return coarse
         if math.isinf(error) and self._has_nan_or_inf:
             advice = "Keep this node and those that make its inputs in FP32, or bound its inputs."
-            return self._event("nan", "It gives NaN or Inf", advice, _lost(self.expected, self.got))
+            return self.record("nan", "It gives NaN or Inf", advice, _lost(self.expected, self.got))
         return self._largest(error)[0] or self._added_error(error)
 
     def _largest(self, error: float) -> tuple[Event | None, float]:
@@ -230,7 +175,7 @@ class Suspect:
         else:
             text, bits = f"{self._subject} {passes}", math.ceil(math.log2(peak * _HEADROOM / limit))
             advice = f"{self._in_fp32}, or scale the values by 2^-{bits}. {_RUN_DOES_IT}"
-        return self._event("overflow", text, advice, marks, self.exact)
+        return self.record("overflow", text, advice, marks, self.exact)
 
     def _is_accumulators_error(self, error: float) -> bool:
         """Whether an FP32 accumulator in place of a narrower one would halve the error."""
@@ -251,7 +196,7 @@ class Suspect:
         below = f"falls below {_type_of(self.tensor)}'s smallest normal value, {number(floor)}"
         text = f"{self._subject} {below}"
         advice = f"{self._in_fp32}, or scale the values up by a power of two. {_RUN_DOES_IT}"
-        return self._event("underflow", text, advice, marks, self.exact, is_minor=marks is not None)
+        return self.record("underflow", text, advice, marks, self.exact, is_minor=marks is not None)
 
     def _vanishing(self, marks: Array) -> Event | None:
         for operand in self.constants(_SMALL_CONSTANT):
@@ -274,7 +219,7 @@ class Suspect:
             return None
         text = f"{_type_of(self.tensor)} represents whole numbers exactly only up to {most:,}"
         advice = f"{self._in_fp32}: lengths and positions need every bit. {_RUN_DOES_IT}"
-        event = self._event("lost-resolution", text, advice, None, exact)
+        event = self.record("lost-resolution", text, advice, None, exact)
         event.error = event.error or error
         return event
 
@@ -288,7 +233,7 @@ class Suspect:
         advice = (
             "Keep these values in INT64. If the wrap is deliberate, --trust the reference's Cast."
         )
-        return self._event("integer-wrap", text, advice, marks)
+        return self.record("integer-wrap", text, advice, marks)
 
     def _saturation(self, marks: Array) -> Event:
         for operand in self.constants():
@@ -313,7 +258,7 @@ class Suspect:
             advice = "Check that both models have the same weights."
         else:
             advice = f"{keep}. {_RUN_DOES_IT}"
-        return self._event(kind, text, advice, marks, operand.expected, operand.got, None, is_minor)
+        return self.record(kind, text, advice, marks, operand.expected, operand.got, None, is_minor)
 
     def _quantization(self) -> Event | None:
         """Blame the QuantizeLinear before this DequantizeLinear, where its error first shows."""
@@ -330,10 +275,10 @@ class Suspect:
         if clips:
             text = f"Its scale of {size} is too small, and clips"
             advice, marks = f"Calibrate again on data like this, {leave}", self.expected != within
-            return self._event("saturation", text, advice, np.asarray(marks), at=at, is_minor=True)
+            return self.record("saturation", text, advice, np.asarray(marks), at=at, is_minor=True)
         text = f"Steps of {size} in {_type_of(at)} are too coarse"
         advice = f"Choose a smaller scale or one for each channel, {leave}"
-        return self._event("lost-resolution", text, advice, at=at, is_minor=True)
+        return self.record("lost-resolution", text, advice, at=at, is_minor=True)
 
     def _added_bound(self, marks: Array | None) -> Event | None:
         """Blame a Clip or the like that the reference lacks."""
@@ -346,7 +291,7 @@ class Suspect:
             "A bound hides an overflow and does not fix it. Keep the nodes that it feeds in FP32, "
             f"or scale the values down. {_RUN_DOES_IT}"
         )
-        return self._event("saturation", "It bounds what the reference does not", advice, marks)
+        return self.record("saturation", "It bounds what the reference does not", advice, marks)
 
     def _added_node(self, most: float) -> Event | None:
         """Blame an earlier node that the reference lacks, if this one is right without it."""
@@ -357,7 +302,7 @@ class Suspect:
             if self.error_with(self.sources.ideal() | {name: state.inserted.before}) <= most:
                 text = f"The reference has no such node, and it changes {self.tensor.name!r}"
                 at = next(each for each in state.inserted.node.outputs if each.name)
-                return self._event("divergence", text, "Remove it: this is not rounding.", at=at)
+                return self.record("divergence", text, "Remove it: this is not rounding.", at=at)
         return None
 
     def _differs(self) -> Event:
@@ -372,7 +317,7 @@ class Suspect:
         if inserted := _first(each.inserted for each in self.sources.values()):
             start = f"{inserted.node.op} {inserted.node.name!r}"
             advice += f" The nodes before it, from {start} on, were not found in the reference."
-        return self._event("divergence", text, advice)
+        return self.record("divergence", text, advice)
 
     def _added_error(self, error: float, is_minor: bool = False) -> Event:
         before = self.input_error
@@ -394,7 +339,7 @@ class Suspect:
             advice = f"{self._in_fp32}."
         elif self.is_quantized:
             advice = "Give each channel of its weights its own scale, or leave it unquantized."
-        return self._event("divergence", text, advice, is_minor=is_minor)
+        return self.record("divergence", text, advice, is_minor=is_minor)
 
     def rescaled(self, counterpart: Array, exponent: int) -> Event:
         """Return the event, here or earlier, at which a power of two came in."""
@@ -402,24 +347,14 @@ class Suspect:
             return earlier
         text = f"Its result is 2^{exponent} times the reference's, and that is not undone"
         advice = "Check this node's constants, or undo the factor after it."
-        return self._event("divergence", text, advice, None, counterpart, is_minor=True)
+        return self.record("divergence", text, advice, None, counterpart, is_minor=True)
 
     def note_follower(self, cause: Event) -> None:
         """Record where NaN or Inf first appears, since people start to look there."""
         if self._has_nan_or_inf and all(math.isfinite(s.error) for s in self.sources.values()):
             kind: Kind = "nan" if np.isnan(self.got).any() else "overflow"
             text, marks = "Its inputs are already wrong", _lost(self.expected, self.got)
-            self._event(kind, text, "", marks, role="follower", follows=cause.fault.node)
-
-    def show(self, event: Event) -> None:
-        """Record this result as the place where an event passes the budget, if it is the first."""
-        if not event.has_shown and event.shown_in != self.tensor.name:
-            event.pass_through(self.node)
-            where = f"{self.node.op} {self.node.name!r}" if self.node else repr(self.tensor.name)
-            detail = described("there", self.expected, self.got)["detail"].replace(":", "", 1)
-            event.fault.effect = f"It shows at {where}; {detail[0].lower()}{detail[1:]}"
-            event.shown_in, event.shown_at = self.tensor.name, self.step.iterations
-        event.has_shown = True
+            self.record(kind, text, "", marks, role="follower", follows=cause.fault.node)
 
     @property
     def _has_nan_or_inf(self) -> bool:
@@ -436,37 +371,6 @@ class Suspect:
         if walk.op_of(self.node) in ops.CASTS:
             return "Drop this Cast and keep the nodes that it feeds in FP32"
         return "Keep this node and the route of its values in FP32"
-
-    def _event(
-        self,
-        kind: Kind,
-        text: str,
-        advice: str,
-        marks: Array | None = None,
-        expected: Array | None = None,
-        got: Array | None = None,
-        at: gs.Tensor | None = None,
-        is_minor: bool = False,
-        **fields: Any,
-    ) -> Event:
-        """Record an event at this result or at `at`, unless an earlier iteration has. Return it."""
-        tensor, iterations = at or self.tensor, self.step.iterations
-        if (key := (tensor.name, kind, is_minor)) in self.events:
-            return self.events[key]
-        expected = self.expected if expected is None else expected
-        got = self.got if got is None else got
-        fields = {"role": "harmless", **fields, **described(text, expected, got, marks)}
-        fault = fault_at(tensor, kind, advice=advice, size=got.size, **fields)
-        for node, index in zip(self.lockstep.places[tensor.name].owners, iterations, strict=False):
-            which = walk.BRANCHES[index] if node.op == "If" else f"iteration {index}"
-            fault.inside.append(f"{node.op} {node.name!r}, {which}")
-        counterpart = self.lockstep.pairing.producer_of(fault.node, tensor.name)
-        if counterpart and counterpart.name != fault.node:
-            fault.reference_node = counterpart.name
-        self.events[key] = event = Event(fault, is_minor, self.tensor.name, iterations)
-        if kind in ("overflow", "saturation") and marks is not None:
-            event.is_mask = is_mask_constant(expected[marks])
-        return event
 
 
 def _first(items: Iterable[T | None]) -> T | None:

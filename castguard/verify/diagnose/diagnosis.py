@@ -21,15 +21,7 @@ from castguard.graph.walk import loop_of, value_sources
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.blame import Suspect
-from castguard.verify.diagnose.events import (
-    Event,
-    InsertedNode,
-    Sources,
-    State,
-    can_stand_in,
-    fault_at,
-    merged,
-)
+from castguard.verify.diagnose.events import Event, Sources, State, can_stand_in, fault_at, merged
 from castguard.verify.diagnose.lockstep import Lockstep, Step, as_input
 from castguard.verify.diagnose.pairing import DEQUANTIZE, keeps_values
 from castguard.verify.error import TensorError, error_between, fit_scale, is_numeric, scaled
@@ -101,7 +93,7 @@ class Diagnosis:
             sources = shared if step.kernel else self._around_a_body(step, name)
             state = self._state(step, index, sources, results and results[index])
             self.states[name] = state
-            state.inserted = _inserted_node_of(step, index, sources)
+            state.inserted = sources.inserted_node(step.node, output)
             if name in self._body_outputs:
                 earlier = self._collected.get(name, state)
                 latent = earlier.latent if earlier.latent.saturated else state.latent
@@ -272,20 +264,6 @@ def _counterpart_of(step: Step, index: int, sources: Sources) -> Array | None:
         return given if is_numeric(given) else None
     ideal = step.rerun(sources.ideal())
     return ideal[index] if ideal else None
-
-
-def _inserted_node_of(step: Step, index: int, sources: Sources) -> InsertedNode | None:
-    """Return the node behind this output that the reference lacks, if there is one."""
-    if step.outputs[index].counterpart is not None or step.node is None or len(sources) != 1:
-        return None
-    (source,) = sources.values()
-    value = step.outputs[index].value
-    if not is_numeric(value) or source.expected is None or source.expected.size != value.size:
-        return None
-    if source.inserted is not None or keeps_values(step.node):
-        return source.inserted
-    is_float = source.expected.dtype in dtypes.FLOATS
-    return InsertedNode(step.node, source.expected) if is_float else None
 
 
 def _exceeds_type(values: Any, tensor: gs.Tensor) -> bool:

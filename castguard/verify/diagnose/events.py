@@ -1,21 +1,23 @@
 """The events that make tensors wrong, and the state of each tensor in a diagnosis."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from castguard.analysis.masks import is_mask_constant
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.audit import Fault, Kind
 from castguard.base.text import counted, listed, number, rounded
 from castguard.graph import walk
 from castguard.runtime.session import IterationPath
-from castguard.verify.diagnose.lockstep import Step, as_input
-from castguard.verify.diagnose.pairing import QUANTIZE
+from castguard.verify.diagnose.lockstep import Lockstep, Step, StepOutput, as_input
+from castguard.verify.diagnose.pairing import QUANTIZE, keeps_values
+from castguard.verify.error import energy, error_between, is_numeric
 
 _MOST_CAUSES = 64
 _LONGEST_ROUTE = 8
@@ -144,6 +146,108 @@ class Sources(dict[str, State]):
             if state.expected is not None and can_stand_in(state.expected, state.value)
         }
 
+    def inserted_node(self, node: gs.Node | None, output: StepOutput) -> InsertedNode | None:
+        """Return the node behind this output that the reference lacks, if there is one."""
+        if output.counterpart is not None or node is None or len(self) != 1:
+            return None
+        (source,) = self.values()
+        before = source.expected
+        if not is_numeric(output.value) or before is None or before.size != output.value.size:
+            return None
+        if source.inserted is not None or keeps_values(node):
+            return source.inserted
+        return InsertedNode(node, before) if before.dtype in dtypes.FLOATS else None
+
+
+@dataclass(frozen=True)
+class Result:
+    """One result of a node in the patched run. It can be rerun, and events are recorded at it."""
+
+    lockstep: Lockstep
+    # The sample's events so far, by tensor, kind and `is_minor`.
+    events: dict[tuple[str, str, bool], Event]
+    step: Step
+    index: int
+    sources: Sources
+    expected: Array
+    # The result in FP32, and as the simulator has it.
+    exact: Array
+    got: Array
+
+    @property
+    def node(self) -> gs.Node | None:
+        return self.step.node
+
+    @property
+    def tensor(self) -> gs.Tensor:
+        return self.step.outputs[self.index].tensor
+
+    @property
+    def input_error(self) -> float:
+        return max(map(self.error_from, self.sources.values()), default=0.0)
+
+    def error_from(self, source: State) -> float:
+        """Return an input's error. In a sum, it is weighted by that term's share."""
+        is_sum = self.node is not None and self.node.op in ("Add", "Sub", "Sum")
+        if not (is_sum and source.patched_error and source.expected is not None):
+            return source.patched_error
+        with np.errstate(all="ignore"):
+            term, total = (energy(x) / max(x.size, 1) for x in (source.expected, self.expected))
+        return source.patched_error * (math.sqrt(term / total) if term < total < math.inf else 1)
+
+    def error_with(self, changed: Mapping[str, Array]) -> float:
+        """Return the error before rounding, with these inputs changed."""
+        results = self.step.rerun(self.sources.patched() | dict(changed))
+        if results is None:
+            return math.inf
+        return error_between(self.expected, results[self.index]).error
+
+    def is_helped_by(self, changed: Mapping[str, Array]) -> bool:
+        """Whether these other inputs would halve the error before rounding."""
+        before = error_between(self.expected, self.exact).error
+        return bool(changed) and self.error_with(changed) < before / 2
+
+    def record(
+        self,
+        kind: Kind,
+        text: str,
+        advice: str,
+        marks: Array | None = None,
+        expected: Array | None = None,
+        got: Array | None = None,
+        at: gs.Tensor | None = None,
+        is_minor: bool = False,
+        **fields: Any,
+    ) -> Event:
+        """Record an event at this result or at `at`, unless an earlier iteration has. Return it."""
+        tensor, iterations = at or self.tensor, self.step.iterations
+        if (key := (tensor.name, kind, is_minor)) in self.events:
+            return self.events[key]
+        expected = self.expected if expected is None else expected
+        got = self.got if got is None else got
+        fields = {"role": "harmless", **fields, **_worst_of(text, expected, got, marks)}
+        fault = fault_at(tensor, kind, advice=advice, size=got.size, **fields)
+        for node, index in zip(self.lockstep.places[tensor.name].owners, iterations, strict=False):
+            which = walk.BRANCHES[index] if node.op == "If" else f"iteration {index}"
+            fault.inside.append(f"{node.op} {node.name!r}, {which}")
+        counterpart = self.lockstep.pairing.producer_of(fault.node, tensor.name)
+        if counterpart and counterpart.name != fault.node:
+            fault.reference_node = counterpart.name
+        self.events[key] = event = Event(fault, is_minor, self.tensor.name, iterations)
+        if kind in ("overflow", "saturation") and marks is not None:
+            event.is_mask = is_mask_constant(expected[marks])
+        return event
+
+    def show(self, event: Event) -> None:
+        """Record this result as the place where an event passes the budget, if it is the first."""
+        if not event.has_shown and event.shown_in != self.tensor.name:
+            event.pass_through(self.node)
+            where = f"{self.node.op} {self.node.name!r}" if self.node else repr(self.tensor.name)
+            detail = _worst_of("there", self.expected, self.got)["detail"].replace(":", "", 1)
+            event.fault.effect = f"It shows at {where}; {detail[0].lower()}{detail[1:]}"
+            event.shown_in, event.shown_at = self.tensor.name, self.step.iterations
+        event.has_shown = True
+
 
 def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: Any) -> Fault:
     """Return a fault of a tensor and of its node: a cause, unless `fields` say otherwise."""
@@ -153,7 +257,7 @@ def fault_at(tensor: gs.Tensor, kind: Kind, detail: str, advice: str, **fields: 
     return Fault(kind=kind, tensor=tensor.name, detail=detail, advice=advice, **fields)
 
 
-def described(text: str, expected: Array, got: Array, marks: Array | None = None) -> dict[str, Any]:
+def _worst_of(text: str, expected: Array, got: Array, marks: Array | None = None) -> dict[str, Any]:
     """Return a fault's fields on the worst marked element. In `detail`, it follows `text`."""
     if expected.shape != got.shape or not got.size:
         shapes = f"{list(got.shape)} where the reference has {list(expected.shape)}"
