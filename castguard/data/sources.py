@@ -112,17 +112,15 @@ class _Source:
     # The names of the values that are no arrays.
     unread: dict[str, None] = field(default_factory=dict)
 
-    def records(self, data: Any) -> Iterator[DataRecord]:
-        if _is_feed(data):
-            yield DataRecord("the data", self._arrays(data, "the data"))
-        elif not isinstance(data, str | os.PathLike):
-            yield from self._iterable(data, "the data")
-        else:
+    def records(self, data: Any) -> Iterable[DataRecord]:
+        if isinstance(data, str | os.PathLike):
             path, function = _path_and_function(data)
             if path.is_dir():
-                yield from self._folder(path)
-            else:
-                yield from self._script(path, function) if function else self._file(path)
+                return self._folder(path)
+            return self._script(path, function) if function else self._file(path)
+        if _is_feed(data):
+            return [DataRecord("the data", self._arrays(data, "the data"))]
+        return self._iterable(data, "the data")
 
     def _folder(self, folder: Path) -> Iterator[DataRecord]:
         if index := _recording_in(folder):
