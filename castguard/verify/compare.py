@@ -161,14 +161,11 @@ class Comparator:
         self._flipping = [
             n for n in self._may_flip if (self._limits[n] or n in labels) and n not in rows
         ]
-        for tensor in (t for t in reference.outputs if self._limits.get(t.name)):
-            arrays = {index: each[tensor.name] for index, each in examples.items()}
-            if all(map(is_float_array, arrays.values())) and tensor.name not in caches:
-                self._scales.add_level(reference, tensor.name, arrays)
-
-    def add_set(self, eval_set: EvalSet, share: float) -> None:
-        """Register a set whose small outputs are measured against a `share` of their usual size."""
-        self._scales.add_set(eval_set, share)
+        for name in (name for name, limit in self._limits.items() if limit and name not in caches):
+            arrays = {index: each[name] for index, each in examples.items()}
+            has_level = not self._maps.meanings[name].is_probability
+            if has_level and all(map(is_float_array, arrays.values())):
+                self._scales.add_level(reference, name, arrays)
 
     def _fitting_tasks(
         self, graph: gs.Graph, data: EvalSet, examples: Mapping[int, Outputs], caches: Iterable[str]

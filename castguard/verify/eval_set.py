@@ -42,6 +42,8 @@ class EvalSet:
     expected: DiskCache
     state: Mapping[str, str] = field(default_factory=dict)
     batching: Batching = field(default_factory=Batching)
+    # For a stress input: small outputs are measured against this share of their usual size.
+    least_size: float = 0.0
 
     def feeds(self) -> Iterator[Feed]:
         return iter(self.read_feeds(self.indices))

@@ -1,29 +1,48 @@
 """Tell a flip on a near-tie from a wrong label, index or row, by the reference's deciding values.
 
-A flip's lead is the share of their allowed move that makes the reference flip too. Nothing inside
-the candidate is needed, so this holds for a real engine and for anyone's conversion.
+The decisions behind the outputs, such as an ArgMax, are rerun on moved values. A flip's lead is the
+share of their allowed move that makes the reference flip too. Nothing inside the candidate is
+needed, so this holds for a real engine and for anyone's conversion.
 """
 
+import contextlib
 import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.decisions import Decision, Reruns, decided_outputs
 from castguard.analysis.masks import masks_in
 from castguard.analysis.meaning import meaning_of
+from castguard.base import dtypes
 from castguard.base.dtypes import Array
-from castguard.runtime.session import Session
+from castguard.base.errors import GraphError
+from castguard.graph import edit, ops, walk
+from castguard.runtime.kernels import Values
+from castguard.runtime.session import Live, Session, Stepper
 from castguard.verify.eval_set import EvalSet
 from castguard.verify.meters import Outputs, OutputVerdict, Tolerances
 from castguard.verify.scales import finite, without_last_layers
 from castguard.verify.selections import MOST_ROWS, Selections, Table, nearest
+
+# A `peak` is a value that is compared with the largest around it.
+Kind = Literal["ranking", "peak", "threshold", "rounding"]
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Hardmax", "TopK"), "ranking"),
+    **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "threshold"),
+    **dict.fromkeys(("Sign", "NonZero", "NonMaxSuppression"), "threshold"),
+    **dict.fromkeys(("Round", "Floor", "Ceil", "QuantizeLinear"), "rounding"),
+}
+_POOLING = ops.SELECTING | {"ReduceMax", "Pad"}
+_MASKING = ("Where", "Mul", "Pad", "ScatterND", "ScatterElements")
+_COPYING = ops.REARRANGING | ops.CASTS | {"Concat"}
 
 _LEADS = [2.0**-n for n in range(6, -1, -1)]
 # One value may move this many times as far as all may in the root mean square.
@@ -37,7 +56,167 @@ _SAME_ROW = 0.9
 _ROWS_PER_STRAY, _GAINS_PER_STRAY = 100, 4
 
 # The reference's outputs after moves of its deciding values, each with its lead.
-_Reruns = Sequence[tuple[float, Outputs]]
+_Outcomes = Sequence[tuple[float, Outputs]]
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """A node that turns the result of a learned layer into a label, an index or a whole number."""
+
+    node: gs.Node
+    kind: Kind
+    operand: gs.Tensor
+    # For a peak: the largest values around.
+    pooled: gs.Tensor | None = None
+
+    def __str__(self) -> str:
+        return f"{self.node.op} {self.node.name!r}"
+
+    @property
+    def axis(self) -> int | None:
+        """The axis along which a ranking chooses."""
+        usual = 0 if self.node.op.startswith("Arg") else -1
+        return self.node.attrs.get("axis", usual) if self.kind == "ranking" else None
+
+    def nudged(self, values: Array, move: Array, draws: Array, sign: int, known: Values) -> Array:
+        """Return the operand, moved by about `move` against the outcome that is `known`.
+
+        Before a threshold, the random `draws` say which values rise and which fall. Elsewhere all
+        rise by their draws and the winners fall, so that any close rival may win. A `sign` of -1
+        turns the draws round. With 0, only the order of a TopK is shaken.
+        """
+        source = walk.producer(walk.source(self.operand, ops.SELECTING))
+        if self.kind != "rounding" and source is not None and source.op in _MASKING:
+            # No rounding moves the zeros that a mask has put there.
+            move = move * (values != 0)
+        if not sign:
+            return np.asarray(values + 2 * move * draws if self.node.op == "TopK" else values)
+        if self.kind in ("threshold", "rounding"):
+            return np.asarray(values + sign * move * np.sign(draws - 0.5))
+        up = 1 if self.node.op != "ArgMin" and self.node.attrs.get("largest", 1) else -1
+        if self.pooled is not None:
+            was, largest = known[self.operand.name], known[self.pooled.name]
+            wins = was.shape == values.shape and was.ndim == largest.ndim and was >= largest
+        elif self.node.op == "TopK":
+            ranks = np.argsort(np.argsort(-up * values, self.axis, kind="stable"), self.axis)
+            wins = ranks < known[self.node.outputs[1].name].shape[self.axis or 0]
+            # Every other place moves alike, so that each pair of neighbours may swap.
+            draws = (draws + ranks % 2) / 2
+        else:
+            wins = up * values >= (up * values).max(self.axis, keepdims=True, initial=-np.inf)
+        draws = draws if sign > 0 else 1 - draws
+        return np.asarray(values + up * move * (draws - np.float32(2) * wins))
+
+
+def _find_decisions(graph: gs.Graph) -> list[Decision]:
+    """Return the decisions that no learned layer follows, or whose result is an output."""
+    layers = set(filter(ops.has_heavy_op, graph.nodes))
+    before_a_layer = set(walk.reachable(layers, walk.producers))
+    learned, found, outputs = set[gs.Tensor](), [], set(graph.outputs)
+    for node in graph.nodes:
+        decision = _decision_at(node, [tensor for tensor in node.inputs if tensor in learned])
+        if decision is not None:
+            copies = [node, *walk.readers(node.outputs[-1], _COPYING)]
+            results = (t for n in copies if n is node or n.op in _COPYING for t in n.outputs)
+            if node not in before_a_layer or not outputs.isdisjoint(results):
+                found.append(decision)
+        is_learned = node in layers or not learned.isdisjoint(walk.reads(node))
+        if is_learned and (decision is None or node.op == "TopK"):
+            learned.update(tensor for tensor in node.outputs if tensor.dtype in dtypes.FLOATS)
+    return found
+
+
+def _decision_at(node: gs.Node, learned: list[gs.Tensor]) -> Decision | None:
+    if not learned:
+        return None
+    op = walk.op_of(node)
+    if ops.traits_of(node).compares and len(learned) == 2:
+        for operand, pooled in (learned, learned[::-1]):
+            if operand is not pooled and operand in walk.reachable([pooled], _pooled_from):
+                return Decision(node, "peak", operand, pooled)
+    if op in ops.CASTS and node.outputs[0].dtype not in dtypes.FLOATS:
+        is_test = node.outputs[0].dtype == dtypes.BOOL
+        return Decision(node, "threshold" if is_test else "rounding", learned[0])
+    operand = learned[-1 if op == "NonMaxSuppression" else 0]
+    return Decision(node, _KINDS[op], operand) if op in _KINDS else None
+
+
+def _pooled_from(tensor: gs.Tensor) -> list[gs.Tensor]:
+    return [node.inputs[0] for node in tensor.inputs if node.op in _POOLING]
+
+
+def _decided_outputs(graph: gs.Graph) -> dict[str, Decision]:
+    """Return each output that depends on a decision, with the last such decision."""
+    own, last = {each.node: each for each in _find_decisions(graph)}, dict[gs.Tensor, Decision]()
+    for node in graph.nodes if own else ():
+        inherited = (last[tensor] for tensor in walk.reads(node) if tensor in last)
+        if decision := own.get(node) or next(inherited, None):
+            last.update(dict.fromkeys(node.outputs, decision))
+    return {tensor.name: last[tensor] for tensor in graph.outputs if tensor in last}
+
+
+class Reruns:
+    """Runs a graph once, and then only its decisions and what follows them, on moved operands."""
+
+    def __init__(self, graph: gs.Graph, move: Callable[[Decision, Array], Array]) -> None:
+        """`move` returns how far each of a decision's values may move."""
+        graph, self._move = edit.clone(graph), move
+        decisions, editor = _find_decisions(graph), edit.Editor(graph)
+        # Each decision reads a copy of its operand, so that other readers see no change.
+        self._copies: dict[str, Decision] = {}
+        for each in decisions:
+            copy = editor.compute(graph, "Identity", [each.operand], "moved", each.operand.dtype)
+            pooled = walk.reachable([each.pooled], _pooled_from) if each.pooled else []
+            for node in (each.node, *(node for tensor in pooled for node in tensor.inputs)):
+                node.inputs = [copy if t is each.operand else t for t in node.inputs]
+            self._copies[copy.inputs[0].name] = each
+        editor.finish()
+        tail = walk.downstream(graph, editor.added)
+        made = {tensor for node in tail for tensor in node.outputs}
+        read = dict.fromkeys(tensor for node in tail for tensor in walk.reads(node))
+        inputs = [t for t in read if isinstance(t, gs.Variable) and t not in made]
+        outputs = [tensor for tensor in graph.outputs if tensor in made]
+        self._tail = Stepper(edit.extract_subgraph(graph, tail, inputs, outputs))
+        shown = [t for d in decisions for t in (d.operand, d.pooled or d.node.outputs[-1])]
+        graph.outputs = list(dict.fromkeys([*inputs, *shown]))
+        # Returns the decisions' operands for a feed, with all else that a rerun needs.
+        self.values = Session(graph).run
+        has_ties = any(each.kind == "peak" or each.node.op == "TopK" for each in decisions)
+        self._signs = (1, -1, 0) if has_ties else (1, -1)
+
+    def outcomes(self, known: Values, share: float) -> list[Values]:
+        """Return the outputs for a share of the move: in either direction, and as a tie."""
+        found = []
+        for sign in self._signs:
+            # A moved index may lie outside its table.
+            with contextlib.suppress(GraphError):
+                found.append(self._rerun(known, share, sign))
+        return found
+
+    def _rerun(self, known: Values, share: float, sign: int) -> Values:
+        """Run the tail on moved operands. With a `sign` of 0, a peak ties with close rivals."""
+        unmoved: dict[str, tuple[Decision, Array]] = {}
+
+        def observe(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
+            if node is None:
+                return
+            if decision := self._copies.get(node.name):
+                unmoved[decision.node.name] = decision, (values := live[outputs[0]])
+                random = np.random.default_rng([int(1 / share), abs(sign)])
+                draws = random.random(values.shape, np.float32)
+                move = share * self._move(decision, values)
+                moved = decision.nudged(values, move, draws, sign, known)
+                live[outputs[0]] = moved.astype(values.dtype, copy=False)
+            elif node.name in unmoved:
+                decision, values = unmoved[node.name]
+                if node.op == "TopK":
+                    live[outputs[0]] = np.take_along_axis(values, live[outputs[1]], decision.axis)
+                elif decision.kind == "peak" and not sign:
+                    gaps = np.abs(live[node.inputs[0]] - live[node.inputs[1]])
+                    is_tie = gaps <= 2 * share * self._move(decision, values)
+                    live[outputs[0]] = np.where(is_tie, "Equal" in node.op, live[outputs[0]])
+
+        return self._tail.run(known, observe)
 
 
 class Flips(NamedTuple):
@@ -66,7 +245,7 @@ class NearTies:
         self, graph: gs.Graph, data: EvalSet, selections: Selections, limits: Tolerances
     ) -> None:
         self._graph, self._data, self._selections, self._limits = graph, data, selections, limits
-        self.decided = decided_outputs(graph)
+        self.decided = _decided_outputs(graph)
         self._lock, self._moves = threading.Lock(), dict[Decision, float]()
 
     def undone(
@@ -80,7 +259,7 @@ class NearTies:
         for lead in _LEADS:
             with self._lock:
                 if (key := f"{sample}-{self._limits.error}-{lead}") not in data.expected:
-                    data.expected.put(key, {"": self._reruns.outcomes(known(), self._move, lead)})
+                    data.expected.put(key, {"": self._reruns.outcomes(known(), lead)})
             reruns += [(lead, outputs) for outputs in data.expected.get(key)[""]]
             undone, leads, is_all = self._explained(names, reference, got, reruns)
             if is_all:
@@ -88,7 +267,7 @@ class NearTies:
         return undone, {name: Flips.of(*each, sample) for name, each in leads.items()}
 
     def _explained(
-        self, names: list[str], reference: Outputs, got: Outputs, reruns: _Reruns
+        self, names: list[str], reference: Outputs, got: Outputs, reruns: _Outcomes
     ) -> tuple[dict[str, Any], dict[str, tuple[Array, int]], bool]:
         """Undo the flips that the reruns have too. Also returns their leads, and if that is all."""
         undone, leads = dict[str, Any](), dict[str, tuple[Array, int]]()
@@ -138,7 +317,7 @@ class NearTies:
 
     @cached_property
     def _reruns(self) -> Reruns:
-        return Reruns(self._graph)
+        return Reruns(self._graph, self._move)
 
     def _move(self, decision: Decision, values: Array) -> Array:
         """Return how far each of a decision's values may move."""
@@ -198,7 +377,7 @@ def _leads(
 
 
 def _matched(
-    table: Table, item: tuple[int, ...], reference: Outputs, candidate: Outputs, reruns: _Reruns
+    table: Table, item: tuple[int, ...], reference: Outputs, candidate: Outputs, reruns: _Outcomes
 ) -> tuple[Array, Array]:
     """Return the candidate's row for each of the reference's, and each gain's or loss's lead."""
     expected, got = table.rows(reference, item), table.rows(candidate, item)

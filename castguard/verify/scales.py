@@ -21,7 +21,7 @@ from castguard.graph import edit, ops, walk
 from castguard.graph.weights import weight_of
 from castguard.runtime.session import Session
 from castguard.verify.error import energy, in_chunks
-from castguard.verify.eval_set import DiskCache, EvalSet
+from castguard.verify.eval_set import EvalSet
 
 # A typical figure is this quantile over the samples. Blank samples may be many, and outliers few.
 _TYPICAL = 0.75
@@ -81,23 +81,19 @@ class Scales:
         for powers, name in itertools.product(self._powers.values(), usual):
             for key, more in usual[name].items():
                 powers[name][key] += more
-        self._shares: dict[DiskCache, float] = {}
         # All outputs ask about the same feeds.
         self._inputs = cache(partial(_about_inputs, self._data))
 
     def of(self, data: EvalSet, name: str) -> Scale:
         scale = self._usual[name]
-        if share := self._shares.get(data.expected):
-            powers = {key: power * share**2 for key, power in scale.powers.items()}
+        if data.least_size:
+            powers = {key: power * data.least_size**2 for key, power in scale.powers.items()}
             return Scale(powers, is_calibrated=False)
         if name in data.state:
             # Over many steps, the variation of one step is no measure of a state.
             scale = Scale(scale.powers, scale.tops)
         own = self._powers.get(data.expected)
         return replace(scale, powers=_sizes(own[name])) if own else scale
-
-    def add_set(self, data: EvalSet, share: float) -> None:
-        self._shares[data.expected] = share
 
     def add_level(self, graph: gs.Graph, name: str, examples: Mapping[int, Array]) -> None:
         """Find the level that leaves the least variation in an output's `examples`, by sample.

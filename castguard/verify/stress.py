@@ -156,7 +156,6 @@ class StressJudge:
     def budget_miss(self, graph: gs.Graph, case: StressCase) -> str | None:
         """Return how a graph misses the user's own budget on an input, if it does."""
         comparator, data = self._evaluator.comparator_for(graph), self._eval_set(case)
-        comparator.add_set(data, _SMALLEST_OUTPUT)
         (found,) = self._evaluator.simulate(graph, [data], comparator)
         if found.budget_ratio <= 1:
             return None
@@ -195,8 +194,8 @@ class StressJudge:
                 with contextlib.suppress(GraphError):
                     expected = self._reference.run(feed)
             (stored := DiskCache(self._evaluator.scratch)).put(0, expected)
-            self._eval_sets[label] = EvalSet(_UNIT, [0], lambda _: [feed], stored)
-            self._comparator.add_set(self._eval_sets[label], _SMALLEST_OUTPUT)
+            data = EvalSet(_UNIT, [0], lambda _: [feed], stored, least_size=_SMALLEST_OUTPUT)
+            self._eval_sets[label] = data
         return self._eval_sets[label]
 
 

@@ -46,10 +46,10 @@ class Embed(PooledTask):
         is_wide = first.shape[-1] >= _NARROWEST_HIDDEN_STATE and first.ndim <= 3
         if evidence.tolerances.is_pooled and is_wide and head and _ends_a_norm(head):
             return cls((name,), evidence.tolerances)
-        has_unit_length = first.size and np.allclose(np.linalg.norm(first, axis=-1), 1, atol=1e-4)
-        if not stated and not (has_unit_length and first.shape[-1] >= 16 and first.min() < 0):
-            return None
-        return cls((name,), evidence.tolerances, tensor_factor=None if stated else 1)
+        is_signed = first.shape[-1] >= 16 and first.min(initial=0) < 0
+        if stated or (is_signed and np.allclose(np.linalg.norm(first, axis=-1), 1, atol=1e-4)):
+            return cls((name,), evidence.tolerances, tensor_factor=None if stated else 1)
+        return None
 
     @property
     def _least_cosine(self) -> float:
