@@ -12,7 +12,6 @@ from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
 from castguard.pipeline.base import Pass, Rejected, warning
 from castguard.pipeline.context import Context
-from castguard.targets.dla.building import DEVICES
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
 from castguard.transforms.guards import needs_guard
@@ -27,7 +26,7 @@ class Place(Pass):
     only_reads = True
 
     def applies_to(self, options: Options) -> bool:
-        return options.target in DEVICES
+        return options.target.startswith("dla")
 
     def demanded_by(self, options: Options) -> str | None:
         return f"--target {options.target}" if self.applies_to(options) else None
@@ -77,7 +76,7 @@ def _refusal(prediction: Dla, context: Context) -> str:
         step = "Lower them with --include, or loosen --headroom or --max-error"
     else:
         step = "Change the model there"
-    if DEVICES[prediction.target].has_gpu_fallback:
+    if table_of(prediction.target).has_gpu_fallback:
         step += ", or allow --gpu-fallback"
     count = counted(len(culprits), "node")
     return f"without GPU fallback, {count} cannot run. {step}. {'; '.join(causes)}"

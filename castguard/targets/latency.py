@@ -1,7 +1,6 @@
 """Time one inference."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
@@ -14,9 +13,3 @@ def median_milliseconds(timed: Callable[[], float]) -> float:
     while len(times) < _LEAST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _SECONDS):
         times.append(timed())
     return statistics.median(times) * 1000
-
-
-def seconds_of(infer: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    infer()
-    return time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""The machines that have a DLA, and TensorRT's settings for them. TensorRT is never imported."""
+"""TensorRT's settings for a DLA. TensorRT is never imported."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -45,41 +45,3 @@ class DlaSettings:
         # Reformatting an input or an output would take the GPU, so trtexec forbids that too.
         flags = trt.BuilderFlag
         config.set_flag(flags.GPU_FALLBACK if self.gpu_fallback else flags.DIRECT_IO)
-
-
-@dataclass(frozen=True)
-class DlaDevice:
-    title: str
-    has_gpu_fallback: bool
-    # The values of --quantize that it computes in, and those that it can only store.
-    schemes: tuple[str, ...]
-    storage_schemes: tuple[str, ...]
-    largest_batch: int
-    # The releases, as (major, minor, patch), that build strongly typed networks for its DLA.
-    oldest_tensorrt: tuple[int, int, int]
-    tensorrt_without_dla: tuple[tuple[int, int, int], ...]
-    needs: str
-
-
-DEVICES = {
-    "dla-orin": DlaDevice(
-        title="Orin",
-        has_gpu_fallback=True,
-        schemes=("int8",),
-        storage_schemes=(),
-        largest_batch=4096,
-        oldest_tensorrt=(11, 4, 1),
-        tensorrt_without_dla=((11, 5, 0),),
-        needs="a Jetson AGX Orin with TensorRT 11.4.1 and JetPack 7.2.2 or later",
-    ),
-    "dla-woa": DlaDevice(
-        title="Windows on ARM",
-        has_gpu_fallback=False,
-        schemes=(),
-        storage_schemes=("int8",),
-        largest_batch=1,
-        oldest_tensorrt=(11, 4, 0),
-        tensorrt_without_dla=(),
-        needs="a Windows on ARM machine with a DLA, such as RTX Spark, and TensorRT 11.4 or later",
-    ),
-}

@@ -1,4 +1,4 @@
-"""A DLA's table of limits, and the measures of a node that they test."""
+"""The table of what a DLA is and runs, and the measures of a node that its limits test."""
 
 import math
 import tomllib
@@ -60,8 +60,18 @@ class Limit(_Entry, frozen=True):
 
 
 class LimitTable(BaseModel, frozen=True, extra="forbid"):
-    """One DLA's ops and limits. `loadables` and `weight_bytes` are None where unconfirmed."""
+    """One DLA's facts. `loadables` and `weight_bytes` are None where unconfirmed."""
 
+    title: str
+    has_gpu_fallback: bool
+    # The values of --quantize that it computes in, and those that it can only store.
+    schemes: tuple[str, ...] = ()
+    storage_schemes: tuple[str, ...] = ()
+    largest_batch: int
+    # The releases that build strongly typed networks for it, and the machine that they need.
+    oldest_tensorrt: tuple[int, int, int]
+    tensorrt_without_dla: tuple[tuple[int, int, int], ...] = ()
+    needs: str
     loadables: int | None = None
     weight_bytes: int | None = None
     sources: dict[str, str]

@@ -24,7 +24,7 @@ from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernels, fed_tensors, is_random
 from castguard.runtime.simulate.fp16_accumulation import Fp16Accumulation
 from castguard.runtime.simulate.simulator import Arithmetic
-from castguard.targets.dla.building import DEVICES, DlaDevice, DlaSettings
+from castguard.targets.dla.building import DlaSettings
 from castguard.targets.dla.limits import batch_of, dimensions, is_static, table_of
 from castguard.targets.dla.placement import DlaArithmetic
 from castguard.targets.tensorrt.target import SMALLEST_BLOCK, TensorRTTarget
@@ -46,7 +46,7 @@ class DlaTarget(TensorRTTarget):
     runtimes = ("tensorrt",)
 
     def __init__(self, options: Options) -> None:
-        self.device = DEVICES[options.target]
+        self.device = table_of(options.target)
         super().__init__(options)
         asked = options.gpu_fallback
         if asked and not self.device.has_gpu_fallback:
@@ -97,22 +97,46 @@ class DlaTarget(TensorRTTarget):
         }
         for name, tensor in inputs.items():
             if name in options.shape:
-                _fix(tensor, options.shape[name], self.device)
+                self._fix(tensor, options.shape[name])
             elif tensor.shape is not None:
                 tensor.shape = [sizes.get(d, d) if isinstance(d, str) else d for d in tensor.shape]
+
+    def _fix(self, tensor: gs.Tensor, shape: Sequence[int]) -> None:
+        # In fewer than four dimensions, a first one that the model left free is still its batch.
+        has_free_batch = len(shape) > 1 and tensor.shape and is_dynamic(tensor.shape[0])
+        batch = max(batch_of(shape), shape[0] if has_free_batch else 1)
+        if batch > self.device.largest_batch:
+            raise InputError(
+                f"{tensor.name!r} is {dims_text(shape)}, a batch of {batch}, but the DLA of "
+                f"{self.device.title} takes at most {self.device.largest_batch}",
+                "Give a smaller batch with --shape, or export the model with one.",
+            )
+        tensor.shape = list(shape)
 
     def adapt(
         self, graph: gs.Graph, feeds: Iterable[Feed], spared: Collection[str]
     ) -> Iterator[Finding]:
-        _fix_shapes_from_data(graph, feeds, self.device)
-        folded = counted(_fold_constants(graph, spared), "node")
+        seen = [{name: values.shape for name, values in feed.items()} for feed in feeds]
+        for tensor in graph.inputs:
+            first, *others = dict.fromkeys(shapes[tensor.name] for shapes in seen)
+            if others:
+                raise InputError(
+                    f"a DLA needs static shapes, but the data gives {tensor.name!r} both "
+                    f"{dims_text(first)} and {dims_text(others[0])}",
+                    "Pad or crop the samples to one shape.",
+                )
+            self._fix(tensor, first)
+        count = len(walk.all_nodes(graph))
+        while _fold_constants(graph, spared):
+            pass
+        folded = counted(max(count - len(walk.all_nodes(graph)), 0), "node")
         _remove_copies(graph)
         self.adapt_constants(graph)
         yield Finding(f"Made the shapes static, and folded {folded} into constants.")
 
     def adapt_constants(self, graph: gs.Graph) -> None:
         """Give scalar and 1D constants the rank of the result, where the DLA refuses them."""
-        limits = table_of(self.options.target).limit
+        limits = self.device.limit
         refusing = {op for x in limits if x.measure == "broadcast_constant_ranks" for op in x.ops}
         editor = edit.Editor(graph)
         for node in graph.nodes:
@@ -120,9 +144,8 @@ class DlaTarget(TensorRTTarget):
             for index, tensor in enumerate(list(node.inputs) if rank > 1 else ()):
                 if isinstance(tensor, gs.Constant) and len(weight_of(tensor).shape) < 2:
                     values = weight_of(tensor).read().reshape([1] * (rank - 1) + [-1])
-                    node.inputs[index] = editor.constant(
-                        f"{tensor.name}_{rank}d", Weight.of(values)
-                    )
+                    name = f"{tensor.name}_{rank}d"
+                    node.inputs[index] = editor.constant(name, Weight.of(values))
 
     def legalize(self, graph: gs.Graph, ranges: Ranges) -> Iterator[Finding]:
         if self.gpu_fallback:
@@ -161,45 +184,7 @@ def _remove_copies(graph: gs.Graph) -> None:
     editor.finish()
 
 
-def _fix_shapes_from_data(graph: gs.Graph, feeds: Iterable[Feed], device: DlaDevice) -> None:
-    """Give each input the shape of its samples. Raises InputError if they differ."""
-    seen: dict[str, dict[tuple[int, ...], None]] = {tensor.name: {} for tensor in graph.inputs}
-    for feed in feeds:
-        for name, values in feed.items():
-            seen[name][values.shape] = None
-    for tensor in graph.inputs:
-        first, *others = seen[tensor.name]
-        if others:
-            raise InputError(
-                f"a DLA needs static shapes, but the data gives {tensor.name!r} both "
-                f"{dims_text(first)} and {dims_text(others[0])}",
-                "Pad or crop the samples to one shape.",
-            )
-        _fix(tensor, first, device)
-
-
-def _fix(tensor: gs.Tensor, shape: Sequence[int], device: DlaDevice) -> None:
-    # In fewer than four dimensions, a first one that the model left free is still its batch.
-    has_free_batch = len(shape) > 1 and tensor.shape and is_dynamic(tensor.shape[0])
-    batch = max(batch_of(shape), shape[0] if has_free_batch else 1)
-    if batch > device.largest_batch:
-        raise InputError(
-            f"{tensor.name!r} is {dims_text(shape)}, a batch of {batch}, but the DLA of "
-            f"{device.title} takes at most {device.largest_batch}",
-            "Give a smaller batch with --shape, or export the model with one.",
-        )
-    tensor.shape = list(shape)
-
-
-def _fold_constants(graph: gs.Graph, spared: Collection[str]) -> int:
-    """Fold constants and infer all possible shapes. Return the number of nodes removed."""
-    count = len(walk.all_nodes(graph))
-    while _fold_once(graph, spared):
-        pass
-    return max(count - len(walk.all_nodes(graph)), 0)
-
-
-def _fold_once(graph: gs.Graph, spared: Collection[str]) -> bool:
+def _fold_constants(graph: gs.Graph, spared: Collection[str]) -> bool:
     """Infer and fold each node in turn. Return whether another sweep may find more."""
     edit.replace_contents(graph, canonicalize(graph))
     editor, kernels = edit.Editor(graph), Kernels(graph)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import math
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import onnxruntime as ort
 from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.runtime.kernels import feedable, ort_values, runtime_message
-from castguard.targets.latency import median_milliseconds, seconds_of
+from castguard.targets.latency import median_milliseconds
 
 PROVIDERS = {"ort-cuda": "CUDAExecutionProvider", "ort-webgpu": "WebGpuExecutionProvider"}
 
@@ -78,7 +79,7 @@ class ProviderSession:
         self.run(feed)
         on_webgpu = self._device is not None
         infer = partial(self.run, feed) if on_webgpu else bound(self._session, feed, "cuda")
-        return median_milliseconds(partial(seconds_of, infer))
+        return median_milliseconds(partial(timeit.timeit, infer, number=1))
 
     def kernels(self) -> list[dict[str, str]]:
         """Return the kernels that ran for the first feed, from ONNX Runtime's profile."""
