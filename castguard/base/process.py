@@ -1,6 +1,7 @@
 """Python child processes that end, with their descendants, when the parent says so or dies."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import queue
@@ -81,6 +82,12 @@ def handling(numbers: Iterable[int], handler: Any) -> Iterator[None]:
         for number in numbers if is_main else ():
             stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def trim_heap() -> None:
+    """Give back to the system the freed memory that glibc keeps."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _kill_group(leader: int) -> None:

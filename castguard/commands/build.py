@@ -6,8 +6,6 @@ from dataclasses import KW_ONLY, replace
 from pathlib import Path
 from typing import Any
 
-import onnx_graphsurgeon as gs
-
 from castguard.base.declare import option
 from castguard.base.errors import BuildError, GraphError, IncompleteProfile, InputError
 from castguard.base.formats.bundle import EngineReport, EngineRow
@@ -39,7 +37,6 @@ from castguard.pipeline.manager import PassManager
 from castguard.targets.base import target_for
 from castguard.transforms.guards import Guards
 from castguard.transforms.unfuse.rewrite import fused_nodes
-from castguard.verify.evaluator import Evaluator
 
 _UNFUSE = ". With --calib, castguard rewrites the fused ops that TensorRT refuses."
 _ALL_FP32 = (
@@ -137,8 +134,7 @@ class _Part:
     def __init__(self, request: BuildRequest, index: int, name: str) -> None:
         self._request, self._index, self._name = request, index, name
         self._calib = request.calib[index]
-        has_data = self._calib is not None
-        options = request.options_for(index)
+        options, has_data = request.options_for(index), self._calib is not None
         self._source, options = open_model(request.models[index], options, has_data)
         self._converts = _needs_conversion(self._source, self._calib, request.precision)
         graph = self._source.graph
@@ -155,26 +151,22 @@ class _Part:
         self, maker: EngineMaker, writer: BundleWriter, scratch: Path, hooks: list[Hook]
     ) -> tuple[EngineRow, EngineReport]:
         source = self._source
-        transform = self._transform if self._request.graph_transform else None
 
-        def make(
-            graph: gs.Graph, deployment: DeploymentProfile, evaluator: Evaluator | None
-        ) -> tuple[EngineRow, Check]:
+        def make(deployment: DeploymentProfile) -> tuple[EngineRow, Check]:
             for hook in hooks:
                 hook.progress(f"building {self._name}")
+            transform = self._transform if self._request.graph_transform else None
             try:
-                return maker.make(
-                    self._name, source.path, graph, deployment, evaluator, writer, transform
-                )
+                return maker.make(self._name, source.path, deployment, writer, transform)
             except IncompleteProfile as error:
                 step = "Give --calib, --shape, or --minShapes and --maxShapes."
                 raise InputError(f"{source.path}: {error}", step) from error
             except GraphError as error:
-                step = _UNFUSE if evaluator is None and fused_nodes(graph) else ""
+                step = _UNFUSE if self._calib is None and fused_nodes(source.graph) else ""
                 raise BuildError(f"{source.path}: {error}{step}") from error
 
         if self._deployment is not None:
-            row, check = make(source.graph, self._deployment, None)
+            row, check = make(self._deployment)
             return row, self._report_without_data(self._deployment, check)
         # A builder that can run engines checks the plan. Otherwise the simulator does.
         judge = self.options.builder if maker.runs and self._converts else "simulate"
@@ -182,7 +174,7 @@ class _Part:
         passes = PassManager(self._passes(), hooks)
         with converted(source, self._calib, passes, options, scratch) as job:
             report = self._report_of(job)
-            row, check = make(job.graph, job.deployment, job.context.evaluator)
+            row, check = make(job.deployment)
         return row, EngineReport.of_run(self._name, check, report)
 
     def _transform(self, network: Any) -> None:

@@ -95,7 +95,7 @@ def check(
         if reference_outputs is not None:
             fp32_matches = _use_saved(reference_outputs, prepared.graph, evaluator, warnings)
         warnings += evaluator.comparator.notes
-        deployment = DeploymentProfile(prepared.graph, target, evaluator.reference)
+        deployment = DeploymentProfile(prepared.graph, target, evaluator)
         warnings += deployment.warnings(Guards())
         checks = _checks(prepared.graph, evaluator, warnings)
         explanation = Explanation(prepared.graph, evaluator, checks)

@@ -94,7 +94,7 @@ class Job:
 
     @cached_property
     def deployment(self) -> DeploymentProfile:
-        return DeploymentProfile(self.graph, self.context.target, self.context.reference)
+        return DeploymentProfile(self.graph, self.context.target, self.context.evaluator)
 
     def report(self, output: ModelRow | None, model_path: Path) -> Report:
         """Return the run's report. `model_path` is the file that its commands name."""
@@ -180,8 +180,7 @@ def converted(
     """Run the passes and their checks. The job's backends stay open within the block."""
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
-    # Their imports overlap the run of the reference.
-    LOADER.start()
+    # Its imports overlap the run of the reference.
     may_use_autocast = options.converter == "auto" and not options.quantize
     if (may_use_autocast or options.converter == "autocast") and modelopt.installed_version():
         modelopt.AUTOCAST.start()
@@ -192,7 +191,7 @@ def converted(
         held.enter_context(weights_in_memory(original))
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
         # A profile that contradicts itself is bad input, and not a failed build later on.
-        spans = DeploymentProfile(original, target, evaluator.reference).profile.shapes
+        spans = DeploymentProfile(original, target, evaluator).profile.shapes
         opt = {t.name: spans[t.name].opt for t in original.inputs if t.name in spans}
         context = Context(evaluator, opt, plan)
         verify, probing, costing = Verify(context), Probing(original, context), Costing(context)
@@ -202,6 +201,8 @@ def converted(
         graph, stages = pipeline.graph, pipeline.stages
         warnings = list(evaluator.comparator.notes)
         if not stages[-1].failure:
+            # Its imports overlap the last checks. Until now it would only have held memory.
+            LOADER.start()
             # The last pass may have outdated them, and the report needs them.
             with contextlib.suppress(GraphError):
                 context.ranges(graph)

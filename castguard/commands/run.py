@@ -149,9 +149,7 @@ def _build(job: Job, maker: EngineMaker, writer: BundleWriter) -> tuple[EngineRo
     job.context.progress("building the engine")
     start, builder, engine = time.perf_counter(), job.context.options.builder, None
     try:
-        engine = maker.make(
-            "model", job.source.path, job.graph, job.deployment, job.context.evaluator, writer
-        )
+        engine = maker.make("model", job.source.path, job.deployment, writer)
         check = engine[1]
     except GraphError as error:
         check = Check(backend=builder, status="failed", detail=str(error))

@@ -17,6 +17,7 @@ from onnx import helper
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError, InputError, LoadError
+from castguard.base.process import trim_heap
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, ops, walk
 from castguard.graph.protobuf import export_without_weights, tensor_proto
@@ -53,10 +54,11 @@ def _register_shared_arena() -> None:
 
 
 def release_memory() -> None:
-    """Give the arena's free memory back to the system."""
+    """Give the free memory of the arena and the heap back to the system."""
     options = ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     open_session(onnx.parser.parse_model(_IDLE), threads=1).run(None, {}, options)
+    trim_heap()
 
 
 def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[Path] = ()) -> Any:

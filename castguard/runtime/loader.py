@@ -2,6 +2,8 @@
 
 import onnxruntime
 
+from castguard.base.process import trim_heap
+
 
 def load(path: str) -> None:
     options = onnxruntime.SessionOptions()
@@ -9,3 +11,5 @@ def load(path: str) -> None:
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_mem_reuse = False
     onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    # The worker stays for later runs, beside the last build.
+    trim_heap()

@@ -85,8 +85,6 @@ class Backend(ABC):
     runs = True
     # Why it only builds, though there is a GPU. Known once it has started.
     gpu_fault: Unavailable | None = None
-    # The reference's own list of the feeds, shorter than the data, that an engine should take too.
-    shortest: list[Feed] | None = None
 
     @property
     def has_narrow_sums(self) -> bool:
@@ -97,12 +95,9 @@ class Backend(ABC):
     def is_installed(self) -> bool:
         return True
 
-    @abstractmethod
     def start(self) -> str:
         """Start it and return its version, or raise Unavailable."""
-
-    def expect_work(self) -> None:  # noqa: B027
-        """Begin loading its libraries in the background. Called after `start`."""
+        return self.name
 
     def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:  # noqa: B027
         """If it only builds: start in the background what `load` will wait for."""

@@ -24,6 +24,10 @@ class Backends:
     # That there is a GPU, and why nothing was checked on it.
     alerts: list[str] = field(default_factory=list)
 
+    @property
+    def builders(self) -> list[TensorRTBackend]:
+        return [backend for backend in self.real if isinstance(backend, TensorRTBackend)]
+
     def stop(self) -> None:
         for backend in self.real:
             backend.stop()
@@ -56,14 +60,10 @@ def start_backends(target: Target, scratch: Path) -> Backends:
         raise InputError("WebGPU has no BF16 kernels", "Use fp16, or another --backend.")
     backends = Backends(SimulatorBackend(target.arithmetic))
     backends.versions["simulate"] = start_or_refuse(backends.simulate, "backend")
-    for name in dict.fromkeys(named):
-        if name not in backends.versions:
-            backends.real.append(create_backend(name, target, scratch))
-            backends.versions[name] = start_or_refuse(backends.real[-1], "backend")
-            backends.alerts += gpu_alerts(name, backends.real[-1].gpu_fault)
-    if named:
-        return backends
-    own = [create_backend(name, target, scratch) for name in target.own_backends]
+    for name in dict.fromkeys(name for name in named if name != "simulate"):
+        backends.real.append(backend := create_backend(name, target, scratch))
+        backends.versions[name] = start_or_refuse(backend, "backend")
+    own = [create_backend(name, target, scratch) for name in target.own_backends if not named]
     for backend in [backend for backend in own if backend.is_installed] or own[:1]:
         try:
             backends.versions[backend.name] = backend.start()
@@ -75,6 +75,7 @@ def start_backends(target: Target, scratch: Path) -> Backends:
                 backends.alerts += gpu_alerts(backend.name, error)
         else:
             backends.real.append(backend)
-            backends.alerts += gpu_alerts(backend.name, backend.gpu_fault)
             break
+    for backend in backends.real:
+        backends.alerts += gpu_alerts(backend.name, backend.gpu_fault)
     return backends

@@ -201,7 +201,3 @@ def is_gap_of_rtx(node: gs.Node) -> bool:
     """Whether TensorRT builds a node's op, and TensorRT-RTX does not."""
     op = node.op + " with a reduction" * (node.attrs.get("reduction", "none") != "none")
     return op in support_of("tensorrt").missing_in_rtx.ops
-
-
-def needs_full_tensorrt(graph: gs.Graph) -> bool:
-    return any(map(is_gap_of_rtx, walk.all_nodes(graph)))

@@ -281,11 +281,9 @@ def open_evaluator(
         with meanwhile(run_reference) as referenced:
             backends = start_backends(target, scratch)
             stack.callback(backends.stop)
-            for backend in backends.real:
-                backend.expect_work()
         reference = referenced.result()
-        for backend in backends.real:
-            backend.shortest = reference.shortest
+        for builder in backends.builders:
+            builder.shortest = reference.shortest
         yield Evaluator(original, target, reference, backends, scratch, progress)
 
 

@@ -62,7 +62,7 @@ class Reference:
     # The caches of a recognised decoder, which are judged only through its tokens.
     state_outputs: frozenset[str] = frozenset()
     decoder: Decoder | None = None
-    # The shortest feed that runs, if the data has none so short. A builder may drop it.
+    # The shortest feed that runs, if the data has none so short.
     shortest: list[Feed] = field(default_factory=list)
 
     @property

@@ -15,12 +15,12 @@ from castguard.commands.cli.main import build_parser
 from castguard.graph.protobuf import import_model
 from castguard.targets.tensorrt.backend import TensorRTBackend
 from castguard.targets.tensorrt.profile import (
-    ShapeRange,
     abbreviated,
     profile_of,
     resolve_profile,
     with_shapes_spelled_out,
 )
+from castguard.targets.tensorrt.shapes import ShapeRange
 from graphs import LINEAR, graph_of, model_of, rows, weights
 
 PAIR = graph_of(
@@ -345,6 +345,24 @@ def test_a_builder_that_refuses_the_least_length_gets_the_datas(convert, monkeyp
     options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False}
     found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(5, 9), **options, **given)
     assert found["x"] == ([1, 5, 32], [1, 5, 32], [1, 9, 32])
+
+
+@pytest.mark.needs("tensorrt_rtx")
+@pytest.mark.parametrize(("refused", "least"), [("fp32", 1), ("fp16", 5)])
+def test_only_the_final_graphs_refusal_narrows_the_profile(convert, monkeypatch, refused, least):
+    build = TensorRTBackend._build
+
+    def refusing_short_inputs(self, graph, profiles, *rest):
+        kind = "fp16" if any(node.op == "Cast" for node in graph.nodes) else "fp32"
+        if kind == refused and profiles[0].shapes["x"].min[1] < 5:
+            raise GraphError("the build failed: kMIN values violate shape constraints")
+        return build(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    # `prepare` removes the unused node, so that an FP32 graph is built too.
+    text = SEQUENCE.format("h = Relu(x) unused = Neg(x)")
+    found = profile_for(convert, text, clips(5, 9), backends=[], probes=False)
+    assert found["x"] == ([1, least, 32], [1, 5, 32], [1, 9, 32])
 
 
 FIXED = "(float[1,4,32] x) => (float[1,4,32] y) {{ a = MatMul(x, W) {} }}"

@@ -14,7 +14,8 @@ from castguard.base.options import Options
 from castguard.commands.cli.main import main
 from castguard.data.rollout import find_decoder
 from castguard.graph.model_file import ModelFile
-from castguard.targets.tensorrt.profile import Profile, profile_of, resolve_profiles
+from castguard.targets.tensorrt.profile import profile_of, resolve_profiles
+from castguard.targets.tensorrt.shapes import Profile
 from graphs import FP16, FP32, graph_of, model_of, nodes_of, rows, types_of, weights
 
 TABLES = {

@@ -19,7 +19,7 @@ from castguard.targets.backends import create_backend
 from castguard.targets.base import support_of, target_for
 from castguard.targets.onnxruntime.provider_session import run_with_bf16
 from castguard.targets.tensorrt.backend import TensorRTBackend
-from castguard.targets.tensorrt.builder import from_bytes
+from castguard.targets.tensorrt.runner import from_bytes
 from castguard.transforms import modelopt
 from graphs import LINEAR, model_of, rows, weights
 

@@ -33,7 +33,7 @@ CLASSES = {
     "error": "ParserError", "engine": "ICudaEngine", "_engine": "ICudaEngine", "_runtime": "Runtime",
     "inspector": "EngineInspector", "context": "IExecutionContext", "flags": "BuilderFlag",
 }  # fmt: skip
-FILES = ["targets/tensorrt/builder.py", "targets/tensorrt/builder_flags.py", "targets/dla/building.py"]  # fmt: skip
+FILES = ["targets/tensorrt/builder.py", "targets/tensorrt/runner.py", "targets/tensorrt/builder_flags.py", "targets/dla/building.py"]  # fmt: skip
 ONLY_IN_RTX = {"trt.ComputeCapability", "ComputeCapability.CURRENT", "IBuilderConfig.num_compute_capabilities", "IBuilderConfig.set_compute_capability",
                "trt.DynamicShapesKernelSpecializationStrategy", "DynamicShapesKernelSpecializationStrategy.EAGER"}  # fmt: skip
 # Members of Python's or GraphSurgeon's objects, in variables of the same names.

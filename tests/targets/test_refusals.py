@@ -1,6 +1,10 @@
 """A pass means that the engine builds, and a refusal names its node. These are real builds."""
 
+import subprocess
+import sys
+
 import numpy as np
+import psutil
 import pytest
 
 from castguard.base.errors import GraphError, Refusal
@@ -9,7 +13,8 @@ from castguard.graph.model_file import ModelFile
 from castguard.targets.backends import create_backend
 from castguard.targets.base import target_for
 from castguard.targets.tensorrt.backend import TensorRTBackend
-from graphs import model_of, rows
+from castguard.targets.tensorrt.profile import profile_of
+from graphs import LINEAR, model_of, rows
 
 pytestmark = [pytest.mark.needs("tensorrt_rtx"), pytest.mark.usefixtures("no_gpu")]
 
@@ -43,6 +48,26 @@ def test_bisection_names_a_node_that_only_the_builder_refuses(builder):
     for _ in range(2):
         with pytest.raises(Refusal, match=r"'lone' \(Attention\)"), builder.load(graph, [feed]):
             pass
+
+
+def test_an_fp32_engine_that_is_only_compiled_has_the_kernels_of_a_whole_one(builder, tmp_path):
+    graph, feeds = ModelFile(model_of(LINEAR)).graph, [{"x": rows()}]
+    whole = builder.build(graph, [profile_of(feeds)], tmp_path / "engine")
+    with builder.load(graph, feeds):
+        compiled = builder.built[graph]
+    assert compiled.bytes is None and whole.bytes == (tmp_path / "engine").stat().st_size
+    assert compiled.layout == whole.layout and whole.layout.kernels
+
+
+def test_no_process_outlasts_its_build(builder):
+    with builder.load(ModelFile(model_of(LINEAR)).graph, [{"x": rows()}]):
+        assert not any("tensorrt" in child.cmdline()[-1] for child in psutil.Process().children())
+
+
+def test_the_builders_process_imports_nothing_heavy():
+    code = "import sys, castguard.targets.tensorrt.builder; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"numpy", "onnx", "pydantic"}.isdisjoint(modules)
 
 
 def test_a_nested_node_is_named_and_a_later_gap_of_tensorrt_rtx_is_no_excuse(convert):

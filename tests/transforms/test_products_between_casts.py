@@ -14,7 +14,7 @@ from castguard.graph.model_file import save_model
 from castguard.graph.products import fused_operands
 from castguard.targets.base import target_for
 from castguard.targets.tensorrt.backend import TensorRTBackend
-from castguard.targets.tensorrt.profile import Profile
+from castguard.targets.tensorrt.shapes import Profile
 from castguard.transforms.lowering import accumulate_in_fp32
 from castguard.transforms.workarounds import shield_fp32_products
 from graphs import graph_of, model_of, ops_of, rows, run_truly, weights

@@ -16,47 +16,63 @@ from castguard.analysis.growth import faults_of_growth
 from castguard.base import dtypes
 from castguard.base.errors import install_command
 from castguard.base.formats.report import Check, SpanRow
-from castguard.base.options import BUILDERS, SHAPE_OPTIONS, Options
-from castguard.base.text import command_line, path_argument
-from castguard.data.fit import dims_text, is_dynamic
+from castguard.base.options import BUILDERS, Options
+from castguard.base.text import command_line, listed, path_argument
+from castguard.data.fit import dims_text, is_dynamic, stated_size
+from castguard.data.rollout import find_decoder
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.runtime.batching import Feed
 from castguard.targets import cuda
-from castguard.targets.base import Target, needs_full_tensorrt
+from castguard.targets.base import Target, is_gap_of_rtx
 from castguard.targets.tensorrt import builder_flags
-from castguard.targets.tensorrt import profile as trt_profile
 from castguard.targets.tensorrt.backend import is_installed
 from castguard.targets.tensorrt.profile import (
-    Dims,
-    Profile,
-    ShapeRange,
     abbreviated,
+    given_inputs,
+    is_a_name,
     profile_of,
     resolve_profiles,
 )
+from castguard.targets.tensorrt.shapes import Dims, Profile, ShapeRange
 from castguard.transforms.guards import Guards
-from castguard.verify.reference import Reference
+from castguard.verify.evaluator import Evaluator
 
 _MOST_FAULTS = 3
 # By default, an engine takes a batch of all the rows of the data, up to this many.
 _LARGEST_DEFAULT_BATCH = 32
-_ENDS = ("min", "opt", "max")
-_Spans = Mapping[str, ShapeRange]
 
 
 class DeploymentProfile:
-    def __init__(self, graph: gs.Graph, target: Target, reference: Reference | None) -> None:
-        self._graph, self._target, options = graph, target, target.options
-        self._eval_sets = reference.eval_sets if reference else []
-        self._split = _split_inputs(reference, options) if reference else {}
-        usual = profile_of(_one_per_call(reference.samples) if reference else ())
-        self._seen = usual.joined(profile_of(self._feeds()))
-        runnable = self._seen.joined(profile_of(reference.shortest if reference else ()))
-        # A decoder may have two: for the prompt, and for the steps after it.
-        self.profiles = resolve_profiles(graph, options, _with_batches(runnable, self._split))
-        # The union of their ranges.
-        self.profile = reduce(Profile.joined, self.profiles)
+    def __init__(self, graph: gs.Graph, target: Target, evaluator: Evaluator | None) -> None:
+        """Without an evaluator there is no data, and the options have to give every size."""
+        self.graph, self._target, self._options = graph, target, target.options
+        self.evaluator, self._eval_sets, self._batches = evaluator, [], {}
+        self._seen = shortest = Profile({}, {})
+        if evaluator is not None:
+            reference, samples = evaluator.reference, evaluator.reference.samples
+            self._eval_sets, shortest = reference.eval_sets, profile_of(reference.shortest)
+            self._batches = _batches_of(samples) if self._options.batch_size is None else {}
+            # One sample of each batch, so that a wide warm-up call does not outvote the others.
+            places = enumerate(samples.places)
+            calls = samples.subset(i for i, (each, row) in places if not row or each.on_extra_axis)
+            self._seen = profile_of(calls).joined(profile_of(self._feeds()))
+        self._widest, self.for_the_data = (
+            resolve_profiles(graph, self._options, _with_batches(sizes, self._batches))
+            for sizes in (self._seen.joined(shortest), self._seen)
+        )
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """One profile, or a decoder's two: for the prompt, and for the steps after it."""
+        builders = self.evaluator.backends.builders if self.evaluator else []
+        is_refused = any(each.refused_shortest.get(self.graph) for each in builders)
+        return self.for_the_data if is_refused else self._widest
+
+    @property
+    def profile(self) -> Profile:
+        """The union of their ranges."""
+        return reduce(Profile.joined, self.profiles)
 
     def _feeds(self) -> Iterator[Feed]:
         return (feed for eval_set in self._eval_sets for feed in eval_set.feeds())
@@ -64,42 +80,58 @@ class DeploymentProfile:
     @property
     def takes_the_data(self) -> bool:
         points = (profile_of([feed]) for feed in self._feeds())
-        return all(any(each.takes(point) for each in self.profiles) for point in points)
+        return all(any(each.joined(point) == each for each in self.profiles) for point in points)
 
     def commands(
         self, model: Path, original: Path, budget: float, checks: Sequence[Check]
     ) -> dict[str, str]:
         """Return the shell lines by tool."""
-        lines = ShellLines(self._graph, model, self._accepted(checks), self._target)
-        return lines.by_tool(original, budget)
+        lines = _ShellLines(self.graph, model, self._to_tell(checks), self._target)
+        found = {
+            "trtexec": lines.trtexec(),
+            "castguard": lines.castguard(),
+            "polygraphy": lines.polygraphy(original, budget),
+        }
+        return {tool: line for tool, line in found.items() if line}
 
     def rows(self, checks: Sequence[Check]) -> dict[str, SpanRow]:
         """Return the range of each input with a free size, over all the profiles."""
-        profile = reduce(Profile.joined, self._accepted(checks))
-        return _needed(self._graph, profile, self._target.options).rows()
+        return rows_of(reduce(Profile.joined, self._to_tell(checks)))
 
-    def _accepted(self, checks: Sequence[Check]) -> list[Profile]:
-        """Return the profiles, or one of a single shape if a builder refused the range."""
+    def _to_tell(self, checks: Sequence[Check]) -> list[Profile]:
+        """Return what a builder has to be told: a single shape, if one refused the range."""
         is_refused = any(check.profile_warning for check in checks)
-        return [self.profiles[-1].pinned()] if is_refused else self.profiles
+        given, parts = given_inputs(self._options), []
+        for profile in [self.profiles[-1].pinned()] if is_refused else self.profiles:
+            parts.append(part := Profile({}, {}))
+            for tensor in self.graph.inputs:
+                name, shape = tensor.name, tensor.shape
+                if name in profile.values and (name in given or _decides_a_shape(tensor)):
+                    part.values[name] = profile.values[name]
+                elif name in profile.shapes and (shape is None or any(map(is_dynamic, shape))):
+                    part.shapes[name] = profile.shapes[name]
+        return parts
 
     def warnings(self, guards: Guards) -> Iterator[str]:
-        options, profile = self._target.options, self.profile
-        if self._target.needs_static_shapes or not (
-            options.build or options.max_length or any(getattr(options, o) for o in SHAPE_OPTIONS)
-        ):
+        options, profile = self._options, self.profile
+        is_asked_for = options.build or options.max_length or given_inputs(options)
+        if self._target.needs_static_shapes or not is_asked_for:
             return
-        yield from trt_profile.pinned_axes(self._graph, options, profile)
+        if pinned := _pinned_axes(self.graph, options, profile):
+            yield (
+                f"The profile pins {listed(f'{axis}={size}' for axis, size in pinned.items())}, "
+                "which the model leaves free. An engine takes no other size: give --minShapes and "
+                "--maxShapes for a range."
+            )
         # Rows that proved independent stand for a batch of any size.
-        spans = {name: profile.shapes[name] for name in self._split}
-        batches = {name: (span.min[0], span.opt[0], span.max[0]) for name, span in spans.items()}
-        yield from trt_profile.beyond_the_data(profile, _with_batches(self._seen, batches))
+        batches = {name: tuple(end[0] for end in profile.shapes[name]) for name in self._batches}
+        yield from _beyond_the_data(profile, _with_batches(self._seen, batches))
         # The last profile reaches furthest, and unlike their union its lengths add up.
         largest = {name: span.max for name, span in self.profiles[-1].shapes.items()}
         known_good = {name: span.min for name, span in profile.shapes.items()}
         known_good |= {name: span.max for name, span in self._seen.shapes.items()}
         # Guards would hide what a larger shape does.
-        faults = list(faults_of_growth(guards.stripped(self._graph), largest, known_good).items())
+        faults = list(faults_of_growth(guards.stripped(self.graph), largest, known_good).items())
         for name, fault in faults[:_MOST_FAULTS]:
             yield (
                 f"At the profile's largest shapes, {name!r} {fault}. "
@@ -109,28 +141,58 @@ class DeploymentProfile:
             yield f"Those shapes put {len(faults) - _MOST_FAULTS} more nodes at risk."
 
 
-def _one_per_call(samples: Samples) -> Samples:
-    """Return one sample of each batch, so that a wide warm-up call does not outvote the others."""
-    places = enumerate(samples.places)
-    return samples.subset(i for i, (layout, row) in places if not row or layout.on_extra_axis)
+def rows_of(profile: Profile) -> dict[str, SpanRow]:
+    return {
+        name: SpanRow(**span._asdict(), by_value=name in profile.values)
+        for name, span in (profile.shapes | profile.values).items()
+    }
 
 
-def _split_inputs(reference: Reference, options: Options) -> dict[str, Dims]:
+def _pinned_axes(graph: gs.Graph, options: Options, profile: Profile) -> dict[str, int]:
+    """Return the size of each axis that could vary, and to which the profile gives only one."""
+    decoder = find_decoder(graph, options.state)
+    # Of a cache's axes, the heads and their size are constant, whatever the export calls them.
+    caches, varying = (decoder.pairs.values(), decoder.roles) if decoder else ((), {})
+    return {
+        str(size) if is_a_name(size) else f"{tensor.name}[{axis}]": span.max[axis]
+        for tensor in graph.inputs
+        for span in [profile.shapes[tensor.name]]
+        for axis, size in enumerate(tensor.shape or ())
+        if span.min[axis] == span.max[axis] != stated_size(size)
+        and (tensor.name not in caches or (tensor.name, axis) in varying)
+    }
+
+
+def _beyond_the_data(profile: Profile, seen: Profile) -> list[str]:
+    """Return warnings where the profile reaches past the data, or leaves some of it out."""
+    larger, outside = [], []
+    for ours, theirs in zip(profile, seen, strict=True):
+        for name, data in theirs.items():
+            pairs = enumerate(zip(ours[name].max, data.max, strict=False))
+            if beyond := [(axis, longest) for axis, (most, longest) in pairs if most > longest]:
+                axis, longest = beyond[-1]
+                larger.append(
+                    f"The profile lets {name!r} reach {dims_text(ours[name].max)}, but the data "
+                    f"stops at {longest} on axis {axis}. Errors beyond that are unchecked."
+                )
+            if ours[name].joined(data) != ours[name]:
+                sizes = " to ".join(dict.fromkeys(map(dims_text, (data.min, data.max))))
+                outside.append(f"The data gives {name!r} {sizes}, which lies outside the profile.")
+    # Inputs mostly share their axes, so the first of each kind speaks for the others.
+    return [*larger[:1], *outside[:1]]
+
+
+def _batches_of(samples: Samples) -> dict[str, Dims]:
     """Return the least, usual and greatest batch of each input that was split into single rows."""
-    layouts = [layout for layout, row in reference.samples.places if not row]
+    layouts = [layout for layout, row in samples.places if not row]
     rows = [layout.count for layout in layouts]
     # A single file, or a large one, is a stack of samples and no call of an application.
     usual = statistics.median_low(statistics.multimode(rows)) if len(rows) > 1 else 1
-    batch = (
-        1,
-        usual if usual <= _LARGEST_DEFAULT_BATCH else 1,
-        min(max(rows), _LARGEST_DEFAULT_BATCH),
-    )
+    most = min(max(rows), _LARGEST_DEFAULT_BATCH)
     return {
-        tensor.name: batch
-        for tensor in reference.samples.inputs
-        if options.batch_size is None
-        and any(layout.on_batch_axis.get(tensor.name) == 1 for layout in layouts)
+        tensor.name: (1, usual if usual <= most else 1, most)
+        for tensor in samples.inputs
+        if any(layout.on_batch_axis.get(tensor.name) == 1 for layout in layouts)
         and is_dynamic(tensor.shape[0] if tensor.shape else None)
     }
 
@@ -143,7 +205,7 @@ def _with_batches(profile: Profile, batches: Mapping[str, Dims]) -> Profile:
     return Profile(shapes, profile.values)
 
 
-class ShellLines:
+class _ShellLines:
     """The trtexec, castguard and Polygraphy lines for a model's file."""
 
     def __init__(
@@ -153,54 +215,49 @@ class ShellLines:
         self._options, self._dla = target.options, target.dla_settings(graph)
         self._builder = _builder_here(target, graph)
 
-    def by_tool(self, original: Path, budget: float) -> dict[str, str]:
-        """Return the lines that exist.
-
-        Polygraphy's reference is `original`, since ONNX Runtime's CPU hides FP16's faults.
-        """
-        lines = {
-            "trtexec": self._trtexec(),
-            "castguard": self._castguard(),
-            "polygraphy": self._polygraphy(original, budget),
-        }
-        return {tool: line for tool, line in lines.items() if line}
-
-    def _short_spans(self, profile: Profile) -> _Spans:
+    def _shape_flags(self, profile: Profile) -> Iterator[str]:
+        """Yield the flags in trtexec's syntax, which quotes a name that has a separator."""
         names = [tensor.name for tensor in self._graph.inputs]
-        return abbreviated(_needed(self._graph, profile, self._options).spans, names)
+        spans = abbreviated(profile.shapes | profile.values, names)
+        quoted = {f"'{n}'" if re.search("[:,]", n) else n: span for n, span in spans.items()}
+        for end in ShapeRange._fields if spans else ():
+            pairs = (f"{name}:{dims_text(getattr(span, end))}" for name, span in quoted.items())
+            yield f"--{end}Shapes={','.join(pairs)}"
 
-    def _trtexec(self) -> str | None:
+    def trtexec(self) -> str | None:
         """Return the line, or None if an input's name has a comma, which trtexec cannot quote."""
-        profiles = [self._short_spans(profile) for profile in self._profiles]
-        if any("," in name for name in profiles[0]):
+        if any("," in name for part in self._profiles[0] for name in part):
             return None
         words = ["trtexec", f"--onnx={self._model}", "--stronglyTyped"]
         words += builder_flags.trtexec_flags(self._options)
-        for index, spans in enumerate(profiles):
-            words += [f"--profile={index}"] if len(profiles) > 1 else []
-            words += _shape_flags(spans)
+        for index, profile in enumerate(self._profiles):
+            words += [f"--profile={index}"] if len(self._profiles) > 1 else []
+            words += self._shape_flags(profile)
         words += self._dla.trtexec_flags() if self._dla else []
         return command_line([*words, f"--saveEngine={self._model.with_suffix('.engine').name}"])
 
-    def _castguard(self) -> str:
+    def castguard(self) -> str:
         model, options = self._model, self._options
-        shapes = list(_shape_flags(self._short_spans(reduce(Profile.joined, self._profiles))))
+        shapes = list(self._shape_flags(reduce(Profile.joined, self._profiles)))
         if options.max_length:
             shapes = [f"--max-length={options.max_length}", *shapes[::2]]
         words = [_script("castguard"), "build", path_argument(model), f"--builder={self._builder}"]
-        words += [f"--target={options.target}"] if options.target.startswith("dla") else []
+        words += [f"--target={options.target}"] if self._dla else []
         words += builder_flags.castguard_flags(options)
         name = model.parent.stem if model.parent.suffix == ".castguard" else model.stem
         return command_line([*words, *shapes, f"--output={name}.bundle"])
 
-    def _polygraphy(self, original: Path, budget: float) -> str:
+    def polygraphy(self, original: Path, budget: float) -> str:
+        """The reference is `original`, since ONNX Runtime's CPU hides FP16's faults."""
         run = [_script("polygraphy"), "run"]
         record = [*run, path_argument(original), "--onnxrt"]
         compare = [*run, path_argument(self._model), "--trt", "--strongly-typed"]
-        for end, shapes in _ends(_needed(self._graph, self._profiles[-1], self._options).spans):
-            listed = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in shapes.items()]
-            compare += [f"--trt-{end}-shapes", *listed]
-            record += ["--input-shapes", *listed] if end == "opt" else []
+        spans = self._profiles[-1].shapes | self._profiles[-1].values
+        for end in ShapeRange._fields if spans else ():
+            sizes = {name: ",".join(map(str, getattr(span, end))) for name, span in spans.items()}
+            shapes = [f"{name}:[{dims}]" for name, dims in sizes.items()]
+            compare += [f"--trt-{end}-shapes", *shapes]
+            record += ["--input-shapes", *shapes] if end == "opt" else []
         compare += builder_flags.polygraphy_flags(self._options, self._builder)
         compare += self._dla.polygraphy_flags() if self._dla else []
         record += ["--save-inputs", "inputs.json", "--save-outputs", "reference.json"]
@@ -211,19 +268,6 @@ class ShellLines:
         if self._builder == "tensorrt-rtx":
             environment["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
         return f"{command_line(record)} && {_assignments(environment)}{command_line(compare)}"
-
-
-def _needed(graph: gs.Graph, profile: Profile, options: Options) -> Profile:
-    """Return the part of a profile that a builder has to be told."""
-    given = {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
-    needed = Profile({}, {})
-    for tensor in graph.inputs:
-        name, is_free = tensor.name, tensor.shape is None or any(map(is_dynamic, tensor.shape))
-        if name in profile.values and (name in given or _decides_a_shape(tensor)):
-            needed.values[name] = profile.values[name]
-        elif name in profile.shapes and is_free:
-            needed.shapes[name] = profile.shapes[name]
-    return needed
 
 
 def next_command(commands: Mapping[str, str], target: Target, graph: gs.Graph) -> str:
@@ -244,7 +288,8 @@ def _builder_here(target: Target, graph: gs.Graph) -> str:
     for name in options.backends:
         if name in BUILDERS:
             return name
-    is_needed = needs_full_tensorrt(graph) or (is_installed("tensorrt") and cuda.find_gpu())
+    has_gap = any(map(is_gap_of_rtx, walk.all_nodes(graph)))
+    is_needed = has_gap or (is_installed("tensorrt") and cuda.find_gpu())
     return "tensorrt" if is_needed else "tensorrt-rtx"
 
 
@@ -258,12 +303,6 @@ def _script(name: str) -> str:
     """Return the path of a program of this install, or its name if PATH leads to it."""
     own = shutil.which(name, path=sysconfig.get_path("scripts"))
     return name if own in (None, shutil.which(name)) else str(own)
-
-
-def _shape_flags(spans: _Spans) -> Iterator[str]:
-    for end, shapes in _ends(spans):
-        pairs = (f"{_trtexec_name(name)}:{dims_text(dims)}" for name, dims in shapes.items())
-        yield f"--{end}Shapes={','.join(pairs)}"
 
 
 def _decides_a_shape(tensor: gs.Tensor) -> bool:
@@ -281,14 +320,3 @@ def _decides_a_shape(tensor: gs.Tensor) -> bool:
         for index in ops.SHAPING.get(walk.op_of(node), ())
         if node.op != "Loop"
     )
-
-
-def _ends(spans: _Spans) -> list[tuple[str, dict[str, Dims]]]:
-    return [
-        (end, {name: span[index] for name, span in spans.items()})
-        for index, end in enumerate(_ENDS if spans else ())
-    ]
-
-
-def _trtexec_name(name: str) -> str:
-    return f"'{name}'" if re.search("[:,]", name) else name

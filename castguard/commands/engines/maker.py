@@ -12,7 +12,7 @@ from castguard.base.formats.bundle import EngineRow, PortRow
 from castguard.base.formats.report import Check, Cost
 from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands.engines.bundle import BundleWriter
-from castguard.commands.engines.deployment import DeploymentProfile
+from castguard.commands.engines.deployment import DeploymentProfile, rows_of
 from castguard.graph import ir, ops, plugins, walk
 from castguard.graph.products import fused_operands
 from castguard.runtime.batching import Feed
@@ -22,7 +22,6 @@ from castguard.targets.base import Target
 from castguard.targets.tensorrt.backend import TensorRTBackend, describe
 from castguard.targets.tensorrt.builder import Built, Transform
 from castguard.verify.checks import Checker
-from castguard.verify.evaluator import Evaluator
 
 
 class EngineMaker:
@@ -37,21 +36,19 @@ class EngineMaker:
         self,
         name: str,
         source: Path,
-        graph: gs.Graph,
         deployment: DeploymentProfile,
-        evaluator: Evaluator | None,
         writer: BundleWriter,
         transform: Transform | None = None,
     ) -> tuple[EngineRow, Check]:
         """Build and check one engine. Raises GraphError if it is refused or misses the budget."""
-        builder, path = self._builder, writer.engine_path(name)
+        builder, graph, path = self._builder, deployment.graph, writer.engine_path(name)
         # An engine that ends in a plugin has none of the outputs that the reference has.
         whole, has_tail = plugins.as_shipped(graph), ir.notes_of(graph).tail is not None
-        evaluator = None if has_tail else evaluator
-        built = builder.build(whole, deployment.profiles, path, transform, not builder.is_portable)
+        evaluator = None if has_tail else deployment.evaluator
+        profiles, narrower = deployment.profiles, deployment.for_the_data
+        built = builder.build(whole, profiles, path, transform, not builder.is_portable, narrower)
         if evaluator is not None and builder.runs and deployment.takes_the_data:
-            shipped = _Shipped(builder, path, built)
-            check = Checker(evaluator).check(graph, shipped)
+            check = Checker(evaluator).check(graph, _Shipped(builder, path, built))
             if check.is_failure:
                 raise GraphError(f"the engine does not pass: {check.detail}")
         else:
@@ -69,15 +66,15 @@ class EngineMaker:
             )
         if builder.name == "tensorrt-rtx" and not builder.is_portable:
             check.detail += "; built for this GPU alone, which the portable engine leaves out"
-        first, *others = (profile.rows() for profile in built.profiles)
+        first, *others = map(rows_of, built.profiles)
         row = EngineRow(
             name=name,
             file=path.name,
             source=source.name,
             precision=carried_precisions(graph)[0],
             tf32=built.tf32,
-            inputs=[PortRow(**vars(port)) for port in built.inputs],
-            outputs=[PortRow(**vars(port)) for port in built.outputs],
+            inputs=[PortRow(**port._asdict()) for port in built.inputs],
+            outputs=[PortRow(**port._asdict()) for port in built.outputs],
             profile=first,
             other_profiles=others,
             transformed=transform is not None,
@@ -107,9 +104,6 @@ class _Shipped(Backend):
 
     def __init__(self, builder: TensorRTBackend, path: Path, built: Built) -> None:
         self.name, self._builder, self._path, self._built = builder.name, builder, path, built
-
-    def start(self) -> str:
-        return self._builder.start()
 
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> AbstractContextManager[Loaded]:
         return self._builder.open(graph, self._path, self._built)

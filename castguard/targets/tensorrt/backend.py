@@ -1,13 +1,18 @@
 """TensorRT and TensorRT-RTX as backends: always strongly typed, and run where there is a GPU."""
 
+import bisect
 import importlib.util
+import os
+import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import onnx_graphsurgeon as gs
@@ -18,7 +23,7 @@ from castguard.base import dtypes, errors
 from castguard.base.declare import flag_of
 from castguard.base.errors import GraphError, InputError, install_command, install_step
 from castguard.base.formats.report import KernelRow
-from castguard.base.options import SHAPE_OPTIONS, BuilderOptions
+from castguard.base.options import DEFAULTS, SHAPE_OPTIONS, BuilderOptions
 from castguard.base.text import counted, listed, size_text
 from castguard.data.fit import dims_text
 from castguard.graph import edit, plugins, walk
@@ -29,13 +34,15 @@ from castguard.runtime.worker import Worker
 from castguard.targets import cuda
 from castguard.targets.backend import Backend, Loaded, Unavailable, remotely, trial_graph
 from castguard.targets.base import Target
-from castguard.targets.tensorrt.bisection import first_refused
 from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
-from castguard.targets.tensorrt.profile import Profile, fitted_to_data, profile_of, resolve_profiles
+from castguard.targets.tensorrt.profile import given_inputs, profile_of, resolve_profiles
+from castguard.targets.tensorrt.shapes import Profile
 
 _OLDEST_STRONGLY_TYPED = (10, 12)
 # The parser maps external weights, and copies those of a single file twice.
 _WORTH_MAPPING_BYTES = 2**24
+# The types that an engine's output may have. A quantized tensor is judged with its consumer.
+_RETURNABLE = dtypes.PLANNED | {dtypes.INT32, dtypes.INT64, dtypes.BOOL}
 _REFUSED_RANGE = (
     "{} builds the model for one shape, but refuses the range that castguard inferred, so the "
     "engine takes that shape alone. Give --minShapes and --maxShapes for a range. ({})"
@@ -48,16 +55,18 @@ class TensorRTBackend(Backend):
         self.name, self._options, self._scratch = name, options, scratch
         self._is_rtx = name == "tensorrt-rtx"
         self._plugins = tuple(str(Path(path).absolute()) for path in options.plugins)
-        self.runs = self._uses_gpu = False
+        self.runs = self._hides_gpu = self._is_stopped = False
         self.gpu: cuda.LocalGpu | None = None
-        # What it last made of each graph that is still in use.
-        self.built: WeakKeyDictionary[gs.Graph, Built] = WeakKeyDictionary()
+        # Feeds, shorter than the data, that an engine should take too.
+        self.shortest: Sequence[Feed] = ()
+        # For each graph that is still in use: whether those were refused, and its last engine.
+        self.refused_shortest = WeakKeyDictionary[gs.Graph, bool]()
+        self.built = WeakKeyDictionary[gs.Graph, Built]()
         # Whether an engine that ships can be built for every RTX GPU, and still run here.
         self.is_portable = self._is_rtx
-        # Without a GPU to give back, one process serves all builds.
-        self._process: Worker | None = None
-        self._queue, self._is_stopped = ThreadPoolExecutor(1), False
+        self._queue = ThreadPoolExecutor(1)
         self._begun: dict[gs.Graph, Future[Built]] = {}
+        self._process: Worker | None = None
         self._last_refused: str | None = None
 
     @property
@@ -69,39 +78,30 @@ class TensorRTBackend(Backend):
         install = install_step("rtx" if self._is_rtx else "tensorrt")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
-        self.runs, self._uses_gpu, self.gpu_fault = False, False, None
-        # It loads while the driver is asked, and serves unless there is a GPU to show it.
-        self.expect_work()
+        asked = self._queue.submit(self._call, "version")
         self.gpu = gpu = cuda.find_gpu()
         if gpu and (obstacle := gpu.obstacle(self.name, cuda.cuda_of_wheel(self.name))):
             self.gpu_fault = Unavailable(*obstacle)
-        self._uses_gpu = gpu is not None and self.gpu_fault is None
-        if self._uses_gpu:
-            self._process = None
-        version, cores = self._identify(install)
-        if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
-            raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
-        if not self._is_rtx and tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
-            raise Unavailable(f"TensorRT {version} is older than 10.12", install)
-        if self._uses_gpu:
-            self._try_the_gpu()
-        if not self._is_rtx and not self._uses_gpu:
-            step = f"TensorRT-RTX builds without one. {install_step('rtx')}"
-            raise self.gpu_fault or Unavailable("TensorRT needs an NVIDIA GPU", step)
-        where = f" on {gpu.name}" if gpu and self.runs else ""
-        return f"{'TensorRT-RTX' if self._is_rtx else 'TensorRT'} {version}{where}"
-
-    def _identify(self, install: str) -> tuple[str, int]:
-        """Return the builder's version, and the number of DLA cores."""
-        asks_for_cores = self._uses_gpu and not self._is_rtx
+        self._hides_gpu = gpu is None or self.gpu_fault is not None
         try:
-            with self._worker() as worker:
-                return worker.call("version"), worker.call("dla_cores") if asks_for_cores else 0
+            version = asked.result()
+            cores = 0 if self._hides_gpu or self._is_rtx else self._call("dla_cores")
         except GraphError as error:
             if any(path in str(error) for path in self._plugins):
                 step = f"Build it against the installed {self.name}."
                 raise InputError(f"a plugin library does not load: {error}", step) from error
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
+        if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
+            raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
+        if not self._is_rtx and tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
+            raise Unavailable(f"TensorRT {version} is older than 10.12", install)
+        if not self._hides_gpu:
+            self._try_the_gpu()
+        if self._hides_gpu and not self._is_rtx:
+            step = f"TensorRT-RTX builds without one. {install_step('rtx')}"
+            raise self.gpu_fault or Unavailable("TensorRT needs an NVIDIA GPU", step)
+        where = f" on {gpu.name}" if gpu and self.runs else ""
+        return f"{'TensorRT-RTX' if self._is_rtx else 'TensorRT'} {version}{where}"
 
     def _try_the_gpu(self) -> None:
         """Build and run a trial engine, and record what works on this GPU and what does not."""
@@ -124,15 +124,11 @@ class TensorRTBackend(Backend):
                 fault = Unavailable(f"a trial engine failed: {error}", step)
         self.runs, self.gpu_fault, self.is_portable = False, fault, self._is_rtx
         # TensorRT-RTX builds without a GPU, and TensorRT without the runtime library.
-        self._uses_gpu = built is not None and not self._is_rtx
+        self._hides_gpu = self._is_rtx or built is None
 
     @property
     def why_not_run(self) -> str:
         return "the GPU is unusable" if self.gpu_fault else "no GPU"
-
-    def expect_work(self) -> None:
-        self._process = self._process or self._new_worker()
-        self._process.start()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -140,65 +136,56 @@ class TensorRTBackend(Backend):
             self._process.close()
         self._queue.shutdown(cancel_futures=True)
 
-    @contextmanager
-    def _worker(self) -> Iterator[Worker]:
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a builder in a new process, whose end gives back its memory and the GPU."""
         if self._is_stopped:
             raise errors.Hang("it was stopped")
-        self._process = worker = self._process or self._new_worker()
-        is_reusable = False
-        try:
-            yield worker
-            is_reusable = not self._uses_gpu
-        finally:
-            if not is_reusable:
-                self._process = None
-                worker.close()
+        with self._new_worker("builder:Builder") as worker:
+            self._process = worker
+            return worker.call(method, *arguments)
 
-    def _new_worker(self) -> Worker:
-        environment = {
-            "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self._is_rtx)),
-            "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
-            **cuda.runtime_environment(self.name),
-        }
-        if not self._uses_gpu:
+    def _new_worker(self, served: str) -> Worker:
+        environment = cuda.runtime_environment(self.name)
+        environment["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(self._is_rtx))
+        environment["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
+        if self._hides_gpu:
             environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        return Worker(
-            "castguard.targets.tensorrt.builder:EngineRunner",
-            (self.name, self._plugins),
-            environment,
-            self._options.backend_timeout,
-        )
+        timeout = self._options.backend_timeout
+        return Worker(f"{__package__}.{served}", (self.name, self._plugins), environment, timeout)
 
     def build(
         self,
         graph: gs.Graph,
         profiles: list[Profile],
-        engine: Path,
+        engine: Path | None,
         transform: Transform | None = None,
         for_this_gpu: bool = False,
+        narrower: list[Profile] | None = None,
     ) -> Built:
         """Write the engine. Raises GraphError if it is refused, or whatever `transform` raises.
 
-        Where only a range that the user did not give is refused, the engine gets one shape.
+        Where only the range is refused, the engine gets the `narrower` one. If there is none, and
+        the user gave no shape, it gets a single shape.
         """
 
-        def build(part: gs.Graph, wanted: list[Profile] = profiles) -> Built:
+        def attempt(part: gs.Graph, wanted: list[Profile] = profiles) -> Built:
             return self._build(part, wanted, engine, transform, for_this_gpu)
 
         try:
-            return build(graph)
+            return attempt(graph)
         except GraphError as error:
             is_named = isinstance(error, errors.Refusal) and error.node
             if transform or is_named or isinstance(error, errors.Hang | errors.IncompleteProfile):
                 raise
-            pinned = [profiles[-1].pinned()]
-            is_given = any(getattr(self._options, option) for option in SHAPE_OPTIONS)
-            if not (is_given or isinstance(error, errors.Refusal) or pinned == profiles):
+            was_parsed, pinned = not isinstance(error, errors.Refusal), [profiles[-1].pinned()]
+            if was_parsed and narrower and narrower != profiles:
+                built = self.build(graph, narrower, engine, for_this_gpu=for_this_gpu)
+                return replace(built, is_narrowed=True)
+            if was_parsed and pinned != profiles and not given_inputs(self._options):
                 with suppress(GraphError):
                     warning = _REFUSED_RANGE.format(self.name, error)
-                    self.built[graph] = replace(build(graph, pinned), profile_warning=warning)
-                    return self.built[graph]
-            if (node := first_refused(graph, error, build, self._last_refused)) is None:
+                    return replace(attempt(graph, pinned), profile_warning=warning)
+            if (node := _first_refused(graph, error, attempt, self._last_refused)) is None:
                 raise
             self._last_refused = node.name
             cause = f"node {node.name!r} ({node.op}) is the first that does not build: {error}"
@@ -208,61 +195,50 @@ class TensorRTBackend(Backend):
         self,
         graph: gs.Graph,
         profiles: list[Profile],
-        engine: Path,
+        engine: Path | None,
         transform: Transform | None,
         for_this_gpu: bool,
     ) -> Built:
         options, dla = BuilderOptions.part_of(self._options), self._target.dla_settings(graph)
         settings = Settings(profiles, options, dla, self._scratch / "timing.cache", for_this_gpu)
+        call = partial(self._call, "build")
+        build = Builder(self.name, self._plugins).build if transform else call
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             model, is_large = Path(folder, "model.onnx"), weight_bytes(graph) > _WORTH_MAPPING_BYTES
             save_model(_with_ranks(graph, profiles[0]), model, apart=is_large)
-            if transform is not None:
-                built = Builder(self.name, self._plugins).build(model, engine, settings, transform)
-            else:
-                with self._worker() as worker:
-                    built = worker.call("build", model, engine.absolute(), settings)
-        self._require_honoured(built)
-        self.built[graph] = built
-        return built
-
-    def _require_honoured(self, built: Built) -> None:
-        """Raise InputError if a shape option names a fixed input that is no shape tensor."""
+            built: Built = build(model, engine and engine.absolute(), settings, transform)
+        # Only the parser knows whether a fixed input is a shape tensor, which takes values.
         fixed = {port.name: port.shape for port in built.inputs if -1 not in port.shape}
         for option in SHAPE_OPTIONS:
             for name, dims in getattr(self._options, option).items():
                 if fixed.get(name, dims) != dims and name not in built.profiles[0].values:
                     cause = f"{flag_of(option)} gives {name!r} {dims_text(dims)}, but it is fixed"
                     raise InputError(f"{cause} at {dims_text(fixed[name])}", "Leave it out.")
-
-    def _build_for(self, graph: gs.Graph, seen: Profile, engine: Path) -> Built:
-        """Build for the data and the shortest feed, or for the data alone if that is refused."""
-
-        def build(sizes: Profile) -> Built:
-            profiles = resolve_profiles(graph, self._options, sizes)
-            # An engine that is to run has to take the data, whatever the user's profile says.
-            if self.runs:
-                profiles = fitted_to_data(profiles, graph, seen)
-            return self.build(graph, profiles, engine, for_this_gpu=self.runs)
-
-        if not self.shortest:
-            return build(seen)
-        try:
-            if not (built := build(seen.joined(profile_of(self.shortest)))).profile_warning:
-                return built
-        except GraphError:
-            # Unless the user gave a range, a single shape has been refused too.
-            if not self._options.max_shapes:
-                raise
-        built = build(seen)
-        self.shortest.clear()
         return built
+
+    def _build_for(self, graph: gs.Graph, seen: Profile, engine: Path | None) -> Built:
+        """Build for the data and the shortest feeds, or for the data alone if that is refused."""
+
+        def profiles_for(sizes: Profile) -> list[Profile]:
+            profiles = resolve_profiles(graph, self._options, sizes)
+            if not self.runs:
+                return profiles
+            # An engine that is to run has to take the data, whatever the user's profile says.
+            if len(profiles) == 1:
+                return [profiles[0].joined(seen)]
+            return [*profiles, *resolve_profiles(graph, DEFAULTS, seen)]
+
+        widest = profiles_for(seen.joined(profile_of(self.shortest)))
+        return self.build(graph, widest, engine, None, self.runs, narrower=profiles_for(seen))
 
     def _with_plugins(self, graph: gs.Graph) -> gs.Graph:
         return plugins.as_shipped(graph, keeping_outputs=True) if self._plugins else graph
 
     def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
-        arguments = self._with_plugins(graph), profile_of(feeds), self._scratch / "unrun.engine"
+        # An FP32 engine has the most weights and will not ship, so its size is not worth a copy.
+        is_lowered = any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
+        engine = Path(os.devnull) if is_lowered or self._options.backends else None
+        arguments = self._with_plugins(graph), profile_of(feeds), engine
         self._begun[graph] = self._queue.submit(self._build_for, *arguments)
 
     @contextmanager
@@ -276,13 +252,14 @@ class TensorRTBackend(Backend):
                 if graph not in self._begun:
                     self.begin(graph, feeds)
                 built = self._begun.pop(graph).result()
+            self.refused_shortest[graph] = built.is_narrowed
             with self.open(whole, engine, built) as loaded:
                 yield loaded
-        self.expect_work()
 
     @contextmanager
     def open(self, graph: gs.Graph, engine: Path, built: Built) -> Iterator[Loaded]:
         """Prepare to run an engine that `build` made of `graph`."""
+        self.built[graph] = built
         detail = describe(graph, built)
         if not self.runs or built.profile_warning:
             why = "built for one shape" if self.runs else self.why_not_run
@@ -294,7 +271,7 @@ class TensorRTBackend(Backend):
                 profile_warning=built.profile_warning,
             )
             return
-        with self._new_worker() as worker:
+        with self._new_worker("runner:EngineRunner") as worker:
             worker.call("load", engine.absolute(), self._target.dla_settings(graph))
 
             def placement() -> tuple[list[KernelRow], str]:
@@ -325,21 +302,57 @@ def _with_ranks(graph: gs.Graph, profile: Profile) -> gs.Graph:
     return graph
 
 
+def _first_refused(
+    graph: gs.Graph, error: GraphError, build: Callable[[gs.Graph], object], suspect: str | None
+) -> gs.Node | None:
+    """Return the last node of the shortest start of `graph` that `build` refuses with `error`.
+
+    It is None if a graph without nodes is refused too, as for its profile or a full GPU.
+    """
+
+    def is_refused(count: int) -> bool:
+        try:
+            build(_start_of(graph, count))
+        except GraphError as other:
+            # A cut can cause a refusal of its own, as where an output has no bounded size.
+            return _kind(other) == _kind(error)
+        return False
+
+    if not graph.nodes or is_refused(0):
+        return None
+    for index, node in enumerate(graph.nodes):
+        if node.name == suspect and is_refused(index + 1) and not is_refused(index):
+            return node
+    return graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=is_refused)]
+
+
+def _kind(error: GraphError) -> list[str]:
+    return re.findall(r"^\w+ \w+ \w+|Error Code \d+", str(error))
+
+
+def _start_of(graph: gs.Graph, count: int) -> gs.Graph:
+    """Return the first nodes as a graph, whose outputs are what the other nodes read of them."""
+    nodes = graph.nodes[:count]
+    needed = {*graph.outputs, *(t for node in graph.nodes[count:] for t in walk.reads(node))}
+    made = (tensor for node in nodes for tensor in node.outputs)
+    outputs = [tensor for tensor in made if tensor in needed and tensor.dtype in _RETURNABLE]
+    start = edit.extract_subgraph(graph, nodes, graph.inputs, outputs)
+    editor = edit.Editor(start)
+    # An engine needs an output.
+    for tensor in [] if outputs else start.inputs[:1]:
+        start.outputs.append(editor.compute(start, "Identity", [tensor], "copy", tensor.dtype))
+    editor.finish()
+    return start
+
+
 def describe(graph: gs.Graph, built: Built) -> str:
-    parts = [f"{size_text(built.bytes)} engine"]
-    layers = [
-        f"{count} {kind.replace('fp', 'FP').replace('bf', 'BF').replace('int', 'INT')}"
-        for kind, count in sorted(built.heavy_layers.items())
-    ]
-    if layers:
-        parts.append(f"heavy layers {', '.join(layers)}")
-    if split := [
-        node.name
-        for node in walk.all_nodes(graph)
-        if node.op == "Clip"
-        and node.outputs[0].dtype in dtypes.FLOATS
-        and node.name in built.elementwise_nodes
-    ]:
+    parts = [f"{size_text(built.bytes)} engine" if built.bytes else "compiled"]
+    if built.heavy_layers:
+        layers = ", ".join(f"{n} {kind}" for kind, n in sorted(built.heavy_layers.items()))
+        parts.append(f"heavy layers {re.sub('fp|bf|int', lambda word: word[0].upper(), layers)}")
+    clips = (node for node in walk.all_nodes(graph) if node.op == "Clip")
+    names = (node.name for node in clips if node.outputs[0].dtype in dtypes.FLOATS)
+    if split := [name for name in names if name in built.elementwise_nodes]:
         parts.append(f"Clips parsed as two layers: {listed(split, 3)}")
     for name, span in built.profiles[0].values.items():
         values = " to ".join(dict.fromkeys(map(dims_text, (span.min, span.max))))

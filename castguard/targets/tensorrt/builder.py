@@ -1,55 +1,51 @@
-"""Build and run engines. No other file imports TensorRT, TensorRT-RTX or Polygraphy.
+"""Build an engine. No other file but the runner imports TensorRT or TensorRT-RTX.
 
-This runs in a worker, unless a transform in the caller's process has to see the network.
-Polygraphy picks TensorRT or TensorRT-RTX from the environment when it is imported.
+Each build has a worker of its own, unless a transform in the caller's process has to see the
+network. So nothing heavy is imported here, not even NumPy.
 """
 
-import contextlib
 import ctypes
 import importlib
-import json
-import math
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from castguard.analysis.cost.layout import LOGGED, EngineLayout, Kernel, kernels_of, parse_log
-from castguard.base import dtypes
-from castguard.base.errors import GraphError, IncompleteProfile, NoCudaRuntime, Refusal
+from castguard.analysis.cost.layout import LOGGED, EngineLayout, parse_log
+from castguard.base.errors import GraphError, IncompleteProfile, Refusal
 from castguard.base.options import BuilderOptions
 from castguard.base.text import one_line
 from castguard.targets.dla.building import DlaSettings
-from castguard.targets.latency import median_milliseconds
 from castguard.targets.tensorrt import builder_flags
-from castguard.targets.tensorrt.profile import Profile, ShapeRange
+from castguard.targets.tensorrt.shapes import Profile, ShapeRange
 
 Transform = Callable[[Any], object]
 
 _TYPE_NAMES = {"FLOAT": "fp32", "HALF": "fp16"}
 _HEAVY_LAYERS = ("MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION")
 _PLACE_IN_SOURCE = re.compile(r" In \w+ at \S+:\d+")
-_PARSING = "Parsing node: "
+# A thread's default stack may be smaller than that of the main one, in which others build.
+_STACK_BYTES = 2**26
+_SEVERITIES = {0: "error", 1: "error", 2: "warning"}
+_PARSING, _SERIALIZING = "Parsing node: ", re.compile(r"Adding \d+ engine\(s\) to plan file")
 _NODE_OF_LAYER = re.compile(r"\[ONNX Layer: (.*)\]", re.S)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     profiles: list[Profile]
     options: BuilderOptions
     dla: DlaSettings | None
     timing_cache: Path
     # TensorRT-RTX builds for every RTX GPU, unless it is told to build for this one.
-    for_this_gpu: bool = False
+    for_this_gpu: bool
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     name: str
     type: str
     # -1 where a size is free.
@@ -60,7 +56,8 @@ class Port:
 class Built:
     """Facts about an engine that was built, and the network that it was built from."""
 
-    bytes: int
+    # None if it was not serialized.
+    bytes: int | None
     tf32: bool
     inputs: list[Port]
     outputs: list[Port]
@@ -71,24 +68,45 @@ class Built:
     # The errors and warnings that TensorRT logged.
     messages: list[str]
     # The final kernels, if TensorRT logged them in a form that could be read.
-    layout: EngineLayout | None = None
+    layout: EngineLayout | None
+    # Whether the first range that was asked for had to be given up.
+    is_narrowed: bool = False
     # Why it was built for one shape, and not for the range that was inferred.
     profile_warning: str | None = None
 
 
 class Builder:
+    """Loads TensorRT with its plugins, and reads its log. It serves a single build."""
+
     def __init__(self, name: str, plugins: tuple[str, ...]) -> None:
         self.trt, self._is_rtx = importlib.import_module(name.replace("-", "_")), "rtx" in name
-        self._logger, self._log = _logger(self.trt)
+        self._messages: list[str] = []
+        self._layout_messages: list[str] = []
+        # The "NAME [OP]" of each node that the parser has begun and not finished.
+        self._open_nodes: list[str] = []
+        self._compiled: threading.Event | None = None
+        self._logger = _logger(self.trt)
+        self._logger.record = self._record
         self.trt.init_libnvinfer_plugins(self._logger, "")
         for path in plugins:
-            self._load_plugins(path)
+            # An older library registers itself as it loads. A newer one lists its plugins.
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+            if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+                self.trt.get_plugin_registry().load_library(path)
 
-    def _load_plugins(self, path: str) -> None:
-        """Load a plugin library. An older one registers itself; a newer one lists its plugins."""
-        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-            self.trt.get_plugin_registry().load_library(path)
+    def _record(self, severity: Any, message: str) -> None:
+        if kind := _SEVERITIES.get(int(severity)):
+            self._messages.append(f"{kind}: {one_line(message, 400)}")
+        elif message.startswith(LOGGED):
+            self._layout_messages.append(message)
+        elif message.startswith(_PARSING):
+            self._open_nodes.append(message.removeprefix(_PARSING))
+        elif self._open_nodes and message.startswith(f"{self._open_nodes[-1]} outputs:"):
+            self._open_nodes.pop()
+        elif self._compiled and _SERIALIZING.match(message):
+            self._compiled.set()
+            # No call cancels a build this late, so it waits here until the worker is ended.
+            threading.Event().wait()
 
     def version(self) -> str:
         return str(self.trt.__version__)
@@ -97,15 +115,14 @@ class Builder:
         return int(self._new_builder().num_DLA_cores)
 
     def messages(self) -> list[str]:
-        """Return the errors and warnings since the last build began, each once."""
-        return list(dict.fromkeys(f"{severity}: {text}" for severity, text in self._log))
+        """Return the errors and warnings so far, each once."""
+        return list(dict.fromkeys(self._messages))
 
     def refusal(self, what: str) -> GraphError:
         """Return an error that says `what`, with the first reason that TensorRT logged."""
-        errors = (text for severity, text in self._log if severity == "error")
-        return GraphError(
-            f"{what}: {_PLACE_IN_SOURCE.sub('', next(errors, 'no reason was logged'))}"
-        )
+        errors = (text for text in self._messages if text.startswith("error: "))
+        reason = next(errors, "no reason was logged").removeprefix("error: ")
+        return GraphError(f"{what}: {_PLACE_IN_SOURCE.sub('', reason)}")
 
     def _new_builder(self) -> Any:
         try:
@@ -114,12 +131,10 @@ class Builder:
             raise self.refusal("the builder does not start") from error
 
     def build(
-        self, model: Path, engine: Path, settings: Settings, transform: Transform | None = None
+        self, model: Path, engine: Path | None, settings: Settings, transform: Transform | None
     ) -> Built:
+        """Write the engine. Without a path, which only a worker may give, it is only compiled."""
         trt = self.trt
-        self._log.clear()
-        self._logger.layout_messages.clear()
-        self._logger.open_nodes.clear()
         builder = self._new_builder()
         # TensorRT 11 types every network strongly, and may drop the flag.
         strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -132,18 +147,17 @@ class Builder:
             for flag in settings.dla.parser_flags():
                 parser.set_flag(getattr(trt.OnnxParserFlag, flag))
         if not parser.parse_from_file(str(model)):
-            raise _parser_refusal(parser, self._logger.open_nodes)
+            raise _parser_refusal(parser, self._open_nodes)
         if transform is not None:
             transform(network)
         profiles = [_add_profile(builder, config, network, each) for each in settings.profiles]
-        serialized = builder.build_serialized_network(network, config)
-        if serialized is None:
-            raise self.refusal("the build failed")
-        engine.write_bytes(serialized)
-        if not self._is_rtx:
-            settings.timing_cache.write_bytes(config.get_timing_cache().serialize())
+        serialized = self._compile(builder, network, config, stops_early=engine is None)
+        if engine is not None:
+            engine.write_bytes(serialized)
+            if not self._is_rtx:
+                settings.timing_cache.write_bytes(config.get_timing_cache().serialize())
         return Built(
-            serialized.nbytes,
+            serialized.nbytes if engine else None,
             config.get_flag(trt.BuilderFlag.TF32),
             [_port(network.get_input(index)) for index in range(network.num_inputs)],
             [_port(network.get_output(index)) for index in range(network.num_outputs)],
@@ -151,8 +165,25 @@ class Builder:
             dict(Counter(_heavy_types(network))),
             frozenset(_elementwise_nodes(network)),
             self.messages(),
-            parse_log(self._logger.layout_messages),
+            parse_log(self._layout_messages),
         )
+
+    def _compile(self, builder: Any, network: Any, config: Any, stops_early: bool) -> Any:
+        """Return the serialized engine, or stop before that last copy of the weights is made."""
+        if stops_early:
+            self._compiled = compiled = threading.Event()
+            threading.stack_size(_STACK_BYTES)
+            job = ThreadPoolExecutor(1).submit(builder.build_serialized_network, network, config)
+            job.add_done_callback(lambda _: compiled.set())
+            compiled.wait()
+            if not job.done():
+                return None
+            serialized = job.result()
+        else:
+            serialized = builder.build_serialized_network(network, config)
+        if serialized is None:
+            raise self.refusal("the build failed")
+        return serialized
 
     def _configure(self, builder: Any, settings: Settings) -> Any:
         trt, config = self.trt, builder.create_builder_config()
@@ -176,27 +207,13 @@ def type_name(dtype: Any) -> str:
 
 
 @cache
-def _logger(trt: Any) -> tuple[Any, list[tuple[str, str]]]:
-    """Return the one logger and its entries. TensorRT keeps its first logger for good."""
-    entries: list[tuple[str, str]] = []
-
-    def log(self: Any, severity: Any, message: str) -> None:
-        if int(severity) <= int(trt.ILogger.WARNING):
-            kind = "warning" if severity == trt.ILogger.WARNING else "error"
-            entries.append((kind, one_line(message, 400)))
-        elif message.startswith(LOGGED):
-            self.layout_messages.append(message)
-        elif message.startswith(_PARSING):
-            self.open_nodes.append(message.removeprefix(_PARSING))
-        elif self.open_nodes and message.startswith(f"{self.open_nodes[-1]} outputs:"):
-            self.open_nodes.pop()
-
-    members = {"log": log, "layout_messages": [], "open_nodes": []}
-    return type("Logger", (trt.ILogger,), members)(), entries
+def _logger(trt: Any) -> Any:
+    """Return the one logger, which calls its `record`. TensorRT keeps its first logger for good."""
+    return type("Logger", (trt.ILogger,), {"log": lambda self, *entry: self.record(*entry)})()
 
 
 def _parser_refusal(parser: Any, open_nodes: list[str]) -> Refusal:
-    """Return the first complaint. If it has no node, that is the "NAME [OP]" begun last."""
+    """Return the first complaint. If it has no node, that is the one begun last."""
     if not parser.num_errors:
         return Refusal("the parser refused the model")
     error = parser.get_error(0)
@@ -262,123 +279,3 @@ def _elementwise_nodes(network: Any) -> Iterator[str]:
     for layer in network:
         if layer.type.name == "ELEMENTWISE" and (match := _NODE_OF_LAYER.match(layer.metadata)):
             yield match[1]
-
-
-class EngineRunner(Builder):
-    """A builder that also runs one engine, with Polygraphy."""
-
-    def load(self, engine: Path, dla: DlaSettings | None) -> None:
-        from polygraphy.backend.trt import TrtRunner
-
-        self._cuda = _cuda_runtime()
-        self._runtime = self.trt.Runtime(self._logger)
-        if dla is not None:
-            self._runtime.DLA_core = dla.core
-        self._engine = self._runtime.deserialize_cuda_engine(engine.read_bytes())
-        if self._engine is None:
-            raise self.refusal("the engine does not load")
-        if (context := self._context()) is None:
-            raise self.refusal("the engine does not start")
-        self._runner = TrtRunner(context)
-        with self._explained():
-            self._runner.activate()
-
-    def _context(self) -> Any:
-        """Return a context with its final kernels. TensorRT-RTX would start on fallback ones."""
-        if not self._is_rtx:
-            return self._engine.create_execution_context()
-        self._eager = self._engine.create_runtime_config()
-        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        self._eager.dynamic_shapes_kernel_specialization_strategy = eager
-        return self._engine.create_execution_context(self._eager)
-
-    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        """Run the engine. Values pass as bytes, since Polygraphy has no NumPy type for BF16."""
-        return {
-            name: from_bytes(buffer.array, self._dtype(name), tuple(buffer.shape))
-            for name, buffer in self._infer(self._as_bytes(feed)).items()
-        }
-
-    def latency(self, feed: dict[str, Any]) -> float:
-        """Time an inference on the GPU's clock, without transfers, as trtexec does."""
-        # This leaves the inputs on the GPU. A shape input stays in `buffers`, on the host.
-        self._infer(buffers := self._as_bytes(feed))
-        cuda, check, stream = self._cuda.handle, self._cuda.check, self._runner.stream.ptr
-        start, end, milliseconds = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float()
-
-        def timed() -> float:
-            check(cuda.cudaEventRecord(start, ctypes.c_void_p(stream)))
-            if not self._runner.context.execute_async_v3(stream):
-                raise self.refusal("the engine does not run")
-            check(cuda.cudaEventRecord(end, ctypes.c_void_p(stream)))
-            check(cuda.cudaEventSynchronize(end))
-            check(cuda.cudaEventElapsedTime(ctypes.byref(milliseconds), start, end))
-            return milliseconds.value / 1000
-
-        with self._explained():
-            for event in (start, end):
-                check(cuda.cudaEventCreate(ctypes.byref(event)))
-            median = median_milliseconds(timed)
-        del buffers
-        return median
-
-    def kernels(self) -> list[Kernel]:
-        inspector = self._engine.create_engine_inspector()
-        text = inspector.get_engine_information(self.trt.LayerInformationFormat.JSON)
-        return kernels_of(json.loads(text, strict=False)["Layers"])
-
-    def _infer(self, buffers: dict[str, Any]) -> Any:
-        with self._explained():
-            if self._engine.num_optimization_profiles > 1:
-                profiles = range(self._engine.num_optimization_profiles)
-                self._runner.set_profile(max(profiles, key=lambda i: self._takes(i, buffers)))
-            return self._runner.infer(buffers, check_inputs=False, return_raw_buffers=True)
-
-    def _takes(self, profile: int, buffers: dict[str, Any]) -> bool:
-        return all(
-            least <= size <= most
-            for name, buffer in buffers.items()
-            for low, _, high in [self._engine.get_tensor_profile_shape(name, profile)]
-            for least, size, most in zip(low, buffer.shape, high, strict=True)
-        )
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Add the reason from TensorRT's log, which the user cannot see, to Polygraphy's errors."""
-        from polygraphy.exception import PolygraphyException
-
-        try:
-            yield
-        except PolygraphyException as error:
-            raise self.refusal(one_line(error).split(". ")[0]) from error
-
-    def _as_bytes(self, feed: dict[str, Any]) -> dict[str, Any]:
-        from polygraphy.common import FormattedArray
-
-        # The engine's own types, since it reads FP64 as FP32.
-        engine, buffers = self._engine, {}
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT:
-                values = feed[name if name in feed else declared_name(name)]
-                typed = np.ascontiguousarray(dtypes.convert(values, self._dtype(name)))
-                buffers[name] = FormattedArray(typed.reshape(-1).view(np.uint8), values.shape)
-        return buffers
-
-    def _dtype(self, name: str) -> dtypes.DType:
-        kind = type_name(self._engine.get_tensor_dtype(name))
-        return dtypes.BY_NAME[kind] if kind in dtypes.BY_NAME else np.dtype(kind)
-
-
-def _cuda_runtime() -> Any:
-    from polygraphy import cuda
-    from polygraphy.exception import PolygraphyException
-
-    try:
-        return cuda.wrapper()
-    except (OSError, PolygraphyException) as error:
-        raise NoCudaRuntime("the CUDA runtime library, which runs engines, is missing") from error
-
-
-def from_bytes(buffer: dtypes.Array, dtype: dtypes.DType, shape: tuple[int, ...]) -> dtypes.Array:
-    """Copy the values out of one of the runner's buffers, which may be longer and is reused."""
-    return buffer.reshape(-1)[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape).copy()

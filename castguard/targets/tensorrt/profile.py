@@ -6,85 +6,31 @@ import math
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError, suggest
-from castguard.base.formats.report import SpanRow
-from castguard.base.options import DEFAULTS, SHAPE_OPTIONS, Options
-from castguard.base.text import listed
-from castguard.data.fit import (
-    dims_text,
-    fits,
-    is_dynamic,
-    is_given_by_value,
-    may_be_a_shape,
-    stated_size,
-)
+from castguard.base.options import SHAPE_OPTIONS, Options
+from castguard.data import fit
+from castguard.data.fit import Shape, dims_text, is_dynamic
 from castguard.data.rollout import Decoder, Role, find_decoder
 from castguard.graph import ir
 from castguard.runtime.batching import Feed
+from castguard.targets.tensorrt.shapes import Dims, Profile
+from castguard.targets.tensorrt.shapes import ShapeRange as ShapeRange
 
-Dims = tuple[int, ...]
 # What is given for one axis: its least, usual and greatest size.
 _Ends = Sequence[int | None]
 
 _ONE, _NONE = (1, 1, 1), (0, 0, 0)
-
-
-class ShapeRange(NamedTuple):
-    min: Dims
-    opt: Dims
-    max: Dims
-
-    @classmethod
-    def only(cls, dims: Dims) -> "ShapeRange":
-        return cls(dims, dims, dims)
-
-    def joined(self, other: "ShapeRange") -> "ShapeRange":
-        if len(other.opt) != len(self.opt):
-            return self
-        low, high = map(min, self.min, other.min), map(max, self.max, other.max)
-        return ShapeRange(tuple(low), self.opt, tuple(high))
-
-
-class Profile(NamedTuple):
-    """An optimization profile. `values` is for the inputs that may be shape tensors."""
-
-    shapes: dict[str, ShapeRange]
-    values: dict[str, ShapeRange]
-
-    def joined(self, other: "Profile") -> "Profile":
-        shapes, values = (
-            theirs | {name: span.joined(theirs.get(name, span)) for name, span in ours.items()}
-            for ours, theirs in zip(self, other, strict=True)
-        )
-        return Profile(shapes, values)
-
-    def takes(self, other: "Profile") -> bool:
-        return self.joined(other) == self
-
-    def pinned(self) -> "Profile":
-        """Return the profile that takes only the opt shapes."""
-        return Profile(*({n: ShapeRange.only(s.opt) for n, s in part.items()} for part in self))
-
-    @property
-    def spans(self) -> dict[str, ShapeRange]:
-        return self.shapes | self.values
-
-    def rows(self) -> dict[str, SpanRow]:
-        return {
-            name: SpanRow(**span._asdict(), by_value=name in self.values)
-            for name, span in self.spans.items()
-        }
 
 
 def profile_of(feeds: Iterable[Feed]) -> Profile:
@@ -98,7 +44,7 @@ def profile_of(feeds: Iterable[Feed]) -> Profile:
         for name, array in feed.items():
             if isinstance(array, np.ndarray):
                 point.shapes[name] = ShapeRange.only(array.shape)
-                if may_be_a_shape(array.dtype, array.shape):
+                if fit.may_be_a_shape(array.dtype, array.shape):
                     point.values[name] = ShapeRange.only(tuple(array.ravel().tolist()))
         points[str(point.shapes)].append(point)
     most = max(map(len, points.values()), default=0)
@@ -123,28 +69,39 @@ def resolve_profile(
     for tensor in inputs:
         for sizes, end in zip(by_symbol, given, strict=True):
             for symbol, size in zip(tensor.shape or (), end.get(tensor.name, ()), strict=False):
-                if _is_a_name(symbol) and sizes.setdefault(symbol, size) != size:
+                if is_a_name(symbol) and sizes.setdefault(symbol, size) != size:
                     cause = f"the axis {symbol!r} is given as both {sizes[symbol]} and {size}"
                     raise InputError(cause, "Give it one size in all inputs.")
+
+    def span(name: str, shape: Shape, ends: list[Dims | None], data: Sequence[Dims]) -> ShapeRange:
+        axes = []
+        for axis, size in enumerate(shape):
+            pairs = zip(ends, by_symbol, strict=True)
+            sizes = [end[axis] if end else named.get(size) for end, named in pairs]
+            usual = [end[axis] for end in data] if is_dynamic(size) else []
+            usual = usual or ([] if (stated := fit.stated_size(size)) is None else [stated] * 3)
+            axes.append(settled.get((name, axis)) or complete_axis(name, axis, sizes, usual))
+        return ShapeRange(*(tuple(sizes[end] for sizes in axes) for end in range(3)))
+
     profile = Profile({}, dict(seen.values))
     for tensor in inputs:
-        name, ends = tensor.name, [end.get(tensor.name) for end in given]
-        if any(ends) and is_given_by_value(tensor, next(filter(None, ends))):
-            free = [None] * math.prod(map(int, filter(None, tensor.shape or ())))
-            profile.values[name] = _span(name, free, ends, by_symbol, seen.values, {})
-            ends = [None] * 3
-        declared = tensor.shape
+        name, declared = tensor.name, tensor.shape
+        ends, data = [end.get(name) for end in given], seen.shapes.get(name, ())
         if ir.container_type_of(tensor) is not None:
             raise InputError(f"the input {name!r} is not a tensor", "Export it with plain tensors.")
+        if any(ends) and fit.is_given_by_value(tensor, next(filter(None, ends))):
+            free = [None] * math.prod(map(int, filter(None, declared or ())))
+            profile.values[name] = span(name, free, ends, seen.values.get(name, ()))
+            ends = [None] * 3
         if declared is None:
-            ranks = {len(dims) for dims in (*ends, *seen.shapes.get(name, ())) if dims is not None}
+            ranks = {len(dims) for dims in (*ends, *data) if dims is not None}
             if len(ranks) != 1:
                 raise InputError(
                     f"the shapes and the data give {name!r} no single rank, and nor does the model",
                     "Give it one rank in --shape, or in each of --minShapes and --maxShapes.",
                 )
             declared = [None] * ranks.pop()
-        profile.shapes[name] = _span(name, declared, ends, by_symbol, seen.shapes, settled)
+        profile.shapes[name] = span(name, declared, ends, data)
     return profile
 
 
@@ -156,6 +113,16 @@ def inputs_matching(pattern: str, names: Sequence[str]) -> list[str]:
     with suppress(re.error):
         return found or [name for name in names if re.fullmatch(pattern, name)]
     return []
+
+
+def abbreviated(spans: Mapping[str, ShapeRange], names: Sequence[str]) -> dict[str, ShapeRange]:
+    """Replace a layer's number by `*` wherever all the `names` that this matches share a range."""
+    short = {}
+    for name, span in spans.items():
+        pattern = re.sub(r"\d+", "*", name, count=1)
+        alike = [spans.get(other) == span for other in inputs_matching(pattern, names)]
+        short[pattern if len(alike) > 2 and all(alike) else name] = span
+    return short
 
 
 def with_shapes_spelled_out(inputs: Sequence[gs.Tensor], options: Options) -> Options:
@@ -176,16 +143,6 @@ def with_shapes_spelled_out(inputs: Sequence[gs.Tensor], options: Options) -> Op
     return options
 
 
-def abbreviated(spans: Mapping[str, ShapeRange], names: Sequence[str]) -> dict[str, ShapeRange]:
-    """Replace a layer's number by `*` wherever all the `names` that this matches share a range."""
-    short = {}
-    for name, span in spans.items():
-        pattern = re.sub(r"\d+", "*", name, count=1)
-        alike = [spans.get(other) == span for other in inputs_matching(pattern, names)]
-        short[pattern if len(alike) > 2 and all(alike) else name] = span
-    return short
-
-
 def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, Dims]]:
     """Return the min, opt and max shapes that the user gave. Raises InputError on a misfit."""
     tensors = {tensor.name: tensor for tensor in inputs}
@@ -197,9 +154,9 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
             if option != "shape" and name in options.shape:
                 raise InputError(f"--shape and {flag_of(option)} both give {name!r}", "Keep one.")
             declared = tensors[name].shape
-            if declared is None or is_given_by_value(tensors[name], dims):
+            if declared is None or fit.is_given_by_value(tensors[name], dims):
                 continue
-            if len(dims) != len(declared) or not (option == "shape" or fits(dims, declared)):
+            if len(dims) != len(declared) or not (option == "shape" or fit.fits(dims, declared)):
                 given = f"{flag_of(option)} gives {name!r} {dims_text(dims)}"
                 cause = f"{given}, but it is {dims_text(declared)}"
                 raise InputError(cause, "Keep its rank. Only --shape overrides a fixed size.")
@@ -207,71 +164,14 @@ def given_ends(inputs: Sequence[gs.Tensor], options: Options) -> list[dict[str, 
     return [{n: tuple(dims) for n, dims in {**options.shape, **end}.items()} for end in ends]
 
 
-def pinned_axes(graph: gs.Graph, options: Options, profile: Profile) -> Iterator[str]:
-    """Yield a warning if the profile gives only one size to an axis that could vary."""
-    decoder = find_decoder(graph, options.state)
-    # Of a cache's axes, the heads and their size are constant, whatever the export calls them.
-    caches, varying = (decoder.pairs.values(), decoder.roles) if decoder else ((), {})
-    pinned = {
-        str(size) if _is_a_name(size) else f"{tensor.name}[{axis}]": span.max[axis]
-        for tensor in graph.inputs
-        for span in [profile.shapes[tensor.name]]
-        for axis, size in enumerate(tensor.shape or ())
-        if span.min[axis] == span.max[axis] != stated_size(size)
-        and (tensor.name not in caches or (tensor.name, axis) in varying)
-    }
-    if pinned:
-        yield (
-            f"The profile pins {listed(f'{axis}={size}' for axis, size in pinned.items())}, which "
-            "the model leaves free. An engine takes no other size: give --minShapes and "
-            "--maxShapes for a range."
-        )
+def given_inputs(options: Options) -> set[str]:
+    """Return the inputs that any shape option names."""
+    return {name for option in SHAPE_OPTIONS for name in getattr(options, option)}
 
 
-def beyond_the_data(profile: Profile, seen: Profile) -> Iterator[str]:
-    """Yield warnings where the profile reaches past the data, or leaves some of it out."""
-    larger, outside = [], []
-    spans = [
-        (n, ours[n], data)
-        for ours, theirs in zip(profile, seen, strict=True)
-        for n, data in theirs.items()
-    ]
-    for name, span, data in spans:
-        pairs = enumerate(zip(span.max, data.max, strict=False))
-        if beyond := [(axis, longest) for axis, (most, longest) in pairs if most > longest]:
-            axis, longest = beyond[-1]
-            larger.append(
-                f"The profile lets {name!r} reach {dims_text(span.max)}, but the data stops at "
-                f"{longest} on axis {axis}. Errors beyond that are unchecked."
-            )
-        if span.joined(data) != span:
-            sizes = " to ".join(dict.fromkeys(map(dims_text, (data.min, data.max))))
-            outside.append(f"The data gives {name!r} {sizes}, which lies outside the profile.")
-    # Inputs mostly share their axes, so the first of each kind speaks for the others.
-    yield from (*larger[:1], *outside[:1])
-
-
-def _is_a_name(size: int | str | None) -> bool:
+def is_a_name(size: int | str | None) -> bool:
     """Whether an axis has a real name, and not a placeholder that unrelated axes share."""
     return isinstance(size, str) and size not in ("", "?", "-1", "None")
-
-
-def _span(
-    name: str,
-    declared: Sequence[int | str | None],
-    ends: Sequence[Dims | None],
-    by_symbol: Sequence[Mapping[object, int]],
-    seen: Mapping[str, ShapeRange],
-    settled: Mapping[tuple[str, int], Dims],
-) -> ShapeRange:
-    axes, span = [], seen.get(name, ())
-    for axis, size in enumerate(declared):
-        pairs = zip(ends, by_symbol, strict=True)
-        given = [end[axis] if end else sizes.get(size) for end, sizes in pairs]
-        data = [end[axis] for end in span] if is_dynamic(size) else []
-        data = data or ([] if (stated := stated_size(size)) is None else [stated] * 3)
-        axes.append(settled.get((name, axis)) or complete_axis(name, axis, given, data))
-    return ShapeRange(*(tuple(sizes[end] for sizes in axes) for end in range(3)))
 
 
 def complete_axis(name: str, axis: int, given: _Ends, data: Sequence[int]) -> Dims:
@@ -304,13 +204,6 @@ def resolve_profiles(graph: gs.Graph, options: Options, seen: Profile) -> list[P
             "Give --minShapes and --maxShapes for this model.",
         )
     return [resolve_profile(graph.inputs, options, seen)]
-
-
-def fitted_to_data(profiles: list[Profile], graph: gs.Graph, seen: Profile) -> list[Profile]:
-    """Widen a single profile, or add one to several, so that the engine takes all the data."""
-    if len(profiles) == 1:
-        return [profiles[0].joined(seen)]
-    return [*profiles, *resolve_profiles(graph, DEFAULTS, seen)]
 
 
 class _Lengths:
@@ -392,7 +285,7 @@ class _Lengths:
                 profile.values[name] = ShapeRange(*((size,) * count for size in held[kind]))
         return profile
 
-    def _range(self, role: Role, data: Dims, given: Sequence[int | None] = ()) -> Dims:
+    def _range(self, role: Role, data: Dims, given: _Ends = ()) -> Dims:
         name, axis = self._decoder.axes(role)[0]
         return complete_axis(name, axis, given or self._given(role), data)
 
