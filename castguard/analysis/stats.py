@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from castguard.analysis.stress.results import StressRange
-from castguard.analysis.sweep import sweep
+from castguard.analysis.sweep import Sweep, sweep
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.formats.probes import Distribution
@@ -18,6 +18,7 @@ _CHUNK = 2**20
 _WORTH_A_THREAD = 2**18
 _EXPONENT_BIAS = 127
 _NOT_FINITE = 255
+_EXACT_IN_FP32 = 2**24
 
 
 @dataclass
@@ -101,56 +102,42 @@ class Stats:
     def add(self, values: Array) -> None:
         flat = values.ravel()
 
-        def of_part(part: slice) -> Stats:
-            stats = Stats()
-            for start in range(part.start, part.stop, _CHUNK):
-                stats._add_chunk(flat[start : min(start + _CHUNK, part.stop)])
-            return stats
+        def sweep_part(part: slice) -> list[tuple[Array, Sweep]]:
+            starts = range(part.start, part.stop, _CHUNK)
+            chunks = (flat[start : min(start + _CHUNK, part.stop)] for start in starts)
+            return [(chunk, sweep(_nearest_fp32(chunk))) for chunk in chunks]
 
-        for other in in_parts(of_part, flat.size, flat.size // _WORTH_A_THREAD):
-            self._merge(other)
+        for part in in_parts(sweep_part, flat.size, flat.size // _WORTH_A_THREAD):
+            for chunk, found in part:
+                self._add_chunk(chunk, found)
 
-    def _merge(self, other: "Stats") -> None:
-        self.minimum = min(self.minimum, other.minimum)
-        self.maximum = max(self.maximum, other.maximum)
-        self.smallest_nonzero = min(self.smallest_nonzero, other.smallest_nonzero)
-        self.zeros += other.zeros
-        self.nans += other.nans
-        self.infs += other.infs
-        self.exponents += other.exponents
-        if other.count:
-            self._add_moments(other.count, other.mean, other.squared_deviation)
-
-    def _add_chunk(self, chunk: Array) -> None:
-        is_exact = chunk.dtype in dtypes.PLANNED or chunk.dtype.kind == "b"
-        found = sweep(chunk.astype(np.float32, copy=False) if is_exact else _nearest_fp32(chunk))
+    def _add_chunk(self, chunk: Array, found: Sweep) -> None:
         if found.exponents[_NOT_FINITE]:
             finite, nans = chunk[np.isfinite(chunk)], int(np.isnan(chunk).sum())
             self.nans += nans
             self.infs += chunk.size - finite.size - nans
             self.add(finite)
             return
-        low, high = found[:2] if is_exact else (chunk.min().item(), chunk.max().item())
+        low, high, offset = found.minimum, found.maximum, found.total / chunk.size
+        mean, squares = float(chunk[0]) + offset, max(found.squares - offset * found.total, 0)
+        if chunk.dtype.kind in "iu" or chunk.dtype == dtypes.FP64:
+            low, high = chunk.min().item(), chunk.max().item()
+            if max(-low, high) > _EXACT_IN_FP32 or chunk.dtype == dtypes.FP64:
+                with np.errstate(over="ignore"):
+                    mean, squares = float(chunk.mean()), float(chunk.var()) * chunk.size
         self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
         self.smallest_nonzero = min(self.smallest_nonzero, found.smallest_nonzero)
         self.exponents += found.exponents
         self.exponents[0] -= int(found.zeros)
         self.zeros += int(found.zeros)
-        shift = found.total / chunk.size
-        mean, squares = float(chunk[0]) + shift, max(found.squares - shift * found.total, 0)
-        if not is_exact:
-            with np.errstate(over="ignore"):
-                mean, squares = float(chunk.mean()), float(chunk.var()) * chunk.size
-        self._add_moments(chunk.size, mean, squares)
-
-    def _add_moments(self, count: int, mean: float, squared_deviation: float) -> None:
-        total, shift = self.count + count, mean - self.mean
-        self.squared_deviation += squared_deviation + shift * shift * self.count * count / total
-        self.mean += shift * count / total
+        total, shift = self.count + chunk.size, mean - self.mean
+        self.squared_deviation += squares + shift * shift * self.count * chunk.size / total
+        self.mean += shift * chunk.size / total
         self.count = total
 
 
 def _nearest_fp32(values: Array) -> Array:
-    """Convert integers or FP64. What is finite stays so."""
-    wide, limit = values.astype(np.float64), dtypes.limits(dtypes.FP32)[1]
-    return np.where(np.isinf(wide), wide, wide.clip(-limit, limit)).astype(np.float32)
+    """Convert to FP32. What is finite stays so."""
+    if values.dtype == dtypes.FP64:
+        values = np.where(np.isinf(values), values, values.clip(*dtypes.limits(dtypes.FP32)))
+    return values.astype(np.float32, copy=False)

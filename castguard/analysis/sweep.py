@@ -32,7 +32,7 @@ def sweep(values: Array) -> Sweep:
     """Return the statistics of 1 to 2**24 contiguous FP32 values."""
     counts, figures = np.zeros((_HISTOGRAMS, 256), np.int32), np.empty(6)
     compiled(_Sweeper)(values.ctypes.data, values.size, counts.ctypes.data, figures.ctypes.data)
-    return Sweep._make([*figures.tolist(), counts.sum(0)])
+    return Sweep._make([*figures.tolist(), counts.sum(0, np.int32)])
 
 
 class _Sweeper(Function):

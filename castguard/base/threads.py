@@ -8,12 +8,12 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
-_MOST_THREADS = 16
+_THREADS = min(os.cpu_count() or 1, 16)
 
 
 def in_parts(work: Callable[[slice], T], count: int, most_parts: int) -> list[T]:
     """Call `work` on equal slices of `range(count)`, each in a thread, and return the results."""
-    parts = min(most_parts, count, os.cpu_count() or 1, _MOST_THREADS)
+    parts = min(most_parts, count, _THREADS)
     if parts < 2:
         return [work(slice(0, count))]
     ends = itertools.pairwise(count * part // parts for part in range(parts + 1))
@@ -25,4 +25,4 @@ def in_parts(work: Callable[[slice], T], count: int, most_parts: int) -> list[T]
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return this process's thread pool. A fork does not inherit its parent's threads."""
-    return ThreadPoolExecutor(_MOST_THREADS)
+    return ThreadPoolExecutor(_THREADS)

@@ -43,6 +43,8 @@ class Weight(LazyValues):
         self.nbytes = dtypes.stored_bytes(dtype, self.size)
         self._fetch = fetch
         self._alive: Callable[[], Array | None] = lambda: None
+        # The weight that this one is a multiple of.
+        self._unscaled: Weight | None = None
         self._extent: tuple[float, float] | None = None
         self._converted: dict[DType, Weight] = {}
 
@@ -90,7 +92,7 @@ class Weight(LazyValues):
             kept: list[Array] = []
 
             def fetch() -> Array:
-                is_held = self._alive() is not None
+                is_held = (self._unscaled or self)._alive() is not None
                 values = kept[0] if kept else convert_quickly(self.read(), dtype)
                 if is_held and dtype.itemsize < self.dtype.itemsize:
                     kept[:] = [values]
@@ -108,6 +110,7 @@ class Weight(LazyValues):
         """Return this weight times 2**exponent."""
         factor = 2.0**exponent
         scaled = Weight(self.dtype, self.shape, lambda: self.read() * factor)
+        scaled._unscaled = self._unscaled or self
         if self._extent is not None:
             scaled._extent = (self._extent[0] * factor, self._extent[1] * factor)
         return scaled

@@ -107,7 +107,7 @@ def test_validation_data_decides_the_verdict_but_not_the_plan(convert):
     assert "validation sample" in run.report.verdict
 
 
-def test_no_search_is_made_for_a_budget_that_fp32_misses_too(convert):
+def test_nothing_is_promoted_for_a_budget_that_fp32_misses_too(convert):
     run = convert(model_of(LINEAR), {"x": rows()}, max_error=1e-6, include=["first"])
     assert not run.report.passed and not run.kept
     assert any("no plan helps" in warning for warning in run.report.warnings)
@@ -124,14 +124,27 @@ def with_accumulators(run):
     return {name for name, each in run.report.plan.nodes.items() if each.accumulator}
 
 
-def test_an_error_in_the_sums_is_mended_there_and_nowhere_else(convert):
-    model = model_of(
+def with_one_long_sum():
+    return model_of(
         "(float[N,4096] x) => (float[N,32] y) { [long] h = MatMul(x, L) t = Tanh(h) a = MatMul(t, W) y = MatMul(a, V) }",
         L=rows(3, 1 / 64, (4096, 32)),
     )
-    run = convert(model, rows(shape=(8, 4096)), max_error=2e-3)
+
+
+def test_an_error_in_the_sums_is_mended_there_and_nowhere_else(convert):
+    run = convert(with_one_long_sum(), rows(shape=(8, 4096)), max_error=2e-3)
     assert run.result.passed and run.report.low_precision_share == 1
     assert with_accumulators(run) == {"long"} and not run.kept
+
+
+@pytest.mark.parametrize(("gpu", "count"), [("A10", 3), ("RTX 4090", 1)])
+def test_dear_trials_single_out_accumulators_only_for_a_gpu_that_they_slow(
+    convert, monkeypatch, gpu, count
+):
+    monkeypatch.setattr(effort, "_TRIAL_NODE_WORK", effort.SECOND // 2)
+    run = convert(with_one_long_sum(), rows(shape=(8, 4096)), max_error=2e-3, gpu=gpu)
+    assert run.result.passed and not run.kept
+    assert "long" in with_accumulators(run) and len(with_accumulators(run)) == count
 
 
 def test_an_einsum_gets_an_accumulator_too(convert):

@@ -228,7 +228,7 @@ class SearchDriver:
             is_last, share = index == len(tiers) - 1, ladder.search_budget_share(made | fixed, tier)
             if tier.rung == Rung.FP32_ACCUMULATOR and not self.effort.affords(_HALVING, share):
                 ratio = ratio_with(fixed) / self._caution
-                promotions += promotions_of(list(tier.regions.nodes), tier.rung, backend.name, ratio)
+                promotions += promotions_of(tier.regions.nodes, tier.rung, backend.name, ratio)
                 continue
             search = TierSearch(
                 tier.regions,

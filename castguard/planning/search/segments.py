@@ -10,7 +10,7 @@ import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import onnx_graphsurgeon as gs
 
@@ -26,17 +26,6 @@ from castguard.transforms.lowering import draft
 
 _MOST_SEGMENTS, _LEAST_NODES = 16, 24
 _CACHED_BYTES, _BYTES_PER_ENTRY = 2**28, 2**12
-
-
-class _Key(tuple[Hashable, ...]):
-    """A segment's part of a plan. It is hashed for each sample and each later segment."""
-
-    @cached_property
-    def _hash(self) -> int:
-        return tuple.__hash__(self)
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 class Segments:
@@ -56,21 +45,21 @@ class Segments:
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
         self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
         # Both have the least recently used first.
-        self._sessions: OrderedDict[Hashable, Run] = OrderedDict()
+        self._sessions: OrderedDict[int, Run] = OrderedDict()
         self._results: OrderedDict[Hashable, Values] = OrderedDict()
         self._cached_bytes = 0
+        # A number for each part of a plan. It is hashed for each sample and each later segment.
+        self._numbers: dict[Hashable, int] = {}
 
     def runner(self, plan: Plan) -> Run:
         """Return a function that runs the plan."""
         schemes = {name: (each.rung, *each.quantized.items()) for name, each in plan.nodes.items()}
         io_types = tuple(plan.io_types.items())
-        keys: list[Hashable] = [
-            (index, _Key(map(schemes.get, names)), io_types)
-            for index, names in enumerate(self._names)
-        ]
+        parts = ((at, io_types, *map(schemes.get, names)) for at, names in enumerate(self._names))
+        keys = [self._numbers.setdefault(part, len(self._numbers)) for part in parts]
         return partial(self._run, plan, keys)
 
-    def _run(self, plan: Plan, keys: list[Hashable], feed: Feed) -> Values:
+    def _run(self, plan: Plan, keys: list[int], feed: Feed) -> Values:
         live, digest = dict(feed), digest_of(feed)
         for index, part in enumerate(self._parts):
             if (history := (digest, *keys[: index + 1])) not in self._results:
@@ -82,7 +71,7 @@ class Segments:
                 self._cached_bytes -= _bytes(self._results.popitem(last=False)[1])
         return {tensor.name: live[tensor.name] for tensor in self._graph.outputs}
 
-    def _session(self, part: Fp32Graph, plan: Plan, key: Hashable) -> Run:
+    def _session(self, part: Fp32Graph, plan: Plan, key: int) -> Run:
         if key not in self._sessions:
             if len(self._sessions) + 1 > self._sessions_per_segment * len(self._parts):
                 self._sessions.popitem(last=False)

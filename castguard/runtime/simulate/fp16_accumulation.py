@@ -1,8 +1,7 @@
 """The arithmetic of kernels that accumulate a matrix product or a convolution in FP16."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +10,6 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, Array
-from castguard.base.errors import GraphError
 from castguard.base.text import counted
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions, folded_scale
@@ -79,7 +77,7 @@ class Fp16Accumulation(Arithmetic):
         self, alpha: float, is_attention: bool, node: gs.Node, operands: Sequence[Array], _: object
     ) -> tuple[Array, float]:
         left, right, *biases = operands
-        with np.errstate(all="ignore"), _as_graph_error():
+        with np.errstate(all="ignore"):
             sums, peak = self._sums(node, left, right)
             # Where a scaling comes is of little matter to the rounding, but decides an overflow.
             scale = np.array(alpha if 0 < abs(alpha) < math.inf else 1, FP32)
@@ -110,11 +108,3 @@ class Fp16Accumulation(Arithmetic):
         small = (np.nan_to_num(x * _SHRINKING, posinf=0, neginf=0) for x in (left, right))
         products.compute(node, next(small), next(small), add)
         return sums, max(peaks) / _SHRINKING**2
-
-
-@contextmanager
-def _as_graph_error() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise GraphError(f"its shapes do not fit: {error}") from error

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from castguard.base.dtypes import FP16, Array
+from castguard.base.errors import GraphError
 from castguard.graph import ir
 from castguard.graph.weights import round_through
 from castguard.runtime.batching import Feed, Run
@@ -88,13 +89,16 @@ class AccumulatingKernels(Kernels):
     def kernel_for(self, node: gs.Node, values: list[Any]) -> Kernel:
         if (accumulator := self._accumulators.get(node.name)) is None:
             return self._exact.kernel_for(node, values)
-        places = [fed_tensors(node).index(tensor) for tensor in node.inputs if tensor.name]
+        places = list(map(fed_tensors(node).index, (t for t in node.inputs if t.name)))
 
         def accumulate(values: list[Any]) -> list[Any]:
             def exact() -> Any:
                 return self._exact.kernel_for(node, values)(values)[0]
 
-            result, peak = accumulator(node, [values[place] for place in places], exact)
+            try:
+                result, peak = accumulator(node, [values[place] for place in places], exact)
+            except ValueError as error:
+                raise GraphError(f"its shapes do not fit: {error}") from error
             self.partial_sums[node.name] = max(self.partial_sums[node.name], peak)
             return [result]
 
