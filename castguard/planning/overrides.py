@@ -34,7 +34,7 @@ def spelled_out(graph: gs.Graph, options: Options) -> Options:
     """
     options = with_shapes_spelled_out(graph.inputs, options)
     override_fixed_sizes(graph, options.shape)
-    options = replace(options, state=expand_state(graph, options.state))
+    options = replace(options, state=_expand_state(graph, options.state))
     ends = {"output": graph.outputs, "input": graph.inputs}
     for pair in options.state.items():
         for name, (side, tensors) in zip(pair, ends.items(), strict=True):
@@ -58,17 +58,15 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
     """Raise InputError for a name or pattern that matches nothing in the input model."""
     nodes = walk.all_nodes(graph)
     names, op_types = [node.name for node in nodes], sorted({node.op for node in nodes})
-    select(options.exclude, names, "--exclude", "node")
-    select(options.include, names, "--include", "node")
-    select(options.no_quantize, names, "--no-quantize", "node")
-    for flag, patterns in (
-        ("--exclude-op", options.exclude_op),
-        ("--include-op", options.include_op),
-        ("--no-quantize-op", options.no_quantize_op),
+    for flag, patterns, op_patterns in (
+        ("--exclude", options.exclude, options.exclude_op),
+        ("--include", options.include, options.include_op),
+        ("--no-quantize", options.no_quantize, options.no_quantize_op),
     ):
-        for pattern in patterns:
-            if not _op_types(pattern, op_types, flag):
-                cause = f"{flag} {pattern!r} matches no op type in the model"
+        select(patterns, names, flag, "node")
+        for pattern in op_patterns:
+            if not _op_types(pattern, op_types, f"{flag}-op"):
+                cause = f"{flag}-op {pattern!r} matches no op type in the model"
                 raise InputError(cause, suggest(pattern, op_types))
     asked = _io_types(graph, options)
     for output, source in options.state.items():
@@ -89,7 +87,7 @@ def resolve_overrides(graph: gs.Graph, options: Options) -> Overrides:
     return Overrides(excluded, included, io_types, options.state)
 
 
-def expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
+def _expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
     """Spell out pairs with a `*`, such as present.*=past_key_values.*."""
     outputs = [tensor.name for tensor in graph.outputs]
     expanded = {}

@@ -222,7 +222,7 @@ class CalibratedGraph:
         lowered = self.plan.low_precision_nodes - {each.node.name for each in self.floors}
         allowed = {node for node in graph.nodes if node.name in lowered}
         self.sites = dla_sites(graph, allowed) if is_dla else gpu_sites(graph, allowed, sizes)
-        self._digests = digests = evaluator.reference.samples.digests
+        self.digests = digests = evaluator.reference.samples.digests
         self.folds = [fold for fold in self._halves(range(len(digests))) if fold]
         self._observe()
         self._specs: dict[Hashable, Specs] = {}
@@ -279,9 +279,9 @@ class CalibratedGraph:
 
     def _halves(self, samples: Sequence[int]) -> list[list[int]]:
         """Cut samples in the middle, since neighbours are often alike. Copies stay together."""
-        distinct = dict.fromkeys(self._digests[index] for index in samples)
+        distinct = dict.fromkeys(self.digests[index] for index in samples)
         half_of = {digest: 2 * number // len(distinct) for number, digest in enumerate(distinct)}
-        return [[i for i in samples if half_of[self._digests[i]] == half] for half in (0, 1)]
+        return [[i for i in samples if half_of[self.digests[i]] == half] for half in (0, 1)]
 
     def _has_ranges(self, site: Site) -> bool:
         found = (seen.get(each.like) for seen in self._seen for each in site.operands)

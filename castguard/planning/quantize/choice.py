@@ -44,19 +44,14 @@ _OVERSHOT = 0.8
 class Candidate(NamedTuple):
     """A quantized plan. It has no `specs` if no layer gains, or none can meet the budget."""
 
-    scheme: str
-    methods: Methods
     specs: Specs
     # Why the other layers are not quantized.
     floors: list[Promotion]
-    # The estimate over FP16.
-    speedup: float
-    # Its trial on held-out samples, and that of the first candidate.
-    held_out: Evaluation | None = None
-    at_first: Evaluation | None = None
-    trials: int = 0
-    # False if it was not tried, since even its best case is too slow.
-    is_tried: bool = True
+    # For the report: its row in the table of formats, and its record if it is chosen.
+    row: QuantizedFormat
+    record: Quantization
+    # On held-out samples.
+    budget_ratio: float = 0
 
 
 class FormatSearch:
@@ -90,11 +85,14 @@ class FormatSearch:
 
         Nothing is tried if even the best case is estimated to gain less than `least_speedup`.
         """
-        is_tried = (best := self._gains.speedup(self._start)) >= least_speedup
-        if is_tried and any(site.heavy for site in self._start):
-            yield from self._passing()
+        detail, best = "not run, since it is no faster than FP16", self._gains.speedup(self._start)
+        row = QuantizedFormat(format=self._scheme, passed=None, detail=detail, speedup=best)
+        if best >= least_speedup:
+            yield from self._passing() if any(site.heavy for site in self._start) else ()
+            detail = "no layer both gains and meets the budget"
+            row = QuantizedFormat(format=self._scheme, passed=False, detail=detail, speedup=1)
         floors = self._reasons({}, dict.fromkeys(self._start, "no choice of layers passed"))
-        yield Candidate(self._scheme, {}, {}, floors, 1 if is_tried else best, is_tried=is_tried)
+        yield Candidate({}, floors, row, self._record({}, {}))
 
     def _passing(self) -> Iterator[Candidate]:
         trials, methods, without_margin = self._trials, self._start, None
@@ -129,10 +127,35 @@ class FormatSearch:
         return skipped[first : first + 1]
 
     def _candidate(self, methods: Methods, taken_out: Mapping[Site, str]) -> Candidate:
-        specs, trials = self._calibrated.specs(self._scheme, ALL_SAMPLES, methods), self._trials
-        found = trials.run(methods), trials.run(self._start), len(trials.found)
-        floors = self._reasons(methods, taken_out)
-        return Candidate(self._scheme, methods, specs, floors, self._gains.speedup(methods), *found)
+        specs = self._calibrated.specs(self._scheme, ALL_SAMPLES, methods)
+        found, at_first = self._trials.run(methods), self._trials.run(self._start)
+        record, ratio = self._record(methods, specs), found.budget_ratio
+        record.full_error = at_first.error
+        record.trials = 0 if found is at_first else len(self._trials.found)
+        if found.worst and len(self._calibrated.folds) > 1:
+            record.held_out, record.held_out_ratio = found.worst.text, ratio
+            record.too_few = [each.too_few for each in found.verdicts[0].outputs if each.too_few]
+        layers = counted(sum(1 in each for each in specs.values()), "layer")
+        detail = f"{layers}; simulated: {(found.worst or found).detail}"
+        gain = self._gains.speedup(methods)
+        row = QuantizedFormat(format=self._scheme, passed=ratio <= 1, detail=detail, speedup=gain)
+        return Candidate(specs, self._reasons(methods, taken_out), row, record, ratio)
+
+    def _record(self, methods: Methods, specs: Specs) -> Quantization:
+        """Say how the scales were set."""
+        cache, digests = self._calibrated.cached, self._calibrated.digests
+        tensors = dict.fromkeys(each.like.name for site in methods for each in site.operands)
+        plain = [site for site, method in methods.items() if method == Method.PLAIN]
+        cached = sum(site.operands[0].like.name in cache for site in plain)
+        centred = {each[0] for each in specs.values() if 0 in each and each[0].centres}
+        how = f"{counted(cached, 'scale')} from the cache, and " * bool(cache) + "max calibration"
+        how += f", with {counted(len(centred), 'tensor')} centred and smoothed," * bool(centred)
+        return Quantization(
+            format=self._scheme,
+            quantizer="castguard",
+            calibration=f"{how} on {counted(len(set(digests)), 'sample')}",
+            not_in_cache=[name for name in tensors if cache and name not in cache],
+        )
 
     def _reasons(self, methods: Methods, taken_out: Mapping[Site, str]) -> list[Promotion]:
         """Return why each heavy op is not quantized. Of two reasons, the first counts."""
@@ -166,7 +189,7 @@ def quantize_plan(
     may_tune = not (planner.start.nodes or options.plain)
     while True:
         best = _best(current.values())
-        planner.quantized = best.specs if best.speedup >= least else {}
+        planner.quantized = best.specs if best.row.speedup >= least else {}
         if not (planner.quantized and options.search_time):
             break
         if (found := tuner.trial_without_overflows(limits)).budget_ratio <= 1:
@@ -177,41 +200,19 @@ def quantize_plan(
             tuner.tune(limits)
             may_tune = False
         else:
-            current[best.scheme] = next(offers[best.scheme])
-    formats = list(map(_row, current.values()))
+            current[best.row.format] = next(offers[best.row.format])
+    formats = [each.row for each in current.values()]
     if options.quantize == "auto" and not planner.quantized:
         return Quantization(format="fp16", quantizer="castguard", calibration="", formats=formats)
     planner.promote(best.floors)
-    return _record(best, calibrated).model_copy(update={"formats": formats})
-
-
-def _record(chosen: Candidate, calibrated: CalibratedGraph) -> Quantization:
-    cache, samples = calibrated.cached, len(set(calibrated.evaluator.reference.samples.digests))
-    tensors = dict.fromkeys(each.like.name for site in chosen.methods for each in site.operands)
-    plain = [site for site, method in chosen.methods.items() if method == Method.PLAIN]
-    cached = sum(site.operands[0].like.name in cache for site in plain)
-    centred = {each[0] for each in chosen.specs.values() if 0 in each and each[0].centres}
-    how = f"{counted(cached, 'scale')} from the cache, and " * bool(cache) + "max calibration"
-    how += f", with {counted(len(centred), 'tensor')} centred and smoothed," * bool(centred)
-    result = Quantization(
-        format=chosen.scheme,
-        quantizer="castguard",
-        calibration=f"{how} on {counted(samples, 'sample')}",
-        full_error=chosen.at_first.error if chosen.at_first else None,
-        trials=chosen.trials if chosen.held_out is not chosen.at_first else 0,
-        not_in_cache=[name for name in tensors if cache and name not in cache],
-    )
-    if (found := chosen.held_out) and found.worst and len(calibrated.folds) > 1:
-        result.held_out, result.held_out_ratio = found.worst.text, found.budget_ratio
-        result.too_few = [each.too_few for each in found.verdicts[0].outputs if each.too_few]
-    return result
+    return best.record.model_copy(update={"formats": formats})
 
 
 def _best(candidates: Collection[Candidate]) -> Candidate:
     """Return the fastest, or of those that are about as fast, the most accurate."""
-    fastest = max(candidates, key=lambda each: each.speedup if each.specs else 0)
-    alike = (c for c in candidates if c.specs and c.speedup * _ABOUT_AS_FAST >= fastest.speedup)
-    return min(alike, key=lambda c: c.held_out.budget_ratio if c.held_out else 0, default=fastest)
+    fastest = max(candidates, key=lambda each: each.row.speedup if each.specs else 0)
+    alike = (c for c in candidates if c.row.speedup * _ABOUT_AS_FAST >= fastest.row.speedup)
+    return min((c for c in alike if c.specs), key=lambda c: c.budget_ratio, default=fastest)
 
 
 def _fp16_is_to_blame(planner: Planner, evaluator: Evaluator, missed: Evaluation) -> bool:
@@ -222,15 +223,3 @@ def _fp16_is_to_blame(planner: Planner, evaluator: Evaluator, missed: Evaluation
     comparator = evaluator.comparator_with(default_limits("fp16", is_quantized=True))
     found = evaluator.evaluate(draft(planner.fp32, planner.plan()), sets, None, comparator)
     return found.budget_ratio > _SHARE_FOR_FP16
-
-
-def _row(candidate: Candidate) -> QuantizedFormat:
-    passed, detail = None, "not run, since it is no faster than FP16"
-    if found := candidate.held_out:
-        layers = counted(sum(1 in each for each in candidate.specs.values()), "layer")
-        passed = found.budget_ratio <= 1
-        detail = f"{layers}; simulated: {(found.worst or found).detail}"
-    elif candidate.is_tried:
-        passed, detail = False, "no layer both gains and meets the budget"
-    name, speedup = candidate.scheme, candidate.speedup
-    return QuantizedFormat(format=name, passed=passed, detail=detail, speedup=speedup)

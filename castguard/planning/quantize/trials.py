@@ -14,7 +14,6 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.cost.fusion import predicted_work
 from castguard.analysis.cost.roofline import FITTED, Roofline, demands_of, planned_gpu
 from castguard.analysis.cost.work import Work
-from castguard.base.dtypes import Array
 from castguard.base.formats.plan import Plan
 from castguard.graph import edit, walk
 from castguard.planning.quantize.calibration import CalibratedGraph
@@ -94,6 +93,7 @@ class HeldOutTrials:
         self._comparator = evaluator.comparator_with(default_limits("fp16", is_quantized=True))
         data, *self._steps = evaluator.reference.tuning_sets
         self._data = replace(data, batching=Batching())
+        self.samples = len(data.indices)
         self.found: dict[Hashable, Evaluation] = {}
 
     def run(self, methods: Methods, samples: Sequence[int] = ()) -> Evaluation:
@@ -122,11 +122,6 @@ class HeldOutTrials:
         if any(each.measured or each.task == "metric" for each in verdicts[0].outputs):
             return verdicts[0].error
         return math.sqrt(np.square(verdicts[0].sample_ratios).mean())
-
-    def sample_noises(self, methods: Methods) -> Array:
-        """Return the noise on each calibration sample."""
-        verdicts = self.run(methods).verdicts
-        return np.array(verdicts[0].sample_ratios if verdicts else [0] * len(self._data.indices))
 
 
 def _with_pairs(part: Fp32Graph, plan: Plan) -> gs.Graph:
@@ -166,7 +161,8 @@ class Ranking:
 
     def follow(self, methods: Methods) -> None:
         """Rank these sites anew, unless the samples of the last ranking still show their noise."""
-        noises = self._trials.sample_noises(methods)
+        verdicts = self._trials.run(methods).verdicts
+        noises = np.array(verdicts[0].sample_ratios if verdicts else [0] * self._trials.samples)
         if self._samples and noises.max() <= _OTHER_CAUSE * noises[self._samples].max():
             return
         # Neighbours are often alike, and each kind of sample may have a culprit of its own.

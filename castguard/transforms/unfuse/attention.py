@@ -50,21 +50,12 @@ class _Layout(NamedTuple):
         return e.op("Reshape", groups, [0, self.heads, -1, size])
 
 
-class _Stages(NamedTuple):
-    """An attention's tensors. The first four are in the order of `qk_matmul_output_mode`."""
-
-    scores: gs.Tensor
-    capped: gs.Tensor
-    masked: gs.Tensor
-    weights: gs.Tensor
-    result: gs.Tensor
-
-
 def _attend(
     e: Expansion, layout: _Layout, qkv: _Tensors, biases: Results, sinks: gs.Tensor | None = None
-) -> _Stages:
+) -> tuple[gs.Tensor, list[gs.Tensor]]:
     """Compute Softmax(cap(scale * Q K) + biases) V. Every attention op is written with this.
 
+    Return the result, and the stages before it: the scores, then capped, masked and as weights.
     A sink is one more score for each head, whose share is dropped.
     """
     query, key, value = qkv
@@ -83,7 +74,7 @@ def _attend(
         shares = e.op("Softmax", e.op("Concat", masked, sinks, axis=-1), axis=-1)
         weights = e.op("Slice", shares, [0], [-1], [-1])
     result = e.op("MatMul", weights, layout.repeat(e, value, layout.value_size))
-    return _Stages(scores, capped, masked, weights, result)
+    return result, [scores, capped, masked, weights]
 
 
 def _standard_layout(e: Expansion) -> _Layout:
@@ -118,13 +109,12 @@ def standard(e: Expansion) -> Results:
     if (past := e.optional(4)) is not None:
         key, value = e.op("Concat", past, key, axis=2), e.op("Concat", e.input(5), value, axis=2)
     mask, is_seen = _standard_mask(e, query, key)
-    stages = _attend(e, layout, (query, key, value), [mask])
+    y, (*stages, weights) = _attend(e, layout, (query, key, value), [mask])
     if is_seen and (e.optional(_MASK) or e.optional(6)):
         sees = e.cast(e.op("ReduceMax", e.cast(is_seen, dtypes.INT32), [-1]), dtypes.BOOL)
-        weights, result = (e.op("Where", sees, x, 0.0) for x in (stages.weights, stages.result))
-        stages = stages._replace(weights=weights, result=result)
-    y = layout.join(e, stages.result) if is_flat else stages.result
-    return [y, key, value, stages[e.attribute("qk_matmul_output_mode", 0)]]
+        weights, y = (e.op("Where", sees, x, 0.0) for x in (weights, y))
+    shown = [*stages, weights][e.attribute("qk_matmul_output_mode", 0)]
+    return [layout.join(e, y) if is_flat else y, key, value, shown]
 
 
 def _standard_mask(e: Expansion, query: gs.Tensor, key: gs.Tensor) -> Results:
@@ -163,9 +153,9 @@ def projected(e: Expansion) -> Results:
     if (past := e.optional(4)) is not None:
         key = e.op("Concat", e.op("Gather", past, 0), key, axis=2)
         value = e.op("Concat", e.op("Gather", past, 1), value, axis=2)
-    stages = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MASK))
+    y, _ = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MASK))
     present = e.op("Concat", *(e.op("Unsqueeze", x, [0]) for x in (key, value)), axis=0)
-    return [layout.join(e, stages.result), present]
+    return [layout.join(e, y), present]
 
 
 def multi_head(e: Expansion) -> Results:
@@ -184,9 +174,9 @@ def multi_head(e: Expansion) -> Results:
         if is_cached or not (e.uses_output(1) and e.uses_output(2)):
             raise Inexact("it has a past that does not go into its present")
         key, value = e.op("Concat", past, key, axis=2), e.op("Concat", e.input(7), value, axis=2)
-    stages = _attend(e, layout, (query, key, value), _masks(e, query, key, past, _MULTI_HEAD_MASK))
-    y = layout.join(e, stages.result)
-    return [y] if is_cached else [y, key, value, stages.masked]
+    masks = _masks(e, query, key, past, _MULTI_HEAD_MASK)
+    y, (_, _, masked, _) = _attend(e, layout, (query, key, value), masks)
+    return [layout.join(e, y)] if is_cached else [layout.join(e, y), key, value, masked]
 
 
 def _packed(e: Expansion, heads: int) -> Results:
@@ -199,7 +189,7 @@ def _packed(e: Expansion, heads: int) -> Results:
     *_, key, value = parts = [e.op("Transpose", x, perm=_SWAP) for x in parts]
     query = layout.split(e, e.input(0), 0) if index else parts[0]
     masks = _masks(e, query, key, None, _MULTI_HEAD_MASK)
-    return [layout.join(e, _attend(e, layout, (query, key, value), masks).result)]
+    return [layout.join(e, _attend(e, layout, (query, key, value), masks)[0])]
 
 
 def _biases(e: Expansion, index: int, layout: _Layout) -> Results:
@@ -276,8 +266,8 @@ def group_query(e: Expansion) -> Results:
         value = tokens.cached(e.optional(4), value, kv_heads, size)
     smooth = e.constant(0, e.dtype) if e.attribute("smooth_softmax", 0) == 1 else None
     masks = tokens.masks(e.optional(10))
-    stages = _attend(e, layout, (query, key, value), masks, e.optional(11) or smooth)
-    return [tokens.zeroed_where_blind(layout.join(e, stages.result)), key, value]
+    y, _ = _attend(e, layout, (query, key, value), masks, e.optional(11) or smooth)
+    return [tokens.zeroed_where_blind(layout.join(e, y)), key, value]
 
 
 class _Tokens:
