@@ -192,7 +192,7 @@ def test_stored_files_of_format_1_open_whole():
 def test_help_and_import_load_nothing_heavy_and_leave_logging_alone():
     code = (
         "import logging, sys, castguard.commands.cli.main as cli; cli.build_parser()\n"
-        "assert not {'numpy', 'onnx', 'rich'} & sys.modules.keys()\n"
+        "assert not {'numpy', 'onnx', 'regex', 'rich'} & sys.modules.keys()\n"
         "from castguard import run\n"
         "assert not logging.getLogger().handlers and not {'torch', 'polygraphy'} & sys.modules.keys()"
     )

@@ -205,6 +205,18 @@ def test_a_scalar_input_takes_one_value_for_each_sample(tmp_path):
     assert np.array_equal(feeds[1]["x"], X[2:4])
 
 
+def test_a_scalar_fits_an_input_of_size_one_and_other_arrays_are_split_like_the_inputs(tmp_path):
+    data = {"x": X[:, None], "t": 2.0, "label": np.arange(6), "classes": np.arange(3)}
+    feeds = list(samples_of(data, graph_of(TIMED), tmp_path).feeds(with_unused=True))
+    assert [feed["label"].tolist() for feed in feeds] == [*range(6)]
+    assert all(feed["t"].tolist() == [2] and len(feed["classes"]) == 3 for feed in feeds)
+
+
+def test_a_tensor_proto_is_the_one_input(read):
+    onnx.save_tensor(numpy_helper.from_array(X, "other"), "x.pb")
+    assert read("x.pb") == ({"x": X.tolist()}, [])
+
+
 @pytest.mark.parametrize("opening", ["[", '{"a":'])
 def test_deep_json_is_refused_before_it_is_built(read, opening):
     Path("deep.json").write_text('[{"x":' + opening * 100_000)
