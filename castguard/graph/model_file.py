@@ -102,7 +102,16 @@ class ModelFile:
         if min(offset, needed) < 0 or length < needed or offset + needed > available:
             cause = f"{path} is truncated: it lacks part of the weight {proto.name!r}"
             raise InputError(cause, "Download or export it again.")
-        return Weight.in_file(proto, path.absolute(), offset, needed)
+        code, shape, file = proto.data_type, tuple(proto.dims), path.absolute()
+
+        def fetch() -> dtypes.Array:
+            raw = np.fromfile(file, np.uint8, count=needed, offset=offset)
+            if dtype in dtypes.NUMBERS or dtypes.bits(dtype) == 8:
+                return raw.view(dtype).reshape(shape)
+            stored = onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes())
+            return onnx.numpy_helper.to_array(stored)
+
+        return Weight(dtype, shape, fetch)
 
     def _external_file(self, location: str) -> Path:
         path = self.path.parent / location

@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,21 +50,6 @@ class Weight(LazyValues):
     @classmethod
     def of(cls, values: Array) -> "Weight":
         return cls(values.dtype, values.shape, lambda: values)
-
-    @classmethod
-    def in_file(cls, header: onnx.TensorProto, path: Path, offset: int, length: int) -> "Weight":
-        """Return the weight that `header` describes, whose bytes are in a file."""
-        dtype, shape = dtypes.from_onnx(header.data_type), tuple(header.dims)
-        code = header.data_type
-
-        def fetch() -> Array:
-            raw = np.fromfile(path, np.uint8, count=length, offset=offset)
-            if dtype in dtypes.NUMBERS or dtypes.bits(dtype) == 8:
-                return raw.view(dtype).reshape(shape)
-            proto = onnx.TensorProto(data_type=code, dims=shape, raw_data=raw.tobytes())
-            return numpy_helper.to_array(proto)
-
-        return cls(dtype, shape, fetch)
 
     @property
     def is_large(self) -> bool:

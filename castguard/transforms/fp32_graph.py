@@ -32,18 +32,14 @@ def activations(tensors: Iterable[gs.Tensor]) -> list[gs.Tensor]:
 def strip_precision(graph: gs.Graph, widened_casts: Collection[str]) -> Fp32Graph:
     """Convert `graph`, which must have no guards, to all FP32. Widened Casts open no island."""
     interface, islands = retype.interface_types(graph), _find_islands(graph, widened_casts)
-    between_floats = list(filter(ops.is_float_cast, walk.all_nodes(graph)))
-    narrowing = frozenset(
-        node.name
-        for node in between_floats
-        if node.inputs[0].dtype == FP32 and node.outputs[0].dtype != FP32
-    )
+    casts = list(filter(ops.is_float_cast, walk.all_nodes(graph)))
+    narrowing = frozenset(n.name for n in casts if n.inputs[0].dtype == FP32 != n.outputs[0].dtype)
     for node in walk.all_nodes(graph):
         if walk.op_of(node) == "CastLike" and (target := node.outputs[0].dtype) is not None:
             retarget_cast(node, target)
     retype.widen_floats(graph)
     editor = Editor(graph)
-    for node in between_floats:
+    for node in casts:
         if node.name in narrowing:
             node.op, node.attrs = "Identity", {}
         else:

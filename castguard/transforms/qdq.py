@@ -1,7 +1,6 @@
 """Find the Q/DQ pairs that a model arrives with, and write a plan's pairs into a typed graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal, Self
 
@@ -26,14 +25,16 @@ Storage = Literal["narrow", "paired", "folded"]
 _Vectors = Mapping[str, Array]
 
 
-@dataclass(frozen=True)
 class Layer:
     """A convolution or matrix product with constant weights, seen by input and output channel."""
 
-    node: gs.Node
-    weight: Weight
-    # The weight's axis of output channels. The input channels are on the other of 0 and 1.
-    out_axis: int
+    def __init__(self, node: gs.Node, weight: Weight) -> None:
+        self.node, self.weight, self.groups = node, weight, int(node.attrs.get("group", 1))
+        # The weight's axis of output channels. The input channels are on the other of 0 and 1.
+        self.out_axis = int(node.op != "Conv" and not node.attrs.get("transB"))
+        self.channels = weight.shape[1 - self.out_axis] * self.groups
+        # How many axes follow the channels, in the input and in the result.
+        self.spatial_axes = len(weight.shape) - 2
 
     @classmethod
     def of(cls, node: gs.Node) -> Self | None:
@@ -45,22 +46,8 @@ class Layer:
             return None
         if op == "ConvTranspose" and attrs.get("group", 1) > 1:
             return None
-        out_axis = int(op != "Conv" and not attrs.get("transB"))
-        return cls(node, weight, out_axis) if op in CONVOLUTIONS or len(weight.shape) == 2 else None
-
-    @property
-    def groups(self) -> int:
-        return int(self.node.attrs.get("group", 1))
-
-    @property
-    def channels(self) -> int:
-        """The number of input channels."""
-        return self.weight.shape[1 - self.out_axis] * self.groups
-
-    @property
-    def spatial_axes(self) -> int:
-        """How many axes follow the channels, in the input and in the result."""
-        return len(self.weight.shape) - 2
+        is_usual = len(weight.shape) > 2 if op in CONVOLUTIONS else len(weight.shape) == 2
+        return cls(node, weight) if is_usual else None
 
     @property
     def pads(self) -> tuple[int, ...] | None:
