@@ -32,8 +32,13 @@ def execute(arguments: argparse.Namespace) -> bool:
 
 
 def _summary_lines(migration: Migration) -> Iterator[str]:
-    yield from _build_lines(migration)
-    yield from _leftover_lines(migration)
+    if any(file.builds for file in migration.files):
+        yield from _build_lines(migration)
+    left = [(file, item) for file in migration.files for item in file.left]
+    yield from ["", "To do by hand:"] if left else []
+    for file, item in left:
+        yield f"  {file.path}:{item.line}: {item.problem}"
+        yield f"    {item.advice}"
     yield ""
     for file in migration.files:
         if file.status in ("changed", "would change") and not file.diff:
@@ -45,8 +50,6 @@ def _summary_lines(migration: Migration) -> Iterator[str]:
 
 def _build_lines(migration: Migration) -> Iterator[str]:
     builds = [(file, build) for file in migration.files for build in file.builds]
-    if not builds:
-        return
     yield ""
     yield "Without their flags, these builds run in the model's own types, which may be FP32."
     yield "Put the precision in the graph, then build from NAME.castguard/model.onnx:"
@@ -60,15 +63,6 @@ def _build_lines(migration: Migration) -> Iterator[str]:
         yield f"  {UNKNOWN_CACHE} stands for the calibrator's cache. Without one, leave that out."
     if "--quantize" in lines:
         yield "  Leave out --quantize for a model that already has Q/DQ pairs."
-
-
-def _leftover_lines(migration: Migration) -> Iterator[str]:
-    left = [(file, item) for file in migration.files for item in file.left]
-    if left:
-        yield from ["", "To do by hand:"]
-    for file, item in left:
-        yield f"  {file.path}:{item.line}: {item.problem}"
-        yield f"    {item.advice}"
 
 
 def _verdict(migration: Migration) -> str:

@@ -231,12 +231,12 @@ class NetworkFlags:
         union = _outermost(term, lambda node: node.is_union or node.kind == "group")
         user = _outermost(union, lambda node: node.kind in ("choice", "group", "keyword")).parent
         flag = bit.children[1].values()[0]
-        if not user or flag in self._rewrite.frozen:
+        if not user or self._rewrite.frozen & {bit, flag}:
             return
         is_stored = user.matches("assign", "=", "|=", "unknown") or user.matches("other", *RETURNS)
         if not (is_stored or user in self._calls):
             return
-        if term.parent and term.parent.is_union and self._is_strong(union):
+        if term.parent and term.parent.is_union and self._blanks(union) == []:
             self._rewrite.drop_operand(term.parent, term)
             # `flags = flags | bit` would be left as `flags = flags`.
             if (
@@ -251,18 +251,6 @@ class NetworkFlags:
             self._rewrite.replace(flag, flag.text.replace(str(_bit(bit)), STRONG, 1))
             self._renamed.add(bit)
 
-    def _is_strong(self, node: AstNode, depth: int = 6) -> bool:
-        """Whether the strong bit is set, whichever way the program goes."""
-        node = node.bare
-        if node in self._renamed or _bit(node) == STRONG:
-            return True
-        if node.is_union:
-            return any(self._is_strong(child, depth) for child in node.children)
-        if node.kind == "choice":
-            return all(self._is_strong(child, depth) for child in node.children[1:])
-        starts = self._starts(node) if depth else []
-        return bool(starts) and all(self._stays_strong(start, node, depth - 1) for start in starts)
-
     def _starts(self, variable: AstNode) -> list[AstNode]:
         """Return the assignments that set a variable anew, if all others only add bits."""
         definitions = [each for each in variable.definitions if each not in self._rewrite.older]
@@ -270,11 +258,12 @@ class NetworkFlags:
         is_known = only_adds and self._program.is_in_sight(variable)
         return [assign for assign in definitions if not _extends(assign)] if is_known else []
 
-    def _stays_strong(self, start: AstNode, read: AstNode, depth: int) -> bool:
-        return self._is_strong(start.children[1], depth) or any(
+    def _gets_bit_later(self, start: AstNode, read: AstNode) -> bool:
+        """Whether the strong bit is sure to be added between an assignment and a read."""
+        return any(
             start.end <= later.start < read.start
             and later.enclosing("block") is start.enclosing("block")
-            and self._is_strong(later.children[1], 0)
+            and self._blanks(later.children[1], 0) == []
             for later in filter(_extends, read.definitions)
         )
 
@@ -297,23 +286,29 @@ class NetworkFlags:
             self._rewrite.insert(flags.end, f"{')' if is_loose else ''} | {bit}")
 
     def _blanks(self, node: AstNode, depth: int = 6) -> list[AstNode] | None:
-        """Return the empty masks whose replacement makes a mask strong. None if that fails."""
-        if self._is_strong(node) or node in self._rewrite.older:
-            return []
+        """Return the empty masks whose replacement makes a mask strong, or None if that fails.
+
+        The list is empty if the mask has the strong bit already, whichever way the program goes.
+        """
         bare = node.bare
+        if bare in self._renamed or _bit(bare) == STRONG or bare in self._rewrite.older:
+            return []
+        if bare.is_union:
+            return [] if [] in (self._blanks(child, depth) for child in bare.children) else None
         # Bit 0 was EXPLICIT_BATCH, and a flag that was not shifted did not set its own bit.
         is_first_bit = bare.matches("number", "1") or (bare.shifted and bare.shifted.is_zero)
         if bare.is_zero or is_first_bit or constant(bare, ENUM) in ("EXPLICIT_BATCH", STRONG):
             return [bare]
-        is_private = flows_only_to(bare, lambda user: user in self._calls)
-        starts = self._starts(bare) if depth and is_private else []
         if bare.kind == "choice":
-            parts = bare.children[1:]
-        elif starts and self._rewrite.frozen.isdisjoint(starts):
-            parts = [s.children[1] for s in starts if not self._stays_strong(s, bare, depth - 1)]
+            found = [self._blanks(arm, depth) for arm in bare.children[1:]]
+        elif depth and (starts := self._starts(bare)):
+            weak = (start for start in starts if not self._gets_bit_later(start, bare))
+            found = [self._blanks(start.children[1], depth - 1) for start in weak]
+            is_private = flows_only_to(bare, lambda user: user in self._calls)
+            if any(found) and not (is_private and self._rewrite.frozen.isdisjoint(starts)):
+                return None
         else:
             return None
-        found = [self._blanks(part, depth - 1) for part in parts]
         return None if None in found else [blank for each in found for blank in each or []]
 
     def _strong_bit(self, at: AstNode) -> str | None:

@@ -8,11 +8,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from castguard.base.text import shown
 from castguard.commands.migrate import advice, spellings
-from castguard.commands.migrate.edits import before_on_line, blanked, line_start, next_line
+from castguard.commands.migrate.edits import after_on_line, before_on_line, blanked, line_start
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Build, Note, Pin, Request
 from castguard.commands.migrate.versions import Goal
 from castguard.commands.migrate.views import markdown_code
@@ -67,13 +66,8 @@ _POLYGRAPHY = re.compile(
 _POLYGRAPHY_FLAG = re.compile(r"(?<![\w])--(?:(fp16|bf16|int8|fp8)(?![\w-])|[$%{])")
 _OTHER_COMMAND = re.compile(r"(?i)trt_?exec|polygraphy\W+\w|python|torchrun|\.(py|sh)\b")
 _TYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-
-
-class _Setting(NamedTuple):
-    name: str
-    advice: str
-    build: Build
-    precisions: list[str]
+# A setting's name, the next step, its build, and the precisions that it asks for.
+_Setting = tuple[str, str, Build, list[str]]
 
 
 def lost_settings(text: str, language: str, path: Path, goal: Goal) -> Iterator[Note]:
@@ -86,9 +80,8 @@ def lost_settings(text: str, language: str, path: Path, goal: Goal) -> Iterator[
         settings += _torch_tensorrt(code)
     for name, next_step, build, precisions in settings:
         at, build.requests = build.offset, list(map(Request, precisions))
-        if build.is_converted or (
-            _PROSE.search(before_on_line(code, at)) and not _is_written(code, at)
-        ):
+        is_written = re.search(r">|\btee\b", after_on_line(code, at))
+        if build.is_converted or (_PROSE.search(before_on_line(code, at)) and not is_written):
             continue
         if build.uses_dla and goal.keeps_dla:
             yield Note(at, advice.DLA_PROBLEM, advice.DLA)
@@ -108,10 +101,6 @@ def _code_in(text: str, language: str) -> str:
     else:
         text = blanked(text, _C_COMMENTS)
     return blanked(text, _COMMENTS)
-
-
-def _is_written(code: str, offset: int) -> bool:
-    return bool(re.search(r">|\btee\b", code[offset : next_line(code, offset)]))
 
 
 def _only_model(code: str) -> str | None:
@@ -142,9 +131,7 @@ def _onnx_runtime(code: str) -> Iterator[_Setting]:
         is_off = (found["value"] or "").lower() in ("0", "false", "none")
         if not (is_off or _READ.search(before_on_line(code, found.start()))):
             build = Build(found.start(), _only_model(code), uses_dla=uses_dla)
-            yield _Setting(
-                f"ONNX Runtime's `{found['key']}`", advice.ORT, build, [found["type"].lower()]
-            )
+            yield f"ONNX Runtime's `{found['key']}`", advice.ORT, build, [found["type"].lower()]
 
 
 def _triton(code: str, path: Path) -> Iterator[_Setting]:
@@ -157,7 +144,7 @@ def _triton(code: str, path: Path) -> Iterator[_Setting]:
         # TF-TRT and other vendors' runtimes have a key of this name too.
         if path.suffix == ".pbtxt" or re.search("execution_?[aA]ccelerator", code):
             precision = (found["after"] or found["before"]).lower()
-            yield _Setting("Triton's `precision_mode`", advice.ORT, build, [precision])
+            yield "Triton's `precision_mode`", advice.ORT, build, [precision]
 
 
 def _deepstream(code: str, path: Path) -> Iterator[_Setting]:
@@ -176,7 +163,7 @@ def _deepstream(code: str, path: Path) -> Iterator[_Setting]:
         build.calibration_cache = _beside(path, cache)
         layers = re.findall(r"([^;]+):(\w+):\w+", _setting(section, "layer-device-precision"))
         build.pins = [Pin(name.strip(), kind) for name, kind in layers]
-        yield _Setting(f"DeepStream's `{found[1]}`", advice.DEEPSTREAM, build, [precision])
+        yield f"DeepStream's `{found[1]}`", advice.DEEPSTREAM, build, [precision]
 
 
 def _torch_tensorrt(code: str) -> Iterator[_Setting]:
@@ -193,8 +180,7 @@ def _torch_tensorrt(code: str) -> Iterator[_Setting]:
         # Where they come from elsewhere, FP16 is the likely one.
         is_unknown = not types and _TORCH_VARIABLE.match(found["value"] or "")
         if lower := ["fp16"] if is_unknown else [name for name in types if name != "fp32"]:
-            setting = "Torch-TensorRT's `enabled_precisions`"
-            yield _Setting(setting, advice.TORCH, Build(found.start()), lower)
+            yield "Torch-TensorRT's `enabled_precisions`", advice.TORCH, Build(found.start()), lower
 
 
 def _polygraphy(code: str, is_program: bool) -> Iterator[_Setting]:
@@ -217,7 +203,7 @@ def _polygraphy(code: str, is_program: bool) -> Iterator[_Setting]:
             words = re.sub(r"""["']|,\s|\\\s|\s-(?=\s)""", " ", command[0])
             build = _polygraphy_build(command.start(), words, code)
             precisions = [flag[1] or "fp16" for flag in flags]
-            yield _Setting("Polygraphy's precision flag", advice.POLYGRAPHY, build, precisions)
+            yield "Polygraphy's precision flag", advice.POLYGRAPHY, build, precisions
 
 
 def _logical_line(code: str, offset: int) -> str:

@@ -4,7 +4,6 @@ A gate is a test of the platform, such as `platform_has_fast_fp16`.
 """
 
 import re
-from collections.abc import Iterable
 
 from castguard.commands.migrate import edits
 from castguard.commands.migrate.api import Use
@@ -30,6 +29,8 @@ class _Conditions:
     def __init__(self, rewrite: Rewrite) -> None:
         self._program = rewrite.program
         self.gates = {use.node for use in rewrite.uses if self._is_true_gate(use)}
+        # The edits within expressions: those of the rewrites, and those that take the gates out.
+        self.edits = rewrite.findings.edits + self._folding(rewrite.program.root)
 
     def _is_true_gate(self, use: Use) -> bool:
         program = self._program
@@ -60,7 +61,7 @@ class _Conditions:
                 return right
         return None
 
-    def folding(self, node: AstNode) -> list[Edit]:
+    def _folding(self, node: AstNode) -> list[Edit]:
         """Return the edits that take the gates out of everything under a node."""
         if (truth := self.truth(node)) is not None:
             value = self._program.spell(str(truth), str(truth).lower())
@@ -68,8 +69,8 @@ class _Conditions:
         if (survivor := self._survivor(node)) is not None:
             before = Edit(node.start, survivor.start, self._space(node.start - 1))
             after = Edit(survivor.end, node.end, self._space(node.end))
-            return [before, after, *self.folding(survivor)]
-        return [edit for child in node.children for edit in self.folding(child)]
+            return [before, after, *self._folding(survivor)]
+        return [edit for child in node.children for edit in self._folding(child)]
 
     def _space(self, neighbour: int) -> str:
         """Return a space if a word is at `neighbour`, as in `return(gate)` without parentheses."""
@@ -99,24 +100,25 @@ class _Conditions:
         is_first = parent.children[0] is node
         return (is_first and parent.kind in ("arm", "choice")) or parent.matches("unary", "not")
 
-    def negated(self, test: AstNode, folds: list[Edit]) -> str:
-        text = self._program.text
+    def text_of(self, test: AstNode | None) -> str:
+        return edits.applied(self._program.text, self.edits, test.span) if test else ""
+
+    def negated(self, test: AstNode) -> str:
         while test.kind == "group" and "\n" not in test.text:
             test = test.children[0]
         test = self._survivor(test) or test
         if test.matches("unary", "not"):
-            return self.operand(test.children[0], folds)
+            return self.operand(test.children[0])
         if test.matches("binary", "==", "!="):
-            left, right = (edits.applied(text, folds, child.span) for child in test.children)
+            left, right = map(self.text_of, test.children)
             return f"{left} {'!=' if test.value == '==' else '=='} {right}"
-        inner = edits.applied(text, folds, test.span)
+        inner = self.text_of(test)
         is_tight = test.kind in ("name", "member", "call", "index", "group")
         return self._program.spell("not ", "!") + (inner if is_tight else f"({inner})")
 
-    def operand(self, test: AstNode, folds: list[Edit]) -> str:
+    def operand(self, test: AstNode) -> str:
         """Return a test's text, in parentheses if it needs them beside `and`."""
-        inner = edits.applied(self._program.text, folds, test.span)
-        return f"({inner})" if test.is_loose else inner
+        return f"({self.text_of(test)})" if test.is_loose else self.text_of(test)
 
 
 def _only_allows_tf32(gate: AstNode) -> bool:
@@ -145,13 +147,12 @@ class _Pruning:
         self._program, self._text = rewrite.program, rewrite.program.text
         self._conditions, self._to_delete = conditions, rewrite.to_delete
         self._touched = {n for node in self._to_delete | conditions.gates for n in node.lineage()}
-        self._inner_edits = rewrite.findings.edits + conditions.folding(self._program.root)
-        self.edits = list(self._inner_edits)
+        self.edits = list(conditions.edits)
         self.removed: set[AstNode] = set()
         self._visit(self._program.root)
 
     def removes(self, node: AstNode) -> bool:
-        is_cut = any(e.start <= node.start and node.end <= e.end for e in self._inner_edits)
+        is_cut = any(e.start <= node.start and node.end <= e.end for e in self._conditions.edits)
         return is_cut or any(outer in self.removed for outer in node.lineage())
 
     def _is_gone(self, node: AstNode) -> bool:
@@ -221,8 +222,8 @@ class _Pruning:
                 break
         for arm, test in reversed(list(arms.items())):
             # An empty arm can go unless that lets a later one run in its place.
-            later = (arms[other] for other in arms if other.start > arm.start)
-            is_idle = not test or (self._program.is_pure(test) and _excludes(test, later))
+            later = (_excludes(test, arms[other]) for other in arms if other.start > arm.start)
+            is_idle = not test or (self._program.is_pure(test) and all(later))
             if is_idle and self._is_empty(arm.children[-1]):
                 del arms[arm]
         return arms
@@ -251,17 +252,17 @@ class _Pruning:
 
     def _visit_if(self, node: AstNode) -> None:
         count, kept = len(self.edits), self._kept_arms(node)
-        tests = {arm: self._folded(test) for arm, test in kept.items()}
+        tests = {arm: self._conditions.text_of(test) for arm, test in kept.items()}
         match list(kept.items())[-2:]:
             case [(empty, AstNode() as skip), (last, test)] if self._can_invert(empty, skip):
                 # `if a: nothing, else: b` is `if not a: b`.
-                parts = [self._conditions.negated(skip, self._inner_edits)]
-                parts += [self._conditions.operand(test, self._inner_edits)] if test else []
+                parts = [self._conditions.negated(skip)]
+                parts += [self._conditions.operand(test)] if test else []
                 tests[last] = self._program.spell(" and ", " && ").join(parts)
                 del tests[empty]
         first = next(iter(tests))
         self._drop_arms(node, list(tests))
-        if tests[first] is None:
+        if not tests[first]:
             self._unwrap(node, first)
         else:
             for arm, text in tests.items():
@@ -277,9 +278,6 @@ class _Pruning:
 
     def _can_invert(self, arm: AstNode, test: AstNode) -> bool:
         return not test.matches("other", "condition_clause") and self._is_empty(arm.children[-1])
-
-    def _folded(self, test: AstNode | None) -> str | None:
-        return edits.applied(self._text, self._inner_edits, test.span) if test else None
 
     def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
         arms = node.children
@@ -297,8 +295,8 @@ class _Pruning:
             whole = None if self._precedes_else(node) else edits.whole_lines(self._text, *arm.span)
             self.edits.append(whole or Edit(start, arm.end))
 
-    def _set_header(self, arm: AstNode, test: str | None, is_first: bool) -> None:
-        if test != self._folded(arm.test):
+    def _set_header(self, arm: AstNode, test: str, is_first: bool) -> None:
+        if test != self._conditions.text_of(arm.test):
             word = "if" if is_first else self._program.spell("elif", "else if")
             header = self._program.spell(f"{word} {test}", f"{word} ({test})")
             self.edits.append(Edit(arm.start, arm.header_end, header if test else "else"))
@@ -344,17 +342,11 @@ class _Pruning:
             line = edits.next_line(self._text, line)
 
 
-def _excludes(test: AstNode, others: Iterable[AstNode | None]) -> bool:
-    """Whether each of the others compares the same thing as `test` does with another string."""
-    own = _compared(test)
-    return all(own and c and c[0] == own[0] and c != own for c in map(_compared, others))
-
-
-def _compared(test: AstNode | None) -> tuple[str, str] | None:
-    match test and test.bare:
-        case AstNode(kind="binary", value="==", children=[subject, AstNode(kind="string") as text]):
-            return subject.text, text.value
-    return None
+def _excludes(test: AstNode | None, other: AstNode | None) -> bool:
+    """Whether two tests compare one thing with different strings."""
+    pair = [each.bare for each in (test, other) if each and each.bare.matches("binary", "==")]
+    strings = {each.children[1].value for each in pair if each.children[1].kind == "string"}
+    return len(strings) == 2 and len({each.children[0].text for each in pair}) == 1
 
 
 def _rebinds(assign: AstNode, read: AstNode, loop: AstNode) -> bool:

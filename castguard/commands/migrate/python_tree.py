@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -34,7 +34,8 @@ def parse_python(text: str) -> Program:
         raise UnsafeError("it does not parse as Python", lines[line - 1]) from error
     if module.code.rstrip() != readable.rstrip():
         raise UnsafeError("LibCST does not reproduce its layout")
-    return Program(text, _PythonTree(text, module, lines).root(), is_python=True)
+    statements = _PythonTree(module, lines).statements(module.body)
+    return Program(text, AstNode("block", 0, len(text), "free", statements), is_python=True)
 
 
 def syntax_error_line(text: str) -> int | None:
@@ -53,12 +54,9 @@ def syntax_error_line(text: str) -> int | None:
 
 
 class _PythonTree:
-    def __init__(self, text: str, module: cst.Module, lines: list[int]) -> None:
-        self._text, self._module, self._lines = text, module, lines
+    def __init__(self, module: cst.Module, lines: list[int]) -> None:
+        self._module, self._lines = module, lines
         self._places = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-
-    def root(self) -> AstNode:
-        return AstNode("block", 0, len(self._text), "free", self._statements(self._module.body))
 
     def _span(self, node: cst.CSTNode) -> Span:
         start, end = self._places[node].start, self._places[node].end
@@ -68,7 +66,7 @@ class _PythonTree:
         children = [p if isinstance(p, AstNode) else self._convert(p) for p in parts if p]
         return AstNode(kind, *self._span(at), value, children)
 
-    def _statements(self, body: Sequence[cst.CSTNode]) -> list[AstNode]:
+    def statements(self, body: Sequence[cst.CSTNode]) -> list[AstNode]:
         statements = []
         for line in body:
             for part in line.body if isinstance(line, cst.SimpleStatementLine) else [line]:
@@ -140,16 +138,13 @@ class _PythonTree:
 
     def _binding(self, node: cst.CSTNode) -> AstNode | None:
         match node:
-            case cst.Assign(targets=[one]):
-                return self._node("assign", node, "=", [one.target, node.value])
-            case cst.AssignTarget() | cst.AsName():
-                target = node.target if isinstance(node, cst.AssignTarget) else node.name
-                return self._node("assign", target, "unknown", [target])
+            case cst.Assign(targets=[cst.AssignTarget(target=to)]) | cst.NamedExpr(target=to):
+                return self._node("assign", node, "=", [to, node.value])
+            case cst.AssignTarget(target=bound) | cst.AsName(name=bound):
+                return self._node("assign", bound, "unknown", [bound])
             case cst.AugAssign():
                 operator = self._operator(node.operator)
                 return self._node("assign", node, operator, [node.target, node.value])
-            case cst.NamedExpr():
-                return self._node("assign", node, "=", [node.target, node.value])
             case cst.WithItem(asname=cst.AsName(name=target)):
                 return self._node("assign", node, "=", [target, node.item])
             case cst.CompFor():
@@ -168,18 +163,17 @@ class _PythonTree:
             assign.declared = self._module.code_for_node(node.annotation.annotation)
         return assign
 
-    def _imports(self, node: cst.Import | cst.ImportFrom) -> list[AstNode]:
+    def _imports(self, node: cst.Import | cst.ImportFrom) -> Iterator[AstNode]:
         package = ""
         if isinstance(node, cst.ImportFrom):
             module = get_full_name_for_node(node.module) if node.module else ""
             package = f"{'.' * len(node.relative)}{module}."
         if isinstance(node.names, cst.ImportStar):
-            return [self._import(node, "*", package[:-1])]
-        found = []
+            yield self._import(node, "*", package[:-1])
+            return
         for alias in node.names:
             name = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
-            found.append(self._import(alias, alias.evaluated_alias or name, package + name))
-        return found
+            yield self._import(alias, alias.evaluated_alias or name, package + name)
 
     def _import(self, at: cst.CSTNode, name: str, path: str) -> AstNode:
         parts = [self._node("name", at, name), self._node("module", at, path)]
@@ -188,7 +182,7 @@ class _PythonTree:
     def _compound(self, node: cst.CSTNode) -> AstNode:
         match node:
             case cst.IndentedBlock() | cst.SimpleStatementSuite():
-                body = self._statements(node.body)
+                body = self.statements(node.body)
                 layout = "indented" if isinstance(node, cst.IndentedBlock) else "bare"
                 return AstNode("block", body[0].start, body[-1].end, layout, body)
             case cst.If():
@@ -211,13 +205,10 @@ class _PythonTree:
         """Convert a node's children, leaving out punctuation and white space."""
         return [self._convert(child) for child in node.children if not isinstance(child, _LAYOUT)]
 
-    def _arms(self, first: cst.If) -> list[AstNode]:
-        arms = []
-        branch: cst.If | cst.Else | None = first
-        while branch:
-            start, block = self._span(branch)[0], self._convert(branch.body)
-            test = [self._convert(branch.test)] if isinstance(branch, cst.If) else []
-            header_end = test[0].end if test else start + len("else")
-            arms.append(AstNode("arm", start, block.end, "", [*test, block], header_end=header_end))
-            branch = branch.orelse if isinstance(branch, cst.If) else None
-        return arms
+    def _arms(self, branch: cst.If | cst.Else) -> list[AstNode]:
+        start, block = self._span(branch)[0], self._convert(branch.body)
+        if isinstance(branch, cst.Else):
+            return [AstNode("arm", start, block.end, "", [block], header_end=start + len("else"))]
+        test = self._convert(branch.test)
+        arm = AstNode("arm", start, block.end, "", [test, block], header_end=test.end)
+        return [arm, *self._arms(branch.orelse)] if branch.orelse else [arm]

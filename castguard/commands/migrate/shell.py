@@ -6,7 +6,6 @@ blanked out. Documents are rarely valid shell, so nothing here fails.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from castguard.commands.migrate.edits import Span
@@ -229,6 +228,8 @@ class Script:
         self.tables: list[Word] = []
         for command in _Lexer(view, (0, len(view))).commands():
             self._add(command)
+        # The words of each trtexec command, from the program's name on.
+        self.invocations = list(filter(None, map(self._from_trtexec, self.commands)))
 
     def _add(self, command: _Command) -> None:
         words = command.words
@@ -344,12 +345,6 @@ class Script:
             text = _REFERENCE.sub(value, text)
         return text
 
-    def invocations(self) -> Iterator[list[Word]]:
-        """Yield the words of each trtexec command, from the program's name on."""
-        for words in self.commands:
-            if (index := self._program_index(words)) is not None:
-                yield words[index:]
-
     def embedded(self, word: Word) -> list[Word]:
         """Return the values of the variables that are only part of a word, as in `--onnx=$JOB`."""
         names = [] if word.variable else re.findall(r"[$%][{(]?(\w+)", word.text)
@@ -367,21 +362,18 @@ class Script:
     def runs_other_programs(self, name: str) -> bool:
         """Whether a variable is a trtexec command at one time, and something else at another."""
         starts = [each.words for each in self.assignments[name] if each.words and not each.adds]
-        return len({self._program_index(words) is None for words in starts}) > 1
+        return len({bool(self._from_trtexec(words)) for words in starts}) > 1
 
-    def _program_index(self, words: list[Word], seen: frozenset[str] = frozenset()) -> int | None:
+    def _from_trtexec(self, words: list[Word], seen: frozenset[str] = frozenset()) -> list[Word]:
+        """Return a command's words from trtexec's name on. Empty if it does not run trtexec."""
         for index, word in enumerate(words):
-            if self._names_trtexec(word, seen) and (not index or _is_wrapped(words, index)):
-                return index
-        return None
-
-    def _names_trtexec(self, word: Word, seen: frozenset[str]) -> bool:
-        if _is_trtexec_path(word.text):
-            return True
-        if (name := word.variable) is None or name in seen:
-            return False
-        rows = (assignment.words for assignment in self.assignments.get(name, []))
-        return any(self._program_index(words, seen | {name}) is not None for words in rows)
+            name = word.variable or ""
+            rows = (each.words for each in self.assignments.get(name, []) if name not in seen)
+            is_stored = any(self._from_trtexec(row, seen | {name}) for row in rows)
+            is_named = _is_trtexec_path(word.text) or is_stored
+            if is_named and (not index or _is_wrapped(words, index)):
+                return words[index:]
+        return []
 
 
 def may_run_trtexec(words: list[Word]) -> bool:

@@ -58,12 +58,6 @@ def look_up(table: dict[str, str], name: str) -> str | None:
     return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), None)
 
 
-def asks_for_dla(flag: str, value: str) -> bool:
-    if flag == "--useDLACore":
-        return value != "-1"
-    return flag == "--buildDLAStandalone" or (flag == "--layerDeviceTypes" and "DLA" in value)
-
-
 def mentions(text: str) -> list[re.Match[str]]:
     flags = REMOVED_FLAG.finditer(text) if "trtexec" in text.lower() else iter(())
     return sorted([*REMOVED_API.finditer(text), *flags], key=re.Match.start)

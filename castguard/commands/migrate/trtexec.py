@@ -16,6 +16,7 @@ from castguard.commands.migrate.views import make_view
 _BUILD_FLAGS = ("--onnx", "--saveEngine", *REMOVED_FLAGS)
 _COMPUTED_FLAG = re.compile(r"--([$%]|\{\{|(fp|bf|int)[$%{])")
 _OUTSIDE_VALUE = re.compile(r"[$%@].*")
+_DLA = re.compile(r"--(useDLACore=(?!-1$)|buildDLAStandalone=|layerDeviceTypes=.*DLA)")
 _VARIABLE = re.compile(r"[$%]")
 _FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
 _SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
@@ -59,14 +60,13 @@ class _Migration:
         self._findings = Findings()
         self._edits = self._findings.edits
         self._functions = {found[1] or found[2] for found in _FUNCTION.finditer(script.view)}
-        self._invocations = list(script.invocations())
         # The commands that may be rewritten. The variables of a skipped one are not edited either.
-        self._open = self._invocations
+        self._open = script.invocations
 
     def run(self) -> Findings:
         while skipped := [words for words in self._open if self._must_skip(words)]:
             self._open = [words for words in self._open if words not in skipped]
-        for words in self._invocations:
+        for words in self._script.invocations:
             if build := self._build_of(words):
                 self._findings.add_build(build)
         for words in self._open:
@@ -76,7 +76,7 @@ class _Migration:
 
     def note_guarded(self, flags: list[re.Match[str]], findings: Findings) -> None:
         """Add to `findings` the precision flags, among these, that reach a trtexec command."""
-        for words in self._invocations:
+        for words in self._script.invocations:
             arguments = self._script.expanded(words)
             may_get_any = bool(self._outside_words(arguments))
             for flag in (each for each in flags if each[0] in spellings.PRECISION_FLAGS):
@@ -87,8 +87,7 @@ class _Migration:
                     findings.note_guarded(flag.start(), build)
 
     def _is_dla(self, arguments: list[Word]) -> bool:
-        literal = self._script.literal
-        return any(spellings.asks_for_dla(a.flag, literal(a.value)) for a in arguments)
+        return any(_DLA.match(f"{a.flag}={self._script.literal(a.value)}") for a in arguments)
 
     def _must_skip(self, words: list[Word]) -> bool:
         """Whether to leave a command alone, since a precision flag might remain in it."""
@@ -113,7 +112,7 @@ class _Migration:
 
     def _is_obstacle(self, word: Word) -> bool:
         loses_types = not self._goal.has_weak_typing
-        if word.flag in REMOVED_FLAGS or (loses_types and self._type_prefixes(word)):
+        if word.flag in REMOVED_FLAGS or (loses_types and self._types(word)):
             return not word.is_whole or not self._may_edit(word.home)
         if word.flag in spellings.FORMAT_FLAGS and loses_types:
             # The type can be in a variable.
@@ -121,10 +120,10 @@ class _Migration:
             return is_computed and ":" in self._script.literal(word.value)
         return bool(REMOVED_FLAG.search(word.text) or _COMPUTED_FLAG.match(word.text))
 
-    def _type_prefixes(self, word: Word) -> list[re.Match[str]]:
-        if word.flag not in spellings.FORMAT_FLAGS:
-            return []
-        return list(spellings.FORMAT_TYPE.finditer(self._text, *word.span))
+    def _types(self, word: Word) -> dict[Span, str]:
+        """Return the types in an I/O format flag, by where each stands with its colon."""
+        found = spellings.FORMAT_TYPE.finditer(self._text, *word.span)
+        return {each.span(): each[1] for each in found if word.flag in spellings.FORMAT_FLAGS}
 
     def _outside_words(self, arguments: list[Word]) -> list[Word]:
         """Return words such as "$@", whose values the file does not give."""
@@ -138,7 +137,7 @@ class _Migration:
         if not names:
             return []
         setting = re.compile(rf"\b({'|'.join(names)})\s*[:+]?=")
-        ends = [words[-1] for words in self._invocations]
+        ends = [words[-1] for words in self._script.invocations]
         rows = (row for row in self._script.commands if row[-1] not in ends)
         view = self._script.view
         return _flagged(*(row for row in rows if setting.search(view, row[0].start, row[-1].end)))
@@ -220,30 +219,29 @@ class _Migration:
                 build.pins += pins_of(value)
             elif flag in spellings.SHAPE_FLAGS and spellings.SHAPES.fullmatch(value):
                 build.shapes[flag] = value
-        in_fp16 = {a.flag for a in arguments if self._io_types(a) == {"fp16"}}
+        in_fp16 = {a.flag for a in arguments if {*self._types(a).values()} == {"fp16"}}
         build.has_fp16_io = in_fp16 == set(spellings.FORMAT_FLAGS)
         return build
-
-    def _io_types(self, word: Word) -> set[str]:
-        return {found[1] for found in self._type_prefixes(word)}
 
     def _rewrite(self, words: list[Word]) -> None:
         arguments, count = self._script.expanded(words), len(self._edits)
         for word in arguments if not self._goal.has_weak_typing else ():
-            self._edits += [Edit(*found.span()) for found in self._type_prefixes(word)]
+            self._edits += [Edit(*span) for span in self._types(word)]
             self._retire(word)
         flags = {word.flag for word in arguments}
         is_build = not _loads_engine(arguments) and not flags.isdisjoint(_BUILD_FLAGS)
         gone = _removed(words)
         if is_build and STRONG_FLAG not in flags and self._adds_strong_flag:
             gone = self._add_strong_flag(words, gone)
-        self._delete(words, gone)
-        for home in {word.home for word in arguments if word.home}:
-            self._delete(home.words, _removed(home.words))
+        homes = {word.home for word in arguments if word.home}
+        gone += [word for home in homes for word in _removed(home.words)]
+        for row in [words, *(home.words for home in homes)]:
+            for part in self._lists(row):
+                self._delete(part, [word.span for word in gone])
         if len(self._edits) <= count:
             return
         for word in arguments:
-            if types := self._io_types(word) - {"fp32"}:
+            if types := {*self._types(word).values()} - {"fp32"}:
                 problem = f"{word.flag} asked for {' and '.join(sorted(types))}"
                 self._findings.note(word.start, problem, advice.IO_TYPE)
         for word in self._outside_words(arguments):
@@ -307,11 +305,7 @@ class _Migration:
         quote = first if first in "'\"" and self._separator(word, row) != " " else ""
         return Edit(*word.span, f"{quote}{STRONG_FLAG}{quote}")
 
-    def _delete(self, words: list[Word], gone: list[Word]) -> None:
-        for row in self._lists(words):
-            self._delete_from(row, [word.span for word in gone])
-
-    def _delete_from(self, words: list[Word], gone: list[Span]) -> None:
+    def _delete(self, words: list[Word], gone: list[Span]) -> None:
         spans = [word.span for word in words]
         while spans and spans[-1] in gone:
             spans.pop()
@@ -334,7 +328,9 @@ class _Migration:
 
     def _note_unreached(self) -> None:
         """List commands that are stored, written out, or handed to a program that may run them."""
-        reached = {a.start for words in self._invocations for a in self._script.expanded(words)}
+        reached = {
+            a.start for words in self._script.invocations for a in self._script.expanded(words)
+        }
         rows, commands = [self._script.written], self._script.commands
         rows += [row for row in commands if may_run_trtexec(row) or _runs_named_script(row)]
         stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
@@ -356,7 +352,7 @@ class _Migration:
         stored = self._script.values(*self._script.assignments)
         stray = self._stray_flags()
         unused = self._script.unread() + stray
-        has_section = not self._invocations and _SECTION.search(self._text)
+        has_section = not self._script.invocations and _SECTION.search(self._text)
         is_for_trtexec = has_section or self._goal.trtexec_neighbours
         for word in _flagged(stored, stray):
             if word.start not in reached and (

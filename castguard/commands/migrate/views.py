@@ -1,7 +1,8 @@
 """Make a file's shell view: text of the same length, with all that is not shell blanked out."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 
 import yaml
 
@@ -23,6 +24,8 @@ _BARE_COMMAND = re.compile(
 # In a notebook's cell, a line that starts with ! is the shell's.
 _SHELL_ESCAPE = re.compile(r"^[ \t]*!(?:.*\\[ \t]*\r?\n)*.*", re.MULTILINE)
 _LINE_END = re.compile(r"(?P<continued>\\[ \t]*\r?\n)|\n")
+# A comment or an empty line does not end a continued instruction.
+_GAP_IN_INSTRUCTION = re.compile(r"([\\`][ \t]*\r?\n)(?:[ \t]*(?:#.*)?\r?\n)+")
 _EXEC_FORM = re.compile(
     r'(?i)^[ \t]*(?:RUN|CMD|ENTRYPOINT)[ \t]+(\[(?:"(?:\\.|[^"])*"|[\s,\\])*\])', re.MULTILINE
 )
@@ -53,19 +56,13 @@ def make_view(text: str) -> str:
 
 
 def docker_view(text: str) -> str:
-    # A comment or an empty line does not end a continued instruction.
-    view = re.sub(r"(?<=\n)(?:[ \t]*(?:#.*)?\r?\n)+", _inside_instruction, text)
+    view = _GAP_IN_INSTRUCTION.sub(lambda found: found[1].ljust(len(found[0])), text)
     if re.match(r"(?i)#\s*escape\s*=\s*`", text):
         view = windows_view(view)
     for found in _EXEC_FORM.finditer(view):
         words = re.sub(r'("(?:\\.|[^"])*")|[][,]', lambda part: part[1] or " ", found[1])
         view = view[: found.start(1)] + words + view[found.end(1) :]
     return view
-
-
-def _inside_instruction(lines: re.Match[str]) -> str:
-    before = lines.string[max(lines.start() - 80, 0) : lines.start()].rstrip()
-    return " " * len(lines[0]) if before.endswith(("\\", "`")) else lines[0]
 
 
 def markdown_view(text: str) -> str:
@@ -85,11 +82,7 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
             yield span.start("code"), span["code"] if is_block else _folded(span["code"])
     for fence in _FENCE.finditer(text):
         if not _NOT_SHELL.fullmatch(fence["language"]):
-            body = _masked(fence["body"], r"^[ \t]*(>[ \t]*)+")
-            try:
-                yield fence.start("body"), _fence_view(fence["language"].lower(), body)(body)
-            except UnsafeError:
-                yield fence.start("body"), body
+            yield fence.start("body"), _fence_view(fence)
         elif fence["language"].lower().startswith("py"):
             for escape in _SHELL_ESCAPE.finditer(text, *fence.span("body")):
                 yield escape.start(), escape[0]
@@ -107,11 +100,14 @@ def program_fences(text: str) -> list[Span]:
     return [f.span("body") for f in _FENCE.finditer(text) if _PROGRAMS.fullmatch(f["language"])]
 
 
-def _fence_view(language: str, body: str) -> Callable[[str], str]:
+def _fence_view(fence: re.Match[str]) -> str:
+    body = _masked(fence["body"], r"^[ \t]*(>[ \t]*)+")
     if re.search(r"(?m) [\^`][ \t\r]*$", body):
-        return windows_view
+        return windows_view(body)
     known = {"yaml": yaml_view, "yml": yaml_view, "dockerfile": docker_view, "makefile": make_view}
-    return known.get(language, str)
+    with suppress(KeyError, UnsafeError):
+        return known[fence["language"].lower()](body)
+    return body
 
 
 def _folded(text: str) -> str:
@@ -174,19 +170,16 @@ def _is_command(words: list[yaml.Node]) -> bool:
     return has_program and places == sorted(places)
 
 
-def _span(node: yaml.Node) -> Span:
-    return node.start_mark.index, node.end_mark.index
-
-
 def _joined(text: str, words: list[yaml.Node]) -> tuple[int, str]:
     start, view = words[0].start_mark.index, ""
     for word in words:
-        view = view.ljust(word.start_mark.index - start) + text[slice(*_span(word))]
+        view = view.ljust(word.start_mark.index - start)
+        view += text[word.start_mark.index : word.end_mark.index]
     return start, view
 
 
 def _scalar(text: str, node: yaml.ScalarNode) -> tuple[int, str]:
-    start, end = _span(node)
+    start, end = node.start_mark.index, node.end_mark.index
     if anchor := re.compile(r"([&!]\S*\s+)+").match(text, start, end):
         start = anchor.end()
     if node.style in ("|", ">"):
