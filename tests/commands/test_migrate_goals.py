@@ -103,6 +103,7 @@ def test_a_hand_built_path_beside_a_parsed_one_keeps_a_note(migrated, paths):
         ("a.py", f'{TRT}def old():\n    {FP16}\nif trt.__version__.startswith("8"):\n    old()\n'),
         ("a.cpp", f"void f() {{\n#if NV_TENSORRT_MAJOR < 11\n{CPP_FP16}\n#endif\n}}\n"),
         ("a.cpp", f"void f() {{\n#if defined(NV_TENSORRT_MAJOR) && NV_TENSORRT_MAJOR * 100 + NV_TENSORRT_MINOR >= 1012 // new\ng();\n#else\n{CPP_FP16}\n#endif\n}}\n"),
+        ("a.py", f'{TRT}def old():\n    def half():\n        {FP16}\n    on_start(half)\nif trt.__version__.startswith("8"):\n    old()\n'),
         ("a.cpp", f"void f() {{ if (getInferLibVersion() < 110000) {{ {CPP_FP16} }} }}\n"),
         ("a.sh", f'if [ "$TRT_MAJOR" -lt 11 ]; then\n  F=--fp16\nfi\n{T} $F\n'),
         ("a.sh", f"if (( TRT_MAJOR >= 11 )); then {T} {S}; else {T} --fp16; fi\n"),
@@ -126,6 +127,12 @@ def test_an_arm_for_an_older_tensorrt_is_left_alone(migrated, name, text):
 )
 def test_an_arm_that_the_goal_may_reach_is_migrated(migrated, test, version):
     assert FP16 not in migrated({"a.py": f"{TRT}if {test}:\n    {FP16}\n"}, version)[0]
+
+
+@pytest.mark.parametrize("test", ["ifdef NV_TENSORRT_MINOR", "if NV_TENSORRT_MAJOR < 11 || HALF"])
+def test_a_directive_that_the_goal_may_pass_is_migrated(migrated, test):
+    text = f"void f() {{\n#{test}\n{CPP_FP16}\n#endif\n}}\n"
+    assert migrated({"a.cpp": text}) == ("void f() {\n}\n", {})
 
 
 def test_only_the_newer_arm_of_a_mask_becomes_strong(migrated):

@@ -13,9 +13,10 @@ from xml.etree import ElementTree
 import onnx
 import pytest
 
+from castguard.base.errors import CastguardError
 from castguard.commands.cli.main import main
 from castguard.commands.nightly.config import load_config
-from castguard.commands.nightly.job import NightlyJob, perform, run_locally
+from castguard.commands.nightly.job import NightlyJob, connect, perform, run_locally
 from graphs import LINEAR, model_of
 
 DEFAULTS = '[defaults]\nmodel = "model.onnx"\ncalib = "calib.npz"\nconverter = "builtin"\nbackends = "simulate"\n'
@@ -179,6 +180,14 @@ def test_a_gpu_model_waits_for_a_gpu_worker_and_not_for_ever(workspace, capsys, 
     assert status == 1 and "no worker with a GPU" in summary
     cluster.sync(cluster.workers[0].set_resources, GPU=1)
     assert nightly(capsys, *flags)[1]["models"]["big"]["latest"]["status"] == "timed out"
+
+
+@pytest.mark.needs("distributed")
+def test_a_lost_scheduler_says_how_to_go_on(cluster):
+    with connect(cluster.scheduler_address, 10) as execute:
+        pass
+    with pytest.raises(CastguardError, match=r"lost the Dask scheduler.*resumes the run"):
+        next(execute([]))
 
 
 @pytest.mark.needs("distributed")

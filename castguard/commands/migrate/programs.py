@@ -9,7 +9,7 @@ from castguard.commands.migrate.edits import UnsafeError, applied, before_on_lin
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Findings, Note, Request
 from castguard.commands.migrate.names import TENSORRT, constant, is_from_tensorrt
 from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice, rewrite_pins
-from castguard.commands.migrate.pruning import pruned_edits
+from castguard.commands.migrate.pruning import Pruning
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
 from castguard.commands.migrate.rewrite import TODO, Rewrite, loader_kind
 from castguard.commands.migrate.spellings import GATES, REMOVED_API, RETIRED_FLAGS, SIGN_OF_TRTEXEC
@@ -67,7 +67,7 @@ def migrate_python(text: str, goal: Goal) -> Findings:
 def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Findings:
     rewrite = _rewritten(Rewrite(parse(text), goal))
     findings = rewrite.findings
-    findings.edits = pruned_edits(rewrite)
+    findings.edits = Pruning(rewrite).run()
     _note_guarded(rewrite)
     # What is left is read from the result, so a second run lists the same.
     result, back = rewrite, inverse(findings.edits)

@@ -4,6 +4,7 @@ A gate is a test of the platform, such as `platform_has_fast_fp16`.
 """
 
 import re
+from itertools import pairwise
 
 from castguard.commands.migrate import edits
 from castguard.commands.migrate.api import Use
@@ -53,12 +54,8 @@ class _Conditions:
             decisive = node.value == "or"
             if left is not None:
                 return left if left == decisive else right
-            if (
-                right == decisive
-                and self._is_test(node)
-                and self._program.is_pure(node.children[0])
-            ):
-                return right
+            is_decided = right == decisive and self._is_test(node)
+            return right if is_decided and self._program.is_pure(node.children[0]) else None
         return None
 
     def _folding(self, node: AstNode) -> list[Edit]:
@@ -142,18 +139,48 @@ def _is_boolean(node: AstNode) -> bool:
     return is_comparison or node.matches("unary", "not")
 
 
-class _Pruning:
-    def __init__(self, rewrite: Rewrite, conditions: _Conditions) -> None:
+class Pruning:
+    def __init__(self, rewrite: Rewrite) -> None:
         self._program, self._text = rewrite.program, rewrite.program.text
-        self._conditions, self._to_delete = conditions, rewrite.to_delete
-        self._touched = {n for node in self._to_delete | conditions.gates for n in node.lineage()}
-        self.edits = list(conditions.edits)
-        self.removed: set[AstNode] = set()
-        self._visit(self._program.root)
+        self._conditions, self._frozen = _Conditions(rewrite), rewrite.frozen
+        self._to_delete = rewrite.to_delete
 
-    def removes(self, node: AstNode) -> bool:
+    def run(self) -> list[Edit]:
+        """Return all edits. It repeats, since a deletion can leave a variable unused."""
+        self._touched = {n for at in self._to_delete | self._conditions.gates for n in at.lineage()}
+        self._edits = list(self._conditions.edits)
+        self._removed: set[AstNode] = set()
+        self._visit(self._program.root)
+        unused = filter(self._is_orphan, self._program.root.find("assign"))
+        orphans = {each.statement for assign in unused for each in assign.children[0].bindings}
+        if orphans <= self._to_delete:
+            return self._edits
+        self._to_delete.update(filter(None, orphans))
+        return self.run()
+
+    def _is_orphan(self, assign: AstNode) -> bool:
+        """Whether it puts a removed flag or a gate in a variable that nothing reads any more."""
+        target, gates = assign.children[0], self._conditions.gates
+        given = (node for value in assign.children[1:] for node in value.walk())
+        if not any(node in gates or removed_flag(node) for node in given):
+            return False
+        inside = [node for each in target.bindings for node in each.walk()]
+        outside = set(target.reads).difference(inside)
+        is_unread = outside and all(map(self._removes, outside))
+        # Other files may read a field or a global, which is harmless while its value is a gate.
+        is_local = target.kind == "name" and assign.enclosing("function")
+        may_go = is_local or any(map(removed_flag, inside))
+        return bool(is_unread and may_go and all(map(self._is_plain, target.bindings)))
+
+    def _is_plain(self, assign: AstNode) -> bool:
+        is_alone = assign.statement is not None and len(assign.statement.children) == 1
+        is_pure = all(map(self._program.is_pure, assign.children))
+        is_unpacking = assign.children[0].kind == "list"
+        return is_alone and is_pure and not is_unpacking and assign not in self._frozen
+
+    def _removes(self, node: AstNode) -> bool:
         is_cut = any(e.start <= node.start and node.end <= e.end for e in self._conditions.edits)
-        return is_cut or any(outer in self.removed for outer in node.lineage())
+        return is_cut or not self._removed.isdisjoint(node.lineage())
 
     def _is_gone(self, node: AstNode) -> bool:
         if node not in self._touched:
@@ -241,17 +268,17 @@ class _Pruning:
 
     def _visit_block(self, block: AstNode) -> None:
         gone = list(filter(self._is_gone, block.children))
-        self.removed.update(gone)
+        self._removed.update(gone)
         for statement in block.children:
             if statement not in gone:
                 self._visit(statement)
         if gone == block.children and block.value in ("indented", "bare"):
-            self.edits.append(Edit(*gone.pop(0).span, self._program.spell("pass", "{}")))
+            self._edits.append(Edit(*gone.pop(0).span, self._program.spell("pass", "{}")))
         spans = [[each.span for each in row] for row in (block.children, gone)]
-        self.edits += edits.without_items(self._text, *spans)
+        self._edits += edits.without_items(self._text, *spans)
 
     def _visit_if(self, node: AstNode) -> None:
-        count, kept = len(self.edits), self._kept_arms(node)
+        count, kept = len(self._edits), self._kept_arms(node)
         tests = {arm: self._conditions.text_of(test) for arm, test in kept.items()}
         match list(kept.items())[-2:]:
             case [(empty, AstNode() as skip), (last, test)] if self._can_invert(empty, skip):
@@ -267,9 +294,9 @@ class _Pruning:
         else:
             for arm, text in tests.items():
                 self._set_header(arm, text, is_first=arm is first)
-        if len(self.edits) > count and self._precedes_else(node):
+        if len(self._edits) > count and self._precedes_else(node):
             # Without braces, an outer `else` could now pair with this `if`.
-            self.edits += [Edit(node.start, node.start, "{ "), Edit(node.end, node.end, " }")]
+            self._edits += [Edit(node.start, node.start, "{ "), Edit(node.end, node.end, " }")]
         for arm in tests:
             self._visit(arm.children[-1])
 
@@ -280,46 +307,42 @@ class _Pruning:
         return not test.matches("other", "condition_clause") and self._is_empty(arm.children[-1])
 
     def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
-        arms = node.children
-        first = arms.index(kept[0])
-        if first:
-            self.edits.append(Edit(node.start, kept[0].start))
-        self.removed.update(arm for arm in arms if arm not in kept)
-        for previous, arm in zip(arms[first:], arms[first + 1 :], strict=False):
-            if arm in kept:
+        self._removed.update(arm for arm in node.children if arm not in kept)
+        if kept[0] is not node.children[0]:
+            self._edits.append(Edit(node.start, kept[0].start))
+        for previous, arm in pairwise(node.children):
+            if arm in kept or arm.start < kept[0].start:
                 continue
             gap = self._text[previous.end : arm.start]
             # A line comment before the arm must keep its line end.
             start = arm.start if gap.strip() else previous.end
             # Before an outer `else`, the line stays for the closing brace.
             whole = None if self._precedes_else(node) else edits.whole_lines(self._text, *arm.span)
-            self.edits.append(whole or Edit(start, arm.end))
+            self._edits.append(whole or Edit(start, arm.end))
 
     def _set_header(self, arm: AstNode, test: str, is_first: bool) -> None:
         if test != self._conditions.text_of(arm.test):
             word = "if" if is_first else self._program.spell("elif", "else if")
             header = self._program.spell(f"{word} {test}", f"{word} ({test})")
-            self.edits.append(Edit(arm.start, arm.header_end, header if test else "else"))
+            self._edits.append(Edit(arm.start, arm.header_end, header if test else "else"))
         elif is_first and (keyword := _ELSE.match(self._text, arm.start)):
-            self.edits.append(Edit(*keyword.span()))
+            self._edits.append(Edit(*keyword.span()))
 
     def _unwrap(self, node: AstNode, arm: AstNode) -> None:
         """Put an arm that is always taken in the place of its `if`."""
         block, text = arm.children[-1], self._text
-        statements = block.children
-        is_spread = "\n" in text[arm.header_end : statements[0].start]
+        is_spread = "\n" in text[arm.header_end : block.children[0].start]
         starts_line = not edits.before_on_line(text, node.start).strip()
         if block.value == "indented":
             header_end = edits.next_line(text, arm.header_end)
         elif is_spread and starts_line and block.value != "bare" and self._can_unbrace(node, block):
             header_end = edits.next_line(text, block.start)
-            self.edits.append(
-                Edit(edits.line_start(text, block.end - 1), edits.next_line(text, block.end))
-            )
+            closing = edits.line_start(text, block.end - 1), edits.next_line(text, block.end)
+            self._edits.append(Edit(*closing))
         else:
-            self.edits.append(Edit(arm.start, block.start))
+            self._edits.append(Edit(arm.start, block.start))
             return
-        self.edits.append(Edit(edits.line_start(text, node.start), header_end))
+        self._edits.append(Edit(edits.line_start(text, node.start), header_end))
         self._dedent(block, header_end, len(edits.before_on_line(text, node.start)))
 
     def _can_unbrace(self, node: AstNode, block: AstNode) -> bool:
@@ -338,7 +361,7 @@ class _Pruning:
         while line < block.children[-1].end and len(indent) > outer and indent.isspace():
             is_code = not any(start < line < end for start, end in literals)
             if is_code and self._text.startswith(indent, line):
-                self.edits.append(Edit(line + outer, line + len(indent)))
+                self._edits.append(Edit(line + outer, line + len(indent)))
             line = edits.next_line(self._text, line)
 
 
@@ -355,38 +378,3 @@ def _rebinds(assign: AstNode, read: AstNode, loop: AstNode) -> bool:
     if assign.value not in ("=", "in") or home is None or home.kind != "loop":
         return False
     return home.contains(read) and not home.contains(loop) and assign.end <= read.start
-
-
-def pruned_edits(rewrite: Rewrite) -> list[Edit]:
-    """Return all edits. It repeats, since a deletion can leave a variable unused."""
-    conditions = _Conditions(rewrite)
-    while True:
-        pruning = _Pruning(rewrite, conditions)
-        if not (orphans := _orphans(rewrite, pruning, conditions.gates) - rewrite.to_delete):
-            return pruning.edits
-        rewrite.to_delete |= orphans
-
-
-def _orphans(rewrite: Rewrite, pruning: _Pruning, gates: set[AstNode]) -> set[AstNode]:
-    """Return the statements that put removed flags or gates in a variable that nothing reads."""
-    found: set[AstNode] = set()
-    for assign in rewrite.program.root.find("assign"):
-        target, *given = assign.children
-        if not any(node in gates or removed_flag(node) for each in given for node in each.walk()):
-            continue
-        definitions = target.bindings
-        outside = [read for read in target.reads if not any(d.contains(read) for d in definitions)]
-        is_unread = bool(outside) and all(map(pruning.removes, outside))
-        # Other files may read a field or a global, which is harmless while its value is a gate.
-        is_local = target.kind == "name" and assign.enclosing("function")
-        has_flag = any(removed_flag(node) for d in definitions for node in d.walk())
-        if is_unread and (is_local or has_flag) and all(_is_plain(rewrite, d) for d in definitions):
-            found.update(d.statement for d in definitions if d.statement)
-    return found
-
-
-def _is_plain(rewrite: Rewrite, assign: AstNode) -> bool:
-    is_alone = assign.statement is not None and len(assign.statement.children) == 1
-    is_pure = all(map(rewrite.program.is_pure, assign.children))
-    is_unpacking = assign.children[0].kind == "list"
-    return is_alone and is_pure and not is_unpacking and assign not in rewrite.frozen
