@@ -10,11 +10,12 @@ import pytest
 from castguard.base.errors import GraphError, Refusal
 from castguard.base.options import Options
 from castguard.graph.model_file import ModelFile
+from castguard.graph.weights import weight_bytes
 from castguard.targets.backends import create_backend
 from castguard.targets.base import target_for
-from castguard.targets.tensorrt.backend import TensorRTBackend
+from castguard.targets.tensorrt.backend import TensorRTBackend, _with_shared_weights
 from castguard.targets.tensorrt.profile import profile_of
-from graphs import LINEAR, model_of, rows
+from graphs import LINEAR, model_of, rows, weights
 
 pytestmark = [pytest.mark.needs("tensorrt_rtx"), pytest.mark.usefixtures("no_gpu")]
 
@@ -51,12 +52,20 @@ def test_bisection_names_a_node_that_only_the_builder_refuses(builder):
 
 
 def test_an_fp32_engine_that_is_only_compiled_has_the_kernels_of_a_whole_one(builder, tmp_path):
-    graph, feeds = ModelFile(model_of(LINEAR)).graph, [{"x": rows()}]
+    """Two blocks, each with merged projections and a lone one of the same shape."""
+    block = "q{0} = MatMul(x{0}, Q{0}) k{0} = MatMul(x{0}, K{0}) m{0} = Mul(q{0}, k{0}) x{1} = MatMul(m{0}, O{0})"
+    text = f"(float[N,256] x0) => (float[N,256] x2) {{ {block.format(0, 1)} {block.format(1, 2)} }}"
+    names = ["Q0", "K0", "O0", "Q1", "K1", "O1"]
+    matrices = {name: weights(seed, shape=(256, 256)) for seed, name in enumerate(names)}
+    graph, feeds = ModelFile(model_of(text, **matrices)).graph, [{"x0": rows(shape=(4, 256))}]
+    assert 2 * weight_bytes(_with_shared_weights(graph)) == weight_bytes(graph)
     whole = builder.build(graph, [profile_of(feeds)], tmp_path / "engine")
     with builder.load(graph, feeds):
         compiled = builder.built[graph]
     assert compiled.bytes is None and whole.bytes == (tmp_path / "engine").stat().st_size
-    assert compiled.layout == whole.layout and whole.layout.kernels
+    assert compiled.layout.weight_bytes == pytest.approx(whole.layout.weight_bytes, rel=1e-3)
+    kernels = [[(k.kind, k.nodes) for k in each.layout.kernels] for each in (compiled, whole)]
+    assert kernels[0] == kernels[1] and len(kernels[0]) > 3
 
 
 def test_no_process_outlasts_its_build(builder):

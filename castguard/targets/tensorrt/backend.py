@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -28,7 +28,7 @@ from castguard.base.text import counted, listed, size_text
 from castguard.data.fit import dims_text
 from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import save_model
-from castguard.graph.weights import weight_bytes
+from castguard.graph.weights import weight_bytes, weight_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.worker import Worker
 from castguard.targets import cuda
@@ -41,6 +41,9 @@ from castguard.targets.tensorrt.shapes import Profile
 _OLDEST_STRONGLY_TYPED = (10, 12)
 # The parser maps external weights, and copies those of a single file twice.
 _WORTH_MAPPING_BYTES = 2**24
+# The compiler may look into a smaller constant.
+_WORTH_SHARING_BYTES = 2**18
+_WITH_WEIGHTS = ("MatMul", "Gemm", "Conv")
 # The types that an engine's output may have. A quantized tensor is judged with its consumer.
 _RETURNABLE = dtypes.PLANNED | {dtypes.INT32, dtypes.INT64, dtypes.BOOL}
 _REFUSED_RANGE = (
@@ -235,11 +238,21 @@ class TensorRTBackend(Backend):
         return plugins.as_shipped(graph, keeping_outputs=True) if self._plugins else graph
 
     def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
-        # An FP32 engine has the most weights and will not ship, so its size is not worth a copy.
+        whole, seen = self._with_plugins(graph), profile_of(feeds)
         is_lowered = any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
-        engine = Path(os.devnull) if is_lowered or self._options.backends else None
-        arguments = self._with_plugins(graph), profile_of(feeds), engine
-        self._begun[graph] = self._queue.submit(self._build_for, *arguments)
+        if is_lowered or self._options.backends:
+            self._begun[graph] = self._queue.submit(self._build_for, whole, seen, Path(os.devnull))
+        else:
+            self._begun[graph] = self._queue.submit(self._compile_fp32, whole, seen)
+
+    def _compile_fp32(self, graph: gs.Graph, seen: Profile) -> Built:
+        """Find a graph's kernels, or its refusal. The builder copies each weight several times."""
+        lighter = _with_shared_weights(graph)
+        built = self._build_for(lighter, seen, None)
+        if built.layout and built.layout.weight_bytes:
+            size = built.layout.weight_bytes + weight_bytes(graph) - weight_bytes(lighter)
+            return replace(built, layout=replace(built.layout, weight_bytes=size))
+        return built
 
     @contextmanager
     def load(self, graph: gs.Graph, feeds: Iterable[Feed]) -> Iterator[Loaded]:
@@ -299,6 +312,25 @@ def _with_ranks(graph: gs.Graph, profile: Profile) -> gs.Graph:
         for tensor in graph.inputs:
             if tensor.shape is None:
                 tensor.shape = [None] * len(profile.shapes[tensor.name].opt)
+    return graph
+
+
+def _with_shared_weights(graph: gs.Graph) -> gs.Graph:
+    """Return a copy in which like layers have the first one's weights, and get the same kernels.
+
+    The layers that read one tensor may be merged, and so are alike only as a group.
+    """
+    graph, first = edit.clone(graph), dict[str, list[gs.Constant]]()
+    readers: dict[gs.Tensor, dict[gs.Node, gs.Constant]] = defaultdict(dict)
+    for node in graph.nodes:
+        if walk.op_of(node) in _WITH_WEIGHTS and isinstance(node.inputs[1], gs.Constant):
+            readers[node.inputs[0]][node] = node.inputs[1]
+    for layers in readers.values():
+        own = list(layers.values())
+        if all(len(w.outputs) == 1 and weight_of(w).nbytes >= _WORTH_SHARING_BYTES for w in own):
+            kind = str([(node.op, node.attrs, w.dtype, w.shape) for node, w in layers.items()])
+            for node, weights in zip(layers, first.setdefault(kind, own), strict=True):
+                node.inputs[1] = weights
     return graph
 
 
