@@ -47,6 +47,8 @@ class Declaration:
     is_path: bool = False
     # From a value as users write it to its usual form. Raises ValueError.
     parse: Callable[[Any], Any] = lambda value: value
+    # Whether a parsed value is valid.
+    accepts: Callable[[Any], bool] = lambda value: True
 
     @property
     def flag(self) -> str:
@@ -55,10 +57,13 @@ class Declaration:
     def checked(self, value: Any) -> Any:
         """Return the value in its usual form. Raises InputError if it is invalid."""
         try:
-            value = value if value is None else self.parse(value)
+            parsed = value if value is None else self.parse(value)
+            if parsed is not None and not self.accepts(parsed):
+                raise ValueError(value)
         except (ValueError, TypeError) as error:
             step = f"Write it like {self.example}."
             raise InputError(f"{self.flag} cannot be {value!r}", step) from error
+        value = parsed
         if self.kind == "list":
             is_many = value is None or (isinstance(value, Iterable) and not isinstance(value, str))
             value = tuple(value or ()) if is_many else (value,)

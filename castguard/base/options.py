@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from castguard.base.declare import Group, Shapes, option
@@ -53,29 +54,18 @@ def _mebibytes(size: object) -> float:
 
 def _tasks(given: Any) -> tuple[str, ...]:
     pairs = [f"{name}={task}" for name, task in given.items()] if hasattr(given, "items") else given
-    items = (pairs,) if isinstance(pairs, str) else tuple(pairs)
-    if any(str(item).rpartition("=")[2] not in TASKS for item in items):
-        raise ValueError(given)
-    return items
+    return (pairs,) if isinstance(pairs, str) else tuple(pairs)
 
 
 def _share(given: Any) -> float:
-    share = float(str(given).removesuffix("%")) / (100 if str(given).endswith("%") else 1)
-    if not 0 <= share <= 1:
-        raise ValueError(given)
-    return share
+    return float(str(given).removesuffix("%")) / (100 if str(given).endswith("%") else 1)
 
 
-def _function(given: Any) -> Any:
-    if not callable(given) and ":" not in str(given):
-        raise ValueError(given)
-    return given
-
-
-def _drop(given: Any) -> Any:
-    if not float(str(given).removesuffix("%")) >= 0:
-        raise ValueError(given)
-    return given
+# The kinds of value that several options take.
+_patterns = partial(option, (), metavar="REGEX")
+_path = partial(option, None, metavar="FILE", is_path=True)
+_libraries = partial(option, (), metavar="LIBRARY", is_path=True)
+_size = partial(option, metavar="SIZE", example="512 or 2G", parse=_mebibytes)
 
 
 class ReferenceOptions(Group):
@@ -94,8 +84,8 @@ class ReferenceOptions(Group):
         metavar="OP=SOURCE",
         example="MyPlugin=ops.py:my_plugin",
     )
-    custom_ops: Sequence[FilePath] = option(
-        (), "an ONNX Runtime custom-op library with CPU kernels", metavar="LIBRARY", is_path=True
+    custom_ops: Sequence[FilePath] = _libraries(
+        "an ONNX Runtime custom-op library with CPU kernels"
     )
     stress: Literal["on", "off"] = option(
         "on", "also try larger, smaller, masked and longer inputs than the data has"
@@ -120,27 +110,26 @@ class BudgetOptions(Group):
         example=f"{' or '.join(TASKS)}, or like logits=tokens",
         kind="list",
         parse=_tasks,
+        accepts=lambda items: all(str(item).rpartition("=")[2] in TASKS for item in items),
     )
-    ignore_output: Sequence[str] = option((), "do not judge this output", metavar="REGEX")
-    drop_output: Sequence[str] = option(
-        (), "remove this output, and what only it needs", metavar="REGEX"
-    )
+    ignore_output: Sequence[str] = _patterns("do not judge this output")
+    drop_output: Sequence[str] = _patterns("remove this output, and what only it needs")
     metric: str | Callable[[Any], float] | None = option(
         None,
         "FUNCTION(session) returns your own measure, such as mAP; more is better",
         metavar="FILE.py:FUNCTION",
         example="checks.py:mean_precision",
-        parse=_function,
+        accepts=lambda given: callable(given) or ":" in str(given),
     )
     metric_drop: float | str = option(
         "1%",
         "how far the metric may fall below FP32's: a number, or a share",
         metavar="DROP",
         example="0.005 or 0.5%",
-        parse=_drop,
+        accepts=lambda given: float(str(given).removesuffix("%")) >= 0,
     )
-    validation: "Data | None" = option(
-        None, "more data for the verdict, unseen by the plan", metavar="DATA", is_path=True
+    validation: "Data | None" = _path(
+        "more data for the verdict, unseen by the plan", metavar="DATA"
     )
     random_inputs: bool = option(False, "in place of --calib; they prove little")
     seed: int = option(0, "the seed of the random inputs", least=0)
@@ -165,9 +154,7 @@ class ShapeProfile(Group, kw_only=False):
 class BuilderOptions(Group):
     """engines"""
 
-    plugins: Sequence[FilePath] = option(
-        (), "a TensorRT plugin library", "--plugin", metavar="LIBRARY", is_path=True
-    )
+    plugins: Sequence[FilePath] = _libraries("a TensorRT plugin library", "--plugin")
     tf32: bool = option(False, "let a GPU use TF32 for FP32 layers")
     dla_core: int = option(0, "the DLA core to build for", least=0)
     gpu_fallback: bool | None = option(
@@ -176,12 +163,9 @@ class BuilderOptions(Group):
     backend_timeout: float = option(
         1800.0, "the time limit of one build or one run", metavar="SECONDS", least=0.001
     )
-    workspace_size: float | str | None = option(
+    workspace_size: float | str | None = _size(
         None,
         "the most scratch memory for a layer: MiB, or with K, M or G (default: all of the GPU's)",
-        metavar="SIZE",
-        example="512 or 2G",
-        parse=_mebibytes,
     )
 
 
@@ -230,15 +214,10 @@ class ConversionOptions(Group):
         "also add Q/DQ pairs; auto takes the fastest format that --gpu has and that passes",
         choices=(*QUANTIZATION_SCHEMES, "auto"),
     )
-    calibration_cache: FilePath | None = option(
-        None,
-        "start from the scales of TensorRT's old INT8 calibrator; implies --quantize int8",
-        metavar="FILE",
-        is_path=True,
+    calibration_cache: FilePath | None = _path(
+        "start from the scales of TensorRT's old INT8 calibrator; implies --quantize int8"
     )
-    no_quantize: Sequence[str] = option(
-        (), "keep these nodes in FP16 under --quantize", metavar="REGEX"
-    )
+    no_quantize: Sequence[str] = _patterns("keep these nodes in FP16 under --quantize")
     no_quantize_op: Sequence[str] = option(
         (), "keep this op type in FP16 under --quantize", metavar="OP"
     )
@@ -265,21 +244,18 @@ class ConversionOptions(Group):
         metavar="SECONDS",
         least=0,
     )
-    plan: FilePath | None = option(
-        None,
-        "replay an earlier plan.json, with its quantization and with no search",
-        metavar="FILE",
-        is_path=True,
+    plan: FilePath | None = _path(
+        "replay an earlier plan.json, with its quantization and with no search"
     )
 
 
 class PlanOptions(Group):
     """plan (--plan decides all of these)"""
 
-    exclude: Sequence[str] = option((), "keep these nodes in FP32", metavar="REGEX")
+    exclude: Sequence[str] = _patterns("keep these nodes in FP32")
     exclude_op: Sequence[str] = option((), "keep this op type in FP32", metavar="OP")
-    include: Sequence[str] = option(
-        (), "lower these nodes, whatever the exclusions, rules and search say", metavar="REGEX"
+    include: Sequence[str] = _patterns(
+        "lower these nodes, whatever the exclusions, rules and search say"
     )
     include_op: Sequence[str] = option((), "lower this op type likewise", metavar="OP")
     io_type: Mapping[str, str] = option(
@@ -327,14 +303,12 @@ class PipelineOptions(Group):
         metavar="SHARE",
         example="0.9 or 90%",
         parse=_share,
+        accepts=lambda share: 0 <= share <= 1,
     )
     keep_passes: bool = option(False, "save the model after each pass that changed it")
     build: bool = option(False, "also build an engine, into DIR/bundle")
-    save_outputs: FilePath | None = option(
-        None,
-        "save the outputs as data for the next model: an .npz or a folder",
-        metavar="PATH",
-        is_path=True,
+    save_outputs: FilePath | None = _path(
+        "save the outputs as data for the next model: an .npz or a folder", metavar="PATH"
     )
     save_as: Mapping[str, str] = option(
         {}, "rename an array in the saved data", metavar="OLD=NEW", example="hidden=encoder_hidden"
@@ -345,13 +319,7 @@ class RecordOptions(Group):
     """what is kept of each model's feeds"""
 
     max_samples: int = option(32, "the most feeds", least=1)
-    max_size: float | str = option(
-        "1G",
-        "the most data: MiB, or with K, M or G",
-        metavar="SIZE",
-        example="512 or 2G",
-        parse=_mebibytes,
-    )
+    max_size: float | str = _size("1G", "the most data: MiB, or with K, M or G")
 
 
 class ScanOptions(RangeOptions, ReferenceOptions):

@@ -54,6 +54,10 @@ def test_an_option_that_nothing_reads_gets_a_warning(convert, options, warning):
         {"tf32": "false"},
         {"state": ["y=x"]},
         {"criteria": [abs]},
+        {"min_share": "110%"},
+        {"metric": "checks.py"},
+        {"metric_drop": "-1%"},
+        {"workspace_size": "2T"},
     ],
 )
 def test_a_keyword_of_the_wrong_type_is_bad_input(convert, options):
