@@ -16,8 +16,8 @@ from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError, InputError
 from castguard.base.text import counted, listed
 from castguard.data.fit import SampleLayout, fit_record, stated_size
-from castguard.data.sources import Data, read_data
-from castguard.data.stored import UNNAMED, DataSet
+from castguard.data.sources import Data, DataSet
+from castguard.data.stored import UNNAMED
 from castguard.graph import ir, walk
 from castguard.graph.canonicalize import restore_inputs
 from castguard.graph.weights import weight_bytes, weight_of
@@ -86,7 +86,7 @@ def read_inputs(data: Data, graph: gs.Graph, scratch: Path) -> DataSet:
     _require_tensor_inputs(graph.inputs)
     required = [tensor.name for tensor in graph.inputs if ir.notes_of(tensor).default is None]
     optional = [info.name for info in ir.notes_of(graph).optional_inputs]
-    found = read_data(data, required, scratch, optional=optional)
+    found = DataSet(data, required, scratch, optional=optional)
     restore_inputs(graph, {name for record in found.records for name in record.arrays})
     return found
 

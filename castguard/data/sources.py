@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, TypeAlias
 
@@ -25,7 +25,7 @@ from castguard.base.formats.recording import RECORDING, load_recording
 from castguard.base.text import counted, listed, one_line
 from castguard.base.user_code import explaining_user_errors, load_function, running_from
 from castguard.data import stored
-from castguard.data.stored import UNNAMED, DataRecord, DataSet, StoredArray, index_npy, index_npz
+from castguard.data.stored import UNNAMED, DataRecord, StoredArray, index_npy, index_npz
 
 log = logging.getLogger(__name__)
 
@@ -82,37 +82,28 @@ def data_files(data: Data | None) -> list[Path]:
     return _files_in(path) if path.is_dir() else [path]
 
 
-def read_data(
-    data: Data,
-    names: Sequence[str],
-    scratch: Path,
-    side: Literal["input", "output"] = "input",
-    optional: Sequence[str] = (),
-) -> DataSet:
-    """Read `data` for a model with these inputs, or these outputs. It may lack the `optional` ones.
+@dataclass
+class DataSet:
+    """The records of some data, for a model with these inputs, or these outputs.
 
     What cannot be read piecewise from where it is gets spooled to `scratch`.
     """
-    source = _Source(names, scratch, side, optional)
-    records = list(source.records(data))
-    if unread := listed(source.unread):
-        source.warnings.append(f"The data's {unread} is no input and no array; it is not used.")
-    return DataSet(records, source.warnings)
 
-
-@dataclass
-class _Source:
-    """Yields the records of each form of data, and collects the warnings."""
-
+    data: InitVar[Data]
     names: Sequence[str]
     scratch: Path
-    side: str
-    optional: Sequence[str]
-    warnings: list[str] = field(default_factory=list)
-    # The names of the values that are no arrays.
-    unread: dict[str, None] = field(default_factory=dict)
+    side: Literal["input", "output"] = "input"
+    # The inputs that the data may lack.
+    optional: Sequence[str] = ()
 
-    def records(self, data: Any) -> Iterable[DataRecord]:
+    def __post_init__(self, data: Data) -> None:
+        self.warnings: list[str] = []
+        self._unread: dict[str, None] = {}
+        self.records = list(self._read(data))
+        if unread := listed(self._unread):
+            self.warnings.append(f"The data's {unread} is no input and no array; it is not used.")
+
+    def _read(self, data: Any) -> Iterable[DataRecord]:
         if isinstance(data, str | os.PathLike):
             path, function = _path_and_function(data)
             if path.is_dir():
@@ -222,7 +213,7 @@ class _Source:
             except InputError:
                 if name in self.names or not values.keys() >= set(self.names):
                     raise
-                self.unread[name] = None
+                self._unread[name] = None
         return arrays
 
 

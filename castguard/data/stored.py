@@ -139,10 +139,3 @@ class DataRecord(NamedTuple):
     arrays: Mapping[str, AnyArray]
     # Its file is named like labels or answers, so it is skipped if it does not fit the model.
     may_be_targets: bool = False
-
-
-class DataSet(NamedTuple):
-    """The records of a source of data, and what else a user should know of how it was read."""
-
-    records: list[DataRecord]
-    warnings: list[str]

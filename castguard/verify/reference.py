@@ -24,8 +24,7 @@ from castguard.base.patterns import select
 from castguard.base.text import counted, listed
 from castguard.data.rollout import Decoder, find_decoder
 from castguard.data.samples import Samples, open_samples, random_samples, read_inputs
-from castguard.data.sources import Data
-from castguard.data.stored import DataSet
+from castguard.data.sources import Data, DataSet
 from castguard.graph import edit, ir, retype, walk
 from castguard.runtime.batching import Batching, Feed, Run
 from castguard.runtime.kernels import is_random

@@ -15,7 +15,7 @@ from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.text import counted, listed, one_line
 from castguard.data.samples import Samples
-from castguard.data.sources import Data, data_files, json_array, json_items, read_data
+from castguard.data.sources import Data, DataSet, data_files, json_array, json_items
 from castguard.data.stored import DataRecord, Reader
 from castguard.graph import ir
 from castguard.verify.error import is_numeric
@@ -30,7 +30,7 @@ def judge_by_saved(saved: Data, evaluator: Evaluator) -> list[str]:
     eval_set, samples = evaluator.reference.eval_sets[0], evaluator.reference.samples
     inner, scratch = ir.notes_of(evaluator.original).inner_outputs, evaluator.scratch
     names = [name for name in evaluator.comparator.criteria if name not in inner]
-    records = read_data(_polygraphy_runs(saved) or saved, names, scratch, "output").records
+    records = DataSet(_polygraphy_runs(saved) or saved, names, scratch, "output").records
     keys = _keys_by_output(records, names)
     expected = DiskCache(scratch)
     given = samples.subset(range(len(samples) - samples.derived))
