@@ -45,6 +45,9 @@ class Prepare(Pass):
         if unused := count - len(walk.all_nodes(graph)):
             yield Finding(f"Removed {counted(unused, 'node')} that no output needs.")
         yield from self._move_opset(graph, context)
+        if ranges := context.get(Ranges):
+            new = (n for n in walk.all_nodes(graph) if (n.op, n.outputs[0].name) not in known)
+            known |= {(node.op, node.outputs[0].name) for node in new if ranges.derive_for(node)}
         has_fp64 = any(tensor.dtype in {dtypes.FP64} for tensor in walk.all_tensors(graph))
         if has_fp64 and not context.target.keeps_fp64:
             yield _demote_fp64(graph)
@@ -54,7 +57,7 @@ class Prepare(Pass):
         yield from adapted
         if not _computed_tensors(graph) <= known:
             context.drop_analyses()
-        elif adapted and (ranges := context.get(Ranges)):
+        elif adapted and ranges:
             for name in ranges.flops.keys() - {node.name for node in walk.all_nodes(graph)}:
                 del ranges.flops[name]
 

@@ -50,6 +50,11 @@ class Ranges:
         tables = {name: table.copy() for name, table in vars(self).items() if name not in shared}
         return replace(self, **tables)
 
+    @property
+    def work(self) -> int:
+        """What the runs took in all, in the unit of `effort`."""
+        return self.flops.total() + ELEMENT_WORK * self.elements.total()
+
     def of(self, tensor: gs.Tensor) -> Stats | None:
         if not isinstance(tensor, gs.Constant):
             return self.tensors.get(tensor.name)
@@ -73,6 +78,22 @@ class Ranges:
         else:
             self.tensors[tensor.name] = stats
             self.elements[tensor.name] = self.elements[source.name]
+
+    def derive_for(self, node: gs.Node) -> bool:
+        """Record the range of a new node's result if it is a known one rearranged, or say no.
+
+        An upgrade of the opset puts such nodes around a Softmax.
+        """
+        if walk.op_of(node) in ops.SHAPE_READERS:
+            return True
+        result = node.outputs[0]
+        same = node.inputs[:1] if walk.op_of(node) in ops.REARRANGING else []
+        same += (
+            n.outputs[0] for n in result.outputs if n.op == "Reshape" and n.inputs[0] is result
+        )
+        if known := next((each for each in same if each.name in self.tensors), None):
+            self.derive(result, known)
+        return known is not None
 
     def follow(self, before: gs.Graph, after: gs.Graph) -> None:
         """Update the ranges after an edit that renamed nodes' outputs or added float Casts."""

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -34,6 +35,8 @@ _IDLE = """<ir_version: 9, opset_import: ["": 19]>
 idle () => (float y) { y = Constant<value_float=0.0>() }"""
 
 Kernel = Callable[[list[Any]], list[Any]]
+
+_shared: ContextVar[dict[Hashable, Kernel]] = ContextVar("kernels")
 
 _WORTH_THREADS = 2**19
 _NUMPY_TYPES = {
@@ -152,10 +155,22 @@ def fed_tensors(node: gs.Node) -> list[gs.Tensor]:
     ]
 
 
+@contextlib.contextmanager
+def sharing_kernels() -> Iterator[None]:
+    """Let all the graphs that run in the block share their kernels, and then free the memory."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+        release_memory()
+
+
 class Kernels:
     def __init__(self, graph: gs.Graph) -> None:
         self._graph = graph
-        self._shared: dict[Hashable, Kernel] = {}
+        self._own: dict[Hashable, Kernel] = {}
+        self._opsets = graph.opset, *((e.domain, e.version) for e in graph.import_domains or ())
 
     def kernel_for(self, node: gs.Node, values: list[Any]) -> Kernel:
         """Return a function from the values of `fed_tensors(node)` to the node's named outputs."""
@@ -171,15 +186,17 @@ class Kernels:
         if is_random(node):
             return self._build(node, types, threads)
         key: Hashable = node
+        known = self._own
         places = {tensor: index for index, tensor in enumerate(fed)}
         wiring = tuple([places.get(t) if t.name else -1 for t in node.inputs])
         if not (None in wiring or any(t is None for t in types) or walk.bodies(node)):
             attributes = tuple([(name, _content(value)) for name, value in node.attrs.items()])
             named = tuple([bool(t.name) for t in node.outputs])
-            key = (op, attributes, wiring, named, threads, *types)
-        if key not in self._shared:
-            self._shared[key] = self._build(node, types, threads)
-        return self._shared[key]
+            key = (op, self._opsets, attributes, wiring, named, threads, *types)
+            known = known if ir.notes_of(node).stand_in else _shared.get(known)
+        if key not in known:
+            known[key] = self._build(node, types, threads)
+        return known[key]
 
     def _build(self, node: gs.Node, types: list[dtypes.DType | None], threads: int) -> Kernel:
         model = model_of_node(node, self._graph, types)

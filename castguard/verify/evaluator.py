@@ -19,7 +19,7 @@ from castguard.graph import ops, walk
 from castguard.graph.compare import Fingerprints
 from castguard.graph.products import dequantized_from
 from castguard.runtime.batching import Run
-from castguard.runtime.kernels import release_memory
+from castguard.runtime.kernels import sharing_kernels
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.runtime.worker import meanwhile
 from castguard.targets.backend import Backend, Loaded
@@ -271,8 +271,7 @@ def open_evaluator(
         raise InputError("there is no data to check the model on", step)
     # An option that names no output is refused before the long work.
     Comparator(original, target.options)
-    with contextlib.ExitStack() as stack:
-        stack.callback(release_memory)
+    with sharing_kernels(), contextlib.ExitStack() as stack:
 
         def run_reference() -> Reference:
             progress("reading the data")

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.coverage import Coverage, Exercise, blank_tensors
-from castguard.analysis.effort import ELEMENT_WORK, GLANCE_WORK, NODE_WORK, STREAM_WORK
+from castguard.analysis.effort import GLANCE_WORK, NODE_WORK, STREAM_WORK
 from castguard.analysis.meaning import as_array
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.shortest import shortest_feed
@@ -71,8 +71,7 @@ class Reference:
 
     def first_samples(self) -> EvalSet | None:
         """Return the few samples that are quick to run, or None if all of them are."""
-        data, ranges = self.eval_sets[0], self.ranges or Ranges()
-        work = ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()
+        data, work = self.eval_sets[0], (self.ranges or Ranges()).work
         count = max(int(len(data.indices) * GLANCE_WORK / (work or 1)), 1)
         return data.subset(range(count)) if count < len(data.indices) else None
 
@@ -251,8 +250,7 @@ def _fed_back_steps(
     """Return the steps of the state that is stated, or that is recognised and stays in range."""
     if not (state and options.state_steps):
         return None
-    work = (ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()) / len(samples)
-    most = STREAM_WORK / (work + NODE_WORK * len(walk.all_nodes(graph)))
+    most = STREAM_WORK / (ranges.work / len(samples) + NODE_WORK * len(walk.all_nodes(graph)))
     try:
         stream = record_stream(graph, samples, state, options.state_steps, most, scratch)
     except GraphError as error:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from castguard import InputError
+from castguard import InputError, Pass
+from castguard.analysis.ranges import Ranges, measure
 from graphs import BF16, error, model_of, rows, run_ort, types_of
 
 X = rows(shape=(4, 4, 4))
@@ -71,3 +72,22 @@ def test_an_input_that_a_later_opset_made_optional_may_be_missing(convert):
     model = model_of("(float[4,4] x) => (float[4,4] y) { y = Gemm(x, W) }", 9, W=X[0])
     result = convert(model, {"x": X[1]}).model
     assert error(X[1] @ X[0], run_ort(result, {"x": X[1]})[0]) < 5e-3
+
+
+def test_a_softmax_that_the_upgrade_wraps_gets_true_ranges_without_another_run(convert):
+    seen = {}
+
+    class Look(Pass):
+        name = "look"
+
+        def run(self, graph, context):
+            seen["derived"] = context.get(Ranges)
+            seen["measured"] = measure(graph, [context.reference.samples])
+
+    model = model_of(CUBE.format("a = Mul(x, B) s = Softmax<axis=1>(a) y = Mul(s, B)"), 11, B=B)
+    convert(model, {"x": X}, passes=["prepare", Look()])
+    derived, measured = (
+        {name: (each.minimum, each.maximum, each.count) for name, each in ranges.tensors.items()}
+        for ranges in seen.values()
+    )
+    assert len(derived.keys() - {"x", "a", "s", "y"}) == 2 and derived.items() <= measured.items()
