@@ -102,12 +102,23 @@ def error_between(expected: Array, got: Array, carries_inf: bool = False) -> Ten
     if got.dtype not in dtypes.FLOATS:
         return TensorError(0.0 if np.array_equal(expected, got) else 1.0)
     with np.errstate(all="ignore"):
-        is_small = max(-expected.min(initial=0), expected.max(initial=0)) < _HUGE
-        if is_small and expected.dtype == got.dtype == FP32:
-            error = relative_error(expected, got, masks=masks_in(expected))
-            if math.isfinite(error):
-                return TensorError(error)
-        return _error_beside_saturated(expected.astype(float), got.astype(float), carries_inf)
+        if not expected.dtype == got.dtype == FP32:
+            expected, got = expected.astype(float), got.astype(float)
+        elif (error := _ordinary_error(expected, got)) is not None:
+            return TensorError(error)
+        return _error_beside_saturated(expected, got, carries_inf)
+
+
+def _ordinary_error(expected: Array, got: Array) -> float | None:
+    """Return the error in one pass over FP32 values, or None if any is extreme or may be a mask."""
+    squares = signal = 0.0
+    for first, second in in_chunks(expected, got):
+        difference, part = second - first, float(first @ first)
+        if part >= _STILL_LARGE**2 and (first.min() <= -_STILL_LARGE or first.max() >= _HUGE):
+            return None
+        squares, signal = squares + float(difference @ difference), signal + part
+    fits_fp32 = signal > _LEAST_FP32_ENERGY and math.isfinite(signal + squares)
+    return _norm_ratio(squares, signal) if fits_fp32 else None
 
 
 def _error_beside_saturated(expected: Array, got: Array, carries_inf: bool) -> TensorError:

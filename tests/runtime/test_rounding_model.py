@@ -28,8 +28,14 @@ def counting(build, dtype, end):
 
 
 def stepped(reference, candidate, feed):
-    steps = lockstep.Lockstep(reference, candidate, Simulator()).run(feed)
-    return {result.tensor.name: result.value for step in steps for result in step.outputs}
+    """Each tensor's value, which must not depend on whether results are rounded in place."""
+
+    def values(keeps_exact):
+        steps = lockstep.Lockstep(reference, candidate, Simulator(), keeps_exact).run(feed)
+        return {result.tensor.name: result.value for step in steps for result in step.outputs}
+
+    np.testing.assert_equal(values(keeps_exact=False), found := values(keeps_exact=True))
+    return found
 
 
 def with_retyped(case, kind):

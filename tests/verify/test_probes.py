@@ -226,6 +226,7 @@ def test_few_tensors_wait_though_the_candidate_has_another_order():
         graph_of(text(range(50)), **constants),
         graph_of(text(range(49, -1, -1)), **constants),
         Simulator(),
+        keeps_exact=False,
     )
 
     x = rows()

@@ -13,14 +13,15 @@ import onnx.parser
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import BOOL, FP32, INT64, DType
+from castguard.base.dtypes import BOOL, FP16, FP32, INT64, Array, DType
 from castguard.base.errors import GraphError
 from castguard.base.limits import MAX_ITERATIONS
-from castguard.graph import edit, ops, protobuf, retype, walk
+from castguard.graph import edit, ir, ops, protobuf, retype, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.edit import Editor
 from castguard.graph.weights import Weight, round_through, scalar_of, weight_of
 from castguard.runtime.session import Session
+from castguard.runtime.simulate.block_sums import round_to_fp16
 
 
 class WidenedGraph(NamedTuple):
@@ -56,11 +57,21 @@ def needs_rounding(tensor: gs.Tensor) -> bool:
     return producer is None or not (ops.traits_of(producer).exact or ops.carried_inputs(producer))
 
 
-def rounded(values: Any, tensor: gs.Tensor) -> Any:
+def rounded(values: Any, tensor: gs.Tensor, overwrites: bool = False) -> Any:
     """Return these FP32 values rounded to the type of `tensor`, in FP32 again."""
     if tensor.dtype not in dtypes.LOW_PRECISION or not isinstance(values, np.ndarray):
         return values
-    return round_through(values, tensor.dtype) if needs_rounding(tensor) else values
+    node = walk.producer(tensor) if overwrites else None
+    return round_result(values, tensor.dtype, node) if needs_rounding(tensor) else values
+
+
+def round_result(values: Array, dtype: DType, node: gs.Node | None) -> Array:
+    """Round to `dtype`, in place where the array is `node`'s own result."""
+    # An input, or what a plugin's reference returns, is somebody else's array.
+    if node and ir.notes_of(node).stand_in is None and dtype == FP16 and values.flags.carray:
+        round_to_fp16(values.reshape(-1))
+        return values
+    return round_through(values, dtype)
 
 
 def reads_rows(consumer: gs.Node) -> bool:

@@ -7,15 +7,12 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from castguard.base.dtypes import FP16, Array
+from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
-from castguard.graph import ir
-from castguard.graph.weights import round_through
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.kernels import Kernel, Kernels, Values, fed_tensors
 from castguard.runtime.session import Live, Session, Stepper
-from castguard.runtime.simulate.block_sums import round_to_fp16
-from castguard.runtime.simulate.rounding_model import simulated, unrounded
+from castguard.runtime.simulate.rounding_model import round_result, simulated, unrounded
 
 # Computes a node in FP32 arrays, from its operands or from the FP32 kernel's result, which the last
 # argument gives. Returns its result and its largest partial sum.
@@ -113,15 +110,9 @@ class _RoundingStepper:
         types = {tensor.name: dtype for tensor, dtype in roundings.items()}
 
         def round_results(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
-            # An input, or what a plugin's reference returns, is somebody else's array.
-            is_own = node is not None and ir.notes_of(node).stand_in is None
             for tensor in outputs:
-                if (dtype := types.get(tensor.name)) is None:
-                    continue
-                if is_own and dtype == FP16 and live[tensor].flags.carray:
-                    round_to_fp16(live[tensor].reshape(-1))
-                else:
-                    live[tensor] = round_through(live[tensor], dtype)
+                if (dtype := types.get(tensor.name)) is not None:
+                    live[tensor] = round_result(live[tensor], dtype, node)
 
         self._stepper = Stepper(graph, round_results, kernels=kernels, repeats=repeats)
         self._lock = threading.Lock()

@@ -86,7 +86,8 @@ class Explanation:
             self.warnings.append(f"The search for the node at fault failed: {reason}")
 
     def _localize(self, blames_drift: bool) -> None:
-        lockstep = Lockstep(self._reference.graph, self._graph, self._evaluator.simulator)
+        simulator = self._evaluator.simulator
+        lockstep = Lockstep(self._reference.graph, self._graph, simulator, keeps_exact=True)
         diagnosis = Diagnosis(lockstep, self.threshold)
         self._order = {name: rank for rank, name in enumerate(lockstep.places)}
         nodes, has_failed = walk.all_nodes(self._graph), self._checks[0].is_failure

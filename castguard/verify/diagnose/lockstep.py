@@ -50,7 +50,7 @@ class StepOutput:
     """One result of a step. `counterpart` is the reference's value, where it has one."""
 
     tensor: gs.Tensor
-    # Computed and accumulated in FP32; and as the simulator has it.
+    # Computed and accumulated in FP32, if the Lockstep keeps that; and as the simulator has it.
     exact: Any
     value: Any
     counterpart: Array | None
@@ -83,10 +83,15 @@ class Step:
 
 
 class Lockstep:
-    """Yields each step of the candidate, with the reference's values for its outputs."""
+    """Yields each step of the candidate, with the reference's values for its outputs.
 
-    def __init__(self, reference: gs.Graph, candidate: gs.Graph, simulator: Simulator) -> None:
-        self.simulator = simulator
+    Without `keeps_exact`, each node runs once and its result is rounded in place, which is quicker.
+    """
+
+    def __init__(
+        self, reference: gs.Graph, candidate: gs.Graph, simulator: Simulator, keeps_exact: bool
+    ) -> None:
+        self.simulator, self._keeps_exact = simulator, keeps_exact
         self.candidate, self.pairing = candidate, Pairing(reference, candidate)
         self._nodes = {node.name: node for node in walk.all_nodes(candidate)}
         self.tensors = {tensor.name: tensor for tensor in walk.all_tensors(candidate)}
@@ -142,13 +147,13 @@ class Lockstep:
         inputs = {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {}
         kernel, narrow_kernel = step.kernel, None
         results = exact_results = [_in_fp32(live[output]) for output in step.outputs]
-        if step.node and step.node.name in self._kernels.partial_sums:
+        if self._keeps_exact and step.node and step.node.name in self._kernels.partial_sums:
             narrow_kernel = kernel
             kernel = self._fp32_kernels.kernel_for(step.node, [*inputs.values()])
             exact_results = kernel([*inputs.values()])
         for output, result, exact in zip(step.outputs, results, exact_results, strict=True):
             tensor, theirs = self.tensors[output.name], self.pairing.tensors.get(output.name)
-            live[output] = rounded(result, tensor)
+            live[output] = rounded(result, tensor, overwrites=not self._keeps_exact)
             value = self._reference.claim(theirs.name, iterations, output.name) if theirs else None
             # An upgrade of the opset wraps a Softmax, for one, in a Flatten and a Reshape.
             is_renamed = theirs and theirs.name != output.name and is_numeric(exact)

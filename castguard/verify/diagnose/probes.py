@@ -82,7 +82,7 @@ class Column:
             if (name := output.tensor.name) in values and output.counterpart is not None:
                 other = output.value
                 if self.row.against == "reference":
-                    exponent, _ = fit_scale(output.counterpart, output.exact)
+                    exponent, _ = fit_scale(output.counterpart, output.value)
                     other = scaled(output.counterpart, exponent)
                 self._add(name, _shown(other, values[name], error_between(other, values[name])))
 
@@ -113,7 +113,8 @@ class Prober:
         return self._found
 
     def _start(self, stage: str | None, graph: gs.Graph) -> tuple[Lockstep, Column]:
-        lockstep = Lockstep(self._evaluator.reference.graph, graph, self._evaluator.simulator)
+        reference, simulator = self._evaluator.reference.graph, self._evaluator.simulator
+        lockstep = Lockstep(reference, graph, simulator, keeps_exact=False)
         row = ErrorColumn(stage=stage, backend="simulate", errors=[])
         self.columns.append(Column(lockstep.pairing, row))
         return lockstep, self.columns[-1]
