@@ -1,7 +1,6 @@
 """Repair the model's own Casts where they overflow, and guard them where they might."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
@@ -16,7 +15,6 @@ from castguard.pipeline.context import Context, OwnCasts
 from castguard.transforms.guards import Guards
 
 
-@dataclass(frozen=True)
 class GuardCasts(Pass):
     """Widen or guard each Cast that can overflow.
 

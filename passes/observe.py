@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
@@ -15,7 +14,6 @@ from castguard.pipeline.base import Pass
 from castguard.pipeline.context import Context, OwnCasts
 
 
-@dataclass(frozen=True)
 class ScanCasts(Pass):
     """Classify the model's Casts by what their types and the proved bounds allow."""
 
@@ -31,7 +29,6 @@ class ScanCasts(Pass):
             yield Finding(f"{counted(count, 'Cast')}: {risk}.")
 
 
-@dataclass(frozen=True)
 class MeasureRanges(Pass):
     name = "ranges"
     provides = (OwnCasts,)

@@ -1,7 +1,6 @@
 """Predict where each node runs on a DLA target. The graph does not change."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
@@ -17,19 +16,16 @@ from castguard.targets.dla.placement import Placement
 from castguard.transforms.guards import needs_guard
 
 
-@dataclass(frozen=True)
 class Place(Pass):
     """Predict each node's device. Without GPU fallback, a node off the DLA fails the run."""
 
     name = "place"
     provides = (Dla,)
     only_reads = True
+    needed_by = "--target with a DLA"
 
     def applies_to(self, options: Options) -> bool:
         return options.target.startswith("dla")
-
-    def demanded_by(self, options: Options) -> str | None:
-        return f"--target {options.target}" if self.applies_to(options) else None
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         settings = context.target.dla_settings(graph)

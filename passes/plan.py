@@ -1,7 +1,7 @@
 """Decide each node's precision. The graph does not change."""
 
 from collections.abc import Collection, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -12,16 +12,16 @@ from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan, QuantSpec
 from castguard.base.formats.report import Fit
-from castguard.base.formats.target import Quantization
+from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import PlanOptions
 from castguard.base.schemes import Reason
 from castguard.base.text import counted, listed, peak_text
 from castguard.data.calibration_cache import read_ranges
 from castguard.graph import ops, walk
+from castguard.graph.canonicalize import canonicalize
 from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
 from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Planned, Scales, Unchecked
-from castguard.planning.dla_policy import DlaPolicy
+from castguard.pipeline.context import Context, Planned, Scales
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.quantize.choice import quantize_plan
@@ -29,33 +29,35 @@ from castguard.planning.rules.ranges import Rules
 from castguard.planning.search.stress import StressRepair
 from castguard.planning.tuner import Tuner
 from castguard.targets.base import Target
+from castguard.targets.dla.building import DlaSettings
+from castguard.targets.dla.placement import Placement
 from castguard.targets.tensorrt.target import TensorRTTarget
-from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
-from castguard.transforms.qdq import misfit, tied_groups
+from castguard.transforms.qdq import Storage, is_quantizer, misfit, tied_groups
 
 
-@dataclass(frozen=True)
 class PlanPrecision(Pass):
     name = "plan"
-    provides = (Fit, Planned, Unchecked)
+    provides = (Fit, Planned)
     only_reads = True
 
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
-        lowering, options, limits = context.lowering(graph), context.options, context.limits
-        fp32, ranges = lowering.fp32, lowering.ranges
+        ranges, options, limits = context.stressed_ranges(graph), context.options, context.limits
+        fp32 = strip_precision(context.guards.stripped(graph), context.own_casts.widened)
+        # Nothing documents that a DLA takes weights that are quantized already.
+        storage: Storage = "paired" if context.target.is_dla else "narrow"
+        lowering = Lowering(fp32, ranges, context.guard_policy, storage)
         blank_ones = blank_tensors(fp32.graph, ranges)
         unchecked = Coverage(fp32.graph, blank_ones, context.reference.exercise).unchecked()
-        context.give(Unchecked(unchecked))
-        if (replayed := context.replayed_plan) is not None:
-            _check_replay(replayed, fp32, context)
-            planned = Planned(replayed, lowering)
-            if options.quantize not in (None, replayed.quantize):
-                planner = Planner(lowering, replayed.unquantized(), Overrides())
-                how = _quantize(planner, context)
-                planned = Planned(planner.plan(), lowering, quantization=how)
-            context.give(planned, until_change=True)
+        if (plan := context.replayed_plan) is not None:
+            _check_replay(plan, fp32, context)
+            context.give(planned := Planned(plan, lowering, unchecked), until_change=True)
+            if options.quantize not in (None, plan.quantize):
+                planner = Planner(lowering, plan.unquantized(), Overrides())
+                planned.quantization = _quantize(planner, context)
+                planned.plan = planner.plan()
             yield Finding(f"Replayed {options.plan}.")
             return
         masks = find_masks(fp32.graph, ranges, limits.dtype, limits.largest)
@@ -70,42 +72,44 @@ class PlanPrecision(Pass):
         rules = Rules(fp32, ranges, masks, limits)
 
         def by_the_rules(target: Target, on_dla: Collection[str] = ()) -> Planner:
-            tied = context.target.tied_nodes(lowering.fp32.graph)
+            tied = context.target.tied_nodes(fp32.graph)
             planner = Planner(lowering, blank, overrides, on_dla, tied)
             planner.promote(rules.promotions(planner.candidates, target))
             kept = (node for node in planner.nodes if node.name in unchecked)
             planner.promote(Promotion(n, Reason.NOT_CHECKED, unchecked[n.name]) for n in kept)
             if options.converter == "autocast":
-                planner.promote(_nested_nodes(fp32.graph))
+                why = "AutoCast cannot lower nested graphs; builtin can"
+                nested = (n for g, n in walk.scoped_nodes(fp32.graph) if g is not fp32.graph)
+                planner.promote(Promotion(node, Reason.NOT_SUPPORTED, why) for node in nested)
             return planner
 
         if (dla := context.target.dla_settings(graph)) is None:
-            planned = yield from _tune(planner := by_the_rules(context.target), context)
-            context.give(replace(planned, plain=planner.plain()), until_change=True)
-            return
-        policy = DlaPolicy(lowering, dla)
-        on_dla = policy.on_dla(Planner(lowering, blank, overrides))
-        planner = by_the_rules(context.target, on_dla)
-        planner.promote(policy.stranded(planner.plan()))
-        # Without GPU fallback, a node that is promoted for the search's margin would fail the run.
-        planned = yield from _tune(planner, context, needs_margin=dla.gpu_fallback)
-        promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
-        gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
-        compared = policy.side_by_side(planned.plan.unquantized(), by_the_rules(gpu).plan(promoted))
-        context.give(replace(planned, dla=compared), until_change=True)
+            planned = yield from _tune(planner := by_the_rules(context.target), unchecked, context)
+            planned.plain = planner.plain()
+        else:
+            # FP32 might push these nodes off the DLA, so none is promoted to save a Cast.
+            rows = _placement(lowering, Planner(lowering, blank, overrides).plain(), dla).rows
+            on_dla = {row.node for row in rows.values() if row.device != "GPU"}
+            planner = by_the_rules(context.target, on_dla)
+            planner.promote(_stranded(planner, dla))
+            # Without GPU fallback, a node that is promoted for the search's margin fails the run.
+            planned = yield from _tune(planner, unchecked, context, needs_margin=dla.gpu_fallback)
+            promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
+            gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
+            planned.dla = _side_by_side(planned, by_the_rules(gpu).plan(promoted), dla)
+        context.give(planned, until_change=True)
 
 
 def _tune(
-    planner: Planner, context: Context, needs_margin: bool = True
+    planner: Planner, unchecked: dict[str, str], context: Context, needs_margin: bool = True
 ) -> Generator[Finding, None, Planned]:
-    options, lowering = context.options, planner.lowering
-    tuner = Tuner(planner, context.evaluator)
+    options, tuner = context.options, Tuner(planner, context.evaluator)
     searches = bool(options.search_time) and not options.plain
     if not options.plain:
         tuner.prepare()
         if searches and not options.quantize:
             tuner.tune(context.limits, needs_margin)
-        if judge := context.stress_judge(lowering.ranges):
+        if judge := context.stress_judge(planner.lowering.ranges):
             StressRepair(tuner.driver, judge).run()
     how = _quantize(planner, context) if options.quantize else None
     # Only a model that stays in FP16 has to meet FP16's budget.
@@ -118,11 +122,12 @@ def _tune(
     if options.plain:
         pairs = planner.plain().with_pairs(plan.quantized)
         plan = pairs.model_copy(update={"quantize": plan.quantize})
+    planned = Planned(plan, planner.lowering, unchecked, quantization=how)
     lowered = f"{len(plan.low_precision_nodes):,} of {counted(len(plan.nodes), 'float node')}"
     trials = counted(tuner.driver.trials, "trial")
     yield Finding(f"{lowered} go to {plan.precision}, after {trials}.")
-    yield from map(warning, (*planner.warnings, *_plan_warnings(plan, lowering, context)))
-    return Planned(plan, lowering, quantization=how)
+    yield from map(warning, (*planner.warnings, *_plan_warnings(planned, context)))
+    return planned
 
 
 def _quantize(planner: Planner, context: Context) -> Quantization:
@@ -146,18 +151,53 @@ def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> Overrides:
     return overrides
 
 
-def _nested_nodes(graph: gs.Graph) -> Iterator[Promotion]:
-    evidence = "AutoCast cannot lower nested graphs; builtin can"
-    for scope, node in walk.scoped_nodes(graph):
-        if scope is not graph:
-            yield Promotion(node, Reason.NOT_SUPPORTED, evidence)
+def _placement(lowering: Lowering, plan: Plan, dla: DlaSettings) -> Placement:
+    lowered = lowering.apply(plan)
+    return Placement(canonicalize(lowered.graph), dla, lowered.guards)
 
 
-def _plan_warnings(plan: Plan, lowering: Lowering, context: Context) -> Iterator[str]:
-    fp32, ranges, lowered = lowering.fp32, lowering.ranges, plan.low_precision_nodes
+def _stranded(planner: Planner, dla: DlaSettings) -> Iterator[Promotion]:
+    """Keep in FP32, and so off the DLA, the memory-bound ops between GPU nodes.
+
+    A loadable and two transitions would cost more than the DLA saves on them.
+    """
+    placement = _placement(planner.lowering, planner.plan(), dla)
+    idle = [n for n, nodes in enumerate(placement.subgraphs) if not any(map(_gains_on_dla, nodes))]
+    if len(idle) == len(placement.subgraphs) or not dla.gpu_fallback:
+        return
+    crossings, original = placement.crossings(), {n.name: n for n in planner.fp32.graph.nodes}
+    for index in idle:
+        before = [source.device for _, source, sink in crossings if sink.subgraph == index]
+        after = [sink.device for _, source, sink in crossings if source.subgraph == index]
+        if set(before) == set(after) == {"GPU"}:
+            count = len(before) + len(after)
+            why = f"alone on the DLA, it would cost a loadable and {count} transitions"
+            nodes = (original[n.name] for n in placement.subgraphs[index] if n.name in original)
+            yield from (Promotion(node, Reason.SAVES_TRANSITIONS, why) for node in nodes)
+
+
+def _gains_on_dla(node: gs.Node) -> bool:
+    return walk.op_of(node) in ops.HEAVY or any(map(is_quantizer, walk.producers(node)))
+
+
+def _side_by_side(planned: Planned, for_gpu: Plan, dla: DlaSettings) -> Dla:
+    """Return the placement of a plan for a DLA, beside that of the plan for a GPU."""
+    lowering, flops = planned.lowering, planned.lowering.ranges.flops
+    prediction = _placement(lowering, planned.plan.unquantized(), dla).describe(flops)
+    prediction.without_policy = _placement(lowering, for_gpu, dla).describe(flops).totals
+    for name, new in planned.plan.nodes.items():
+        if (old := for_gpu.nodes[name]).type != new.type:
+            stays = f"FP16 here, to stay on the DLA. FP32 for a GPU: {old.reason}."
+            leaves = f"FP32 here: {new.reason}."
+            prediction.policy_changes[name] = leaves if new.type == "fp32" else stays
+    return prediction
+
+
+def _plan_warnings(planned: Planned, context: Context) -> Iterator[str]:
+    plan, fp32, ranges = planned.plan, planned.lowering.fp32, planned.lowering.ranges
+    lowered, unchecked = plan.low_precision_nodes, planned.unchecked
     quantized = {node.name for group in tied_groups(fp32.graph.nodes) for node in group}
     gains = (lowered | quantized) & ranges.flops.keys() if ranges.flops else lowered
-    unchecked = context.need(Unchecked).reasons
     heavy = (name for name, decision in plan.nodes.items() if decision.op in ops.HEAVY)
     if kept := [name for name in heavy if name in unchecked and name not in lowered]:
         yield f"Kept in FP32, since {unchecked[kept[0]]}: {listed(kept, 3)}. More data would help."

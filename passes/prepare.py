@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import onnx
 import onnx_graphsurgeon as gs
@@ -29,7 +28,6 @@ from castguard.verify.reference_graph import load_error
 _BF16_OPSET = 22
 
 
-@dataclass(frozen=True)
 class Prepare(Pass):
     """Remove unused nodes, convert the opset, demote FP64, and adapt the graph to the target."""
 
@@ -127,7 +125,6 @@ def _computed_tensors(graph: gs.Graph) -> set[tuple[str, str]]:
     return {(node.op, tensor.name) for node in walk.all_nodes(graph) for tensor in node.outputs}
 
 
-@dataclass(frozen=True)
 class Unfuse(Pass):
     """Rewrite fused nodes in standard ops. One with no exact rewrite stays, with a warning."""
 

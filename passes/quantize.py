@@ -1,12 +1,10 @@
 """Write a plan with INT8 or FP8 Q/DQ pairs into the graph, and say what it quantizes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan
@@ -15,33 +13,27 @@ from castguard.base.options import Options
 from castguard.base.schemes import Reason, Rung
 from castguard.base.text import counted, listed
 from castguard.graph import ops, walk
-from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Lowered, Planned
-from castguard.pipeline.lowering import write_plan
+from castguard.pipeline.base import warning
+from castguard.pipeline.context import Context, Planned
+from castguard.pipeline.lowering import LoweringPass
 from castguard.runtime.simulate.simulator import Simulator
-from castguard.transforms.guards import Guards
 from castguard.verify.criteria import TopK
 from castguard.verify.meters import Tolerances
 
 
-@dataclass(frozen=True)
-class Quantize(Pass):
+class Quantize(LoweringPass):
     """Takes the place of `autocast`, since an FP16 graph on the way would be checked in vain."""
 
     name = "quantize"
-    requires = (Planned,)
-    provides = (Lowered, Guards, Quantization)
-    preserves = (Ranges,)
+    provides = (*LoweringPass.provides, Quantization)
+    needed_by = "--quantize"
 
     def applies_to(self, options: Options) -> bool:
         return options.quantize is not None
 
-    def demanded_by(self, options: Options) -> str | None:
-        return "--quantize" if options.quantize else None
-
     def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
         planned, options = context.need(Planned), context.options
-        yield from write_plan(graph, context)
+        yield from super().run(graph, context)
         result = planned.quantization or Quantization(
             format=str(planned.plan.quantize),
             quantizer=f"the plan {options.plan}",

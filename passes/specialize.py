@@ -1,7 +1,6 @@
 """Rewrite the typed graph for the runtime that it will ship on. No result changes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
@@ -12,7 +11,6 @@ from castguard.pipeline.context import Context
 from castguard.transforms.workarounds import separate_transposes
 
 
-@dataclass(frozen=True)
 class Specialize(Pass):
     """Apply the target's workarounds. No node's type changes."""
 

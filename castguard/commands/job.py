@@ -30,7 +30,7 @@ from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weights_in_memory
 from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context, Unchecked
+from castguard.pipeline.context import Context
 from castguard.pipeline.hooks import Probing, Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out
@@ -181,8 +181,7 @@ def converted(
     original, target = source.graph, target_for(options)
     passes = manager.resolve(target.options)
     # Its imports overlap the run of the reference.
-    may_use_autocast = options.converter == "auto" and not options.quantize
-    if (may_use_autocast or options.converter == "autocast") and modelopt.installed_version():
+    if modelopt.objection(original, options.converter, options.quantize) is None:
         modelopt.AUTOCAST.start()
     relay = _ProgressRelay(manager.hooks)
     with contextlib.ExitStack() as stack:
@@ -243,11 +242,11 @@ def _refusals(graph: gs.Graph, last: Stage, context: Context) -> Iterator[str]:
     if (done := context.get(Quantization)) and (done.held_out_ratio or 0) > 1:
         step = "Give more data to --calib, or leave out --quantize"
         yield f"Over budget on samples that set no scale; {done.held_out}. {step}"
-    if (unchecked := context.get(Unchecked)) and (planned := context.planned):
+    if planned := context.planned:
         forced = {
             name for name, each in planned.plan.nodes.items() if each.reason == Reason.INCLUDED
         }
-        reasons = {name: why for name, why in unchecked.reasons.items() if name not in forced}
+        reasons = {name: why for name, why in planned.unchecked.items() if name not in forced}
         yield from lowered_unchecked(graph, reasons)
     for check in (each for each in last.checks if each.status == "built"):
         if narrowed := summarize_kernels(graph, check).narrowed:

@@ -31,14 +31,12 @@ class Pass(ABC):
     only_reads: ClassVar[bool] = False
     # Whether the report has a stage for it when it changed nothing and found nothing.
     is_listed_when_idle: ClassVar[bool] = True
+    # The flag that cannot work without this built-in pass, in a run that the pass applies to.
+    needed_by: ClassVar[str | None] = None
 
     def applies_to(self, options: Options) -> bool:
         """Whether the pass belongs in a run with these options."""
         return True
-
-    def demanded_by(self, options: Options) -> str | None:
-        """Return a flag that was given and that needs this built-in pass, if there is one."""
-        return None
 
     @abstractmethod
     def run(self, graph: gs.Graph, context: Context) -> Iterable[Finding | Section] | None:

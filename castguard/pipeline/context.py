@@ -19,10 +19,8 @@ from castguard.base.errors import CastguardError
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Conversion
 from castguard.base.formats.target import Dla, Quantization
-from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.lowering import Lowering
-from castguard.transforms.qdq import Storage
 from castguard.verify.evaluator import Evaluator
 from castguard.verify.stress import StressJudge
 
@@ -45,18 +43,14 @@ class Scales:
     nodes: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Unchecked:
-    # By node: why the data cannot show its errors.
-    reasons: dict[str, str]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Planned:
     """A plan that waits to be lowered. It is valid only until the graph changes."""
 
     plan: Plan
     lowering: Lowering
+    # By node: why the data cannot show its errors.
+    unchecked: dict[str, str]
     # For a DLA: the placement that it leads to, beside that of a plan for a GPU.
     dla: Dla | None = None
     # The plan that lowers all it can. The report shows it beside the chosen one.
@@ -179,16 +173,6 @@ class Context:
         """The plan that the graph follows, or else the one that it is about to."""
         lowered = self.get(Lowered)
         return lowered.planned if lowered else self.get(Planned)
-
-    def fp32(self, graph: gs.Graph) -> Fp32Graph:
-        """Return a copy of the current graph as plans see it: all FP32, and without guards."""
-        return strip_precision(self.guards.stripped(graph), self.own_casts.widened)
-
-    def lowering(self, graph: gs.Graph) -> Lowering:
-        ranges = self.stressed_ranges(graph)
-        # Nothing documents that a DLA takes weights that are quantized already.
-        storage: Storage = "paired" if self.target.is_dla else "narrow"
-        return Lowering(self.fp32(graph), ranges, self.guard_policy, storage)
 
     def sizes(self, ranges: Ranges) -> Sizes:
         """Return the elements and FLOPs of one inference at the profile's opt shapes."""

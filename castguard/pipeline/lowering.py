@@ -2,87 +2,76 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
-from castguard.base.errors import ConversionError
+from castguard.base.errors import ConversionError, GraphError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Conversion
 from castguard.base.text import counted, number
 from castguard.graph import edit, walk
 from castguard.graph.schemas import slots_of
-from castguard.pipeline.base import warning
+from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context, Lowered, Planned
 from castguard.transforms import modelopt
-from castguard.transforms.fp32_graph import Fp32Graph
+from castguard.transforms.guards import Guards
 from castguard.transforms.lowering import LoweredGraph, Lowering
 
-MOST_NODES_FOR_MODELOPT = 4000
 
+class LoweringPass(Pass):
+    """Lowers the graph as planned. The passes `autocast` and `quantize` share this."""
 
-def write_plan(graph: gs.Graph, context: Context) -> Iterator[Finding]:
-    """Lower `graph` as planned, and give `Lowered` and `Guards`."""
-    planned, ranges = context.need(Planned), context.stressed_ranges(graph)
-    plan, lowering = planned.plan, replace(planned.lowering, ranges=ranges)
-    yield from _changed_weights(lowering.fp32, plan, lowering.ranges)
-    lowered, conversion = _lower(lowering, plan, context)
-    edit.replace_contents(graph, lowered.graph)
-    context.give(Lowered(planned, conversion))
-    context.give(lowered.guards)
-    for mask in lowered.saturated_masks:
-        floor = number(plan.mask_floor)
-        yield Finding(f"The mask {mask!r} saturates at {floor} on its way to a Softmax.")
-    own = {scan.node.name for scan in context.own_casts.scans}
-    clipped = {guard.cast for guard in lowered.guards.items}
-    for scan in lowered.risky_casts:
-        if scan.node.name not in own and scan.threshold:
-            clip = f"a Clip to [{', '.join(map(number, scan.threshold))}]"
-            verb = "Added" if scan.node.name in clipped else "Suggested"
-            yield Finding(f"{verb} {clip} for this new Cast.", scan.node.name)
+    requires = (Planned,)
+    provides: ClassVar[tuple[type, ...]] = (Lowered, Guards)
+    preserves = (Ranges,)
+
+    def run(self, graph: gs.Graph, context: Context) -> Iterator[Finding]:
+        planned, ranges = context.need(Planned), context.stressed_ranges(graph)
+        plan, lowering = planned.plan, replace(planned.lowering, ranges=ranges)
+        yield from _changed_weights(lowering.fp32.graph, plan, ranges)
+        lowered, conversion = _lower(lowering, plan, context)
+        edit.replace_contents(graph, lowered.graph)
+        context.give(Lowered(planned, conversion))
+        context.give(lowered.guards)
+        for mask in lowered.saturated_masks:
+            floor = number(plan.mask_floor)
+            yield Finding(f"The mask {mask!r} saturates at {floor} on its way to a Softmax.")
+        own = {scan.node.name for scan in context.own_casts.scans}
+        clipped = {guard.cast for guard in lowered.guards.items}
+        for scan in lowered.risky_casts:
+            if scan.node.name not in own and scan.threshold:
+                clip = f"a Clip to [{', '.join(map(number, scan.threshold))}]"
+                verb = "Added" if scan.node.name in clipped else "Suggested"
+                yield Finding(f"{verb} {clip} for this new Cast.", scan.node.name)
 
 
 def _lower(lowering: Lowering, plan: Plan, context: Context) -> tuple[LoweredGraph, Conversion]:
     asked = context.options.converter
-    reason = _against_modelopt(lowering.fp32, plan, asked)
+    reason = modelopt.objection(lowering.fp32.graph, asked, plan.quantize, plan.low_precision_nodes)
     if reason is None:
         context.progress("running ModelOpt AutoCast")
+        used = Conversion(converter="autocast", reason=f"ModelOpt {modelopt.installed_version()}")
         try:
-            lowered = lowering.apply(plan, modelopt.lower)
-        except ConversionError as error:
+            return lowering.apply(plan, modelopt.lower), used
+        except (ConversionError, GraphError) as error:
             reason = f"ModelOpt AutoCast failed: {error}"
-        else:
-            version = f"ModelOpt {modelopt.installed_version()}"
-            return lowered, Conversion(converter="autocast", reason=version)
     if asked == "autocast":
         raise ConversionError(f"{reason}. Try --converter builtin")
     return lowering.apply(plan), Conversion(converter="builtin", reason=reason)
 
 
-def _against_modelopt(fp32: Fp32Graph, plan: Plan, asked: str) -> str | None:
-    if asked == "builtin":
-        return "asked for by name"
-    if plan.quantize and asked == "auto":
-        return "a quantized plan needs no ModelOpt"
-    if modelopt.installed_version() is None:
-        return "ModelOpt is not installed"
-    if asked == "auto" and len(fp32.graph.nodes) > MOST_NODES_FOR_MODELOPT:
-        return "ModelOpt AutoCast's time grows with the square of so many nodes"
-    if not plan.low_precision_nodes <= {node.name for node in fp32.graph.nodes}:
-        return "ModelOpt AutoCast cannot lower the plan's nested graphs"
-    return None
-
-
-def _changed_weights(fp32: Fp32Graph, plan: Plan, ranges: Ranges) -> Iterator[Finding]:
+def _changed_weights(graph: gs.Graph, plan: Plan, ranges: Ranges) -> Iterator[Finding]:
     """Report each constant that loses more than its last bits."""
     lowered, masks = plan.low_precision_nodes, set(plan.masks)
     constants = {
         tensor: None
-        for node in walk.all_nodes(fp32.graph)
+        for node in walk.all_nodes(graph)
         if node.name in lowered
-        for tensor in slots_of(node, plan.dtype, fp32.graph.opset).tensors(node)
+        for tensor in slots_of(node, plan.dtype, graph.opset).tensors(node)
         if isinstance(tensor, gs.Constant) and tensor.name not in masks
     }
     vanishing = dtypes.smallest_normal(plan.dtype) * dtypes.epsilon(plan.dtype) / 2

@@ -1,1 +1,1 @@
-"""Graph rewrites: rescaling, guards, lowering a plan, Q/DQ."""
+"""Graph rewrites: unfusing, guards, lowering a plan, Q/DQ."""

@@ -11,7 +11,6 @@ from castguard.base.dtypes import DType
 from castguard.base.errors import ConversionError, GraphError, install_step
 from castguard.graph import edit, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
-from castguard.graph.protobuf import export_weights_as_inputs
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.worker import SharedWorker
 
@@ -19,12 +18,30 @@ INSTALL = install_step("autocast")
 AUTOCAST = SharedWorker("castguard.transforms.autocast_worker")
 # The reference run of a model this large hides the worker's start, so it is not kept for the next.
 _OUTLASTS_A_START_BYTES = 2**23
+MOST_NODES = 4000
 
 
 def installed_version() -> str | None:
     if importlib.util.find_spec("modelopt") is None:
         return None
     return metadata.version("nvidia-modelopt")
+
+
+def objection(
+    graph: gs.Graph, converter: str, quantize: str | None, lowered: Collection[str] = ()
+) -> str | None:
+    """Return why AutoCast is not to lower these nodes under this --converter, or None if it is."""
+    if converter == "builtin":
+        return "asked for by name"
+    if quantize and converter == "auto":
+        return "a quantized plan needs no ModelOpt"
+    if installed_version() is None:
+        return "ModelOpt is not installed"
+    if converter == "auto" and len(graph.nodes) > MOST_NODES:
+        return "ModelOpt AutoCast's time grows with the square of so many nodes"
+    if not {node.name for node in graph.nodes}.issuperset(lowered):
+        return "ModelOpt AutoCast cannot lower the plan's nested graphs"
+    return None
 
 
 def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -> None:
@@ -35,20 +52,17 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -
     """
     shielded = edit.clone(graph)
     shields = _shield_casts(shielded)
-    weightless = export_weights_as_inputs(shielded, typed=True, floats_aside=True)
+    model, set_aside = protobuf.export_weights_as_inputs(shielded, typed=True, floats_aside=True)
     names = [node.name for node in shielded.nodes]
     kept = [name for name in names if name not in low_precision_nodes]
     lowered = [name for name in names if name in low_precision_nodes]
-    kind = dtypes.name_of(dtype)
     try:
-        model = AUTOCAST.call("convert", weightless.model, kept, lowered, kind, graph.opset)
-    except GraphError as error:
-        raise ConversionError(str(error)) from error
+        model = AUTOCAST.call("convert", model, kept, lowered, dtypes.name_of(dtype), graph.opset)
     finally:
         if weight_bytes(graph) > _OUTLASTS_A_START_BYTES:
             AUTOCAST.close()
     try:
-        converted = canonicalize(protobuf.import_model(model, weightless.set_aside))
+        converted = canonicalize(protobuf.import_model(model, set_aside))
         validate_types(converted)
     except GraphError as error:
         raise ConversionError(f"it wrote an invalid graph: {error}") from error

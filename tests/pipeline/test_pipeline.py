@@ -219,5 +219,8 @@ def test_only_a_pass_that_is_exact_on_the_first_samples_is_spared_the_rest(
 @pytest.mark.needs("modelopt")
 @pytest.mark.parametrize(("asked", "used"), [("auto", "builtin"), ("autocast", "autocast")])
 def test_a_huge_graph_goes_to_modelopt_only_by_name(convert, monkeypatch, asked, used):
-    monkeypatch.setattr("castguard.pipeline.lowering.MOST_NODES_FOR_MODELOPT", 2)
+    starts = []
+    monkeypatch.setattr("castguard.transforms.modelopt.MOST_NODES", 2)
+    monkeypatch.setattr("castguard.transforms.modelopt.AUTOCAST.start", lambda: starts.append(1))
     assert convert(model_of(LINEAR), rows(), converter=asked).report.conversion.converter == used
+    assert bool(starts) == (used == "autocast")
