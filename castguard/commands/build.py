@@ -175,6 +175,8 @@ class _Part:
         with converted(source, self._calib, passes, options, scratch) as job:
             report = self._report_of(job)
             row, check = make(job.deployment)
+            if job.deployment.is_narrowed:
+                report = self._report_of(job)
         return row, EngineReport.of_run(self._name, check, report)
 
     def _transform(self, network: Any) -> None:

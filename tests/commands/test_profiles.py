@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import pytest
 
-from castguard import InputError, check
+from castguard import BuildRequest, InputError, build, check
 from castguard.base.errors import GraphError
 from castguard.base.options import Options
 from castguard.commands.cli.main import build_parser
@@ -363,6 +363,23 @@ def test_only_the_final_graphs_refusal_narrows_the_profile(convert, monkeypatch,
     text = SEQUENCE.format("h = Relu(x) unused = Neg(x)")
     found = profile_for(convert, text, clips(5, 9), backends=[], probes=False)
     assert found["x"] == ([1, least, 32], [1, 5, 32], [1, 9, 32])
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_a_bundle_gets_the_datas_range_if_the_least_length_is_refused(tmp_path, monkeypatch):
+    attempt = TensorRTBackend._build
+
+    def refusing_short_inputs(self, graph, profiles, *rest):
+        if profiles[0].shapes["x"].min[1] < 3:
+            raise GraphError("the build failed: kMIN values violate shape constraints")
+        return attempt(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    model, calib = model_of(SEQUENCE.format("h = Relu(x)")), [clips(5, 9)]
+    bundle = build(BuildRequest([model], tmp_path / "b", builder="tensorrt-rtx", calib=calib))
+    span = bundle.manifest.engines[0].profile["x"]
+    assert (span.min, span.max) == ([1, 5, 32], [1, 9, 32])
+    assert "--minShapes=x:1x5x32" in bundle.report.engines[0].commands["trtexec"]
 
 
 FIXED = "(float[1,4,32] x) => (float[1,4,32] y) {{ a = MatMul(x, W) {} }}"

@@ -42,7 +42,8 @@ from castguard.pipeline.manager import PassManager
 from castguard.report.shared_view import result_text, share_text, was_quantized
 from castguard.report.terminal import print_lines, print_view
 from castguard.report.view import Line
-from castguard.targets.tensorrt.profile import ShapeRange, abbreviated, inputs_matching
+from castguard.targets.tensorrt.profile import abbreviated, inputs_matching
+from castguard.targets.tensorrt.shapes import ShapeRange
 from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Tolerance, TopK
 
 # `re.escape` puts a backslash before these, which would double that of their escape.

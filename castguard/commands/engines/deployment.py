@@ -49,6 +49,8 @@ class DeploymentProfile:
         self.graph, self._target, self._options = graph, target, target.options
         self.evaluator, self._eval_sets, self._batches = evaluator, [], {}
         self._seen = shortest = Profile({}, {})
+        # Whether the engine that ships had to be built for the data alone.
+        self.is_narrowed = False
         if evaluator is not None:
             reference, samples = evaluator.reference, evaluator.reference.samples
             self._eval_sets, shortest = reference.eval_sets, profile_of(reference.shortest)
@@ -67,7 +69,7 @@ class DeploymentProfile:
         """One profile, or a decoder's two: for the prompt, and for the steps after it."""
         builders = self.evaluator.backends.builders if self.evaluator else []
         is_refused = any(each.refused_shortest.get(self.graph) for each in builders)
-        return self.for_the_data if is_refused else self._widest
+        return self.for_the_data if is_refused or self.is_narrowed else self._widest
 
     @property
     def profile(self) -> Profile:

@@ -10,7 +10,6 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.bundle import EngineRow, PortRow
 from castguard.base.formats.report import Check, Cost
-from castguard.base.schemes import QUANTIZATION_SCHEMES
 from castguard.commands.engines.bundle import BundleWriter
 from castguard.commands.engines.deployment import DeploymentProfile, rows_of
 from castguard.graph import ir, ops, plugins, walk
@@ -47,6 +46,7 @@ class EngineMaker:
         evaluator = None if has_tail else deployment.evaluator
         profiles, narrower = deployment.profiles, deployment.for_the_data
         built = builder.build(whole, profiles, path, transform, not builder.is_portable, narrower)
+        deployment.is_narrowed |= built.is_narrowed
         if evaluator is not None and builder.runs and deployment.takes_the_data:
             check = Checker(evaluator).check(graph, _Shipped(builder, path, built))
             if check.is_failure:
@@ -85,10 +85,9 @@ class EngineMaker:
 def carried_precisions(graph: gs.Graph) -> list[str]:
     """Return the precisions of the compute-heavy ops, or else of all ops, narrowest first."""
     nodes = walk.all_nodes(graph)
-    schemes = {dtype: name for name, dtype in QUANTIZATION_SCHEMES.items()}
     # Another tool's types count as the nearest scheme.
     quantized = {
-        schemes.get(name, "fp8" if "float8" in name else name.removeprefix("u"))
+        "fp8" if "float8" in name else name.removeprefix("u")
         for node in nodes
         if node.op.endswith("DequantizeLinear")
         and (name := dtypes.name_of(node.inputs[0].dtype)) not in ("int32", "unknown")

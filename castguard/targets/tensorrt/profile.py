@@ -24,8 +24,7 @@ from castguard.data.fit import Shape, dims_text, is_dynamic
 from castguard.data.rollout import Decoder, Role, find_decoder
 from castguard.graph import ir
 from castguard.runtime.batching import Feed
-from castguard.targets.tensorrt.shapes import Dims, Profile
-from castguard.targets.tensorrt.shapes import ShapeRange as ShapeRange
+from castguard.targets.tensorrt.shapes import Dims, Profile, ShapeRange
 
 # What is given for one axis: its least, usual and greatest size.
 _Ends = Sequence[int | None]
