@@ -1,8 +1,9 @@
 """`castguard.scan`: rate each of a model's Casts, with or without data, and say what to do."""
 
 import contextlib
+import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -10,12 +11,13 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.casts import OVERFLOWS, CastScan, Risk, cast_nodes, only_feeds, scan_casts
 from castguard.analysis.ranges import Ranges, measure
+from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
 from castguard.base.declare import takes_options
 from castguard.base.formats.audit import AuditedCast, Level, ScanReport
 from castguard.base.options import FilePath, Options, ScanOptions
 from castguard.base.pace import Steps
-from castguard.base.text import counted, number
+from castguard.base.text import counted, number, range_text
 from castguard.commands.assemble import cast_row, data_row, source_row, tool_versions
 from castguard.commands.job import scratch_folder
 from castguard.commands.output import AuditFolder
@@ -27,7 +29,6 @@ from castguard.runtime.kernels import release_memory
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import blaming_the_data
 from castguard.verify.reference_graph import ReferenceGraph, trusted_casts
-from castguard.verify.stress import cast_warnings
 
 _ELEMENTWISE = ops.CASTS | ops.REARRANGING | {"Add", "Sub", "Mul", "Div", "Min", "Max", "Clip"}
 _WIDEN = "Cast to a wider type, as `castguard run` does."
@@ -135,7 +136,26 @@ def _observe(
         if options.stress == "off" or not sources:
             return samples, measure(widened.graph, [samples], only=sources), []
         ranges = measure(widened.graph, [samples])
-    return samples, ranges, list(cast_warnings(graph, widened.graph, samples, ranges, options))
+    run_stress_test(widened.graph, samples, stressed := copy.copy(ranges), options)
+    return samples, ranges, list(_stress_warnings(graph, stressed))
+
+
+def _stress_warnings(graph: gs.Graph, ranges: Ranges) -> Iterator[str]:
+    """Yield a warning for each Cast of `graph` that fits the samples, but not a stress input."""
+    for scan in scan_casts(graph, ranges):
+        if scan.seen or not scan.possible or scan.stats is None or scan.target is None:
+            continue
+        low, high = dtypes.limits(scan.target)
+        floor = dtypes.smallest_normal(scan.target) if scan.target in dtypes.LOW_PRECISION else 0
+        for each in (r for r in scan.stats.stress_ranges if r.kind != "extreme"):
+            vanishes = scan.stats.scaled_down_rms and 0 < each.magnitude < floor
+            if vanishes or (scan.can_overflow and (each.low < low or each.high > high)):
+                values = range_text(each.low, each.high)
+                yield (
+                    f"On {each.label}, the Cast {scan.node.name!r} meets {values}, "
+                    f"which {dtypes.name_of(scan.target).upper()} cannot represent."
+                )
+                break
 
 
 def _audited(cast: CastScan, rating: Rating, trusted: Collection[str]) -> AuditedCast:

@@ -104,8 +104,7 @@ class Verify(Hook):
         ranges = context.stressed_ranges(graph)
         if (judge := context.stress_judge(ranges)) is None:
             return []
-        masks, headroom = set(lowered.planned.plan.masks), context.options.headroom
-        summary = StressSummary(graph, judge, ranges, masks, headroom)
+        summary = StressSummary(graph, judge, ranges, set(lowered.planned.plan.masks))
         last.sections.append(SectionRow.of(summary.section()))
         self.refusals = list(summary.faults(are_sent=True))
         return [f"{fault}." for fault in summary.faults(are_sent=False)]

@@ -1,7 +1,6 @@
 """Judge a typed graph on the stress inputs, and say on which it passes and what breaks."""
 
 import contextlib
-import copy
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
@@ -11,19 +10,15 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.casts import scan_casts
 from castguard.analysis.effort import SIMULATED_WORK, SMALL_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges
 from castguard.analysis.stress.inputs import SMALLEST_SCALE_EXPONENT, scaled
 from castguard.analysis.stress.results import MASKING, SENT, StressCase, StressRange, StressTest
 from castguard.analysis.stress.runner import run_stress_test
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
 from castguard.base.errors import GraphError
 from castguard.base.findings import Section
-from castguard.base.options import Options
-from castguard.base.text import error_text, peak_text, range_text
-from castguard.data.samples import Samples
+from castguard.base.text import error_text, joined, peak_text
 from castguard.graph import edit, ops, retype, walk
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Session
@@ -77,7 +72,7 @@ def node_at(tensor: gs.Tensor) -> str:
 
 
 def range_violations(
-    tensors: Mapping[gs.Tensor, DType], ranges: Ranges, masks: Collection[str]
+    tensors: Mapping[gs.Tensor, dtypes.DType], ranges: Ranges, masks: Collection[str]
 ) -> Iterator[RangeViolation]:
     """Yield the stress ranges that leave a type which fits the samples. A mask may saturate."""
     for tensor, dtype in tensors.items():
@@ -122,8 +117,7 @@ class StressJudge:
         self, evaluator: Evaluator, test: StressTest, is_of_the_reference: bool = True
     ) -> None:
         """Unless the `test` ran on the reference, that has to run again for the right outputs."""
-        self._evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
-        self.samples = evaluator.reference.samples
+        self.evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
         self._eval_sets: dict[str, EvalSet] = {}
 
     def worth_simulating(
@@ -151,41 +145,38 @@ class StressJudge:
     def is_sent(self, label: str) -> bool:
         """Whether users really send such an input, so that a model must not break on it."""
         kind = self.test.kinds[label]
-        return kind in SENT or (kind == "longer" and bool(self._evaluator.options.max_shapes))
+        return kind in SENT or (kind == "longer" and bool(self.evaluator.options.max_shapes))
 
     def budget_miss(self, graph: gs.Graph, case: StressCase) -> str | None:
         """Return how a graph misses the user's own budget on an input, if it does."""
-        comparator, data = self._evaluator.comparator_for(graph), self._eval_set(case)
-        (found,) = self._evaluator.simulate(graph, [data], comparator)
+        comparator, data = self.evaluator.comparator_for(graph), self._eval_set(case)
+        (found,) = self.evaluator.simulate(graph, [data], comparator)
         if found.budget_ratio <= 1:
             return None
         return found.worst.text.partition(", worst in ")[0] if found.worst else found.detail
 
     def outcomes(self, graph: gs.Graph, cases: Sequence[StressCase]) -> list[Outcome]:
-        return self._outcomes(graph, list(map(self._eval_set, cases))) if cases else []
+        sets = list(map(self._eval_set, cases))
+        found = self.evaluator.simulate(graph, sets, self._comparator) if sets else []
+        return list(map(Outcome.of, found))
 
     def is_unusual(self, graph: gs.Graph, outcome: Outcome) -> bool:
         """Whether an error is far beyond that of the same graph on a calibration sample."""
         if outcome.error == math.inf:
             return True
-        return outcome.error > _BEYOND_USUAL * self._outcomes(graph, [self._sample])[0].error
-
-    def _outcomes(self, graph: gs.Graph, eval_sets: Sequence[EvalSet]) -> list[Outcome]:
-        return list(map(Outcome.of, self._evaluator.simulate(graph, eval_sets, self._comparator)))
+        sample = self.evaluator.reference.eval_sets[0].subset([0])
+        (usual,) = self.evaluator.simulate(graph, [sample], self._comparator)
+        return outcome.error > _BEYOND_USUAL * Outcome.of(usual).error
 
     @cached_property
     def _comparator(self) -> Comparator:
-        options = replace(self._evaluator.options, max_error=None, criteria=(), metric=None)
-        calibration = self._evaluator.reference.eval_sets[:1]
-        return self._evaluator.new_comparator(options, Tolerances(CLOSE), calibration)
-
-    @cached_property
-    def _sample(self) -> EvalSet:
-        return self._evaluator.reference.eval_sets[0].subset([0])
+        options = replace(self.evaluator.options, max_error=None, criteria=(), metric=None)
+        calibration = self.evaluator.reference.eval_sets[:1]
+        return self.evaluator.new_comparator(options, Tolerances(CLOSE), calibration)
 
     @cached_property
     def _reference(self) -> Session:
-        return Session(self._evaluator.reference.graph)
+        return Session(self.evaluator.reference.graph)
 
     def _eval_set(self, case: StressCase) -> EvalSet:
         _, label, feed, expected = case
@@ -193,7 +184,7 @@ class StressJudge:
             if not self._is_of_the_reference:
                 with contextlib.suppress(GraphError):
                     expected = self._reference.run(feed)
-            (stored := DiskCache(self._evaluator.scratch)).put(0, expected)
+            (stored := DiskCache(self.evaluator.scratch)).put(0, expected)
             data = EvalSet(_UNIT, [0], lambda _: [feed], stored, least_size=_SMALLEST_OUTPUT)
             self._eval_sets[label] = data
         return self._eval_sets[label]
@@ -203,20 +194,16 @@ class StressSummary:
     """The stress test's result for a typed graph, whose tensors `ranges` knows by name."""
 
     def __init__(
-        self, graph: gs.Graph, judge: StressJudge, ranges: Ranges, masks: Set[str], headroom: float
+        self, graph: gs.Graph, judge: StressJudge, ranges: Ranges, masks: Set[str]
     ) -> None:
-        self._test, self._ranges, self._masks, self._headroom = judge.test, ranges, masks, headroom
-        self._graph, self._judge = graph, judge
-        self._tensors: dict[gs.Tensor, dtypes.DType] = {
-            tensor: tensor.dtype
-            for node in walk.all_nodes(graph)
-            for tensor in (*node.inputs, *node.outputs)
-            if isinstance(tensor, gs.Variable)
-            and tensor.dtype is not None
-            and tensor.dtype in dtypes.LOW_PRECISION
-        }
+        self._graph, self._judge, self._ranges, self._masks = graph, judge, ranges, masks
+        self._test, self._headroom = judge.test, judge.evaluator.options.headroom
+        nodes = walk.all_nodes(graph)
+        used = (tensor for node in nodes for tensor in (*node.inputs, *node.outputs))
+        variables: Iterator[gs.Tensor] = (t for t in used if isinstance(t, gs.Variable))
+        self._tensors = {t: t.dtype for t in variables if t.dtype in dtypes.LOW_PRECISION}
         # A Q/DQ pair saturates far inside FP16's range, so ranges alone prove nothing there.
-        self._saturates = any(node.op == "QuantizeLinear" for node in walk.all_nodes(graph))
+        self._saturates = any(node.op == "QuantizeLinear" for node in nodes)
         violations = list(range_violations(self._tensors, ranges, masks))
         # By label: the first violation, and the outcome if that input was simulated.
         self._first: dict[str, RangeViolation] = {}
@@ -237,13 +224,9 @@ class StressSummary:
         self._broken += [n for n, each in self._first.items() if each.overflows and n not in labels]
         # A converter may have renamed the nodes, so a branch counts unless it is seen to be FP32.
         lowered = {node for tensor in self._tensors for node in tensor.inputs}
-        in_fp32 = {node.name for node in walk.all_nodes(graph) if node not in lowered}
-        branches = {n for n, nodes in judge.test.reached.items() if not nodes <= in_fp32}
-        self._misses = {
-            case.label: miss
-            for case in cases
-            if case.label in branches and (miss := judge.budget_miss(graph, case))
-        }
+        in_fp32 = {node.name for node in nodes if node not in lowered}
+        branches = {label for label, names in judge.test.reached.items() if not names <= in_fp32}
+        self._branching = [case for case in cases if case.label in branches]
 
     def faults(self, are_sent: bool) -> Iterator[str]:
         """Yield each node's first failure, on the inputs that users send or on the others."""
@@ -255,8 +238,11 @@ class StressSummary:
                 node = node_at(violation.tensor) if violation else ""
                 blamed.setdefault(node, f"On {label}, {self._result(label)}{place}")
         yield from blamed.values()
-        for label, miss in [*self._misses.items()][:1] if are_sent and not blamed else ():
-            yield f"Over budget in a branch that only a stress input takes ({label}); {miss}"
+        for case in self._branching if are_sent and not blamed else ():
+            if miss := self._judge.budget_miss(self._graph, case):
+                branch = f"a branch that only a stress input takes ({case.label})"
+                yield f"Over budget in {branch}; {miss}"
+                return
 
     def section(self) -> Section:
         rows = [[label, self._result(label)] for label in self._test.kinds]
@@ -292,43 +278,35 @@ class StressSummary:
     def _claim(self) -> str:
         """Say what passed. Only an input whose outputs were compared is called close."""
         ranges_only = {kind for n, kind in self._test.kinds.items() if n not in self._outcomes}
-        groups: dict[str, list[str]] = {"finite and close to FP32": [], "no overflow": []}
-        compared, in_range = groups.values()
-        for words, kinds in self._passed_inputs():
-            if ranges_only.isdisjoint(kinds):
-                compared.append(words)
-            elif not self._saturates:
-                in_range.append(words)
-        claims = [
-            f"{claim} for {' and '.join(filter(None, (', '.join(inputs[:-1]), inputs[-1])))}"
-            for claim, inputs in groups.items()
-            if inputs
-        ]
-        if not claims:
-            return "only the calibration data is known to pass"
-        return "; ".join(claims if self._saturates else [*claims, *self._first_overflows()])
+        passed = dict(self._passed_inputs())
+        compared = [words for words, kinds in passed.items() if ranges_only.isdisjoint(kinds)]
+        claims = [f"finite and close to FP32 for {joined(compared)}"] if compared else []
+        if passed and not self._saturates:
+            if in_range := [words for words in passed if words not in compared]:
+                claims.append(f"no overflow for {joined(in_range)}")
+            for unit, first in (
+                ("{:.3g} times the size", self._measured_overflow()),
+                ("a length of {:.3g}", self._extrapolated_overflow("longer", self._test.longest)),
+            ):
+                if first:
+                    about = unit.format(first[0])
+                    claims.append(f"{node_at(first[1])} overflows first, at about {about}")
+        return "; ".join(claims) or "only the calibration data is known to pass"
 
-    def _first_overflows(self) -> Iterator[str]:
-        """Name the first tensor to overflow as the inputs grow larger, and as they grow longer."""
-        for kind, reached, unit in (
-            ("scaled up", self._headroom, "{:.3g} times the size"),
-            ("longer", self._test.longest, "a length of {:.3g}"),
-        ):
-            limits = [
-                (reached * (dtypes.limits(dtype)[1] / e.magnitude) ** (1 / max(e.power, 1)), tensor)
-                for tensor, dtype in self._tensors.items()
-                if tensor.name not in self._masks
-                and (stats := self._ranges.tensors.get(tensor.name))
-                for e in stats.stress_ranges
-                if e.kind == kind and e.magnitude > (0 if e.power >= 1 else dtypes.limits(dtype)[1])
-            ]
-            first = min(limits, key=lambda pair: pair[0], default=None)
-            if first := self._measured_overflow(first) if kind == "scaled up" else first:
-                yield f"{node_at(first[1])} overflows first, at about {unit.format(first[0])}"
+    def _extrapolated_overflow(self, kind: str, reached: float) -> _Overflow | None:
+        """Return the first overflow, as inputs of this kind grow beyond what they have reached."""
+        found = []
+        for tensor, dtype in self._tensors.items():
+            stats, top = self._ranges.tensors.get(tensor.name), dtypes.limits(dtype)[1]
+            for each in stats.stress_ranges if stats and tensor.name not in self._masks else ():
+                if each.kind == kind and each.magnitude > (0 if each.power >= 1 else top):
+                    growth = (top / each.magnitude) ** (1 / max(each.power, 1))
+                    found.append((reached * growth, tensor))
+        return min(found, key=lambda pair: pair[0], default=None)
 
-    def _measured_overflow(self, first: _Overflow | None) -> _Overflow | None:
+    def _measured_overflow(self) -> _Overflow | None:
         """Try the size that linear growth gives, and bisect if a tensor overflows sooner."""
-        test, samples = self._test, self._judge.samples
+        test, samples = self._test, self._judge.evaluator.reference.samples
         if "scaled up" not in test.kinds.values() or test.work_of_simulating > SIMULATED_WORK:
             return None
         retype.widen_floats(widened := edit.clone(self._graph))
@@ -340,6 +318,7 @@ class StressSummary:
             seen = observer.run_min_max(scaled(feed, test.signals, size), math.inf)
             return next(((size, t) for t, top in tops.items() if seen.overflows(t.name, top)), None)
 
+        first = self._extrapolated_overflow("scaled up", self._headroom)
         more = int(SMALL_WORK / test.work_of_simulating)
         largest = next(case.feed for case in test.cases if case.kind == "scaled up")
         feeds = [scaled(largest, test.signals, 1 / self._headroom)]
@@ -356,34 +335,12 @@ class StressSummary:
 
 def stress_candidate(candidate: gs.Graph, evaluator: Evaluator, ranges: Ranges) -> StressSummary:
     """Run the stress test for somebody else's conversion, and add to the reference's `ranges`."""
-    reference, options = evaluator.reference, evaluator.options
-    fp32, samples = reference.graph, reference.samples
-    judge = StressJudge(evaluator, run_stress_test(fp32, samples, ranges, options))
+    fp32, samples = evaluator.reference.graph, evaluator.reference.samples
+    judge = StressJudge(evaluator, run_stress_test(fp32, samples, ranges, evaluator.options))
     for cast in filter(ops.is_float_cast, walk.all_nodes(candidate)):
         ends = cast.inputs[0].name, cast.outputs[0].name
         for name, other in (ends, ends[::-1]):
             if other in ranges.tensors:
                 ranges.tensors.setdefault(name, ranges.tensors[other])
     masks = find_masks(fp32, ranges, dtypes.FP16, dtypes.limits(dtypes.FP16)[1]).tensors
-    return StressSummary(candidate, judge, ranges, masks, options.headroom)
-
-
-def cast_warnings(
-    graph: gs.Graph, fp32: gs.Graph, samples: Samples, known: Ranges, options: Options
-) -> Iterator[str]:
-    """Yield a warning for each Cast of `graph` that fits the samples, but not a stress input."""
-    run_stress_test(fp32, samples, ranges := copy.copy(known), options)
-    for scan in scan_casts(graph, ranges):
-        if scan.seen or not scan.possible or scan.stats is None or scan.target is None:
-            continue
-        low, high = dtypes.limits(scan.target)
-        floor = dtypes.smallest_normal(scan.target) if scan.target in dtypes.LOW_PRECISION else 0
-        for each in (r for r in scan.stats.stress_ranges if r.kind != "extreme"):
-            vanishes = scan.stats.scaled_down_rms and 0 < each.magnitude < floor
-            if vanishes or (scan.can_overflow and (each.low < low or each.high > high)):
-                values = range_text(each.low, each.high)
-                yield (
-                    f"On {each.label}, the Cast {scan.node.name!r} meets {values}, "
-                    f"which {dtypes.name_of(scan.target).upper()} cannot represent."
-                )
-                break
+    return StressSummary(candidate, judge, ranges, masks)

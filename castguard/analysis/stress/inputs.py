@@ -10,7 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.masks import masks_in
-from castguard.analysis.stress.results import StressInput
+from castguard.analysis.stress.results import StressCase
 from castguard.base import dtypes
 from castguard.base.declare import Shapes
 from castguard.base.dtypes import Array
@@ -34,20 +34,20 @@ _IMAGE_SIDE = (1024, 4)
 _IMAGE_RANK = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Inputs:
     """Inputs by role. Any other is passed on as it is."""
 
     # The data, each with the amount to shift it by.
-    signals: dict[str, float]
+    signals: dict[str, float] = field(default_factory=dict)
     # Each with its two values, the lower first.
-    masks: dict[str, tuple[float, float]]
+    masks: dict[str, tuple[float, float]] = field(default_factory=dict)
     # Integer tensors, such as tokens and lengths.
-    integers: list[str]
+    integers: list[str] = field(default_factory=list)
     # Single booleans and integers.
-    switches: list[str]
+    switches: list[str] = field(default_factory=list)
     # Indices of samples, from the largest magnitude to the smallest.
-    by_magnitude: list[int]
+    by_magnitude: list[int] = field(default_factory=list)
 
 
 class _Summary(NamedTuple):
@@ -67,25 +67,25 @@ def classify(graph: gs.Graph, samples: Samples) -> Inputs:
     """Sort the graph's inputs by role, and rank the samples. Each sample is read once."""
     numeric = [t for t in graph.inputs if t.dtype in dtypes.NUMBERS]
     summaries = [{t.name: _summary(feed[t.name]) for t in numeric} for feed in samples]
-    signals, masks, integers, switches = {}, {}, [], []
+    roles = Inputs()
     has_large_input = any(_fixed_size(tensor) > MOST_SETTINGS for tensor in numeric)
     for tensor in numeric:
         name, is_float = tensor.name, tensor.dtype in dtypes.FLOATS
         if not (seen := [each[name] for each in summaries if each[name].size]):
             continue
         if not is_float and _fixed_size(tensor) == 1:
-            switches.append(name)
+            roles.switches.append(name)
         elif is_float and has_large_input and _fixed_size(tensor) <= MOST_SETTINGS:
             continue
         elif values := _mask_values(seen):
-            masks[name] = values
+            roles.masks[name] = values
         elif is_float or _is_quantity(tensor, numeric):
             magnitude = max(summary.magnitude for summary in seen)
             spread = max(summary.spread for summary in seen) or magnitude
-            signals[name] = min(magnitude, _SHIFT * spread)
+            roles.signals[name] = min(magnitude, _SHIFT * spread)
         else:
-            integers.append(name)
-    peaks = {name: max(each[name].magnitude for each in summaries) or 1 for name in signals}
+            roles.integers.append(name)
+    peaks = {name: max(each[name].magnitude for each in summaries) or 1 for name in roles.signals}
 
     def relative_magnitude(index: int) -> tuple[float, int]:
         sample = summaries[index]
@@ -94,8 +94,8 @@ def classify(graph: gs.Graph, samples: Samples) -> Inputs:
 
     order = sorted(range(len(summaries)), key=relative_magnitude, reverse=True)
     # A sample of zeros cannot be scaled down.
-    nonzero = [index for index in order if relative_magnitude(index)[0]]
-    return Inputs(signals, masks, integers, switches, nonzero or order)
+    roles.by_magnitude = [index for index in order if relative_magnitude(index)[0]] or order
+    return roles
 
 
 def joined_seed(samples: Samples, ranked: list[int], count: int) -> tuple[Feed, int]:
@@ -141,12 +141,10 @@ def _summary(values: Array) -> _Summary:
     return _Summary(low, high, spread, is_binary, values.size)
 
 
-def _mask_values(summaries: Iterable[_Summary]) -> tuple[float, float] | None:
-    values = set()
-    for summary in summaries:
-        if not summary.is_binary:
-            return None
-        values |= {summary.low, summary.high}
+def _mask_values(summaries: list[_Summary]) -> tuple[float, float] | None:
+    if not all(summary.is_binary for summary in summaries):
+        return None
+    values = {end for summary in summaries for end in (summary.low, summary.high)}
     if values <= {0, 1}:
         return 0, 1
     is_additive = len(values) == 2 and max(values) >= 0 and masks_in(np.array([*values]))
@@ -157,31 +155,31 @@ def scaled(feed: Feed, names: Iterable[str], factor: float) -> Feed:
     return _changed(feed, names, lambda _, x: np.where(np.isinf(x), x, x * factor))
 
 
-def _scaled_down(feed: Feed, names: Iterable[str], exponent: int) -> StressInput:
+def _scaled_down(feed: Feed, names: Iterable[str], exponent: int) -> StressCase:
     label = f"inputs 2^{exponent} times as large"
-    return StressInput("scaled down", label, scaled(feed, names, 2.0**exponent))
+    return StressCase("scaled down", label, scaled(feed, names, 2.0**exponent))
 
 
 def first_inputs(
     inputs: Inputs, largest: Feed, smallest: Feed, headroom: float
-) -> Iterator[StressInput]:
+) -> Iterator[StressCase]:
     """Yield the most telling stress inputs, made from the largest and the smallest sample."""
     if signals := inputs.signals:
         if headroom > 1:
             label = f"inputs {headroom:g} times as large"
-            yield StressInput("scaled up", label, scaled(largest, signals, headroom))
+            yield StressCase("scaled up", label, scaled(largest, signals, headroom))
         yield _scaled_down(smallest, signals, SMALLEST_SCALE_EXPONENT)
     # Either value may be the one that masks.
     for end in (0, 1):
         fills = {name: values[end] for name, values in inputs.masks.items()}
         if any((largest[name] != value).any() for name, value in fills.items()):
             values = " or ".join(dict.fromkeys(f"{value:g}" for value in fills.values()))
-            yield StressInput("masked", f"masks that are all {values}", _filled(largest, fills))
+            yield StressCase("masked", f"masks that are all {values}", _filled(largest, fills))
 
 
 def further_inputs(
     inputs: Inputs, largest: Feed, smallest: Feed, headroom: float
-) -> Iterator[StressInput]:
+) -> Iterator[StressCase]:
     """Yield the other stress inputs, the most telling first."""
     signals = inputs.signals
 
@@ -189,26 +187,26 @@ def further_inputs(
         return _changed(largest, signals, lambda name, values: values + times * signals[name])
 
     if signals:
-        yield StressInput("silent", "silent inputs", scaled(largest, signals, 0))
+        yield StressCase("silent", "silent inputs", scaled(largest, signals, 0))
         if headroom > 1:
-            yield StressInput("shifted", "inputs shifted down", shifted(-min(headroom - 1, 1)))
-            yield StressInput("shifted", "inputs shifted up", shifted(min(headroom - 1, 1)))
+            yield StressCase("shifted", "inputs shifted down", shifted(-min(headroom - 1, 1)))
+            yield StressCase("shifted", "inputs shifted up", shifted(min(headroom - 1, 1)))
     if inputs.integers and not inputs.masks:
         # Tokens that are all padding, and lengths of zero.
         feed = _filled(largest, dict.fromkeys(inputs.integers, 0))
-        yield StressInput("zeroed", "integer inputs that are all zero", feed)
+        yield StressCase("zeroed", "integer inputs that are all zero", feed)
     if not signals:
         return
     yield _scaled_down(smallest, signals, SMALLEST_SCALE_EXPONENT // 2)
     if headroom > _FAR_SHIFT:
-        yield StressInput("extreme", "inputs shifted far down", shifted(-_FAR_SHIFT))
-        yield StressInput("extreme", "inputs shifted far up", shifted(_FAR_SHIFT))
+        yield StressCase("extreme", "inputs shifted far down", shifted(-_FAR_SHIFT))
+        yield StressCase("extreme", "inputs shifted far up", shifted(_FAR_SHIFT))
     for name in signals if 1 < len(signals) <= _MOST_SIGNALS_APART else ():
         label = f"{name!r} alone 2^{SMALLEST_SCALE_EXPONENT} times as large"
-        yield StressInput("extreme", label, scaled(largest, [name], 2.0**SMALLEST_SCALE_EXPONENT))
+        yield StressCase("extreme", label, scaled(largest, [name], 2.0**SMALLEST_SCALE_EXPONENT))
 
 
-def switched_inputs(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[StressInput]:
+def switched_inputs(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[StressCase]:
     """Yield inputs that may take another branch: with a switch changed, or all of one sign."""
     for tensor in (each for each in graph.inputs if each.name in inputs.switches):
         name, now = tensor.name, seed[tensor.name].item()
@@ -216,10 +214,10 @@ def switched_inputs(graph: gs.Graph, inputs: Inputs, seed: Feed) -> Iterator[Str
         least, most = dtypes.limits(seed[name].dtype)
         for value in dict.fromkeys([not now] if isinstance(now, bool) else [*near, int(not now)]):
             if value != now and least <= value <= most:
-                yield StressInput("switched", f"{name!r} = {value}", _filled(seed, {name: value}))
+                yield StressCase("switched", f"{name!r} = {value}", _filled(seed, {name: value}))
     for sign, word in ((1, "positive"), (-1, "negative")) if inputs.signals else ():
         feed = scaled(_changed(seed, inputs.signals, lambda _, v: abs(v)), inputs.signals, sign)
-        yield StressInput("switched", f"inputs that are all {word}", feed)
+        yield StressCase("switched", f"inputs that are all {word}", feed)
 
 
 def _compared_with(switch: gs.Tensor) -> Iterator[int]:
@@ -269,13 +267,12 @@ def pick_largest_rows(node: gs.Node | None, outputs: list[gs.Tensor], live: Live
         live[outputs[0]] = np.asarray(table.take(np.resize(order, indices.shape), axis))
 
 
-def forcing(conditions: dict[str, bool]) -> Observer:
-    """Return an observer that sets these conditions, so that their Ifs take a chosen branch."""
+def forcing(condition: str, value: bool) -> Observer:
+    """Return an observer that sets a condition, so that its If takes a chosen branch."""
 
     def intervene(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
-        for tensor in outputs:
-            if tensor.name in conditions:
-                live[tensor] = np.full_like(live[tensor], conditions[tensor.name])
+        for tensor in (each for each in outputs if each.name == condition):
+            live[tensor] = np.full_like(live[tensor], value)
 
     return intervene
 
@@ -369,6 +366,5 @@ def _stretched(
         for old, new in moved.items():
             start = np.where(first == old, new, start)
         steps = np.arange(size).reshape(-1, *(1,) * (values.ndim - index - 1))
-        counted: Array = (start + steps).astype(values.dtype)
-        return counted
+        return np.asarray(start + steps, values.dtype)
     return values.take(np.arange(size), index, mode="wrap")

@@ -1,6 +1,6 @@
 """The stress test's records: its inputs, and what the FP32 model did on them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -25,11 +25,14 @@ LENIENT: tuple[Kind, ...] = (*MASKING, "extreme")
 SENT: tuple[Kind, ...] = (*MASKING, "silent", "switched")
 
 
-class StressInput(NamedTuple):
+class StressCase(NamedTuple):
+    """A stress input and, once the FP32 model has run it, its outputs."""
+
     kind: Kind
     # It completes "on ...", as in "a silent input".
     label: str
     feed: Feed
+    expected: Mapping[str, Any] = {}
 
 
 class StressRange(NamedTuple):
@@ -48,15 +51,6 @@ class StressRange(NamedTuple):
 
     def times(self, factor: float) -> "StressRange":
         return self._replace(low=self.low * factor, high=self.high * factor)
-
-
-class StressCase(NamedTuple):
-    """A stress input that the FP32 model ran, with its float outputs."""
-
-    kind: Kind
-    label: str
-    feed: Feed
-    expected: dict[str, Any]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Run the stress inputs that the work budget allows, and add their extremes to the ranges."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
@@ -10,17 +11,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.analysis import effort
-from castguard.analysis.effort import ELEMENT_WORK, NODE_WORK
 from castguard.analysis.ranges import RangeObserver, Ranges, Reading
 from castguard.analysis.stress import inputs
-from castguard.analysis.stress.inputs import Axis, Lengths
-from castguard.analysis.stress.results import Kind, StressCase, StressInput, StressRange, StressTest
+from castguard.analysis.stress.results import Kind, StressCase, StressRange, StressTest
 from castguard.base import dtypes
 from castguard.base.options import Options
 from castguard.data.samples import Samples
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions
-from castguard.graph.walk import BRANCHES, loop_of
 from castguard.graph.weights import weight_bytes
 from castguard.runtime.batching import Feed
 from castguard.runtime.session import Observer
@@ -45,81 +43,75 @@ def run_stress_test(
 class _StressRunner:
     def __init__(self, graph: gs.Graph, samples: Samples, ranges: Ranges, options: Options) -> None:
         self._graph, self._samples, self._ranges, self._options = graph, samples, ranges, options
+        self._nodes, self._observer = walk.all_nodes(graph), RangeObserver(graph)
         self._inputs = roles = inputs.classify(graph, samples)
-        each = (ranges.flops.total() + ELEMENT_WORK * ranges.elements.total()) / len(samples) + 1
+        total = ranges.flops.total() + effort.ELEMENT_WORK * ranges.elements.total()
+        each = total / len(samples) + 1
         count = int(effort.FREE_WORK / effort.USUAL_INPUTS / each)
         self._largest, self._count = inputs.joined_seed(samples, roles.by_magnitude, count)
-        self._smallest, _ = inputs.joined_seed(samples, roles.by_magnitude[::-1], 1)
-        self._work = each * self._count + NODE_WORK * len(walk.all_nodes(graph))
+        # The work of one stress input, that at which a run is stopped, and what is left for all.
+        self._work = each * self._count + effort.NODE_WORK * len(self._nodes)
+        self._most_work = effort.FREE_WORK + effort.RUNAWAY * self._work
         paid_samples = min(effort.SHARE_OF_DATA * len(samples), effort.MOST_SAMPLES)
-        self._budget = effort.FREE_WORK + each * paid_samples
-        self._observer, self._spent = RangeObserver(graph), 0
+        self._work_left = effort.FREE_WORK + each * paid_samples
         self._result = StressTest(signals=roles.signals)
-        self._readings: list[tuple[StressInput, Reading]] = []
+        self._readings: list[tuple[StressCase, Reading]] = []
         self._stress_ranges: dict[str, list[StressRange]] = defaultdict(list)
 
     def run(self) -> StressTest:
-        graph, found = self._graph, self._result
-        made_from = self._inputs, self._largest, self._smallest, self._options.headroom
+        smallest, _ = inputs.joined_seed(self._samples, self._inputs.by_magnitude[::-1], 1)
+        made_from = self._inputs, self._largest, smallest, self._options.headroom
         # The first two run whatever they cost.
-        for stress in inputs.first_inputs(*made_from):
-            self._try(stress, is_required=len(self._readings) < 2)
-        if any(map(inputs.reads_a_table, walk.all_nodes(graph))):
-            stress = StressInput("rows", "the largest rows of tables", self._largest)
-            is_required = not self._inputs.signals
-            self._try(stress, is_required, inputs.pick_largest_rows)
+        for case in inputs.first_inputs(*made_from):
+            self._try(case, is_required=len(self._readings) < 2)
+        if any(map(inputs.reads_a_table, self._nodes)):
+            case = StressCase("rows", "the largest rows of tables", self._largest)
+            self._try(case, is_required=not self._inputs.signals)
         self._lengthen()
-        for stress in inputs.further_inputs(*made_from):
-            self._try(stress)
+        for case in inputs.further_inputs(*made_from):
+            self._try(case)
         self._reach_branches()
         self._record()
-        loading = effort.LOADING_RUNS * NODE_WORK * len(walk.all_nodes(graph))
-        loading += ELEMENT_WORK * weight_bytes(graph) // 2
-        found.work_of_simulating = loading + self._work * len(found.cases)
-        return found
+        loading = effort.LOADING_RUNS * effort.NODE_WORK * len(self._nodes)
+        loading += effort.ELEMENT_WORK * weight_bytes(self._graph) // 2
+        self._result.work_of_simulating = loading + self._work * len(self._result.cases)
+        return self._result
 
-    def _affords(self, work: float) -> bool:
-        return self._spent + work <= self._budget
-
-    def _run_min_max(self, feed: Feed, intervene: Observer | None) -> Reading:
-        most_work = effort.FREE_WORK + effort.RUNAWAY * self._work
-        reading = self._observer.run_min_max(feed, most_work, intervene)
-        self._spent += reading.work
-        return reading
-
-    def _read(self, label: str, feed: Feed, intervene: Observer | None = None) -> Reading:
-        reading = self._run_min_max(feed, intervene)
+    def _read(self, label: str, feed: Feed, intervene: Observer | None = None) -> Reading | None:
+        """Run a feed for its extremes. If that fails, note why the input is left out."""
+        reading = self._observer.run_min_max(feed, self._most_work, intervene)
+        self._work_left -= reading.work
         for name, values in reading.outputs.items():
             known = self._ranges.tensors.get(name)
             is_float = getattr(values, "dtype", None) in dtypes.FLOATS
             if is_float and np.isnan(values).any() and not (known and known.nans):
                 reading.failure = f"{name!r} is NaN in FP32 too"
         log.info("stress input, %s: %s", label, reading.failure or f"work {reading.work:.3g}")
+        if reading.failure:
+            self._result.dropped[label] = reading.failure
+        return None if reading.failure else reading
+
+    def _try(self, case: StressCase, is_required: bool = False) -> Reading | None:
+        """Run a stress input if it is required or affordable. Return its reading if it ran."""
+        found, intervene = self._result, inputs.pick_largest_rows if case.kind == "rows" else None
+        if not is_required and self._work > self._work_left:
+            found.dropped[case.label] = _OVER_BUDGET
+            return None
+        if reading := self._read(case.label, case.feed, intervene):
+            found.dropped.pop(case.label, None)
+            found.kinds[case.label] = case.kind
+            self._readings.append((case, reading))
+            if intervene is None:
+                found.cases.append(case._replace(expected=reading.outputs))
         return reading
 
-    def _try(
-        self, stress: StressInput, is_required: bool = False, intervene: Observer | None = None
-    ) -> bool:
-        """Run a stress input if it is required or affordable. Return whether it ran."""
-        found, (kind, label, feed) = self._result, stress
-        if not (is_required or self._affords(self._work)):
-            found.dropped[label] = _OVER_BUDGET
-            return False
-        if (reading := self._read(label, feed, intervene)).failure:
-            found.dropped[label] = reading.failure
-            return False
-        found.dropped.pop(label, None)
-        found.kinds[label] = kind
-        self._readings.append((stress, reading))
-        if intervene is None:
-            found.cases.append(StressCase(*stress, reading.outputs))
-        return True
+    def _first_of(self, kind: Kind) -> Reading:
+        return next((reading for case, reading in self._readings if case.kind == kind), Reading())
 
-    def _lengths_of(self, seed: Feed) -> Lengths:
-        options = self._options
-        is_batched = bool(self._samples.batching.inputs or options.batch_size)
-        largest = {**options.shape, **options.max_shapes}
-        return Lengths(self._graph, seed, self._inputs, is_batched, largest)
+    def _lengths_of(self, seed: Feed) -> inputs.Lengths:
+        is_batched = bool(self._samples.batching.inputs or self._options.batch_size)
+        largest = {**self._options.shape, **self._options.max_shapes}
+        return inputs.Lengths(self._graph, seed, self._inputs, is_batched, largest)
 
     def _lengthen(self) -> None:
         """Grow all dynamic axes together or, if the model refuses that, each alone."""
@@ -130,56 +122,46 @@ class _StressRunner:
             for axis in axes[:_MOST_AXES_APART]:
                 self._grow(lengths, [axis])
 
-    def _grow(self, lengths: Lengths, axes: list[Axis]) -> bool:
+    def _grow(self, lengths: inputs.Lengths, axes: list[inputs.Axis]) -> bool:
+        """Measure two short lengths, and extrapolate to the longest. Return whether they ran."""
         found, longest = self._result, max(axis.longest for axis in axes)
         label = f"a length of {longest:,}"
         is_required = bool(self._options.max_shapes) or not self._inputs.signals
-        if not (is_required or self._affords(self._work / 2)):
+        if not is_required and self._work / 2 > self._work_left:
             found.dropped[label] = _OVER_BUDGET
             return False
         sizes = {axis: axis.size for axis in axes}
-        if not self._affords(effort.RUNAWAY * self._work):
+        if effort.RUNAWAY * self._work > self._work_left:
             # A part of the sample tells the same. A power of two suits most strides.
             sizes = {axis: 2 ** (max(axis.size // 3, 2).bit_length() - 1) for axis in axes}
-        readings = []
-        for times in (1, 2):
-            feed = lengths.resized({axis: times * size for axis, size in sizes.items()}, sizes)
-            readings.append(reading := self._read(label, feed))
-            if reading.failure:
-                found.dropped[label] = reading.failure
-                return False
-        short, doubled = readings
-        powers = _length_powers(self._graph, short, doubled)
-        for node in walk.all_nodes(self._graph):
+        short = self._read(label, lengths.resized(sizes, sizes))
+        twice = {axis: 2 * size for axis, size in sizes.items()}
+        if not (short and (doubled := self._read(label, lengths.resized(twice, sizes)))):
+            return False
+        powers = _length_powers(self._nodes, short, doubled)
+        for node in self._nodes:
             if doubled.terms.get(node.name, 0) > short.terms.get(node.name, 0):
                 found.longer_sums[node.name] = node.outputs[0].name in powers
-        factor = max(axis.longest / axis.size for axis in axes)
+        factor, ran = max(axis.longest / axis.size for axis in axes), max(twice.values())
         gains = {name: factor**power for name, power in powers.items()}
-        ran = 2 * max(sizes.values())
         stretch = max(axis.longest / size for axis, size in sizes.items())
-        if self._affords(effort.RUNS_OF_A_CASE * _work_at(short, doubled, stretch)):
+        if effort.RUNS_OF_A_CASE * _work_at(short, doubled, stretch) <= self._work_left:
             feed = lengths.resized({axis: axis.longest for axis in axes})
             # It fails where the model itself stops short, as with a table of positions.
-            if self._try(StressInput("longer", label, feed)):
-                full, ran = self._readings[-1][1], longest
+            if full := self._try(StressCase("longer", label, feed)):
                 gains = {n: min(gains[n], full.magnitude(n) / short.magnitude(n)) for n in gains}
+                ran = longest
+        # The longest input may be scaled up too.
+        scaled_up = self._first_of("scaled up").extremes
         for name, gain in gains.items():
-            self._extrapolate(name, gain, StressRange(0, 0, "longer", label, powers[name]))
+            if (stats := self._ranges.tensors.get(name)) is not None and stats.count:
+                ends = [gain * x for x in (stats.minimum, stats.maximum, *scaled_up.get(name, ()))]
+                widest = StressRange(min(ends), max(ends), "longer", label, powers[name])
+                self._stress_ranges[name].append(widest)
         found.kinds[label] = "longer"
         found.dropped.pop(label, None)
         found.longest, found.longest_run = max((found.longest, found.longest_run), (longest, ran))
         return True
-
-    def _extrapolate(self, name: str, gain: float, blank: StressRange) -> None:
-        """Add a tensor's range at the longest length, for an input that is scaled up too."""
-        if (stats := self._ranges.tensors.get(name)) is not None and stats.count:
-            scaled_up = [r.extremes[name] for r in self._of_kind("scaled up") if name in r.extremes]
-            lows, highs = zip((stats.minimum, stats.maximum), *scaled_up, strict=True)
-            widest = blank._replace(low=min(lows), high=max(highs))
-            self._stress_ranges[name].append(widest.times(gain))
-
-    def _of_kind(self, kind: Kind) -> list[Reading]:
-        return [reading for stress, reading in self._readings if stress.kind == kind]
 
     def _reach_branches(self) -> None:
         """Try to reach each branch for its ranges. Force any other, to count its FLOPs."""
@@ -192,41 +174,41 @@ class _StressRunner:
         halved = lengths.resized({axis: axis.size // 2 for axis in lengths.growing})
         seeds = [self._largest, halved] if lengths.growing else [self._largest]
         options = (inputs.switched_inputs(self._graph, self._inputs, seed) for seed in seeds)
-        for _, forms in zip(range(_MOST_SWITCHINGS), zip(*options, strict=True), strict=False):
-            if self._unreached() and any(self._try(stress) for stress in forms):
+        for forms in itertools.islice(zip(*options, strict=True), _MOST_SWITCHINGS):
+            if self._unreached() and any(map(self._try, forms)):
                 self._observe(self._readings[-1:])
-        for node, side in self._unreached()[:_MOST_SWITCHINGS]:
-            inside = {each.name: each for each in walk.all_nodes(node.attrs[BRANCHES[side]])}
-            if any(walk.op_of(each) in ops.HEAVY for each in inside.values()):
-                force = inputs.forcing({node.inputs[0].name: not side})
-                reading = self._run_min_max(self._largest, force)
+        for node, branch in self._unreached()[:_MOST_SWITCHINGS]:
+            inside = {each.name: each for each in walk.all_nodes(node.attrs[branch])}
+            if any(map(ops.has_heavy_op, inside.values())):
+                force = inputs.forcing(node.inputs[0].name, branch == "then_branch")
+                reading = self._observer.run_min_max(self._largest, self._most_work, force)
                 self._count_flops({n: f for n, f in reading.flops.items() if n in inside})
 
-    def _unreached(self) -> list[tuple[gs.Node, int]]:
+    def _unreached(self) -> list[tuple[gs.Node, str]]:
         """Return the branches that never ran, in the Ifs that did."""
         seen = self._ranges.tensors
         return [
-            (node, side)
-            for node in walk.all_nodes(self._graph)
+            (node, branch)
+            for node in self._nodes
             if walk.op_of(node) == "If" and node.inputs[0].name in seen
-            for side, name in enumerate(BRANCHES)
-            if (made := [t.name for each in node.attrs[name].nodes for t in each.outputs])
-            and not any(tensor in seen for tensor in made)
+            for branch in walk.BRANCHES
+            if (made := [t.name for each in node.attrs[branch].nodes for t in each.outputs])
+            and seen.keys().isdisjoint(made)
         ]
 
-    def _observe(self, readings: Iterable[tuple[StressInput, Reading]]) -> None:
+    def _observe(self, readings: Iterable[tuple[StressCase, Reading]]) -> None:
         """Take full statistics of the tensors that only these stress inputs reach."""
         ranges, new, feeds = self._ranges, set[str](), []
-        for stress, reading in readings:
+        for case, reading in readings:
             if unknown := reading.extremes.keys() - ranges.tensors.keys():
                 new |= unknown
-                makers = (n for n in walk.all_nodes(self._graph) if n.outputs[0].name in unknown)
-                self._result.reached[stress.label] = {node.name for node in makers}
-                feeds.append(stress.feed)
+                makers = {node.name for node in self._nodes if node.outputs[0].name in unknown}
+                self._result.reached[case.label] = makers
+                feeds.append(case.feed)
                 self._count_flops(reading.flops)
         if not feeds:
             return
-        nodes = [n for n in walk.all_nodes(self._graph) if n.outputs[0].name not in ranges.tensors]
+        nodes = [node for node in self._nodes if node.outputs[0].name not in ranges.tensors]
         new.update(tensor.name for node in nodes for tensor in node.outputs)
         observer = RangeObserver(self._graph, only=new)
         for feed in feeds:
@@ -243,42 +225,32 @@ class _StressRunner:
             self._ranges.flops[name] = flops[name] * len(self._samples) // self._count
 
     def _record(self) -> None:
-        tensors, headroom = self._ranges.tensors, self._options.headroom
-        for (kind, label, _), reading in self._readings:
+        """Add each tensor's stress ranges to its statistics."""
+        tensors, shrunk = self._ranges.tensors, self._first_of("scaled down").magnitude
+        for case, reading in self._readings:
+            factor = self._options.headroom if case.kind == "scaled up" else 1
             for name in reading.extremes.keys() & tensors.keys():
-                power = 0.0
-                if kind == "scaled up":
-                    before = tensors[name].magnitude
-                    power = _power_between(before, reading.magnitude(name), headroom)
-                low, high = reading.extremes[name]
-                self._stress_ranges[name].append(StressRange(low, high, kind, label, power))
-        tiny: dict[str, float] = {}
-        for reading in self._of_kind("scaled down")[:1]:
-            for name in reading.extremes.keys() & tensors.keys():
-                stats, peak = tensors[name], reading.magnitude(name)
-                if 0 < peak < _TINY * stats.magnitude:
-                    tiny[name] = peak * stats.typical / stats.magnitude
-        amplified = _amplified(self._graph, set(tiny))
+                power = _power_between(tensors[name].magnitude, reading.magnitude(name), factor)
+                seen = StressRange(*reading.extremes[name], case.kind, case.label, power)
+                self._stress_ranges[name].append(seen)
+        tiny = {name for name in tensors if 0 < shrunk(name) < _TINY * tensors[name].magnitude}
+        amplified = _amplified(self._nodes, tiny)
         for name, found in self._stress_ranges.items():
-            rms = tiny[name] if name in amplified else 0.0
-            tensors[name] = replace(tensors[name], stress_ranges=tuple(found), scaled_down_rms=rms)
+            stats = tensors[name]
+            rms = shrunk(name) * stats.typical / stats.magnitude if name in amplified else 0.0
+            tensors[name] = replace(stats, stress_ranges=tuple(found), scaled_down_rms=rms)
 
 
-def _amplified(graph: gs.Graph, tiny: set[str]) -> set[str]:
+def _amplified(nodes: list[gs.Node], tiny: set[str]) -> set[str]:
     """Return the `tiny` tensors that reach a logarithm, a divisor or a norm through tiny ones."""
-
-    def amplifies(node: gs.Node, tensor: gs.Tensor) -> bool:
-        op = walk.op_of(node)
-        if op == "Div":
-            return tensor is node.inputs[1]
-        is_norm = ops.traits_of(node).normalization and op != "BatchNormalization"
-        return bool(op in _AMPLIFYING or is_norm)
-
     found: set[str] = set()
-    for node in reversed(walk.all_nodes(graph)):
-        passes_on = any(tensor.name in found for tensor in node.outputs)
-        fed = (tensor for tensor in node.inputs if tensor.name in tiny)
-        found.update(tensor.name for tensor in fed if passes_on or amplifies(node, tensor))
+    for node in reversed(nodes):
+        op = walk.op_of(node)
+        is_norm = ops.traits_of(node).normalization and op != "BatchNormalization"
+        if op in _AMPLIFYING or is_norm or any(tensor.name in found for tensor in node.outputs):
+            found |= tiny.intersection(tensor.name for tensor in node.inputs)
+        elif op == "Div":
+            found |= tiny & {node.inputs[1].name}
     return found
 
 
@@ -290,16 +262,15 @@ def _power_between(before: float, after: float, factor: float) -> float:
     return max(round(2 * math.log(ratio, factor)) / 2, 0)
 
 
-def _length_powers(graph: gs.Graph, short: Reading, doubled: Reading) -> dict[str, float]:
+def _length_powers(nodes: list[gs.Node], short: Reading, doubled: Reading) -> dict[str, float]:
     """Return, for each tensor that grows with the input's length, the power that it grows with.
 
     Growth starts at a size or at a sum of more terms. Anywhere else a larger value is chance,
     which extrapolation would magnify.
     """
     powers: dict[str, float] = {}
-    nodes = walk.all_nodes(graph)
     # What a loop carries may be a sum over its iterations.
-    looped = {n for node in nodes if (loop := loop_of(node)) for n in walk.all_nodes(loop.body)}
+    looped = {n for x in nodes if (loop := walk.loop_of(x)) for n in walk.all_nodes(loop.body)}
     means = {attention.weighted_sum for attention in find_attentions(nodes)}
     for node in nodes:
         op, fed = walk.op_of(node), node.inputs
@@ -323,5 +294,5 @@ def _work_at(short: Reading, doubled: Reading, factor: float) -> float:
     work = 0.0
     for name, after in doubled.work_by_node.items():
         before = short.work_by_node[name] or after
-        work += NODE_WORK + before * factor ** _power_between(before, after, 2)
+        work += effort.NODE_WORK + before * factor ** _power_between(before, after, 2)
     return work
