@@ -9,7 +9,6 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.graph import ops, walk
-from castguard.graph.ops import LONGEST_DIMENSION
 from castguard.graph.weights import scalar_of, weight_of
 
 
@@ -51,7 +50,7 @@ class Bounds:
                 for output in node.outputs if node.op == "Split" else node.outputs[:1]:
                     self._known[output.name] = _stored(interval, output, node.op in _INEXACT)
             if node.op == "TopK":
-                self._known[node.outputs[1].name] = Interval(0, LONGEST_DIMENSION)
+                self._known[node.outputs[1].name] = Interval(0, ops.LONGEST_DIMENSION)
 
     def of(self, tensor: gs.Tensor) -> Interval:
         """Return a tensor's proved interval, or else the limits of an integer type, or no bound."""
@@ -137,7 +136,7 @@ def _of_shape(node: gs.Node) -> Interval | None:
     shape = [None] if node.inputs[0].shape is None else ops.axes_read(node)
     sizes = [size for size in shape if isinstance(size, int) and size >= 0]
     if len(sizes) < len(shape):
-        return Interval(0, LONGEST_DIMENSION) if node.op == "Shape" else None
+        return Interval(0, ops.LONGEST_DIMENSION) if node.op == "Shape" else None
     return _hull(math.prod(sizes)) if node.op == "Size" else _hull(*sizes or [0])
 
 

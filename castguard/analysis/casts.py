@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -117,35 +117,29 @@ def _scan(
 ) -> CastScan:
     source, target = node.inputs[0].dtype, node.outputs[0].dtype
     stats = ranges.of(node.inputs[0]) if ranges else None
+    harmless, observed = CastScan(node, source, target, (), (), bounds, stats), stats or Stats()
     are_numbers = all(dtypes.is_float(each) or dtypes.is_integer(each) for each in (source, target))
     if source is None or target is None or not are_numbers:
-        return CastScan(node, source, target, (), (), bounds, stats)
-    possible = _range_risks(source, target, bounds)
-    seen = []
-    if stats is not None and stats.count:
-        seen = _range_risks(source, target, Interval(stats.minimum, stats.maximum))
+        return harmless
+    extent = Interval(observed.minimum, observed.maximum)
+    on_the_data = _range_risks(source, target, extent) if observed.count else []
+    # The risks that are not disproved, and whether each was seen.
+    risks = {risk: risk in on_the_data for risk in _range_risks(source, target, bounds)}
     if dtypes.is_float(source) and dtypes.is_integer(target):
+        if Risk.OUT_OF_RANGE in risks and observed.infs:
+            risks[Risk.OUT_OF_RANGE] = True
         # Bounds never rule NaN out.
-        possible.append(Risk.NAN_TO_INTEGER)
-        if stats is not None and stats.infs:
-            seen.append(Risk.OUT_OF_RANGE)
-        if stats is not None and stats.nans:
-            seen.append(Risk.NAN_TO_INTEGER)
-    elif dtypes.is_float(source) and dtypes.smallest_normal(source) < (
-        floor := dtypes.smallest_normal(target)
-    ):
-        if bounds.low < floor and bounds.high > -floor and bounds.magnitude > 0:
-            possible.append(Risk.UNDERFLOW)
-        if stats is not None and 0 < stats.typical < floor:
-            seen.append(Risk.UNDERFLOW)
-    extreme = stats.magnitude if stats is not None else 0
-    if stats is None and isinstance(node.inputs[0], gs.Constant):
-        extreme = bounds.magnitude
-    is_int64_max = source == dtypes.INT64 and extreme >= _NEARLY_INT64_MAX
+        risks[Risk.NAN_TO_INTEGER] = observed.nans > 0
+    elif dtypes.is_float(source):
+        floor = dtypes.smallest_normal(target)
+        may_be_small = bounds.low < floor and bounds.high > -floor and bounds.magnitude > 0
+        if may_be_small and dtypes.smallest_normal(source) < floor:
+            risks[Risk.UNDERFLOW] = 0 < observed.typical < floor
+    extreme = bounds if stats is None and isinstance(node.inputs[0], gs.Constant) else observed
+    is_int64_max = source == dtypes.INT64 and extreme.magnitude >= _NEARLY_INT64_MAX
     if is_int64_max and only_feeds(node, "Slice", _COPYING, outputs):
-        return CastScan(node, source, target, (), (), bounds, stats, marks_the_end=bool(possible))
-    seen_in_order = tuple(risk for risk in possible if risk in seen)
-    return CastScan(node, source, target, tuple(possible), seen_in_order, bounds, stats)
+        return replace(harmless, marks_the_end=bool(risks))
+    return replace(harmless, possible=tuple(risks), seen=tuple(filter(risks.get, risks)))
 
 
 def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:

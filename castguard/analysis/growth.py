@@ -1,19 +1,17 @@
 """Find what can overflow or run out of bounds at larger shapes than the data had."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.bounds import Bounds
-from castguard.analysis.casts import OVERFLOWS, Risk, scan_casts
+from castguard.analysis.casts import Risk, scan_casts
 from castguard.base import dtypes
-from castguard.graph import edit, walk
+from castguard.base.declare import Shapes
+from castguard.graph import edit, ops, walk
 from castguard.graph.canonicalize import set_shapes
-from castguard.graph.ops import LONGEST_DIMENSION
 from castguard.graph.weights import scalar_of, weight_of
-
-Shapes = Mapping[str, Sequence[int]]
 
 
 def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> dict[str, str]:
@@ -27,9 +25,8 @@ def faults_of_growth(graph: gs.Graph, largest: Shapes, known_good: Shapes) -> di
 def _faults(graph: gs.Graph, shapes: Shapes) -> Iterator[tuple[str, str]]:
     set_shapes(graph := edit.clone(graph), shapes)
     for scan in scan_casts(graph):
-        risks = [risk for risk in scan.possible if risk in OVERFLOWS | {Risk.LOST_RESOLUTION}]
-        if risks:
-            what = "can represent exactly" if risks[0] is Risk.LOST_RESOLUTION else "can represent"
+        if scan.can_overflow or Risk.LOST_RESOLUTION in scan.possible:
+            what = "can represent" if scan.can_overflow else "can represent exactly"
             reach = f"can meet {scan.bounds.magnitude:.10g}"
             yield scan.node.name, f"{reach}, more than {dtypes.name_of(scan.target)} {what}"
     bounds = Bounds(graph)
@@ -43,7 +40,8 @@ def _faults(graph: gs.Graph, shapes: Shapes) -> Iterator[tuple[str, str]]:
                 yield node.name, f"can need {needed:.10g} entries of a table that has {rows}"
         elif is_fp16_math and bounds.of(result).magnitude > dtypes.limits(dtypes.FP16)[1]:
             yield node.name, "can overflow fp16"
-        if any(_elements(tensor) > LONGEST_DIMENSION for tensor in node.outputs):
+        known = ([size for size in t.shape or () if isinstance(size, int)] for t in node.outputs)
+        if max(map(math.prod, known)) > ops.LONGEST_DIMENSION:
             yield node.name, "makes more elements than an INT32 counts"
 
 
@@ -57,7 +55,3 @@ def _table_length(node: gs.Node) -> int | None:
     if not isinstance(table := node.inputs[0], gs.Constant) or axis is None:
         return None
     return weight_of(table).shape[int(axis)]
-
-
-def _elements(tensor: gs.Tensor) -> int:
-    return math.prod(size for size in tensor.shape or () if isinstance(size, int))

@@ -105,7 +105,9 @@ class Comparator:
             if criterion.output is not None:
                 chosen = select([criterion.output], names, "a criterion", "output")
             for name in chosen:
-                others = [c for c in self.criteria[name] if not _overrides(criterion, c)]
+                # One that names its output replaces those of its type that name none.
+                replaced = (type(criterion), None) if criterion.output is not None else None
+                others = [c for c in self.criteria[name] if (type(c), c.output) != replaced]
                 self.criteria[name] = [*others, criterion]
         # Other criteria and tasks were stated with the real outputs in mind.
         general = [c for c in stated if isinstance(c, MaxError) and not c.output]
@@ -187,7 +189,7 @@ class Comparator:
             for name in (name for name in offered if name not in taken):
                 left = [other for other in dict.fromkeys([*offered, *free]) if other not in taken]
                 try:
-                    task = kind.fit(name, left, evidence, is_stated)
+                    task = kind.fit(name, replace(evidence, free=left), is_stated)
                 except TooLittleData as why:
                     taken.add(name)
                     self.notes.append(f"{name!r} is judged as a tensor, not by {kind.name}: {why}.")
@@ -258,10 +260,6 @@ def _examples(data: EvalSet) -> dict[int, Outputs]:
     count = min(max(_EXAMPLE_BYTES // size, 1), _MOST_EXAMPLES, len(indices))
     others = indices[np.linspace(0, len(indices) - 1, count).astype(int)[1:]].tolist()
     return {data.indices[0]: first} | {index: data.expected.get(index) for index in others}
-
-
-def _overrides(new: Criterion, old: Criterion) -> bool:
-    return type(new) is type(old) and new.output is not None and old.output is None
 
 
 def _merged(name: str, found: list[OutputVerdict], is_reordered: bool) -> OutputVerdict:

@@ -27,16 +27,13 @@ class Criterion(ABC):
     def measure(self, reference: Array, candidate: Array) -> float:
         """Return one sample's figure, from two FP64 arrays of one shape."""
 
-    def budget_ratio(self, figure: float) -> float:
-        """Return the share of the budget that a figure uses up. Above 1 fails."""
-        return figure
-
     @abstractmethod
-    def describe(self, figure: float) -> str: ...
+    def result(self, figure: float) -> tuple[float, str]:
+        """Return the share of the budget that a figure uses up, and the figure in words."""
 
     def combine(self, figures: list[float]) -> float:
         """Return the figure of the whole data set: by default, its worst sample's."""
-        return max(figures, key=self.budget_ratio)
+        return max(figures, key=lambda figure: self.result(figure)[0])
 
 
 def _require(is_valid: bool, cause: str) -> None:
@@ -56,11 +53,8 @@ class MaxError(Criterion):
     def measure(self, reference: Array, candidate: Array) -> float:
         return relative_error(reference, candidate, masks=masks_in(reference))
 
-    def budget_ratio(self, figure: float) -> float:
-        return figure / self.limit
-
-    def describe(self, figure: float) -> str:
-        return f"relative error {figure:.2g} (limit {self.limit:g})"
+    def result(self, figure: float) -> tuple[float, str]:
+        return figure / self.limit, f"relative error {figure:.2g} (limit {self.limit:g})"
 
 
 @dataclass(frozen=True)
@@ -78,8 +72,8 @@ class Tolerance(Criterion):
         with np.errstate(divide="ignore", invalid="ignore"):
             return float(np.where(excess > 0, excess / allowed, 0).max(initial=0))
 
-    def describe(self, figure: float) -> str:
-        return f"worst element at {figure:.2g} times rtol {self.rtol:g}, atol {self.atol:g}"
+    def result(self, figure: float) -> tuple[float, str]:
+        return figure, f"worst element at {figure:.2g} times rtol {self.rtol:g}, atol {self.atol:g}"
 
 
 @dataclass(frozen=True)
@@ -89,9 +83,8 @@ class Cosine(Criterion):
     minimum: float
 
     def __post_init__(self) -> None:
-        _require(
-            -1 <= self.minimum < 1, f"--min-cosine must be from -1 to below 1, not {self.minimum}"
-        )
+        is_valid = -1 <= self.minimum < 1
+        _require(is_valid, f"--min-cosine must be from -1 to below 1, not {self.minimum}")
 
     def measure(self, reference: Array, candidate: Array) -> float:
         first, second = np.atleast_1d(reference, candidate)
@@ -100,12 +93,10 @@ class Cosine(Criterion):
         cosines = (first * second).sum(axis=-1) / np.where(lengths > 0, lengths, 1)
         return float(np.where(same, 1.0, cosines).min(initial=1.0))
 
-    def budget_ratio(self, figure: float) -> float:
+    def result(self, figure: float) -> tuple[float, str]:
         # The root makes it grow in proportion to the error, like the other ratios.
-        return math.sqrt(max(1 - figure, 0) / (1 - self.minimum))
-
-    def describe(self, figure: float) -> str:
-        return f"cosine {figure:.7g} (at least {self.minimum:g})"
+        ratio = math.sqrt(max(1 - figure, 0) / (1 - self.minimum))
+        return ratio, f"cosine {figure:.7g} (at least {self.minimum:g})"
 
 
 @dataclass(frozen=True)
@@ -116,9 +107,8 @@ class TopK(Criterion):
     agreement: float = 1.0
 
     def __post_init__(self) -> None:
-        _require(
-            self.k >= 1 and 0 < self.agreement <= 1, "--top-k needs K from 1 and a share in (0, 1]"
-        )
+        is_valid = self.k >= 1 and 0 < self.agreement <= 1
+        _require(is_valid, "--top-k needs K from 1 and a share in (0, 1]")
 
     def measure(self, reference: Array, candidate: Array) -> float:
         first, second = np.atleast_1d(reference, candidate)
@@ -133,12 +123,10 @@ class TopK(Criterion):
     def combine(self, figures: list[float]) -> float:
         return math.fsum(figures) / len(figures)
 
-    def budget_ratio(self, figure: float) -> float:
+    def result(self, figure: float) -> tuple[float, str]:
         # Top-k is discrete, so a pass returns 0.
-        return 0.0 if figure >= self.agreement - 1e-12 else 2 + REFUSED * (self.agreement - figure)
-
-    def describe(self, figure: float) -> str:
-        return f"top-{self.k} agreement {figure:.2%} (at least {self.agreement:.0%})"
+        ratio = 0.0 if figure >= self.agreement - 1e-12 else 2 + REFUSED * (self.agreement - figure)
+        return ratio, f"top-{self.k} agreement {figure:.2%} (at least {self.agreement:.0%})"
 
 
 @dataclass(frozen=True)
@@ -162,7 +150,6 @@ class Custom(Criterion):
     def _name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def describe(self, figure: float) -> str:
-        return f"{self._name} " + (
-            "said no" if figure == REFUSED else f"gave {figure:.3g} (limit 1)"
-        )
+    def result(self, figure: float) -> tuple[float, str]:
+        answer = "said no" if figure == REFUSED else f"gave {figure:.3g} (limit 1)"
+        return figure, f"{self._name} {answer}"

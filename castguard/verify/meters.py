@@ -183,20 +183,20 @@ class StatedMeter(Meter):
         self._figures[sample] = figures = [
             error if isinstance(c, MaxError) else c.measure(first, second) for c in self._criteria
         ]
-        return max(c.budget_ratio(x) for c, x in zip(self._criteria, figures, strict=True))
+        return max(c.result(x)[0] for c, x in zip(self._criteria, figures, strict=True))
 
     def _verdict(self, name: str) -> OutputVerdict:
         if not (samples := list(self._figures)):
             return OutputVerdict(name, 0.0, 0.0, 0, "equal")
         (group_error, channels), results, measured = self._pool.worst(), [], []
         for criterion, *figures in zip(self._criteria, *self._figures.values(), strict=True):
-            sample = samples[int(np.argmax([criterion.budget_ratio(f) for f in figures]))]
+            sample = samples[int(np.argmax([criterion.result(f)[0] for f in figures]))]
             figure, place = criterion.combine(figures), f"{self._data.unit} {sample}"
             measured.append(figure)
             if isinstance(criterion, MaxError) and group_error > figure * (1 + _ROUNDING):
                 figure, place = group_error, channels
-            text = f"{criterion.describe(figure)}, worst in {place}"
-            results.append((criterion.budget_ratio(figure), sample, text))
+            ratio, text = criterion.result(figure)
+            results.append((ratio, sample, f"{text}, worst in {place}"))
         error, detail = max(self._error, group_error), "; ".join(text for *_, text in results)
         return OutputVerdict(name, error, *max(results)[:2], detail, measured=tuple(measured))
 
@@ -210,6 +210,7 @@ class TensorMeter(Meter):
         super().__init__((name,), data)
         self._maps, self._scale = maps, scale
         self._decides, self._limits = limit is not None, Tolerances(limit or 1.0)
+        self._values = MaxError(self._limits.error).result
         # The largest budget ratio, its sample and its description.
         self._worst = -1.0, 0, "equal"
         self._error, self._pools = 0.0, (ChannelPool(), ChannelPool(_FEW_CHANNELS))
@@ -268,9 +269,6 @@ class TensorMeter(Meter):
         if pools:
             self._pools[1].add(first, second)
         return [self._variation(relative_error(first, second, self._scale.variation))]
-
-    def _values(self, error: float) -> tuple[float, str]:
-        return error / self._limits.error, MaxError(self._limits.error).describe(error)
 
     def _variation(self, error: float) -> tuple[float, str]:
         limit = self._limits.variation

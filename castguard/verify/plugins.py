@@ -9,7 +9,6 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
 from castguard.base.errors import InputError, suggest
 from castguard.base.files import require_file
 from castguard.base.options import Options
@@ -31,15 +30,15 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
     Raises InputError if a compute-heavy op depends on an op that nothing can compute.
     """
     nodes = stand_ins.without_kernels(graph)
-    known = {node.op for node in nodes}
-    named = {op: _named_stand_in(op, source, known) for op, source in options.op_reference.items()}
-    libraries, ports = list(map(Path, options.custom_ops)), _port_types(options, nodes)
+    named = {op: _named_stand_in(op, source, nodes) for op, source in options.op_reference.items()}
+    libraries = list(map(Path, options.custom_ops))
     for path in libraries:
         require_file(path, "custom-op library")
     for node in nodes:
         stand_in = named.get(node.op) or stand_ins.from_libraries(node, libraries, graph)
-        stand_in = stand_in or from_the_rewrite(node)
-        ir.annotate(node, stand_in=stand_in, port_types=ports.get(node, ((), ())))
+        ir.annotate(node, stand_in=stand_in or from_the_rewrite(node), port_types=((), ()))
+    for text in options.plugin_precision:
+        _note_port_types(text, nodes)
     graph = _with_typed_results(graph)
     names = {node.name for node in nodes if ir.notes_of(node).stand_in is None}
     if not (unknown := [node for node in walk.all_nodes(graph) if node.name in names]):
@@ -101,10 +100,17 @@ def _described(nodes: list[gs.Node]) -> str:
     return f"{kinds} ({listed([node.name for node in nodes], 3)})"
 
 
-def _named_stand_in(op: str, source: str, known: set[str]) -> stand_ins.StandIn:
-    if op not in known:
-        cause = f"--op-reference names {op!r}, which is no op without a CPU kernel in this model"
-        raise InputError(cause, suggest(op, sorted(known)) if known else "Leave it out.")
+def _nodes_of(op: str, nodes: list[gs.Node], flag: str) -> list[gs.Node]:
+    """Return those of the nodes without a kernel whose op an option names."""
+    if chosen := [node for node in nodes if node.op == op]:
+        return chosen
+    cause = f"{flag} names {op!r}, which is no plugin or op without a CPU kernel in this model"
+    known = sorted({node.op for node in nodes})
+    raise InputError(cause, suggest(op, known) if known else "Leave it out.")
+
+
+def _named_stand_in(op: str, source: str, nodes: list[gs.Node]) -> stand_ins.StandIn:
+    _nodes_of(op, nodes, "--op-reference")
     if source.endswith(".onnx"):
         require_file(Path(source), "decomposition")
         try:
@@ -118,28 +124,20 @@ def _named_stand_in(op: str, source: str, known: set[str]) -> stand_ins.StandIn:
     return stand_ins.from_function(source, function)
 
 
-def _port_types(
-    options: Options, nodes: list[gs.Node]
-) -> dict[gs.Node, tuple[tuple[DType, ...], ...]]:
-    """Return the input and output types of each node that --plugin-precision names."""
-    types: dict[gs.Node, tuple[tuple[DType, ...], ...]] = {}
-    for text in options.plugin_precision:
-        if not (match := _PRECISION.fullmatch(text.replace(" ", ""))):
-            step = "Write it like MyOp:fp16 or MyOp:[fp16,fp32]:[fp16]."
-            raise InputError(f"--plugin-precision cannot be {text!r}", step)
-        op, every, *lists = match.groups()
-        if not (chosen := [node for node in nodes if node.op == op]):
-            cause = f"--plugin-precision names {op!r}, which is no plugin in this model"
-            known = sorted({node.op for node in nodes})
-            raise InputError(cause, suggest(op, known) if known else "Leave it out.")
-        counts = [max(len(n.inputs) for n in chosen), max(len(n.outputs) for n in chosen)]
-        sides = [[every] * n if every else s.split(",") for n, s in zip(counts, lists, strict=True)]
-        if list(map(len, sides)) != counts:
-            has = f"{counted(counts[0], 'input')} and {counted(counts[1], 'output')}"
-            raise InputError(f"--plugin-precision {text} does not fit", f"{op} has {has}.")
-        ports = tuple(tuple(dtypes.BY_NAME[name] for name in side) for side in sides)
-        types |= dict.fromkeys(chosen, ports)
-    return types
+def _note_port_types(text: str, nodes: list[gs.Node]) -> None:
+    """Note the input and output types on the nodes that one --plugin-precision names."""
+    if not (match := _PRECISION.fullmatch(text.replace(" ", ""))):
+        step = "Write it like MyOp:fp16 or MyOp:[fp16,fp32]:[fp16]."
+        raise InputError(f"--plugin-precision cannot be {text!r}", step)
+    op, every, *lists = match.groups()
+    chosen = _nodes_of(op, nodes, "--plugin-precision")
+    counts = [max(len(n.inputs) for n in chosen), max(len(n.outputs) for n in chosen)]
+    sides = [[every] * n if every else s.split(",") for n, s in zip(counts, lists, strict=True)]
+    if list(map(len, sides)) != counts:
+        has = f"{counted(counts[0], 'input')} and {counted(counts[1], 'output')}"
+        raise InputError(f"--plugin-precision {text} does not fit", f"{op} has {has}.")
+    for node in chosen:
+        ir.annotate(node, port_types=tuple(tuple(map(dtypes.BY_NAME.get, side)) for side in sides))
 
 
 def _with_typed_results(graph: gs.Graph) -> gs.Graph:

@@ -36,18 +36,16 @@ class ReferenceGraph:
         self.graph = edit.clone(original)
         retype.widen_floats(self.graph, spared_casts=trusted)
         self.differences = [*_float_differences(original, trusted), *_make_runnable(self.graph)]
-        risky = [
+        # The integer Casts that may wrap, and are not widened yet.
+        self._doubtful = [
             scan.node.name
             for scan in scan_casts(self.graph)
-            if scan.is_integer_to_integer
-            and (scan.can_overflow or scan.marks_the_end)
-            and scan.node.name not in trusted
+            if scan.is_integer_to_integer and (scan.can_overflow or scan.marks_the_end)
+            if scan.node.name not in trusted
         ]
-        self.asked = list(
-            select(widen, risky, "--widen", "integer Cast that can wrap and has no --trust")
-        )
+        what = "integer Cast that can wrap and has no --trust"
+        self.asked = list(select(widen, self._doubtful, "--widen", what))
         self.unexplained: list[str] = []
-        self._doubtful = risky
         self._widen(self.asked)
         # For the first runs. Every doubtful Cast is widened in it, so that no wrap crashes them.
         self.probe = self.graph
@@ -128,15 +126,11 @@ def _make_runnable(graph: gs.Graph) -> list[str]:
     if error and graph.opset < OLDEST_OPSET:
         with suppress(GraphError):
             convert_opset(graph, OLDEST_OPSET)
-            differences.append(
-                f"It is upgraded to opset {OLDEST_OPSET}, which ONNX Runtime can run."
-            )
+            differences.append(f"It is upgraded to opset {OLDEST_OPSET}, which ONNX Runtime runs.")
             error = load_error(graph)
     if error and has_fp64:
         retype.widen_floats(graph, {dtypes.FP64})
-        differences.append(
-            "FP64 is computed in FP32, since ONNX Runtime lacks an FP64 kernel for it."
-        )
+        differences.append("FP64 is computed in FP32, since ONNX Runtime lacks an FP64 kernel.")
         error = load_error(graph)
     if error:
         raise InputError(str(first_error), USE_RUNNABLE_OPS)

@@ -1,8 +1,8 @@
 """Check that ONNX's checker and ONNX Runtime accept the saved model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
@@ -24,18 +24,13 @@ MOST_LOADED_BYTES, _MATRIX_BYTES = 2**27, 2**20
 _WITH_CPU_KERNELS = {dtypes.FP16, dtypes.FP32, dtypes.FP64}
 
 
-class FileFault(NamedTuple):
-    text: str
-    # Otherwise it is only a warning.
-    refuses: bool
-
-
 def file_faults(
     path: Path, graph: gs.Graph, source: ModelFile, scratch: Path
-) -> Iterator[FileFault]:
-    """Yield the faults of the file at `path`, in which `graph`, made from `source`, is saved."""
-    if fault := _checker_fault(graph):
-        is_inherited = _checker_fault(plugins.as_shipped(source.graph)) is not None
+) -> Iterator[tuple[str, bool]]:
+    """Yield the faults of the file that `graph` is saved in, and whether each fails the run."""
+    check = partial(validate, with_declared_types=True)
+    if fault := _error_of(check, graph):
+        is_inherited = _error_of(check, plugins.as_shipped(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
     floats = {t.dtype for t in walk.all_tensors(graph) if dtypes.is_float(t.dtype)}
     if floats - _WITH_CPU_KERNELS or without_kernels(graph):
@@ -43,21 +38,21 @@ def file_faults(
     count = sum(t.dtype == dtypes.FP16 and bool(t.inputs) for t in walk.all_tensors(graph))
     if count > MOST_LOW_PRECISION_TENSORS:
         text = f"The saved model was not loaded in ONNX Runtime: with {count:,} FP16 tensors"
-        yield FileFault(f"{text}, its CPU provider takes minutes to place Casts.", refuses=False)
+        yield f"{text}, its CPU provider takes minutes to place Casts.", False
     elif fault := _load_fault(graph, scratch, path):
         text = f"ONNX Runtime does not load the saved model at its default options: {fault}"
         yield _fault(text, _load_fault(source.graph, scratch) is not None)
 
 
-def _fault(text: str, is_inherited: bool) -> FileFault:
+def _fault(text: str, is_inherited: bool) -> tuple[str, bool]:
     if is_inherited:
-        return FileFault(f"{text.rstrip('. ')}. The input model fares no better.", refuses=False)
-    return FileFault(text, refuses=True)
+        return f"{text.rstrip('. ')}. The input model fares no better.", False
+    return text, True
 
 
-def _checker_fault(graph: gs.Graph) -> str | None:
+def _error_of(function: Callable[..., object], *arguments: object) -> str | None:
     try:
-        validate(graph, with_declared_types=True)
+        function(*arguments)
     except GraphError as error:
         return str(error)
     return None
@@ -70,11 +65,7 @@ def _load_fault(graph: gs.Graph, scratch: Path, path: Path | None = None) -> str
     if path is None:
         save_model(graph, path := scratch / "loaded.onnx")
     release_memory()
-    try:
-        LOADER.call("load", str(path.absolute()))
-    except GraphError as error:
-        return str(error)
-    return None
+    return _error_of(LOADER.call, "load", str(path.absolute()))
 
 
 def _with_matrices_as_inputs(graph: gs.Graph) -> gs.Graph:

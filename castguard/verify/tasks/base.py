@@ -40,6 +40,8 @@ class Evidence:
     feed: Feed
     selections: Selections
     tolerances: Tolerances
+    # The outputs that have no task yet.
+    free: Sequence[str] = ()
 
     def numbers(self, name: str) -> Array | None:
         """Return an output's part map in the first example."""
@@ -49,6 +51,14 @@ class Evidence:
         """Return an output's examples, without the empty ones unless all are empty."""
         arrays = [example[name] for example in self.examples]
         return [values for values in arrays if values.size] or arrays
+
+    def width(self, name: str, axis: int | None) -> int:
+        """Return the length of an output's axis, or 0 if that varies. Without an axis it is 1."""
+        shapes = [example[name].shape for example in self.examples]
+        if len(set(map(len, shapes))) > 1:
+            return 0
+        widths = {1 if axis is None else shape[axis] for shape in shapes}
+        return widths.pop() if len(widths) == 1 else 0
 
     @property
     def image(self) -> Array | None:
@@ -99,6 +109,12 @@ class Score:
     def worst(self, key: str) -> float:
         return float(max([0, *self.figures[key]]))
 
+    def within(self, key: str, limit: float, unit: str = "") -> str:
+        """Return a text such as "boxes within 0.6 px" or "boxes off by 12 px (limit 3.2)"."""
+        if (figure := self.worst(key)) <= limit:
+            return f"{key} within {figure:.2g}{unit}"
+        return f"{key} off by {figure:.3g}{unit} (limit {limit:.2g})"
+
     def agreeing(self, noun: str) -> str:
         """Return a text such as "31 of 32 lines (1 near-tie)" from the counts."""
         text = f"{self.counts['same']:,} of {counted(self.counts['all'], noun)}"
@@ -114,11 +130,13 @@ class Task(ABC):
     # Unless the task is stated or beyond doubt, its outputs must pass as tensors too, at this many
     # times their budget.
     tensor_factor: float | None = field(default=None, kw_only=True)
+    # Whether its outputs hold labels, whose near-ties it is not to count as errors.
+    has_labels: bool = field(default=False, kw_only=True)
 
     @classmethod
     @abstractmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
-        """Return the task of the output `name`, and of any others of `free` that belong with it.
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
+        """Return the task of the output `name`, and of any free ones that belong with it.
 
         Returns None if it does not fit, or is doubtful and was not `stated`. Raises TooLittleData.
         """
@@ -138,21 +156,12 @@ class Task(ABC):
     def result(self, total: Score) -> tuple[float, str]:
         """Return the budget ratio, and the result in the task's own terms, such as detections."""
 
-    @property
-    def has_labels(self) -> bool:
-        """Whether its outputs hold labels, whose near-ties it is not to count as errors."""
-        return False
-
 
 class PooledTask(Task):
     """A task that judges a quantized model over the whole set."""
 
     # What `tally` counts as "evidence", and how many it takes so that no one of them decides.
     enough: ClassVar[tuple[str, int]]
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.tolerances.is_pooled
 
     @abstractmethod
     def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
@@ -166,7 +175,8 @@ class TaskMeter(Meter):
     def __init__(self, task: Task, data: EvalSet) -> None:
         super().__init__(task.outputs, data)
         self._task, self._total, self._worst_sample = task, Score(), 0
-        self._pooled = task if isinstance(task, PooledTask) and task.is_pooled else None
+        is_pooled = task.tolerances.is_pooled
+        self._pooled = task if isinstance(task, PooledTask) and is_pooled else None
 
     def _measure(self, sample: int, reference: Outputs, got: Outputs, seen: Outputs) -> float:
         if not any(np.size(side[name]) for side in (reference, got) for name in self.names):
@@ -206,12 +216,4 @@ def softmax(logits: Array, axis: int = -1) -> Array:
 
 
 def sigmoid(logits: Array) -> Array:
-    shares: Array = 0.5 + 0.5 * np.tanh(logits / 2)
-    return shares
-
-
-def within(what: str, figure: float, limit: float, unit: str = "") -> str:
-    """Return a text such as "boxes within 0.6 px" or "boxes off by 12 px (limit 3.2)"."""
-    if figure <= limit:
-        return f"{what} within {figure:.2g}{unit}"
-    return f"{what} off by {figure:.3g}{unit} (limit {limit:.2g})"
+    return np.asarray(0.5 + 0.5 * np.tanh(logits / 2))

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
@@ -26,7 +26,6 @@ from castguard.verify.tasks.base import (
     TooLittleData,
     sigmoid,
     softmax,
-    within,
 )
 
 # Larger values are no logits of a classifier, but coordinates or the like.
@@ -62,7 +61,7 @@ class Choice(PooledTask):
     form: Literal["probabilities", "logarithms", "logits"]
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
         arrays, meaning = evidence.arrays(name), evidence.maps.meanings[name]
         first = arrays[0]
         if first.dtype not in dtypes.FLOATS or not first.ndim or first.shape[-1] < 2:
@@ -113,10 +112,11 @@ class Choice(PooledTask):
         off = float(np.abs(first - second).max())
         ties = int(((best != chosen) & (gaps <= self.tie * slack)).sum())
         counts = {"all": gaps.size, "same": int((best == chosen).sum()), "ties": ties}
-        return Score(max(off / self.limit, float(gaps.max()) / self.tie) / slack, counts, off=off)
+        ratio = max(off / self.limit, float(gaps.max()) / self.tie) / slack
+        return Score(ratio, counts, probabilities=off)
 
     def result(self, total: Score) -> tuple[float, str]:
-        off = within(self.bounded, total.worst("off"), self.limit * self.tolerances.slack)
+        off = total.within(self.bounded, self.limit * self.tolerances.slack)
         return total.ratio, f"{total.agreeing(self.noun)}, {off}"
 
     def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:
@@ -213,9 +213,9 @@ class Ctc(Choice):
     keeps_time: bool = True
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
         arrays = evidence.arrays(name)
-        if arrays[0].ndim < 2 or (task := super().fit(name, free, evidence, stated)) is None:
+        if arrays[0].ndim < 2 or (task := super().fit(name, evidence, stated)) is None:
             return None
         votes = _votes(arrays)
         blank = max((0, len(votes) - 1), key=votes.__getitem__)
@@ -268,7 +268,8 @@ class Ctc(Choice):
         noise = min(2 * float(np.abs(first - second).max()), 0.6)
         is_tied = is_changed and gap <= self.tie * slack
         ratio = max(off / self.limit / slack, gap / self.tie / slack, noise)
-        return Score(ratio, {"all": 1, "same": int(not is_changed), "ties": int(is_tied)}, off=off)
+        counts = {"all": 1, "same": int(not is_changed), "ties": int(is_tied)}
+        return Score(ratio, counts, confidence=off)
 
     def _tally(self, first: Array, second: Array) -> Score:
         score, (best, chosen, gaps) = super()._tally(first, second), _choices(first, second)

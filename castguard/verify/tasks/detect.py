@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,14 +13,7 @@ from castguard.base.text import counted
 from castguard.runtime.batching import Feed
 from castguard.verify.error import energy
 from castguard.verify.meters import Mismatch, Outputs
-from castguard.verify.tasks.base import (
-    FEWEST_POOLED,
-    Evidence,
-    PooledTask,
-    Score,
-    TooLittleData,
-    within,
-)
+from castguard.verify.tasks.base import FEWEST_POOLED, Evidence, PooledTask, Score, TooLittleData
 from castguard.verify.tasks.detect_layout import FEWEST_FOUND, THRESHOLD, Layout, Rows, find_layout
 
 # More rows than this, and as many on both sides, are taken for a TopK whose k is computed.
@@ -72,15 +65,14 @@ def _selection_of(layout: Layout, evidence: Evidence, lowest_score: float) -> Se
     selections, (name, *_) = evidence.selections, layout.axes
     if name not in selections.names:
         return None
+    shapes = [layout.table(each).shape[:2] for each in evidence.examples]
+    has_rows, start = any(rows > 1 for _, rows in shapes), 0 if layout.is_batched else 1
     beside, counts = [], []
     for other in selections.names:
         if other in layout.axes or not isinstance(evidence.examples[0].get(other), np.ndarray):
             continue
-        pairs = [(each[other], layout.table(each).shape[:2]) for each in evidence.examples]
-        start = 0 if layout.is_batched else 1
-        if all(values.shape[: 2 - start] == rows[start:] for values, rows in pairs) and any(
-            rows[1] > 1 for _, rows in pairs
-        ):
+        pairs = [(each[other], rows) for each, rows in zip(evidence.examples, shapes, strict=True)]
+        if has_rows and all(values.shape[: 2 - start] == rows[start:] for values, rows in pairs):
             beside.append(other)
         elif all(v.size == rows[0] and v.dtype in dtypes.NUMBERS for v, rows in pairs):
             counts.append(other)
@@ -96,8 +88,6 @@ class Detect(PooledTask):
     box_limit: float
     is_in_pixels: bool
     has_corners: bool
-    # Whether the boxes are decoded, so that their overlaps mean something.
-    has_real_boxes: bool
     # For each other field, its limit if it is a position or a probability, and else Inf.
     field_limits: Array
     # The other fields by their output, each with its limit on the root mean square.
@@ -105,8 +95,8 @@ class Detect(PooledTask):
     selection: Selection | None
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
-        if (layout := find_layout(name, free, evidence, stated)) is None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
+        if (layout := find_layout(name, evidence, stated)) is None:
             return None
         images = [image for each in evidence.examples for image in layout.images(each)]
         every = Rows(*map(np.concatenate, zip(*images, strict=True)))
@@ -124,24 +114,23 @@ class Detect(PooledTask):
         is_share = ((every.others >= 0) & (every.others <= 1)).all(0)
         limits = np.where(is_share, evidence.tolerances.probability, np.inf)
         limits[is_in_pixels & (others.mean(0) >= _SMALLEST_IMAGE)] = limit
-        widths = [
-            1 if a is None else evidence.examples[0][n].shape[a] for n, a in layout.axes.items()
-        ]
+        widths = [evidence.width(other, axis) for other, axis in layout.axes.items()]
         owners = np.repeat(range(len(widths)), widths)[list(layout.others)]
         groups = [np.isinf(limits) & (owners == n) for n in np.unique(owners[np.isinf(limits)])]
-        is_guess = not (stated or layout.boxes)
+        # Overlaps, and so an AP, mean something only if the boxes are decoded.
+        is_pooled = evidence.tolerances.is_pooled and layout.boxes and (boxes[:, 2:] > 0).all()
         return cls(
             tuple(layout.axes),
-            evidence.tolerances,
+            replace(evidence.tolerances, is_pooled=bool(is_pooled)),
             layout,
             limit,
             is_in_pixels,
             has_corners=bool((boxes[:, 2:] >= boxes[:, :2]).all()),
-            has_real_boxes=bool(layout.boxes and (boxes[:, 2:] > 0).all()),
             field_limits=limits,
             groups=[(g, _allowed(others[:, g], every.others[:, g], evidence)) for g in groups],
             selection=_selection_of(layout, evidence, float(scores[scores > 0].min())),
-            tensor_factor=_ELSEWHERE_FACTOR if is_guess else None,
+            tensor_factor=None if stated or layout.boxes else _ELSEWHERE_FACTOR,
+            has_labels=bool(layout.labels),
         )
 
     def pairs(self, reference: Outputs, candidate: Outputs) -> list[tuple[Rows, Rows]]:
@@ -162,14 +151,6 @@ class Detect(PooledTask):
             return self.result(self.score(reference, candidate))[0] <= 1
         except Mismatch:
             return False
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.tolerances.is_pooled and self.has_real_boxes
-
-    @property
-    def has_labels(self) -> bool:
-        return bool(self.layout.labels)
 
     @property
     def followers(self) -> Sequence[str]:
@@ -304,15 +285,12 @@ class Detect(PooledTask):
         is_kept = count - same <= max(same, FEWEST_FOUND)
         if not (is_rare and is_kept) and (ratio := total.worst("rival")) > total.ratio:
             return ratio, f"{same:,} of {counted(count, 'detection')}; the others have moved"
-        boxes, scores, others = map(total.worst, ("boxes", "scores", "others"))
-        unit = " px" if self.is_in_pixels else ""
-        parts = [
-            total.agreeing("detection"),
-            *[within("boxes", boxes, self.box_limit, unit)] * bool(self.layout.boxes),
-            within("scores", scores, self.tolerances.probability),
-        ]
+        parts = [total.agreeing("detection")]
+        if self.layout.boxes:
+            parts.append(total.within("boxes", self.box_limit, " px" if self.is_in_pixels else ""))
+        parts.append(total.within("scores", self.tolerances.probability))
         if self.layout.others:
-            parts.append(f"other fields at {others:.0%} of their limit")
+            parts.append(f"other fields at {total.worst('others'):.0%} of their limit")
         return total.ratio, ", ".join(parts)
 
     def tally(self, reference: Outputs, candidate: Outputs, feed: Callable[[], Feed]) -> Score:

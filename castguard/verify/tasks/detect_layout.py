@@ -82,15 +82,15 @@ class Layout:
         return np.hstack([corners, corners + _PEAK_CELLS])
 
 
-def find_layout(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
+def find_layout(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout in which the output `name` contains the boxes, if there is one."""
     first = evidence.arrays(name)[0]
     if first.dtype not in dtypes.FLOATS or first.ndim < 2:
         return None
-    is_boxes = _width(name, -1, evidence) == 4
-    layout = _separate_outputs(name, free, evidence, stated) if is_boxes else None
+    is_boxes = evidence.width(name, -1) == 4
+    layout = _separate_outputs(name, evidence, stated) if is_boxes else None
     if (layout := layout or _single_output(name, evidence, stated)) is None:
-        return _undecoded(name, free, evidence, stated)
+        return _undecoded(name, evidence, stated)
     layout = _with_classes(layout, _stacked(layout, evidence)[:, layout.scores])
     if stated or name in evidence.selections.names:
         return layout
@@ -99,14 +99,14 @@ def find_layout(name: str, free: Sequence[str], evidence: Evidence, stated: bool
     return layout if evidence.takes_maps and (is_sparse or layout.background is not None) else None
 
 
-def _undecoded(name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Layout | None:
+def _undecoded(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout of scores and of what is read where they are high, in any outputs."""
     first = evidence.arrays(name)[0]
     if name in evidence.selections.names or not (stated or evidence.takes_maps):
         return None
     is_last = {3: first.shape[2:] <= first.shape[1:2], 4: evidence.has_channels_last(first)}
-    axes = _same_rows(name, -1 if is_last.get(first.ndim, True) else 1, free, evidence)
-    axes = max(axes, _same_rows(name, None, free, evidence) if first.ndim < 4 else {}, key=len)
+    axes = _same_rows(name, -1 if is_last.get(first.ndim, True) else 1, evidence)
+    axes = max(axes, _same_rows(name, None, evidence) if first.ndim < 4 else {}, key=len)
     axes = {other: axis for other, axis in axes.items() if not _is_whole(other, evidence)}
     if name not in axes:
         return None
@@ -146,16 +146,14 @@ def _grid(values: Array, axis: int | None) -> list[int]:
     return list(values.shape if axis is None else np.delete(values.shape, axis))
 
 
-def _same_rows(
-    name: str, axis: int | None, free: Sequence[str], evidence: Evidence
-) -> dict[str, int | None]:
+def _same_rows(name: str, axis: int | None, evidence: Evidence) -> dict[str, int | None]:
     """Return the outputs with the same rows as `name`, itself first, and their fields' axes."""
     axes: dict[str, int | None] = {}
-    for other in (name, *free):
+    for other in (name, *evidence.free):
         ndim = min(each[other].ndim for each in evidence.examples)
         for own in (axis,) if other == name else (None, -1, 1)[: min(ndim, 2) + 1]:
             grids = ((_grid(x[name], axis), _grid(x[other], own)) for x in evidence.examples)
-            if all(ours == theirs for ours, theirs in grids) and _width(other, own, evidence):
+            if all(ours == theirs for ours, theirs in grids) and evidence.width(other, own):
                 axes.setdefault(other, own)
     return axes
 
@@ -164,17 +162,15 @@ def _is_probability(name: str, axis: int | None, evidence: Evidence) -> Array:
     """Return which of an output's fields the graph shows to be probabilities."""
     meaning, numbers = evidence.maps.meanings[name], evidence.numbers(name)
     if axis is None or numbers is None or not numbers.size:
-        return np.full(_width(name, axis, evidence), meaning.is_probability)
+        return np.full(evidence.width(name, axis), meaning.is_probability)
     return np.isin(np.array(meaning.kinds)[_line(numbers, axis)], ["probability", "distribution"])
 
 
 def _single_output(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout of one output that has all fields along one axis."""
     first, numbers = evidence.arrays(name)[0], evidence.numbers(name)
-    is_selected, kinds = (
-        name in evidence.selections.names,
-        np.array(evidence.maps.meanings[name].kinds),
-    )
+    is_selected = name in evidence.selections.names
+    kinds = np.array(evidence.maps.meanings[name].kinds)
     if numbers is not None and numbers.size:
         if (axis := _field_axis(numbers, kinds)) is None:
             return None
@@ -183,7 +179,7 @@ def _single_output(name: str, evidence: Evidence, stated: bool) -> Layout | None
         axis, parts = -1 if is_selected or first.shape[-1] <= first.shape[-2] else -2, None
     else:
         return None
-    if _width(name, axis, evidence) < 5:
+    if evidence.width(name, axis) < 5:
         return None
     is_score, is_label = np.zeros((2, first.shape[axis]), bool)
     if parts is not None:
@@ -223,18 +219,8 @@ def _field_axis(numbers: Array, kinds: Array) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _width(name: str, axis: int | None, evidence: Evidence) -> int:
-    """Return the number of fields on an axis, or 0 if that varies."""
-    shapes = [example[name].shape for example in evidence.examples]
-    if len(set(map(len, shapes))) > 1:
-        return 0
-    widths = {1 if axis is None else shape[axis] for shape in shapes}
-    return widths.pop() if len(widths) == 1 else 0
-
-
 def _line(numbers: Array, axis: int) -> Array:
-    line: Array = np.moveaxis(numbers, axis, -1)[(0,) * (numbers.ndim - 1)]
-    return line
+    return np.asarray(np.moveaxis(numbers, axis, -1)[(0,) * (numbers.ndim - 1)])
 
 
 def _starts_with_a_box(parts: Array) -> bool:
@@ -245,16 +231,14 @@ def _varying_axes(values: Array) -> list[int]:
     return [axis for axis in range(values.ndim) if (values != values.take([0], axis)).any()]
 
 
-def _separate_outputs(
-    name: str, free: Sequence[str], evidence: Evidence, stated: bool
-) -> Layout | None:
+def _separate_outputs(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     """Return the layout of boxes of [..., rows, 4] whose scores and labels are other outputs."""
     example = evidence.examples[0]
     rows, is_selected = example[name].shape[:-1], name in evidence.selections.names
     if not (stated or is_selected or (len(rows) == 2 and rows[1] >= _FEWEST_ROWS)):
         return None
-    free = [other for other in free if not is_selected or other in evidence.selections.names]
-    axes = _same_rows(name, -1, free, evidence)
+    free = [n for n in evidence.free if not is_selected or n in evidence.selections.names]
+    axes = _same_rows(name, -1, replace(evidence, free=free))
     del axes[name]
     floats = [other for other in axes if not _is_whole(other, evidence)]
     scoring = (
@@ -271,7 +255,7 @@ def _separate_outputs(
     others = [] if is_selected else [other for other in floats if other != scoring[0]]
     members = {name: -1} | {n: axes[n] for n in (*labelling, scoring[0], *others)}
     fields, start = _stacked(Layout(members, len(rows) > 1), evidence), 4 + len(labelling)
-    end = start + _width(scoring[0], axes[scoring[0]], evidence)
+    end = start + evidence.width(scoring[0], axes[scoring[0]])
     columns = range(4), range(start, end), range(4, start), range(end, fields.shape[1])
     layout, scores = Layout(members, len(rows) > 1, *columns), fields[:, start:end]
     if not scores.size or (scores.min() >= 0 and scores.max() <= 1):

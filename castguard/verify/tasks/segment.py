@@ -1,8 +1,8 @@
 """Judge segmentation masks: edges may shift, but no region may appear or vanish."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -39,7 +39,7 @@ class Segment(PooledTask):
 
     name, enough = "segment", ("mask", 8)
 
-    form: Literal["labels", "probabilities", "logits"]
+    has_logits: bool
     # Whether the classes exclude each other.
     is_exclusive: bool
     has_channels_last: bool
@@ -47,7 +47,7 @@ class Segment(PooledTask):
     typical_area: float = 0.0
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
         arrays, meaning = evidence.arrays(name), evidence.maps.meanings[name]
         shape = arrays[0].shape
         if is_last := evidence.has_channels_last(arrays[0]) and shape[-1] < min(shape[-3:-1]):
@@ -59,22 +59,18 @@ class Segment(PooledTask):
             return None
         first = arrays[0]
         decides = meaning.head is not None and _ends_in_a_decision(meaning.head)
-        form: Literal["labels", "probabilities", "logits"] = "logits"
-        if first.dtype not in dtypes.FLOATS or meaning.kinds == ["whole"] or decides:
-            form = "labels"
-        elif all(values.min() >= 0 and values.max() <= 1 for values in arrays):
-            form = "probabilities"
-        has_classes = form != "labels" and first.ndim > 3 and first.shape[-3] > 1
-        is_exclusive = has_classes and (
-            form == "logits" or np.allclose(first.sum(-3), 1, atol=0.01)
-        )
+        has_labels = first.dtype not in dtypes.FLOATS or meaning.kinds == ["whole"] or decides
+        has_logits = not (has_labels or all(a.min() >= 0 and a.max() <= 1 for a in arrays))
+        has_classes = not has_labels and first.ndim > 3 and first.shape[-3] > 1
+        is_exclusive = has_classes and (has_logits or np.allclose(first.sum(-3), 1, atol=0.01))
         if not stated:
             is_mask = meaning.is_probability and (
                 is_exclusive or ("distribution" not in meaning.kinds and _are_masks(arrays))
             )
             if not (evidence.image is not None and first.ndim > 2 and (is_mask or decides)):
                 return None
-        task = cls((name,), evidence.tolerances, form, bool(is_exclusive), is_last)
+        limits = evidence.tolerances
+        task = cls((name,), limits, has_logits, is_exclusive, is_last, has_labels=has_labels)
         labels = (task._labels(task._probabilities(image)) for a in arrays for image in _images(a))
         areas = [int(np.count_nonzero(each)) for each in labels]
         if max(areas) < _FEWEST_PIXELS:
@@ -83,13 +79,13 @@ class Segment(PooledTask):
         return replace(task, typical_area=typical)
 
     def _probabilities(self, values: Array) -> Array:
-        if self.form != "logits":
+        if not self.has_logits:
             return values
         return softmax(values, -3) if self.is_exclusive else sigmoid(values)
 
     def _labels(self, shares: Array) -> Array:
         """Return each pixel's class. Zero is the background."""
-        if self.form == "labels":
+        if self.has_labels:
             return shares
         return shares.argmax(-3) if self.is_exclusive else shares > 0.5
 
@@ -98,13 +94,9 @@ class Segment(PooledTask):
         images = (_images(np.moveaxis(s, -1, -3) if self.has_channels_last else s) for s in sides)
         return zip(*(map(self._probabilities, side) for side in images), strict=True)
 
-    @property
-    def has_labels(self) -> bool:
-        return self.form == "labels"
-
     def _score(self, first: Array, second: Array) -> Score:
         old, new = self._labels(first), self._labels(second)
-        off = old != new if self.form == "labels" else np.abs(first - second)
+        off = old != new if self.has_labels else np.abs(first - second)
         # Each class counts against its own area too, so that a thin one cannot vanish.
         shares = [each.sum() / max(each.size, _SPECK) for each in self._by_class(old, new, off)]
         area = int(np.count_nonzero(old))
@@ -118,7 +110,7 @@ class Segment(PooledTask):
 
     def _by_class(self, old: Array, new: Array, off: Array) -> Iterator[Array]:
         """Yield the errors on each class's own pixels."""
-        if self.form == "labels" or self.is_exclusive:
+        if self.has_labels or self.is_exclusive:
             for label in np.union1d(old[old != new], new[old != new]):
                 yield (off[label] if self.is_exclusive else off)[(old == label) | (new == label)]
         else:

@@ -1,7 +1,7 @@
 """Tasks whose output is read as a whole: an embedding or a sound."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,7 +16,7 @@ from castguard.runtime.batching import Feed
 from castguard.verify.criteria import Cosine
 from castguard.verify.error import energy
 from castguard.verify.meters import Outputs
-from castguard.verify.tasks.base import Evidence, PooledTask, Score, Task, TooLittleData, within
+from castguard.verify.tasks.base import Evidence, PooledTask, Score, Task, TooLittleData
 
 _FRAME, _BANDS, _SHORTEST_SOUND = 1024, 24, 4096
 # What is this far below the strongest band is not heard.
@@ -38,7 +38,7 @@ class Embed(PooledTask):
     name, enough = "embed", ("embedding", 8)
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
         first = evidence.arrays(name)[0]
         if first.dtype not in dtypes.FLOATS or not first.ndim or first.shape[-1] < 2:
             return None
@@ -56,8 +56,8 @@ class Embed(PooledTask):
         return 1 - 1e-3 * self.tolerances.slack**2
 
     def _score(self, first: Array, second: Array) -> Score:
-        distance = 1 - Cosine(0).measure(first.astype(float), second.astype(float))
-        ratio = math.sqrt(max(distance, 0) / (1 - self._least_cosine))
+        distance = _distance(first, second)
+        ratio = math.sqrt(distance / (1 - self._least_cosine))
         return Score(ratio, {"all": math.prod(first.shape[:-1])}, distance=distance)
 
     def result(self, total: Score) -> tuple[float, str]:
@@ -101,8 +101,7 @@ def _live_tokens(feed: Feed, tokens: Array) -> Array | None:
 
 
 def _distance(first: Array, second: Array) -> float:
-    lengths = math.sqrt(energy(first) * energy(second))
-    return 1 - float(first @ second) / lengths if lengths else float(first.any() or second.any())
+    return 1 - Cosine(0).measure(first.astype(float), second.astype(float))
 
 
 def _ends_a_norm(head: gs.Node) -> bool:
@@ -126,7 +125,7 @@ class Audio(Task):
     full_scale: float
 
     @classmethod
-    def fit(cls, name: str, free: Sequence[str], evidence: Evidence, stated: bool) -> Self | None:
+    def fit(cls, name: str, evidence: Evidence, stated: bool) -> Self | None:
         arrays = evidence.arrays(name)
         if arrays[0].dtype not in {*dtypes.FLOATS, _PCM} or not arrays[0].ndim:
             return None
@@ -153,12 +152,13 @@ class Audio(Task):
         mean = float(off[heard].mean()) if heard.any() else 0.0
         # A click or a dropout is short, and would vanish in the mean.
         burst = float(off.mean(-1).max(initial=0)) / 8
-        return Score(max(mean, burst) / (_LIMIT_DB * self.tolerances.slack), {"all": 1}, mean=mean)
+        ratio = max(mean, burst) / (_LIMIT_DB * self.tolerances.slack)
+        return Score(ratio, {"all": 1}, spectrum=mean)
 
     def result(self, total: Score) -> tuple[float, str]:
-        mean, limit = total.worst("mean"), _LIMIT_DB * self.tolerances.slack
-        text = f"{counted(total.counts['all'], 'clip')}, {within('spectrum', mean, limit, ' dB')}"
-        is_burst = total.ratio > 1 >= mean / limit
+        limit = _LIMIT_DB * self.tolerances.slack
+        text = f"{counted(total.counts['all'], 'clip')}, {total.within('spectrum', limit, ' dB')}"
+        is_burst = total.ratio > 1 >= total.worst("spectrum") / limit
         return total.ratio, f"{text}, but with a burst of noise" if is_burst else text
 
 
