@@ -63,7 +63,7 @@ def _widen(graph: gs.Graph, floats: set[str], integers: set[str]) -> None:
     interface = retype.interface_types(graph)
     for node in cast_nodes(graph):
         if node.name in floats and node.outputs[0].dtype in dtypes.LOW_PRECISION:
-            retype.make_fp32(retype.low_precision_region(node.outputs[0]))
+            retype.set_float_type(retype.low_precision_region(node.outputs[0]), dtypes.FP32)
     retype.widen_integer_casts(graph, integers)
     retype.set_interface_types(graph, interface)
 

@@ -10,7 +10,7 @@ from castguard.analysis.coverage import Coverage, blank_tensors
 from castguard.base import dtypes
 from castguard.base.errors import InputError
 from castguard.base.findings import Finding
-from castguard.base.formats.plan import Plan, QuantSpec
+from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
 from castguard.base.formats.target import Dla, Quantization
 from castguard.base.options import PlanOptions
@@ -19,7 +19,7 @@ from castguard.base.text import counted, listed, peak_text
 from castguard.data.calibration_cache import read_ranges
 from castguard.graph import ops, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.schemas import is_planned, slots_of, unsupported_reason
+from castguard.graph.schemas import is_planned, unsupported_reason
 from castguard.pipeline.base import Pass, warning
 from castguard.pipeline.context import Context, Planned, Scales
 from castguard.planning.overrides import Overrides, resolve_overrides
@@ -240,15 +240,6 @@ def _check_replay(plan: Plan, fp32: Fp32Graph, context: Context) -> None:
             raise InputError(f"the plan lowers {name!r}, but {why}", 'Set its type to "fp32".')
     for name, specs in plan.quantized.items():
         for index, spec in specs.items():
-            if why := _misfit(nodes[name], index, spec, fp32):
+            if why := misfit(fp32.graph, nodes[name], index, spec):
                 cause = f"the plan quantizes operand {index} of {name!r}, but {why}"
                 raise InputError(cause, "Run without --plan to make a new one.")
-
-
-def _misfit(node: gs.Node, index: int, spec: QuantSpec, fp32: Fp32Graph) -> str | None:
-    """Return why a node's operand cannot take a Q/DQ pair, or None if it can."""
-    if index not in slots_of(node, dtypes.FP16, fp32.graph.opset).inputs:
-        return "it has no such FP16 operand"
-    if node not in fp32.graph.nodes:
-        return "that node is in a nested graph"
-    return misfit(node, index, spec)

@@ -39,8 +39,6 @@ class Editor:
     def __init__(self, graph: gs.Graph) -> None:
         self.graph = graph
         self.scope_of = {node: scope for scope, node in walk.scoped_nodes(graph)}
-        owners = walk.owners(self.scope_of)
-        self.owner_of = {body: node for node in owners for body in walk.bodies(node)}
         self.interface = {t for g in walk.all_graphs(graph) for t in (*g.inputs, *g.outputs)}
         self.added: list[gs.Node] = []
         tensors = [tensor.name for tensor in walk.all_tensors(graph)]

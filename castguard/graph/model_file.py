@@ -24,7 +24,6 @@ from castguard.base.files import atomic_write, require_file
 from castguard.base.text import one_line
 from castguard.graph import ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.protobuf import export_without_weights
 from castguard.graph.schemas import require_whole
 from castguard.graph.weights import LARGE_BYTES, Weight, is_raw, packed, weight_bytes, weight_of
 
@@ -204,7 +203,7 @@ def save_model(
     graph: gs.Graph, path: Path, with_defaults: bool = False, apart: bool = False
 ) -> list[Path]:
     """Write `path`, and `path.data` if the weights go `apart` or do not fit. Returns the files."""
-    model, set_aside = export_without_weights(graph, typed=True)
+    model, set_aside = protobuf.export_without_weights(graph, typed=True)
     weights = [(_header(constant), weight_of(constant)) for constant in set_aside.values()]
     for tensor in graph.inputs if with_defaults else ():
         if (default := ir.notes_of(tensor).default) is not None:

@@ -14,7 +14,6 @@ from castguard.base.errors import GraphError
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, infer
-from castguard.graph.edit import Editor
 from castguard.graph.weights import weight_of
 
 _PLUGINS = "castguard.plugins"
@@ -68,7 +67,7 @@ def _converted(graph: gs.Graph, version: int) -> gs.Graph:
 
 def _spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
     """Rewrite the ops of `graph` that would change their meaning in opset `version`."""
-    editor = Editor(graph)
+    editor = edit.Editor(graph)
     for node in walk.all_nodes(graph):
         op = walk.op_of(node)
         if graph.opset < 7 <= version and not node.domain:
@@ -96,7 +95,7 @@ def _keep_old_resize_meaning(upgraded: gs.Graph) -> None:
             node.attrs["mode"] = "linear"
 
 
-def _align_broadcast(editor: Editor, node: gs.Node) -> None:
+def _align_broadcast(editor: edit.Editor, node: gs.Node) -> None:
     """Add axes to the second operand, which used to start at `axis` (for PRelu, the channels)."""
     if node.op == "PRelu":
         axis = 1
@@ -116,7 +115,7 @@ def _align_broadcast(editor: Editor, node: gs.Node) -> None:
         node.inputs[1] = aligned
 
 
-def _split_mixed_resize(editor: Editor, node: gs.Node) -> None:
+def _split_mixed_resize(editor: edit.Editor, node: gs.Node) -> None:
     """Split a nearest Resize in two: it rounded up on shrinking axes, and down on growing ones."""
     scales = walk.operand(node, 1)
     if node.attrs.get("mode", "nearest") != "nearest" or not isinstance(scales, gs.Constant):
@@ -128,7 +127,7 @@ def _split_mixed_resize(editor: Editor, node: gs.Node) -> None:
         node.inputs = [shrunk, editor.constant(scales.name, factors.clip(min=1), FP32)]
 
 
-def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
+def _flatten_hardmax(editor: edit.Editor, node: gs.Node) -> None:
     """Flatten the input of a Hardmax, which used to treat all axes from `axis` on as one."""
     (source,), (result,) = node.inputs, node.outputs
     if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
@@ -141,7 +140,7 @@ def _flatten_hardmax(editor: Editor, node: gs.Node) -> None:
     editor.connect(node, "Reshape", [rows, shape], result)
 
 
-def _scale_each_channel(editor: Editor, node: gs.Node) -> None:
+def _scale_each_channel(editor: edit.Editor, node: gs.Node) -> None:
     """Repeat a GroupNormalization's scale and bias, which were per group, for each channel."""
     channels = _shape_of(node, node.inputs[0])[1]
     for index in (1, 2):

@@ -201,7 +201,7 @@ def export_without_weights(
 
     homes: dict[int, list[gs.Constant]] = {}
     set_aside = {}
-    for constant, home in _constant_homes(graph):
+    for constant, home in _constant_homes(graph).items():
         if weight_of(constant).is_large or (floats_aside and constant.dtype in dtypes.PLANNED):
             set_aside[constant.name] = constant
         else:
@@ -228,16 +228,14 @@ def opsets(graph: gs.Graph) -> dict[str, int]:
     return versions
 
 
-def _constant_homes(graph: gs.Graph) -> list[tuple[gs.Constant, gs.Graph]]:
-    """Pair each constant with the graph to store it in. Inference sees its values only there."""
-    homes: dict[int, tuple[gs.Constant, gs.Graph]] = {}
+def _constant_homes(graph: gs.Graph) -> dict[gs.Constant, gs.Graph]:
+    """Map each constant to the graph to store it in. Inference sees its values only there."""
+    homes: dict[gs.Constant, gs.Graph] = {}
     for scope in walk.all_graphs(graph):
         for tensor in (*(t for node in scope.nodes for t in node.inputs), *scope.outputs):
             if isinstance(tensor, gs.Constant):
-                _, home = homes.setdefault(id(tensor), (tensor, scope))
-                if home is not scope:
-                    homes[id(tensor)] = (tensor, graph)
-    return list(homes.values())
+                homes[tensor] = scope if homes.get(tensor, scope) is scope else graph
+    return homes
 
 
 def _write_graph(

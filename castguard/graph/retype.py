@@ -20,22 +20,20 @@ def interface_types(graph: gs.Graph) -> dict[str, DType]:
     return {t.name: t.dtype for t in (*graph.inputs, *graph.outputs) if t.dtype is not None}
 
 
-def make_fp32(tensors: Iterable[gs.Tensor]) -> None:
-    """Make these float tensors FP32. They must include all that share a type in any one node."""
+def set_float_type(tensors: Iterable[gs.Tensor], dtype: DType) -> None:
+    """Retype float tensors and their producers. Give all that share a type in any one node."""
     for tensor in tensors:
         if isinstance(tensor, gs.Constant):
-            tensor._values = weight_of(tensor).astype(FP32)
+            tensor._values = weight_of(tensor).astype(dtype)
             continue
-        tensor.dtype = FP32
-        if (node := walk.producer(tensor)) is None:
-            continue
-        if walk.op_of(node) in ops.CASTS:
-            edit.retarget_cast(node, FP32)
-        elif walk.op_of(node) == "ConstantOfShape":
-            node.attrs["value"] = ir.Constant("", weight_of(node.attrs["value"]).astype(FP32))
-        for name in _TYPE_ATTRIBUTES:
-            if node.attrs.get(name):
-                node.attrs[name] = dtypes.to_onnx(FP32)
+        tensor.dtype = dtype
+        for node in tensor.inputs:
+            if walk.op_of(node) in ops.CASTS:
+                edit.retarget_cast(node, dtype)
+            elif walk.op_of(node) == "ConstantOfShape":
+                node.attrs["value"] = ir.Constant("", weight_of(node.attrs["value"]).astype(dtype))
+            for name in filter(node.attrs.get, _TYPE_ATTRIBUTES):
+                node.attrs[name] = dtypes.to_onnx(dtype)
 
 
 def widen_floats(
@@ -48,7 +46,7 @@ def widen_floats(
     named = (node for node in walk.all_nodes(graph) if node.name in spared_casts)
     spared = [(node, dtype) for node in named if (dtype := node.outputs[0].dtype) in types]
     tensors = walk.all_tensors(graph)
-    make_fp32(tensor for tensor in tensors if tensor.dtype in types)
+    set_float_type((tensor for tensor in tensors if tensor.dtype in types), FP32)
     for tensor in filter(ir.container_type_of, tensors):
         _widen_container(tensor, types)
     for editor, (node, dtype) in edit.editing(graph, spared):
@@ -84,21 +82,18 @@ def low_precision_region(start: gs.Tensor) -> list[gs.Tensor]:
 
 def set_interface_types(graph: gs.Graph, wanted: Mapping[str, DType]) -> None:
     """Give inputs and outputs these types, with a Cast just inside where that is a change."""
-    editor = Editor(graph)
-    for tensor in dict.fromkeys((*graph.inputs, *graph.outputs)):
-        dtype = wanted.get(tensor.name)
-        if dtype is None or tensor.dtype is None or tensor.dtype == dtype:
-            continue
+    ends = dict.fromkeys(t for t in (*graph.inputs, *graph.outputs) if t.dtype is not None)
+    changing = (tensor for tensor in ends if wanted.get(tensor.name, tensor.dtype) != tensor.dtype)
+    for editor, tensor in edit.editing(graph, changing):
         name = f"{tensor.name}_{dtypes.name_of(tensor.dtype)}"
         inner = editor.variable(name, tensor.dtype, tensor)
         edit.redirect(tensor, inner)
-        tensor.dtype = dtype
+        tensor.dtype = wanted[tensor.name]
         if (producer := walk.producer(tensor)) is None:
             editor.cast(graph, tensor, inner)
         else:
             producer.outputs[producer.outputs.index(tensor)] = inner
             editor.cast(graph, inner, tensor)
-    editor.finish()
 
 
 def widen_integer_casts(graph: gs.Graph, names: Collection[str]) -> None:
@@ -107,9 +102,8 @@ def widen_integer_casts(graph: gs.Graph, names: Collection[str]) -> None:
     The main graph's outputs widen with the rest. A Cast back to the narrow type goes before
     each op that cannot take 64 bits, and before each body's outputs.
     """
-    editor = Editor(graph)
     narrow_type: dict[gs.Tensor, DType] = {}
-    for scope, node in walk.scoped_nodes(graph):
+    for editor, (scope, node) in edit.editing(graph, walk.scoped_nodes(graph)):
         before = [tensor.dtype for tensor in node.outputs]
         if node.name in names:
             source = node.inputs[0].dtype
@@ -129,7 +123,6 @@ def widen_integer_casts(graph: gs.Graph, names: Collection[str]) -> None:
                 editor.cast(scope, wide, output)
                 output = wide
             narrow_type[output] = old
-    editor.finish()
 
 
 def _follow_wide_inputs(editor: Editor, node: gs.Node, narrow_type: dict[gs.Tensor, DType]) -> None:

@@ -7,7 +7,6 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
 from castguard.base.errors import GraphError
 from castguard.graph import ir, ops, walk
 
@@ -23,7 +22,7 @@ class Signature(NamedTuple):
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    allowed: dict[str, frozenset[DType]]
+    allowed: dict[str, frozenset[dtypes.DType]]
 
     # The last formal parameter may be variadic.
     def input_variable(self, index: int) -> str:
@@ -113,7 +112,7 @@ def is_planned(node: gs.Node) -> bool:
     return not is_adaptable and not walk.bodies(node) and bool(float_tensors(node))
 
 
-def unsupported_reason(node: gs.Node, precision: DType, opset: int) -> str | None:
+def unsupported_reason(node: gs.Node, precision: dtypes.DType, opset: int) -> str | None:
     """Return why a planned node cannot run in `precision`, or None if it can."""
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
     if ir.notes_of(node).stand_in is not None:
@@ -137,7 +136,7 @@ def unsupported_reason(node: gs.Node, precision: DType, opset: int) -> str | Non
     return None
 
 
-def slots_of(node: gs.Node, precision: DType, opset: int) -> Slots:
+def slots_of(node: gs.Node, precision: dtypes.DType, opset: int) -> Slots:
     signature = signature_of(node, opset)
     if signature is None:
         return Slots()

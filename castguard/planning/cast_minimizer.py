@@ -51,11 +51,11 @@ class CastMinimizer:
 
     def nodes_to_promote(self, lowered_names: Collection[str]) -> list[gs.Node]:
         lowered = {node for node in self._nodes if node.name in lowered_names}
-        parted = [node for group in self._tied if not lowered.issuperset(group) for node in group]
-        lowered.difference_update(parted)
+        parted = (group for group in self._tied if not lowered.issuperset(group))
+        promoted = [node for group in parted for node in group if node in lowered]
+        lowered.difference_update(promoted)
         free = [node for node in self._memory_bound if node in lowered]
-        promoted, movable = list[gs.Node](), set(free)
-        in_order = [node for node in self._nodes if node in lowered]
+        movable, in_order = set(free), [node for node in self._nodes if node in lowered]
         for region in connected(in_order, self._adjacent.__getitem__):
             if movable.issuperset(region) and self._saves(region, lowered, least=0):
                 promoted += region
@@ -65,7 +65,7 @@ class CastMinimizer:
             if node in lowered and self._saves([node], lowered, least=1):
                 lowered.remove(node)
                 promoted.append(node)
-        return [*parted, *promoted]
+        return promoted
 
     def sparing_guards(self, lowered_names: Set[str], crowded: Set[gs.Tensor]) -> list[gs.Node]:
         """Return the nodes whose promotion moves a Cast past the `crowded` tensors."""

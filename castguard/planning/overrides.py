@@ -55,7 +55,7 @@ def cache_advice(decoder: Decoder | None, graph: gs.Graph, options: Options) -> 
 
 
 def check_overrides(graph: gs.Graph, options: Options) -> None:
-    """Raise InputError for a name or pattern that matches nothing in the input model."""
+    """Raise InputError for a pattern that matches nothing, or for I/O types that cannot be."""
     nodes = walk.all_nodes(graph)
     names, op_types = [node.name for node in nodes], sorted({node.op for node in nodes})
     for flag, patterns, op_patterns in (
@@ -68,23 +68,15 @@ def check_overrides(graph: gs.Graph, options: Options) -> None:
             if not _op_types(pattern, op_types, f"{flag}-op"):
                 cause = f"{flag}-op {pattern!r} matches no op type in the model"
                 raise InputError(cause, suggest(pattern, op_types))
-    asked = _io_types(graph, options)
-    for output, source in options.state.items():
-        if asked.get(output, asked.get(source)) != asked.get(source, asked.get(output)):
-            cause = f"the state {output!r} and {source!r} must share a type"
-            raise InputError(cause, "Give both one --io-type.")
+    _io_types(graph, options)
 
 
 def resolve_overrides(graph: gs.Graph, options: Options) -> Overrides:
     nodes = walk.all_nodes(graph)
     included = chosen_nodes(nodes, "--include", options.include, options.include_op)
     excluded = chosen_nodes(nodes, "--exclude", options.exclude, options.exclude_op)
-    io_types = _io_types(graph, options)
-    for pair in options.state.items():
-        if kind := io_types.get(pair[0]) or io_types.get(pair[1]):
-            io_types |= dict.fromkeys(pair, kind)
     excluded = {name: option for name, option in excluded.items() if name not in included}
-    return Overrides(excluded, included, io_types, options.state)
+    return Overrides(excluded, included, _io_types(graph, options), options.state)
 
 
 def _expand_state(graph: gs.Graph, pairs: Mapping[str, str]) -> dict[str, str]:
@@ -135,4 +127,10 @@ def _io_types(graph: gs.Graph, options: Options) -> dict[str, str]:
             cause = f"--io-type cannot change {listed(chosen)}: it is both an input and an output"
             raise InputError(cause, "Leave it out.")
         types |= dict.fromkeys(chosen, kind)
-    return {name: kind for name, kind in types.items() if name not in stuck}
+    types = {name: kind for name, kind in types.items() if name not in stuck}
+    for output, source in options.state.items():
+        if len(kinds := {types[name] for name in (output, source) if name in types}) > 1:
+            cause = f"the state {output!r} and {source!r} must share a type"
+            raise InputError(cause, "Give both one --io-type.")
+        types |= {name: kind for kind in kinds for name in (output, source)}
+    return types

@@ -58,26 +58,22 @@ class Planner:
         self.quantized: QuantizedOperands = {}
         self.warnings: list[str] = []
         self._cast_minimizer = None
+        if start.nodes:
+            for node in self.nodes:
+                if (old := start.nodes[node.name]).rung > Rung.LOW_PRECISION:
+                    self.floors[node.name] = Promotion(node, old.reason, old.evidence, old.rung)
+            return
         for node in self.nodes:
-            if earlier := start.nodes.get(node.name):
-                if earlier.rung <= Rung.LOW_PRECISION:
-                    continue
-                floor = Promotion(node, earlier.reason, earlier.evidence, earlier.rung)
-            elif node.name in overrides.excluded:
-                floor = Promotion(node, Reason.EXCLUDED, overrides.excluded[node.name])
+            if option := overrides.excluded.get(node.name):
+                self.floors[node.name] = Promotion(node, Reason.EXCLUDED, option)
             elif why := unsupported_reason(node, start.dtype, fp32.graph.opset):
-                floor = Promotion(node, Reason.NOT_SUPPORTED, why)
-            else:
-                continue
-            self.floors[node.name] = floor
-        if not start.nodes:
-            self._refuse_impossible_inclusions()
-            types = {n: dtypes.name_of(t) for n, t in fp32.interface.items()} | overrides.io_types
-            lowered_io = {name for name, kind in types.items() if kind != "fp32"}
-            lowered_io.update(overrides.state, overrides.state.values())
-            untouchable = {*overrides.included, *on_dla}
-            self._cast_minimizer = CastMinimizer(fp32.graph, untouchable, lowered_io)
-            self._crowded = crowded_tensors(fp32.graph, lowering.ranges, start.dtype)
+                self.floors[node.name] = Promotion(node, Reason.NOT_SUPPORTED, why)
+        self._refuse_impossible_inclusions()
+        types = {n: dtypes.name_of(t) for n, t in fp32.interface.items()} | overrides.io_types
+        lowered_io = {name for name, kind in types.items() if kind != "fp32"}
+        lowered_io.update(overrides.state, overrides.state.values())
+        self._cast_minimizer = CastMinimizer(fp32.graph, {*overrides.included, *on_dla}, lowered_io)
+        self._crowded = crowded_tensors(fp32.graph, lowering.ranges, start.dtype)
 
     def below(self, rung: Rung) -> list[gs.Node]:
         """Return the nodes whose floor is still below `rung`."""
@@ -99,17 +95,15 @@ class Planner:
         """Return the plan that the floors give, as if these `promotions` were made too."""
         floors = self._raised(promotions, self.floors)
         if self._cast_minimizer is not None:
-            extra = self._cast_minimizer.nodes_to_promote(self._low_precision(floors))
-            for node in (each for each in extra if self._rung(each.name, floors) < Rung.FP32):
+            for node in self._cast_minimizer.nodes_to_promote(self._low_precision(floors)):
                 floors[node.name] = Promotion(node, Reason.SAVES_CASTS, SAVES_CASTS)
             lowered = self._low_precision(floors)
             for node in self._cast_minimizer.sparing_guards(lowered, self._crowded):
                 floors[node.name] = Promotion(node, Reason.TOO_LARGE, "a Cast would need a guard")
         for group, why in self._tied:
             if any(self._rung(node.name, floors) == Rung.FP32 for node in group):
-                floors = self._raised(
-                    (Promotion(n, Reason.NOT_SUPPORTED, why) for n in group), floors
-                )
+                together = (Promotion(node, Reason.NOT_SUPPORTED, why) for node in group)
+                floors = self._raised(together, floors)
         return self._plan_of(floors)
 
     def plain(self) -> Plan:

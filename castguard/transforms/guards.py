@@ -23,7 +23,6 @@ from castguard.base.errors import InputError
 from castguard.base.options import OLDEST_OPSET, Options
 from castguard.graph import edit, walk
 from castguard.graph.edit import Editor
-from castguard.graph.walk import LoopView
 from castguard.transforms.fp32_graph import activations
 from castguard.transforms.masks import ending_in_softmax
 from castguard.transforms.qdq import is_quantizer
@@ -132,12 +131,14 @@ class GuardPolicy:
         guards, editor, rows = Guards(), Editor(graph), list[gs.Tensor]()
         before_softmax, counted = ending_in_softmax(graph), []
         model_ops = {node.op for node in editor.scope_of}
+        inside = {owner: set(walk.with_nested(owner)) for owner in walk.owners(editor.scope_of)}
         for scan, stub in scans:
             builder, count = _GuardBuilder(editor, scan, model_ops), len(rows)
             if stub in ("nan", "assert") and scan.node in before_softmax:
                 guards.items.append(builder.build_before_softmax())
             else:
-                guards.items.append(builder.build(stub, rows, guards._plumbing))
+                owners = [owner for owner, nodes in inside.items() if scan.node in nodes]
+                guards.items.append(builder.build(stub, owners, rows, guards._plumbing))
             counted += [scan.node] * (len(rows) - count)
         if rows:
             counts = editor.compute(graph, "Concat", rows, FLAG_OUTPUT, INT32, axis=0)
@@ -191,14 +192,15 @@ class _GuardBuilder:
         self._dtype = _COMPARED_AS.get(scan.source, scan.source)
         self._name = f"{scan.node.name}_guard"
 
-    def build(self, stub: Stub, rows: list[gs.Tensor], plumbing: set[str]) -> Guard:
-        """Add the guard. Its counts go into `rows`. For `plumbing`, see `_lift`."""
+    def build(
+        self, stub: Stub, owners: list[gs.Node], rows: list[gs.Tensor], plumbing: set[str]
+    ) -> Guard:
+        """Add the guard. Its counts go into `rows`. For `owners` and `plumbing`, see `_lift`."""
         editor, scan, dtype, bounds = self._editor, self._scan, self._dtype, self._bounds
         cast, values, first = scan.node, scan.node.inputs[0], len(editor.added)
         if dtype != scan.source:
             values = self._add("Cast", [values], dtype, "wide", to=dtypes.to_onnx(dtype))
         low, high = self._constant("low", bounds[0]), self._constant("high", bounds[1])
-        owners = _owners(editor, cast)
         can_lift = all(walk.op_of(owner) in ("If", *walk.LOOPS) for owner in owners)
         stub = stub if can_lift or stub == "assert" else "saturate"
         row = len(rows) if stub == "flag" else None
@@ -246,9 +248,8 @@ class _GuardBuilder:
                 values = self._add("Where", [beyond, end, values], INT64, "kept")
             if self._bounds[1] > dtypes.limits(INT32)[1]:
                 return values
-        return self._editor.compute(
-            self._scan.node, "Clip", [values, *ends], self._name, self._dtype
-        )
+        cast = self._scan.node
+        return self._editor.compute(cast, "Clip", [values, *ends], self._name, self._dtype)
 
     def _count_faults(self, values: gs.Tensor, counts_the_usual: bool) -> gs.Tensor:
         """Add nodes that count into an INT32 row [[overflows, NaNs]], and return that row.
@@ -293,16 +294,11 @@ def _valid(source: DType, target: DType, clip: tuple[float, float]) -> tuple[flo
     return min(float(inside[0]), clip[0]), max(float(inside[1]), clip[1])
 
 
-def _owners(editor: Editor, node: gs.Node) -> list[gs.Node]:
-    """Return the nodes in whose bodies `node` lies, from the innermost out."""
-    owner = editor.owner_of.get(editor.scope_of[node])
-    return [owner, *_owners(editor, owner)] if owner else []
-
-
 def _lift(editor: Editor, row: gs.Tensor, owners: list[gs.Node], plumbing: set[str]) -> gs.Tensor:
     """Return the row as a tensor of the main graph, summed over a loop's iterations.
 
-    The names of the tensors added to any list of inputs or outputs go into `plumbing`.
+    It lies in the bodies of `owners`, innermost first. The names of the tensors added to any list
+    of inputs or outputs go into `plumbing`.
     """
 
     def new(suffix: str) -> gs.Tensor:
@@ -323,6 +319,6 @@ def _lift(editor: Editor, row: gs.Tensor, owners: list[gs.Node], plumbing: set[s
             so_far, updated = new("so_far"), new("updated")
             editor.connect(scope, "Add", [so_far, row], updated)
             plumbing.add(zeros.name)
-            LoopView(owner).carry(zeros, so_far, updated, outer)
+            walk.LoopView(owner).carry(zeros, so_far, updated, outer)
         row = outer
     return row

@@ -9,35 +9,31 @@ import onnx_graphsurgeon as gs
 from castguard.analysis.casts import CastScan
 from castguard.analysis.ranges import Ranges
 from castguard.base import dtypes
-from castguard.base.dtypes import FP32, DType
 from castguard.base.errors import ConversionError
 from castguard.base.formats.plan import Plan
 from castguard.base.text import listed
 from castguard.graph import edit, ir, ops, plugins, retype, walk
-from castguard.graph.edit import Editor
 from castguard.graph.schemas import Slots, float_tensors, is_planned, slots_of
-from castguard.graph.weights import weight_of
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
 from castguard.transforms.qdq import Storage, insert_pairs
 from castguard.transforms.workarounds import sink_casts, unfuse_mixed_norms
 
-Converter = Callable[[gs.Graph, Collection[str], DType], None]
+Converter = Callable[[gs.Graph, Collection[str], dtypes.DType], None]
 
 # Not UINT8, which TensorRT cannot convert to BF16.
 _DIRECTLY_CAST = frozenset({dtypes.BOOL, dtypes.INT32, dtypes.INT64})
 _SAME_INTEGERS = [{dtype} for dtype in (*dtypes.INTEGERS, dtypes.BOOL)]
 
 
-def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: DType) -> None:
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: dtypes.DType) -> None:
     """The built-in converter: lower the named nodes of an all-FP32 graph, with Casts around them.
 
     Every graph's inputs and outputs stay FP32.
     """
-    editor = Editor(graph)
     lowered_copy: dict[gs.Tensor, gs.Tensor] = {}
-    for scope, node in list(walk.scoped_nodes(graph)):
+    for editor, (scope, node) in edit.editing(graph, walk.scoped_nodes(graph)):
         if walk.op_of(node) in ops.SHAPE_READERS:
             continue
         is_lowered = node.name in low_precision_nodes
@@ -46,7 +42,7 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: DTyp
             if index in slots.inputs:
                 wanted = editor.converted(scope, lowered_copy.get(tensor, tensor), precision)
             elif tensor.dtype in dtypes.LOW_PRECISION:
-                wanted = editor.converted(scope, tensor, FP32)
+                wanted = editor.converted(scope, tensor, dtypes.FP32)
             else:
                 continue
             if wanted is not tensor:
@@ -59,7 +55,6 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], precision: DTyp
                 editor.cast(scope, lowered_copy[output], output)
             else:
                 output.dtype = precision
-    editor.finish()
 
 
 @dataclass(frozen=True)
@@ -124,20 +119,15 @@ def _convert(fp32: Fp32Graph, plan: Plan, converter: Converter) -> tuple[gs.Grap
     saturated = saturate_masks(graph, plan)
     converter(graph, plan.low_precision_nodes, plan.dtype)
     changed = {name: dtypes.BY_NAME[kind] for name, kind in plan.io_types.items()}
-    if (wanted := fp32.interface | changed) != retype.interface_types(graph):
-        retype.set_interface_types(graph, wanted)
+    retype.set_interface_types(graph, fp32.interface | changed)
     return graph, saturated
 
 
 def _check_against_plan(graph: gs.Graph, fp32: Fp32Graph, plan: Plan) -> None:
     nodes = {node.name: node for node in walk.all_nodes(graph)}
     wrong = []
-    for original in walk.all_nodes(fp32.graph):
-        if (decision := plan.nodes.get(original.name)) is None:
-            if is_planned(original):
-                raise ConversionError(f"the plan does not know the node {original.name!r}")
-            continue
-        node = nodes.get(original.name)
+    for original in filter(is_planned, walk.all_nodes(fp32.graph)):
+        node, decision = nodes.get(original.name), plan.nodes[original.name]
         tensors = float_tensors(node) if node else []
         if node and decision.type != "fp32":
             tensors = slots_of(original, plan.dtype, graph.opset).tensors(node)
@@ -155,8 +145,7 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
     3. Shape and Size read through a Cast.
     4. An Identity in `stand_ins` goes, and gives its name to the Cast that feeds it.
     """
-    editor = Editor(graph)
-    for scope, node in list(walk.scoped_nodes(graph)):
+    for editor, (scope, node) in edit.editing(graph, walk.scoped_nodes(graph)):
         if not node.inputs:
             continue
         op, producer = walk.op_of(node), walk.producer(node.inputs[0])
@@ -178,28 +167,18 @@ def remove_needless_casts(graph: gs.Graph, stand_ins: Collection[str]) -> None:
                 node.inputs[0] = feeding_cast.inputs[0]
             if node.inputs[0].dtype == target:
                 editor.bypass(node)
-    editor.finish()
 
 
 def fold_casts_into_sources(graph: gs.Graph) -> None:
     """Make a fill, or a Cast from integers, produce FP16 or BF16 itself if only that is used."""
-    editor = Editor(graph)
-    for node in filter(ops.is_float_cast, walk.all_nodes(graph)):
+    for editor, node in edit.editing(graph, filter(ops.is_float_cast, walk.all_nodes(graph))):
         source, target = node.inputs[0], np.dtype(node.outputs[0].dtype)
-        is_shared = len(source.outputs) > 1 or source in editor.interface
-        producer = walk.producer(source)
-        if is_shared or target not in dtypes.LOW_PRECISION or not producer:
+        if len(source.outputs) > 1 or source in editor.interface or target == dtypes.FP32:
             continue
-        if walk.op_of(producer) == "ConstantOfShape" and "value" in producer.attrs:
-            value = weight_of(producer.attrs["value"]).astype(target)
-            producer.attrs["value"] = ir.Constant("", value)
-            source.dtype = target
-        elif walk.op_of(producer) == "Cast" and producer.inputs[0].dtype in _DIRECTLY_CAST:
-            edit.retarget_cast(producer, target)
-        else:
-            continue
-        editor.bypass(node)
-    editor.finish()
+        fill, cast = (walk.producer_if(source, op) for op in ("ConstantOfShape", "Cast"))
+        if (fill and "value" in fill.attrs) or (cast and cast.inputs[0].dtype in _DIRECTLY_CAST):
+            retype.set_float_type([source], target)
+            editor.bypass(node)
 
 
 def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> set[str]:
@@ -216,15 +195,15 @@ def accumulate_in_fp32(graph: gs.Graph, names: Collection[str]) -> set[str]:
             _strip_gemm(editor, node)
         for index, tensor in enumerate(list(node.inputs)):
             if tensor.dtype in dtypes.LOW_PRECISION:
-                node.inputs[index] = editor.variable(f"{tensor.name}_wide", FP32)
+                node.inputs[index] = editor.variable(f"{tensor.name}_wide", dtypes.FP32)
                 editor.cast(node, tensor, node.inputs[index])
         result = node.outputs[0]
-        total = editor.replace_output(node, 0, f"{result.name}_sum", FP32)
+        total = editor.replace_output(node, 0, f"{result.name}_sum", dtypes.FP32)
         casts_down.add(editor.cast(node, total, result).name)
     return casts_down
 
 
-def _strip_gemm(editor: Editor, gemm: gs.Node) -> None:
+def _strip_gemm(editor: edit.Editor, gemm: gs.Node) -> None:
     """Move a Gemm's bias and `alpha` out, as they would make it an FP32 kernel."""
     result, bias = gemm.outputs[0], walk.operand(gemm, 2)
 

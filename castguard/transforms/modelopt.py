@@ -7,7 +7,6 @@ from importlib import metadata
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.dtypes import DType
 from castguard.base.errors import ConversionError, GraphError, install_step
 from castguard.graph import edit, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
@@ -44,7 +43,7 @@ def objection(
     return None
 
 
-def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: DType) -> None:
+def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: dtypes.DType) -> None:
     """Lower the named nodes of an all-FP32 graph. On failure it is left as it was.
 
     AutoCast gets the float constants as inputs. It then places their Casts but never rounds

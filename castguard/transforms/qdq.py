@@ -13,7 +13,7 @@ from castguard.base.formats.plan import QuantSpec
 from castguard.graph import ops, walk
 from castguard.graph.edit import Editor
 from castguard.graph.products import CONVOLUTIONS
-from castguard.graph.schemas import is_planned
+from castguard.graph.schemas import is_planned, slots_of
 from castguard.graph.weights import Weight, convert_quickly, weight_of
 
 # By node name, then by the index of the operand.
@@ -123,8 +123,12 @@ def insert_pairs(graph: gs.Graph, operands: QuantizedOperands, storage: Storage 
         writer.editor.finish()
 
 
-def misfit(node: gs.Node, index: int, spec: QuantSpec) -> str | None:
-    """Return why the arrays of a spec do not suit a node's operand, or None if they do."""
+def misfit(graph: gs.Graph, node: gs.Node, index: int, spec: QuantSpec) -> str | None:
+    """Return why a node's operand cannot take this pair, or None if it can."""
+    if index not in slots_of(node, dtypes.FP16, graph.opset).inputs:
+        return "it has no such FP16 operand"
+    if node not in graph.nodes:
+        return "that node is in a nested graph"
     layer, tensor, size = Layer.of(node), node.inputs[index], spec.scale_values().size
     shape = layer.weight.shape if layer and index == 1 else tuple(tensor.shape or ())
     if spec.axis is not None and (size,) != shape[spec.axis :][:1]:

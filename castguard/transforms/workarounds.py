@@ -11,7 +11,6 @@ from castguard.base import dtypes
 from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import edit, ops, walk
-from castguard.graph.edit import Editor, editing
 from castguard.graph.products import CONVOLUTIONS, is_bare, leads_to_a_cast_down, loses_in
 from castguard.graph.weights import scalar_of
 from castguard.runtime.kernels import is_random
@@ -35,7 +34,7 @@ def sink_casts(graph: gs.Graph) -> None:
         if walk.op_of(cast) == "Cast" and cast.outputs[0] in graph.outputs
         if result.dtype == FP32 and cast.outputs[0].dtype in LOW_PRECISION
     ]
-    for editor, (node, index, cast) in editing(graph, places):
+    for editor, (node, index, cast) in edit.editing(graph, places):
         output = cast.outputs[0]
         for body in walk.bodies(node):
             wide = body.outputs[index]
@@ -97,12 +96,12 @@ def flatten_results(graph: gs.Graph) -> list[gs.Node]:
         for index, tensor in enumerate(node.outputs)
         if sum(map(is_dynamic, tensor.shape or ())) > 1
     ]
-    for editor, (node, index) in editing(graph, places):
+    for editor, (node, index) in edit.editing(graph, places):
         _flatten(editor, node, index)
     return list(dict.fromkeys(node for node, _ in places))
 
 
-def _flatten(editor: Editor, node: gs.Node, index: int) -> None:
+def _flatten(editor: edit.Editor, node: gs.Node, index: int) -> None:
     result, bodies = node.outputs[index], walk.bodies(node)
     name, shape = f"{result.name}_size", result.shape or ()
     number = partial(editor.constant, name, dtype=INT64)
@@ -135,7 +134,7 @@ def _flatten(editor: Editor, node: gs.Node, index: int) -> None:
     editor.connect(editor.graph, "Reshape", operands, result, **attrs)
 
 
-def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
+def fold_bounds(editor: edit.Editor) -> Iterator[gs.Node]:
     """Make computed bounds constants, or TensorRT's parser turns the Clip into a Max and a Min."""
     fixed: set[gs.Tensor] = set()
     for node in walk.all_nodes(editor.graph):
@@ -152,7 +151,7 @@ def fold_bounds(editor: Editor) -> Iterator[gs.Node]:
             fixed.update(tensor for tensor in node.outputs if tensor.name)
 
 
-def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+def protect_upper_bounds(editor: edit.Editor, ranges: Ranges) -> Iterator[gs.Node]:
     """Put a Min(m) into MatMul, Add, Clip(0, m), which TensorRT is reported to fuse as a Relu."""
     for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
         source, most = node.inputs[0], walk.operand(node, 2)
@@ -164,7 +163,7 @@ def protect_upper_bounds(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
         yield node
 
 
-def keep_nans(editor: Editor, ranges: Ranges) -> Iterator[gs.Node]:
+def keep_nans(editor: edit.Editor, ranges: Ranges) -> Iterator[gs.Node]:
     """Pass NaN around each Clip that met one. TensorRT is reported to give the lower bound."""
     for node in filter(_is_float_clip, walk.all_nodes(editor.graph)):
         source, result, stats = node.inputs[0], node.outputs[0], ranges.of(node.inputs[0])
@@ -212,7 +211,7 @@ def separate_transposes(graph: gs.Graph) -> Iterator[gs.Node]:
         for side in (0, 1)
         if _has_moved_batch(node.inputs[side])
     ]
-    for editor, (node, side) in editing(graph, found):
+    for editor, (node, side) in edit.editing(graph, found):
         operand, reader, index = node.inputs[side], node, side
         # The Cast of an FP32 accumulator must stay next to its MatMul.
         if (cast := walk.producer_if(operand, "Cast")) and len(operand.outputs) == 1:
@@ -242,7 +241,7 @@ def unfuse_mixed_norms(graph: gs.Graph) -> None:
     ONNX Runtime 1.30's fusion swallows the Casts in and before the norm. If the input's type then
     differs from the scale's, the model does not load on any provider.
     """
-    for editor, node in editing(graph, filter(_ends_a_mixed_norm, walk.all_nodes(graph))):
+    for editor, node in edit.editing(graph, filter(_ends_a_mixed_norm, walk.all_nodes(graph))):
         spread = node.inputs[1]
         node.inputs[1] = editor.compute(node, "Abs", [spread], f"{spread.name}_abs", spread.dtype)
 

@@ -86,6 +86,29 @@ def test_the_harmful_layer_is_taken_out(convert):
     assert quantized_layers(by_rank.model) == {"first", "third"}
 
 
+def cancelling():
+    """FP16 rounds `far` to whole numbers. The trials of pairs run in FP32, and do not show that."""
+    text = """(float[N,4,32] x) => (float[N,4,32] y) { [first] h = MatMul(x, W)
+        [up] far = Add(h, C) [down] near = Sub(far, C) [second] y = MatMul(near, V) }"""
+    return model_of(text, 17, C=np.array(1500, np.float32))
+
+
+def test_pairs_stay_where_fp16_causes_the_miss_as_shipped(convert, caplog):
+    caplog.set_level("INFO", "castguard")
+    run = convert(cancelling(), X, quantize="int8", max_error=0.15)
+    assert caplog.text.count("as it would ship, it misses") == 1
+    assert quantized_layers(run.model) == {"first", "second"}
+    assert [node_types(run.model)[name] for name in ("up", "down")] == [FP32, FP32]
+    assert run.report.passed and true_error(cancelling(), run.model, X) < 0.15
+
+
+def test_pairs_go_where_they_miss_as_shipped_and_the_fp16_plan_is_fixed(convert, caplog):
+    caplog.set_level("INFO", "castguard")
+    report = convert(cancelling(), X, quantize="int8", max_error=0.15, plain=True).report
+    assert "as it would ship, it misses" in caplog.text
+    assert not report.passed and not report.quantization.pairs
+
+
 def test_a_busy_machine_gives_the_same_plan(convert, monkeypatch):
     idle, ticks = convert(spiked(), X, quantize="int8", search_time=45), itertools.count(0, 1000)
     monkeypatch.setattr("castguard.analysis.effort.time", SimpleNamespace(monotonic=ticks.__next__))

@@ -238,7 +238,8 @@ class CalibratedGraph:
         return result
 
     def _refusals(self, nodes: Iterable[gs.Node]) -> Iterator[Promotion]:
-        options, sizes, graph = self.evaluator.options, self.sizes, self.fp32.graph
+        options, graph = self.evaluator.options, self.fp32.graph
+        flops, elements = self.sizes.flops, self.sizes.elements
         masks, main, is_dla = set(self.plan.masks), set(graph.nodes), self.evaluator.target.is_dla
         patterns = options.no_quantize, options.no_quantize_op
         excluded = chosen_nodes(walk.all_nodes(graph), "--no-quantize", *patterns)
@@ -251,9 +252,7 @@ class CalibratedGraph:
             elif not masks.isdisjoint(t.name for t in (*node.inputs, *node.outputs)):
                 yield from left_out([node] * (is_heavy or is_dla), Reason.NO_SCALE, "it has a mask")
             # A product with one row uses each weight once, and no tensor cores.
-            elif (
-                is_heavy and not is_dla and sizes.flops([node]) < 3 * sizes.elements(node.inputs[1])
-            ):
+            elif is_heavy and not is_dla and flops([node]) < 3 * elements(node.inputs[1]):
                 yield from left_out([node], Reason.NO_FASTER, "it has one row at the opt shapes")
 
     def _observe(self) -> None:

@@ -55,12 +55,8 @@ class Site:
         return [*(Operand(x.node, 0, x.node.inputs[0]) for x in self.layers), *self.others]
 
     @property
-    def nodes(self) -> list[gs.Node]:
-        return list(dict.fromkeys(each.node for each in self.operands))
-
-    @property
     def heavy(self) -> list[gs.Node]:
-        return [node for node in self.nodes if walk.op_of(node) in ops.HEAVY]
+        return list(dict.fromkeys(x.node for x in self.operands if walk.op_of(x.node) in ops.HEAVY))
 
 
 Methods = Mapping[Site, Method]
@@ -83,8 +79,7 @@ def dla_sites(graph: gs.Graph, allowed: Collection[gs.Node]) -> list[Site]:
     """Return a site for each tensor, since a DLA's layer runs in INT8 only between two scales."""
     by_tensor = _layer_sites(graph, allowed)
     for node in (n for n in graph.nodes if n in allowed and Layer.of(n) is None):
-        producers = walk.producers(node)
-        is_fused = node.op in _FUSED_ON_A_DLA and len(producers) == 1
+        is_fused = node.op in _FUSED_ON_A_DLA and len(walk.producers(node)) == 1
         if is_fused or walk.op_of(node) in _WITHOUT_A_PAIR:
             continue
         for place in slots_of(node, dtypes.FP16, graph.opset).inputs:
@@ -95,7 +90,7 @@ def dla_sites(graph: gs.Graph, allowed: Collection[gs.Node]) -> list[Site]:
 
 def _in_order(graph: gs.Graph, sites: Iterable[Site]) -> list[Site]:
     place = {node: index for index, node in enumerate(graph.nodes)}
-    return sorted(sites, key=lambda site: place[site.nodes[0]])
+    return sorted(sites, key=lambda site: place[site.operands[0].node])
 
 
 def _layer_sites(graph: gs.Graph, allowed: Collection[gs.Node]) -> dict[gs.Tensor, Site]:

@@ -146,9 +146,8 @@ class Rules:
         if (stats := self._ranges.of(node.inputs[0])) is None or not stats.count:
             return
         limits, path = self._limits, _guarded_path(node, _REACH)
-        can_overflow = node.op == "Exp" and stats.maximum * limits.headroom > math.log(
-            limits.largest
-        )
+        highest = stats.maximum * limits.headroom
+        can_overflow = node.op == "Exp" and highest > math.log(limits.largest)
         lowest = (stats.minimum - max(stats.maximum, 0)) * limits.headroom
         can_vanish = lowest < math.log(limits.smallest)
         # A Softmax is worth protecting only for a Log that reads it, as in log(softmax(x)).

@@ -14,7 +14,6 @@ from castguard.base.dtypes import INTEGERS, PLANNED, DType
 from castguard.base.schemes import Reason
 from castguard.graph import ops, walk
 from castguard.graph.products import find_attentions
-from castguard.graph.walk import loop_of, value_sources
 from castguard.graph.weights import weight_of
 from castguard.planning.planner import Promotion
 from castguard.transforms.fp32_graph import activations
@@ -41,7 +40,7 @@ class Roles:
         self._nodes = walk.all_nodes(graph)
         self._aliases: dict[gs.Tensor, list[gs.Tensor]] = {}
         for owner in walk.owners(self._nodes):
-            self._aliases |= value_sources(owner)
+            self._aliases |= walk.value_sources(owner)
 
     def protections(self) -> Iterator[Promotion]:
         yield from self._lengths()
@@ -178,7 +177,7 @@ class Roles:
 
     def _running_sums(self) -> Iterator[Promotion]:
         """Keep in FP32 a loop's running sum, which would be rounded on every iteration."""
-        for loop in filter(None, map(loop_of, self._nodes)):
+        for loop in filter(None, map(walk.loop_of, self._nodes)):
             evidence = f"it accumulates over {loop.node.name!r}"
             for old, new in zip(loop.state_in, loop.state_out, strict=False):
                 before = _adding(new.inputs, walk.producers)

@@ -29,11 +29,7 @@ _SIGNED = {4: np.dtype(ml_dtypes.int4), 8: np.dtype(np.int8)}
 
 
 def gelu(e: Expansion) -> Results:
-    return [_gelu(e, e.plus(e.input(0), e.optional(1)))]
-
-
-def fast_gelu(e: Expansion) -> Results:
-    return [_gelu(e, e.plus(e.input(0), e.optional(1)), by_tanh=True)]
+    return [_gelu(e, e.plus(e.input(0), e.optional(1)), by_tanh=e.node.op == "FastGelu")]
 
 
 def gemm_fast_gelu(e: Expansion) -> Results:

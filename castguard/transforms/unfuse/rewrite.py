@@ -43,7 +43,7 @@ _REWRITES: dict[str, Callable[[Expansion], Results]] = {
     f"{_ORT}EmbedLayerNormalization": layers.embed_layer_norm,
     f"{_ORT}Gelu": layers.gelu,
     f"{_ORT}BiasGelu": layers.gelu,
-    f"{_ORT}FastGelu": layers.fast_gelu,
+    f"{_ORT}FastGelu": layers.gelu,
     f"{_ORT}QuickGelu": layers.quick_gelu,
     f"{_ORT}GemmFastGelu": layers.gemm_fast_gelu,
     f"{_ORT}GroupNorm": layers.group_norm,
