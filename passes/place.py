@@ -40,8 +40,12 @@ class Place(Pass):
         if not settings.gpu_fallback and prediction.totals.gpu_nodes:
             raise Rejected(_refusal(prediction, context), prediction)
         yield from map(warning, _warnings(prediction, placement))
-        if not prediction.gpu_fallback:
-            yield from map(warning, _unguarded(graph, context))
+        scans = [] if prediction.gpu_fallback else scan_casts(graph, context.ranges(graph))
+        if risky := [scan.node.name for scan in scans if needs_guard(scan)]:
+            yield warning(
+                f"No Clip guards {listed(risky, 3)}, as it could not run on the DLA. "
+                "Larger inputs than calibration saw may overflow there."
+            )
 
 
 def _explain_fp32(rows: list[NodePlacement], context: Context) -> None:
@@ -101,11 +105,3 @@ def _warnings(prediction: Dla, placement: Placement) -> Iterator[str]:
     on_dla = [row for row in prediction.nodes if row.device == "DLA" and row.reason]
     for reason, rows in by_reason(on_dla):
         yield f"{listed([row.node for row in rows], 3)}: {reason}."
-
-
-def _unguarded(graph: gs.Graph, context: Context) -> Iterator[str]:
-    if risky := [s.node.name for s in scan_casts(graph, context.ranges(graph)) if needs_guard(s)]:
-        yield (
-            f"No Clip guards {listed(risky, 3)}, as it could not run on the DLA. "
-            "Larger inputs than calibration saw may overflow there."
-        )

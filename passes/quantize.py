@@ -54,19 +54,13 @@ def _describe(result: Quantization, graph: gs.Graph, plan: Plan, context: Contex
     flops, total = context.ranges(graph).flops, context.ranges(graph).flops.total()
     for node in walk.all_nodes(graph):
         if walk.op_of(node) in ops.HEAVY and (decision := plan.nodes.get(node.name)):
-            reason, evidence = decision.reason, decision.evidence
+            share, has_pairs = flops[node.name] / (total or 1), decision.rung == Rung.QUANTIZED
+            row = QuantizedLayer(node=node.name, op=node.op, quantized=has_pairs, flops_share=share)
             if decision.rung == Rung.FP32:
-                reason, evidence = "FP32 in the plan", reason
-            is_quantized = decision.rung == Rung.QUANTIZED
-            layer = QuantizedLayer(
-                node=node.name,
-                op=node.op,
-                quantized=is_quantized,
-                flops_share=flops[node.name] / (total or 1),
-                reason="" if is_quantized else reason,
-                evidence="" if is_quantized else evidence,
-            )
-            result.layers.append(layer)
+                row.reason, row.evidence = "FP32 in the plan", decision.reason
+            elif not has_pairs:
+                row.reason, row.evidence = decision.reason, decision.evidence
+            result.layers.append(row)
     result.pairs = sum(node.op == "DequantizeLinear" for node in graph.nodes)
     result.quantized_share = sum(flops[name] for name in plan.quantized) / total if total else None
     # Only validation data set no scale. It comes after the calibration data.
