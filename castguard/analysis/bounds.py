@@ -20,9 +20,6 @@ class Interval(NamedTuple):
     def magnitude(self) -> float:
         return max(-self.low, self.high)
 
-    def within(self, low: float, high: float) -> bool:
-        return low <= self.low and self.high <= high
-
 
 UNBOUNDED = Interval(-math.inf, math.inf)
 _MONOTONIC: dict[str, Callable[[float], float]] = {
@@ -109,12 +106,11 @@ class Bounds:
         return Interval(low, high)
 
     def _clipped(self, node: gs.Node) -> Interval:
-        low, high = self.of(node.inputs[0])
-        if (floor := walk.operand(node, 1)) is not None:
-            low, high = max(low, self.of(floor).low), max(high, self.of(floor).high)
-        if (ceiling := walk.operand(node, 2)) is not None:
-            low, high = min(low, self.of(ceiling).low), min(high, self.of(ceiling).high)
-        return Interval(low, high)
+        ends = self.of(node.inputs[0])
+        for index, pick in ((1, max), (2, min)):
+            if (limit := walk.operand(node, index)) is not None:
+                ends = Interval(*map(pick, ends, self.of(limit)))
+        return ends
 
 
 def _hull(*values: float) -> Interval:

@@ -147,12 +147,10 @@ def _range_risks(source: DType, target: DType, values: Interval) -> list[Risk]:
     if dtypes.is_integer(target):
         if dtypes.is_float(source):
             return [] if low - 1 < values.low and values.high < high + 1 else [Risk.OUT_OF_RANGE]
-        flips_sign = values.low < 0 == low or (
-            values.high > high and source.kind == "u" and dtypes.bits(source) == dtypes.bits(target)
-        )
-        wraps = not values.within(low, high) and (
-            not flips_sign or (values.high > high and dtypes.bits(source) > dtypes.bits(target))
-        )
+        is_low, is_high = values.low < low, values.high > high
+        lost_bits = dtypes.bits(source) - dtypes.bits(target)
+        flips_sign = (is_low and low == 0) or (is_high and source.kind == "u" and not lost_bits)
+        wraps = (is_high and lost_bits > 0) if flips_sign else (is_low or is_high)
         applying = {Risk.INTEGER_WRAP: wraps, Risk.SIGN_LOSS: flips_sign}
         return [risk for risk, applies in applying.items() if applies]
     # Infinities cross over as they are.

@@ -29,10 +29,8 @@ class Metric:
     def __init__(
         self, function: str | Callable[[Any], float], drop: float | str, reference: gs.Graph
     ) -> None:
-        self._function = (
-            load_function(function, "--metric") if isinstance(function, str) else function
-        )
-        self._name = getattr(self._function, "__name__", type(self._function).__name__)
+        loaded = load_function(function, "--metric") if isinstance(function, str) else function
+        self._function, self._name = loaded, getattr(loaded, "__name__", type(loaded).__name__)
         damage = _Damage(Session(reference).run)
         try:
             self._fp32 = self._measure(reference, damage.watch)

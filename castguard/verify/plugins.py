@@ -30,13 +30,15 @@ def made_checkable(graph: gs.Graph, options: Options) -> gs.Graph:
     Raises InputError if a compute-heavy op depends on an op that nothing can compute.
     """
     nodes = stand_ins.without_kernels(graph)
-    named = {op: _named_stand_in(op, source, nodes) for op, source in options.op_reference.items()}
+    named: dict[gs.Node, stand_ins.StandIn] = {}
+    for op, source in options.op_reference.items():
+        named |= dict.fromkeys(_nodes_of(op, nodes, "--op-reference"), _named_stand_in(op, source))
     libraries = list(map(Path, options.custom_ops))
     for path in libraries:
         require_file(path, "custom-op library")
     for node in nodes:
-        stand_in = named.get(node.op) or stand_ins.from_libraries(node, libraries, graph)
-        ir.annotate(node, stand_in=stand_in or from_the_rewrite(node), port_types=((), ()))
+        stand_in = named.get(node) or stand_ins.from_libraries(node, libraries, graph)
+        ir.annotate(node, stand_in=stand_in or from_the_rewrite(node))
     for text in options.plugin_precision:
         _note_port_types(text, nodes)
     graph = _with_typed_results(graph)
@@ -109,8 +111,7 @@ def _nodes_of(op: str, nodes: list[gs.Node], flag: str) -> list[gs.Node]:
     raise InputError(cause, suggest(op, known) if known else "Leave it out.")
 
 
-def _named_stand_in(op: str, source: str, nodes: list[gs.Node]) -> stand_ins.StandIn:
-    _nodes_of(op, nodes, "--op-reference")
+def _named_stand_in(op: str, source: str) -> stand_ins.StandIn:
     if source.endswith(".onnx"):
         require_file(Path(source), "decomposition")
         try:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
@@ -118,6 +118,7 @@ class StressJudge:
     ) -> None:
         """Unless the `test` ran on the reference, that has to run again for the right outputs."""
         self.evaluator, self.test, self._is_of_the_reference = evaluator, test, is_of_the_reference
+        self._reference = cache(partial(Session, evaluator.reference.graph))
         self._eval_sets: dict[str, EvalSet] = {}
 
     def worth_simulating(
@@ -174,16 +175,12 @@ class StressJudge:
         calibration = self.evaluator.reference.eval_sets[:1]
         return self.evaluator.new_comparator(options, Tolerances(CLOSE), calibration)
 
-    @cached_property
-    def _reference(self) -> Session:
-        return Session(self.evaluator.reference.graph)
-
     def _eval_set(self, case: StressCase) -> EvalSet:
         _, label, feed, expected = case
         if label not in self._eval_sets:
             if not self._is_of_the_reference:
                 with contextlib.suppress(GraphError):
-                    expected = self._reference.run(feed)
+                    expected = self._reference().run(feed)
             (stored := DiskCache(self.evaluator.scratch)).put(0, expected)
             data = EvalSet(_UNIT, [0], lambda _: [feed], stored, least_size=_SMALLEST_OUTPUT)
             self._eval_sets[label] = data
@@ -255,22 +252,19 @@ class StressSummary:
             return "a tensor overflows" if label in self._broken else in_range
         return outcome.detail or f"the outputs are {error_text(outcome.error)} from FP32"
 
-    def _passes(self, kind: str) -> bool:
-        labels = {label for label, each in self._test.kinds.items() if each == kind}
-        far = (label for label, outcome in self._outcomes.items() if not outcome.is_close)
-        # An overflow may leave one input's outputs right by luck.
-        overflowing = (label for label, each in self._first.items() if each.overflows)
-        return bool(labels) and labels.isdisjoint((*far, *overflowing))
-
     def _passed_inputs(self) -> Iterator[tuple[str, Collection[str]]]:
         """Yield the words for each group of stress inputs that passed, and its kinds."""
-        test, sizes = self._test, list(filter(self._passes, ("scaled down", "scaled up")))
+        test, failed = self._test, {n for n, each in self._outcomes.items() if not each.is_close}
+        # An overflow may leave one input's outputs right by luck.
+        failed |= {label for label, each in self._first.items() if each.overflows}
+        passed = {*test.kinds.values()} - {test.kinds.get(label) for label in failed}
+        sizes = passed & {"scaled down", "scaled up"}
         least = f"2^{SMALLEST_SCALE_EXPONENT}" if "scaled down" in sizes else "1"
         most = f"{self._headroom:g}" if "scaled up" in sizes else "1"
         if least != most:
             yield f"inputs from {least} to {most} times the calibrated size", sizes
-        yield from ((words, [kind]) for kind, words in _OTHER_INPUTS.items() if self._passes(kind))
-        if self._passes("longer"):
+        yield from ((words, [kind]) for kind, words in _OTHER_INPUTS.items() if kind in passed)
+        if "longer" in passed:
             is_run = test.longest_run >= test.longest
             how = "" if is_run else f" (extrapolated from {test.longest_run:,})"
             yield f"lengths up to {test.longest:,}{how}", ["longer"]

@@ -23,10 +23,7 @@ def holds(run):
 
 def doubled(signature, seed, **roles):
     graph = graph_of(f"({signature}) => (float y) {{ y = Constant<value_float=0.0>() }}")
-    inputs = Inputs(
-        **{"signals": {}, "masks": {}, "integers": [], "switches": [], "by_magnitude": []} | roles
-    )
-    lengths = Lengths(graph, seed, inputs, True, {})
+    lengths = Lengths(graph, seed, Inputs(**roles), True, {})
     return lengths.resized({axis: 2 * axis.size for axis in lengths.growing})
 
 

@@ -58,6 +58,18 @@ class _Summary(NamedTuple):
     is_binary: bool
     size: int
 
+    @classmethod
+    def of(cls, values: Array) -> "_Summary":
+        if not values.size:
+            return cls(0, 0, 0, True, 0)
+        values = values.astype(np.float32, copy=False)
+        low, high = float(values.min()), float(values.max())
+        if ((values == low) | (values == high)).all():
+            return cls(low, high, 0, True, values.size)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return cls.of(values[np.isfinite(values)])
+        return cls(low, high, float(values.std(dtype=np.float64)), False, values.size)
+
     @property
     def magnitude(self) -> float:
         return max(-self.low, self.high)
@@ -66,7 +78,7 @@ class _Summary(NamedTuple):
 def classify(graph: gs.Graph, samples: Samples) -> Inputs:
     """Sort the graph's inputs by role, and rank the samples. Each sample is read once."""
     numeric = [t for t in graph.inputs if t.dtype in dtypes.NUMBERS]
-    summaries = [{t.name: _summary(feed[t.name]) for t in numeric} for feed in samples]
+    summaries = [{t.name: _Summary.of(feed[t.name]) for t in numeric} for feed in samples]
     roles = Inputs()
     has_large_input = any(_fixed_size(tensor) > MOST_SETTINGS for tensor in numeric)
     for tensor in numeric:
@@ -127,18 +139,6 @@ def _fixed_size(tensor: gs.Tensor) -> float:
     if shape is None or len(shape) > 1 or any(map(is_dynamic, shape)):
         return math.inf
     return math.prod(int(size or 0) for size in shape)
-
-
-def _summary(values: Array) -> _Summary:
-    if not values.size:
-        return _Summary(0, 0, 0, True, 0)
-    values = values.astype(np.float32, copy=False)
-    low, high = float(values.min()), float(values.max())
-    is_binary = bool(((values == low) | (values == high)).all())
-    if not is_binary and not (math.isfinite(low) and math.isfinite(high)):
-        return _summary(values[np.isfinite(values)])
-    spread = 0.0 if is_binary else float(values.std(dtype=np.float64))
-    return _Summary(low, high, spread, is_binary, values.size)
 
 
 def _mask_values(summaries: list[_Summary]) -> tuple[float, float] | None:

@@ -81,7 +81,7 @@ class Choice(PooledTask):
         is_sound = is_raw if task.form == "logits" else sums_to_one or task.form != "probabilities"
         if not stated and not (is_sound and task._is_clear(evidence, arrays)):
             return None
-        blocks = (block for values in arrays for block in _rows(values))
+        blocks = (block for values in arrays for block in task._blocks(values))
         best = np.concatenate([task._probabilities(block).max(-1) for block in blocks])
         if not best.mean() >= _LEAST_CONFIDENCE:
             raise TooLittleData("no class stands out on this data")
@@ -98,7 +98,9 @@ class Choice(PooledTask):
 
     def _blocks(self, values: Array) -> Iterable[Array]:
         """Split an output into blocks of [row, class], each of which is scored on its own."""
-        return _rows(values)
+        rows = values.reshape(-1, values.shape[-1])
+        # They stay in the CPU's cache.
+        return np.array_split(rows, min(len(rows), 1 + rows.size // (2 * CHUNK)))
 
     def pairs(self, reference: Outputs, candidate: Outputs) -> Iterator[tuple[Array, Array]]:
         """Yield both sides' probabilities by block. A logit of -Inf rules its class out."""
@@ -156,12 +158,6 @@ def _noise_limit(margins: Array) -> float:
     # A logistic distribution stands in for the normal one, whose tails are too thin.
     expected = sigmoid(-1.7 * leads / noises[:, None]).sum(1) / max(len(leads), FEWEST_POOLED)
     return float(noises[expected <= _CHANGED].max(initial=noises[0]))
-
-
-def _rows(values: Array) -> list[Array]:
-    """Split scores into blocks of rows that stay in the CPU's cache."""
-    rows = values.reshape(-1, values.shape[-1])
-    return np.array_split(rows, min(len(rows), 1 + rows.size // (2 * CHUNK)))
 
 
 def _finite(scores: Array) -> Array:

@@ -47,11 +47,6 @@ class Selection:
     beside: Sequence[str]
     counts: Sequence[str]
 
-    def cutoff(self, count: int, rivals: Array) -> float:
-        """Return the score that one of `count` rows needs to be among the other side's rows."""
-        is_full = count == len(rivals) > 0 and (count in self.caps or count > _FEW_ROWS)
-        return max(THRESHOLD, self.threshold, float(rivals.min()) if is_full else 0)
-
 
 def _allowed(found: Array, every: Array, evidence: Evidence) -> float:
     """Return the error that some fields may have, from their values in detections and anywhere."""
@@ -206,7 +201,10 @@ class Detect(PooledTask):
         score, limit = Score(), self.tolerances.probability
         for ours, theirs in ((first, second), (second, first)):
             best, rivals = ours.best, theirs.best
-            cutoff = selection.cutoff(len(best), rivals)
+            # The score that a row needs to be among the other side's rows.
+            cutoff, count = max(THRESHOLD, selection.threshold), len(best)
+            if count == len(rivals) > 0 and (count in selection.caps or count > _FEW_ROWS):
+                cutoff = max(cutoff, float(rivals.min()))
             for row in np.flatnonzero(best >= THRESHOLD):
                 distances = self._distances(ours, theirs, [row], ...)
                 is_matched = distances.min(initial=np.inf) <= 1
@@ -274,8 +272,7 @@ class Detect(PooledTask):
             low, high = low - high / 2, low + high / 2
         areas = (high - low).prod(1)
         common = (np.minimum(high[0], high[1:]) - np.maximum(low[0], low[1:])).clip(0).prod(1)
-        overlaps: Array = common / np.maximum(areas[0] + areas[1:] - common, 1e-12)
-        return overlaps
+        return np.asarray(common / np.maximum(areas[0] + areas[1:] - common, 1e-12))
 
     def result(self, total: Score) -> tuple[float, str]:
         count, same = total.counts["all"], total.counts["same"]

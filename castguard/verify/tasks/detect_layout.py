@@ -1,8 +1,8 @@
 """Find the boxes, scores and labels among a detector's outputs, and read them as one table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,8 @@ class Layout:
     scores: Sequence[int] = ()
     labels: Sequence[int] = ()
     others: Sequence[int] = ()
-    activation: Literal["none", "softmax", "sigmoid"] = "none"
+    # It turns the scores into probabilities, if they are logits.
+    activation: Callable[[Array], Array] = np.asarray
     # Among the scores: the class that means no object, or the score that all others are times.
     background: int | None = None
     has_objectness: bool = False
@@ -64,9 +65,7 @@ class Layout:
 
     def images(self, outputs: Outputs) -> list[Rows]:
         table = self.table(outputs)
-        scores = table[..., self.scores]
-        if self.activation != "none":
-            scores = (softmax if self.activation == "softmax" else sigmoid)(scores)
+        scores = self.activation(table[..., self.scores])
         if self.background is not None:
             scores = np.delete(scores, self.background, -1)
         if self.has_objectness:
@@ -119,7 +118,7 @@ def _undecoded(name: str, evidence: Evidence, stated: bool) -> Layout | None:
     if not is_score.any():
         is_score = (fields.min(0) >= 0) & (fields.max(0) <= 1)
     if is_raw := not is_score.any():
-        layout, fields, is_score = replace(layout, activation="sigmoid"), sigmoid(fields), ~is_score
+        layout, fields, is_score = replace(layout, activation=sigmoid), sigmoid(fields), ~is_score
     is_rare = is_score & ((fields >= THRESHOLD).mean(0) <= _MOST_CELLS_FOUND)
     is_score = is_rare if is_rare.any() or is_raw or not stated else is_score
     found = fields[:, is_score][fields[:, is_score] >= THRESHOLD]
@@ -261,9 +260,9 @@ def _separate_outputs(name: str, evidence: Evidence, stated: bool) -> Layout | N
     if not scores.size or (scores.min() >= 0 and scores.max() <= 1):
         return layout
     if _background(scores) is not None:
-        return replace(layout, activation="softmax")
+        return replace(layout, activation=softmax)
     # Few rows are objects, so logits for a Sigmoid are nearly all negative.
-    return replace(layout, activation="sigmoid") if stated or (scores < 0).mean() > 0.9 else None
+    return replace(layout, activation=sigmoid) if stated or (scores < 0).mean() > 0.9 else None
 
 
 def _is_whole(name: str, evidence: Evidence) -> bool:
@@ -275,9 +274,9 @@ def _is_whole(name: str, evidence: Evidence) -> bool:
 
 
 def _with_classes(layout: Layout, scores: Array) -> Layout:
-    if scores.shape[1] < 2 or not scores.size or layout.activation == "sigmoid":
+    if scores.shape[1] < 2 or not scores.size or layout.activation is sigmoid:
         return layout
-    if layout.activation == "softmax" or np.allclose(scores.sum(1), 1, atol=0.01):
+    if layout.activation is softmax or np.allclose(scores.sum(1), 1, atol=0.01):
         return replace(layout, background=_background(scores))
     # Classes that are likely on many rows, beside a first score that is not, rest on that one.
     objects, likely = scores[:, 0] >= THRESHOLD, scores[:, 1:].max(1) >= THRESHOLD
