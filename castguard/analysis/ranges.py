@@ -150,10 +150,6 @@ class RangeObserver:
         """Take each tensor's extremes. The run fails at an error, or beyond `most_work`."""
         reading = Reading()
 
-        def charge(work: int) -> None:
-            reading.work += NODE_WORK + work
-            _require_work(reading.work, most_work)
-
         def observe(node: gs.Node | None, outputs: list[gs.Tensor], live: Live) -> None:
             if intervene:
                 intervene(node, outputs, live)
@@ -166,10 +162,11 @@ class RangeObserver:
                     reading.flops[node.name] += flops
                 work += flops or 0
             reading.work_by_node[node.name if node else ""] += work
-            charge(work)
+            reading.work += NODE_WORK + work
+            _require_work(reading.work, most_work)
 
         try:
-            reading.outputs = self._stepper.run(feed, observe, lambda *_: charge(0))
+            reading.outputs = self._stepper.run(feed, observe)
         except GraphError as error:
             reading.failure = str(error)
         return reading

@@ -30,8 +30,6 @@ _REPORTED_ITERATIONS = 1000
 Observer = Callable[[gs.Node | None, list[gs.Tensor], "Live"], None]
 # For each If, Loop or Scan around a node, outermost first: the iteration or branch index.
 IterationPath: TypeAlias = tuple[int, ...]
-# Called before each iteration of a Loop, with its index. It raises GraphError to stop the run.
-LoopLimit = Callable[[gs.Node, int], None]
 
 
 def has_stand_ins(graph: gs.Graph) -> bool:
@@ -94,16 +92,6 @@ class StepEvent(NamedTuple):
     iterations: IterationPath
 
 
-class _Frame(NamedTuple):
-    """Where in a run a graph is called. The stepper must not keep `limit` and its owner alive."""
-
-    iterations: IterationPath
-    limit: LoopLimit | None
-
-    def inside(self, index: int) -> "_Frame":
-        return _Frame((*self.iterations, index), self.limit)
-
-
 _StepEvents: TypeAlias = Generator[StepEvent, None, list[Any]]
 
 
@@ -134,14 +122,9 @@ class Stepper:
         held = walk.all_constants(self._graph) if keeps_weights else []
         self.live = Live({constant: weight_of(constant).read() for constant in held})
 
-    def run(
-        self,
-        feed: Mapping[str, Any],
-        observe: Observer | None = None,
-        limit: LoopLimit | None = None,
-    ) -> Values:
+    def run(self, feed: Mapping[str, Any], observe: Observer | None = None) -> Values:
         """Return the graph's outputs. `observe` takes the place of the stepper's own observer."""
-        events, observe = self.events(feed, limit), observe or self._observe
+        events, observe = self.events(feed), observe or self._observe
         try:
             while True:
                 step = next(events).step
@@ -154,7 +137,7 @@ class Stepper:
                 del self.live[tensor]
             raise
 
-    def events(self, feed: Mapping[str, Any], limit: LoopLimit | None = None) -> _StepEvents:
+    def events(self, feed: Mapping[str, Any]) -> _StepEvents:
         """Yield after each step. The caller may read `live`, and replace the step's outputs."""
         if self._random and self._repeats:
             # As in a Session, each run starts its generators anew.
@@ -163,10 +146,10 @@ class Stepper:
                     step.kernel = None
         self._live_bytes = 0
         arguments = [as_type(feed[tensor.name], tensor.dtype) for tensor in self._graph.inputs]
-        return self._call(self._graph, arguments, _Frame((), limit))
+        return self._call(self._graph, arguments, ())
 
-    def _call(self, graph: gs.Graph, arguments: list[Any], frame: _Frame) -> _StepEvents:
-        live, iterations = self.live, frame.iterations
+    def _call(self, graph: gs.Graph, arguments: list[Any], path: IterationPath) -> _StepEvents:
+        live = self.live
         live.update(zip(graph.inputs, arguments, strict=True))
         for step in self._steps[graph]:
             if (node := step.node) is not None:
@@ -174,17 +157,17 @@ class Stepper:
                 if control := _CONTROL.get(walk.op_of(node)):
                     given = [live[tensor] if tensor.name else None for tensor in node.inputs]
                     try:
-                        self._store(node.outputs, (yield from control(self, node, given, frame)))
+                        self._store(node.outputs, (yield from control(self, node, given, path)))
                     except (ValueError, LookupError) as error:
                         cause = f"node {node.name!r} cannot run: {one_line(error)}"
                         raise GraphError(cause) from error
                     del given
                 else:
                     self._store(step.outputs, self._execute(node, step))
-            yield StepEvent(step, iterations)
+            yield StepEvent(step, path)
             for tensor in step.last_use:
                 self._live_bytes -= getattr(live.pop(tensor), "nbytes", 0)
-            if not (self._keeps_weights or iterations):
+            if not (self._keeps_weights or path):
                 for tensor in step.fed:
                     if isinstance(tensor, gs.Constant):
                         live.pop(tensor, None)
@@ -210,31 +193,28 @@ class Stepper:
             reason = str(error).split("Status Message: ")[-1]
             raise type(error)(f"node {node.name!r} cannot run: {reason}") from error
 
-    def _branch(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
+    def _branch(self, node: gs.Node, inputs: list[Any], path: IterationPath) -> _StepEvents:
         side = 0 if inputs[0].item() else 1
-        return self._call(node.attrs[BRANCHES[side]], [], frame.inside(side))
+        return self._call(node.attrs[BRANCHES[side]], [], (*path, side))
 
-    def _loop(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
+    def _loop(self, node: gs.Node, inputs: list[Any], path: IterationPath) -> _StepEvents:
         loop = LoopView(node)
         body, collected = loop.body, loop.collected
         count, condition, *state = inputs
         going = np.array(True) if condition is None else condition
         rows: list[list[Any]] = []
         while going.item() and (count is None or len(rows) < count.item()):
-            if frame.limit is not None:
-                self.running = node
-                frame.limit(node, len(rows))
             if rows and not len(rows) % _REPORTED_ITERATIONS:
                 end = "" if count is None else f" of at most {count.item():,}"
                 advance(f"iteration {len(rows):,}{end} of the Loop {node.name!r}")
             counter = np.full((1,) * len(body.inputs[0].shape or ()), len(rows), np.int64)
             arguments = [counter, going, *state]
-            going, *results = yield from self._call(body, arguments, frame.inside(len(rows)))
+            going, *results = yield from self._call(body, arguments, (*path, len(rows)))
             state = results[: len(state)]
             rows.append(results[len(state) :])
         return [*state, *(_stack([row[i] for row in rows], t) for i, t in enumerate(collected))]
 
-    def _scan(self, node: gs.Node, inputs: list[Any], frame: _Frame) -> _StepEvents:
+    def _scan(self, node: gs.Node, inputs: list[Any], path: IterationPath) -> _StepEvents:
         def setting(name: str, index: int) -> int:
             values = node.attrs.get(name)
             return values[index] if isinstance(values, list) else 0
@@ -251,7 +231,7 @@ class Stepper:
         rows = []
         for iteration, elements in enumerate(zip(*sequences, strict=True)):
             arguments = [*state, *map(np.array, elements)]
-            results = yield from self._call(body, arguments, frame.inside(iteration))
+            results = yield from self._call(body, arguments, (*path, iteration))
             state = results[:carried]
             rows.append(results[carried:])
         stacked = []

@@ -21,7 +21,7 @@ from castguard.graph import edit, ir, walk
 from castguard.graph.protobuf import opsets
 from castguard.graph.weights import convert_quickly
 from castguard.runtime.kernels import Kernel, Kernels
-from castguard.runtime.session import IterationPath, StepEvent, Stepper
+from castguard.runtime.session import Instruction, IterationPath, Stepper
 from castguard.runtime.simulate.rounding_model import (
     endless_loop_message,
     reads_rows,
@@ -124,16 +124,16 @@ class Lockstep:
                 return str(error)
             return ""
 
-        def stop_endless(loop: gs.Node, iteration: int) -> None:
-            if loop.name in self._limited_loops and iteration >= _LONG_LOOP:
-                message = endless_loop_message(loop)
-                if iteration > MAX_ITERATIONS or message in simulator_error():
-                    raise GraphError(message)
-
         self._reference.start(feed)
         self._stepper.live.clear()
-        for event in self._stepper.events(feed, stop_endless):
-            yield self._step(event)
+        for step, iterations in self._stepper.events(feed):
+            if step.node is None and iterations and iterations[-1] >= _LONG_LOOP:
+                loop = self._stepper.running = self.places[step.outputs[0].name].owners[-1]
+                message = endless_loop_message(loop)
+                is_limited = loop.name in self._limited_loops
+                if is_limited and (iterations[-1] > MAX_ITERATIONS or message in simulator_error()):
+                    raise GraphError(message)
+            yield self._step(step, iterations)
 
     def show(self, feed: Mapping[str, Any], *watchers: Callable[[Step], None]) -> None:
         """Pass each step to the watchers, and free its tensors before the next step runs."""
@@ -142,8 +142,8 @@ class Lockstep:
                 watcher(step)
             del step
 
-    def _step(self, event: StepEvent) -> Step:
-        (step, iterations), live, outputs = event, self._stepper.live, []
+    def _step(self, step: Instruction, iterations: IterationPath) -> Step:
+        live, outputs = self._stepper.live, []
         inputs = {tensor.name: live[tensor] for tensor in step.fed} if step.kernel else {}
         kernel, narrow_kernel = step.kernel, None
         results = exact_results = [_in_fp32(live[output]) for output in step.outputs]
