@@ -25,14 +25,9 @@ _MARGIN = 12
 _LINEAR_RATIO = 30
 
 
-class Dot(NamedTuple):
-    x: float
-    y: float
-    point: Point
-
-
 class Chart(NamedTuple):
-    dots: list[Dot]
+    # Each point after its x and y.
+    dots: list[tuple[float, float, Point]]
     # An SVG path through the measured points, broken at the others.
     line: str
     baseline_y: float | None
@@ -110,14 +105,12 @@ def chart_of(trend: Trend) -> Chart:
         return round(HEIGHT - _MARGIN * 1.5 - part * (HEIGHT - 3 * _MARGIN), 1)
 
     step = (WIDTH - 2 * _MARGIN) / max(len(trend.points) - 1, 1)
-    dots = [
-        Dot(round(WIDTH - _MARGIN - age * step, 1), height(point.value), point)
-        for age, point in enumerate(reversed(trend.points))
-    ][::-1]
-    line, pen = "", "M"
-    for dot in dots:
-        if dot.point.value is not None:
-            line += f"{pen}{dot.x} {dot.y}"
-        pen = "M" if dot.point.value is None else "L"
+    dots, line, pen = [], "", "M"
+    for index, point in enumerate(trend.points, 1 - len(trend.points)):
+        x, y = round(WIDTH - _MARGIN + index * step, 1), height(point.value)
+        dots.append((x, y, point))
+        if point.value is not None:
+            line += f"{pen}{x} {y}"
+        pen = "M" if point.value is None else "L"
     baseline_y = None if trend.baseline is None else height(trend.baseline)
     return Chart(dots, line, baseline_y, is_logarithmic)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from castguard.base.formats.plan import Decision
-from castguard.base.formats.report import Check, Report, SpanRow, Stage, last_checks
+from castguard.base.formats.report import Check, Report, SpanRow, Stage
 from castguard.base.options import SHAPE_OPTIONS
 from castguard.base.schemes import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text, where
@@ -89,14 +89,11 @@ def _add_summary(view: View, report: Report, checks: Sequence[Check]) -> None:
     _add_answers(facts, report, checks)
     if not report.passed:
         _add_gains(facts, report, checks)
-    facts.add("Task", *shared.task_lines(checks))
-    shared.add_decodes(facts, checks)
+    shared.add_basis(facts, report, checks)
     facts.add("Caches", report.cache_advice)
     facts.add("Unseen", report.unseen)
     if report.speed:
         target_view.add_engine(facts, report.speed)
-    facts.add("Data", shared.data_text(report.data))
-    facts.items += (("Reference", difference) for difference in report.reference_differences)
 
 
 def _shapes_text(report: Report) -> str:
@@ -157,11 +154,6 @@ def _add_passes(view: View, stages: Sequence[Stage], checks: Sequence[Check]) ->
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
         failures.add(Marked(stage.name, "bad"), "; ".join(filter(None, faults)))
     section.facts().add("Left the graph as it was", ", ".join(stage.name for stage in idle))
-    backends = section.facts(Form.TERMINAL)
-    for check in last_checks(stages):
-        if check.detail and check.backend != "simulate":
-            backends.add("Backend", f"{check.backend} {check.status}: {check.detail}")
-        backends.add("Simulated", check.arithmetic)
     shared.add_backend_tables(section, checks)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from castguard.base.findings import by_reason
+from castguard.base.formats.audit import CheckReport
 from castguard.base.formats.report import Check, CommandReport, DataRow, ModelRow, Report, SetRow
 from castguard.base.formats.target import NodePlacement, QuantizedLayer
 from castguard.base.schemes import Reason
@@ -86,10 +87,18 @@ def add_results(view: View, checks: Sequence[Check]) -> None:
     worst = {row.task: row for row in sorted(rows, key=lambda row: row.budget_ratio or 0)}
     told = {row.task for row in rows if row.text in view.verdict}
     view.summary.items += [("Task", row.text) for task, row in worst.items() if task not in told]
-    add_decodes(view.summary, [check for check in checks if check.decode][-1:])
+    _add_decodes(view.summary, [check for check in checks if check.decode][-1:])
 
 
-def add_decodes(facts: Facts, checks: Sequence[Check]) -> None:
+def add_basis(facts: Facts, report: Report | CheckReport, checks: Sequence[Check]) -> None:
+    """Add the results in the tasks' terms, and the data and the reference that they rest on."""
+    facts.add("Task", *task_lines(checks))
+    _add_decodes(facts, checks)
+    facts.add("Data", data_text(report.data))
+    facts.items += (("Reference", difference) for difference in report.reference_differences)
+
+
+def _add_decodes(facts: Facts, checks: Sequence[Check]) -> None:
     """Say, for each backend, how its greedy decode compares with FP32's."""
     for check in checks:
         if (row := check.decode) is not None:
@@ -153,7 +162,11 @@ def add_samples_figure(view: View, data: DataRow) -> None:
 
 
 def add_backend_tables(section: ViewSection, checks: Sequence[Check]) -> None:
-    """Add a table of the backends, and one of the outputs if there are several."""
+    """Add each backend's result, and a table of the outputs if there are several."""
+    facts = section.facts(Form.TERMINAL)
+    for check in checks:
+        result = ": ".join(filter(None, (result_text(check), check.detail)))
+        facts.add("Backend", f"{check.backend} {result}", check.arithmetic)
     table = section.table(checks, "The model as shipped", Form.BRIEF)
     table.column("Backend", "label", lambda check: check.backend)
     table.column("Result", "label", lambda check: status(result_text(check)))

@@ -34,7 +34,7 @@ def render_markdown(document: Document) -> str:
     parts = [
         f"## {view.headline}: castguard {view.command} {_code(view.subject)}",
         _text(view.verdict),
-        " · ".join(f"{_text(each.label)}: **{_text(each.value)}**" for each in view.figures),
+        " · ".join(f"{_text(label)}: **{_text(value)}**" for label, value, _ in view.figures),
         _list([f"**Warning:** {_text(warning)}" for warning in view.warnings]),
         *("\n\n".join(_section(section)) for section in view.sections_in(Form.SHORT)),
     ]

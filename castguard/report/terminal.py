@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from castguard.base.text import one_line, printable
-from castguard.report.view import Facts, Form, Line, Marked, Table, Tone, View, marked
+from castguard.report.view import Facts, Form, Line, Marked, Table, Tone, marked
 from castguard.report.views import Document, view_of
 
 COLOURS: dict[Tone, str] = {"": "", "good": "green", "warn": "yellow", "bad": "red"}
@@ -28,36 +28,32 @@ def print_view(
     view = view_of(document)
     tone: Tone = "bad" if not view.passed else "good" if view.gained else "warn"
     print_lines(console, [(Marked(view.headline.upper(), tone), view.verdict)])
+    alerts: list[Line] = [("Warning", text) for text in view.alerts]
+    rest = [*(("Warning", text) for text in view.warnings if text not in view.alerts), *last_lines]
     if not verbose:
-        print_lines(console, _summary(view, last_lines))
+        lines = [*alerts, *view.summary.items, *rest]
+        print_lines(console, _shortened(lines) if view.passed else lines)
         return
-    print_lines(console, _warning_lines(view.alerts))
+    print_lines(console, alerts)
     for section in view.sections_in(Form.TERMINAL):
         for block in section.blocks:
             if isinstance(block, Table):
                 console.print(_table(block))
             elif isinstance(block, Facts):
                 print_lines(console, block.items)
-    print_lines(console, _warning_lines(text for text in view.warnings if text not in view.alerts))
-    print_lines(console, last_lines)
+    print_lines(console, rest)
 
 
-def _summary(view: View, last_lines: Sequence[Line]) -> list[Line]:
-    """Return the lines that follow the verdict. A pass has `MOST_LINES` at most, with it."""
-    others = _warning_lines(text for text in view.warnings if text not in view.alerts)
-    lines = [*_warning_lines(view.alerts), *view.summary.items, *others, *last_lines]
+def _shortened(lines: list[Line]) -> list[Line]:
+    """Return the lines that follow a passing verdict: `MOST_LINES` at most, with it."""
     excess = 1 + len(lines) - MOST_LINES
     remarks = [line for label in _REMARKS for line in lines if line[0] == label][-excess - 1 :]
-    if not (view.passed and excess > 0 and remarks):
+    if excess <= 0 or not remarks:
         return lines
     texts = (text if label == remarks[0][0] else f"{label}: {text}" for label, text in remarks)
     starts = [one_line(re.split(r"\.(?: |$)", text)[0], 120) for text in texts]
     brief = f"{'; '.join(starts[:_MOST_IN_BRIEF])} (--verbose has all {len(remarks)} in full)"
     return [*(line for line in lines if line not in remarks), (remarks[0][0], brief)]
-
-
-def _warning_lines(texts: Iterable[str]) -> list[Line]:
-    return [("Warning", text) for text in texts]
 
 
 def print_lines(console: Console, lines: Iterable[Line]) -> None:

@@ -46,14 +46,6 @@ Line = tuple[Cell, str]
 Column = tuple[str, Style, list[Cell]]
 
 
-class Figure(NamedTuple):
-    """A headline number."""
-
-    label: str
-    value: str
-    note: str = ""
-
-
 class FormatLimits(NamedTuple):
     """The magnitudes that a number format can represent."""
 
@@ -171,7 +163,8 @@ class View:
     # The warnings that the terminal prints first. The others come last.
     alerts: Sequence[str] = ()
     gained: bool = True
-    figures: list[Figure] = field(default_factory=list)
+    # The headline numbers: a label, a value and a note for each.
+    figures: list[tuple[str, str, str]] = field(default_factory=list)
     sections: list[ViewSection] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)
     # What the terminal prints after the verdict, in place of the sections, without --verbose.
@@ -186,7 +179,7 @@ class View:
     def figure(self, label: str, value: str, note: str = "") -> None:
         """Add a headline number, unless it is empty."""
         if value:
-            self.figures.append(Figure(label, value, note))
+            self.figures.append((label, value, note))
 
     def section(self, title: str, note: str = "", badge: Marked | None = None) -> ViewSection:
         """Add a section, for the caller to fill."""

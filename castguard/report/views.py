@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from castguard.base.formats.audit import AuditedCast, CheckReport, Fault, ScanReport
 from castguard.base.formats.report import Report
-from castguard.base.text import counted, error_text, number
+from castguard.base.text import counted, number
 from castguard.report import probe_view
 from castguard.report import shared_view as shared
 from castguard.report.run_view import run_view
@@ -95,7 +95,15 @@ def check_view(report: CheckReport) -> View:
         text = _sentences(fault.detail, fault.advice)
         view.cases.append(Case("nodes", fault.node or fault.tensor, "failure", text))
     view.cases += shared.check_cases(checks)
-    _add_check_summary(view, report)
+    shared.add_error_figure(view, report.error, checks)
+    view.figure("Precision", report.precision.upper())
+    shared.add_samples_figure(view, report.data)
+    if total := report.total_tensors:
+        view.figure("Tensors compared", f"{report.paired_tensors:,}", f"of {total:,}")
+    facts, saved = view.section("Summary").facts(Form.ALL), report.reference_outputs
+    shared.add_basis(facts, report, checks)
+    facts.add("Reference", saved and f"The outputs in {saved}.")
+    facts.add("Holds", report.holds)
     if causes:
         followers = sum(fault.role == "follower" for fault in report.faults)
         view.figure("Causes", f"{len(causes):,}", counted(followers, "follower"))
@@ -118,25 +126,6 @@ def check_view(report: CheckReport) -> View:
     about.add("Candidate", shared.model_text(report.candidate))
     about.add("Reference", shared.model_text(report.reference))
     return view
-
-
-def _add_check_summary(view: View, report: CheckReport) -> None:
-    shared.add_error_figure(view, report.error, report.checks)
-    view.figure("Precision", report.precision.upper())
-    shared.add_samples_figure(view, report.data)
-    if total := report.total_tensors:
-        view.figure("Tensors compared", f"{report.paired_tensors:,}", f"of {total:,}")
-    facts, saved = view.section("Summary").facts(Form.ALL), report.reference_outputs
-    facts.add("Data", shared.data_text(report.data))
-    facts.add("Reference", saved and f"The outputs in {saved}.")
-    facts.items += (("Reference", difference) for difference in report.reference_differences)
-    facts.add("Task", *shared.task_lines(report.checks))
-    for check in report.checks:
-        result = f"{check.backend} {shared.result_text(check)}"
-        detail = f"error {error_text(check.error)}" if check.status == "ran" else check.detail
-        facts.add("Backend", f"{result}: {detail}", check.arithmetic)
-    facts.add("Holds", report.holds)
-    shared.add_decodes(facts, report.checks)
 
 
 def _add_culprit(view: View, fault: Fault) -> None:

@@ -112,7 +112,7 @@ def test_dla_placement_is_called_a_prediction_and_shows_both_plans():
 def test_a_trend_places_missing_and_infinite_values():
     points = [Point("", value, "", Marked("")) for value in (1e-3, None, 1e-2, 1.0, math.inf)]
     chart = chart_of(Trend("Error", points, 1e-3, ""))
-    first, missing, *rising = (dot.y for dot in chart.dots)
+    first, missing, *rising = (y for _, y, _ in chart.dots)
     assert HEIGHT > missing > first == chart.baseline_y > rising[0] > rising[1] > rising[2] > 0
     assert chart.is_logarithmic and chart.line.count("M") == 2
 
