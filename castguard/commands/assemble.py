@@ -11,10 +11,9 @@ from typing import Any
 import onnx
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.bounds import Bounds, Interval
+from castguard.analysis.bounds import Bounds
 from castguard.analysis.casts import CastScan, cast_nodes, scan_casts
 from castguard.analysis.ranges import Ranges
-from castguard.analysis.stats import Stats
 from castguard.base import dtypes
 from castguard.base.formats import report as schema
 from castguard.base.formats.report import Report
@@ -148,21 +147,17 @@ def cast_row(scan: CastScan, added: bool, action: Any) -> schema.CastRow:
 
 
 def _range_rows(original: gs.Graph, ranges: Ranges) -> dict[str, schema.RangeRow]:
-    bounds = Bounds(original)
-    return {
-        tensor.name: _range_row(stats, bounds.of(tensor))
-        for tensor in walk.all_tensors(original)
-        if (stats := ranges.tensors.get(tensor.name)) is not None
-    }
-
-
-def _range_row(stats: Stats, proved: Interval) -> schema.RangeRow:
-    return schema.RangeRow(
-        **stats.distribution().model_dump(exclude={"zeros"}),
-        smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
-        spread=rounded(stats.spread),
-        proved=proved if math.isfinite(proved.magnitude) else None,
-    )
+    bounds, rows = Bounds(original), {}
+    for tensor in walk.all_tensors(original):
+        if (stats := ranges.tensors.get(tensor.name)) is not None:
+            proved = bounds.of(tensor)
+            rows[tensor.name] = schema.RangeRow(
+                **stats.distribution().model_dump(exclude={"zeros"}),
+                smallest_nonzero=_finite(outward(stats.smallest_nonzero, math.inf)[0]),
+                spread=rounded(stats.spread),
+                proved=proved if math.isfinite(proved.magnitude) else None,
+            )
+    return rows
 
 
 def _finite(value: float) -> float | None:

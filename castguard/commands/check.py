@@ -31,14 +31,8 @@ from castguard.planning.overrides import spelled_out
 from castguard.targets.base import target_for
 from castguard.transforms.guards import Guards
 from castguard.verify.checks import Checker, verdict_of
-from castguard.verify.diagnose.candidate import (
-    Candidate,
-    follow_reference,
-    is_reduced,
-    prepare_candidate,
-)
+from castguard.verify.diagnose.candidate import comparable, follow_reference, is_reduced, well_typed
 from castguard.verify.diagnose.explain import Explanation
-from castguard.verify.diagnose.reproducer import Cut
 from castguard.verify.diagnose.saved_outputs import judge_by_saved
 from castguard.verify.evaluator import Evaluator, low_precision_of, open_evaluator, quantized_layers
 from castguard.verify.plugins import made_checkable
@@ -61,12 +55,12 @@ def check(
     `output` and `reproducer` are folders, and may be the same one. The keywords are `run`'s for
     the target, the budget and the backends. Bad input raises InputError; a missed budget does not.
     """
-    settings = Options.from_keywords(options, CheckOptions)
-    _require_a_reference(reference, reference_outputs, calib, settings)
+    settings, saved = Options.from_keywords(options, CheckOptions), reference_outputs
+    _require_a_reference(reference, saved, calib, settings)
     source = None if reference is None else ModelFile(reference)
     converted = ModelFile(candidate)
     baseline = source or converted
-    data = [*data_files(calib), *data_files(settings.validation), *data_files(reference_outputs)]
+    data = [*data_files(calib), *data_files(settings.validation), *data_files(saved)]
     inputs = [*(source.files if source else ()), *converted.files, *data]
     dropped = drop_outputs(baseline.graph, settings.drop_output)
     if source is not None:
@@ -74,12 +68,13 @@ def check(
     for each in filter(None, (source, converted)):
         each.graph = made_checkable(each.graph, settings)
     restore_inputs(baseline.graph, {tensor.name for tensor in converted.graph.inputs})
-    prepared = prepare_candidate(converted.graph, baseline.graph, converted.stale_tensors)
-    settings = spelled_out(prepared.graph, settings)
+    graph, warnings = comparable(converted.graph, baseline.graph)
+    graph, type_fault = well_typed(graph, baseline.graph, converted.stale_tensors)
+    settings = spelled_out(graph, settings)
     # Without a reference model, the candidate's own FP32 form shows where it goes wrong.
-    original = source.graph if source else prepared.graph
+    original = source.graph if source else graph
     override_fixed_sizes(original, settings.shape)
-    precision: Any = low_precision_of(prepared.graph)
+    precision: Any = low_precision_of(graph)
     target = target_for(replace(settings, precision=precision))
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Steps(progress)).begin
@@ -87,44 +82,38 @@ def check(
         places = {Path(p).resolve(): Path(p) for p in (output, reproducer) if p is not None}
         folders = {key: stack.enter_context(AuditFolder(p, inputs)) for key, p in places.items()}
         evaluator = stack.enter_context(open_evaluator(original, calib, target, scratch, progress))
-        follow_reference(prepared.graph, original)
+        follow_reference(graph, original)
         if source is None:
             # Saved outputs are taken to come from a model that is not quantized.
             evaluator.quantized_in_reference = 0
-        warnings, fp32_matches = [*prepared.warnings, *evaluator.reference.warnings], True
-        if reference_outputs is not None:
-            fp32_matches = _use_saved(reference_outputs, prepared.graph, evaluator, warnings)
-        warnings += evaluator.comparator.notes
-        deployment = DeploymentProfile(prepared.graph, target, evaluator)
-        warnings += deployment.warnings(Guards())
-        checks = _checks(prepared.graph, evaluator, warnings)
-        explanation = Explanation(prepared.graph, evaluator, checks)
+        warnings += evaluator.reference.warnings
+        fp32_matches = saved is None or judge_by_saved(saved, evaluator, graph, warnings)
+        deployment = DeploymentProfile(graph, target, evaluator)
+        warnings += [*evaluator.comparator.notes, *deployment.warnings(Guards())]
+        explanation = Explanation(graph, evaluator, checks := _checks(graph, evaluator, warnings))
         explanation.add_faults(blames_drift=fp32_matches)
-        report = _report(prepared, source_row(converted), evaluator, checks, explanation, warnings)
-        # Without a reference model, a quantized candidate has no FP32 form to be stressed beside.
-        has_fp32 = source is not None or not quantized_layers(prepared.graph)
+        if type_fault is not None:
+            explanation.faults.insert(len(explanation.causes), type_fault)
+        report = _report(graph, source_row(converted), evaluator, explanation, warnings)
         refusals = evaluator.reference.refusals
-        if report.passed and not refusals and is_reduced(prepared.graph):
-            is_stressed = settings.stress == "on" and has_fp32
-            refusals = _beyond_the_data(prepared.graph, evaluator, report, is_stressed)
+        if report.passed and not refusals and is_reduced(graph):
+            # Without a reference model, a quantized candidate has no FP32 form to stress beside it.
+            has_fp32 = source is not None or not quantized_layers(graph)
+            refusals = _beyond_the_data(graph, evaluator, report, has_fp32)
         if refusals:
             report.passed, report.verdict = False, "; ".join(refusals)
-        budget = evaluator.comparator_for(prepared.graph).tightest_error
+        budget = evaluator.comparator_for(graph).tightest_error
         report.commands = deployment.commands(converted.path, baseline.path, budget, checks)
         if source is not None:
             report.reference = source_row(source)
             report.reference_differences = evaluator.reference.differences
-        if isinstance(reference_outputs, str | os.PathLike):
-            report.reference_outputs = os.fspath(reference_outputs)
-        elif reference_outputs is not None:
+        if isinstance(saved, str | os.PathLike):
+            report.reference_outputs = os.fspath(saved)
+        elif saved is not None:
             report.reference_outputs = "the given arrays"
         if reproducer is not None and any(each.is_failure for each in checks):
             progress("cutting out a reproducer")
-            if (cut := explanation.reproducer()) is None:
-                report.warnings.append("No part of the candidate fails alone in the simulator.")
-            else:
-                folder = folders[Path(reproducer).resolve()]
-                report.reproducer = _write_reproducer(folder, cut, explanation.threshold, settings)
+            _add_reproducer(report, explanation, folders[Path(reproducer).resolve()], settings)
         elif reproducer is not None and not report.passed:
             report.warnings.append("There is no reproducer: no sample shows the fault.")
         for folder in folders.values():
@@ -133,12 +122,12 @@ def check(
 
 
 def _beyond_the_data(
-    graph: gs.Graph, evaluator: Evaluator, report: CheckReport, is_stressed: bool
+    graph: gs.Graph, evaluator: Evaluator, report: CheckReport, has_fp32: bool
 ) -> list[str]:
     """Run the stress test and the coverage check, and return their reasons to fail."""
     reference, refusals = evaluator.reference, list[str]()
     ranges = copy.copy(reference.ranges or measure(reference.graph, [reference.samples]))
-    if is_stressed:
+    if evaluator.options.stress == "on" and has_fp32:
         evaluator.progress("running the stress test")
         summary = stress_candidate(graph, evaluator, ranges)
         report.holds = summary.section().summary
@@ -161,20 +150,6 @@ def _require_a_reference(
         raise InputError(cause, "Leave --validation out.")
 
 
-def _use_saved(saved: Data, graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> bool:
-    """Judge by the saved outputs from now on. Returns whether the FP32 run matches them."""
-    own = evaluator.reference.eval_sets[0]
-    warnings += judge_by_saved(saved, evaluator)
-    eval_set, fp32_outputs = evaluator.reference.eval_sets[0], map(own.expected.get, own.indices)
-    verdict = evaluator.comparator_for(graph).compare_outputs(eval_set, fp32_outputs)
-    if not verdict.passed:
-        warnings.append(
-            f"The FP32 run misses the saved outputs too (output {verdict.worst.name!r}: "
-            f"{verdict.worst.detail}). They may be wrong themselves, or come from other data."
-        )
-    return verdict.passed
-
-
 def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[Check]:
     checker, backends = Checker(evaluator), evaluator.backends
     # The simulator remembers its verdicts, so it does not run again below.
@@ -195,56 +170,50 @@ def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[
 
 
 def _report(
-    candidate: Candidate,
-    row: ModelRow,
-    evaluator: Evaluator,
-    checks: list[Check],
-    explanation: Explanation,
-    warnings: list[str],
+    graph: gs.Graph, row: ModelRow, evaluator: Evaluator, found: Explanation, warnings: list[str]
 ) -> CheckReport:
-    probes = explanation.probe() if evaluator.options.probes else None
-    faults = explanation.faults
-    if candidate.type_fault is not None:
-        faults.insert(sum(fault.role == "cause" for fault in faults), candidate.type_fault)
-    culprit = next((fault for fault in faults if fault.role == "cause"), None)
-    blame = f", first by {culprit.kind} at {culprit.place}" if culprit else ""
+    checks, probes = found.checks, found.probe() if evaluator.options.probes else None
+    blame = "".join(f", first by {cause.kind} at {cause.place}" for cause in found.causes[:1])
     passed, verdict = verdict_of(checks, blame)
-    if passed and culprit:
+    if passed and blame:
         passed, verdict = False, f"Not strongly typed{blame}"
-    narrowest: Any = min(quantized_layers(candidate.graph), default=evaluator.options.precision)
+    narrowest = min(quantized_layers(graph), default=evaluator.options.precision)
     return CheckReport(
         passed=passed,
         verdict=verdict,
         error=max((each.error for each in checks if each.error is not None), default=None),
-        precision=narrowest if is_reduced(candidate.graph) else "fp32",
+        precision=narrowest if is_reduced(graph) else "fp32",
         reference=None,
         candidate=row,
         data=data_row(evaluator.reference.samples, evaluator.reference.other_data),
-        checks=checks,
-        faults=faults,
-        paired_tensors=explanation.paired_tensors,
-        total_tensors=explanation.total_tensors,
+        checks=list(checks),
+        faults=found.faults,
+        paired_tensors=found.paired_tensors,
+        total_tensors=found.total_tensors,
         probes=probes,
-        warnings=[*evaluator.backends.alerts, *warnings, *explanation.warnings],
+        warnings=[*evaluator.backends.alerts, *warnings, *found.warnings],
         alerts=evaluator.backends.alerts,
         versions=tool_versions(evaluator.backends.versions),
     )
 
 
-def _write_reproducer(
-    folder: AuditFolder, cut: Cut, max_error: float, options: Options
-) -> Reproducer:
+def _add_reproducer(
+    report: CheckReport, found: Explanation, folder: AuditFolder, options: Options
+) -> None:
+    if (cut := found.reproducer()) is None:
+        report.warnings.append("No part of the candidate fails alone in the simulator.")
+        return
     model, inputs, expected = REPRODUCER
     save_model(cut.graph, folder.staging / model)
     write_npz(folder.staging / inputs, cut.inputs)
     write_npz(folder.staging / expected, cut.expected)
     paths = [path_argument(folder.path / name) for name in REPRODUCER]
     words = ["castguard", "check", paths[0], "--calib", paths[1], "--reference-outputs", paths[2]]
-    words += ["--max-error", f"{max_error:g}"]
+    words += ["--max-error", f"{found.threshold:g}"]
     # These decide the arithmetic.
     words += ["--target", options.target] if options.target != DEFAULTS.target else []
     words += ["--gpu", options.gpu] if options.gpu else []
-    return Reproducer(
+    report.reproducer = Reproducer(
         folder=str(folder.path),
         model=model,
         inputs=inputs,

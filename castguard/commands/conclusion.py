@@ -39,7 +39,8 @@ def conclude(report: Report, graph: gs.Graph, refusals: Sequence[str], context: 
     elif report.passed:
         report.unseen = _held_out_text(report, reference.new_validation_samples)
         if why := _why_nothing_was_gained(report, list(ranges.flops if ranges else ())):
-            _deny_gain(report, why, _to_gain(report))
+            step = f"{_SAY_WHAT_MATTERS} --min-share makes this result a failure."
+            _deny_gain(report, why, step if report.fit and report.fit.first_miss else None)
     elif checks:
         report.cause = _first_fault(graph, checks, context)
         # The target's tables know a better remedy than a builder's log does.
@@ -110,20 +111,13 @@ def _why_nothing_was_gained(report: Report, heavy_nodes: Sequence[str]) -> str |
     return f"its work stays in FP32 ({explained(reason)})"
 
 
-def _to_gain(report: Report) -> str | None:
-    if report.fit is None or not report.fit.first_miss:
-        return None
-    return f"{_SAY_WHAT_MATTERS} --min-share makes this result a failure."
-
-
 def _first_fault(graph: gs.Graph, checks: Sequence[Check], context: Context) -> str | None:
     """Return the first node that goes wrong in the simulator and how, as `check` finds it."""
     if not (context.options.probes and checks[0].is_failure):
         return None
     explanation = Explanation(graph, context.evaluator, checks)
     explanation.add_faults()
-    faults = explanation.faults
-    return next((f"{each.place}: {each.detail}" for each in faults if each.role == "cause"), None)
+    return next((f"{cause.place}: {cause.detail}" for cause in explanation.causes), None)
 
 
 def _to_pass(report: Report, checks: Sequence[Check], options: Options) -> str:

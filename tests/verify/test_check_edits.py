@@ -86,6 +86,11 @@ def test_integers_in_place_of_floats_are_the_cause(judged):
     assert causes(report) == [("q", "divergence")] and not report.warnings
 
 
+def test_a_renamed_random_node_draws_the_reference_s_numbers(judged):
+    model = model_of(f"{ROW} {{ [noise] r = RandomUniformLike(x) y = Add(x, r) }}")
+    assert judged(model, renumbered(lowered(model))).passed
+
+
 def test_a_renamed_output_beside_an_extra_one(judged):
     text = LINEAR.replace("] y)", "] out, float[N,32] h)").replace("y =", "out =")
     report = judged(model_of(LINEAR), lowered(model_of(text)))

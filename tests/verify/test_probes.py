@@ -19,6 +19,7 @@ from castguard.targets.backend import Backend, Loaded, SimulatorBackend
 from castguard.targets.backends import Backends
 from castguard.verify.diagnose.lockstep import Lockstep
 from castguard.verify.diagnose.probes import Prober, add_kernels
+from castguard.verify.error import CHUNK, error_between
 from graphs import LINEAR, error, graph_of, model_of, rows, run_truly, weights
 from hard_cases import CASES, ROW
 
@@ -68,6 +69,26 @@ def test_an_exact_pass_is_not_run_again_and_its_scales_are_no_error(convert, mon
     errors = convert(model_of(case.text, **case.constants), case.calibration).report.probes.errors
     assert errors.exact_stages == ["rescale"] and len(runs) == 1
     assert max(errors.columns[0].errors) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "scale, last, got, expected",
+    [
+        (1, 1, 1.01, 0.01),
+        (1e-25, 1e-25, 1.01e-25, 0.01),
+        (1e20, 1e20, 1.01e20, 0.01),
+        # A mask must not outweigh the values beside it, whether it is kept or cut short.
+        (1, -9000, -9000, 0.01),
+        (1, -1e9, -65504, 0.01),
+        (1, -np.inf, -np.inf, 0.01),
+        (1, 1, np.nan, np.inf),
+    ],
+)
+def test_a_large_tensor_s_last_value_counts(scale, last, got, expected):
+    wanted = np.full(3 * CHUNK + 5, scale, np.float32)
+    values = wanted * np.float32(1.01)
+    wanted[-1], values[-1] = last, got
+    assert error_between(wanted, values).error == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_softmax_that_an_upgrade_has_flattened(convert):

@@ -1,7 +1,6 @@
 """Make somebody's conversion comparable with its reference, without changing what it computes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -19,16 +18,8 @@ from castguard.verify.diagnose.pairing import DEQUANTIZE, Pairing
 from castguard.verify.evaluator import COMPUTING_IN_INTEGERS
 
 
-@dataclass(frozen=True)
-class Candidate:
-    graph: gs.Graph
-    warnings: list[str]
-    # Why a strongly typed runtime must refuse it.
-    type_fault: Fault | None = None
-
-
-def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]) -> Candidate:
-    """Copy the candidate with the reference's I/O names, and narrow the reference's shapes."""
+def comparable(graph: gs.Graph, reference: gs.Graph) -> tuple[gs.Graph, list[str]]:
+    """Narrow the reference's shapes, and return a copy with its I/O names, and warnings."""
     is_compared, graph, warnings = graph is not reference, edit.clone(graph), []
     renamed = _match(graph.inputs, reference.inputs, "input")
     renamed += _match(graph.outputs, reference.outputs, "output")
@@ -41,15 +32,27 @@ def prepare_candidate(graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
         warnings.append("The candidate has no low precision. Is it the converted model?")
     _narrow_shapes(reference.inputs, graph.inputs)
     _align_seeds(graph, reference)
+    return graph, warnings
+
+
+def well_typed(
+    graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
+) -> tuple[gs.Graph, Fault | None]:
+    """Return the graph with stale types mended, and why a strongly typed runtime must refuse it."""
     if (refusal := _type_error(graph)) is None:
-        return Candidate(graph, warnings, _type_fault(graph, "", stale) if stale else None)
-    if (inferred := _retyped(graph)) is None:
+        return graph, _type_fault(graph, "", stale) if stale else None
+    bare = edit.clone(graph)
+    for tensor in set(walk.all_tensors(bare)).difference(bare.inputs):
+        if isinstance(tensor, gs.Variable):
+            tensor.dtype = None
+    try:
+        validate_types(inferred := canonicalize(bare))
+    except GraphError:
         # A reference that ONNX refuses too says nothing against the candidate.
-        fault = None if _type_error(reference) else _type_fault(graph, refusal)
-        return Candidate(graph, warnings, fault)
+        return graph, None if _type_error(reference) else _type_fault(graph, refusal)
     pairs = zip(graph.outputs, inferred.outputs, strict=True)
     stale = [*stale, *(old.name for old, new in pairs if old.dtype != new.dtype)]
-    return Candidate(inferred, warnings, _type_fault(graph, refusal, stale))
+    return inferred, _type_fault(graph, refusal, stale)
 
 
 def follow_reference(graph: gs.Graph, reference: gs.Graph) -> None:
@@ -140,19 +143,6 @@ def _type_fault(graph: gs.Graph, refusal: str, stale: Sequence[str] | None = Non
         advice = "Correct the declared type, or the Cast before it. Inner ones can be deleted."
     fault = fault_at(tensor, "wrong-type", detail, advice, sample="every sample")
     return fault if found else fault.model_copy(update={"node": None, "op": None})
-
-
-def _retyped(graph: gs.Graph) -> gs.Graph | None:
-    """Return a copy with its types inferred anew, or None if its nodes still disagree."""
-    bare = edit.clone(graph)
-    for tensor in set(walk.all_tensors(bare)).difference(bare.inputs):
-        if isinstance(tensor, gs.Variable):
-            tensor.dtype = None
-    try:
-        inferred = canonicalize(bare)
-    except GraphError:
-        return None
-    return None if _type_error(inferred) else inferred
 
 
 def is_reduced(graph: gs.Graph) -> bool:

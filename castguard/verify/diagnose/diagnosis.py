@@ -6,7 +6,7 @@ candidate's own run, an unbroken chain of wrong tensors leads from it to a faile
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from castguard.base import dtypes
 from castguard.base.dtypes import Array
 from castguard.base.errors import GraphError
 from castguard.graph import ops, walk
-from castguard.graph.walk import loop_of, value_sources
 from castguard.runtime.batching import Feed
 from castguard.runtime.simulate.rounding_model import rounded
 from castguard.verify.diagnose.blame import Suspect
@@ -86,11 +85,13 @@ class Diagnosis:
         return merged(found)
 
     def _see(self, step: Step) -> None:
-        shared = self._states_of(step.inputs)
+        shared = self._sources(step.inputs, {})
         results = step.rerun(shared.patched())
         for index, output in enumerate(step.outputs):
-            name = output.tensor.name
-            sources = shared if step.kernel else self._around_a_body(step, name)
+            name, sources = output.tensor.name, shared
+            if step.kernel is None:
+                names = self._control_sources.get(name, ())
+                sources = self._sources(names, self._collected if step.node else {})
             state = self._state(step, index, sources, results and results[index])
             self.states[name] = state
             state.inserted = sources.inserted_node(step.node, output)
@@ -104,13 +105,8 @@ class Diagnosis:
                 self.states.pop(tensor.name, None)
                 self._collected.pop(tensor.name, None)
 
-    def _states_of(self, names: Collection[str]) -> Sources:
-        return Sources({name: self.states[name] for name in names if name in self.states})
-
-    def _around_a_body(self, step: Step, name: str) -> Sources:
-        sources = self._states_of(self._control_sources.get(name, ()))
-        collected = self._collected if step.node else {}
-        return Sources({each: collected.get(each, state) for each, state in sources.items()})
+    def _sources(self, names: Collection[str], collected: Mapping[str, State]) -> Sources:
+        return Sources({n: collected.get(n, self.states[n]) for n in names if n in self.states})
 
     def _state(self, step: Step, index: int, sources: Sources, exact: Any) -> State:
         output = step.outputs[index]
@@ -182,7 +178,7 @@ class Diagnosis:
             or step.node.op in ("Mul", DEQUANTIZE)
             or len(sources) < len(step.inputs)
         )
-        if step.outputs[index].tensor.name in self._outputs or not (is_passed_on or may_start):
+        if not (is_passed_on or may_start) or step.outputs[index].tensor.name in self._outputs:
             return 0
         exponent, diff = fit_scale(counterpart, exact)
         if diff.error > self.threshold and is_passed_on:
@@ -203,7 +199,9 @@ class Diagnosis:
         wrong = {name: state for name, state in suspect.sources.items() if state.causes}
         if not wrong:
             return {}
-        if suspect.node and _only_joins(suspect.node):
+        node = suspect.node
+        # Where values are only copied or joined, wrong ones stay wrong, however few.
+        if node and (walk.op_of(node) in (*ops.REARRANGING, "Concat") or ops.is_float_cast(node)):
             return merged([state.causes for state in wrong.values()])
         if error <= self.threshold:
             return {}
@@ -219,9 +217,9 @@ def _control_sources(graph: gs.Graph) -> dict[str, list[str]]:
     """Return the tensors that decide each input of a body and each output of its node."""
     sources: dict[gs.Tensor, list[gs.Tensor]] = {}
     for node in walk.all_nodes(graph):
-        if (loop := loop_of(node)) is None and walk.op_of(node) != "If":
+        if (loop := walk.loop_of(node)) is None and walk.op_of(node) != "If":
             continue
-        sources |= value_sources(node)
+        sources |= walk.value_sources(node)
         for output in node.outputs:
             sources[output] = [*(loop.controls if loop else node.inputs), *sources[output]]
         if loop:
@@ -239,11 +237,6 @@ def _note_absorbed(suspect: Suspect, state: State) -> None:
         for event in (*source.latent.saturated, *source.causes):
             if event not in left and event.absorbed_by is None:
                 event.absorbed_by = f"{node.op} {node.name!r}"
-
-
-def _only_joins(node: gs.Node) -> bool:
-    """Whether a node only copies or joins values, so that wrong ones stay wrong, however few."""
-    return walk.op_of(node) in (*ops.REARRANGING, "Concat") or ops.is_float_cast(node)
 
 
 def _counterpart_of(step: Step, index: int, sources: Sources) -> Array | None:

@@ -230,7 +230,10 @@ class Result:
         for node, index in zip(self.lockstep.places[tensor.name].owners, iterations, strict=False):
             which = walk.BRANCHES[index] if node.op == "If" else f"iteration {index}"
             fault.inside.append(f"{node.op} {node.name!r}, {which}")
-        counterpart = self.lockstep.pairing.producer_of(fault.node, tensor.name)
+        # For an added node, the reference's is that whose result it converts.
+        pairing = self.lockstep.pairing
+        paired = pairing.tensors.get(tensor.name)
+        counterpart = pairing.nodes.get(fault.node or "") or (paired and walk.producer(paired))
         if counterpart and counterpart.name != fault.node:
             fault.reference_node = counterpart.name
         self.events[key] = event = Event(fault, is_minor, self.tensor.name, iterations)

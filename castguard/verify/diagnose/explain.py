@@ -59,7 +59,7 @@ class Explanation:
     """What the diagnosis and the probes find in a candidate. The simulator's check comes first."""
 
     def __init__(self, graph: gs.Graph, evaluator: Evaluator, checks: Sequence[Check]) -> None:
-        self._graph, self._evaluator, self._checks = graph, evaluator, checks
+        self._graph, self._evaluator, self.checks = graph, evaluator, checks
         self._reference = evaluator.reference
         # The relative error from which a tensor counts as wrong.
         self.threshold = _threshold(evaluator.comparator_for(graph), checks)
@@ -74,6 +74,10 @@ class Explanation:
         self._found: dict[tuple[str, str], Event] = {}
         self._samples: dict[Event, FailingSample] = {}
         self._order: dict[str, int] = {}
+
+    @property
+    def causes(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.role == "cause"]
 
     def add_faults(self, blames_drift: bool = True) -> None:
         """Find the nodes at fault. Without `blames_drift`, an output may fail with none."""
@@ -90,11 +94,11 @@ class Explanation:
         lockstep = Lockstep(self._reference.graph, self._graph, simulator, keeps_exact=True)
         diagnosis = Diagnosis(lockstep, self.threshold)
         self._order = {name: rank for rank, name in enumerate(lockstep.places)}
-        nodes, has_failed = walk.all_nodes(self._graph), self._checks[0].is_failure
+        nodes, has_failed = walk.all_nodes(self._graph), self.checks[0].is_failure
         made = [tensor.name for node in nodes for tensor in node.outputs if tensor.name]
         paired = sum(name in lockstep.pairing.tensors for name in made)
         self.paired_tensors, self.total_tensors = paired, len(made)
-        has_run = self._checks[0].status == "ran"
+        has_run = self.checks[0].status == "ran"
         worst, others = self._failing_samples() if has_run else ([self._crashing_sample()], [])
         earlier = self._starting_earlier(diagnosis, others)
         for sample in itertools.chain(worst[:_MOST_SAMPLES], earlier):
@@ -227,7 +231,7 @@ class Explanation:
 
     def _interface_faults(self, culprit: Event | None) -> Iterator[Fault]:
         """Yield the faults of inputs and outputs, which no comparison of nodes can show."""
-        feed, has_run = self._sample.feed, self._checks[0].status == "ran"
+        feed, has_run = self._sample.feed, self.checks[0].status == "ran"
         fault = partial(fault_at, sample=self._sample.name)
         for tensor in self._graph.inputs:
             if not isinstance(values := feed.get(tensor.name), np.ndarray):
@@ -264,7 +268,7 @@ class Explanation:
 
     def probe(self) -> Probes:
         """Probe the sample that shows the most."""
-        checks, sample = self._checks, self._sample
+        checks, sample = self.checks, self._sample
         # A real backend that misses what the simulator passes has only the probes to explain it.
         missed = next((each for each in checks if each.passed is False and checks[0].passed), None)
         if missed is not None:

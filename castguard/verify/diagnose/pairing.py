@@ -73,11 +73,6 @@ class Pairing:
         root = self._root(theirs)
         return root if isinstance(root, gs.Constant) and root.dtype in dtypes.FLOATS else None
 
-    def producer_of(self, node: str | None, tensor: str) -> gs.Node | None:
-        """Return the reference's node, or for an added node that whose result it converts."""
-        counterpart = self.tensors.get(tensor)
-        return self.nodes.get(node or "") or (walk.producer(counterpart) if counterpart else None)
-
     def _root(self, tensor: gs.Tensor) -> gs.Tensor:
         return self._roots.get(tensor, tensor)
 

@@ -103,21 +103,18 @@ class Prober:
     ) -> Probes:
         """Measure each stage's graph. The last one ships, has these checks and gets all probes."""
         self._evaluator.progress("probing")
-        for stage, graph in graphs[:-1]:
-            with self._noting_failure(f"The graph after {stage!r}"):
-                lockstep, column = self._start(stage, graph)
-                lockstep.show(self._feed, column.see)
-        with self._noting_failure("The graph"):
-            self._probe_final(*self._start(*graphs[-1]), checks)
-        self._found.errors = _error_map(self._evaluator.reference.graph, self.columns)
-        return self._found
-
-    def _start(self, stage: str | None, graph: gs.Graph) -> tuple[Lockstep, Column]:
         reference, simulator = self._evaluator.reference.graph, self._evaluator.simulator
-        lockstep = Lockstep(reference, graph, simulator, keeps_exact=False)
-        row = ErrorColumn(stage=stage, backend="simulate", errors=[])
-        self.columns.append(Column(lockstep.pairing, row))
-        return lockstep, self.columns[-1]
+        for number, (stage, graph) in enumerate(graphs, 1):
+            with self._noting_failure(f"The graph after {stage!r}" if stage else "The graph"):
+                lockstep = Lockstep(reference, graph, simulator, keeps_exact=False)
+                row = ErrorColumn(stage=stage, backend="simulate", errors=[])
+                self.columns.append(column := Column(lockstep.pairing, row))
+                if number < len(graphs):
+                    lockstep.show(self._feed, column.see)
+                else:
+                    self._probe_final(lockstep, column, checks)
+        self._found.errors = _error_map(reference, self.columns)
+        return self._found
 
     def _probe_final(self, lockstep: Lockstep, column: Column, checks: Sequence[Check]) -> None:
         evaluator, graph, feed = self._evaluator, lockstep.candidate, self._feed

@@ -8,6 +8,7 @@ from typing import Any
 
 import ijson
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import Array
@@ -25,8 +26,8 @@ from castguard.verify.evaluator import Evaluator
 _SAME_DATA = "Give the outputs for exactly the data in --calib, in the same order."
 
 
-def judge_by_saved(saved: Data, evaluator: Evaluator) -> list[str]:
-    """Make the evaluator expect the saved outputs from now on. Returns warnings."""
+def judge_by_saved(saved: Data, evaluator: Evaluator, graph: gs.Graph, warnings: list[str]) -> bool:
+    """Make the evaluator expect the saved outputs. Returns whether the FP32 run matches them."""
     eval_set, samples = evaluator.reference.eval_sets[0], evaluator.reference.samples
     inner, scratch = ir.notes_of(evaluator.original).inner_outputs, evaluator.scratch
     names = [name for name in evaluator.comparator.criteria if name not in inner]
@@ -43,12 +44,19 @@ def judge_by_saved(saved: Data, evaluator: Evaluator) -> list[str]:
         for place, index in enumerate(indices):
             saved_parts = {name: each[place] for name, each in parts.items()}
             expected.put(index, eval_set.expected.get(index) | saved_parts)
-    evaluator.replace_expected(replace(eval_set, expected=expected))
+    evaluator.replace_expected(saved_set := replace(eval_set, expected=expected))
     renamed = [(key, name) for name, key in keys.items() if key != name]
-    warnings = [f"The saved array {key!r} is taken for the output {n!r}." for key, n in renamed]
+    warnings += (f"The saved array {key!r} is taken for the output {n!r}." for key, n in renamed)
     if lacking := [name for name in names if name not in keys]:
         warnings.append(f"Nothing is saved for {listed(lacking)}; the FP32 run stands in there.")
-    return warnings
+    fp32_outputs = map(eval_set.expected.get, eval_set.indices)
+    verdict = evaluator.comparator_for(graph).compare_outputs(saved_set, fp32_outputs)
+    if not verdict.passed:
+        warnings.append(
+            f"The FP32 run misses the saved outputs too (output {verdict.worst.name!r}: "
+            f"{verdict.worst.detail}). They may be wrong themselves, or come from other data."
+        )
+    return verdict.passed
 
 
 def _polygraphy_runs(saved: Data) -> Iterable[Mapping[str, Any]] | None:
