@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from castguard.commands.run import Result as Result
     from castguard.commands.run import run as run
     from castguard.commands.scan import scan as scan
+    from castguard.pipeline.base import Context as Context
     from castguard.pipeline.base import Hook as Hook
     from castguard.pipeline.base import Pass as Pass
-    from castguard.pipeline.context import Context as Context
     from castguard.pipeline.manager import PassManager as PassManager
     from castguard.verify.criteria import Cosine as Cosine
     from castguard.verify.criteria import Custom as Custom
@@ -55,8 +55,7 @@ _MODULES = {
     "commands.record": ["RecordedModel", "record"],
     "commands.run": ["Result", "run"],
     "commands.scan": ["scan"],
-    "pipeline.base": ["Hook", "Pass"],
-    "pipeline.context": ["Context"],
+    "pipeline.base": ["Context", "Hook", "Pass"],
     "pipeline.manager": ["PassManager"],
     "verify.criteria": ["Cosine", "Custom", "MaxError", "Tolerance", "TopK"],
     "verify.simulated_session": ["SimulatedSession"],

@@ -10,8 +10,7 @@ from castguard.base import dtypes
 from castguard.base.findings import Finding
 from castguard.base.text import number
 from castguard.graph import edit, retype
-from castguard.pipeline.base import Pass
-from castguard.pipeline.context import Context, OwnCasts
+from castguard.pipeline.base import Context, OwnCasts, Pass
 from castguard.transforms.guards import Guards
 
 

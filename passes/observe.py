@@ -10,8 +10,7 @@ from castguard.analysis.ranges import Ranges
 from castguard.base.findings import Finding
 from castguard.base.text import counted
 from castguard.graph import edit
-from castguard.pipeline.base import Pass
-from castguard.pipeline.context import Context, OwnCasts
+from castguard.pipeline.base import Context, OwnCasts, Pass
 
 
 class ScanCasts(Pass):

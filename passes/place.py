@@ -9,8 +9,7 @@ from castguard.base.findings import Finding, by_reason
 from castguard.base.formats.target import Dla, NodePlacement
 from castguard.base.options import Options
 from castguard.base.text import counted, listed, size_text
-from castguard.pipeline.base import Pass, Rejected, warning
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context, Pass, Rejected, warning
 from castguard.targets.dla.limits import table_of
 from castguard.targets.dla.placement import Placement
 from castguard.transforms.guards import needs_guard

@@ -20,8 +20,7 @@ from castguard.data.calibration_cache import read_ranges
 from castguard.graph import ops, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.schemas import is_planned, unsupported_reason
-from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Planned, Scales
+from castguard.pipeline.base import Context, Pass, Planned, Scales, warning
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.quantize.choice import quantize_plan

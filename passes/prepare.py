@@ -17,8 +17,7 @@ from castguard.base.text import counted, listed
 from castguard.graph import edit, retype, walk
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.opset import convert_opset
-from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context, Pass, warning
 from castguard.targets.base import target_for
 from castguard.transforms.qdq import is_quantizer
 from castguard.transforms.unfuse.rewrite import best_opset, fused_nodes, refused_nodes, unfuse

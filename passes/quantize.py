@@ -13,8 +13,7 @@ from castguard.base.options import Options
 from castguard.base.schemes import Reason, Rung
 from castguard.base.text import counted, listed
 from castguard.graph import ops, walk
-from castguard.pipeline.base import warning
-from castguard.pipeline.context import Context, Planned
+from castguard.pipeline.base import Context, Planned, warning
 from castguard.pipeline.lowering import LoweringPass
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.verify.criteria import TopK

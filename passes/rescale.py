@@ -24,8 +24,7 @@ from castguard.base.options import OLDEST_OPSET
 from castguard.base.text import counted
 from castguard.graph import edit, ops, walk
 from castguard.graph.weights import scalar_of, weight_of
-from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Scales
+from castguard.pipeline.base import Context, Pass, Scales, warning
 from castguard.transforms.guards import Guards
 from castguard.transforms.masks import find_masks
 from castguard.transforms.qdq import tied_groups

@@ -6,8 +6,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
 from castguard.base.findings import Finding
-from castguard.pipeline.base import Pass
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context, Pass
 from castguard.transforms.workarounds import separate_transposes
 
 

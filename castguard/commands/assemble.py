@@ -25,7 +25,7 @@ from castguard.graph import plugins, walk
 from castguard.graph.canonicalize import optional_inputs
 from castguard.graph.model_file import ModelFile
 from castguard.graph.products import fused_operands
-from castguard.pipeline.context import Context, Lowered, Scales
+from castguard.pipeline.base import Context, Lowered, Scales
 from castguard.verify.checks import verdict_of_stages
 
 

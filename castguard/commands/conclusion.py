@@ -14,7 +14,7 @@ from castguard.base.formats.report import Check, Report
 from castguard.base.options import DEFAULTS, Options
 from castguard.base.schemes import Reason, explained
 from castguard.base.text import command_line, counted, joined
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context
 from castguard.verify.checks import INHERITED
 from castguard.verify.diagnose.explain import Explanation
 from castguard.verify.reference import VALIDATION_UNIT

@@ -23,8 +23,7 @@ from castguard.base.schemes import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
 from castguard.graph.products import Attention
-from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context, Lowered, Planned
+from castguard.pipeline.base import Context, Hook, Lowered, Planned
 from castguard.report.target_view import gain_figure
 from castguard.targets import cuda
 from castguard.targets.tensorrt.builder import Built

@@ -29,8 +29,7 @@ from castguard.data.sources import Data
 from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import Model, ModelFile, save_model
 from castguard.graph.weights import weights_in_memory
-from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context, Hook
 from castguard.pipeline.hooks import Probing, Validate, Verify
 from castguard.pipeline.manager import PassManager, PipelineRun
 from castguard.planning.overrides import cache_advice, check_overrides, spelled_out

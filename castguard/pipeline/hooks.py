@@ -16,8 +16,7 @@ from castguard.base.text import listed
 from castguard.graph import plugins
 from castguard.graph.canonicalize import validate, validate_types
 from castguard.graph.model_file import save_model
-from castguard.pipeline.base import Hook
-from castguard.pipeline.context import Context, Lowered
+from castguard.pipeline.base import Context, Hook, Lowered
 from castguard.verify.checks import FP32_NOISE, Checker
 from castguard.verify.diagnose.probes import Prober, add_kernels
 from castguard.verify.stress import StressSummary

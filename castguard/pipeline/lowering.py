@@ -15,8 +15,7 @@ from castguard.base.formats.report import Conversion
 from castguard.base.text import counted, number
 from castguard.graph import edit, walk
 from castguard.graph.schemas import slots_of
-from castguard.pipeline.base import Pass, warning
-from castguard.pipeline.context import Context, Lowered, Planned
+from castguard.pipeline.base import Context, Lowered, Pass, Planned, warning
 from castguard.transforms import modelopt
 from castguard.transforms.guards import Guards
 from castguard.transforms.lowering import LoweredGraph, Lowering

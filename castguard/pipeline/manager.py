@@ -20,8 +20,7 @@ from castguard.base.text import one_line
 from castguard.graph import edit, walk
 from castguard.graph.canonicalize import canonicalize
 from castguard.graph.weights import weight_of
-from castguard.pipeline.base import Hook, Pass, Rejected
-from castguard.pipeline.context import Context
+from castguard.pipeline.base import Context, Hook, Pass, Rejected
 
 log = logging.getLogger(__name__)
 
