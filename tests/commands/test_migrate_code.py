@@ -347,7 +347,10 @@ def test_indirect_uses_are_listed(text):
     assert list(Migrated(f"{text}\n").left) == [3]
 
 
-@pytest.mark.parametrize("addition", ["f {}= {}", "f = f {} ({})"])
+@pytest.mark.parametrize(
+    "addition",
+    ["f {}= {}", "f = f {} ({})", "f = (f  # a + b\n  {} ({}))", "g = {1}; h = f; f = g {0} h"],
+)
 def test_the_strong_bit_is_not_added_twice(addition):
     text = f"{HEAD}f = {BATCH}\nif s: {addition.format('+', STRONG)}\nbuilder.create_network(f)\n"
     assert addition.format("|", STRONG) in Migrated(text).text

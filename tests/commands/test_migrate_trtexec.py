@@ -52,6 +52,7 @@ def runs(text, **options):
         ("yaml", "command:\n  - trtexec\n  - --onnx=m", f"command:\n  - trtexec\n  - --onnx=m\n  - {S}"),
         ("shell", f"FLAG=--fp16\n{T} $FLAG", f"FLAG=\n{T} {S} $FLAG"),
         ("windows", f'set A=-v --fp16\nSET "B=--int8 -v"\n{T} %A% %B%', f'set A=-v\nSET "B=-v"\n{T} {S} %A% %B%'),
+        ("windows", f"set A=-v --fp16\n{T} !A!", f"set A=-v\n{T} {S} !A!"),
         ("make", "a:\n\t$(Q)$(TRTEXEC) --onnx=m --best", f"a:\n\t$(Q)$(TRTEXEC) --onnx=m {S}"),
         ("make", f"a:\n\t$(foreach m,$(M),{T} --fp16;)", f"a:\n\t$(foreach m,$(M),{T} {S};)"),
         ("make", f"X := $(shell {T} --fp16)", f"X := $(shell {T} {S})"),
@@ -128,6 +129,7 @@ def test_look_alikes(language, text):
         ("shell", "./retry.sh trtexec --fp16"),
         ("windows", f'$a = @(\n  "--fp16",\n  "-v"\n)\n& {T} @a'),
         ("make", f"a:\n\t{T} $(if $(HALF),--fp16)"),
+        ("make", f"A-B = --fp16\na:\n\t{T} $(strip $(A-B))"),
         ("yaml", f"flags: --fp16\nrun: {T} ${{{{ flags }}}}"),
     ],
 )

@@ -42,7 +42,5 @@ TORCH = (
 )
 GUARDED_PROBLEM = "only an older TensorRT gets this precision"
 DLA_PROBLEM = "this build can use DLA, so it is left alone"
-
-
-def retired(successor: str | None) -> str:
-    return f"Use {successor}." if successor else "Delete it."
+# The other flags that trtexec 11 lost.
+RETIRED_FLAGS = {"--restricted": "Delete it.", "--weightless": "Use --stripWeights."}

@@ -59,18 +59,18 @@ def moved(offset: int, edits: Iterable[Edit]) -> int:
     return offset + shift
 
 
-def inverse(edits: Iterable[Edit]) -> list[Edit]:
-    """Return the edits with which `moved` maps offsets in the new text back to the old."""
-    result, shift = [], 0
+def moved_back(offset: int, edits: Iterable[Edit]) -> int:
+    """Map an offset in the new text to the old one."""
     for start, end, text in settled(edits):
-        result.append(Edit(start + shift, start + shift + len(text), " " * (end - start)))
-        shift += len(text) - (end - start)
-    return result
+        if offset < start + len(text):
+            return min(offset, start)
+        offset += end - start - len(text)
+    return offset
 
 
-def blanked(text: str, pattern: str) -> str:
-    """Return the text with spaces over each match, so that offsets and line ends stay."""
-    return re.sub(pattern, lambda found: re.sub(r"[^\r\n]", " ", found[0]), text)
+def blanked(text: str, pattern: str, fill: str = " ") -> str:
+    """Return the text with `fill` over each match, so that offsets and line ends stay."""
+    return re.sub(pattern, lambda found: re.sub(r"[^\r\n]", fill, found[0]), text, flags=re.M)
 
 
 def line_number(text: str, offset: int) -> int:

@@ -1,20 +1,29 @@
 """Rewrite flags: drop a config's precision flags, and make each network strongly typed."""
 
+import re
 from collections.abc import Callable, Hashable
 from itertools import permutations
 
 from castguard.commands.migrate import spellings
-from castguard.commands.migrate.api import ENUM, OWN, STRONG, Use, data_type
+from castguard.commands.migrate.api import (
+    ENUM,
+    OWN,
+    STRONG,
+    TENSORRT,
+    constant,
+    data_type,
+    flows_only_to,
+)
 from castguard.commands.migrate.edits import Edit, without_items
 from castguard.commands.migrate.findings import FLOAT_TYPES, QUANTIZED, Pin
-from castguard.commands.migrate.names import TENSORRT, constant, flows_only_to
 from castguard.commands.migrate.rewrite import Rewrite, loader_kind
-from castguard.commands.migrate.tree import RETURNS, AstNode
+from castguard.commands.migrate.tree import RETURNS, AstNode, Use
 
 _CONSTRAINT_KEYWORDS = ("precision_constraints", "obey_precision_constraints", "strict_types")
 REMOVED_KEYWORDS = (*FLOAT_TYPES, *QUANTIZED, *_CONSTRAINT_KEYWORDS, "quantization_flags")
 REMOVED_CREATION_FLAGS = ("EXPLICIT_BATCH", "EXPLICIT_PRECISION")
 _SETS_BITS = ("=", "|=", "+=")
+_PLUS = re.compile(r"#.*|//.*|/\*(?s:.*?)\*/|(?P<plus>\+)")
 
 
 def removed_flag(node: AstNode) -> str | None:
@@ -52,19 +61,14 @@ class BuilderFlags:
         """Record the precisions that an expression can turn on."""
         if node.matches("unary", "~") or node in self._rewrite.frozen or not depth:
             return
-        if node.kind == "choice":
-            for arm in node.children[1:]:
-                self._record(arm, sink, branches | {arm}, depth)
-        elif node.is_variable:
-            for assign in node.definitions:
-                for value in assign.children[1:]:
-                    self._record(value, sink, branches.union(assign.around("arm")), depth - 1)
+        if node.is_variable:
+            for value in (each for assign in node.definitions for each in assign.children[1:]):
+                self._record(value, sink, branches | node.branches, depth - 1)
         elif (flag := removed_flag(node)) in spellings.PRECISIONS:
-            self._rewrite.builds.request(str(flag).lower(), sink, branches)
+            self._rewrite.builds.request(str(flag).lower(), sink, branches | node.branches)
         else:
             for child in node.children:
-                is_alternative = node.matches("other", "DictElement")
-                self._record(child, sink, branches | {node} if is_alternative else branches, depth)
+                self._record(child, sink, branches, depth)
 
     def _changes_nothing(self, use: Use) -> bool:
         if use.action != "=":
@@ -211,19 +215,20 @@ class NetworkFlags:
         for shift in self._program.root.find("binary", "<<"):
             if _bit(shift) in REMOVED_CREATION_FLAGS:
                 self._retire(shift)
-        for node in self._program.nodes if self._renamed else ():
-            if node.matches("assign", "+=") or node.matches("binary", "+"):
-                self._join_bits(*node.children)
+        for node in self._rewrite.nodes if self._renamed else ():
+            is_sum = node.matches("assign", "+=") or node.matches("binary", "+")
+            if is_sum and any(map(_is_network_mask, node.children)):
+                # Both sides may now have the strong bit, and a sum would carry it.
+                tokens = _PLUS.finditer(self._program.text, node.children[0].end)
+                plus = next(token for token in tokens if token["plus"])
+                self._rewrite.findings.edits.append(Edit(*plus.span(), "|"))
         for call in self._calls:
             if not {"*", "**"} & set(call.keywords):
                 self._make_strong(call)
 
-    def _join_bits(self, mask: AstNode, bit: AstNode) -> None:
-        """Turn `+` into `|` where the strong bit is added to a mask that now has it."""
-        has_it = any(node in self._renamed for start in mask.definitions for node in start.walk())
-        if has_it and _bit(bit) == STRONG:
-            plus = self._program.text.index("+", mask.end)
-            self._rewrite.findings.edits.append(Edit(plus, plus + 1, "|"))
+    def _shows_bit(self, mask: AstNode) -> bool:
+        """Whether a mask has the strong bit, whatever the values of its variables."""
+        return self._blanks(mask, 0) == []
 
     def _retire(self, bit: AstNode) -> None:
         """Replace a removed flag's bit by the strong bit, or drop it if that is already set."""
@@ -236,16 +241,8 @@ class NetworkFlags:
         is_stored = user.matches("assign", "=", "|=", "unknown") or user.matches("other", *RETURNS)
         if not (is_stored or user in self._calls):
             return
-        if term.parent and term.parent.is_union and self._blanks(union) == []:
+        if term.parent and term.parent.is_union and self._shows_bit(union):
             self._rewrite.drop_operand(term.parent, term)
-            # `flags = flags | bit` would be left as `flags = flags`.
-            if (
-                term.parent.parent is user
-                and user.statement
-                and user.value == "="
-                and _extends(user)
-            ):
-                self._rewrite.to_delete.add(user.statement)
         elif flag.kind != "name":
             # As `Flag.EXPLICIT_BATCH`, or as `getattr(Flag, "EXPLICIT_BATCH")`.
             self._rewrite.replace(flag, flag.text.replace(str(_bit(bit)), STRONG, 1))
@@ -263,7 +260,7 @@ class NetworkFlags:
         return any(
             start.end <= later.start < read.start
             and later.enclosing("block") is start.enclosing("block")
-            and self._blanks(later.children[1], 0) == []
+            and self._shows_bit(later.children[1])
             for later in filter(_extends, read.definitions)
         )
 
@@ -345,6 +342,14 @@ def _bit(node: AstNode) -> str | None:
     """Return the network flag whose bit an expression is."""
     values = node.shifted.values() if node.shifted else []
     return constant(values[0], ENUM) if len(values) == 1 else None
+
+
+def _is_network_mask(node: AstNode, depth: int = 6) -> bool:
+    """Whether an expression can have a network flag's bit, also through variables."""
+    bare = node.bare
+    parts = [value for assign in bare.definitions for value in assign.children[1:]]
+    parts += bare.children[-2:] if bare.is_union or bare.kind == "choice" else []
+    return bool(_bit(bare) or (depth and any(_is_network_mask(part, depth - 1) for part in parts)))
 
 
 def _extends(assign: AstNode) -> bool:

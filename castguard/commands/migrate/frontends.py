@@ -11,7 +11,7 @@ from pathlib import Path
 
 from castguard.base.text import shown
 from castguard.commands.migrate import advice, spellings
-from castguard.commands.migrate.edits import after_on_line, before_on_line, blanked, line_start
+from castguard.commands.migrate.edits import after_on_line, before_on_line, blanked
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Build, Note, Pin, Request
 from castguard.commands.migrate.versions import Goal
 from castguard.commands.migrate.views import markdown_code
@@ -20,10 +20,11 @@ SIGN = re.compile(
     r"(?i)polygraphy|rt_(fp16|bf16|int8)_enable|precision_mode|network-?mode|enabled_precisions"
     r"|torchtrtc"
 )
-_COMMENTS = r"(?m)(?<![^\s;])#(?!define).*|^[ \t@]*(;|(?i:rem) |:: ).*"
+_COMMENTS = r"(?<![^\s;])#(?!define).*|^[ \t@]*(;|(?i:rem) |:: ).*"
 _C_COMMENTS = r"(?<![^\s;,])//.*|(?<!\S)/\*[\s*!](?s:.*?)\*/"
 _LONG_STRING = re.compile(r"""(?ms)(?P<docstring>(\A\s*|:\s*\n)[ \t]*r?)?("{3}|'{3}).*?\3""")
-_PROSE = re.compile(r"\b(echo |unset |print\w*|log(ger|ging)?\.\w+|add_argument|help=)[^>;&|]*$")
+_SAYS = r"\b(echo |unset |print\w*|log(ger|ging)?\.\w+|add_argument|help=)"
+_PROSE = re.compile(rf"{_SAYS}[^>;&|]*$")
 _MODEL = re.compile(r"""(?<![^\s"'=(\[,])[\w.~/][\w.~/:@+-]*\.onnx(?![\w.])""")
 
 _QUOTE = r"""\\?["']?"""
@@ -45,6 +46,7 @@ _DEEPSTREAM_MODES = {
     "networkMode": {"1": "fp16", "2": "int8"},
 }
 _DEEPSTREAM = re.compile(rf"(?<![\w-])({'|'.join(_DEEPSTREAM_MODES)}){_IS}(\d)\b")
+_SECTION = re.compile(r"(?m)^(?:\[.*\]|[\w-]+:)\s*$")
 _TORCH = re.compile(
     r"""enabled_precisions(?:\\?["']\]?\s*[:=]|(?::[^=\n]+)?\s*\|?=(?!=)|:(?=\s*\[)"""
     r"|\.(?=add|insert|update))\s*(?P<value>[^\n{\[(,]*(?:[{\[(][^}\])]*)?)"
@@ -64,7 +66,10 @@ _POLYGRAPHY = re.compile(
     r"""(?:[\\^`,][ \t]*\r?\n|\n(?=\s*(?:f?["']?--|- +\S+\s*\n|- +\S+\s*\Z))|[^\n;|&])*"""
 )
 _POLYGRAPHY_FLAG = re.compile(r"(?<![\w])--(?:(fp16|bf16|int8|fp8)(?![\w-])|[$%{])")
-_OTHER_COMMAND = re.compile(r"(?i)trt_?exec|polygraphy\W+\w|python|torchrun|\.(py|sh)\b")
+_OTHER_COMMAND = re.compile(
+    rf"((?i:trt_?exec|polygraphy\W+\w|python|torchrun|\.(py|sh)\b)|{_SAYS})"
+    r"([\\,][ \t\r]*\n|[^\n;&|])*"
+)
 _TYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # A setting's name, the next step, its build, and the precisions that it asks for.
 _Setting = tuple[str, str, Build, list[str]]
@@ -149,13 +154,10 @@ def _triton(code: str, path: Path) -> Iterator[_Setting]:
 
 def _deepstream(code: str, path: Path) -> Iterator[_Setting]:
     for found in _DEEPSTREAM.finditer(code):
-        if not (precision := _DEEPSTREAM_MODES[found[1]].get(found[2])):
-            continue
         # One file can have several sections, each with a model.
-        starts = [each.start() for each in re.finditer(r"(?m)^(\[.*\]|[\w-]+:)\s*$", code)]
-        start = max((at for at in starts if at < found.start()), default=0)
-        section = code[start : min((at for at in starts if at > found.start()), default=len(code))]
-        if _is_on(section, "strongly-typed"):
+        before, after = _SECTION.split(code[: found.start()]), _SECTION.split(code[found.end() :])
+        section, precision = before[-1] + after[0], _DEEPSTREAM_MODES[found[1]].get(found[2])
+        if not precision or _is_on(section, "strongly-typed"):
             continue
         build = Build(found.start(), _beside(path, _setting(section, "onnx-file|onnxFile")))
         build.uses_dla = _is_on(section, "enable-dla")
@@ -184,50 +186,32 @@ def _torch_tensorrt(code: str) -> Iterator[_Setting]:
 
 
 def _polygraphy(code: str, is_program: bool) -> Iterator[_Setting]:
-    commands = list(_POLYGRAPHY.finditer(code))
     # The flags outside of any command, which may reach one through a variable or a function.
-    loose = [
-        flag
-        for flag in (_POLYGRAPHY_FLAG.finditer(code) if commands else ())
-        if flag[1] and not any(each.start() <= flag.start() < each.end() for each in commands)
-        if not _OTHER_COMMAND.search(line := _logical_line(code, flag.start()))
-        and not _PROSE.search(line)
-    ]
-    for command in commands:
-        is_open = is_program or re.search(r"[$%]", command[0])
-        may_build = (
-            command["tool"] != "run" or "--trt" in command[0] or "--onnxrt" not in command[0]
-        )
-        flags = [*_POLYGRAPHY_FLAG.finditer(command[0]), *(loose if is_open and may_build else ())]
-        if flags:
-            words = re.sub(r"""["']|,\s|\\\s|\s-(?=\s)""", " ", command[0])
-            build = _polygraphy_build(command.start(), words, code)
-            precisions = [flag[1] or "fp16" for flag in flags]
+    rest = _OTHER_COMMAND.sub("", _POLYGRAPHY.sub("", code))
+    loose = list(filter(None, _POLYGRAPHY_FLAG.findall(rest)))
+    for command in _POLYGRAPHY.finditer(code):
+        text = command[0]
+        is_open = is_program or re.search(r"[$%]", text)
+        may_build = command["tool"] != "run" or "--trt" in text or "--onnxrt" not in text
+        # A flag that is computed is most likely FP16.
+        precisions = [name or "fp16" for name in _POLYGRAPHY_FLAG.findall(text)]
+        precisions += loose if is_open and may_build else []
+        if precisions:
+            build = _polygraphy_build(command, code)
             yield "Polygraphy's precision flag", advice.POLYGRAPHY, build, precisions
 
 
-def _logical_line(code: str, offset: int) -> str:
-    """Return what comes before `offset` in its line, and in the lines that this one continues."""
-    start = line_start(code, offset)
-    while start and code[line_start(code, start - 1) : start].rstrip().endswith(("\\", ",")):
-        start = line_start(code, start - 1)
-    return code[start:offset]
-
-
-def _polygraphy_build(offset: int, command: str, code: str) -> Build:
-    options = {
-        flag: values.split()
-        for flag, values in re.findall(r"(--[\w-]+)=?((?:(?!\s-).)*)", command, re.S)
-    }
-    model = _MODEL.search(command)
-    build = Build(offset, model[0] if model else _only_model(code), uses_dla="--use-dla" in options)
-    for cache in options.get("--calibration-cache", [])[:1]:
+def _polygraphy_build(command: re.Match[str], code: str) -> Build:
+    words = re.sub(r"""["']|,\s|\\\s|\s-(?=\s)""", " ", command[0])
+    options = dict(re.findall(r"(--[\w-]+)=?((?:(?!\s-).)*)", words, re.S))
+    model = found[0] if (found := _MODEL.search(words)) else _only_model(code)
+    build = Build(command.start(), model, uses_dla="--use-dla" in options)
+    for cache in options.get("--calibration-cache", "").split()[:1]:
         build.calibration_cache = UNKNOWN_CACHE if re.search("[$%{]", cache) else cache
-    for name, _, kind in (pin.rpartition(":") for pin in options.get("--layer-precisions", [])):
-        build.pins += [Pin(name, _TYPE_NAMES.get(kind, kind))] if name else []
+    for name, kind in re.findall(r"(\S+):(\w+)", options.get("--layer-precisions", "")):
+        build.pins.append(Pin(name, _TYPE_NAMES.get(kind, kind)))
     for end in ("min", "opt", "max"):
-        given = " ".join(options.get(f"--trt-{end}-shapes", []))
-        shapes = re.findall(r"(\S+):\[([\d, ]+)\]", given)
+        shapes = re.findall(r"(\S+):\[([\d, ]+)\]", options.get(f"--trt-{end}-shapes", ""))
         value = ",".join(f"{name}:{'x'.join(re.findall(r'[0-9]+', dims))}" for name, dims in shapes)
         if spellings.SHAPES.fullmatch(value):
             build.shapes[f"--{end}Shapes"] = value

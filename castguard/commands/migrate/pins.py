@@ -3,11 +3,10 @@
 import re
 
 from castguard.commands.migrate import advice
-from castguard.commands.migrate.api import Program, Use, data_type
+from castguard.commands.migrate.api import Program, constant, data_type
 from castguard.commands.migrate.findings import EVERY_NODE, FLOAT_TYPES, QUANTIZED, Pin
-from castguard.commands.migrate.names import constant
 from castguard.commands.migrate.rewrite import Rewrite
-from castguard.commands.migrate.tree import JUMPS, RETURNS, AstNode
+from castguard.commands.migrate.tree import JUMPS, RETURNS, AstNode, Use
 
 _SETTERS = {"precision": "=", "compute_precision": "=", "set_output_type": "call"}
 _RESETS = ("reset_precision", "reset_output_type")
@@ -93,9 +92,10 @@ def _chosen_layers(use: Use) -> tuple[_Choices, bool]:
     skips = not whole or bool(loop.find("other", *JUMPS, *RETURNS))
     if not (arms := list(filter(loop.contains, use.node.around("arm")))):
         return ([], False) if skips else ([(EVERY_NODE, False)], True)
-    tests = [part for arm in arms if arm.test for part in _conjuncts(arm.test)]
+    tests = [arm.test for arm in arms if arm.test]
     choices = next(filter(None, (_matches(test, use.owner) for test in tests)), [])
-    return choices, bool(choices) and len(arms) == len(tests) == 1 and not skips
+    is_only_test = len(arms) == len(tests) == 1 and not tests[0].find("binary", "and")
+    return choices, bool(choices) and is_only_test and not skips
 
 
 def _visits_every_layer(loop: AstNode, use: Use) -> bool:
@@ -104,15 +104,11 @@ def _visits_every_layer(loop: AstNode, use: Use) -> bool:
     return is_direct or bool(re.search(_EVERY_INDEX, header))
 
 
-def _conjuncts(test: AstNode) -> list[AstNode]:
-    if test.bare.matches("binary", "and"):
-        return [part for child in test.bare.children for part in _conjuncts(child)]
-    return [test]
-
-
 def _matches(test: AstNode, layer: AstNode) -> _Choices:
-    """Return the patterns for the layers that pass a test. Empty if it is not understood."""
+    """Return patterns that cover the layers which pass a test. Empty if it is not understood."""
     match test.bare.kind, test.bare.value, test.bare.children:
+        case "binary", "and", [left, right]:
+            return _matches(left, layer) or _matches(right, layer)
         case "binary", "or", sides:
             first, second = (_matches(side, layer) for side in sides)
             return first + second if first and second else []

@@ -4,16 +4,24 @@ import re
 from collections.abc import Callable, Iterator
 
 from castguard.commands.migrate import advice, flags, spellings
-from castguard.commands.migrate.api import ENUM, OWN, STRONG, Program, Use, data_type
-from castguard.commands.migrate.edits import UnsafeError, applied, before_on_line, inverse, moved
+from castguard.commands.migrate.api import (
+    ENUM,
+    OWN,
+    STRONG,
+    TENSORRT,
+    Program,
+    constant,
+    data_type,
+    is_from_tensorrt,
+)
+from castguard.commands.migrate.edits import UnsafeError, applied, before_on_line, moved_back
 from castguard.commands.migrate.findings import UNKNOWN_CACHE, Findings, Note, Request
-from castguard.commands.migrate.names import TENSORRT, constant, is_from_tensorrt
 from castguard.commands.migrate.pins import PIN_NAMES, is_surely_layer, pin_advice, rewrite_pins
 from castguard.commands.migrate.pruning import Pruning
 from castguard.commands.migrate.python_tree import parse_python, syntax_error_line
 from castguard.commands.migrate.rewrite import TODO, Rewrite, loader_kind
-from castguard.commands.migrate.spellings import GATES, REMOVED_API, RETIRED_FLAGS, SIGN_OF_TRTEXEC
-from castguard.commands.migrate.tree import AstNode
+from castguard.commands.migrate.spellings import GATES, REMOVED_API, SIGN_OF_TRTEXEC
+from castguard.commands.migrate.tree import AstNode, Use
 from castguard.commands.migrate.versions import Goal
 
 _REMOVED_MEMBERS = {
@@ -41,10 +49,10 @@ _PROBABLE_FLAG = re.compile(rf"(\w*\.)*(trt|tensorrt)\.({_FLAGS})")
 _TAKES_PROSE = re.compile(
     r"(?i)^(?!.*(run|exec|call)).*(print|log|info|warn|debug|error|add_argument|option)"
 )
-_OPEN_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?$")
-_FORMATTED_FLAG = re.compile(r"(^|\s)--(fp|bf|int)?(\{\w*\}|%[sd]|%\(\w+\)s)(?![\w=])")
+# As in f"--{precision}", "--%s" or "--" + precision.
+_COMPUTED_FLAG = re.compile(r"""(?<![\w-])--(fp|bf|int)?(["']\s*\+|\{(?!\w*\}=)|%[sd(](?!=))""")
 _RETIRED_FLAG = re.compile(
-    rf"({'|'.join(RETIRED_FLAGS)})(?![\w-])|putIOFormats=\S*{spellings.FORMAT_TYPE.pattern}"
+    rf"({'|'.join(advice.RETIRED_FLAGS)})\b|putIOFormats=\S*{spellings.FORMAT_TYPE.pattern}"
 )
 _STARTS_A_PROCESS = re.compile(r"run|call|check_(call|output)|[Pp]open|system|exec\w*")
 _ANOTHER_PROGRAM = re.compile(r"""["']?(sys\.executable|python|torchrun|polygraphy|\S*\.py\b)""")
@@ -70,14 +78,15 @@ def migrate_code(text: str, parse: Callable[[str], Program], goal: Goal) -> Find
     findings.edits = Pruning(rewrite).run()
     _note_guarded(rewrite)
     # What is left is read from the result, so a second run lists the same.
-    result, back = rewrite, inverse(findings.edits)
+    result = rewrite
     if findings.edits:
         try:
             result = Rewrite(parse(applied(text, findings.edits)), goal)
         except UnsafeError as error:
-            raise UnsafeError("its rewrite would not parse", moved(error.offset, back)) from error
+            offset = moved_back(error.offset, findings.edits)
+            raise UnsafeError("its rewrite would not parse", offset) from error
     for note in _leftovers(result):
-        findings.note(moved(note.offset, back), note.problem, note.advice)
+        findings.note(moved_back(note.offset, findings.edits), note.problem, note.advice)
     return findings
 
 
@@ -127,7 +136,7 @@ def _collect_builds(rewrite: Rewrite) -> None:
             means = "casts" if {*wanted} <= {"FP16", "BF16"} else "casts and Q/DQ"
             todo = f"this hand-built network needs {means} to run in {' or '.join(wanted)}."
             rewrite.leave_todo(network, todo)
-            if builds.parsed[network]:
+            if builds.parses_into(network):
                 findings.add_build(build)
         elif wanted:
             findings.add_build(build)
@@ -204,7 +213,7 @@ def _path_advice(program: Program, node: AstNode) -> str | None:
     if flag := flags.removed_flag(node):
         return advice.FLAG if flag in spellings.PRECISIONS else advice.DELETE
     if constant(node, "BuilderFlag") == "WEIGHTLESS":
-        return advice.retired("STRIP_PLAN")
+        return "Use STRIP_PLAN."
     if constant(node, ENUM) in flags.REMOVED_CREATION_FLAGS:
         return f"Delete it, and create the network with the bit of {STRONG}."
     if is_from_tensorrt(node):
@@ -257,7 +266,10 @@ def _may_reach_trtexec(rewrite: Rewrite, node: AstNode) -> bool:
         return False
     is_retired = not rewrite.goal.has_weak_typing and _RETIRED_FLAG.search(node.text)
     is_lost = is_retired or spellings.REMOVED_FLAG.search(node.text)
-    if not (is_lost or _computes_flag(node)) or _is_prose(node):
+    # The `{` or `+` can come after the node's end.
+    places = (node.start + dashes.start() for dashes in re.finditer("--", node.text))
+    is_computed = any(_COMPUTED_FLAG.match(rewrite.program.text, at) for at in places)
+    if not (is_lost or is_computed) or _is_prose(node):
         return False
     if spellings.OWN_FLAG.search(node.text) or _is_beside_trtexec(node):
         return True
@@ -290,11 +302,3 @@ def _is_beside_trtexec(node: AstNode) -> bool:
     places = {each.home for each in [node, *node.home.callers]}
     places |= {assign for place in places for each in place.walk() for assign in each.definitions}
     return any(SIGN_OF_TRTEXEC.search(place.text) for place in places)
-
-
-def _computes_flag(string: AstNode) -> bool:
-    """Whether a string builds a flag, as in f"--{precision}" or "--" + precision."""
-    if string.kind == "other":
-        return bool(_OPEN_FLAG.search(string.text))
-    is_continued = string.is_child_of("binary", "+") and _OPEN_FLAG.search(string.value)
-    return bool(is_continued or _FORMATTED_FLAG.search(string.value))

@@ -7,13 +7,11 @@ import re
 from itertools import pairwise
 
 from castguard.commands.migrate import edits
-from castguard.commands.migrate.api import Use
 from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.flags import removed_flag
-from castguard.commands.migrate.names import constant
 from castguard.commands.migrate.rewrite import Rewrite
 from castguard.commands.migrate.spellings import GATES, TF32_GATE
-from castguard.commands.migrate.tree import JUMPS, AstNode
+from castguard.commands.migrate.tree import JUMPS, AstNode, Use
 
 _BLANK = r"(\s|//.*\n|/\*(?s:.*?)\*/)*+"
 _ELSE, _NEXT_IS_ELSE = re.compile(rf"el(?=if)|else{_BLANK}"), re.compile(rf"{_BLANK}else\b")
@@ -21,6 +19,7 @@ _ELSE, _NEXT_IS_ELSE = re.compile(rf"el(?=if)|else{_BLANK}"), re.compile(rf"{_BL
 _PLAIN_TYPE = re.compile(
     r"(\w+::)?(auto|bool|char|unsigned|size_t|u?int\w*|string\w*|I[A-Z]\w+|\w+Type)"
 )
+_SETS_TF32 = re.compile(r"[\w.>-]+set_?[fF]lag\([\s\w.:=]*TF32[\s,]*\);?")
 _TEXT_LITERALS = ("FormattedString", "raw_string_literal")
 
 
@@ -82,7 +81,7 @@ class _Conditions:
             neutral = node.value == "and"
             if self.truth(left) == neutral and (self._program.is_python or self._is_test(node)):
                 return right
-            if self.truth(right) == neutral and (self._is_test(node) or _is_boolean(left)):
+            if self.truth(right) == neutral and self._is_test(node):
                 return left
         return None
 
@@ -123,20 +122,8 @@ def _only_allows_tf32(gate: AstNode) -> bool:
     match gate.enclosing("if", "statement"):
         case AstNode(kind="if", children=[AstNode(children=[test, block])]):
             operands = test.children if test.matches("binary", "and") else [test]
-            return gate in operands and all(map(_sets_tf32, block.children))
+            return gate in operands and all(_SETS_TF32.fullmatch(s.text) for s in block.children)
     return False
-
-
-def _sets_tf32(statement: AstNode) -> bool:
-    match statement.children:
-        case [AstNode(use=Use(name="set_flag", arguments=[flag]))]:
-            return constant(flag, "BuilderFlag") == "TF32"
-    return False
-
-
-def _is_boolean(node: AstNode) -> bool:
-    is_comparison = node.matches("binary", "==", "!=", "<", ">", "<=", ">=", "in", "is", "is not")
-    return is_comparison or node.matches("unary", "not")
 
 
 class Pruning:
@@ -232,9 +219,6 @@ class Pruning:
             declared = [d for d in definitions if d.declared is not None and loop.contains(d)]
             is_reference = any("&" in d.text for d in declared)
             return bool(declared) and not (is_reference and len(definitions) > 1)
-        function = loop.enclosing("function")
-        if function and function.find("other", "Global", "Nonlocal"):
-            return False
         reads = (read for read in variable.reads if not loop.contains(read))
         return all(any(_rebinds(each, read, loop) for each in definitions) for read in reads)
 

@@ -1,16 +1,14 @@
 """The state that the rewrites of one Python or C++ program share: its builds, and the edits."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 
 from castguard.commands.migrate import edits
-from castguard.commands.migrate.api import Program, Use
+from castguard.commands.migrate.api import Program, constant
 from castguard.commands.migrate.edits import Edit
 from castguard.commands.migrate.findings import Build, Findings, Request
-from castguard.commands.migrate.names import constant
 from castguard.commands.migrate.spellings import LAYER_PRECISIONS, look_up
-from castguard.commands.migrate.tree import CASES, RETURNS, AstNode
+from castguard.commands.migrate.tree import RETURNS, AstNode, Use
 from castguard.commands.migrate.versions import Goal, older_code
 
 _LOADERS = {
@@ -47,18 +45,10 @@ class Builds:
         for sign in signs:
             for build in self.served_by(sign):
                 build.uses_dla = True
-        # For each network, the calls that give it inputs by hand, and those that parse into it.
-        self._added: dict[AstNode, list[AstNode]] = defaultdict(list)
-        self.parsed: dict[AstNode, list[AstNode]] = defaultdict(list)
-        for call in program.calls:
-            if call.use and call.use.name == "add_input" and program.may_be(call.use, "network"):
-                for network in self.networks_of(call):
-                    self._added[network].append(call)
-            elif call.arguments and _parses_model(call):
-                for network in self.networks_of(call):
-                    self.parsed[network].append(call)
-                for build in self.served_by(call):
-                    build.model = self._file_name(call.arguments[0])
+        self._parses = [call for call in program.calls if call.arguments and _parses_model(call)]
+        for call in self._parses:
+            for build in self.served_by(call):
+                build.model = self._file_name(call.arguments[0])
 
     def _product(self, call: AstNode) -> str | None:
         """Return "network" or "config" if a call makes one."""
@@ -130,9 +120,7 @@ class Builds:
 
     def request(self, precision: str, node: AstNode, branches: Iterable[AstNode] = ()) -> None:
         """Record that the build which `node` serves asked for a precision."""
-        taken = {n for n in node.lineage() if n.kind == "arm" or n.is_child_of("choice")}
-        taken |= {*branches, *(outer for outer in node.around("other") if outer.value in CASES)}
-        function = node.enclosing("function")
+        taken, function = node.branches.union(branches), node.enclosing("function")
         # A helper counts as a branch, unless a call in this file is sure to reach it.
         is_helper = function and not any(map(function.contains, self._networks))
         if function and is_helper and all(call.enclosing("arm") for call in function.callers):
@@ -146,10 +134,16 @@ class Builds:
         # The network is made in another file.
         return [self.found.setdefault(node.home, Build(node.start))]
 
+    def parses_into(self, network: AstNode) -> list[AstNode]:
+        return [call for call in self._parses if network in self.networks_of(call)]
+
     def is_hand_built(self, network: AstNode) -> bool:
         """Whether a network gets `add_input` calls on a path where no model is parsed into it."""
-        parsed = [_path_to(call) for call in self.parsed[network]]
-        return any(_path_to(call) not in parsed for call in self._added[network])
+        parsed = [(call.home, call.branches) for call in self.parses_into(network)]
+        inputs = (use for use in self._program.uses if use.name == "add_input")
+        added = (use.node for use in inputs if self._program.may_be(use, "network"))
+        unparsed = (call for call in added if (call.home, call.branches) not in parsed)
+        return any(network in self.networks_of(call) for call in unparsed)
 
     def _file_name(self, node: AstNode, depth: int = 6) -> str | None:
         value, *others = node.values()
@@ -173,13 +167,6 @@ def _parses_model(call: AstNode) -> bool:
         return bool(re.search(r"(?i)onnx|createParser|^parser$", made_by))
     is_loader = loader_kind(call.children[0]) == "network"
     return is_loader or bool(call.use and call.use.name == "parse_from_file")
-
-
-def _path_to(node: AstNode) -> set[AstNode]:
-    """Return the functions and branches that must be entered to reach a node."""
-    blocks = node.around("block")
-    branches = {b for b in blocks if b.is_child_of("arm") or b.is_child_of("other", *CASES)}
-    return branches.union(node.around("function"))
 
 
 def _is_returned(node: AstNode) -> bool:

@@ -345,11 +345,6 @@ class Script:
             text = _REFERENCE.sub(value, text)
         return text
 
-    def embedded(self, word: Word) -> list[Word]:
-        """Return the values of the variables that are only part of a word, as in `--onnx=$JOB`."""
-        names = [] if word.variable else re.findall(r"[$%][{(]?(\w+)", word.text)
-        return self.values(*names)
-
     def unread(self) -> list[Word]:
         """Return the values of the variables that nothing reads by name."""
         return self.values(*(name for name in self.assignments if not self.reads(name)))

@@ -21,8 +21,6 @@ REMOVED_FLAG = re.compile(rf"(?:(?<![\w-])|(?<=:-))({'|'.join(REMOVED_FLAGS)})(?
 # These name trtexec as surely as its name does.
 OWN_FLAG = re.compile(r"--(precisionConstraints|layerPrecisions|layerOutputTypes|\w+putIOFormats)")
 SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|--saveEngine")
-# The other flags that TensorRT 11 lost, each with its successor.
-RETIRED_FLAGS = {"--restricted": None, "--weightless": "--stripWeights"}
 STRONG_FLAG = "--stronglyTyped"
 FORMAT_FLAGS = ("--inputIOFormats", "--outputIOFormats")
 FORMAT_TYPE = re.compile(r"\b(fp32|fp16|bf16|fp8|int64|int32|int8|int4|uint8|bool):")

@@ -27,16 +27,12 @@ Every binding of a name is an `assign`. Its operator can also be "in" (a loop's 
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from castguard.base.text import one_line
 
-if TYPE_CHECKING:
-    from castguard.commands.migrate.api import Use
-
 JUMPS = ("Continue", "Break", "continue_statement", "break_statement")
-CASES = ("MatchCase", "case_statement")
 RETURNS = ("Return", "return_statement")
+_ALTERNATIVES = ("MatchCase", "case_statement", "DictElement")
 
 
 @dataclass(eq=False, repr=False)
@@ -107,6 +103,15 @@ class AstNode:
     def home(self) -> "AstNode":
         """The enclosing function, or else the root."""
         return self.enclosing("function") or self.lineage()[-1]
+
+    @property
+    def branches(self) -> set["AstNode"]:
+        """The arms, cases and table entries that must all be taken to reach it."""
+        arms = {block for block in self.around("block") if block.is_child_of("arm")}
+        choices = {each for each in self.lineage() if each.is_child_of("choice")}
+        return (
+            arms | choices | {each for each in self.around("other") if each.value in _ALTERNATIVES}
+        )
 
     @property
     def shifted(self) -> "AstNode | None":
@@ -198,6 +203,19 @@ class AstNode:
         lists = self.values(depth)
         is_literal = all(each.kind == "list" for each in lists)
         return [item for each in lists for item in each.children] if is_literal else []
+
+
+@dataclass
+class Use:
+    """`owner.name`, where `action` is "get", "call" or an assignment's operator."""
+
+    node: AstNode
+    owner: AstNode
+    name: str
+    action: str
+    arguments: list[AstNode]
+    # What the owner is: "config", "layer" and so on, `api.OWN`, `api.FOREIGN`, or None if unknown.
+    role: str | None = None
 
 
 def _only_declares(assign: AstNode) -> bool:

@@ -19,17 +19,16 @@ _OUTSIDE_VALUE = re.compile(r"[$%@].*")
 _DLA = re.compile(r"--(useDLACore=(?!-1$)|buildDLAStandalone=|layerDeviceTypes=.*DLA)")
 _VARIABLE = re.compile(r"[$%]")
 _FUNCTION = re.compile(r"(?<![\w-])([\w-]+) *\(\)|\bfunction +([\w-]+)")
-_SIGN_OF_TRTEXEC = re.compile(r"(?i:trt_?exec)|^--saveEngine=")
 # A variable or key that is named after trtexec, and a script that is.
 _NAMED_SETTING = re.compile(r"""(?i)trt_?exec[\w.-]*["']?[ \t]*([:+?]?=|:)""")
 _SECTION = re.compile(r"(?im)^[ \t-]*\w*trt_?exec\w*:[ \t\r]*$")
 _NAMED_SCRIPT = re.compile(r"(?i).*trt_?exec[\w-]*\.(sh|bash|bat|cmd|ps1)")
-_COMPUTED_NAME = re.compile(r"\$[({](!|[\w.-]*\$)")
+_COMPUTED_NAME = re.compile(r"\$[({](!|\{|[\w.-]*\$)")
+_READ_NAME, _SET_NAME = re.compile(r"[$%][{(]?(\w+)"), re.compile(r"(\w+)\s*[:+]?=")
 # The commands that can run a shell function.
 _RUNNERS = re.compile(r"time|eval|parallel|xargs|\w*retry\w*")
 _NEXT_KEY = re.compile(r"""(^|,)[ \t]*["']?(args|command)["']? *:""", re.MULTILINE)
 _REDIRECTS = re.compile(r"[<>]")
-_MAY_BE_PASSED = "this may be passed to trtexec"
 _CASE_LABEL = re.compile(r"[\w|=* -]*\)")
 
 
@@ -39,13 +38,11 @@ def migrate_commands(text: str, view_of: Callable[[str], str], goal: Goal) -> Fi
     for start, end in older_shell_arms(whole, goal.version):
         view = view[:start] + re.sub(r"[^\n\0]", " ", view[start:end]) + view[end:]
     guarded = [flag for flag in REMOVED_FLAG.finditer(whole) if view[flag.start()] == " "]
-    # The strong flag would clash with an older arm's flags, and TensorRT 11 does without it.
-    adds_strong_flag = goal.has_weak_typing or not guarded
     script = Script(view, is_make)
-    findings = _Migration(text, script, goal, adds_strong_flag).run()
-    commands = (" ".join(word.text for word in words) for words in script.commands)
-    if guarded and not any(map(spellings.CONVERTER.search, commands)):
-        _Migration(text, Script(whole, is_make), goal, False).note_guarded(guarded, findings)
+    # The strong flag would clash with an older arm's flags, and TensorRT 11 does without it.
+    findings = _Migration(text, script, goal).run(goal.has_weak_typing or not guarded)
+    if guarded and not any(spellings.CONVERTER.search(_joined(row)) for row in script.commands):
+        _Migration(text, Script(whole, is_make), goal).note_guarded(guarded, findings)
     try:
         view_of(edits.applied(text, findings.edits))
     except UnsafeError as error:
@@ -54,8 +51,7 @@ def migrate_commands(text: str, view_of: Callable[[str], str], goal: Goal) -> Fi
 
 
 class _Migration:
-    def __init__(self, text: str, script: Script, goal: Goal, adds_strong_flag: bool) -> None:
-        self._adds_strong_flag = adds_strong_flag
+    def __init__(self, text: str, script: Script, goal: Goal) -> None:
         self._text, self._script, self._goal = text, script, goal
         self._findings = Findings()
         self._edits = self._findings.edits
@@ -63,14 +59,14 @@ class _Migration:
         # The commands that may be rewritten. The variables of a skipped one are not edited either.
         self._open = script.invocations
 
-    def run(self) -> Findings:
+    def run(self, adds_strong_flag: bool) -> Findings:
         while skipped := [words for words in self._open if self._must_skip(words)]:
             self._open = [words for words in self._open if words not in skipped]
         for words in self._script.invocations:
             if build := self._build_of(words):
                 self._findings.add_build(build)
         for words in self._open:
-            self._rewrite(words)
+            self._rewrite(words, adds_strong_flag)
         self._note_unreached()
         return self._findings
 
@@ -96,15 +92,7 @@ class _Migration:
             if not _loads_engine(arguments):
                 self._findings.note(words[0].start, advice.DLA_PROBLEM, advice.DLA)
             return True
-        obstacles = list(filter(self._is_obstacle, arguments[1:]))
-        obstacles += _flagged(*map(self._script.embedded, arguments[1:]))
-        obstacles += self._hidden_assignments(arguments)
-        obstacles += self._default_arguments(words)
-        if outside := self._outside_words(arguments):
-            obstacles += self._stray_flags() + self._flags_behind(outside)
-        elif len(arguments) == 1:
-            # Its arguments are elsewhere, as when YAML has `args` above `command`.
-            obstacles += self._stray_flags()
+        obstacles = [*filter(self._is_obstacle, arguments[1:]), *self._hidden_flags(arguments)]
         for word in obstacles:
             problem = "can give trtexec a precision flag, so its command is left alone"
             self._findings.note(word.start, f"`{word.text}` {problem}", advice.TRTEXEC)
@@ -131,32 +119,25 @@ class _Migration:
         others = (word for word in unset if "trtexec" not in word.text.lower())
         return [word for word in others if _OUTSIDE_VALUE.fullmatch(word.text)]
 
-    def _hidden_assignments(self, arguments: list[Word]) -> list[Word]:
-        """Return flags that reach a command's variables indirectly, as in `: ${F:=--fp16}`."""
-        names = {re.escape(word.variable) for word in arguments[1:] if word.variable}
-        if not names:
-            return []
-        setting = re.compile(rf"\b({'|'.join(names)})\s*[:+]?=")
-        ends = [words[-1] for words in self._script.invocations]
-        rows = (row for row in self._script.commands if row[-1] not in ends)
-        view = self._script.view
-        return _flagged(*(row for row in rows if setting.search(view, row[0].start, row[-1].end)))
-
-    def _default_arguments(self, words: list[Word]) -> list[Word]:
-        """Return the flags in a Dockerfile's CMD, which is appended to its ENTRYPOINT."""
-        commands = self._script.commands
-        if not any(row[0].text == "ENTRYPOINT" and row[-1] is words[-1] for row in commands):
-            return []
-        return _flagged(*(r for r in commands if r[0].text == "CMD" and not may_run_trtexec(r)))
-
-    def _flags_behind(self, outside: list[Word]) -> list[Word]:
-        """Return the flags that may come in words like `${TABLE[$key]}`, `$A$B` or `$(pick)`."""
-        script = self._script
-        names = {name for word in outside for name in re.findall(r"\w+", word.text)}
-        rows = [script.values(*sorted(names))]
-        rows += [] if names.isdisjoint(self._functions) else [script.printed]
-        rows += [script.unread()] if any(_COMPUTED_NAME.search(w.text) for w in outside) else []
-        return _flagged(*rows, script.tables)
+    def _hidden_flags(self, arguments: list[Word]) -> list[Word]:
+        """Return the flags that may reach a command other than as words of its own variables."""
+        script, (program, *given) = self._script, arguments
+        # A variable that is only part of a word, as in `--onnx=$JOB` or `${TABLE[$key]}`.
+        rows = [script.values(*_READ_NAME.findall(w.text)) for w in given if not w.variable]
+        ends = [words[-1] for words in script.invocations]
+        is_entry_point = "ENTRYPOINT" in script.view[: program.start]
+        for row in (row for row in script.commands if row[-1] not in ends):
+            # Another command may set a variable, as in `: ${F:=--fp16}`.
+            is_setter = {w.variable for w in given}.intersection(_SET_NAME.findall(_joined(row)))
+            rows += [row] if is_setter or (is_entry_point and row[0].text == "CMD") else []
+        outside = _joined(self._outside_words(arguments))
+        # Without arguments, they are elsewhere, as when YAML has `args` above `command`.
+        if outside or not given:
+            names = re.findall(r"[\w-]+", outside)
+            rows += [self._stray_flags(), script.tables, script.values(*names)]
+            rows += [script.printed] if self._functions.intersection(names) else []
+            rows += [script.unread()] if _COMPUTED_NAME.search(outside) else []
+        return _flagged(*rows)
 
     def _stray_flags(self) -> list[Word]:
         """Return precision flags given to the script's own functions, or stored as values."""
@@ -223,7 +204,7 @@ class _Migration:
         build.has_fp16_io = in_fp16 == set(spellings.FORMAT_FLAGS)
         return build
 
-    def _rewrite(self, words: list[Word]) -> None:
+    def _rewrite(self, words: list[Word], adds_strong_flag: bool) -> None:
         arguments, count = self._script.expanded(words), len(self._edits)
         for word in arguments if not self._goal.has_weak_typing else ():
             self._edits += [Edit(*span) for span in self._types(word)]
@@ -231,7 +212,7 @@ class _Migration:
         flags = {word.flag for word in arguments}
         is_build = not _loads_engine(arguments) and not flags.isdisjoint(_BUILD_FLAGS)
         gone = _removed(words)
-        if is_build and STRONG_FLAG not in flags and self._adds_strong_flag:
+        if is_build and STRONG_FLAG not in flags and adds_strong_flag:
             gone = self._add_strong_flag(words, gone)
         homes = {word.home for word in arguments if word.home}
         gone += [word for home in homes for word in _removed(home.words)]
@@ -249,14 +230,11 @@ class _Migration:
             self._findings.note(word.start, problem, "Check that it has no precision flag.")
 
     def _retire(self, word: Word) -> None:
-        flag = word.flag
-        if flag not in spellings.RETIRED_FLAGS:
-            return
-        successor, start = spellings.RETIRED_FLAGS[flag], self._text.find(flag, *word.span)
-        if successor and start >= 0 and self._may_edit(word.home):
-            self._edits.append(Edit(start, start + len(flag), successor))
-        else:
-            self._findings.note(word.start, f"trtexec 11 has no {flag}", advice.retired(successor))
+        flag, start = word.flag, self._text.find(word.flag, *word.span)
+        if flag == "--weightless" and start >= 0 and self._may_edit(word.home):
+            self._edits.append(Edit(start, start + len(flag), "--stripWeights"))
+        elif flag in advice.RETIRED_FLAGS:
+            self._findings.note(word.start, f"trtexec 11 has no {flag}", advice.RETIRED_FLAGS[flag])
 
     def _add_strong_flag(self, words: list[Word], gone: list[Word]) -> list[Word]:
         """Add --stronglyTyped, if possible in place of one of `gone`. Return the rest of those."""
@@ -327,40 +305,33 @@ class _Migration:
             self._edits += edits.without_items(self._text, [w.span for w in words], gone)
 
     def _note_unreached(self) -> None:
-        """List commands that are stored, written out, or handed to a program that may run them."""
-        reached = {
-            a.start for words in self._script.invocations for a in self._script.expanded(words)
-        }
-        rows, commands = [self._script.written], self._script.commands
-        rows += [row for row in commands if may_run_trtexec(row) or _runs_named_script(row)]
-        stored = (a.words for assignments in self._script.assignments.values() for a in assignments)
-        rows += [row for row in stored if any("trtexec" in word.text.lower() for word in row)]
-        for row in rows:
-            flagged = [w for w in _flagged(row) if w.start not in reached and not w.substituted]
-            if flagged and any(_SIGN_OF_TRTEXEC.search(word.text) for word in row):
-                problem = "this text has a trtexec command with a precision flag"
-                self._findings.note(flagged[0].start, problem, advice.TRTEXEC)
-        self._note_settings(reached)
-        neighbours = self._goal.trtexec_neighbours
-        for row in commands:
-            if any(PurePath(word.text).stem in neighbours for word in row[:2]):
-                for word in _flagged(row):
-                    self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
+        """List the flags that are stored, written out, or handed on, and seem to be trtexec's."""
+        script, neighbours = self._script, self._goal.trtexec_neighbours
+        stored = [each.words for assignments in script.assignments.values() for each in assignments]
+        texts = [script.written, *stored, *filter(may_run_trtexec, script.commands)]
+        commands = (row for row in texts if spellings.SIGN_OF_TRTEXEC.search(_joined(row)))
+        rows = [[word for word in row if not word.substituted] for row in commands]
+        rows += [row for row in script.commands if any(map(self._is_runner, row[:2]))]
+        rows.append(list(filter(self._is_named_setting, _flagged(*stored, self._stray_flags()))))
+        if neighbours or (not script.invocations and _SECTION.search(self._text)):
+            rows += [script.unread(), self._stray_flags()]
+        reached = {word.start for words in script.invocations for word in script.expanded(words)}
+        for word in _flagged(*rows):
+            if word.start not in reached:
+                self._findings.note(word.start, "this may be passed to trtexec", advice.TRTEXEC)
 
-    def _note_settings(self, reached: set[int]) -> None:
-        """List flags that seem to be stored for a trtexec command in another file."""
-        stored = self._script.values(*self._script.assignments)
-        stray = self._stray_flags()
-        unused = self._script.unread() + stray
-        has_section = not self._script.invocations and _SECTION.search(self._text)
-        is_for_trtexec = has_section or self._goal.trtexec_neighbours
-        for word in _flagged(stored, stray):
-            if word.start not in reached and (
-                (is_for_trtexec and word in unused)
-                or spellings.OWN_FLAG.search(word.text)
-                or _NAMED_SETTING.search(edits.before_on_line(self._text, word.start))
-            ):
-                self._findings.note(word.start, _MAY_BE_PASSED, advice.TRTEXEC)
+    def _is_runner(self, word: Word) -> bool:
+        """Whether a word names another script that runs trtexec."""
+        is_neighbour = PurePath(word.text).stem in self._goal.trtexec_neighbours
+        return is_neighbour or bool(_NAMED_SCRIPT.fullmatch(word.text))
+
+    def _is_named_setting(self, word: Word) -> bool:
+        before = edits.before_on_line(self._text, word.start)
+        return bool(spellings.OWN_FLAG.search(word.text) or _NAMED_SETTING.search(before))
+
+
+def _joined(words: list[Word]) -> str:
+    return " ".join(word.text for word in words)
 
 
 def _flagged(*rows: list[Word]) -> list[Word]:
@@ -370,10 +341,6 @@ def _flagged(*rows: list[Word]) -> list[Word]:
 
 def _loads_engine(arguments: list[Word]) -> bool:
     return any(word.flag == "--loadEngine" for word in arguments)
-
-
-def _runs_named_script(words: list[Word]) -> bool:
-    return any(_NAMED_SCRIPT.fullmatch(word.text) for word in words[:2])
 
 
 def _removed(words: list[Word]) -> list[Word]:

@@ -7,8 +7,8 @@ from operator import add, eq, ge, gt, le, lt, mul, ne
 from typing import Any, TypeVar
 
 from castguard.base.errors import InputError
+from castguard.commands.migrate.api import TENSORRT, Program
 from castguard.commands.migrate.edits import Span
-from castguard.commands.migrate.names import TENSORRT, Names
 from castguard.commands.migrate.spellings import REMOVED_API
 from castguard.commands.migrate.tree import RETURNS, AstNode
 
@@ -74,7 +74,7 @@ def _is_taken(truths: list[bool | None]) -> bool | None:
     return None if None in earlier else own
 
 
-def older_code(program: Names, goal: Version) -> set[AstNode]:
+def older_code(program: Program, goal: Version) -> set[AstNode]:
     """Return the nodes that no version from `goal` on reaches, by a branch or by a call."""
     if not re.search(r"__version__|NV_TENSORRT_|getInferLib|hasattr", program.text):
         return set()

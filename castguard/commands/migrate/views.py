@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import yaml
 
-from castguard.commands.migrate.edits import Span, UnsafeError, next_line
+from castguard.commands.migrate.edits import Span, UnsafeError, blanked, next_line
 from castguard.commands.migrate.shell import BARRIER
 
 _FENCE = re.compile(
@@ -33,10 +33,6 @@ _HTML_CODE = re.compile(r"<code\b[^>]*>(?P<code>[^<\0]*)</code>")
 _PROGRAM = re.compile(r"\S*trtexec(\.exe)?")
 
 
-def _masked(text: str, pattern: str, fill: str = " ") -> str:
-    return re.sub(pattern, lambda found: fill * len(found[0]), text, flags=re.MULTILINE)
-
-
 def _only(text: str, parts: Iterator[tuple[int, str]]) -> str:
     view = [BARRIER] * len(text)
     for start, part in parts:
@@ -47,11 +43,12 @@ def _only(text: str, parts: Iterator[tuple[int, str]]) -> str:
 def windows_view(text: str) -> str:
     """Return the text as a shell script. Batch continues lines with ^, PowerShell with `."""
     view = re.sub(r"[\^`](?=[ \t]*\r?\n)", r"\\", re.sub(r"\\", "/", text))
-    return _masked(view, r"(?i:^[ \t]*@?(rem\b|::).*)|<#(?s:.*?)#>|^[ \t]*@")
+    view = re.sub(r"!(\w+)!", r"%\1%", view)  # Batch's delayed expansion of a variable.
+    return blanked(view, r"(?i:^[ \t]*@?(rem\b|::).*)|<#(?s:.*?)#>|^[ \t]*@")
 
 
 def make_view(text: str) -> str:
-    view = _masked(text, r"(?<=^\t)(?<!\\\n\t)(?<!\\\r\n\t)[ \t]*[@+-]+")
+    view = blanked(text, r"(?<=^\t)(?<!\\\n\t)(?<!\\\r\n\t)[ \t]*[@+-]+")
     return _LINE_END.sub(lambda found: found["continued"] or BARRIER, view)
 
 
@@ -74,7 +71,7 @@ def _markdown_parts(text: str) -> Iterator[tuple[int, str]]:
     prose = _FENCE.sub(lambda found: BARRIER * len(found[0]), text)
     for command in _BARE_COMMAND.finditer(prose):
         if not re.search("`|</?code", command[0]):
-            yield command.start(), _masked(command[0], r"^[ \t]*>")
+            yield command.start(), blanked(command[0], r"^[ \t]*>")
     for span in [*_CODE_SPAN.finditer(prose), *_HTML_CODE.finditer(prose)]:
         # Without a file to work on, it is prose about a flag and not a command.
         if re.search("--(onnx|saveEngine|loadEngine)", span["code"]):
@@ -101,7 +98,7 @@ def program_fences(text: str) -> list[Span]:
 
 
 def _fence_view(fence: re.Match[str]) -> str:
-    body = _masked(fence["body"], r"^[ \t]*(>[ \t]*)+")
+    body = blanked(fence["body"], r"^[ \t]*(>[ \t]*)+")
     if re.search(r"(?m) [\^`][ \t\r]*$", body):
         return windows_view(body)
     known = {"yaml": yaml_view, "yml": yaml_view, "dockerfile": docker_view, "makefile": make_view}
@@ -119,8 +116,8 @@ def yaml_view(text: str) -> str:
     # PyYAML refuses control characters and bytes that did not decode.
     readable = re.sub(r"[^\t\r\n\x20-\x7e]", "_", text)
     # A template's braces and directives are not YAML.
-    readable = _masked(readable, r"^[ \t]*\{[{%].*[}%]\}[ \t]*(?=\r?$)")
-    readable = _masked(readable, r"\{\{.*?\}\}", "_")
+    readable = blanked(readable, r"^[ \t]*\{[{%].*[}%]\}[ \t]*(?=\r?$)")
+    readable = blanked(readable, r"\{\{.*?\}\}", "_")
     try:
         documents = list(yaml.compose_all(readable, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
@@ -149,7 +146,7 @@ def _yaml_parts(text: str, node: yaml.Node, seen: set[int]) -> Iterator[tuple[in
                 # Any program can read these, so they are plain values and not the shell's own.
                 for item in value.value:
                     parts = _yaml_parts(text, item, seen)
-                    yield from ((start, _masked(part, r"\A\w+=")) for start, part in parts)
+                    yield from ((start, blanked(part, r"\A\w+=")) for start, part in parts)
             elif key.value not in ("name", "description", "title", "summary"):
                 yield from _yaml_parts(text, value, seen)
     elif _is_command(node.value) and len(_items(node)) == len(node.value):

@@ -64,14 +64,13 @@ class NightlyRunner:
             cause = f"the latest result of {text.listed(names)} is missing or not within budget"
             raise InputError(cause, "Fix the model or its budget, and run the config again.")
         for name in names:
-            if name in accepted:
-                self.say(f"{name}: run {latest[name].run} is now the baseline")
-            elif name in latest:
-                self.say(
-                    f"{name}: not accepted, since its latest result is {latest[name].status!r}"
-                )
+            if name not in latest:
+                news = "not accepted, since it has no result yet"
+            elif name not in accepted:
+                news = f"not accepted, since its latest result is {latest[name].status!r}"
             else:
-                self.say(f"{name}: not accepted, since it has no result yet")
+                news = f"run {latest[name].run} is now the baseline"
+            self.say(f"{name}: {news}")
         self._write_dashboard()
         return self._document(names)
 
