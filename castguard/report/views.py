@@ -78,9 +78,8 @@ def _add_scan_summary(view: View, report: ScanReport, unsafe: Sequence[AuditedCa
 
 
 def _add_cast_lines(facts: Facts, casts: Sequence[AuditedCast]) -> None:
-    tones: dict[str, Tone] = {"fault": "bad", "risk": "warn"}
     for cast in casts[:_MOST_CASTS]:
-        label = Marked(cast.level.capitalize(), tones.get(cast.level, ""))
+        label = Marked(cast.level.capitalize(), _LEVELS[cast.level][0])
         title = f"{cast.op} {cast.node!r}, {cast.source} -> {cast.target}: {cast.risk}"
         facts.add(label, title, cast.detail, cast.advice)
     facts.add("", _rest(len(casts) - _MOST_CASTS))

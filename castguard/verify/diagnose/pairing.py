@@ -55,10 +55,10 @@ class Pairing:
         self._named = {t.name: t for n in self._named_nodes.values() for t in n.outputs if t.name}
         if not self._names_agree(candidate):
             self._named_nodes, self._named = {}, {}
+        # The reference's unpaired nodes by key, and the keys of each.
         self._free: dict[Hashable, dict[gs.Node, None]] = defaultdict(dict)
-        self._keys_of: dict[gs.Node, list[Hashable]] = {}
+        self._keys_of: dict[gs.Node, list[Hashable]] = {n: [] for n in walk.all_nodes(reference)}
         self._samples: dict[gs.Tensor, Array] = {}
-        self._taken: set[gs.Node] = set()
         ends = {tensor.name for tensor in (*candidate.inputs, *candidate.outputs)}
         theirs = (*reference.inputs, *reference.outputs)
         self.tensors |= {tensor.name: tensor for tensor in theirs if tensor.name in ends}
@@ -113,7 +113,6 @@ class Pairing:
                 self.tensors.setdefault(tensor.name, counterpart)
 
     def _pair_nodes(self, node: gs.Node, counterpart: gs.Node) -> None:
-        self._taken.add(counterpart)
         for key in self._keys_of.pop(counterpart, ()):
             del self._free[key][counterpart]
         first = self._past_folded(node, counterpart.outputs[0], ("BatchNormalization",))
@@ -180,7 +179,7 @@ class Pairing:
         if self._free:
             return
         for scope, node in walk.scoped_nodes(self._reference):
-            if node not in self._taken:
+            if node in self._keys_of:
                 keys = self._keys(node, scope, [self._root(tensor) for tensor in node.inputs])
                 self._keys_of[node] = [key for key in keys if key is not None]
                 for key in self._keys_of[node]:
