@@ -47,11 +47,13 @@ def in_function(body):
         (f"builder.create_network({BATCH} | other)", f"builder.create_network({STRONG} | other)"),
         (f"builder.create_network({BATCH} | {STRONG})", f"builder.create_network({STRONG})"),
         ("builder.create_network(a or b)", f"builder.create_network((a or b) | {STRONG})"),
+        ("builder.create_network(not a)", f"builder.create_network((not a) | {STRONG})"),
         (f"f = {BATCH}\nbuilder.create_network(f)", f"f = {STRONG}\nbuilder.create_network(f)"),
         (f"f = 0\nf |= {BATCH}\nbuilder.create_network(f)", f"f = 0\nf |= {STRONG}\nbuilder.create_network(f)"),
         ("f = 0\nbuilder.create_network(f)", f"f = {STRONG}\nbuilder.create_network(f)"),
         ("f = 0\nuse(f)\nbuilder.create_network(f)", f"f = 0\nuse(f)\nbuilder.create_network(f | {STRONG})"),
         (f"# fast\nconfig.set_flag({FP16})\nconfig.set_flag({TF32})", f"# fast\nconfig.set_flag({TF32})"),
+        ("config.set_quantization_flag(flag)\na()", "a()"),
         (f"a(); config.set_flag({FP16}); b('é')", "a(); b('é')"),
         (f"config.flags |= 1 << int({FP16})\na()", "a()"),
         (f"config.flags &= ~(1 << int({FP16}))\na()", "a()"),
@@ -236,6 +238,12 @@ def test_polygraphy():
     ]
 
 
+@pytest.mark.parametrize("keyword", ["explicit_batch=True", "strongly_typed=False"])
+def test_a_polygraphy_loader_s_own_keyword_is_replaced(keyword):
+    text = "from polygraphy.backend.trt import CreateNetwork\nCreateNetwork({})\n"
+    assert Migrated(text.format(keyword)).text == text.format("strongly_typed=True")
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -247,6 +255,7 @@ def test_polygraphy():
             "int f; f = 1U << int(NetworkDefinitionCreationFlag::kSTRONGLY_TYPED); b.createNetworkV2(f);",
         ),
         (f"if (h) {CPP_FP16} else a();", "if (!h) a();"),
+        (f"if (h) {CPP_FP16} else if (int x = g()) a(x);", "if (h) {} else if (int x = g()) a(x);"),
         (f"if (h)\n  {CPP_FP16}\na();", "a();"),
         (f"if (a) if (h) b(); else {CPP_FP16} else c();", "if (a) { if (h) b(); } else c();"),
         (f"while (more()) {CPP_FP16}\na();", "while (more()) {}\na();"),

@@ -128,6 +128,7 @@ def test_look_alikes(language, text):
         ("shell", f'F="--fp16"\n{T} $F ${{F:+--verbose}}'),
         ("shell", "./retry.sh trtexec --fp16"),
         ("windows", f'$a = @(\n  "--fp16",\n  "-v"\n)\n& {T} @a'),
+        ("windows", f'$env:F = "--fp16"\n& {T} $env:F'),
         ("make", f"a:\n\t{T} $(if $(HALF),--fp16)"),
         ("make", f"A-B = --fp16\na:\n\t{T} $(strip $(A-B))"),
         ("yaml", f"flags: --fp16\nrun: {T} ${{{{ flags }}}}"),

@@ -278,9 +278,9 @@ class NetworkFlags:
                     form = "{{{}}}" if is_braced and not self._program.is_python else "{}"
                     self._rewrite.replace(blank, f"({bit})" if follows_cast else form.format(bit))
         elif bit := self._strong_bit(flags):
-            is_loose = flags.is_loose or flags.matches("binary", "and")
-            self._rewrite.insert(flags.start, "(" if is_loose else "")
-            self._rewrite.insert(flags.end, f"{')' if is_loose else ''} | {bit}")
+            is_tight = flags.is_atom or flags.matches("binary", "|", "<<")
+            self._rewrite.insert(flags.start, "" if is_tight else "(")
+            self._rewrite.insert(flags.end, f" | {bit}" if is_tight else f") | {bit}")
 
     def _blanks(self, node: AstNode, depth: int = 6) -> list[AstNode] | None:
         """Return the empty masks whose replacement makes a mask strong, or None if that fails.

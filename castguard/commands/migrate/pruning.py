@@ -109,12 +109,12 @@ class _Conditions:
             left, right = map(self.text_of, test.children)
             return f"{left} {'!=' if test.value == '==' else '=='} {right}"
         inner = self.text_of(test)
-        is_tight = test.kind in ("name", "member", "call", "index", "group")
-        return self._program.spell("not ", "!") + (inner if is_tight else f"({inner})")
+        return self._program.spell("not ", "!") + (inner if test.is_atom else f"({inner})")
 
     def operand(self, test: AstNode) -> str:
         """Return a test's text, in parentheses if it needs them beside `and`."""
-        return f"({self.text_of(test)})" if test.is_loose else self.text_of(test)
+        is_loose = test.kind in ("choice", "assign", "other") or test.matches("binary", "or")
+        return f"({self.text_of(test)})" if is_loose else self.text_of(test)
 
 
 def _only_allows_tf32(gate: AstNode) -> bool:
@@ -264,8 +264,10 @@ class Pruning:
     def _visit_if(self, node: AstNode) -> None:
         count, kept = len(self._edits), self._kept_arms(node)
         tests = {arm: self._conditions.text_of(test) for arm, test in kept.items()}
-        match list(kept.items())[-2:]:
-            case [(empty, AstNode() as skip), (last, test)] if self._can_invert(empty, skip):
+        # A C++ test that declares something cannot be joined with another.
+        can_join = not any(test and test.value == "condition_clause" for test in kept.values())
+        match list(kept.items())[-2:] if can_join else []:
+            case [(empty, AstNode() as skip), (last, test)] if self._is_empty(empty.children[-1]):
                 # `if a: nothing, else: b` is `if not a: b`.
                 parts = [self._conditions.negated(skip)]
                 parts += [self._conditions.operand(test)] if test else []
@@ -286,9 +288,6 @@ class Pruning:
 
     def _precedes_else(self, node: AstNode) -> bool:
         return not self._program.is_python and bool(_NEXT_IS_ELSE.match(self._text, node.end))
-
-    def _can_invert(self, arm: AstNode, test: AstNode) -> bool:
-        return not test.matches("other", "condition_clause") and self._is_empty(arm.children[-1])
 
     def _drop_arms(self, node: AstNode, kept: list[AstNode]) -> None:
         self._removed.update(arm for arm in node.children if arm not in kept)

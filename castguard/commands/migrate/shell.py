@@ -230,6 +230,7 @@ class Script:
             self._add(command)
         # The words of each trtexec command, from the program's name on.
         self.invocations = list(filter(None, map(self._from_trtexec, self.commands)))
+        self.others = [words for words in self.commands if not self._from_trtexec(words)]
 
     def _add(self, command: _Command) -> None:
         words = command.words
@@ -354,10 +355,12 @@ class Script:
         reference = rf"[$%][{{(#]*{re.escape(name)}\b"
         return [found.start() for found in re.finditer(reference, self.view)]
 
-    def runs_other_programs(self, name: str) -> bool:
-        """Whether a variable is a trtexec command at one time, and something else at another."""
-        starts = [each.words for each in self.assignments[name] if each.words and not each.adds]
-        return len({bool(self._from_trtexec(words)) for words in starts}) > 1
+    def is_plain(self, name: str) -> bool:
+        """Whether a variable is a private row of words: always a trtexec command, or never."""
+        assignments = self.assignments[name]
+        starts = [each.words for each in assignments if each.words and not each.adds]
+        is_mixed = len({bool(self._from_trtexec(words)) for words in starts}) > 1
+        return not is_mixed and all(each.is_private and each.is_one_value for each in assignments)
 
     def _from_trtexec(self, words: list[Word], seen: frozenset[str] = frozenset()) -> list[Word]:
         """Return a command's words from trtexec's name on. Empty if it does not run trtexec."""

@@ -125,9 +125,9 @@ class AstNode:
         return self.matches("binary", "|", "+")
 
     @property
-    def is_loose(self) -> bool:
-        """Whether it needs parentheses beside `and`."""
-        return self.kind in ("choice", "assign", "other") or self.matches("binary", "or")
+    def is_atom(self) -> bool:
+        """Whether it needs no parentheses beside any operator."""
+        return self.kind in ("name", "member", "number", "call", "index", "group", "cast")
 
     @property
     def is_variable(self) -> bool:

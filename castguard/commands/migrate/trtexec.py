@@ -56,6 +56,7 @@ class _Migration:
         self._findings = Findings()
         self._edits = self._findings.edits
         self._functions = {found[1] or found[2] for found in _FUNCTION.finditer(script.view)}
+        self._stray = _flagged(*filter(self._is_stray, script.others))
         # The commands that may be rewritten. The variables of a skipped one are not edited either.
         self._open = script.invocations
 
@@ -122,44 +123,42 @@ class _Migration:
     def _hidden_flags(self, arguments: list[Word]) -> list[Word]:
         """Return the flags that may reach a command other than as words of its own variables."""
         script, (program, *given) = self._script, arguments
+        outside = _joined(self._outside_words(arguments))
+        names = re.findall(r"[\w-]+", outside)
         # A variable that is only part of a word, as in `--onnx=$JOB` or `${TABLE[$key]}`.
         rows = [script.values(*_READ_NAME.findall(w.text)) for w in given if not w.variable]
-        ends = [words[-1] for words in script.invocations]
-        is_entry_point = "ENTRYPOINT" in script.view[: program.start]
-        for row in (row for row in script.commands if row[-1] not in ends):
-            # Another command may set a variable, as in `: ${F:=--fp16}`.
-            is_setter = {w.variable for w in given}.intersection(_SET_NAME.findall(_joined(row)))
-            rows += [row] if is_setter or (is_entry_point and row[0].text == "CMD") else []
-        outside = _joined(self._outside_words(arguments))
+        # A variable that another command sets, as in `: ${F:=--fp16}` or PowerShell's `$f = ...`.
+        variables = {*names, *(word.variable for word in given)}
+        rows += [row for row in script.others if variables & {*_SET_NAME.findall(_joined(row))}]
+        if "ENTRYPOINT" in script.view[: program.start]:
+            rows += [row for row in script.others if row[0].text == "CMD"]
         # Without arguments, they are elsewhere, as when YAML has `args` above `command`.
         if outside or not given:
-            names = re.findall(r"[\w-]+", outside)
-            rows += [self._stray_flags(), script.tables, script.values(*names)]
-            rows += [script.printed] if self._functions.intersection(names) else []
-            rows += [script.unread()] if _COMPUTED_NAME.search(outside) else []
+            rows += [self._stray, script.tables, script.values(*names)]
+        if self._functions.intersection(names):
+            rows.append(script.printed)
+        if _COMPUTED_NAME.search(outside):
+            rows.append(script.unread())
         return _flagged(*rows)
 
-    def _stray_flags(self) -> list[Word]:
-        """Return precision flags given to the script's own functions, or stored as values."""
-        view, own = self._script.view, self._functions
+    def _is_stray(self, command: list[Word]) -> bool:
+        """Whether a command hands its words to the script's own functions, or is only flags."""
+        first = command[0]
+        if _RUNNERS.fullmatch(first.text):
+            return not self._functions.isdisjoint(word.text for word in command)
+        if first.text.startswith("-"):
+            return not _CASE_LABEL.match(self._script.view, first.end)
         # `set --` fills "$@", and make and batch files run their functions with `call`.
-        functions = own | {"set", "call"}
-        return [
-            word
-            for first, *rest in self._script.commands
-            if (first.text in functions and not (first.text == "call" and may_run_trtexec(rest)))
-            or (_RUNNERS.fullmatch(first.text) and any(word.text in own for word in rest))
-            or (first.text.startswith("-") and not _CASE_LABEL.match(view, first.end))
-            for word in _flagged([first, *rest])
-        ]
+        return first.text in {*self._functions, "set", "call"}
 
     def _may_edit(self, home: Assignment | None, seen: frozenset[str] = frozenset()) -> bool:
         """Whether only commands being rewritten use a variable. True if there is no variable."""
         if home is None or home.name in seen:
             return True
         script, name = self._script, home.name
-        is_plain = all(each.is_private and each.is_one_value for each in script.assignments[name])
-        if not is_plain or script.runs_other_programs(name):
+        # `${FLAG:+other}` and `${FLAG:-other}` test whether it is empty.
+        is_tested = re.search(rf"\$\{{{re.escape(name)}:?[-+=?](?!\}})", script.view)
+        if is_tested or not script.is_plain(name):
             return False
         uses = [
             word
@@ -172,9 +171,6 @@ class _Migration:
             passed = [word for word in other.words if word.variable == name]
             uses += passed if passed and self._may_edit(other, seen | {name}) else []
         harmless = [word for word in uses if word.variable == name] + script.printed
-        # `${FLAG:+other}` and `${FLAG:-other}` test whether it is empty.
-        if re.search(rf"\$\{{{re.escape(name)}:?[-+=?](?!\}})", script.view):
-            return False
         return all(any(w.start <= at < w.end for w in harmless) for at in script.reads(name))
 
     def _build_of(self, words: list[Word]) -> Build | None:
@@ -312,9 +308,9 @@ class _Migration:
         commands = (row for row in texts if spellings.SIGN_OF_TRTEXEC.search(_joined(row)))
         rows = [[word for word in row if not word.substituted] for row in commands]
         rows += [row for row in script.commands if any(map(self._is_runner, row[:2]))]
-        rows.append(list(filter(self._is_named_setting, _flagged(*stored, self._stray_flags()))))
+        rows.append(list(filter(self._is_named_setting, _flagged(*stored, self._stray))))
         if neighbours or (not script.invocations and _SECTION.search(self._text)):
-            rows += [script.unread(), self._stray_flags()]
+            rows += [script.unread(), self._stray]
         reached = {word.start for words in script.invocations for word in script.expanded(words)}
         for word in _flagged(*rows):
             if word.start not in reached:

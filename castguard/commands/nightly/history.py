@@ -131,19 +131,21 @@ class History:
 
     def results(self, model: str, most: int, from_run: int | None = None) -> list[HistoryRow]:
         """Return the model's last result in each run, newest first, from `from_run` back."""
-        sql = (
-            "SELECT * FROM results "
-            "WHERE id IN (SELECT max(id) FROM results WHERE model = :model GROUP BY run) AND id <= "
-            "(SELECT max(id) FROM results WHERE model = :model AND run = coalesce(:run, run)) "
+        latest = "SELECT max(id) FROM results WHERE model = :model"
+        where = (
+            f"id IN ({latest} GROUP BY run) AND id <= ({latest} AND run = coalesce(:run, run)) "
             "ORDER BY id DESC LIMIT :most"
         )
-        rows = self._sql(sql, {"model": model, "run": from_run, "most": most})
-        return [_result_of(row) for row in rows]
+        return list(self._select(where, model=model, run=from_run, most=most))
 
     def baseline(self, model: str) -> HistoryRow | None:
-        sql = "SELECT * FROM results WHERE id = (SELECT result FROM baselines WHERE model = ?)"
-        row = self._sql(sql, (model,)).fetchone()
-        return _result_of(row) if row else None
+        where = "id = (SELECT result FROM baselines WHERE model = :model)"
+        return next(self._select(where, model=model), None)
+
+    def _select(self, where: str, **values: object) -> Iterator[HistoryRow]:
+        for row in self._sql(f"SELECT * FROM results WHERE {where}", values).fetchall():
+            decoded = {key: json.loads(row[key]) for key in _JSON_COLUMNS}
+            yield HistoryRow.model_validate(dict(row) | decoded)
 
     def set_baseline(self, result: HistoryRow) -> None:
         sql = (
@@ -173,11 +175,6 @@ def open_history(folder: Path) -> Iterator[History]:
         if isinstance(error, sqlite3.OperationalError):
             step = "Check the space and permissions of its folder, and that nothing else locks it."
         raise InputError(f"cannot use the history {path}: {error}", step) from error
-
-
-def _result_of(row: sqlite3.Row) -> HistoryRow:
-    decoded = {key: json.loads(row[key]) for key in _JSON_COLUMNS}
-    return HistoryRow.model_validate(dict(row) | decoded)
 
 
 def _file_name(model: str) -> str:
