@@ -4,7 +4,8 @@ import contextlib
 import math
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
+from typing import Any
 
 import onnx_graphsurgeon as gs
 
@@ -18,7 +19,14 @@ from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Report, Stage
-from castguard.base.formats.target import Choice, Gain, QuantizedFormat, Speed, UnfusedAttention
+from castguard.base.formats.target import (
+    Choice,
+    Gain,
+    Quantization,
+    QuantizedFormat,
+    Speed,
+    UnfusedAttention,
+)
 from castguard.base.schemes import Reason
 from castguard.base.text import error_text
 from castguard.graph import walk
@@ -38,30 +46,89 @@ class Costing(Hook):
 
     def __init__(self, context: Context) -> None:
         self._context, self._fp32 = context, list[gs.Graph]()
+        self._prediction_of = cache(partial(_Prediction, context))
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         is_fp32 = not any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
         if is_fp32 and self._context.get(Lowered) is None:
             self._fp32.append(graph)
 
+    def predict(self, graph: gs.Graph) -> "_Prediction | None":
+        """Do the part that needs no engine, if the target is TensorRT on a GPU."""
+        applies = self._context.get(Ranges) and self._context.options.target == "tensorrt"
+        return self._prediction_of(graph) if applies else None
+
     def add_to(self, report: Report, graph: gs.Graph) -> None:
-        """Set `report.speed`, if the target is TensorRT on a GPU."""
-        context = self._context
-        if report.output and context.get(Ranges) and context.options.target == "tensorrt":
-            fp32 = [*self._fp32, context.reference.graph]
-            report.speed = _Estimate(context, report, graph, fp32).speed()
+        if report.output and (prediction := self.predict(graph)):
+            fp32 = [*self._fp32, self._context.reference.graph]
+            report.speed = _Estimate(self._context, prediction, report, fp32).speed()
+
+
+class _Prediction:
+    """The final graph's time by its predicted kernels, and how the plain plan would do."""
+
+    def __init__(self, context: Context, graph: gs.Graph) -> None:
+        self._context, self.graph = context, graph
+        self.builder = max(context.evaluator.backends.builders, key=lambda b: b.runs, default=None)
+        self.sizes, self.gpu = context.sizes(context.need(Ranges)), self._chosen_gpu()
+        self.time = self.seconds(predicted_work(graph, self.sizes))
+        # The plain plan's time as a multiple of that, and its verdict unless it is the same plan.
+        self.plain_ratio, self.plain_verdict = 1.0, dict[str, Any]()
+        if (planned := context.planned) and planned.plain and not planned.plan.quantize:
+            self._try_plain(planned, planned.plain)
+
+    def _chosen_gpu(self) -> roofline.Gpu:
+        """Return the GPU that --gpu names, or else this machine's, or else the default."""
+        builder, named = self.builder, self._context.options.gpu
+        if named is None:
+            # Asking the driver takes a process, which a machine without NVIDIA's tools is spared.
+            found = builder.gpu if builder else shutil.which("nvidia-smi") and cuda.find_gpu()
+            if found and (local := roofline.find_gpu(found.name)):
+                return local
+        done = self._context.get(Quantization)
+        return roofline.planned_gpu(named, done.format if done else None)
+
+    def seconds(self, kernels: Sequence[Work], tf32: bool = False) -> float:
+        model = roofline.Roofline(self.gpu, tf32 or self._context.options.tf32)
+        return model.seconds(roofline.demands_of(kernels, self.sizes))
+
+    def _try_plain(self, planned: Planned, plain: Plan) -> None:
+        plan, context = planned.plan, self._context
+        differing = plan.low_precision_nodes ^ plain.low_precision_nodes
+        if not (differing or plan.wide_sums):
+            return
+        graph = partial(planned.lowering.shipped, plain)
+        # The planner has found the last memory-bound ops to be free.
+        reasons = {plan.nodes[name].reason for name in differing}
+        if self.time and (plan.wide_sums or reasons != {Reason.BEFORE_OUTPUT}):
+            self.plain_ratio = self.seconds(predicted_work(graph(), self.sizes)) / self.time
+        passed, detail = None, "not run, for --no-probes"
+        if roofline.WORTHWHILE * self.plain_ratio > 1 and not self._is_quick():
+            detail = "not run, since it is no faster"
+        elif context.options.probes:
+            context.progress(f"simulating plain {plan.precision.upper()}")
+            glance = context.reference.first_samples()
+            found = context.evaluator.evaluate(graph(), [glance] if glance else None)
+            if found.budget_ratio <= 1:
+                found = context.evaluator.evaluate(graph())
+            passed, detail = found.budget_ratio <= 1, f"simulated: {(found.worst or found).detail}"
+        self.plain_verdict = {"passed": passed, "detail": detail}
+
+    def _is_quick(self) -> bool:
+        samples, ranges = len(self._context.reference.samples), self._context.need(Ranges)
+        effort = Effort(ranges.flops.total(), ranges.elements.total(), samples, 0)
+        effort.add_trial(self.graph, samples)
+        return effort.spent <= _QUICK_SECONDS * SECOND
 
 
 class _Estimate:
     def __init__(
-        self, context: Context, report: Report, graph: gs.Graph, fp32: list[gs.Graph]
+        self, context: Context, prediction: _Prediction, report: Report, fp32: list[gs.Graph]
     ) -> None:
-        self._context, self._options = context, context.options
-        self._report, self._graph = report, graph
-        builders = context.evaluator.backends.builders
-        self._builder = max(builders, key=lambda each: each.runs, default=None)
+        self._context, self._options, self._report = context, context.options, report
+        self._prediction, self._seconds = prediction, prediction.seconds
+        self._builder, self._sizes, graph = prediction.builder, prediction.sizes, prediction.graph
         self._builder_name = self._builder.name if self._builder else None
-        self._sizes, self._gpu = context.sizes(context.need(Ranges)), self._chosen_gpu()
         built = self._builder.built.get(graph) if self._builder else None
         self._engine = self._engine_of(graph, built)
         self._is_compiled = self._engine.figures.source == "compiled"
@@ -69,40 +136,19 @@ class _Estimate:
         # TensorRT-RTX splits a quantized layer that TensorRT is documented to fuse.
         is_rtx = self._is_compiled and self._builder_name == "tensorrt-rtx"
         self._is_split = self._is_quantized and is_rtx
-        self._ours = self._predicted if self._is_split else self._seconds(self._engine.kernels)
+        self._ours = prediction.time if self._is_split else self._seconds(self._engine.kernels)
         self._fp32 = self._baseline(fp32)
         # Without castguard the user would have TensorRT's default, whatever --tf32 says.
         self._theirs = self._fp32_seconds(self._fp32, tf32=True)
 
-    def _chosen_gpu(self) -> roofline.Gpu:
-        """Return the GPU that --gpu names, or else this machine's, or else the default."""
-        builder, done = self._builder, self._report.quantization
-        if self._options.gpu is None:
-            # Asking the driver takes a process, which a machine without NVIDIA's tools is spared.
-            found = builder.gpu if builder else shutil.which("nvidia-smi") and cuda.find_gpu()
-            if found and (local := roofline.find_gpu(found.name)):
-                return local
-        return roofline.planned_gpu(self._options.gpu, done.format if done else None)
-
     def _engine_of(self, graph: gs.Graph, built: Built | None = None) -> Engine:
         return engine_of(graph, self._sizes, *((built.layout, built.bytes) if built else ()))
-
-    def _seconds(self, kernels: Sequence[Work], tf32: bool = False) -> float:
-        model = roofline.Roofline(self._gpu, tf32 or self._options.tf32)
-        return model.seconds(roofline.demands_of(kernels, self._sizes))
-
-    @cached_property
-    def _predicted(self) -> float:
-        """The time of the final graph's predicted kernels."""
-        if self._is_compiled:
-            return self._seconds(predicted_work(self._graph, self._sizes))
-        return self._seconds(self._engine.kernels)
 
     def _fp32_seconds(self, fp32: Engine, tf32: bool = False) -> float:
         seconds = self._seconds(fp32.kernels, tf32)
         # A prediction errs alike for both, so it is not compared with a compiled engine as it is.
         if fp32.figures.source == "predicted":
-            seconds *= self._ours / (self._predicted or math.inf)
+            seconds *= self._ours / (self._prediction.time or math.inf)
         return seconds
 
     def _baseline(self, graphs: list[gs.Graph]) -> Engine:
@@ -130,13 +176,13 @@ class _Estimate:
     def speed(self) -> Speed:
         engine, planned = self._engine, self._context.planned
         speed = Speed(
-            gpu=self._gpu.name,
+            gpu=self._prediction.gpu.name,
             shapes={name: list(dims) for name, dims in self._context.opt.items()},
             tf32=self._options.tf32,
             engine=engine.figures,
             fp32_engine=self._fp32.figures,
             estimated_gain=self._gain(self._theirs, self._ours, self._is_quantized),
-            baseline_tf32="tf32" in self._gpu.peak,
+            baseline_tf32="tf32" in self._prediction.gpu.peak,
             estimated_latency_ms=1e3 * self._ours,
             estimated_fp32_latency_ms=1e3 * self._theirs,
             unfused=list(map(self._unfused, engine.unfused)),
@@ -153,7 +199,7 @@ class _Estimate:
         return speed
 
     def _unfused(self, attention: Attention) -> UnfusedAttention:
-        why = why_not_fused(attention, self._graph)
+        why = why_not_fused(attention, self._prediction.graph)
         why = why or "the compiler has no fused kernel for this form"
         decisions = self._context.planned.plan.nodes if self._context.planned else {}
         kept = (decisions.get(node.name) for node in attention.products)
@@ -195,9 +241,10 @@ class _Estimate:
         detail = "" if report.error is None else f"error {error_text(report.error)}"
         chosen = partial(Choice, passed=report.passed, detail=detail, estimated_gain=gain)
         if planned.plain is not None and not planned.plan.quantize:
-            plain = chosen(name=f"plain {self._options.precision.upper()}", flag="--plain")
-            self._correct_for_plain(plain, planned, planned.plain)
-            yield plain
+            name, prediction = f"plain {self._options.precision.upper()}", self._prediction
+            if prediction.plain_ratio != 1:
+                gain = self._gain(self._theirs, self._ours * prediction.plain_ratio)
+            yield chosen(name=name, flag="--plain", estimated_gain=gain, **prediction.plain_verdict)
         yield chosen(name="the chosen plan", flag="")
         yield Choice(
             name="FP32",
@@ -207,39 +254,9 @@ class _Estimate:
             flag="--exclude '.*'",
         )
 
-    def _correct_for_plain(self, choice: Choice, planned: Planned, plain: Plan) -> None:
-        """Replace the chosen plan's figures in `choice`, if the plain plan differs from it."""
-        plan, context = planned.plan, self._context
-        differing = plan.low_precision_nodes ^ plain.low_precision_nodes
-        if not (differing or plan.wide_sums):
-            return
-        graph, seconds = cache(partial(planned.lowering.shipped, plain)), self._ours
-        # The planner has found the last memory-bound ops to be free.
-        if plan.wide_sums or {plan.nodes[n].reason for n in differing} != {Reason.BEFORE_OUTPUT}:
-            if self._predicted:
-                seconds *= self._seconds(predicted_work(graph(), self._sizes)) / self._predicted
-            choice.estimated_gain = self._gain(self._theirs, seconds)
-        choice.passed, choice.detail = None, "not run, for --no-probes"
-        if self._ours < roofline.WORTHWHILE * seconds and not self._is_quick():
-            choice.detail = "not run, since it is no faster"
-        elif self._options.probes:
-            context.progress(f"simulating {choice.name}")
-            glance = context.reference.first_samples()
-            found = context.evaluator.evaluate(graph(), [glance] if glance else None)
-            if found.budget_ratio <= 1:
-                found = context.evaluator.evaluate(graph())
-            choice.passed = found.budget_ratio <= 1
-            choice.detail = f"simulated: {(found.worst or found).detail}"
-
-    def _is_quick(self) -> bool:
-        samples, ranges = len(self._context.reference.samples), self._context.need(Ranges)
-        effort = Effort(ranges.flops.total(), ranges.elements.total(), samples, 0)
-        effort.add_trial(self._graph, samples)
-        return effort.spent <= _QUICK_SECONDS * SECOND
-
     def _gain(self, before: float, after: float, is_quantized: bool = False) -> Gain:
         """Return the ends of a speed-up's tolerance. Equal times are of the same kernels."""
         if not (before and after) or math.isclose(before, after):
             return 1, 1
-        gain, tolerance = before / after, roofline.tolerance(self._gpu, is_quantized)
+        gain, tolerance = before / after, roofline.tolerance(self._prediction.gpu, is_quantized)
         return round(gain * (1 - tolerance), 3), round(gain * (1 + tolerance), 3)

@@ -89,6 +89,8 @@ class Job:
                 faults = list(file_faults(path, graph, self.source, scratch))
             for text, refuses in faults:
                 (self.refusals if refuses else self.warnings).append(text)
+            # The engine may still be building.
+            self.costing.predict(self.graph)
         return written
 
     @cached_property

@@ -69,17 +69,18 @@ class Weight(LazyValues):
         return self.read().copy()
 
     def astype(self, dtype: DType) -> "Weight":
-        """Return this weight in another type. A narrowed copy of one that is in memory is kept."""
+        """Return this weight in another type. A narrowed copy stays in memory while this does."""
         if dtype == self.dtype:
             return self
         if dtype not in self._converted:
             kept: list[Array] = []
 
             def fetch() -> Array:
-                is_held = (self._unscaled or self)._alive() is not None
-                values = kept[0] if kept else convert_quickly(self.read(), dtype)
-                if is_held and dtype.itemsize < self.dtype.itemsize:
-                    kept[:] = [values]
+                held = (self._unscaled or self)._alive()
+                values, *_ = kept.copy() or [convert_quickly(self.read(), dtype)]
+                if held is not None and not kept and dtype.itemsize < self.dtype.itemsize:
+                    kept.append(values)
+                    weakref.finalize(held, kept.clear)
                 return values
 
             converted = self._converted[dtype] = Weight(dtype, self.shape, fetch)

@@ -79,7 +79,8 @@ def open_session(model: onnx.ModelProto, threads: int = 0, libraries: Iterable[P
     options.enable_mem_pattern = False
     # A packed weight is summed in another order than a fed one, and some models amplify that.
     options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A thread that spins takes its core from the builder, and from the simulator's own loops.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for path in libraries:
         try:
             options.register_custom_ops_library(str(path.absolute()))

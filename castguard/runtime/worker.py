@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import pickle
 import subprocess
@@ -138,13 +139,17 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
 
 class SharedWorker:
-    """A worker shared by all threads and runs, for when starting takes longer than a call."""
+    """A worker shared by all threads and runs, for when starting takes longer than a call.
+
+    It ends after its first call, since most processes make no other and need the memory.
+    """
 
     def __init__(self, target: str, timeout: float = threading.TIMEOUT_MAX) -> None:
         # These workers multiply no matrices, and NumPy's idle threads would spin as they start.
         settings = (), {"OPENBLAS_NUM_THREADS": "1"}, timeout
         # A fork must neither use nor end its parent's worker.
         self._of_process = cache(lambda _: (Worker(target, *settings), threading.Lock()))
+        self._calls = itertools.count()
 
     def start(self) -> None:
         worker, lock = self._of_process(os.getpid())
@@ -153,13 +158,8 @@ class SharedWorker:
 
     def call(self, method: str, *arguments: Any) -> Any:
         worker, lock = self._of_process(os.getpid())
-        with lock:
+        with lock, contextlib.nullcontext() if next(self._calls) else worker:
             return worker.call(method, *arguments)
-
-    def close(self) -> None:
-        worker, lock = self._of_process(os.getpid())
-        with lock:
-            worker.close()
 
 
 def _end(child: subprocess.Popen[bytes], log: IO[bytes]) -> None:

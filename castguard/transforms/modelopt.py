@@ -10,13 +10,10 @@ from castguard.base import dtypes
 from castguard.base.errors import ConversionError, GraphError, install_step
 from castguard.graph import edit, protobuf, walk
 from castguard.graph.canonicalize import canonicalize, validate_types
-from castguard.graph.weights import weight_bytes
 from castguard.runtime.worker import SharedWorker
 
 INSTALL = install_step("autocast")
 AUTOCAST = SharedWorker("castguard.transforms.autocast_worker")
-# The reference run of a model this large hides the worker's start, so it is not kept for the next.
-_OUTLASTS_A_START_BYTES = 2**23
 MOST_NODES = 4000
 
 
@@ -55,11 +52,7 @@ def lower(graph: gs.Graph, low_precision_nodes: Collection[str], dtype: dtypes.D
     names = [node.name for node in shielded.nodes]
     kept = [name for name in names if name not in low_precision_nodes]
     lowered = [name for name in names if name in low_precision_nodes]
-    try:
-        model = AUTOCAST.call("convert", model, kept, lowered, dtypes.name_of(dtype), graph.opset)
-    finally:
-        if weight_bytes(graph) > _OUTLASTS_A_START_BYTES:
-            AUTOCAST.close()
+    model = AUTOCAST.call("convert", model, kept, lowered, dtypes.name_of(dtype), graph.opset)
     try:
         converted = canonicalize(protobuf.import_model(model, set_aside))
         validate_types(converted)

@@ -232,13 +232,13 @@ def test_only_auto_gives_way_to_builtin(convert, monkeypatch, fault):
 
 @pytest.mark.needs("modelopt")
 def test_autocast_gives_the_same_bytes_in_every_process(convert, monkeypatch):
-    names = list("abcdefgh")
+    names, autocast_worker = list("abcdefgh"), "castguard.transforms.autocast_worker"
     inputs = ", ".join(f"float[N,32] {name}" for name in names)
     nodes = f"s = Sum({', '.join(names)}) y = MatMul(s, W)"
     model, files = model_of(f"({inputs}) => (float[N,32] y) {{ {nodes} }}"), set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)
-        modelopt.AUTOCAST.close()
+        monkeypatch.setattr(modelopt, "AUTOCAST", SharedWorker(autocast_worker))
         run = convert(model, dict.fromkeys(names, rows()), converter="autocast")
         files.add(run.model.SerializeToString())
     assert len(files) == 1

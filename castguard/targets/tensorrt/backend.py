@@ -81,7 +81,8 @@ class TensorRTBackend(Backend):
         install = install_step("rtx" if self._is_rtx else "tensorrt")
         if not self.is_installed:
             raise Unavailable(f"{self.name} is not installed", install)
-        asked = self._queue.submit(self._call, "version")
+        self._process = first = self._new_worker("builder:Builder")
+        asked = self._queue.submit(first.call, "version")
         self.gpu = gpu = cuda.find_gpu()
         if gpu and (obstacle := gpu.obstacle(self.name, cuda.cuda_of_wheel(self.name))):
             self.gpu_fault = Unavailable(*obstacle)
@@ -94,6 +95,9 @@ class TensorRTBackend(Backend):
                 step = f"Build it against the installed {self.name}."
                 raise InputError(f"a plugin library does not load: {error}", step) from error
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
+        if gpu:
+            # It may hold the GPU, or see one that it should not. Otherwise it saves an import.
+            first.close()
         if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
             raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
         if not self._is_rtx and tuple(map(int, version.split(".")[:2])) < _OLDEST_STRONGLY_TYPED:
@@ -140,11 +144,12 @@ class TensorRTBackend(Backend):
         self._queue.shutdown(cancel_futures=True)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        """Call a builder in a new process, whose end gives back its memory and the GPU."""
+        """Call a builder in a process of its own, whose end gives back its memory and the GPU."""
         if self._is_stopped:
             raise errors.Hang("it was stopped")
-        with self._new_worker("builder:Builder") as worker:
-            self._process = worker
+        if not (self._process and self._process.is_alive):
+            self._process = self._new_worker("builder:Builder")
+        with self._process as worker:
             return worker.call(method, *arguments)
 
     def _new_worker(self, served: str) -> Worker:
