@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 from castguard import InputError
 from castguard.base.errors import ConversionError
+from castguard.runtime.worker import SharedWorker
 from castguard.transforms import lowering, modelopt
 from graphs import (
     BF16,
