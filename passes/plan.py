@@ -12,15 +12,15 @@ from castguard.base.errors import InputError
 from castguard.base.findings import Finding
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
-from castguard.base.formats.target import Dla, Quantization
+from castguard.base.formats.target import Quantization
 from castguard.base.options import PlanOptions
 from castguard.base.schemes import Reason
 from castguard.base.text import counted, listed, peak_text
 from castguard.data.calibration_cache import read_ranges
 from castguard.graph import ops, walk
-from castguard.graph.canonicalize import canonicalize
 from castguard.graph.schemas import is_planned, unsupported_reason
 from castguard.pipeline.base import Context, Pass, Planned, Scales, warning
+from castguard.planning.dla_policy import placement_of, side_by_side, stranded
 from castguard.planning.overrides import Overrides, resolve_overrides
 from castguard.planning.planner import Planner, Promotion
 from castguard.planning.quantize.choice import quantize_plan
@@ -28,13 +28,11 @@ from castguard.planning.rules.ranges import Rules
 from castguard.planning.search.stress import StressRepair
 from castguard.planning.tuner import Tuner
 from castguard.targets.base import Target
-from castguard.targets.dla.building import DlaSettings
-from castguard.targets.dla.placement import Placement
 from castguard.targets.tensorrt.target import TensorRTTarget
 from castguard.transforms.fp32_graph import Fp32Graph, strip_precision
 from castguard.transforms.lowering import Lowering
 from castguard.transforms.masks import find_masks
-from castguard.transforms.qdq import Storage, is_quantizer, misfit, tied_groups
+from castguard.transforms.qdq import Storage, misfit, tied_groups
 
 
 class PlanPrecision(Pass):
@@ -87,15 +85,17 @@ class PlanPrecision(Pass):
             planned.plain = planner.plain()
         else:
             # FP32 might push these nodes off the DLA, so none is promoted to save a Cast.
-            rows = _placement(lowering, Planner(lowering, blank, overrides).plain(), dla).rows
+            rows = placement_of(lowering, Planner(lowering, blank, overrides).plain(), dla).rows
             on_dla = {row.node for row in rows.values() if row.device != "GPU"}
             planner = by_the_rules(context.target, on_dla)
-            planner.promote(_stranded(planner, dla))
+            planner.promote(stranded(planner, dla))
             # Without GPU fallback, a node that is promoted for the search's margin fails the run.
             planned = yield from _tune(planner, unchecked, context, needs_margin=dla.gpu_fallback)
             promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
             gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
-            planned.dla = _side_by_side(planned, by_the_rules(gpu).plan(promoted), dla)
+            planned.dla = side_by_side(
+                lowering, planned.plan, by_the_rules(gpu).plan(promoted), dla
+            )
         context.give(planned, until_change=True)
 
 
@@ -148,48 +148,6 @@ def _overrides(graph: gs.Graph, fp32: Fp32Graph, context: Context) -> Overrides:
         if option := next((included[node.name] for node in group if node.name in included), None):
             included.update({n.name: option for n in group if n.name not in overrides.excluded})
     return overrides
-
-
-def _placement(lowering: Lowering, plan: Plan, dla: DlaSettings) -> Placement:
-    lowered = lowering.apply(plan)
-    return Placement(canonicalize(lowered.graph), dla, lowered.guards)
-
-
-def _stranded(planner: Planner, dla: DlaSettings) -> Iterator[Promotion]:
-    """Keep in FP32, and so off the DLA, the memory-bound ops between GPU nodes.
-
-    A loadable and two transitions would cost more than the DLA saves on them.
-    """
-    placement = _placement(planner.lowering, planner.plan(), dla)
-    idle = [n for n, nodes in enumerate(placement.subgraphs) if not any(map(_gains_on_dla, nodes))]
-    if len(idle) == len(placement.subgraphs) or not dla.gpu_fallback:
-        return
-    crossings, original = placement.crossings(), {n.name: n for n in planner.fp32.graph.nodes}
-    for index in idle:
-        before = [source.device for _, source, sink in crossings if sink.subgraph == index]
-        after = [sink.device for _, source, sink in crossings if source.subgraph == index]
-        if set(before) == set(after) == {"GPU"}:
-            count = len(before) + len(after)
-            why = f"alone on the DLA, it would cost a loadable and {count} transitions"
-            nodes = (original[n.name] for n in placement.subgraphs[index] if n.name in original)
-            yield from (Promotion(node, Reason.SAVES_TRANSITIONS, why) for node in nodes)
-
-
-def _gains_on_dla(node: gs.Node) -> bool:
-    return walk.op_of(node) in ops.HEAVY or any(map(is_quantizer, walk.producers(node)))
-
-
-def _side_by_side(planned: Planned, for_gpu: Plan, dla: DlaSettings) -> Dla:
-    """Return the placement of a plan for a DLA, beside that of the plan for a GPU."""
-    lowering, flops = planned.lowering, planned.lowering.ranges.flops
-    prediction = _placement(lowering, planned.plan.unquantized(), dla).describe(flops)
-    prediction.without_policy = _placement(lowering, for_gpu, dla).describe(flops).totals
-    for name, new in planned.plan.nodes.items():
-        if (old := for_gpu.nodes[name]).type != new.type:
-            stays = f"FP16 here, to stay on the DLA. FP32 for a GPU: {old.reason}."
-            leaves = f"FP32 here: {new.reason}."
-            prediction.policy_changes[name] = leaves if new.type == "fp32" else stays
-    return prediction
 
 
 def _plan_warnings(planned: Planned, context: Context) -> Iterator[str]:

@@ -4,22 +4,20 @@ import dataclasses
 import logging
 import sys
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import metadata
-from typing import Any
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from castguard.base.errors import CastguardError, GraphError, InputError, suggest
 from castguard.base.findings import Section
-from castguard.base.formats.report import Changes, FindingRow, SectionRow, Stage
+from castguard.base.formats.report import FindingRow, SectionRow, Stage
 from castguard.base.options import DEFAULT_PASSES, Options
 from castguard.base.text import one_line
-from castguard.graph import edit, walk
+from castguard.graph import edit
 from castguard.graph.canonicalize import canonicalize
-from castguard.graph.weights import weight_of
+from castguard.graph.compare import changes_between
 from castguard.pipeline.base import Context, Hook, Pass, Rejected
 
 log = logging.getLogger(__name__)
@@ -128,14 +126,14 @@ class PipelineRun:
                 else:
                     stage.findings.append(FindingRow(**dataclasses.asdict(said)))
                     log.debug("%s: %s", said.node or step.name, said.message)
-            if _changes(self.graph, edited) is None:
+            if changes_between(self.graph, edited) is None:
                 self._spare = edited
                 return None
             try:
                 edited = canonicalize(edited)
             except GraphError as error:
                 raise GraphError(f"it left an invalid graph: {error}") from error
-            if (changes := _changes(self.graph, edited)) is None:
+            if (changes := changes_between(self.graph, edited)) is None:
                 return None
             if step.only_reads:
                 raise GraphError("it changed the graph, though it declares `only_reads`")
@@ -144,42 +142,6 @@ class PipelineRun:
             return edited
         finally:
             stage.seconds = time.perf_counter() - start
-
-
-def _changes(before: gs.Graph, after: gs.Graph) -> Changes | None:
-    """Count the added, removed and modified nodes, or return None. `before` must be canonical."""
-    nodes = walk.all_nodes(after)
-    old, new = ({node.name: node for node in each} for each in (walk.all_nodes(before), nodes))
-    kept = old.keys() & new.keys()
-    modified = sum(not _same_node(old[name], new[name]) for name in kept)
-    changes = Changes(added=len(nodes) - len(kept), removed=len(old) - len(kept), modified=modified)
-    is_same = changes == Changes() and before.opset == after.opset
-    return None if is_same and _interface(before) == _interface(after) else changes
-
-
-def _interface(graph: gs.Graph) -> Hashable:
-    return tuple((t.name, str(t.dtype), str(t.shape)) for t in (*graph.inputs, *graph.outputs))
-
-
-def _same_node(*pair: gs.Node) -> bool:
-    old, new = ((n.domain or "", n.op, len(n.inputs), len(n.outputs), *n.attrs) for n in pair)
-    parts = ((*node.inputs, *node.outputs, *node.attrs.values()) for node in pair)
-    return old == new and all(map(_same, *parts))
-
-
-def _same(old: Any, new: Any) -> bool:
-    if type(old) is not type(new):
-        return False
-    if isinstance(old, gs.Variable):
-        return old.name == new.name and old.dtype is new.dtype
-    if isinstance(old, gs.Graph):
-        return _interface(old) == _interface(new)
-    if isinstance(old, gs.Constant):
-        first, second = weight_of(old), weight_of(new)
-        if first is second or (first.dtype, first.shape) != (second.dtype, second.shape):
-            return first is second
-        return np.array_equal(first.read(), second.read())
-    return old is new or repr(old) == repr(new)
 
 
 @cache

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import onnx_graphsurgeon as gs
 
@@ -17,8 +16,8 @@ from castguard.base.options import DEFAULT_MAX_ERROR, Options
 from castguard.base.schemes import QUANTIZATION_SCHEMES, QUANTIZED_MAX_ERROR
 from castguard.data.sources import Data
 from castguard.graph import ops, walk
+from castguard.graph.compare import Fingerprints
 from castguard.graph.products import dequantized_from
-from castguard.graph.weights import weight_of
 from castguard.runtime.batching import Run
 from castguard.runtime.kernels import sharing_kernels
 from castguard.runtime.simulate.simulator import Simulator
@@ -76,45 +75,6 @@ class Evaluation:
     @property
     def error(self) -> float:
         return max((verdict.error for verdict in self.verdicts), default=math.inf)
-
-
-class Fingerprints:
-    """Gives equal graphs equal fingerprints. Nothing is hashed, so there are no collisions."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-
-    def of(self, graph: gs.Graph) -> Hashable:
-        names = tuple(tensor.name for tensor in (*graph.inputs, *graph.outputs))
-        return graph.opset, names, self._outputs(graph, {}, 0)
-
-    def _number(self, *description: Hashable) -> int:
-        return self._numbers.setdefault(description, len(self._numbers))
-
-    def _outputs(self, graph: gs.Graph, known: dict[gs.Tensor, int], depth: int) -> tuple[int, ...]:
-        def number(value: Any) -> int:
-            if isinstance(value, gs.Graph):
-                return self._number(self._outputs(value, known, depth + 1))
-            if isinstance(value, gs.Constant):
-                weight = weight_of(value)
-                content = weight if weight.is_large else weight.read().tobytes()
-                # Converters differ on the type of an empty operand, such as Resize's `roi`.
-                return self._number(weight.dtype if weight.size else None, weight.shape, content)
-            if isinstance(value, gs.Tensor):
-                return known.get(value, -1)
-            return self._number(repr(value))
-
-        for index, tensor in enumerate(graph.inputs):
-            known[tensor] = self._number("input", depth, index, str(tensor.dtype))
-        for node in graph.nodes:
-            op = walk.op_of(node)
-            # A random op's seed comes from its name.
-            identity = node.name if op in ops.RANDOM or op == "Dropout" else None
-            attributes = tuple((name, number(node.attrs[name])) for name in sorted(node.attrs))
-            made = self._number(op, identity, attributes, tuple(map(number, node.inputs)))
-            for index, tensor in enumerate(node.outputs):
-                known[tensor] = self._number(made, index, len(node.outputs))
-        return tuple(map(number, graph.outputs))
 
 
 class Evaluator:

@@ -17,7 +17,7 @@ from castguard import InputError
 from castguard.base import pace
 from castguard.base.files import temporary_folder
 from castguard.base.patterns import matching
-from castguard.commands.cli import model_commands
+from castguard.commands.cli import progress
 from castguard.commands.cli.main import main
 from graphs import LINEAR, model_of
 
@@ -99,7 +99,7 @@ def test_a_long_loop_shows_its_progress(cli, monkeypatch):
     text = f'(float[1,32] x) => (float[1,32] y) {{ [long] y = Loop(n, "", x) <body = {body}> }}'
     onnx.save(model_of(text, n=np.array(4000)), "model.onnx")
     np.savez("calib.npz", x=np.ones((1, 32), np.float32))
-    monkeypatch.setattr(model_commands, "QUIET_SECONDS", 0.001)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
     monkeypatch.setattr(pace, "INTERVAL_SECONDS", 0)
     status, _, err = cli("--passes", "ranges", "--no-probes")
     assert status == 0 and re.search(

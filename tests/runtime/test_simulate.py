@@ -4,9 +4,9 @@ import pytest
 
 from castguard.base.errors import GraphError
 from castguard.graph import walk
+from castguard.graph.compare import Fingerprints
 from castguard.runtime.session import Session, Stepper
 from castguard.runtime.simulate import rounding_model as simulate
-from castguard.verify.evaluator import Fingerprints
 from graphs import error, graph_of, model_of, rows, run_ort, run_truly, weights
 
 TYPES = {"float16": (10, np.float16), "bfloat16": (16, ml_dtypes.bfloat16)}

@@ -8,38 +8,33 @@ import dataclasses
 import os
 import re
 import shlex
-import threading
-import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
-from rich.status import Status
-from rich.text import Text
 
 import castguard
 from castguard.base.declare import flag_of
 from castguard.base.errors import InputError, explaining_disk_faults, suggest
 from castguard.base.files import StagedFolder, check_destination
 from castguard.base.formats.audit import CheckReport, ScanReport
-from castguard.base.formats.report import Report, Stage
+from castguard.base.formats.report import Report
 from castguard.base.options import SHAPE_OPTIONS, CheckOptions, Options, ScanOptions, ShapeProfile
-from castguard.base.text import counted, percent, printable, printable_lines
+from castguard.base.text import counted, percent, printable
 from castguard.base.user_code import load_function
 from castguard.commands import autocast
 from castguard.commands.cli import report_flags
 from castguard.commands.cli.parser import keywords_from
+from castguard.commands.cli.progress import Progress
 from castguard.commands.output import PAGE, default_folder
 from castguard.data.fit import dims_text
 from castguard.data.rollout import find_decoder
 from castguard.graph import walk
 from castguard.graph.canonicalize import optional_inputs, restore_inputs
 from castguard.graph.model_file import ModelFile, save_model
-from castguard.pipeline.base import Hook
 from castguard.pipeline.manager import PassManager
-from castguard.report.shared_view import result_text, share_text, was_quantized
+from castguard.report.shared_view import share_text, was_quantized
 from castguard.report.terminal import print_lines, print_view
 from castguard.report.view import Line
 from castguard.targets.tensorrt.profile import abbreviated, inputs_matching
@@ -50,8 +45,6 @@ from castguard.verify.criteria import Cosine, Criterion, Custom, MaxError, Toler
 _ESCAPED = re.compile(r"\\([\t-\r])")
 # Below this share of FLOPs in FP32, TF32 gains too little to mention.
 _WORTH_TF32 = 0.05
-# In a log, a step that takes longer than this says so, and again after each such time.
-QUIET_SECONDS = 15.0
 
 
 def run(arguments: argparse.Namespace) -> bool:
@@ -70,7 +63,7 @@ def run(arguments: argparse.Namespace) -> bool:
         habits.notes += autocast.add_lists(vars(arguments), nodes, options)
 
     report_flags.check(arguments)
-    with _Progress(arguments) as progress:
+    with Progress(arguments) as progress:
         passes = PassManager(arguments.passes, [progress])
         result = castguard.run(model, arguments.calib, output, passes, **options)
     report = result.report
@@ -101,7 +94,7 @@ def scan(arguments: argparse.Namespace) -> bool:
     report_flags.check(arguments)
     model, output = arguments.model, arguments.output
     options = keywords_from(arguments, ScanOptions)
-    with _Progress(arguments) as display:
+    with Progress(arguments) as display:
         report = castguard.scan(model, arguments.calib, output, display.progress, **options)
     _deliver(arguments, report, [] if output is None else [("Wrote", str(Path(output, PAGE)))])
     return report.passed
@@ -118,7 +111,7 @@ def check(arguments: argparse.Namespace) -> bool:
     options = keywords_from(arguments, CheckOptions)
     options["criteria"] = list(_criteria(arguments))
     options |= {"reference_outputs": arguments.reference_outputs, "reproducer": reproducer}
-    with _Progress(arguments) as display:
+    with Progress(arguments) as display:
         report = castguard.check(
             reference, candidate, arguments.calib, output, progress=display.progress, **options
         )
@@ -186,7 +179,7 @@ def build(arguments: argparse.Namespace) -> bool:
     if len(fields.get("calib", ())) == 1:
         fields["calib"] *= len(arguments.models)
     request = castguard.BuildRequest(**fields, profiles=_profiles(arguments))
-    with _Progress(arguments) as progress:
+    with Progress(arguments) as progress:
         bundle = castguard.build(request, [progress])
     if arguments.json:
         print(bundle.report.model_dump_json(indent=1, ensure_ascii=True))
@@ -287,58 +280,3 @@ class _AutoCastHabits:
         elif file and file.exists():
             yield "Warning", f"{file} is from an earlier run; this one did not replace it."
         yield from (("Note", note) for note in self.notes)
-
-
-class _Progress(Hook):
-    """On stderr: a spinner in a terminal, or signs of life in a log. --verbose logs each pass."""
-
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._console = Console(stderr=True, quiet=arguments.quiet)
-        self._debug, self._verbose = arguments.debug, arguments.verbose
-        self._prefix, self._text = "", "reading the model"
-        self._last_line = time.monotonic()
-        self._spinner = Status(self._text, console=self._console)
-        self._done = threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
-
-    def __enter__(self) -> Self:
-        self._heartbeat.start()
-        self._spinner.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._spinner.stop()
-        self._done.set()
-        self._heartbeat.join()
-
-    def _show(self, text: str) -> None:
-        self._text = text
-        self._spinner.update(Text(printable(text)))
-
-    def _beat(self) -> None:
-        start = time.monotonic()
-        while not self._console.is_terminal and not self._done.wait(QUIET_SECONDS / 10):
-            if (now := time.monotonic()) - self._last_line >= QUIET_SECONDS:
-                self._line(f"after {now - start:.0f} s, still working: {self._text}")
-
-    def _line(self, text: str) -> None:
-        self._last_line = time.monotonic()
-        self._console.print(Text(printable(text)), soft_wrap=True)
-
-    def before(self, stage: Stage) -> None:
-        self._prefix = f"{stage.name}: "
-        self._show(stage.name)
-
-    def progress(self, text: str) -> None:
-        self._show(self._prefix + text)
-
-    def after(self, stage: Stage) -> None:
-        self._prefix = ""
-        if self._verbose and not self._console.is_terminal:
-            checks = [f"{check.backend} {result_text(check)}" for check in stage.checks]
-            self._line(", ".join([f"{stage.name}: {stage.seconds:.1f} s", *checks]))
-
-    def failed(self, stage: Stage, error: Exception) -> None:
-        if self._debug:
-            text = printable_lines("".join(traceback.format_exception(error)))
-            Console(stderr=True).print(Text(text), soft_wrap=True)

@@ -1,12 +1,11 @@
 """TensorRT and TensorRT-RTX as backends: always strongly typed, and run where there is a GPU."""
 
-import bisect
 import importlib.util
 import os
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -34,6 +33,7 @@ from castguard.runtime.worker import Worker
 from castguard.targets import cuda
 from castguard.targets.backend import Backend, Loaded, Unavailable, remotely, trial_graph
 from castguard.targets.base import Target
+from castguard.targets.tensorrt.bisection import first_refused
 from castguard.targets.tensorrt.builder import Builder, Built, Settings, Transform
 from castguard.targets.tensorrt.profile import given_inputs, profile_of, resolve_profiles
 from castguard.targets.tensorrt.shapes import Profile
@@ -44,8 +44,6 @@ _WORTH_MAPPING_BYTES = 2**24
 # The compiler may look into a smaller constant.
 _WORTH_SHARING_BYTES = 2**18
 _WITH_WEIGHTS = ("MatMul", "Gemm", "Conv")
-# The types that an engine's output may have. A quantized tensor is judged with its consumer.
-_RETURNABLE = dtypes.PLANNED | {dtypes.INT32, dtypes.INT64, dtypes.BOOL}
 _REFUSED_RANGE = (
     "{} builds the model for one shape, but refuses the range that castguard inferred, so the "
     "engine takes that shape alone. Give --minShapes and --maxShapes for a range. ({})"
@@ -193,7 +191,7 @@ class TensorRTBackend(Backend):
                 with suppress(GraphError):
                     warning = _REFUSED_RANGE.format(self.name, error)
                     return replace(attempt(graph, pinned), profile_warning=warning)
-            if (node := _first_refused(graph, error, attempt, self._last_refused)) is None:
+            if (node := first_refused(graph, error, attempt, self._last_refused)) is None:
                 raise
             self._last_refused = node.name
             cause = f"node {node.name!r} ({node.op}) is the first that does not build: {error}"
@@ -337,49 +335,6 @@ def _with_shared_weights(graph: gs.Graph) -> gs.Graph:
             for node, weights in zip(layers, first.setdefault(kind, own), strict=True):
                 node.inputs[1] = weights
     return graph
-
-
-def _first_refused(
-    graph: gs.Graph, error: GraphError, build: Callable[[gs.Graph], object], suspect: str | None
-) -> gs.Node | None:
-    """Return the last node of the shortest start of `graph` that `build` refuses with `error`.
-
-    It is None if a graph without nodes is refused too, as for its profile or a full GPU.
-    """
-
-    def is_refused(count: int) -> bool:
-        try:
-            build(_start_of(graph, count))
-        except GraphError as other:
-            # A cut can cause a refusal of its own, as where an output has no bounded size.
-            return _kind(other) == _kind(error)
-        return False
-
-    if not graph.nodes or is_refused(0):
-        return None
-    for index, node in enumerate(graph.nodes):
-        if node.name == suspect and is_refused(index + 1) and not is_refused(index):
-            return node
-    return graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=is_refused)]
-
-
-def _kind(error: GraphError) -> list[str]:
-    return re.findall(r"^\w+ \w+ \w+|Error Code \d+", str(error))
-
-
-def _start_of(graph: gs.Graph, count: int) -> gs.Graph:
-    """Return the first nodes as a graph, whose outputs are what the other nodes read of them."""
-    nodes = graph.nodes[:count]
-    needed = {*graph.outputs, *(t for node in graph.nodes[count:] for t in walk.reads(node))}
-    made = (tensor for node in nodes for tensor in node.outputs)
-    outputs = [tensor for tensor in made if tensor in needed and tensor.dtype in _RETURNABLE]
-    start = edit.extract_subgraph(graph, nodes, graph.inputs, outputs)
-    editor = edit.Editor(start)
-    # An engine needs an output.
-    for tensor in [] if outputs else start.inputs[:1]:
-        start.outputs.append(editor.compute(start, "Identity", [tensor], "copy", tensor.dtype))
-    editor.finish()
-    return start
 
 
 def describe(graph: gs.Graph, built: Built) -> str:
