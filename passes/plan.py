@@ -93,9 +93,8 @@ class PlanPrecision(Pass):
             planned = yield from _tune(planner, unchecked, context, needs_margin=dla.gpu_fallback)
             promoted = [floor for floor in planner.floors.values() if floor.reason == Reason.BUDGET]
             gpu = TensorRTTarget(replace(options, target="tensorrt", dla_core=0, gpu_fallback=None))
-            planned.dla = side_by_side(
-                lowering, planned.plan, by_the_rules(gpu).plan(promoted), dla
-            )
+            for_gpu = by_the_rules(gpu).plan(promoted)
+            planned.dla = side_by_side(lowering, planned.plan, for_gpu, dla)
         context.give(planned, until_change=True)
 
 
