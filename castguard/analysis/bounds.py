@@ -31,6 +31,13 @@ _MONOTONIC: dict[str, Callable[[float], float]] = {
     "Exp": lambda x: math.exp(x) if x < 700 else math.inf,
     "Neg": lambda x: -x,
 }
+# Whether the first input is the lesser one when the result is true, and strictly so.
+_ORDERINGS = {
+    "Less": (True, True),
+    "LessOrEqual": (True, False),
+    "Greater": (False, True),
+    "GreaterOrEqual": (False, False),
+}
 # Their float results are rounded, perhaps outward.
 _INEXACT = ("Add", "Sub", "Mul", "Div", "Sqrt", "Exp", "Cast", "CastLike", "Range")
 
@@ -93,11 +100,12 @@ class Bounds:
         """Return the bounds of a Where's branch, given its condition: `n if n < 8` is at most 7."""
         branch, test = where.inputs[index], walk.producer(where.inputs[0])
         low, high = self.of(branch)
-        if test is None or not walk.op_of(test).startswith(("Less", "Greater")):
+        if test is None or walk.op_of(test) not in _ORDERINGS:
             return Interval(low, high)
-        # The second branch is chosen where the opposite holds.
-        is_ascending = test.op.startswith("Less") == (index == 1)
-        gap = 0 if test.op.endswith("OrEqual") == (index == 1) else 1
+        is_ascending, is_strict = _ORDERINGS[test.op]
+        if index == 2:
+            is_ascending, is_strict = not is_ascending, not is_strict
+        gap = 1 if is_strict else 0
         lesser, greater = test.inputs if is_ascending else reversed(test.inputs)
         if branch is lesser:
             high = max(low, min(high, self.of(greater).high - gap))

@@ -97,7 +97,7 @@ def _decision_at(node: gs.Node, learned: list[gs.Tensor]) -> Decision | None:
     op = walk.op_of(node)
     if ops.traits_of(node).compares and len(learned) == 2:
         for operand, pooled in (learned, learned[::-1]):
-            if operand is not pooled and operand in walk.reachable([pooled], _pooled_from):
+            if operand is not pooled and operand in walk.reachable([pooled], pooled_from):
                 return Decision(node, "peak", operand, pooled)
     if op in ops.CASTS and node.outputs[0].dtype not in dtypes.FLOATS:
         is_test = node.outputs[0].dtype == dtypes.BOOL
@@ -106,7 +106,7 @@ def _decision_at(node: gs.Node, learned: list[gs.Tensor]) -> Decision | None:
     return Decision(node, _KINDS[op], operand) if op in _KINDS else None
 
 
-def _pooled_from(tensor: gs.Tensor) -> list[gs.Tensor]:
+def pooled_from(tensor: gs.Tensor) -> list[gs.Tensor]:
     return [node.inputs[0] for node in tensor.inputs if node.op in _POOLING]
 
 

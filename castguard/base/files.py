@@ -248,17 +248,25 @@ def make_parents(path: Path, mode: int) -> None:
 
 def _move_all(moves: Iterable[tuple[Path, Path]], mode: int = 0o777) -> None:
     """Rename in order, making and removing folders. On any fault, undo what was done."""
+
+    def move(source: Path, target: Path) -> None:
+        source, target = source.absolute(), target.absolute()
+        make_parents(target, mode)
+        source.replace(target)
+        # What the two have in common is the user's. `os.renames` would unlink it on Windows.
+        for folder in (each for each in source.parents if each not in target.parents):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
     begun = []
     try:
         for source, target in moves:
             begun.append((source, target))
-            make_parents(target, mode)
-            os.renames(source, target)
+            move(source, target)
     except BaseException:
         for source, target in reversed(begun):
             if not source.exists():
-                make_parents(source, mode)
-                os.renames(target, source)
+                move(target, source)
         raise
 
 

@@ -90,7 +90,8 @@ def check(
         fp32_matches = saved is None or judge_by_saved(saved, evaluator, graph, warnings)
         deployment = DeploymentProfile(graph, target, evaluator)
         warnings += [*evaluator.comparator.notes, *deployment.warnings(Guards())]
-        explanation = Explanation(graph, evaluator, checks := _checks(graph, evaluator, warnings))
+        checks = _checks(graph, evaluator, warnings)
+        explanation = Explanation(graph, evaluator, checks)
         explanation.add_faults(blames_drift=fp32_matches)
         if type_fault is not None:
             explanation.faults.insert(len(explanation.causes), type_fault)
@@ -172,8 +173,10 @@ def _checks(graph: gs.Graph, evaluator: Evaluator, warnings: list[str]) -> list[
 def _report(
     graph: gs.Graph, row: ModelRow, evaluator: Evaluator, found: Explanation, warnings: list[str]
 ) -> CheckReport:
-    checks, probes = found.checks, found.probe() if evaluator.options.probes else None
-    blame = "".join(f", first by {cause.kind} at {cause.place}" for cause in found.causes[:1])
+    # The probes may add a cause.
+    probes = found.probe() if evaluator.options.probes else None
+    checks, first = found.checks, next(iter(found.causes), None)
+    blame = f", first by {first.kind} at {first.place}" if first else ""
     passed, verdict = verdict_of(checks, blame)
     if passed and blame:
         passed, verdict = False, f"Not strongly typed{blame}"

@@ -74,8 +74,11 @@ def _spell_out_old_meanings(graph: gs.Graph, version: int) -> None:
             _align_broadcast(editor, node)
         if graph.opset < 11 <= version and op in ("Resize", "Upsample"):
             _split_mixed_resize(editor, node)
-        if graph.opset < 13 <= version and op == "Hardmax":
-            _flatten_hardmax(editor, node)
+        if graph.opset < 13 <= version and op in ("Hardmax", "Softmax", "LogSoftmax"):
+            # The converter does this itself for the last two, but fails if a body reads them.
+            scopes = {editor.scope_of[each] for each in (node, *walk.consumers(node))}
+            if op == "Hardmax" or len(scopes) > 1:
+                _flatten_from_axis(editor, node)
         if graph.opset < 21 <= version and op == "GroupNormalization":
             _scale_each_channel(editor, node)
     walk.sort(graph)
@@ -127,8 +130,8 @@ def _split_mixed_resize(editor: edit.Editor, node: gs.Node) -> None:
         node.inputs = [shrunk, editor.constant(scales.name, factors.clip(min=1), FP32)]
 
 
-def _flatten_hardmax(editor: edit.Editor, node: gs.Node) -> None:
-    """Flatten the input of a Hardmax, which used to treat all axes from `axis` on as one."""
+def _flatten_from_axis(editor: edit.Editor, node: gs.Node) -> None:
+    """Flatten the input of an op that used to treat all axes from `axis` on as one."""
     (source,), (result,) = node.inputs, node.outputs
     if (axis := node.attrs.get("axis", 1)) in (-1, len(source.shape or ()) - 1):
         return

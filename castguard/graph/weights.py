@@ -77,6 +77,7 @@ class Weight(LazyValues):
 
             def fetch() -> Array:
                 held = (self._unscaled or self)._alive()
+                # A copy of the list, since another thread may clear it.
                 values, *_ = kept.copy() or [convert_quickly(self.read(), dtype)]
                 if held is not None and not kept and dtype.itemsize < self.dtype.itemsize:
                     kept.append(values)

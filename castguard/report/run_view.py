@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from castguard.base.formats.plan import Decision
-from castguard.base.formats.report import Check, Report, SpanRow, Stage
+from castguard.base.formats.report import Check, Report, SpanRow, Stage, last_checks
 from castguard.base.options import SHAPE_OPTIONS
 from castguard.base.schemes import explained
 from castguard.base.text import counted, error_text, latency_text, number, percent, size_text, where
@@ -154,7 +154,7 @@ def _add_passes(view: View, stages: Sequence[Stage], checks: Sequence[Check]) ->
         faults = [stage.failure, *(check.detail for check in stage.checks if check.is_failure)]
         failures.add(Marked(stage.name, "bad"), "; ".join(filter(None, faults)))
     section.facts().add("Left the graph as it was", ", ".join(stage.name for stage in idle))
-    shared.add_backend_tables(section, checks)
+    shared.add_backend_tables(section, checks, last_checks(stages))
 
 
 def _pass_rows(stages: Sequence[Stage]) -> Iterator[list[str]]:

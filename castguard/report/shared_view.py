@@ -161,10 +161,15 @@ def add_samples_figure(view: View, data: DataRow) -> None:
     view.figure("Samples", f"{data.samples:,}", "random" if data.random else "")
 
 
-def add_backend_tables(section: ViewSection, checks: Sequence[Check]) -> None:
-    """Add each backend's result, and a table of the outputs if there are several."""
+def add_backend_tables(
+    section: ViewSection, checks: Sequence[Check], last: Sequence[Check]
+) -> None:
+    """Add each backend's result, and a table of the outputs if there are several.
+
+    The terminal shows the `last` checks, which a run has even after a pass has failed.
+    """
     facts = section.facts(Form.TERMINAL)
-    for check in checks:
+    for check in last:
         result = ": ".join(filter(None, (result_text(check), check.detail)))
         facts.add("Backend", f"{check.backend} {result}", check.arithmetic)
     table = section.table(checks, "The model as shipped", Form.BRIEF)

@@ -63,6 +63,9 @@ def _gain_over_fp16(speed: Speed) -> str | None:
     """Return a quantized engine's gain, and whose kernels that rests on."""
     if not (gain := speed.quantization_gain):
         return None
+    # Only older reports have a measured gain. An estimate of equal times has equal ends too.
+    if speed.latency_ms and gain[0] == gain[1] != 1:
+        return f"measured {gain_figure(gain)}"
     rtx, text = speed.rtx_quantization_gain, f"an estimated {gain_figure(gain)}"
     if speed.engine.source == "compiled" and not rtx:
         return f"{text}, from the kernels that were compiled"

@@ -110,7 +110,7 @@ def check_view(report: CheckReport) -> View:
         _add_fault_lines(view.summary, "Also", causes[1:], _MOST_CAUSES)
     shared.add_results(view, checks)
     view.summary.add("Checked", shared.checked_text(checks, report.data))
-    shared.add_backend_tables(view.section("Error by backend"), checks)
+    shared.add_backend_tables(view.section("Error by backend"), checks, checks)
     _add_faults(view, report, Form.BRIEF if len(causes) > 1 else Form.PAGE)
     if probes:
         probe_view.add_heat_map(view, probes, Form.TERMINAL | Form.PAGE)

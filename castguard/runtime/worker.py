@@ -141,7 +141,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 class SharedWorker:
     """A worker shared by all threads and runs, for when starting takes longer than a call.
 
-    It ends after its first call, since most processes make no other and need the memory.
+    It ends after its first call, since most processes make no other. From the second on it stays.
     """
 
     def __init__(self, target: str, timeout: float = threading.TIMEOUT_MAX) -> None:
@@ -158,7 +158,8 @@ class SharedWorker:
 
     def call(self, method: str, *arguments: Any) -> Any:
         worker, lock = self._of_process(os.getpid())
-        with lock, contextlib.nullcontext() if next(self._calls) else worker:
+        is_first = next(self._calls) == 0
+        with lock, worker if is_first else contextlib.nullcontext():
             return worker.call(method, *arguments)
 
 

@@ -53,9 +53,11 @@ class Guard:
 def needs_guard(scan: CastScan) -> bool:
     """Whether a Cast needs a guard. An integer overflows silently, so only a proof exempts it."""
     are_numbers = {scan.source, scan.target} <= dtypes.NUMBERS
+    if not (scan.can_overflow and are_numbers):
+        return False
     # A Clip would separate a Q from its DQ.
     sides = (walk.producers(scan.node), walk.consumers(scan.node))
-    if not (scan.can_overflow and are_numbers) or all(any(map(is_quantizer, s)) for s in sides):
+    if all(any(map(is_quantizer, side)) for side in sides):
         return False
     return scan.target in dtypes.INTEGERS or not scan.has_room(FAR_INSIDE)
 
@@ -118,11 +120,13 @@ class GuardPolicy:
             for scan in scan_casts(graph, ranges)
             if needs_guard(scan) and scan.node.name not in self.trusted_casts
         ]
-        if scans and graph.opset < OLDEST_OPSET:
+        if not scans:
+            return Guards(), scans
+        if graph.opset < OLDEST_OPSET:
             cause = f"guards need opset {OLDEST_OPSET}"
             raise InputError(cause, "Put `prepare` first in --passes.")
         # Only a Cast that leads to an output with a mark can show its overflow.
-        last = (node for t in graph.outputs if scans and t.dtype in _MARKS for node in t.inputs)
+        last = (node for t in graph.outputs if t.dtype in _MARKS for node in t.inputs)
         shown = {n for x in walk.reachable(last, walk.dependencies) for n in walk.with_nested(x)}
         guarded = [(scan, stub) for scan in scans if (stub := self._stub(scan, scan.node in shown))]
         return self._insert(graph, guarded) if guarded else Guards(), scans

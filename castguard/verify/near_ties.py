@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from castguard.analysis.decisions import Decision, _pooled_from, decided_outputs, find_decisions
+from castguard.analysis.decisions import Decision, decided_outputs, find_decisions, pooled_from
 from castguard.analysis.masks import masks_in
 from castguard.analysis.meaning import meaning_of
 from castguard.base.dtypes import Array
@@ -56,7 +56,7 @@ class Reruns:
         self._copies: dict[str, Decision] = {}
         for each in decisions:
             copy = editor.compute(graph, "Identity", [each.operand], "moved", each.operand.dtype)
-            pooled = walk.reachable([each.pooled], _pooled_from) if each.pooled else []
+            pooled = walk.reachable([each.pooled], pooled_from) if each.pooled else []
             for node in (each.node, *(node for tensor in pooled for node in tensor.inputs)):
                 node.inputs = [copy if t is each.operand else t for t in node.inputs]
             self._copies[copy.inputs[0].name] = each

@@ -107,14 +107,15 @@ def test_an_interruption_at_any_step_of_publishing_restores_the_earlier_results(
     cli, monkeypatch, step
 ):
     cli()
-    before, rename, count = contents("."), os.rename, iter(range(99))
+    before, replace, count = contents("."), Path.replace, iter(range(99))
 
     def interrupted(source, target):
-        rename(source, target)
-        if next(count) == step:
+        replace(source, target)
+        if source.suffix != ".partial" and next(count) == step:
             raise KeyboardInterrupt
+        return Path(target)
 
-    monkeypatch.setattr(os, "rename", interrupted)
+    monkeypatch.setattr(Path, "replace", interrupted)
     assert cli("--precision", "bf16")[0] == 130 and contents(".") == before
 
 

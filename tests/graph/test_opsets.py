@@ -91,3 +91,30 @@ def test_a_softmax_that_the_upgrade_wraps_gets_true_ranges_without_another_run(c
         for ranges in seen.values()
     )
     assert len(derived.keys() - {"x", "a", "s", "y"}) == 2 and derived.items() <= measured.items()
+
+
+def test_a_wrapped_softmax_is_no_branch_that_stress_inputs_reach(convert):
+    reached = []
+
+    class Look(Pass):
+        name = "look"
+
+        def run(self, graph, context):
+            reached.extend(context.stressed_ranges(graph).stress_test.reached)
+
+    body = """p = Softmax<axis=1>(x) s = Mul(p, p) top = ReduceMax<keepdims=0>(s) is_past = Greater(top, two)
+    y = If(is_past) <then_branch = t () => (float[4,4,4] u) { u = Neg(s) },
+                     else_branch = e () => (float[4,4,4] v) { v = Abs(s) }>"""
+    model = model_of(CUBE.format(body), 11, two=np.float32(2))
+    report = convert(model, {"x": X}, passes=["prepare", Look()]).report
+    assert not report.stages[-1].failure and reached == []
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+def test_an_old_softmax_that_a_branch_reads_is_upgraded(convert, op):
+    body = f"""s = {op}<axis=1>(x) top = ReduceMax<keepdims=0>(s) is_past = Greater(top, two)
+    y = If(is_past) <then_branch = t () => (float[4,4,4] u) {{ u = Neg(s) }},
+                     else_branch = e () => (float[4,4,4] v) {{ v = Abs(s) }}>"""
+    model = model_of(CUBE.format(body), 11, two=np.float32(2))
+    (expected,), (got,) = (run_ort(m, {"x": X}) for m in (model, convert(model, {"x": X}).model))
+    assert error(expected, got) < 5e-3

@@ -45,8 +45,7 @@ class _StressRunner:
         self._graph, self._samples, self._ranges, self._options = graph, samples, ranges, options
         self._nodes, self._observer = walk.all_nodes(graph), RangeObserver(graph)
         self._inputs = roles = inputs.classify(graph, samples)
-        total = ranges.flops.total() + effort.ELEMENT_WORK * ranges.elements.total()
-        each = total / len(samples) + 1
+        each = ranges.work / len(samples) + 1
         count = int(effort.FREE_WORK / effort.USUAL_INPUTS / each)
         self._largest, self._count = inputs.joined_seed(samples, roles.by_magnitude, count)
         # The work of one stress input, that at which a run is stopped, and what is left for all.
@@ -199,8 +198,10 @@ class _StressRunner:
     def _observe(self, readings: Iterable[tuple[StressCase, Reading]]) -> None:
         """Take full statistics of the tensors that only these stress inputs reach."""
         ranges, new, feeds = self._ranges, set[str](), []
+        # A shape that an upgrade of the opset added has no range, and is no sign of a branch.
+        shapes = {node.outputs[0].name for node in self._nodes if node.op in ops.SHAPE_READERS}
         for case, reading in readings:
-            if unknown := reading.extremes.keys() - ranges.tensors.keys():
+            if unknown := reading.extremes.keys() - ranges.tensors.keys() - shapes:
                 new |= unknown
                 makers = {node.name for node in self._nodes if node.outputs[0].name in unknown}
                 self._result.reached[case.label] = makers

@@ -191,7 +191,10 @@ def _entry(name: str, defaults: _Table, own: _Table, home: Path) -> Entry:
         MaxError(values["max_error"])
     Options.from_keywords(options)
     backends = set(values.get("backends", ()))
-    gpu = False if backends == {"simulate"} else bool(_NEEDS_GPU & backends) or None
+    # None leaves it open whether the worker has a GPU.
+    gpu = True if _NEEDS_GPU & backends else None
+    if backends == {"simulate"}:
+        gpu = False
     settings = {key: value for key, value in values.items() if key in SETTING_TYPES}
     limits = RegressionLimits(**defaults["regression"] | own["regression"])
     return Entry(name, settings, home, values.get("timeout", 3600), values.get("gpu", gpu), limits)

@@ -38,7 +38,8 @@ class NightlyRunner:
         names = [entry.name for entry in entries]
         with ExitStack() as stack:
             run, is_resumed = self.history.begin_run(names, resume, stack)
-            self.say(f"{'resuming ' * is_resumed}run {run}: {counted(len(names), 'model')}")
+            what = "resuming run" if is_resumed else "run"
+            self.say(f"{what} {run}: {counted(len(names), 'model')}")
             # Whatever stops the run, the dashboard shows the models that it did finish.
             stack.callback(self._write_dashboard)
             jobs = self._jobs(run, entries)

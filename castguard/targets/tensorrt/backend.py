@@ -89,12 +89,13 @@ class TensorRTBackend(Backend):
             version = asked.result()
             cores = 0 if self._hides_gpu or self._is_rtx else self._call("dla_cores")
         except GraphError as error:
+            first.close()
             if any(path in str(error) for path in self._plugins):
                 step = f"Build it against the installed {self.name}."
                 raise InputError(f"a plugin library does not load: {error}", step) from error
             raise Unavailable(f"{self.name} does not load: {error}", install) from error
-        if gpu:
-            # It may hold the GPU, or see one that it should not. Otherwise it saves an import.
+        if gpu or not self._is_rtx:
+            # Only a build without a GPU can go on in this process, which saves it an import.
             first.close()
         if refusal := self._target.builder_refusal(version, self._is_rtx, cores):
             raise Unavailable(refusal, "Build there, with the trtexec line in the report.")
@@ -243,7 +244,7 @@ class TensorRTBackend(Backend):
     def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
         whole, seen = self._with_plugins(graph), profile_of(feeds)
         is_lowered = any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
-        if is_lowered or self._options.backends:
+        if is_lowered or self._options.backends or not self._is_rtx:
             self._begun[graph] = self._queue.submit(self._build_for, whole, seen, Path(os.devnull))
         else:
             self._begun[graph] = self._queue.submit(self._compile_fp32, whole, seen)

@@ -258,7 +258,8 @@ class Suspect(Result):
             advice = "Check that both models have the same weights."
         else:
             advice = f"{keep}. {_RUN_DOES_IT}"
-        return self.record(kind, text, advice, marks, operand.expected, operand.got, None, is_minor)
+        expected, got = operand.expected, operand.got
+        return self.record(kind, text, advice, marks, expected, got, is_minor=is_minor)
 
     def _quantization(self) -> Event | None:
         """Blame the QuantizeLinear before this DequantizeLinear, where its error first shows."""
