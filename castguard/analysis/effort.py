@@ -56,18 +56,12 @@ class Effort:
         self._work_of_a_sample = (flops + _TRIAL_ELEMENT_WORK * elements) / samples
         self._start = time.monotonic()
         self._deadline = self._start + seconds
-        self.spent = self._limit = self._last_trial = 0.0
+        self.spent = self._limit = 0.0
         self.ran_out_of_time = False
 
     def add_trial(self, graph: gs.Graph, samples: int) -> None:
-        loading = _TRIAL_NODE_WORK * len(walk.all_nodes(graph))
-        loading += _TRIAL_BYTE_WORK * weight_bytes(graph)
-        self._last_trial = loading + samples * self._work_of_a_sample
-        self.spent += self._last_trial
-
-    def affords(self, trials: int, budget_share: float) -> bool:
-        """Whether that share of a search pays for so many trials like the last."""
-        return trials * self._last_trial <= budget_share * _WORK_OF_A_SEARCH
+        self.spent += _TRIAL_NODE_WORK * len(walk.all_nodes(graph))
+        self.spent += _TRIAL_BYTE_WORK * weight_bytes(graph) + samples * self._work_of_a_sample
 
     def has_time(self) -> bool:
         self.ran_out_of_time |= time.monotonic() >= self._deadline

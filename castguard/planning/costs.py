@@ -21,7 +21,7 @@ class Costs:
     def __init__(self, graph: gs.Graph, sizes: Sizes, fuses: bool, options: Options) -> None:
         """`graph` is the FP32 one. Unless the target `fuses`, every tensor goes through memory."""
         self.sizes, self._in_memory = sizes, None
-        self.gpu = planned_gpu(options.gpu if fuses else None)
+        self._gpu = planned_gpu(options.gpu if fuses else None)
         self._tf32 = options.tf32
         # Each with the cost of the traffic that promoting it would add.
         self.fused_attention_products: dict[gs.Node, float] = {}
@@ -37,8 +37,8 @@ class Costs:
 
     def _flop_cost(self, kind: str) -> float:
         """Return the bytes that move in the time of one FLOP of this type, at the peak rates."""
-        rate = max(self.gpu.tensor_peak(kind, self._tf32), self.gpu.peak["fp32"])
-        return self.gpu.bandwidth / (1e3 * rate)
+        rate = max(self._gpu.tensor_peak(kind, self._tf32), self._gpu.peak["fp32"])
+        return self._gpu.bandwidth / (1e3 * rate)
 
     def of_promoting(self, node: gs.Node) -> float:
         """Return the cost of slower arithmetic, and of wider weights and tensors in memory.

@@ -137,16 +137,6 @@ def test_an_error_in_the_sums_is_mended_there_and_nowhere_else(convert):
     assert with_accumulators(run) == {"long"} and not run.kept
 
 
-@pytest.mark.parametrize(("gpu", "count"), [("A10", 3), ("RTX 4090", 1)])
-def test_dear_trials_single_out_accumulators_only_for_a_gpu_that_they_slow(
-    convert, monkeypatch, gpu, count
-):
-    monkeypatch.setattr(effort, "_TRIAL_NODE_WORK", effort.SECOND // 2)
-    run = convert(with_one_long_sum(), rows(shape=(8, 4096)), max_error=2e-3, gpu=gpu)
-    assert run.result.passed and not run.kept
-    assert "long" in with_accumulators(run) and len(with_accumulators(run)) == count
-
-
 def test_an_einsum_gets_an_accumulator_too(convert):
     model = model_of(
         '(float[N,4096] x) => (float[N,32] y) { [long] y = Einsum<equation="nk,km->nm">(x, L) }',

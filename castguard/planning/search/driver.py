@@ -14,7 +14,6 @@ from castguard.analysis.cost.work import Sizes
 from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
-from castguard.base.schemes import Rung
 from castguard.base.text import where
 from castguard.graph import edit, walk
 from castguard.graph.weights import weights_in_memory
@@ -38,8 +37,6 @@ _MOST_ROUNDS = 4
 _MOST_CAUTION = 4.0
 # Where a whole tier only just reaches the margin, a part of it may do this much worse.
 _SLACK = 1.05
-# The trials that it takes to promote half of a tier: one for each half, and one for the choice.
-_HALVING = 3
 
 # A sample: the number of its set, and its index there.
 _Sample = tuple[int, int]
@@ -225,17 +222,13 @@ class SearchDriver:
             aim = max(least, min(_SLACK * floor, GOOD_ENOUGH))
             if ratio_with(fixed) <= aim:
                 continue
-            is_last, share = index == len(tiers) - 1, ladder.search_budget_share(made | fixed, tier)
-            if tier.rung == Rung.FP32_ACCUMULATOR and not self.effort.affords(_HALVING, share):
-                ratio = ratio_with(fixed) / self._caution
-                promotions += promotions_of(tier.regions.nodes, tier.rung, backend.name, ratio)
-                continue
+            is_last = index == len(tiers) - 1
             search = TierSearch(
                 tier.regions,
                 ratio_alone,
                 partial(ratio_with_more, fixed, tier),
                 self.effort,
-                share,
+                ladder.search_budget_share(made | fixed, tier),
                 aim,
                 0.0 if is_last else floor,
                 is_last,

@@ -1,6 +1,6 @@
 """The promotions that a search may make, in the order of what they cost in an engine."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
@@ -22,7 +22,7 @@ Move = tuple[gs.Node, Rung]
 
 # The share of an engine's cost that is not worth a trial, or a thinner margin.
 NEARLY_FREE = 0.02
-# FP32 accumulators move no more bytes, and halve the peak rate only of GeForce GPUs.
+# FP32 accumulators move no more bytes, but halve the peak rate of GeForce GPUs.
 _SEARCH_SHARE_OF_ACCUMULATORS = 0.1
 # Convolutions with more of the FLOPs than this are the model's gain, however cheap they are.
 _MINOR_SHARE = 0.1
@@ -104,7 +104,7 @@ class Ladder:
         For memory-bound ops it reaches 1 if FP32 would add half to the engine's cost.
         """
         if tier.rung == Rung.FP32_ACCUMULATOR:
-            return 1.0 if self._costs.gpu.fp32_sums_rate < 1 else _SEARCH_SHARE_OF_ACCUMULATORS
+            return _SEARCH_SHARE_OF_ACCUMULATORS
         if self._planner.on_dla or tier.is_heavy:
             return 1.0
         return min(2 * self._added_cost(made, tier), 1) ** 2
@@ -151,7 +151,7 @@ def _sharing_an_input(products: list[gs.Node]) -> dict[gs.Node, list[gs.Node]]:
 
 
 def promotions_of(
-    nodes: Sequence[gs.Node], rung: Rung, backend: str, budget_ratio: float
+    nodes: list[gs.Node], rung: Rung, backend: str, budget_ratio: float
 ) -> list[Promotion]:
     """Return a region's promotions, with what it did alone as the evidence."""
     region, is_broken = f"its region of {counted(len(nodes), 'node')}", budget_ratio >= REFUSED
