@@ -43,8 +43,7 @@ def shortest_feed(
 class _Search:
     def __init__(self, lengths: Lengths, observer: RangeObserver, samples: int) -> None:
         self._lengths, self._observer, self._ranges = lengths, observer, observer.ranges
-        work = self._ranges.flops.total() + effort.ELEMENT_WORK * self._ranges.elements.total()
-        self._work_left = effort.FREE_WORK + effort.SHARE_OF_DATA * work / samples
+        self._work_left = effort.FREE_WORK + effort.SHARE_OF_DATA * self._ranges.work / samples
         self.least: dict[Axis, int] = {}
 
     def shorten(self, axes: list[Axis]) -> None:

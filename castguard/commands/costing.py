@@ -15,7 +15,6 @@ from castguard.analysis.cost.fusion import predicted_work, why_not_fused
 from castguard.analysis.cost.work import Work
 from castguard.analysis.effort import SECOND, Effort
 from castguard.analysis.ranges import Ranges
-from castguard.base import dtypes
 from castguard.base.errors import GraphError
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Report, Stage
@@ -29,8 +28,8 @@ from castguard.base.formats.target import (
 )
 from castguard.base.schemes import Reason
 from castguard.base.text import error_text
-from castguard.graph import walk
 from castguard.graph.products import Attention
+from castguard.graph.retype import has_low_precision
 from castguard.pipeline.base import Context, Hook, Lowered, Planned
 from castguard.report.target_view import gain_figure
 from castguard.targets import cuda
@@ -49,8 +48,7 @@ class Costing(Hook):
         self._prediction_of = cache(partial(_Prediction, context))
 
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
-        is_fp32 = not any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
-        if is_fp32 and self._context.get(Lowered) is None:
+        if self._context.get(Lowered) is None and not has_low_precision(graph):
             self._fp32.append(graph)
 
     def predict(self, graph: gs.Graph) -> "_Prediction | None":

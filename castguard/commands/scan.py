@@ -25,7 +25,7 @@ from castguard.data.samples import Samples, open_samples, read_inputs
 from castguard.data.sources import Data, data_files
 from castguard.graph import edit, ops, walk
 from castguard.graph.model_file import Model, ModelFile
-from castguard.runtime.kernels import release_memory
+from castguard.runtime.kernels import sharing_kernels
 from castguard.verify.plugins import made_checkable, not_checked
 from castguard.verify.reference import blaming_the_data
 from castguard.verify.reference_graph import ReferenceGraph, trusted_casts
@@ -69,7 +69,7 @@ def scan(
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Steps(progress)).begin
         scratch = stack.enter_context(scratch_folder())
-        stack.callback(release_memory)
+        stack.enter_context(sharing_kernels())
         inputs = [*source.files, *data_files(calib)]
         folder = None if output is None else stack.enter_context(AuditFolder(Path(output), inputs))
         ranges, data, warnings = Ranges(), None, []

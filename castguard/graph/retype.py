@@ -20,6 +20,10 @@ def interface_types(graph: gs.Graph) -> dict[str, DType]:
     return {t.name: t.dtype for t in (*graph.inputs, *graph.outputs) if t.dtype is not None}
 
 
+def has_low_precision(graph: gs.Graph) -> bool:
+    return any(tensor.dtype in LOW_PRECISION for tensor in walk.all_tensors(graph))
+
+
 def set_float_type(tensors: Iterable[gs.Tensor], dtype: DType) -> None:
     """Retype float tensors and their producers. Give all that share a type in any one node."""
     for tensor in tensors:

@@ -331,17 +331,21 @@ def test_a_given_least_length_stands(convert):
     assert profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(9), **given)["x"][0][1] == 6
 
 
+def refuse_lengths_below(least, monkeypatch, is_refused=lambda graph: True):
+    attempt = TensorRTBackend._build
+
+    def refusing_short_inputs(self, graph, profiles, *rest):
+        if is_refused(graph) and profiles[0].shapes["x"].min[1] < least:
+            raise GraphError("the build failed: kMIN values violate shape constraints")
+        return attempt(self, graph, profiles, *rest)
+
+    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+
+
 @pytest.mark.needs("tensorrt_rtx")
 @pytest.mark.parametrize("given", [{}, {"max_shapes": {"x": (1, 9, 32)}}])
 def test_a_builder_that_refuses_the_least_length_gets_the_datas(convert, monkeypatch, given):
-    build = TensorRTBackend._build
-
-    def refusing_short_inputs(self, graph, profiles, *rest):
-        if profiles[0].shapes["x"].min[1] < 5:
-            raise GraphError("the build failed: kMIN values violate shape constraints")
-        return build(self, graph, profiles, *rest)
-
-    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    refuse_lengths_below(5, monkeypatch)
     options = {"backends": ["tensorrt-rtx"], "verify": "final", "probes": False}
     found = profile_for(convert, SEQUENCE.format("h = Relu(x)"), clips(5, 9), **options, **given)
     assert found["x"] == ([1, 5, 32], [1, 5, 32], [1, 9, 32])
@@ -350,15 +354,10 @@ def test_a_builder_that_refuses_the_least_length_gets_the_datas(convert, monkeyp
 @pytest.mark.needs("tensorrt_rtx")
 @pytest.mark.parametrize(("refused", "least"), [("fp32", 1), ("fp16", 5)])
 def test_only_the_final_graphs_refusal_narrows_the_profile(convert, monkeypatch, refused, least):
-    build = TensorRTBackend._build
+    def is_refused(graph):
+        return refused == ("fp16" if any(node.op == "Cast" for node in graph.nodes) else "fp32")
 
-    def refusing_short_inputs(self, graph, profiles, *rest):
-        kind = "fp16" if any(node.op == "Cast" for node in graph.nodes) else "fp32"
-        if kind == refused and profiles[0].shapes["x"].min[1] < 5:
-            raise GraphError("the build failed: kMIN values violate shape constraints")
-        return build(self, graph, profiles, *rest)
-
-    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    refuse_lengths_below(5, monkeypatch, is_refused)
     # `prepare` removes the unused node, so that an FP32 graph is built too.
     text = SEQUENCE.format("h = Relu(x) unused = Neg(x)")
     found = profile_for(convert, text, clips(5, 9), backends=[], probes=False)
@@ -367,14 +366,7 @@ def test_only_the_final_graphs_refusal_narrows_the_profile(convert, monkeypatch,
 
 @pytest.mark.needs("tensorrt_rtx")
 def test_a_bundle_gets_the_datas_range_if_the_least_length_is_refused(tmp_path, monkeypatch):
-    attempt = TensorRTBackend._build
-
-    def refusing_short_inputs(self, graph, profiles, *rest):
-        if profiles[0].shapes["x"].min[1] < 3:
-            raise GraphError("the build failed: kMIN values violate shape constraints")
-        return attempt(self, graph, profiles, *rest)
-
-    monkeypatch.setattr(TensorRTBackend, "_build", refusing_short_inputs)
+    refuse_lengths_below(3, monkeypatch)
     model, calib = model_of(SEQUENCE.format("h = Relu(x)")), [clips(5, 9)]
     bundle = build(BuildRequest([model], tmp_path / "b", builder="tensorrt-rtx", calib=calib))
     span = bundle.manifest.engines[0].profile["x"]

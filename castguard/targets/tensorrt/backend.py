@@ -27,6 +27,7 @@ from castguard.base.text import counted, listed, size_text
 from castguard.data.fit import dims_text
 from castguard.graph import edit, plugins, walk
 from castguard.graph.model_file import save_model
+from castguard.graph.retype import has_low_precision
 from castguard.graph.weights import weight_bytes, weight_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.worker import Worker
@@ -243,8 +244,7 @@ class TensorRTBackend(Backend):
 
     def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
         whole, seen = self._with_plugins(graph), profile_of(feeds)
-        is_lowered = any(t.dtype in dtypes.LOW_PRECISION for t in walk.all_tensors(graph))
-        if is_lowered or self._options.backends or not self._is_rtx:
+        if has_low_precision(graph) or self._options.backends or not self._is_rtx:
             self._begun[graph] = self._queue.submit(self._build_for, whole, seen, Path(os.devnull))
         else:
             self._begun[graph] = self._queue.submit(self._compile_fp32, whole, seen)
