@@ -127,10 +127,12 @@ def checked_text(checks: Sequence[Check], data: DataRow) -> str | None:
         counts.insert(0, "your metric")
     real = [check for check in checks if check.backend != "simulate"]
     ran = [f"run on {check.backend}" for check in real if check.status == "ran"]
-    built = joined(check.backend for check in real if check.status == "built")
+    built = [check for check in real if check.status == "built"]
     text = f"{joined(counts)} against FP32, {joined(['simulated on the CPU', *ran])}"
+    if builders := joined(check.backend for check in built if check.costs[0].engine_bytes):
+        return f"{text}; {builders} built an engine, which was not run"
     if built:
-        return f"{text}; {built} built an engine, which was not run"
+        return f"{text}; {built[0].backend} compiled its kernels, but no engine was written or run"
     return text if ran else f"{text}; no engine was built or run"
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
+import castguard
 from castguard import load_report
 from castguard.commands.cli.main import main
+from castguard.report.short_form import render_markdown
 from graphs import model_of, rows, weights
 
 OVERFLOWING = """(float[N,32] x) => (float[N,32] y) {
@@ -45,6 +47,14 @@ def test_a_pass_is_short_and_says_what_was_not_run(cli):
 def test_an_engine_that_was_only_built_is_not_said_to_have_run(cli, no_gpu):
     checked = lines_by_label(cli("--backend", "tensorrt-rtx")[1])["Checked"]
     assert checked.endswith("tensorrt-rtx built an engine, which was not run")
+
+
+@pytest.mark.needs("tensorrt_rtx")
+def test_an_fp32_graph_that_was_only_compiled_is_not_said_to_have_an_engine(cli, no_gpu):
+    checked = lines_by_label(cli("--backend", "tensorrt-rtx", "--exclude", ".*")[1])["Checked"]
+    assert checked.endswith("tensorrt-rtx built an engine, which was not run")
+    unnamed = castguard.run("model.onnx", "calib.npz", exclude=[".*"]).report
+    assert "compiled its kernels, but no engine was written or run" in render_markdown(unnamed)
 
 
 def test_without_an_engine_the_next_step_is_to_load_the_model(cli):
