@@ -12,7 +12,7 @@ from llvmlite import ir
 from castguard.runtime.machine_code import FLOAT, INT, WORD, Function, like
 
 # A tile of the result. The right operand is packed once for a strip of tiles.
-_ROWS, COLUMNS, STRIP_ROWS = 6, 16, 384
+ROWS, COLUMNS = 6, 16
 _VECTOR = ir.VectorType(FLOAT, COLUMNS)
 
 # FP16's step is the same for all values below the first, and those from the second overflow.
@@ -44,6 +44,7 @@ class Product(NamedTuple):
     depth: Any
     width: Any
     block: Any
+    strip_rows: Any
     first_strip: Any
     end_strip: Any
 
@@ -86,25 +87,23 @@ class AddStrips(RoundValues):
 
     def write(self, *arguments: Any) -> Any:
         p = Product(*arguments)
-        down = self.udiv(self.add(p.height, INT(STRIP_ROWS - 1)), INT(STRIP_ROWS))
+        down = self.udiv(self.add(p.height, self.sub(p.strip_rows, INT(1))), p.strip_rows)
         across = self.udiv(self.add(p.width, INT(COLUMNS - 1)), INT(COLUMNS))
 
         def strip(number: Any, peaks: Any) -> list[Any]:
-            rest, left = (
-                self.udiv(number, across),
-                self.mul(self.urem(number, across), INT(COLUMNS)),
-            )
-            n, top = self.udiv(rest, down), self.mul(self.urem(rest, down), INT(STRIP_ROWS))
+            rest = self.udiv(number, across)
+            left = self.mul(self.urem(number, across), INT(COLUMNS))
+            n, top = self.udiv(rest, down), self.mul(self.urem(rest, down), p.strip_rows)
             self._pack(p, n, self._indices(left, COLUMNS, p.width))
 
             def tile(first: Any, peaks: Any) -> list[Any]:
-                rows = self._indices(first, _ROWS, p.height)
+                rows = self._indices(first, ROWS, p.height)
                 starts = (self.mul(self.add(self.mul(n, p.height), i), across) for i in rows)
                 places = [self.at(self._moved(p.sums, left), i, _VECTOR) for i in starts]
                 return [self._add_tile(p, n, rows, places, peaks)]
 
-            bottom = self._least(self.add(top, INT(STRIP_ROWS)), p.height)
-            return self.loop(top, bottom, INT(_ROWS), tile, [peaks])
+            bottom = self._least(self.add(top, p.strip_rows), p.height)
+            return self.loop(top, bottom, INT(ROWS), tile, [peaks])
 
         (peaks,) = self.loop(p.first_strip, p.end_strip, INT(1), strip, [_VECTOR(0.0)])
         return reduce(self.larger, self.lanes(peaks))

@@ -12,10 +12,12 @@ import numpy as np
 from castguard.base.dtypes import FP32, Array
 from castguard.base.threads import in_parts
 from castguard.runtime.machine_code import compiled
-from castguard.runtime.simulate.block_kernel import COLUMNS, STRIP_ROWS, AddStrips, RoundValues
+from castguard.runtime.simulate.block_kernel import COLUMNS, ROWS, AddStrips, RoundValues
 
 # Fewer products than this do not pay for waking a thread.
-_WORTH_A_THREAD = 2**23
+_WORTH_A_THREAD = 2**21
+# So many rows of the left operand stay in the cache while the panels go by.
+_MOST_STRIP_ROWS = 384
 
 
 class _Offsets(NamedTuple):
@@ -51,13 +53,16 @@ def add_products(sums: Array, left: Array, right: Array, block: int) -> float:
         padded = np.empty((len(stack), height, width + -width % COLUMNS), FP32)
         padded[..., :width], padded[..., width:] = stack, stack[..., -1:]
     addresses = [each.ctypes.data for each in (padded, left, *a, right, *b)]
-    sizes, add_strips = (height, len(b.rows), width, block), compiled(AddStrips)
+    # Strips of equal height give each thread equal work.
+    down = math.ceil(height / _MOST_STRIP_ROWS)
+    strip_rows = ROWS * math.ceil(height / down / ROWS)
+    sizes, add_strips = (height, len(b.rows), width, block, strip_rows), compiled(AddStrips)
 
     def add(strips: slice) -> float:
         panel = np.empty((len(b.rows), COLUMNS), FP32)
         return add_strips(*addresses, panel.ctypes.data, *sizes, strips.start, strips.stop)
 
-    strips = len(stack) * -(-height // STRIP_ROWS) * -(-width // COLUMNS)
+    strips = len(stack) * math.ceil(height / strip_rows) * math.ceil(width / COLUMNS)
     peak = max(in_parts(add, strips, sums.size * len(b.rows) // _WORTH_A_THREAD))
     if padded is not stack:
         stack[...] = padded[..., :width]
@@ -69,13 +74,11 @@ def round_to_fp16(flat: Array) -> None:
     compiled(RoundValues)(flat.ctypes.data, flat.size)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=128)
 def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], batch: int, rows: int) -> _Offsets:
     """Return the offsets of a view with that many `batch` axes, in elements."""
-    split = [math.prod(shape[batch:end]) for end in range(batch, len(shape) + 1)].index(
-        rows
-    ) + batch
-    offsets = []
+    sizes = [math.prod(shape[batch:end]) for end in range(batch, len(shape) + 1)]
+    split, offsets = batch + sizes.index(rows), []
     for axes in (range(batch), range(batch, split), range(split, len(shape))):
         flat = np.zeros(1, np.int64)
         for axis in axes:
