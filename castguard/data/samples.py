@@ -309,8 +309,8 @@ def _is_made_of(whole: Any, parts: list[Any]) -> bool:
 
 
 def _agree(first: Array, second: Array) -> bool:
-    if first.dtype not in dtypes.FLOATS:
-        return bool(np.array_equal(first, second))
+    if (is_equal := bool(np.array_equal(first, second))) or first.dtype not in dtypes.FLOATS:
+        return is_equal
     finite = np.abs(first[np.isfinite(first)])
     slack = _AGREEMENT * float(finite.mean(dtype=np.float64)) if finite.size else 0.0
     return bool(np.allclose(first, second, rtol=_AGREEMENT, atol=slack, equal_nan=True))

@@ -98,7 +98,10 @@ class Tuner:
         found = self.driver.trial(self._planner.plan(), backend)
         if self._evaluator.target.falls_back_to_cpu and self._keep_off_the_cpu(backend, found):
             found = self.driver.trial(self._planner.plan(), backend)
-        if found.budget_ratio > 1 and not found.is_refused:
+        # Each trial is a build here, so one that may spare the search comes first.
+        if found.budget_ratio > 1 and not (
+            found.is_refused or self._misses_in_fp32(backend, found)
+        ):
             self._search(backend, found)
 
     def _misses_in_fp32(self, backend: Backend, missed: Evaluation) -> bool:
@@ -125,7 +128,8 @@ class Tuner:
     def _search(self, backend: Backend, first: Evaluation) -> None:
         """Take the search's result if it is better, but never give up all gain for the margin."""
         promotions, found = self.driver.search(backend, first)
-        if min(first.budget_ratio, found.budget_ratio) > 1 and self._misses_in_fp32(backend, first):
+        is_in_vain = backend.simulator and min(first.budget_ratio, found.budget_ratio) > 1
+        if is_in_vain and self._misses_in_fp32(backend, first):
             return
         candidates = self._planner.candidates
         heavy = {node for node in candidates if walk.op_of(node) in ops.HEAVY} or set(candidates)

@@ -99,7 +99,7 @@ class Backend(ABC):
         """Start it and return its version, or raise Unavailable."""
         return self.name
 
-    def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:  # noqa: B027
+    def begin(self, graph: gs.Graph, feeds: Iterable[Feed], may_ship: bool) -> None:  # noqa: B027
         """If it only builds: start in the background what `load` will wait for."""
 
     def stop(self) -> None:  # noqa: B027

@@ -90,7 +90,7 @@ class Checker:
             checks.insert(len(checks) - len(backends.unavailable), check)
 
         for builder in (backend for backend in real if not backend.runs):
-            builder.begin(graph, (feed for each in eval_sets for feed in each.feeds()))
+            builder.begin(graph, (feed for each in eval_sets for feed in each.feeds()), is_lowered)
             self._collectors.append(partial(add_row, builder))
         glance = None if is_lowered else self._evaluator.reference.first_samples()
 
@@ -108,7 +108,7 @@ class Checker:
             self.collect()
             if as_built := self.simulator_of_engine(checks):
                 checks[0] = self.check(graph, as_built, eval_sets)
-        is_full = (real, eval_sets, glance) == (backends.real, every, None)
+        is_full = is_lowered and real == backends.real
         self._checked = (graph, self._evaluator.fingerprints.of(graph), checks) if is_full else None
         return checks
 
@@ -122,6 +122,8 @@ class Checker:
         earlier = self._checked
         if earlier and earlier[0] is graph and earlier[1] == self._evaluator.fingerprints.of(graph):
             return earlier[2]
+        # A lighter build of this very graph may be under way.
+        self.collect()
         return self.checks(graph)
 
     def final_checks(self, graph: gs.Graph) -> tuple[list[Check], list[str]]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from castguard.base.pace import paced
 from castguard.data.rollout import Rollout
 from castguard.data.samples import Samples
@@ -23,13 +25,20 @@ class DiskCache:
         return (self._folder / str(index)).exists()
 
     def put(self, index: int | str, values: Mapping[str, Any]) -> None:
+        # Arrays go beside the pickle, since NumPy's memory fills twice as fast as a bytearray's.
+        arrays: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(values, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
         with (self._folder / str(index)).open("wb") as file:
-            pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((outline, [each.raw().nbytes for each in arrays]), file)
+            file.writelines(each.raw() for each in arrays)
 
     def get(self, index: int | str) -> dict[str, Any]:
         with (self._folder / str(index)).open("rb") as file:
-            values: dict[str, Any] = pickle.load(file)
-        return values
+            outline, sizes = pickle.load(file)
+            arrays = [np.empty(size, np.uint8).data for size in sizes]
+            for array in arrays:
+                file.readinto(array)
+        return dict(pickle.loads(outline, buffers=arrays))
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,11 +50,10 @@ def test_an_engine_that_was_only_built_is_not_said_to_have_run(cli, no_gpu):
 
 
 @pytest.mark.needs("tensorrt_rtx")
-def test_an_fp32_graph_that_was_only_compiled_is_not_said_to_have_an_engine(cli, no_gpu):
-    checked = lines_by_label(cli("--backend", "tensorrt-rtx", "--exclude", ".*")[1])["Checked"]
-    assert checked.endswith("tensorrt-rtx built an engine, which was not run")
-    unnamed = castguard.run("model.onnx", "calib.npz", exclude=[".*"]).report
-    assert "compiled its kernels, but no engine was written or run" in render_markdown(unnamed)
+def test_a_result_that_stays_fp32_gets_a_whole_engine(cli, no_gpu):
+    report = castguard.run("model.onnx", "calib.npz", exclude=[".*"]).report
+    assert report.final_checks[1].cost.engine_bytes
+    assert "tensorrt-rtx built an engine, which was not run" in render_markdown(report)
 
 
 def test_without_an_engine_the_next_step_is_to_load_the_model(cli):

@@ -41,7 +41,7 @@ class Segments:
         # Each session holds its weights, in its plan's types.
         is_large = weight_bytes(fp32.graph) > WORTH_HOLDING_BYTES
         self._sessions_per_segment = 1 if is_large else sessions_per_segment
-        self._graph, self._simulator, self._lower = fp32.graph, simulator, lower
+        self._graph, self.simulator, self._lower = fp32.graph, simulator, lower
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
         self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
         # Both have the least recently used first.
@@ -75,7 +75,7 @@ class Segments:
         if key not in self._sessions:
             if len(self._sessions) + 1 > self._sessions_per_segment * len(self._parts):
                 self._sessions.popitem(last=False)
-            self._sessions[key] = self._simulator.load(self._lower(part, plan)).run
+            self._sessions[key] = self.simulator.load(self._lower(part, plan)).run
         self._sessions.move_to_end(key)
         return self._sessions[key]
 

@@ -242,9 +242,9 @@ class TensorRTBackend(Backend):
     def _with_plugins(self, graph: gs.Graph) -> gs.Graph:
         return plugins.as_shipped(graph, keeping_outputs=True) if self._plugins else graph
 
-    def begin(self, graph: gs.Graph, feeds: Iterable[Feed]) -> None:
+    def begin(self, graph: gs.Graph, feeds: Iterable[Feed], may_ship: bool) -> None:
         whole, seen = self._with_plugins(graph), profile_of(feeds)
-        if has_low_precision(graph) or self._options.backends or not self._is_rtx:
+        if may_ship or has_low_precision(graph) or self._options.backends or not self._is_rtx:
             self._begun[graph] = self._queue.submit(self._build_for, whole, seen, Path(os.devnull))
         else:
             self._begun[graph] = self._queue.submit(self._compile_fp32, whole, seen)
@@ -267,7 +267,7 @@ class TensorRTBackend(Backend):
                 built = self._build_for(whole, profile_of(feeds), engine)
             else:
                 if graph not in self._begun:
-                    self.begin(graph, feeds)
+                    self.begin(graph, feeds, may_ship=False)
                 built = self._begun.pop(graph).result()
             self.refused_shortest[graph] = built.is_narrowed
             with self.open(whole, engine, built) as loaded:
