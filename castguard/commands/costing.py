@@ -156,9 +156,11 @@ class _Estimate:
             return predicted()
         may_build = self._is_compiled and self._options.probes and not self._is_quantized
         may_build = may_build and not any(graph in builder.built for graph in graphs)
-        # Unless it is asked for, FP32 is built only where it could decide.
+        # Unless it is asked for, FP32 is built only where it could decide, or where a lost fusion
+        # keeps the prediction from erring alike for both.
         if may_build and (
             self._options.backends
+            or self._engine.unfused
             or self._fp32_seconds(predicted(), tf32=True) < roofline.WORTHWHILE * self._ours
         ):
             self._context.progress(f"building FP32 on {builder.name}")

@@ -18,7 +18,7 @@ from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.guards import GuardPolicy, Guards
 from castguard.transforms.masks import saturate_masks
 from castguard.transforms.qdq import Storage, insert_pairs
-from castguard.transforms.workarounds import sink_casts, unfuse_mixed_norms
+from castguard.transforms.workarounds import sink_casts, sink_nan_guards, unfuse_mixed_norms
 
 Converter = Callable[[gs.Graph, Collection[str], dtypes.DType], None]
 
@@ -87,6 +87,7 @@ class Lowering:
         plugins.type_ports(graph)
         sink_casts(graph)
         remove_needless_casts(graph, self.fp32.narrowing_casts)
+        sink_nan_guards(graph)
         after_sums = accumulate_in_fp32(graph, plan.wide_sums)
         unfuse_mixed_norms(graph)
         self.ranges.follow(self.fp32.graph, graph)

@@ -11,7 +11,14 @@ from castguard.base import dtypes
 from castguard.base.dtypes import FP32, INT64, LOW_PRECISION
 from castguard.data.fit import is_dynamic
 from castguard.graph import edit, ops, walk
-from castguard.graph.products import CONVOLUTIONS, is_bare, leads_to_a_cast_down, loses_in
+from castguard.graph.products import (
+    CONVOLUTIONS,
+    Attention,
+    find_attentions,
+    is_bare,
+    leads_to_a_cast_down,
+    loses_in,
+)
 from castguard.graph.weights import scalar_of
 from castguard.runtime.kernels import is_random
 from castguard.runtime.simulate.simulator import Simulator
@@ -42,6 +49,38 @@ def sink_casts(graph: gs.Graph) -> None:
             editor.cast(body, wide, body.outputs[index])
         editor.remove(cast)
         node.outputs[index] = output
+
+
+def sink_nan_guards(graph: gs.Graph) -> None:
+    """Move torch's `Where(IsNaN(p), 0, p)` from an FP32 Softmax past its low-precision product.
+
+    With it between them, TensorRT-RTX 1.7 does not fuse the attention, or fails to build it.
+    A Softmax gives NaN for whole rows, so the result is the same while the values are finite.
+    """
+    guarded = filter(_has_movable_guard, find_attentions(walk.all_nodes(graph)))
+    for editor, (_, softmax, product, _) in edit.editing(graph, guarded):
+        result, scope = product.outputs[0], editor.scope_of[product]
+        product.inputs[0] = editor.converted(scope, softmax.outputs[0], np.dtype(result.dtype))
+        raw = editor.replace_output(product, 0, f"{result.name}_unguarded", result.dtype)
+        is_nan = editor.compute(scope, "IsNaN", [raw], f"{result.name}_is_nan", dtypes.BOOL)
+        zero = editor.constant(f"{result.name}_zero", 0, result.dtype)
+        editor.connect(scope, "Where", [is_nan, zero, raw], result)
+
+
+def _has_movable_guard(attention: Attention) -> bool:
+    softmax, operand = attention.softmax, attention.weighted_sum.inputs[0]
+    probabilities, through = softmax.outputs[0], {"Cast", "Identity"}
+    guard = walk.producer_if(walk.source(operand, through), "Where")
+    test = guard and walk.producer_if(guard.inputs[0], "IsNaN")
+    if not (guard and test and attention.is_p_times_v):
+        return False
+    return (
+        probabilities.dtype == FP32
+        and operand.dtype in LOW_PRECISION
+        and softmax.attrs.get("axis", -1) in (-1, len(probabilities.shape or ()) - 1)
+        and scalar_of(walk.source(guard.inputs[1], through)) == 0
+        and {walk.source(t, through) for t in (test.inputs[0], guard.inputs[2])} == {probabilities}
+    )
 
 
 def shield_fp32_products(graph: gs.Graph) -> list[gs.Node]:

@@ -63,6 +63,9 @@ class Rules:
         yield from self._singularities()
         yield from self._dormant_constants()
         yield from self._large_squares()
+        # This is free only inside a fused attention. Elsewhere a trial has to show the need.
+        if target.builds_engines and not target.is_dla:
+            yield from self._empty_rows()
 
     def _range_problem(self, tensor: gs.Tensor, is_mask: bool) -> tuple[str, str] | None:
         """Return the reason and the evidence if a tensor's calibrated range does not fit."""
@@ -174,6 +177,26 @@ class Rules:
                 found = [t for t in carried if isinstance(t, gs.Constant) and magnitude(t) > top]
             if found and (carried or op in _KEEPING_MAGNITUDE):
                 source.update(dict.fromkeys(node.outputs[:1], found[0]))
+
+    def _empty_rows(self) -> Iterator[Promotion]:
+        """Keep in FP32 the way to a Softmax of a mask that can cover a row, beside large scores.
+
+        In FP32 the mask swallows them. A saturated one swallows only half of its last bit.
+        """
+        limits, masks = self._limits, self._masks
+        masked = [node for node in self._nodes if node.name in masks.consumers]
+        # In FP32, a Softmax with torch's guard against NaN takes another kernel for that.
+        masked = [n for n in masked if all(each.op != "IsNaN" for each in walk.consumers(n))]
+        for add in (node for node in masked if node.op == "Add"):
+            last_bit = 2 ** int(math.log2(-masks.floor)) * dtypes.epsilon(limits.dtype)
+            scores = (self._ranges.magnitude(t) for t in add.inputs if t.name not in masks.tensors)
+            stats, peak = self._ranges.of(add.outputs[0]), max(scores, default=0)
+            empty = [r.label for r in stats.stress_ranges if r.high < -limits.top] if stats else []
+            # Other samples' scores may be twice as large.
+            if empty and 2 * peak > last_bit / 2:
+                why = f"on {empty[0]}, scores of {peak_text(peak)} may show through"
+                way = walk.reachable([add], lambda n: (c for c in walk.consumers(n) if c in masked))
+                yield from (Promotion(node, Reason.STRESS_TEST, why) for node in way)
 
     def _large_squares(self) -> Iterator[Promotion]:
         """Keep in FP32 the squares, and sums of those, that lack the square of the headroom.

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _DRIFT = 1e-2
 # Memory-bound ops are promoted in connected groups of at most so many.
 _GROUP = 16
-# A repair must take away all but this share of the error.
+# A repair of an output that is still close must take away all but this share of the error.
 _REPAIRED = 1 / 4
 _SHARE_FOR_DRIFT = 1 / 4
 
@@ -139,9 +139,9 @@ class StressRepair:
         every = frozenset(regions.nodes)
         best = self._errors_with(every, [case for case, _ in failing])
         fixable = [
-            (case, outcome.error, max(1.5 * error, _DRIFT / 4))
+            (case, outcome.error, aim)
             for (case, outcome), error in zip(failing, best, strict=True)
-            if error < min(_REPAIRED * outcome.error, CLOSE)
+            if (aim := error_to_aim_at(outcome, error, all(map(is_memory_bound, every))))
         ]
         if not fixable:
             return
@@ -165,6 +165,17 @@ class StressRepair:
             for node in nodes
         )
         self._plan = self._planner.plan()
+
+
+def error_to_aim_at(before: Outcome, best: float, is_cheap: bool) -> float | None:
+    """Return the error for a repair to reach, or None if the `best` that it can do is no repair.
+
+    Compute-heavy ops are not cheap, and buy no more than an output that is safely close.
+    """
+    if best >= (_REPAIRED * before.error if before.is_close else CLOSE):
+        return None
+    enough = _DRIFT / 4 if is_cheap else CLOSE / 2
+    return min(max(1.5 * best, enough), (best + CLOSE) / 2)
 
 
 def _groups(nodes: list[gs.Node]) -> list[_Group]:
