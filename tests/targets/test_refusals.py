@@ -136,3 +136,12 @@ def test_an_fp32_engine_for_one_shape_is_no_baseline(convert, monkeypatch):
     assert (speed.engine.source, speed.fp32_engine.source) == ("compiled", "predicted")
     # Like is compared with like.
     assert speed.estimated_gain == convert(model, feeds).report.speed.estimated_gain
+
+
+def test_a_conv_whose_bias_comes_through_an_identity_builds(convert):
+    """TorchScript's exporter stores equal biases once, and gives each later Conv an Identity."""
+    text = """(float[N,8,16,16] x) => (float[N,8,14,14] y) {
+        h = Conv<pads=[1,1,1,1]>(x, K, B)  same = Identity(B)  y = Conv(h, K, same) }"""
+    model = model_of(text, K=rows(2, 0.1, (8, 8, 3, 3)), B=rows(3, 0.1, (8,)))
+    report = convert(model, rows(shape=(2, 8, 16, 16)), backends=["tensorrt-rtx"]).report
+    assert report.passed and "heavy layers 2 FP16" in report.final_checks[1].detail

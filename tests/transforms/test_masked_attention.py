@@ -13,7 +13,7 @@ BUILT = {"backends": ["tensorrt-rtx"], "probes": False}
 rtx = pytest.mark.needs("tensorrt_rtx")
 
 
-def attention(guard, lowest=np.finfo(np.float32).min):
+def attention(guard, lowest=-3.4e38):
     text = f"""(float[N,2,S,64] x, bool[N,1,1,S] keep) => (float[N,2,S,64] y) {{
         q = MatMul(x, Q) t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(q, t) m = Where(keep, zero, low)
         [mask] a = Add(s, m) [softmax] p = Softmax(a) {guard or "w = Identity(p)"}

@@ -267,8 +267,9 @@ def _heavy_types(network: Any) -> Iterator[str]:
             origins[layer.get_output(0).name] = origins[source]
         elif kind in _HEAVY_LAYERS:
             made = type_name(layer.get_output(0).dtype)
+            # A convolution with constant weights has None there, if its bias is a tensor.
             operands = map(layer.get_input, range(min(layer.num_inputs, 2)))
-            fed = {origins.get(operand.name) for operand in operands}
+            fed = {origins.get(operand.name) for operand in operands if operand is not None}
             if fed in ({"int8"}, {"fp8"}):
                 yield str(*fed)
             else:
