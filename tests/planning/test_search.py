@@ -228,3 +228,20 @@ def test_segments_give_the_whole_graphs_results_and_rerun_only_what_changed(monk
         assert all(np.array_equal(got[name], expected[name]) for name in ("x40", "t3", "x0"))
         counts.append(len(runs))
     assert counts == [4, 5, 5]
+
+
+def test_a_segment_runs_though_its_inputs_have_lost_their_shapes():
+    """Behind the cut, ONNX Runtime infers that the sizes of the Resize are empty."""
+    chain = " ".join(f"x{i + 1} = Tanh(x{i})" for i in range(60))
+    graph = graph_of(
+        f"""(float[1,2,4,4] x0) => (float[1,2,8,8] y, float[1,2,4,4] x60) {{ {chain}
+        s = Shape(x24) lead = Slice(s, zero, two, zero) wide = Cast<to=7>(rest)
+        sizes = Concat<axis=0>(lead, wide) y = Resize(image, , , sizes) }}""",
+        zero=np.array([0]),
+        two=np.array([2]),
+        rest=np.float32([8, 8]),
+        image=rows(shape=(1, 2, 4, 4)),
+    )
+    feed, plan = {"x0": rows(shape=(1, 2, 4, 4))}, Plan(precision="fp16", nodes={})
+    got = Segments(strip_precision(graph, ()), Simulator()).runner(plan)(feed)
+    np.testing.assert_array_equal(got["y"], Session(graph).run(feed)["y"])

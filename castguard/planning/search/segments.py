@@ -15,12 +15,13 @@ from functools import partial
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
+from castguard.base.errors import LoadError
 from castguard.base.formats.plan import Plan
 from castguard.graph import edit, ir, retype, walk
 from castguard.graph.weights import WORTH_HOLDING_BYTES, weight_bytes
 from castguard.runtime.batching import Feed, Run
 from castguard.runtime.kernels import Values
-from castguard.runtime.simulate.simulator import Simulator
+from castguard.runtime.simulate.simulator import RoundingStepper, Simulator
 from castguard.transforms.fp32_graph import Fp32Graph
 from castguard.transforms.lowering import draft
 
@@ -75,7 +76,11 @@ class Segments:
         if key not in self._sessions:
             if len(self._sessions) + 1 > self._sessions_per_segment * len(self._parts):
                 self._sessions.popitem(last=False)
-            self._sessions[key] = self.simulator.load(self._lower(part, plan)).run
+            graph = self._lower(part, plan)
+            try:
+                self._sessions[key] = self.simulator.load(graph).run
+            except LoadError:  # Behind a cut, ONNX Runtime's shape inference can go wrong.
+                self._sessions[key] = RoundingStepper(graph, self.simulator.kernels(graph)).run
         self._sessions.move_to_end(key)
         return self._sessions[key]
 

@@ -14,8 +14,8 @@ from castguard.base.threads import in_parts
 from castguard.runtime.machine_code import compiled
 from castguard.runtime.simulate.block_kernel import COLUMNS, ROWS, AddStrips, RoundValues
 
-# Fewer products than this do not pay for waking a thread.
-_WORTH_A_THREAD = 2**21
+# Fewer products, or roundings, do not pay for waking a thread.
+_WORTH_A_THREAD, _ROUNDINGS_WORTH_A_THREAD = 2**21, 2**19
 # So many rows of the left operand stay in the cache while the panels go by.
 _MOST_STRIP_ROWS = 384
 
@@ -71,7 +71,8 @@ def add_products(sums: Array, left: Array, right: Array, block: int) -> float:
 
 def round_to_fp16(flat: Array) -> None:
     """Round contiguous FP32 values in place."""
-    compiled(RoundValues)(flat.ctypes.data, flat.size)
+    run, parts = compiled(RoundValues), flat.size // _ROUNDINGS_WORTH_A_THREAD
+    in_parts(lambda part: run(flat[part].ctypes.data, part.stop - part.start), flat.size, parts)
 
 
 @lru_cache(maxsize=128)

@@ -69,7 +69,7 @@ class Simulator:
         if not kernels.partial_sums:
             # One session for the whole graph is quicker than one for each node.
             return Simulation(Session(simulated(graph), repeats).run)
-        return Simulation(_RoundingStepper(graph, kernels, repeats).run, kernels.partial_sums)
+        return Simulation(RoundingStepper(graph, kernels, repeats).run, kernels.partial_sums)
 
     def kernels(self, graph: gs.Graph, shared: Kernels | None = None) -> "AccumulatingKernels":
         """Return kernels to step through the FP32 form of `graph`. The caller rounds results."""
@@ -102,10 +102,10 @@ class AccumulatingKernels(Kernels):
         return accumulate
 
 
-class _RoundingStepper:
+class RoundingStepper:
     """Runs a typed graph node by node, and rounds each result. Threads take turns."""
 
-    def __init__(self, typed: gs.Graph, kernels: Kernels, repeats: bool) -> None:
+    def __init__(self, typed: gs.Graph, kernels: Kernels, repeats: bool = True) -> None:
         graph, roundings = unrounded(typed)
         types = {tensor.name: dtype for tensor, dtype in roundings.items()}
 
