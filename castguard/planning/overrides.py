@@ -12,7 +12,7 @@ from castguard.base.patterns import matching, select
 from castguard.base.text import listed
 from castguard.data.fixed_sizes import override_fixed_sizes
 from castguard.data.rollout import Decoder
-from castguard.graph import walk
+from castguard.graph import ir, walk
 from castguard.targets.tensorrt.profile import with_shapes_spelled_out
 from castguard.transforms.unfuse.expansion import origin_of
 
@@ -119,7 +119,8 @@ def chosen_nodes(
 def _io_types(graph: gs.Graph, options: Options) -> dict[str, str]:
     # An input that is also an output has no room for a Cast.
     stuck = {tensor.name for tensor in set(graph.inputs) & set(graph.outputs)}
-    names = [t.name for t in (*graph.inputs, *graph.outputs) if t.dtype in dtypes.FLOATS]
+    floats = (t.name for t in (*graph.inputs, *graph.outputs) if t.dtype in dtypes.FLOATS)
+    names = [name for name in floats if name not in ir.notes_of(graph).inner_outputs]
     types: dict[str, str] = {name: options.precision for name in names if options.low_precision_io}
     for pattern, kind in options.io_type.items():
         chosen = select([pattern], names, "--io-type", "float input or output")

@@ -42,6 +42,11 @@ def test_a_sound_layer_before_it_is_lowered_and_passes_a_check(convert, check_pa
     assert check_pair(model, run.model, rows(), target="onnxruntime").passed
 
 
+def test_low_precision_io_leaves_an_inner_output_alone(convert):
+    run = convert(ending("constant", SOUND), rows(), low_precision_io=True)
+    assert "judged too" in run.report.data.also[0] and set(run.report.plan.io_types) == {"x", "y"}
+
+
 def test_stated_budgets_and_replayed_plans_work_beside_an_inner_output(convert):
     model = ending("constant", SOUND)
     first = convert(model, rows(), max_error=5e-3, low_precision_io=True)
