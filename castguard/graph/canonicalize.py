@@ -93,6 +93,19 @@ def set_shapes(graph: gs.Graph, shapes: Mapping[str, Sequence[int | str | None]]
         tensor.shape = [None] * ranks[tensor]
 
 
+def correct_output_shapes(graph: gs.Graph) -> None:
+    """Replace declared shapes that inference contradicts, as in a later opset or at fixed sizes."""
+    declared = {t: t.shape for t in walk.all_outputs(graph) if t.inputs and t.shape is not None}
+    for tensor in declared:
+        tensor.shape = None
+    infer(graph, declared)
+    for tensor, shape in declared.items():
+        found = shape if tensor.shape is None else tensor.shape
+        fixed = (pair for pair in zip(shape, found, strict=False) if set(map(type, pair)) == {int})
+        if len(shape) == len(found) and all(size in (other, -1) for size, other in fixed):
+            tensor.shape = shape
+
+
 def validate(graph: gs.Graph, with_declared_types: bool = False) -> None:
     """Raise GraphError unless ONNX's checker and its strict type inference accept the graph."""
     model = export_weights_as_inputs(graph, typed=with_declared_types).model

@@ -13,7 +13,7 @@ from castguard.base.dtypes import FP32, INT64
 from castguard.base.errors import GraphError
 from castguard.base.text import one_line
 from castguard.graph import edit, ir, protobuf, walk
-from castguard.graph.canonicalize import canonicalize, infer
+from castguard.graph.canonicalize import canonicalize, correct_output_shapes
 from castguard.graph.weights import weight_of
 
 _PLUGINS = "castguard.plugins"
@@ -44,20 +44,7 @@ def convert_opset(graph: gs.Graph, version: int) -> None:
     if graph.opset < 11 <= version:
         _keep_old_resize_meaning(converted)
     edit.adopt(graph, converted)
-    _correct_output_shapes(graph)
-
-
-def _correct_output_shapes(graph: gs.Graph) -> None:
-    """Replace each declared shape that inference contradicts, as a later opset's may."""
-    declared = {t: t.shape for t in walk.all_outputs(graph) if t.inputs and t.shape is not None}
-    for tensor in declared:
-        tensor.shape = None
-    infer(graph, declared)
-    for tensor, shape in declared.items():
-        found = shape if tensor.shape is None else tensor.shape
-        fixed = (pair for pair in zip(shape, found, strict=False) if set(map(type, pair)) == {int})
-        if len(shape) == len(found) and all(size in (other, -1) for size, other in fixed):
-            tensor.shape = shape
+    correct_output_shapes(graph)
 
 
 def _converted(graph: gs.Graph, version: int) -> gs.Graph:

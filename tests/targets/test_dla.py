@@ -311,3 +311,9 @@ def test_the_prediction_is_compared_with_an_engines_layers(convert):
         "'act' is on the GPU; predicted: DLA.",
         "The engine has 2 loadables; predicted: 1.",
     ]
+
+
+def test_an_output_declared_with_the_batch_of_the_export_gets_the_static_one(convert):
+    model = model_of("(float[N,32] x) => (float[2,32] y) { h = MatMul(x, W) y = Relu(h) }")
+    (output,) = convert(model, rows(), target="dla-orin").model.graph.output
+    assert [size.dim_value for size in output.type.tensor_type.shape.dim] == [1, 32]

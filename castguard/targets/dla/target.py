@@ -18,7 +18,7 @@ from castguard.base.options import Options
 from castguard.base.text import counted
 from castguard.data.fit import dims_text, is_dynamic
 from castguard.graph import edit, ir, ops, walk
-from castguard.graph.canonicalize import canonicalize, inferred_outputs
+from castguard.graph.canonicalize import canonicalize, correct_output_shapes, inferred_outputs
 from castguard.graph.weights import Weight, weight_of
 from castguard.runtime.batching import Feed
 from castguard.runtime.kernels import Kernels, fed_tensors, is_random
@@ -131,6 +131,7 @@ class DlaTarget(TensorRTTarget):
             pass
         folded = counted(max(count - len(walk.all_nodes(graph)), 0), "node")
         _remove_copies(graph)
+        correct_output_shapes(graph)
         self.adapt_constants(graph)
         yield Finding(f"Made the shapes static, and folded {folded} into constants.")
 
