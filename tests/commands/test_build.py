@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import castguard
@@ -270,6 +271,7 @@ def test_a_transforms_error_is_never_taken_for_one_of_ours(pair, error):
     with pytest.raises(type(error)) as caught:
         build(BuildRequest(**pair, graph_transform=fail))
     assert caught.value is error
+    assert not any("tensorrt" in child.cmdline()[-1] for child in psutil.Process().children())
 
 
 @rtx

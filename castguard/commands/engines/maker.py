@@ -28,6 +28,8 @@ class EngineMaker:
         """Start the target's builder. Raises InputError if it is missing."""
         self._builder = TensorRTBackend(target.options.builder, target, scratch)
         self.version = start_or_refuse(self._builder, "builder")
+        # The build may come late, in this process, or never.
+        self._builder.end_process()
         self.runs = self._builder.runs
         self.alerts = gpu_alerts(self._builder.name, self._builder.gpu_fault)
 

@@ -139,9 +139,12 @@ class TensorRTBackend(Backend):
 
     def stop(self) -> None:
         self._is_stopped = True
+        self.end_process()
+        self._queue.shutdown(cancel_futures=True)
+
+    def end_process(self) -> None:
         if self._process is not None:
             self._process.close()
-        self._queue.shutdown(cancel_futures=True)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """Call a builder in a process of its own, whose end gives back its memory and the GPU."""
