@@ -5,7 +5,7 @@ import difflib
 import errno
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from castguard.base.text import command_line, listed
@@ -61,6 +61,15 @@ class ConversionError(CastguardError):
 
 class BuildError(CastguardError):
     """A model of a bundle was refused or missed its budget, so nothing was published."""
+
+
+def refusal_of(function: Callable[..., object], *arguments: object) -> str | None:
+    """Call a function, and return the message of its GraphError if it raises one."""
+    try:
+        function(*arguments)
+    except GraphError as error:
+        return str(error)
+    return None
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
 from castguard.analysis.ranges import Ranges
-from castguard.base.errors import GraphError
+from castguard.base.errors import GraphError, refusal_of
 from castguard.base.formats.probes import Probes
 from castguard.base.formats.report import Report, SectionRow, Stage, last_checks
 from castguard.base.options import BUILDERS
@@ -31,9 +31,9 @@ class Validate(Hook):
     def changed(self, stage: Stage, graph: gs.Graph) -> None:
         # A pass answers for the strictest check that the input model passed.
         for check in (validate, validate_types):
-            if (fault := _fault_in(graph, check)) is None:
+            if (fault := refusal_of(check, graph)) is None:
                 break
-            if _fault_in(self._original, check) is None:
+            if refusal_of(check, self._original) is None:
                 raise GraphError(f"it left an invalid graph: {fault}")
         lowered, flag = self._context.get(Lowered), self._context.guards.flag_output
         retyped = lowered.planned.plan.io_types if lowered else {}
@@ -52,14 +52,6 @@ class Validate(Hook):
         after = outline(graph.inputs, [t for t in graph.outputs if t.name != flag])
         if names := sorted({name for name, *_ in before ^ after}):
             raise GraphError(f"it changed the order, type, shape or name of {listed(names)}")
-
-
-def _fault_in(graph: gs.Graph, check: Callable[[gs.Graph], None]) -> GraphError | None:
-    try:
-        check(graph)
-    except GraphError as error:
-        return error
-    return None
 
 
 class Verify(Hook):

@@ -1,13 +1,13 @@
 """Check that ONNX's checker and ONNX Runtime accept the saved model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError
+from castguard.base.errors import refusal_of
 from castguard.graph import edit, ir, plugins, walk
 from castguard.graph.canonicalize import validate
 from castguard.graph.model_file import ModelFile, save_model
@@ -29,8 +29,8 @@ def file_faults(
 ) -> Iterator[tuple[str, bool]]:
     """Yield the faults of the file that `graph` is saved in, and whether each fails the run."""
     check = partial(validate, with_declared_types=True)
-    if fault := _error_of(check, graph):
-        is_inherited = _error_of(check, plugins.as_shipped(source.graph)) is not None
+    if fault := refusal_of(check, graph):
+        is_inherited = refusal_of(check, plugins.as_shipped(source.graph)) is not None
         yield _fault(f"ONNX's checker refuses the saved model: {fault}", is_inherited)
     floats = {t.dtype for t in walk.all_tensors(graph) if dtypes.is_float(t.dtype)}
     if floats - _WITH_CPU_KERNELS or without_kernels(graph):
@@ -50,14 +50,6 @@ def _fault(text: str, is_inherited: bool) -> tuple[str, bool]:
     return text, True
 
 
-def _error_of(function: Callable[..., object], *arguments: object) -> str | None:
-    try:
-        function(*arguments)
-    except GraphError as error:
-        return str(error)
-    return None
-
-
 def _load_fault(graph: gs.Graph, scratch: Path, path: Path | None = None) -> str | None:
     """Return ONNX Runtime's error on loading. Its optimizers can crash, so a worker tries it."""
     if weight_bytes(graph) > MOST_LOADED_BYTES:
@@ -65,7 +57,7 @@ def _load_fault(graph: gs.Graph, scratch: Path, path: Path | None = None) -> str
     if path is None:
         save_model(graph, path := scratch / "loaded.onnx")
     release_memory()
-    return _error_of(LOADER.call, "load", str(path.absolute()))
+    return refusal_of(LOADER.call, "load", str(path.absolute()))
 
 
 def _with_matrices_as_inputs(graph: gs.Graph) -> gs.Graph:

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
-from castguard.base.errors import GraphError, InputError
+from castguard.base.errors import GraphError, InputError, refusal_of
 from castguard.base.formats.audit import Fault
 from castguard.base.text import listed
 from castguard.data.fit import is_dynamic
@@ -39,7 +39,7 @@ def well_typed(
     graph: gs.Graph, reference: gs.Graph, stale: Sequence[str]
 ) -> tuple[gs.Graph, Fault | None]:
     """Return the graph with stale types mended, and why a strongly typed runtime must refuse it."""
-    if (refusal := _type_error(graph)) is None:
+    if (refusal := refusal_of(validate_types, graph)) is None:
         return graph, _type_fault(graph, "", stale) if stale else None
     bare = edit.clone(graph)
     for tensor in set(walk.all_tensors(bare)).difference(bare.inputs):
@@ -49,7 +49,7 @@ def well_typed(
         validate_types(inferred := canonicalize(bare))
     except GraphError:
         # A reference that ONNX refuses too says nothing against the candidate.
-        return graph, None if _type_error(reference) else _type_fault(graph, refusal)
+        return graph, None if refusal_of(validate_types, reference) else _type_fault(graph, refusal)
     pairs = zip(graph.outputs, inferred.outputs, strict=True)
     stale = [*stale, *(old.name for old, new in pairs if old.dtype != new.dtype)]
     return inferred, _type_fault(graph, refusal, stale)
@@ -117,14 +117,6 @@ def _align_seeds(graph: gs.Graph, reference: gs.Graph) -> None:
         for node in random_nodes:
             if node.name in counterparts and counterparts[node.name].name not in taken:
                 node.name = counterparts[node.name].name
-
-
-def _type_error(graph: gs.Graph) -> str | None:
-    try:
-        validate_types(graph)
-    except GraphError as error:
-        return str(error)
-    return None
 
 
 def _type_fault(graph: gs.Graph, refusal: str, stale: Sequence[str] | None = None) -> Fault:

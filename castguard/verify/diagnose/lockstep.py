@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 
 from castguard.base import dtypes
 from castguard.base.dtypes import FP16, FP32, LOW_PRECISION, Array
-from castguard.base.errors import GraphError
+from castguard.base.errors import GraphError, refusal_of
 from castguard.base.limits import MAX_ITERATIONS
 from castguard.graph import edit, ir, walk
 from castguard.graph.protobuf import opsets
@@ -118,11 +118,7 @@ class Lockstep:
     def run(self, feed: Mapping[str, Any]) -> Iterator[Step]:
         @cache
         def simulator_error() -> str:
-            try:
-                self.simulator.load(self.candidate).run(dict(feed))
-            except GraphError as error:
-                return str(error)
-            return ""
+            return refusal_of(lambda: self.simulator.load(self.candidate).run(dict(feed))) or ""
 
         self._reference.start(feed)
         self._stepper.live.clear()
