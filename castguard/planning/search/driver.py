@@ -14,7 +14,6 @@ from castguard.analysis.cost.work import Sizes
 from castguard.analysis.effort import Effort
 from castguard.base.formats.plan import Plan
 from castguard.base.formats.report import Fit
-from castguard.base.schemes import Rung
 from castguard.base.text import where
 from castguard.graph import edit, walk
 from castguard.graph.weights import weights_in_memory
@@ -23,6 +22,7 @@ from castguard.planning.planner import Planner, Promotion
 from castguard.planning.search.ladder import Ladder, Move, Tier, promotions_of
 from castguard.planning.search.segments import Segments
 from castguard.planning.search.tier_search import MARGIN, TierSearch
+from castguard.runtime.batching import Run
 from castguard.runtime.simulate.simulator import Simulator
 from castguard.targets.backend import Backend
 from castguard.transforms.lowering import draft
@@ -71,8 +71,8 @@ class SearchDriver:
         self._caution = 1.0
         # Whether held-out samples have shown that new data may miss the budget.
         self._is_at_risk = False
-        # During a search in the simulator: it runs drafts in the arithmetic of the last miss.
-        self._segments: Segments | None = None
+        # During a search in the simulator: one for each arithmetic that its trials must pass in.
+        self._segments: list[Segments] = []
 
     def fit(self, first_miss: str | None) -> Fit:
         seen = {each for at, each in enumerate(self._digests) if (0, at) not in self._undecided}
@@ -88,12 +88,12 @@ class SearchDriver:
         estimate = f" (this search has up to {left:.0f} s left)" if left >= 1 else ""
         self.evaluator.progress(f"trying plan {self.trials} {where(backend.name)}{estimate}")
         eval_sets = self._eval_sets if samples is None else self._subsets(samples)
-        run = None
+        runs: Sequence[Run | None] = [None]
         self._undecided.difference_update(samples or ())
         if samples is None:
             graph = self.planner.lowering.shipped(plan)
         elif self._segments:
-            graph, run = self.planner.fp32.graph, self._segments.runner(plan)
+            graph, runs = self.planner.fp32.graph, [each.runner(plan) for each in self._segments]
         else:
             graph = draft(self.planner.fp32, plan)
         if backend.simulator is None:
@@ -102,7 +102,8 @@ class SearchDriver:
             if list(self.evaluator.target.legalize(graph, copy.copy(self.planner.lowering.ranges))):
                 walk.sort(graph)
         self.effort.add_trial(graph, sum(len(each.indices) for each in eval_sets))
-        found = self.evaluator.evaluate(graph, eval_sets, backend, run=run)
+        judge = partial(self.evaluator.evaluate, graph, eval_sets, backend, None)
+        found = max(map(judge, runs), key=lambda each: each.budget_ratio)
         log.info("trial %d on %s: budget ratio %.3g", self.trials, backend.name, found.budget_ratio)
         return found
 
@@ -121,9 +122,11 @@ class SearchDriver:
             held_out = {self._digests[index] for index in chosen}
             self._undecided = {s for s in self._undecided if self._digests[s[1]] in held_out}
             self._has_searched = True
+        if backend.simulator is not None:
+            self._segments = [Segments(self.planner.fp32, backend.simulator)]
         with weights_in_memory(self.planner.fp32.graph):
             promotions, found = self._search_in_rounds(ladder, backend, found)
-        self._segments = None
+        self._segments = []
         return ladder.with_followers(promotions), found
 
     def _search_in_rounds(
@@ -133,9 +136,8 @@ class SearchDriver:
         promotions: list[Promotion] = []
         chosen: set[_Sample] = set()
         for _ in range(_MOST_ROUNDS):
-            simulator = Simulator() if found.misses_with_fp32_sums else backend.simulator
-            if simulator and not (self._segments and self._segments.simulator == simulator):
-                self._segments = Segments(self.planner.fp32, simulator)
+            if found.misses_with_fp32_sums and len(self._segments) == 1:
+                self._segments.append(Segments(self.planner.fp32, Simulator()))
             ranked = [sample for sample in self.ranked(found) if sample not in self._undecided]
             new = [sample for sample in ranked if sample not in chosen]
             # An error that shows only when samples are pooled needs them all.
@@ -185,8 +187,6 @@ class SearchDriver:
         Unless it `buys_margin`, a plan that is good enough gets only what is nearly free.
         """
         tiers = ladder.tiers(made)
-        if start.misses_with_fp32_sums:
-            tiers = [tier for tier in tiers if tier.rung != Rung.FP32_ACCUMULATOR]
 
         def ratio_alone(nodes: frozenset[gs.Node]) -> float:
             found = self.trial(self.planner.plan_of_only({n.name for n in nodes}), backend, samples)

@@ -42,7 +42,7 @@ class Segments:
         # Each session holds its weights, in its plan's types.
         is_large = weight_bytes(fp32.graph) > WORTH_HOLDING_BYTES
         self._sessions_per_segment = 1 if is_large else sessions_per_segment
-        self._graph, self.simulator, self._lower = fp32.graph, simulator, lower
+        self._graph, self._simulator, self._lower = fp32.graph, simulator, lower
         self._parts = [_part(fp32, span) for span in _cut(fp32.graph)]
         self._names = [[node.name for node in walk.all_nodes(p.graph)] for p in self._parts]
         # Both have the least recently used first.
@@ -78,9 +78,9 @@ class Segments:
                 self._sessions.popitem(last=False)
             graph = self._lower(part, plan)
             try:
-                self._sessions[key] = self.simulator.load(graph).run
+                self._sessions[key] = self._simulator.load(graph).run
             except LoadError:  # Behind a cut, ONNX Runtime's shape inference can go wrong.
-                self._sessions[key] = RoundingStepper(graph, self.simulator.kernels(graph)).run
+                self._sessions[key] = RoundingStepper(graph, self._simulator.kernels(graph)).run
         self._sessions.move_to_end(key)
         return self._sessions[key]
 
