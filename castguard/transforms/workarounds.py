@@ -1,4 +1,4 @@
-"""Rewrites that avoid known faults of TensorRT and ONNX Runtime. No result changes."""
+"""Rewrites that avoid known faults of TensorRT and ONNX Runtime. No finite result changes."""
 
 from collections.abc import Iterator
 from functools import partial

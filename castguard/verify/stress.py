@@ -229,7 +229,7 @@ class StressSummary:
         """Yield each node's first failure, on the inputs that users send or on the others."""
         blamed: dict[str, str] = {}
         for label in self._broken:
-            if self._test.kinds[label] != "extreme" and self._fails_the_model(label) == are_sent:
+            if self._test.kinds[label] != "extreme" and self._judge.is_sent(label) == are_sent:
                 violation = self._first.get(label)
                 place = f". It fails at {violation}" if violation else ""
                 node = node_at(violation.tensor) if violation else ""
@@ -240,14 +240,6 @@ class StressSummary:
                 branch = f"a branch that only a stress input takes ({case.label})"
                 yield f"Over budget in {branch}; {miss}"
                 return
-
-    def _fails_the_model(self, label: str) -> bool:
-        """Whether a broken input is one that users send, unless it only leaves Q/DQ's ranges.
-
-        No scale is calibrated on an empty row. It has to stay finite, and nobody reads its values.
-        """
-        is_out_of_range = label in self._first or self._outcomes[label].error == math.inf
-        return self._judge.is_sent(label) and (is_out_of_range or not self._saturates)
 
     def section(self) -> Section:
         rows = [[label, self._result(label)] for label in self._test.kinds]

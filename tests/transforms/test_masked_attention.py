@@ -79,11 +79,11 @@ def test_heavy_ops_buy_a_close_output_and_no_more():
     assert error_to_aim_at(broken, 0.0, is_cheap=True) < 0.01
 
 
-def test_an_empty_row_beyond_the_calibrated_int8_ranges_only_gets_a_warning(convert):
+def test_an_empty_row_beyond_the_calibrated_int8_ranges_fails(convert):
     """The values lie around 3, so a centred scale does not reach the empty row's zeros."""
     data = feed(0.1, [32, 20, 9, 30] * 4)
     data["x"] += 3
     report = convert(attention(GUARD, -np.inf), data, quantize="int8").report
-    assert report.passed and report.quantization.pairs
-    assert any(each.startswith("On masks that are all 0") for each in report.warnings)
+    assert not report.passed and report.quantization.pairs
+    assert report.verdict.startswith("On masks that are all 0")
     assert "masked" not in report.stages[-1].sections[-1].summary
